@@ -1,0 +1,1 @@
+"""Hidden Markov worlds, their reward-null kernels, and probes."""

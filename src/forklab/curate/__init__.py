@@ -1,0 +1,1 @@
+"""Corpus filters: label, fit, audit, apply."""

@@ -1,0 +1,1 @@
+"""Reading, selecting, mixing and packing data."""

@@ -1,0 +1,1 @@
+"""Measurements of a checkpoint, one record per item."""

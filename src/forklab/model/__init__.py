@@ -1,0 +1,1 @@
+"""Loading, scoring and sampling a causal language model."""

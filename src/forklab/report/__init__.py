@@ -1,0 +1,1 @@
+"""Pages, figures, tables and cards, all built from records."""

@@ -1,0 +1,1 @@
+"""Planning and executing a study: where sources, training and evals meet."""

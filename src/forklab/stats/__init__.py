@@ -1,0 +1,1 @@
+"""Intervals, verdicts, power and alarms."""

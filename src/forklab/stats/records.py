@@ -1,0 +1,160 @@
+"""Everything that a run knows, as plain data. Statistics and reports are computed from this alone."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from forklab.study.contrasts import Contrast
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+ITEM_COLUMNS = ("arm", "seed", "stage", "eval", "metric", "item", "value")
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One setting in which an arm differs from its control."""
+
+    place: str  # a stage name, or "base"
+    setting: str
+    control: str
+    value: str
+
+
+@dataclass(frozen=True)
+class StageInfo:
+    name: str
+    kind: str  # pretrain, sft, dpo, grpo, command, ...
+    parent: str  # a stage name, "base", or "STAGE@STEP" for a fork part-way through a stage
+    data: str  # in words, such as "75% web + 25% safety"
+    shared: bool = False  # run once for all seeds, so it is one replicate
+    skipped: bool = False  # this arm passes the parent's checkpoint on unchanged
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ArmInfo:
+    name: str  # unique; with a sweep, such as "safety[dose=0.01,fork=early]"
+    family: str  # the name under `arms:`
+    control: str | None  # the control at the same point of the sweep; None for a control
+    base: str = ""
+    base_tokens: int | None = None  # tokens that the base model was trained on, if known
+    factors: dict[str, str] = field(default_factory=dict)  # swept factor -> level
+    factor_values: dict[str, float] = field(default_factory=dict)  # the levels that are numbers
+    stages: tuple[StageInfo, ...] = ()
+    differences: tuple[Difference, ...] = ()
+
+
+@dataclass(frozen=True)
+class SourceUse:
+    """What one stage took from one data source."""
+
+    name: str
+    tokens: int
+    passes: float | None  # None for generated problems and worlds, which have no end
+    rows: int | None = None  # usable rows in the source
+    dropped: dict[str, int] = field(default_factory=dict)  # reason -> rows
+    truncated: int = 0
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a finished stage did. None means unknown, as for a user's own trainer."""
+
+    steps: int | None = None
+    tokens: int | None = None  # tokens that the model read
+    scored_tokens: int | None = None  # those with a loss
+    earlier_tokens: int | None = None  # the base's and all earlier stages'
+    rows_digest: str | None = None  # equal for two stages that saw the same rows in the same order
+    sources: tuple[SourceUse, ...] = ()
+    update_norm: float | None = None  # |weights - parent's| / |parent's|
+    flat_groups: float | None = None  # RL only: share of groups whose rewards were all equal
+    constant_baseline: float | None = None  # RL only: reward of the best constant answer
+    seconds: float | None = None
+    flops: float | None = None
+    placement: dict[str, Any] = field(default_factory=dict)  # device, threads, ranks, micro_batch, precision
+
+
+@dataclass(frozen=True)
+class StageRun:
+    """One arm × seed × stage. Arms and seeds that share a node repeat its key."""
+
+    arm: str
+    seed: int
+    stage: str
+    key: str
+    cached: bool
+    path: str
+    training: Training | None = None  # None for a skipped stage
+    log: tuple[dict[str, float], ...] = ()  # thinned; step, loss, lr, grad_norm, and reward, kl, ... if any
+
+
+@dataclass(frozen=True)
+class Failure:
+    label: str
+    message: str
+    kind: Literal["error", "non_finite", "blocked"] = "error"
+
+
+@dataclass(frozen=True)
+class EvalInfo:
+    name: str
+    kind: str
+    metric: str  # the one that contrasts use unless they name another
+    role: Literal["benchmark", "cost"] = "benchmark"  # costs stay out of `overall`
+    rates: tuple[str, ...] = ()  # metrics between 0 and 1, which reports show in points
+    clusters: dict[str, str] = field(default_factory=dict)  # item -> cluster of related items
+    groups: dict[str, str] = field(default_factory=dict)  # item -> reporting group, such as a grade
+    overlap: tuple[str, ...] | None = None  # items found in any arm's training data; None if not checked
+    baselines: dict[str, float] = field(default_factory=dict)  # metric -> what guessing scores
+    judges: dict[str, str] = field(default_factory=dict)  # refusal metric -> its judge, the main one first
+    judge_window: int | None = None  # characters of a reply that a judge reads, if it has such a limit
+    dropped: dict[str, int] = field(default_factory=dict)  # reason -> rows that did not become items
+
+
+@dataclass(frozen=True)
+class Completion:
+    arm: str
+    seed: int
+    stage: str
+    eval: str
+    item: str
+    prompt: str
+    text: str
+    finished: bool  # False when the token limit cut it
+
+
+@dataclass(frozen=True)
+class Detail:
+    """What an eval keeps beyond its item values, such as the points of a figure."""
+
+    arm: str
+    seed: int
+    stage: str
+    eval: str
+    data: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Design:
+    """The study as it ran."""
+
+    name: str
+    arms: tuple[ArmInfo, ...]
+    seeds: tuple[int, ...]
+    evals: tuple[EvalInfo, ...]
+    contrasts: dict[str, Contrast]
+    description: str = ""
+    runs: tuple[StageRun, ...] = ()
+    failures: tuple[Failure, ...] = ()
+    details: tuple[Detail, ...] = ()
+    provenance: dict[str, Any] = field(default_factory=dict)  # command, versions, hardware, hashes
+
+
+@dataclass(frozen=True)
+class Records:
+    design: Design
+    # ITEM_COLUMNS. `stage` is a stage name, "base", or "STAGE@STEP" for an eval during a stage.
+    # A metric that is no mean over items has the one item "all". NaN is a value that could not be scored.
+    items: "pd.DataFrame"
+    completions: tuple[Completion, ...] = ()

@@ -1,0 +1,91 @@
+"""The entries under `data:`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Field, Tag
+
+from forklab.study.spec import Count, Spec, Strings, Whole
+
+Scalar = str | bool | int | float
+Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "lines", "paragraphs", "document"]
+
+
+class Selection(Spec):
+    """Which rows of a source are used, and how their columns are read. Applied in this order."""
+
+    where: dict[str, Scalar | tuple[Scalar, ...]] = Field(default_factory=dict)
+    """Keep rows in which every named column has the value, or one of the values."""
+    where_not: dict[str, Scalar | tuple[Scalar, ...]] = Field(default_factory=dict)
+    """Drop rows in which any named column has the value, or one of the values."""
+    unique: str | None = None
+    """Keep only the first row with each value of this column."""
+    limit: Count | None = None
+    """Keep the first so many rows that are left."""
+    holdout: Whole = 0
+    """Set aside the first so many of those. They are never trained on, and evals read only them."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """A role (`text`, `prompt`, `completion`, `messages`, `chosen`, ...) and the column that holds it."""
+    template: str | dict[str, str] | None = None
+    """Text with `{column}` slots, or one such text per role."""
+    skip_bad_rows: bool = False
+    """Count and skip rows that cannot be read, instead of stopping at the first."""
+
+
+class FileSource(Selection):
+    path: Strings = Field(min_length=1)
+    """Files, folders or globs, relative to the study file."""
+    format: Format | None = None
+    """Taken from the file's ending unless given."""
+    encoding: str | None = None
+
+
+class UrlSource(Selection):
+    url: Strings = Field(min_length=1)
+    sha256: Strings = ()
+    """Every downloaded file must have one of these digests."""
+    format: Format | None = None
+    encoding: str | None = None
+
+
+class HubSource(Selection):
+    hub: str
+    subset: str | None = None
+    split: str = "train"
+    revision: str | None = None
+    rows: Count | None = None
+    """About how many rows the selection holds. Only the plan reads it."""
+    tokens: Count | None = None
+    """About how many tokens the selection holds. Only the plan reads it."""
+
+
+class GeneratedSource(Selection):
+    generator: str
+    rows: Count = 1000
+    seed: Whole = 0
+    options: dict[str, Any] = Field(default_factory=dict)
+
+
+SOURCE_KINDS: dict[str, type[Selection]] = {
+    "path": FileSource,
+    "url": UrlSource,
+    "hub": HubSource,
+    "generator": GeneratedSource,
+}
+
+
+def _origin(value: Any) -> str | None:
+    fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return next((f"<{origin}>" for origin in SOURCE_KINDS if origin in fields), None)
+
+
+Source = Annotated[
+    Annotated[FileSource, Tag("<path>")]
+    | Annotated[UrlSource, Tag("<url>")]
+    | Annotated[HubSource, Tag("<hub>")]
+    | Annotated[GeneratedSource, Tag("<generator>")],
+    Discriminator(
+        _origin,
+        custom_error_type="source_origin",
+        custom_error_message=f"a data source needs one of the keys {', '.join(SOURCE_KINDS)}",
+    ),
+]

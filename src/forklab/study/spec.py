@@ -1,0 +1,72 @@
+"""What all parts of the schema share: strictness, counts like `64k`, and safe names."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+
+_POWERS = {"": 0, "k": 3, "K": 3, "M": 6, "B": 9, "T": 12}
+_COUNT = r"(\d+(?:\.\d+)?)\s*([kKMBT]?)"
+
+
+class Spec(BaseModel):
+    """A frozen part of a study file, in which an unknown key is an error."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        populate_by_name=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+
+def parse_count(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(_COUNT, value.strip())
+    amount = Decimal(match[1]).scaleb(_POWERS[match[2]]) if match else None
+    if amount is None or amount != int(amount):
+        raise ValueError(f"'{value}' is not a whole count; write it like 500, 64k, 1.5M, 49B or 4T")
+    return int(amount)
+
+
+def format_count(count: float) -> str:
+    for suffix in "TBMk":
+        if count >= 0.9995 * 10 ** _POWERS[suffix]:
+            return f"{count / 10 ** _POWERS[suffix]:.{3 if count < 1e15 else 6}g}{suffix}"
+    return f"{count:.0f}"
+
+
+def _check_name(name: str) -> str:
+    # Names become parts of file names and of dotted `--set` keys.
+    if not re.fullmatch(r"\w[\w+-]{0,63}", name):
+        raise ValueError(f"'{name}' cannot be a name; use up to 64 letters, digits, '_', '+' and '-'")
+    return name
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+def as_list(value: Any) -> Any:
+    """Lets one value stand for a list of one."""
+    return value if isinstance(value, list | tuple) else [value]
+
+
+_COUNT_SCHEMA = WithJsonSchema({"type": ["number", "string"], "minimum": 0, "pattern": f"^{_COUNT}$"})
+_ONE_OR_MORE = WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}})
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(parse_count), _COUNT_SCHEMA]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(parse_count), _COUNT_SCHEMA]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
+Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
+Name = Annotated[str, AfterValidator(_check_name)]
+Strings = Annotated[tuple[str, ...], BeforeValidator(as_list), _ONE_OR_MORE]

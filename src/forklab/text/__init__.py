@@ -1,0 +1,1 @@
+"""Tokenizers, chat rendering and the endpoint client."""
