@@ -1,0 +1,37 @@
+"""The `forklab` command. Each subcommand is a thin function in a file of its own."""
+
+import sys
+
+import typer
+
+from forklab.errors import InputError, NodeError
+
+app = typer.Typer(
+    help="Controlled experiments on how pretraining shapes post-training.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.callback()
+def _options() -> None:
+    pass
+
+
+def main(args: list[str] | None = None) -> None:
+    try:
+        app(args, prog_name="forklab")
+    except InputError as error:
+        _stop(f"error: {error}", 2)
+    except NodeError as error:
+        _stop(f"failed: {error}", 1)
+    except OSError as error:
+        _stop(f"failed: {error}", 1)
+    except KeyboardInterrupt:
+        _stop("interrupted; run the same command to resume", 130)
+
+
+def _stop(message: str, status: int) -> None:
+    print(message, file=sys.stderr)
+    sys.exit(status)
