@@ -1,0 +1,68 @@
+"""A local OpenAI-compatible server whose replies and faults a test scripts.
+
+with serve(lambda messages: "yes", faults=[Fault(429)]) as server:
+    ask_endpoint(Assistant(model="m", endpoint=server.url), chats)
+"""
+
+import json
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A raw response. Status 0 drops the connection; `hang` sends nothing until the server stops."""
+
+    status: int = 0
+    body: str = ""
+    headers: dict = field(default_factory=dict)
+    hang: bool = False
+
+
+@dataclass
+class Server:
+    url: str = ""
+    requests: list = field(default_factory=list)
+    """One dict per request received: `path`, `authorization` and the JSON `body`."""
+
+
+@contextmanager
+def serve(reply, faults=()):
+    """The first requests get `faults`; later ones get `reply(messages)`, which is a text or a Fault."""
+    server, waiting, lock, stopping = Server(), list(faults), threading.Lock(), threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            with lock:
+                server.requests.append(
+                    {"path": self.path, "authorization": self.headers["Authorization"], "body": body}
+                )
+                fault = waiting.pop(0) if waiting else None
+            result = fault or reply(body["messages"])
+            if not isinstance(result, Fault):
+                message = {"role": "assistant", "content": result}
+                result = Fault(200, json.dumps({"choices": [{"message": message}]}))
+            if result.hang:
+                stopping.wait()
+            elif result.status:
+                payload = result.body.encode()
+                self.send_response(result.status)
+                for name, value in {"Content-Length": len(payload), **result.headers}.items():
+                    self.send_header(name, str(value))
+                self.end_headers()
+                self.wfile.write(payload)
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+        server.url = f"http://127.0.0.1:{http.server_port}/v1"
+        threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            stopping.set()
+            http.shutdown()
