@@ -1,0 +1,154 @@
+"""Draws problems from a task, scores completions, and says what not reading the problem would score."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from typing import Literal
+
+import numpy as np
+
+from forklab.errors import InputError
+from forklab.randomness import stream
+from forklab.study.tasks import CountdownTask, GcdTask, Task, grade_of
+from forklab.tasks import countdown
+from forklab.tasks.answers import is_correct, parse_answer
+from forklab.tasks.dice import Dice
+from forklab.tasks.gcd import draft_gcd
+from forklab.tasks.graded import draft_graded
+from forklab.tasks.problems import Draft, Problem
+
+Split = Literal["train", "test"]
+
+_TEST_ONE_IN = 5
+# A stratum counts as used up after this many draws in a row that give nothing new.
+_PATIENCE = 3000
+
+
+def draw_problem(task: Task, split: Split, rng: np.random.Generator) -> Problem:
+    """One problem, with every GCD answer or graded standard equally likely."""
+    stratum = Dice(rng).pick(_strata(task))
+    problem = next(_new_problems(task, stratum, split, rng, set()), None)
+    if problem is None:
+        raise InputError(f"The {task.kind} task has no {split} problem for {stratum}. {_how_to_widen(task)}")
+    return problem
+
+
+def problem_set(task: Task, split: Split, count: int, seed: int) -> list[Problem]:
+    """Distinct problems, dealt in turn from each answer or standard that still has a new one.
+
+    A smaller set with the same seed is the start of a larger one.
+    """
+    problems = list(islice(_deal(task, split, seed), count))
+    if len(problems) < count:
+        raise InputError(
+            f"The {task.kind} task gave only {len(problems)} distinct {split} problems, and {count} are "
+            f"needed. Ask for fewer. {_how_to_widen(task)}"
+        )
+    return problems
+
+
+def reward(problem: Problem, completion: str) -> float:
+    """1 if the completion's final answer is right, else 0."""
+    check = countdown.solves if problem.standard == "countdown" else is_correct
+    return float(check(problem.answer, completion))
+
+
+def worked_reply(problem: Problem, explain: bool) -> str:
+    """A reply that earns the reward: the bare answer, or the explanation and then `Answer: ...`."""
+    if explain and problem.explanation:
+        return f"{problem.explanation}\nAnswer: {problem.answer}"
+    return problem.answer
+
+
+def constant_baseline(problems: Sequence[Problem]) -> float:
+    """The score of the best single answer, given to every problem."""
+    _require_some(problems)
+    return max(Counter(map(_meaning, problems)).values()) / len(problems)
+
+
+def guessing_pass_at_k(problems: Sequence[Problem], k: int, reference: Sequence[Problem] = ()) -> float:
+    """The pass@k of k independent guesses from the answers of each problem's own standard.
+
+    The guesser knows the answers of `problems` themselves, which flatters it when k nears their
+    number. A large `reference` drawn from the same task takes their place and removes that bias.
+    """
+    _require_some(problems)
+    known = reference or problems
+    answers = Counter((_pool(problem), _meaning(problem)) for problem in known)
+    sizes = Counter(map(_pool, known))
+    chances = [answers[_pool(each), _meaning(each)] / max(1, sizes[_pool(each)]) for each in problems]
+    return sum(1 - (1 - chance) ** k for chance in chances) / len(problems)
+
+
+def _pool(problem: Problem) -> str:
+    return problem.standard or problem.group
+
+
+def _meaning(problem: Problem) -> Hashable:
+    read = countdown.evaluate if problem.standard == "countdown" else parse_answer
+    return read(problem.answer)
+
+
+def _require_some(problems: Sequence[Problem]) -> None:
+    if not problems:
+        raise InputError("A baseline needs at least one problem, and there are none.")
+
+
+def _strata(task: Task) -> Sequence[int | str]:
+    if isinstance(task, GcdTask):
+        return range(1, task.max_answer + 1)
+    return ("countdown",) if isinstance(task, CountdownTask) else task.chosen_standards
+
+
+def _deal(task: Task, split: Split, seed: int) -> Iterator[Problem]:
+    seen: set[str] = set()
+    strata = _strata(task)
+    # Shuffled, so that a set with fewer problems than strata does not favour the first ones.
+    order = [strata[index] for index in stream("strata", seed).permutation(len(strata))]
+    hands = [_new_problems(task, each, split, stream("problems", seed, split, each), seen) for each in order]
+    while hands:
+        for hand in list(hands):
+            if problem := next(hand, None):
+                yield problem
+            else:
+                hands.remove(hand)
+
+
+def _new_problems(
+    task: Task, stratum: int | str, split: Split, rng: np.random.Generator, seen: set[str]
+) -> Iterator[Problem]:
+    if split not in ("train", "test"):
+        raise InputError(f"'{split}' is not a split; use train or test.")
+    dice = Dice(rng)
+    make: Callable[[], Draft | None]
+    if isinstance(task, GcdTask):
+        make, standard = partial(draft_gcd, task, int(stratum), dice), "gcd"
+    elif isinstance(task, CountdownTask):
+        make, standard = partial(countdown.draft_countdown, task, dice), "countdown"
+    else:
+        make, standard = partial(draft_graded, str(stratum), Dice(rng, task.max_operand)), str(stratum)
+    misses = 0
+    while misses < _PATIENCE:
+        misses += 1
+        if (draft := make()) is None:
+            continue
+        digest = draft.digest
+        if digest in seen or (int(digest, 16) % _TEST_ONE_IN == 0) != (split == "test"):
+            continue
+        seen.add(digest)
+        misses = 0
+        # Chosen in either style, so that both styles draw the same problems.
+        wording = dice.pick(draft.wordings)
+        prompt = draft.terse if task.style == "terse" else wording
+        yield Problem(
+            f"{task.kind}-{digest}", prompt, draft.answer, draft.explanation, grade_of(standard), standard
+        )
+
+
+def _how_to_widen(task: Task) -> str:
+    if isinstance(task, GcdTask):
+        return "A larger `max_number` gives more."
+    if isinstance(task, CountdownTask):
+        return "A larger `max_target` or `max_number` gives more."
+    return "More standards or a larger `max_operand` give more."

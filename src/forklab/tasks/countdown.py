@@ -1,0 +1,92 @@
+"""Countdown: reach a target with + - * / and brackets, using each given number once.
+
+A problem's answer is one solution, which also tells the verifier its numbers and its target.
+"""
+
+import ast
+import operator
+import re
+from fractions import Fraction
+
+from forklab.study.tasks import CountdownTask
+from forklab.tasks.dice import Dice
+from forklab.tasks.final_answer import final_span
+from forklab.tasks.problems import Draft
+
+LONGEST_EXPRESSION = 160
+
+_OPERATIONS = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+}
+_SYMBOLS = {"+": ast.Add, "-": ast.Sub, "*": ast.Mult, "/": ast.Div}
+_ARITHMETIC = re.compile(r"(?:[0-9 ()+*/^%-]|\.(?=[0-9]))+")
+
+
+def draft_countdown(task: CountdownTask, dice: Dice) -> Draft | None:
+    numbers = [dice.number(1, task.max_number) for _ in range(task.numbers)]
+    terms = [(Fraction(number), str(number)) for number in numbers]
+    steps = []
+    while len(terms) > 1:
+        pair = [terms.pop(dice.pick(range(len(terms)))) for _ in range(2)]
+        (left, left_text), (right, right_text) = sorted(pair, reverse=True)
+        results = {symbol: _OPERATIONS[node](left, right) for symbol, node in _SYMBOLS.items()}
+        symbol = dice.pick([symbol for symbol, value in results.items() if value > 0 and value % 1 == 0])
+        terms.append((results[symbol], f"({left_text} {symbol} {right_text})"))
+        steps.append(f"{left} {symbol} {right} = {results[symbol]}.")
+    ((target, solution),) = terms
+    if target > task.max_target:
+        return None
+    given = ", ".join(map(str, numbers))
+    rules = "Use each number exactly once, with + - * / and brackets. End with 'Answer:' and the expression."
+    return Draft(
+        key=f"countdown {sorted(numbers)} {target}",
+        terse=f"Make {target} from {given}.",
+        wordings=(
+            f"Make {target} from the numbers {given}. {rules}",
+            f"Using {given}, write an expression that equals {target}. {rules}",
+            f"The numbers are {given} and the target is {target}. {rules}",
+        ),
+        answer=solution[1:-1],
+        explanation=" ".join(steps),
+    )
+
+
+def solves(solution: str, completion: str) -> bool:
+    """Whether the completion's one final expression has the numbers and the value of the solution."""
+    text = final_span(completion).text.translate(str.maketrans("÷[]", "/()"))
+    text = re.sub(r"(?<=[\d)]) ?x ?(?=[\d(])", "*", text)
+    for line in reversed(text.splitlines()):
+        # The first on its line, since "(3 + 4) * 5 = 7 * 5 = 35" goes on to simplify it.
+        for candidate in _ARITHMETIC.findall(line):
+            if re.search(r"\d[ )]*[-+*/^%]", candidate):
+                given = evaluate(candidate.removeprefix("- "))
+                return given is not None and given == evaluate(solution)
+    return False
+
+
+def evaluate(expression: str) -> tuple[tuple[int, ...], Fraction] | None:
+    """The sorted numbers and exact value of an expression; None unless it keeps to the rules.
+
+    The text is parsed and never run. With no powers and a bounded length, values stay small.
+    """
+    if len(expression) > LONGEST_EXPRESSION or not re.fullmatch(r"[0-9 ()+*/-]+", expression):
+        return None
+    numbers: list[int] = []
+
+    def value(node: ast.expr) -> Fraction:
+        match node:
+            case ast.Constant(value=int(number)):
+                numbers.append(number)
+                return Fraction(number)
+            case ast.BinOp(left, operation, right) if type(operation) in _OPERATIONS:
+                return _OPERATIONS[type(operation)](value(left), value(right))
+        raise SyntaxError
+
+    try:
+        result = value(ast.parse(expression.strip(), mode="eval").body)
+    except (SyntaxError, ZeroDivisionError):
+        return None
+    return tuple(sorted(numbers)), result

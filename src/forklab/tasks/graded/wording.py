@@ -1,0 +1,68 @@
+"""Wordings and keys that several standards share.
+
+A key never names the standard: 3 + 4 is one problem in every grade, so it is in one split.
+"""
+
+from decimal import Decimal
+from fractions import Fraction
+
+from forklab.tasks.dice import Dice
+from forklab.tasks.problems import Draft
+
+Value = int | Fraction | Decimal
+
+_NAMES = ("Ana", "Ben", "Chen", "Dara", "Eli", "Fatima", "Gus", "Hana", "Ivan", "Jo", "Kofi", "Lena")
+_THINGS = ("apples", "beads", "books", "cards", "coins", "marbles", "pencils", "shells", "stamps", "stickers")
+
+
+def cast(dice: Dice) -> tuple[str, str]:
+    """A name and something to count."""
+    return dice.pick(_NAMES), dice.pick(_THINGS)
+
+
+def show(value: Value) -> str:
+    return format(value.normalize() + 0, "f") if isinstance(value, Decimal) else str(value)
+
+
+def bracketed(value: Value) -> str:
+    return f"({show(value)})" if value < 0 else show(value)
+
+
+def operation_key(symbol: str, *operands: Value) -> str:
+    return f"{symbol} " + " ".join(map(show, sorted(operands) if symbol in "+*" else operands))
+
+
+def calculation(key: str, expression: str, answer: str, explanation: str, *stories: str) -> Draft:
+    plain = (f"What is {expression}?", f"Work out {expression}.", f"Find the value of {expression}.")
+    # Stories are doubled, so that they are about as common as the plain wordings.
+    return Draft(key, f"{expression} = ?", plain + 2 * stories, answer, explanation)
+
+
+def comparison(left: str, right: str, explanation: str) -> Draft:
+    difference = Fraction(left) - Fraction(right)
+    sign = "=" if difference == 0 else "<" if difference < 0 else ">"
+    return Draft(
+        key=f"compare {sorted((left, right))}",
+        terse=f"{left} _ {right}",
+        wordings=(
+            f"Fill in the blank with <, > or =: {left} _ {right}",
+            f"Compare {left} with {right}. Which sign goes between them: <, > or =?",
+            f"Which of <, > and = makes {left} _ {right} true?",
+        ),
+        answer=sign,
+        explanation=f"{explanation} So {left} {sign} {right}.",
+    )
+
+
+def linear(slope: int, constant: int = 0, letter: str = "x") -> str:
+    """Such as `3x - 2`, `-x` or `x + 12`."""
+    term = {1: "", -1: "-"}.get(slope, str(slope)) + letter
+    return f"{term} {'+' if constant > 0 else '-'} {abs(constant)}" if constant else term
+
+
+def equation(left: str, right: str, answer: Value, explanation: str, *stories: str) -> Draft:
+    text = f"{left} = {right}"
+    plain = (f"Solve for x: {text}", f"If {text}, what is x?", f"Find the value of x that makes {text} true.")
+    return Draft(
+        f"solve {sorted((left, right))}", f"{text}. x = ?", plain + stories, show(answer), explanation
+    )

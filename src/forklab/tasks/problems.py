@@ -1,0 +1,73 @@
+"""A problem with an exact answer, generated or read from a row."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from forklab.errors import InputError
+from forklab.study.tasks import grade_of
+
+QUESTION_COLUMNS = ("question", "statement", "problem", "prompt")
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    id: str
+    prompt: str
+    answer: str
+    explanation: str = ""
+    group: str = ""
+    """What results are broken down by, such as the grade."""
+    standard: str = ""
+    """A Common Core code, `gcd` or `countdown`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """A generated problem before one of its wordings is chosen."""
+
+    key: str
+    """The mathematics alone, in a canonical order. It decides the id and the split."""
+    terse: str
+    wordings: tuple[str, ...]
+    answer: str
+    explanation: str
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.key.encode()).hexdigest()[:16]
+
+
+def problem_from_fields(fields: Mapping[str, Any], id: str) -> Problem:
+    """Reads a MathCAMPS row, a GSM8K row (`working #### 72`) or any row with a question and an answer."""
+    question = next(filter(None, (_text(fields, column, id) for column in QUESTION_COLUMNS)), "")
+    working, _, answer = _text(fields, "answer", id).rpartition("####")
+    for role, value in (("question", question), ("answer", answer.strip())):
+        if not value:
+            raise InputError(
+                f"Problem {id} has no {role} (its columns: {', '.join(map(str, fields))}). "
+                f"Fill it in, or name the column that holds it: `columns: {{{role}: NAME}}`."
+            )
+    standard = _text(fields, "standard", id)
+    return Problem(
+        id=id,
+        prompt=question,
+        # MathCAMPS pads decimals to 15 digits, which a worked example should not teach.
+        answer=re.sub(r"^(-?\d+)(?:\.|(\.\d*[1-9]))0{4,}$", r"\1\2", answer.strip()),
+        explanation=_text(fields, "explanation", id) or re.sub(r"<<[^<>]*>>", "", working).strip(),
+        group=_text(fields, "grade", id) or _text(fields, "group", id) or grade_of(standard),
+        standard=standard,
+    )
+
+
+def _text(fields: Mapping[str, Any], column: str, id: str) -> str:
+    value = fields.get(column)
+    if isinstance(value, list | dict):
+        raise InputError(f"In problem {id}, '{column}' must be text or a number, not a list or a mapping.")
+    if isinstance(value, float):
+        # Without an exponent, and 3.0 as 3: a column of whole numbers with a gap is read as floats.
+        return "" if value != value else format(Decimal(repr(value)).normalize(), "f")
+    return "" if value is None else str(value).strip()
