@@ -1,0 +1,153 @@
+"""Attention for packed batches and for decoding, plugged in through transformers' AttentionInterface.
+
+Every other layer sees one long row of real tokens. Only attention needs to know where a sequence
+ends, so only here are the tokens gathered into rows.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "forklab"
+
+
+class UnsupportedAttention(Exception):
+    """The model asks for something that this attention does not do."""
+
+
+class Layout(Protocol):
+    def attend(
+        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        """From [batch, heads, tokens, dim] to [batch, tokens, heads, dim]."""
+
+
+@dataclass(frozen=True)
+class PackedRows:
+    """Causal attention within each sequence of one packed row.
+
+    Sequences of similar length form a bucket, padded on the right, where causality hides the padding.
+    A shared prompt is gathered into every sequence that starts with it.
+    """
+
+    buckets: tuple[tuple[int, int], ...]  # rows, length
+    gather: Tensor | None  # bucket slot -> packed token; None when they are the same
+    owner: Tensor | None  # packed token -> a slot that holds its result
+    windows: set[int | None] = field(default_factory=set)  # those that the layers asked for
+
+    def attend(
+        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        self.windows.add(window)
+        outputs = []
+        for q, k, v in zip(self._rows(query), self._rows(key), self._rows(value), strict=True):
+            outputs.append(_causal(q, k, v, scale, window).transpose(1, 2).flatten(0, 1))
+        slots = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return (slots if self.owner is None else slots.index_select(0, self.owner))[None]
+
+    def _rows(self, packed_1HTD: Tensor) -> list[Tensor]:
+        slots = packed_1HTD.squeeze(0).transpose(0, 1)
+        if self.gather is not None:
+            slots = slots.index_select(0, self.gather)
+        parts = (
+            slots.split([rows * length for rows, length in self.buckets])
+            if len(self.buckets) > 1
+            else [slots]
+        )
+        return [
+            part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self.buckets, strict=True)
+        ]
+
+
+class KVCache:
+    """Keys and values for a batch being decoded, allocated once, with the prompts aligned on the right."""
+
+    def __init__(self, prompts: PackedRows, tokens_BP: Tensor, real_BP: Tensor, new_tokens: int) -> None:
+        self._prompts, self._tokens_BP = prompts, tokens_BP
+        self._real_BL = F.pad(real_BP, (0, new_tokens), value=True)
+        self._padded = not bool(real_BP.all())
+        self._layers: dict[object, tuple[Tensor, Tensor]] = {}
+        self._length = tokens_BP.shape[1]
+
+    def advance(self) -> None:
+        self._length += 1
+
+    def keep(self, rows: Tensor) -> None:
+        self._real_BL = self._real_BL[rows]
+        for layer, (keys, values) in self._layers.items():
+            self._layers[layer] = keys[rows], values[rows]
+
+    def attend(
+        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        if layer not in self._layers:
+            self._layers[layer] = self._allocate(key.to(value.dtype)), self._allocate(value)
+            return self._prompts.attend(layer, query, key, value, scale, window)
+        keys, values = self._layers[layer]
+        end = self._length
+        keys[:, :, end - 1], values[:, :, end - 1] = key[:, :, 0], value[:, :, 0]
+        seen = slice(max(0, end - window) if window else 0, end)
+        mask = self._real_BL[:, None, None, seen] if self._padded else None
+        # The query heads that share a key head stand in for query positions, so no key is repeated.
+        grouped = query.reshape(len(query), keys.shape[1], -1, query.shape[-1]).to(values.dtype)
+        output = _masked(grouped, keys[:, :, seen], values[:, :, seen], mask, scale)
+        return output.reshape(len(query), 1, query.shape[1], -1)
+
+    def _allocate(self, packed_1HTD: Tensor) -> Tensor:
+        prompts_BHPD = packed_1HTD[0].transpose(0, 1)[self._tokens_BP].transpose(1, 2)
+        rows, heads, length, dim = prompts_BHPD.shape
+        buffer = prompts_BHPD.new_empty(rows, heads, self._real_BL.shape[1], dim)
+        buffer[:, :, :length] = prompts_BHPD
+        return buffer
+
+
+def _slow_sdpa(value: Tensor) -> bool:
+    # On a CPU the fused kernel does not use the bf16 instructions that plain products do.
+    return value.device.type == "cpu" and value.dtype == torch.bfloat16
+
+
+def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    length, repeats = query.shape[2], query.shape[1] // key.shape[1]
+    if (window is None or length <= window) and not _slow_sdpa(value):
+        return F.scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=scale, enable_gqa=repeats > 1
+        )
+    mask = (
+        torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
+    )
+    grouped = query.reshape(len(query), key.shape[1], repeats * length, -1)
+    return _masked(grouped, key, value, mask.repeat(repeats, 1), scale).reshape(*query.shape[:3], -1)
+
+
+def _masked(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    if not _slow_sdpa(value):
+        return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale)
+    scores = (query * scale) @ key.transpose(-1, -2)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf)
+    return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+
+
+def _attention(
+    module: object,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    layout: Layout | None = None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    extras = (attention_mask, options.get("softcap"), options.get("s_aux"), options.get("position_bias"))
+    if layout is None or any(extra is not None for extra in extras):
+        raise UnsupportedAttention("a model that belongs to a Scorer is called through that Scorer")
+    return layout.attend(module, query, key, value, scaling or query.shape[-1] ** -0.5, sliding_window), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)

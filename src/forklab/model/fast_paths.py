@@ -1,0 +1,81 @@
+"""Finding out, by trying them, which shortcuts give a model the same logits as its plain forward pass."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from forklab.model.attention import IMPLEMENTATION
+from forklab.model.packing import pack
+from forklab.text.examples import Example
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    packing: bool  # sequences share a row, and decoding uses forklab's cache
+    head: bool  # the logits are the last hidden state times the head, with nothing after
+
+
+PLAIN = FastPaths(packing=False, head=False)
+_CHECKED: dict[str, FastPaths] = {}
+
+
+def check_fast_paths(model: Any) -> FastPaths:
+    architecture = f"{type(model)} {model.device} {model.config.to_json_string()}"
+    if architecture not in _CHECKED:
+        with torch.no_grad():
+            head = _head_is_linear(model)
+            _CHECKED[architecture] = FastPaths(packing=head and _packs_cleanly(model), head=head)
+    return _CHECKED[architecture]
+
+
+def _tokens(model: Any, *ids: int) -> np.ndarray:
+    return np.array(ids) % model.get_input_embeddings().weight.shape[0]
+
+
+def _alone(model: Any, tokens: np.ndarray) -> torch.Tensor:
+    return model(input_ids=torch.tensor(tokens, device=model.device)[None], use_cache=False)[0][0]
+
+
+def _head_is_linear(model: Any) -> bool:
+    head, tokens = model.get_output_embeddings(), _tokens(model, 3, 1, 4, 5)
+    if type(head) is not torch.nn.Linear or model.base_model is model:
+        return False
+    if getattr(model.config.get_text_config(), "final_logit_softcapping", None):
+        return False  # too slight to show in small logits
+    hidden = _alone(model.base_model, tokens)
+    return hidden.shape[-1] == head.in_features and _close(head(hidden), _alone(model, tokens))
+
+
+def _packs_cleanly(model: Any) -> bool:
+    config = model.config.get_text_config()
+    # What a mask or a recurrent layer does beyond a few tokens cannot be seen in a short trial.
+    layers = set(getattr(config, "layer_types", None) or ())
+    if layers - {"full_attention", "sliding_attention"} or getattr(config, "attention_chunk_size", None):
+        return False
+    groups = [[(7, 2, 9)], [(3, 1, 4, 5, 6), (3, 1, 8, 2)]]
+    examples = [
+        [Example(_tokens(model, *row), np.arange(len(row)), np.array(row)) for row in g] for g in groups
+    ]
+    expected = torch.cat(
+        [_alone(model.base_model, example.inputs) for group in examples for example in group]
+    )
+    batch = pack(examples, model.device.type)
+    plain = model.config._attn_implementation
+    try:
+        model.config._attn_implementation = IMPLEMENTATION
+        packed = model.base_model(**batch.inputs, use_cache=False)[0][0, batch.scored]
+    except Exception:  # architectures refuse in many ways, and each means the same: pad
+        return False
+    finally:
+        model.config._attn_implementation = plain
+    windows = batch.inputs["layout"].windows
+    slides = "sliding_attention" in layers if layers else bool(getattr(config, "sliding_window", None))
+    return bool(windows) and (any(windows) or not slides) and _close(packed, expected)
+
+
+def _close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    return actual.shape == expected.shape and bool(
+        (actual - expected).abs().max() <= 1e-4 * expected.abs().max()
+    )

@@ -1,0 +1,126 @@
+"""The output head and its softmax, a chunk of positions at a time, so that all logits never exist at once."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CHUNK_LOGITS = {"cuda": 2**28}
+_DEFAULT_CHUNK_LOGITS = 2**24
+# Up to this many chunks are kept for the backward pass; the others are computed again.
+_KEPT_CHUNKS = 2
+
+
+def cross_entropy(hidden: Tensor, head: torch.nn.Linear, labels: Tensor, dtype: torch.dtype) -> Tensor:
+    """The summed loss. Every position has the same weight, so its gradient is taken in the same pass."""
+    if not torch.is_grad_enabled():
+        return -label_logprobs(hidden, head, labels, 1.0, dtype).sum()
+    return _CrossEntropy.apply(hidden.to(dtype), head.weight, head.bias, labels)
+
+
+def label_logprobs(
+    hidden: Tensor, head: torch.nn.Linear, labels: Tensor, temperature: float, dtype: torch.dtype
+) -> Tensor:
+    keep = _KEPT_CHUNKS if torch.is_grad_enabled() else 0
+    return _LabelLogprobs.apply(hidden.to(dtype), head.weight, head.bias, labels, temperature, keep)
+
+
+class _Head:
+    """One use of the head: its weights in the compute type, and the gradients gathered so far."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float = 1.0) -> None:
+        self.hidden, self.temperature = hidden, temperature
+        self.weight = weight.to(hidden.dtype)
+        self.bias = None if bias is None else bias.to(hidden.dtype)
+        self.grad_hidden: list[Tensor] = []
+        self.grad_weight: Tensor | None = None
+        self.grad_bias: Tensor | None = None
+
+    def chunks(self) -> Iterator[slice]:
+        size = max(256, _CHUNK_LOGITS.get(self.hidden.device.type, _DEFAULT_CHUNK_LOGITS) // len(self.weight))
+        return (slice(start, start + size) for start in range(0, len(self.hidden), size))
+
+    def logprobs(self, chunk: slice) -> Tensor:
+        logits = torch.nn.functional.linear(self.hidden[chunk], self.weight, self.bias).float()
+        if self.temperature != 1:
+            logits /= self.temperature
+        return torch.log_softmax(logits, -1, out=logits)
+
+    def add_gradient(
+        self, chunk: slice, logprobs: Tensor, labels: Tensor, scale: Tensor | None, needs: tuple[bool, ...]
+    ) -> None:
+        """Gather the gradient of sum(-scale * logprob of label). Overwrites `logprobs`."""
+        error = logprobs.exp_().scatter_add_(1, labels, logprobs.new_full(labels.shape, -1.0))
+        hidden = self.hidden[chunk]
+        if needs[2]:
+            grad = error.sum(0) if scale is None else scale[:, 0] @ error
+            self.grad_bias = grad if self.grad_bias is None else self.grad_bias + grad
+        error = error.to(hidden.dtype)
+        # The scale goes on the narrow side of each product.
+        grad_hidden = error @ self.weight
+        self.grad_hidden.append(grad_hidden if scale is None else grad_hidden * scale)
+        if not needs[1]:
+            return
+        if scale is not None:
+            hidden = (hidden * scale).to(hidden.dtype)
+        if self.grad_weight is None:
+            self.grad_weight = (error.T @ hidden).float()
+        elif error.dtype == torch.float32:
+            self.grad_weight.addmm_(error.T, hidden)
+        else:
+            self.grad_weight += error.T @ hidden
+
+    def gradients(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        return torch.cat(self.grad_hidden), self.grad_weight, self.grad_bias
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+        head, loss = _Head(hidden, weight, bias), hidden.new_zeros((), dtype=torch.float32)
+        with torch.autocast(hidden.device.type, enabled=False):
+            for chunk in head.chunks():
+                logprobs = head.logprobs(chunk)
+                loss -= logprobs.gather(1, labels[chunk, None]).sum()
+                head.add_gradient(chunk, logprobs, labels[chunk, None], None, ctx.needs_input_grad)
+        ctx.gradients = head.gradients()
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if grad is None else grad.mul_(scale) for grad in gradients), None
+
+
+class _LabelLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        temperature: float,
+        keep: int,
+    ) -> Tensor:
+        head, picked, kept = _Head(hidden, weight, bias, temperature), [], []
+        with torch.autocast(hidden.device.type, enabled=False):
+            for chunk in head.chunks():
+                logprobs = head.logprobs(chunk)
+                picked.append(logprobs.gather(1, labels[chunk, None])[:, 0])
+                if len(kept) < keep:
+                    kept.append(logprobs)
+        ctx.save_for_backward(hidden, weight, bias, labels)
+        ctx.kept, ctx.temperature = kept, temperature
+        return torch.cat(picked)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, labels = ctx.saved_tensors
+        head, scale = _Head(hidden, weight, bias, ctx.temperature), grad[:, None] / -ctx.temperature
+        with torch.autocast(hidden.device.type, enabled=False):
+            for chunk in head.chunks():
+                logprobs = ctx.kept.pop(0) if ctx.kept else head.logprobs(chunk)
+                head.add_gradient(chunk, logprobs, labels[chunk, None], scale[chunk], ctx.needs_input_grad)
+        return *head.gradients(), None, None, None

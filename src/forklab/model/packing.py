@@ -1,0 +1,108 @@
+"""Laying examples out as a model's input: packed into one row, or padded where packing is not safe."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forklab.model.attention import PackedRows
+from forklab.text.examples import Group
+
+Unit = TypeVar("Unit")
+
+# Below this length, one more attention call costs more than the padding that it saves.
+_SHORT = 48
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: dict[str, Any]  # keywords for the model
+    scored: Tensor  # indices into the flattened tokens, example after example
+    labels: Tensor
+    rows: list[np.ndarray]  # for each example, where its tokens lie
+
+
+def pack(groups: Sequence[Group], device: str, share_prefixes: bool = True) -> Batch:
+    tokens, positions, rows = [], [], []
+    size = 0
+    for group in groups:
+        shared, first = _common_start(group) if share_prefixes else 0, size
+        for number, example in enumerate(group):
+            skip = shared if number else 0
+            fresh = len(example.inputs) - skip
+            tokens.append(example.inputs[skip:])
+            positions.append(np.arange(skip, skip + fresh))
+            rows.append(np.concatenate([np.arange(first, first + skip), np.arange(size, size + fresh)]))
+            size += fresh
+    inputs = {
+        "input_ids": to_device(np.concatenate(tokens)[None], device),
+        "position_ids": to_device(np.concatenate(positions)[None], device),
+        "layout": _bucket(rows, size, device),
+    }
+    return _batch(groups, inputs, rows, device)
+
+
+def pad(groups: Sequence[Group], device: str) -> Batch:
+    examples = [example for group in groups for example in group]
+    lengths = np.array([len(example.inputs) for example in examples])
+    real = np.arange(lengths.max()) < lengths[:, None]
+    tokens = np.zeros(real.shape, dtype=np.int64)
+    tokens[real] = np.concatenate([example.inputs for example in examples])
+    rows = [number * real.shape[1] + np.arange(length) for number, length in enumerate(lengths)]
+    inputs = {"input_ids": to_device(tokens, device), "attention_mask": to_device(real, device)}
+    return _batch(groups, inputs, rows, device)
+
+
+def split_by_size(units: Iterable[Unit], sizes: Iterable[int], limit: int) -> Iterator[list[Unit]]:
+    """Consecutive runs whose sizes add up to at most `limit`; a larger unit goes alone."""
+    run: list[Unit] = []
+    total = 0
+    for unit, size in zip(units, sizes, strict=True):
+        if run and total + size > limit:
+            yield run
+            run, total = [], 0
+        run.append(unit)
+        total += size
+    if run:
+        yield run
+
+
+def to_device(array: np.ndarray, device: str) -> Tensor:
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    # A copy from pageable memory would make the host wait for the GPU.
+    return tensor.pin_memory().to(device, non_blocking=True) if device == "cuda" else tensor.to(device)
+
+
+def _batch(groups: Sequence[Group], inputs: dict[str, Any], rows: list[np.ndarray], device: str) -> Batch:
+    examples = [example for group in groups for example in group]
+    scored = np.concatenate([row[example.positions] for row, example in zip(rows, examples, strict=True)])
+    labels = np.concatenate([example.labels for example in examples])
+    return Batch(inputs, to_device(scored, device), to_device(labels, device), rows)
+
+
+def _common_start(group: Group) -> int:
+    if len(group) == 1:
+        return 0
+    shortest = min(len(example.inputs) for example in group)
+    starts = np.stack([example.inputs[:shortest] for example in group])
+    return int(np.argmin(np.append((starts == starts[0]).all(axis=0), False)))
+
+
+def _bucket(rows: list[np.ndarray], size: int, device: str) -> PackedRows:
+    if all(len(row) * len(rows) == size for row in rows):
+        return PackedRows(((len(rows), len(rows[0])),), None, None)
+    buckets: list[list[int]] = []
+    gather, owner = [], np.empty(size, dtype=np.int64)
+    slot = 0
+    for row in sorted(rows, key=len, reverse=True):
+        if not buckets or (buckets[-1][1] > _SHORT and len(row) < 0.7 * buckets[-1][1]):
+            buckets.append([0, len(row)])
+        buckets[-1][0] += 1
+        gather += [row, np.zeros(buckets[-1][1] - len(row), dtype=np.int64)]
+        owner[row] = np.arange(slot, slot + len(row))
+        slot += buckets[-1][1]
+    shapes = tuple((count, length) for count, length in buckets)
+    return PackedRows(shapes, to_device(np.concatenate(gather), device), to_device(owner, device))

@@ -1,0 +1,109 @@
+"""A model's outputs at the scored positions of examples, by the fastest path that is exact for it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forklab.errors import NodeError
+from forklab.model import head
+from forklab.model.attention import IMPLEMENTATION
+from forklab.model.device import Compute
+from forklab.model.fast_paths import FastPaths, check_fast_paths
+from forklab.model.packing import Batch, pack, pad, split_by_size, to_device
+from forklab.text.examples import Group, count_tokens
+
+
+class Scorer:
+    """Owns a model. Every method returns one row per scored position, example after example."""
+
+    def __init__(self, model: Any, compute: Compute, fast: FastPaths | None = None) -> None:
+        # Always in eval mode: dropout would make the policy differ from its own reference and samples.
+        self.model = model.to(compute.device).eval()
+        self.compute = compute
+        self.fast = fast or check_fast_paths(model)
+        self.dtype = torch.bfloat16 if compute.precision == "bf16" else torch.float32
+        self.config = model.config.get_text_config()
+        self.context: int | None = getattr(self.config, "max_position_embeddings", None)
+        if self.fast.packing:
+            model.config._attn_implementation = IMPLEMENTATION
+
+    def logits(self, groups: Sequence[Group]) -> Tensor:
+        return self._logits(self.batch(groups))
+
+    def logprobs(self, groups: Sequence[Group], temperature: float = 1.0) -> Tensor:
+        """The log-probability of each label."""
+        batch = self.batch(groups)
+        if self.fast.head:
+            return head.label_logprobs(self._hidden(batch), self.head, batch.labels, temperature, self.dtype)
+        return (self._logits(batch) / temperature).log_softmax(-1).gather(1, batch.labels[:, None])[:, 0]
+
+    def cross_entropy(self, groups: Sequence[Group]) -> Tensor:
+        """The negative log-probability of all labels together."""
+        if not self.fast.head:
+            return -self.logprobs(groups).sum()
+        batch = self.batch(groups)
+        return head.cross_entropy(self._hidden(batch), self.head, batch.labels, self.dtype)
+
+    def example_logprobs(self, groups: Sequence[Group]) -> Tensor:
+        """The log-probability of each example's labels together: one value per example."""
+        counts = [len(example.labels) for group in groups for example in group]
+        # Sums over a padded table repeat exactly on every device; scattered additions do not.
+        parts = list(self.logprobs(groups).split(counts))
+        return torch.nn.utils.rnn.pad_sequence(parts, batch_first=True).sum(1)
+
+    def activations(self, groups: Sequence[Group]) -> Tensor:
+        """Each block's output, before the final norm: [block, position, width]."""
+        batch, outputs = self.batch(groups), []
+
+        def record(_block: object, _inputs: object, output: Any) -> None:
+            states = output[0] if isinstance(output, tuple) else output
+            outputs.append(states.flatten(0, 1)[batch.scored].float())
+
+        hooks = [block.register_forward_hook(record) for block in self.blocks]
+        try:
+            self._hidden(batch)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return torch.stack(outputs)
+
+    @property
+    def head(self) -> torch.nn.Linear:
+        return self.model.get_output_embeddings()
+
+    @property
+    def blocks(self) -> torch.nn.ModuleList:
+        stacks = (module for module in self.model.modules() if isinstance(module, torch.nn.ModuleList))
+        return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()))
+
+    def micro_batches(self, groups: Sequence[Group], tokens: int = 2048) -> Iterator[list[Group]]:
+        """For measuring many groups without gradients."""
+        return split_by_size(groups, map(count_tokens, groups), tokens)
+
+    def batch(self, groups: Sequence[Group]) -> Batch:
+        self.check_length(max(len(example.inputs) for group in groups for example in group))
+        return (pack if self.fast.packing else pad)(groups, self.compute.device)
+
+    def check_length(self, tokens: int) -> None:
+        if self.context and tokens > self.context:
+            raise NodeError(
+                f"A sequence of {tokens} tokens does not fit the model's context of {self.context}. "
+                "Lower seq_len, max_len or max_new_tokens."
+            )
+
+    def tensor(self, values: Sequence[float] | np.ndarray) -> Tensor:
+        return to_device(np.asarray(values, dtype=np.float32), self.compute.device)
+
+    def _hidden(self, batch: Batch) -> Tensor:
+        with self.compute.autocast():
+            hidden = self.model.base_model(**batch.inputs, use_cache=False)[0]
+        return hidden.flatten(0, 1).index_select(0, batch.scored)
+
+    def _logits(self, batch: Batch) -> Tensor:
+        with self.compute.autocast():
+            if self.fast.head:
+                return self.head(self._hidden(batch)).float()
+            return self.model(**batch.inputs, use_cache=False).logits.flatten(0, 1)[batch.scored].float()

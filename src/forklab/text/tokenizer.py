@@ -1,0 +1,58 @@
+"""Loading a tokenizer, or training one for a model made from scratch."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from forklab.errors import InputError
+from forklab.text.render import Renderer, prepare_tokenizer
+
+_START, _END = "<s>", "</s>"
+
+
+def load_tokenizer(model: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            model, revision=revision, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise InputError(f"Cannot load a tokenizer from '{model}': {error}") from None
+    # A folder with a config and no vocabulary loads, as a tokenizer that encodes nothing.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+        raise InputError(
+            f"'{model}' has no tokenizer files. Save one beside the model, or set base.tokenizer."
+        )
+    return tokenizer
+
+
+def load_renderer(
+    model: str | Path, revision: str | None = None, trust_remote_code: bool = False
+) -> Renderer:
+    tokenizer = load_tokenizer(model, revision, trust_remote_code)
+    prepare_tokenizer(tokenizer)
+    return Renderer(tokenizer)
+
+
+def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Any:
+    """Byte-level BPE, so that no text is unknown. Digits stay apart, which small models need for sums."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    )
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[_START, _END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts, trainer)
+    backend.post_processor = processors.TemplateProcessing(
+        single=f"{_START} $A", special_tokens=[(_START, backend.token_to_id(_START))]
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=_START, eos_token=_END)
