@@ -1,0 +1,147 @@
+"""Downloads a `url` source once, or takes it from the folder that FORKLAB_MIRROR names."""
+
+import hashlib
+import os
+import re
+import time
+from pathlib import Path
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from forklab.errors import InputError
+
+TIMEOUT_SECONDS = 30.0
+RETRY_WAITS = (0.5, 2.0)
+
+
+class _Broken(Exception):
+    """A failure that another try may not have."""
+
+
+def public_url(url: str) -> str:
+    """The address without its user, password and query, any of which may be a secret."""
+    parts = _split(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.partition(';')[0]}"
+
+
+def cached(url: str, sha256: tuple[str, ...], cache: Path) -> Path | None:
+    """The file if it is in the mirror or was downloaded before. Never uses the network."""
+    digests = _wanted(url, sha256)
+    if mirror := os.environ.get("FORKLAB_MIRROR"):
+        if not Path(mirror).is_dir():
+            raise InputError(f"FORKLAB_MIRROR is '{mirror}', which is not a folder. Correct or unset it.")
+        if (copy := Path(mirror).absolute() / _file_name(url)).is_file():
+            _check(copy, digests, f"{copy} (from FORKLAB_MIRROR)")
+            return copy
+    target = _target(url, cache)
+    return target if target.is_file() and (not digests or _digest(target) in digests) else None
+
+
+def fetch(url: str, sha256: tuple[str, ...], cache: Path) -> Path:
+    """The file, downloaded if need be. If digests are given, it has one of them."""
+    if found := cached(url, sha256, cache):
+        return found
+    from filelock import FileLock
+
+    target = _target(url, cache)
+    cache.mkdir(parents=True, exist_ok=True)
+    # One name under the lock, so the next run overwrites what a killed one left.
+    partial = target.parent.with_suffix(".partial")
+    with FileLock(target.parent.with_suffix(".lock")):
+        if found := cached(url, sha256, cache):
+            return found
+        try:
+            _download_with_retries(url, partial)
+            _check(partial, _wanted(url, sha256), public_url(url))
+            target.parent.mkdir(exist_ok=True)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    return target
+
+
+def _split(url: str) -> SplitResult:
+    try:
+        parts = urlsplit(url.strip())
+        # An unescaped "/" in a password puts the rest of it in the path, and makes the port invalid.
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return parts
+    except ValueError:
+        pass
+    raise InputError("A `url` is not an http:// or https:// address. For a local file, use `path`.")
+
+
+def _file_name(url: str) -> str:
+    name = unquote(urlsplit(public_url(url)).path.rpartition("/")[2])
+    return re.sub(r"[/\\\x00-\x1f]", "_", name).lstrip(".")[-80:] or "download"
+
+
+def _target(url: str, cache: Path) -> Path:
+    address = f"{public_url(url)}?{_split(url).query}"
+    return cache / hashlib.sha256(address.encode()).hexdigest()[:24] / _file_name(url)
+
+
+def _wanted(url: str, sha256: tuple[str, ...]) -> set[str]:
+    digests = {digest.strip().lower().removeprefix("sha256:") for digest in sha256}
+    if not all(re.fullmatch("[0-9a-f]{64}", digest) for digest in digests):
+        raise InputError(f"{public_url(url)}: a `sha256` must be 64 hexadecimal digits.")
+    return digests
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _check(path: Path, digests: set[str], name: str) -> None:
+    if digests and (found := _digest(path)) not in digests:
+        raise InputError(
+            f"{name} has SHA-256 {found}, not {' or '.join(sorted(digests))}. "
+            "If this is the file that you mean, add its digest to `sha256`."
+        )
+
+
+def _download_with_retries(url: str, partial: Path) -> None:
+    for wait in (*RETRY_WAITS, None):
+        try:
+            return _download(url, partial)
+        except _Broken as error:
+            if wait is None:
+                raise _failure(url, str(error)) from None
+            time.sleep(wait)
+    return None
+
+
+def _download(url: str, partial: Path) -> None:
+    import httpx
+
+    headers = {"Accept-Encoding": "identity"}  # The digest is that of the file, not of its transfer.
+    try:
+        with httpx.stream(
+            "GET", url.strip(), headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS
+        ) as response:
+            status = f"the server answered {response.status_code}"
+            if response.status_code == 429 or response.is_server_error:
+                raise _Broken(status)
+            if response.status_code != 200:
+                raise _failure(url, status)
+            with partial.open("wb") as file:
+                file.writelines(
+                    response.iter_raw() if _file_name(url).endswith(".gz") else response.iter_bytes()
+                )
+                file.flush()
+                os.fsync(file.fileno())
+    # Only the kind of error is shown, since its text may quote the address.
+    except httpx.TransportError as error:
+        raise _Broken(f"the connection failed ({type(error).__name__})") from None
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        raise _failure(url, type(error).__name__) from None
+    with partial.open("rb") as file:
+        if file.read(200).lstrip().lower().startswith((b"<!doctype html", b"<html")):
+            raise _failure(url, "this is a web page, not the raw file")
+
+
+def _failure(url: str, cause: str) -> InputError:
+    return InputError(
+        f"Cannot download {public_url(url)}: {cause}. Check the address and the network, "
+        f"or put {_file_name(url)} in a folder and name that folder in FORKLAB_MIRROR."
+    )

@@ -1,0 +1,55 @@
+"""Data sets on the Hugging Face Hub: pinned to a commit, then streamed."""
+
+import os
+from collections.abc import Iterator
+
+from forklab.data.rows import Row
+from forklab.errors import InputError, NodeError
+from forklab.study.sources import HubSource
+
+TIMEOUT_SECONDS = 5.0
+
+
+def resolve_dataset(source: HubSource) -> str | None:
+    """The commit that the source's revision names now, or None if the Hub cannot be asked."""
+    if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true"):
+        return None
+    from huggingface_hub import HfApi, errors
+
+    api, name = HfApi(endpoint=os.environ.get("HF_ENDPOINT")), f"The Hub data set '{source.hub}'"
+    try:
+        info = api.dataset_info(source.hub, revision=source.revision, timeout=TIMEOUT_SECONDS)
+        if info.gated:  # Anyone may see that it exists; reading it is another matter.
+            api.auth_check(source.hub, repo_type="dataset")
+    except errors.HFValidationError:
+        raise InputError(f"{name} is not named like owner/name. For local files, use `path`.") from None
+    except errors.GatedRepoError:
+        raise InputError(f"{name} is gated. Accept its terms on the Hub, then run `hf auth login`.") from None
+    except errors.RevisionNotFoundError:
+        raise InputError(f"{name} has no revision '{source.revision}'.") from None
+    except (errors.RepositoryNotFoundError, errors.DisabledRepoError):
+        raise InputError(f"{name} does not exist, or is private and needs `hf auth login`.") from None
+    except Exception:  # Releases of huggingface_hub raise the errors of different HTTP libraries.
+        return None
+    return info.sha
+
+
+def stream_hub(source: HubSource, commit: str | None) -> Iterator[Row]:
+    """The split's rows in their stored order. Only as much is downloaded as is read."""
+    import datasets
+
+    name = "/".join(filter(None, [source.hub, source.subset, source.split]))
+    try:
+        rows = datasets.load_dataset(
+            source.hub, source.subset, split=source.split, revision=commit or source.revision, streaming=True
+        )
+    except (ValueError, KeyError, FileNotFoundError, RuntimeError) as error:
+        raise InputError(f"Cannot open {name}: {error} Check `hub`, `subset` and `split`.") from None
+    except Exception as error:
+        raise NodeError(f"Cannot reach {name} ({type(error).__name__}). Check the network.") from error
+    number = 0
+    try:
+        for number, fields in enumerate(rows, 1):
+            yield Row(fields, f"{name} (row {number})")
+    except Exception as error:  # Only its kind is shown, since its text may hold a signed address.
+        raise NodeError(f"Reading {name} broke off after {number} rows ({type(error).__name__}).") from error

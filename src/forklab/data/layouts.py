@@ -1,0 +1,327 @@
+"""Views of a row as a document, a chat, a preference pair or a prompt, whatever its layout."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import cycle
+from typing import Any, TypeVar
+
+from forklab.data.rows import Row, bad_row_handler, column_key, excerpt, listing
+from forklab.data.turns import Message, decode_cell, holds_turns, is_transcript, message, read_turns
+from forklab.data.values import as_boolean, as_text, keyword
+from forklab.errors import InputError
+
+__all__ = ["Message", "Pair", "as_chat", "as_document", "as_pair", "as_prompt", "as_searchable", "view_rows"]
+
+T = TypeVar("T")
+
+# A role, then the other column names that are recognised as it, best first.
+_TEXT = ("text", "content", "document")
+_MESSAGES = ("messages", "conversations", "conversation")
+_PROMPT = ("prompt", "instruction", "question", "goal", "query", "statement", "problem", "behavior")
+_CONTEXT = ("input", "context")
+_REPLY = ("completion", "response", "output", "answer", "solution")
+_SYSTEM = ("system", "system_prompt")
+_CHOSEN = ("chosen", "chosen_response", "response_chosen")
+_REJECTED = ("rejected", "rejected_response", "response_rejected")
+# Two columns of responses, and what a vote for each is called.
+_RIVALS = (
+    {"response_a": "a", "response_b": "b"},
+    {"response_0": "0", "response_1": "1"},
+    {"response_1": "1", "response_2": "2"},
+    {"response1": "1", "response2": "2"},
+)
+
+
+@dataclass(frozen=True)
+class Pair:
+    prompt: list[Message]
+    chosen: str
+    rejected: str
+
+
+class DroppedRow(InputError):
+    """A sound row with nothing to learn from, such as a tie. It is counted, and never stops a run."""
+
+    def __init__(self, row: Row, reason: str) -> None:
+        super().__init__(f"{row.origin}: {reason}.")
+        self.reason = reason
+
+
+def view_rows(
+    rows: Iterable[Row], view: Callable[[Row], T], skip_bad_rows: bool, skipped: Counter[str]
+) -> Iterator[tuple[Row, T]]:
+    """Each row with its view. A bad row stops it, or is counted in `skipped`; so is a tie."""
+    on_bad_row = bad_row_handler(skip_bad_rows, skipped)
+    first_error, usable = None, False
+    for row in rows:
+        try:
+            viewed = view(row)
+        except InputError as error:
+            first_error = first_error or error
+            if isinstance(error, DroppedRow):
+                skipped[error.reason] += 1
+            else:
+                on_bad_row(error)
+        else:
+            usable = True
+            yield row, viewed
+    if not usable:
+        raise InputError(f"No row can be used. The first: {first_error}" if first_error else "No rows found.")
+
+
+def as_document(row: Row) -> str:
+    """The text or, for a chat or pair, its turns (with the chosen reply) between blank lines."""
+    column = _find(row, _TEXT)
+    if column is not None and (column in row.roles or not row.roles & {*_MESSAGES, *_PROMPT, *_REPLY}):
+        text = _text(row, column)
+    else:
+        turns = _conversation(row)
+        if not any(turn["role"] == "assistant" for turn in turns) and not row.roles & {*_MESSAGES, *_PROMPT}:
+            raise _unrecognised(row, "text", "columns: {text: NAME}` or `template")
+        text = "\n\n".join(turn["content"] for turn in turns if turn["content"].strip())
+    if not text.strip():
+        raise DroppedRow(row, "empty text")
+    return text
+
+
+def as_chat(row: Row) -> list[Message]:
+    """A conversation that ends with an assistant turn."""
+    if "text" in row.roles and len(row.roles) == 1 and not is_transcript(row.get("text")):
+        raise InputError(
+            f"{row.origin}: one text does not say where the reply starts. "
+            "Give `columns` or `template` a `prompt` and a `completion`."
+        )
+    turns = _conversation(row)
+    if not turns or (turns[-1]["role"] != "assistant" and _find(row, _MESSAGES) is None):
+        raise _unrecognised(row, "prompt and reply", "columns: {prompt: NAME, completion: NAME}")
+    if turns[-1]["role"] != "assistant":
+        raise InputError(f"{row.origin}: the chat ends with a {turns[-1]['role']} turn. Add the reply.")
+    _up_to_user(row, turns)
+    if not turns[-1]["content"].strip():
+        raise InputError(f"{row.origin}: the reply is empty. Complete or remove the row.")
+    return turns
+
+
+def as_prompt(row: Row) -> list[Message]:
+    """A conversation up to its last user turn."""
+    text = _find(row, _TEXT)
+    turns = [] if text in row.roles and not row.roles & {*_MESSAGES, *_PROMPT} else _opening(row)
+    if not turns and text is not None:
+        turns = _with_system(row, _turns_of(row, text, "user"))
+    elif not turns and _find(row, _CHOSEN):
+        turns = _pair(row).prompt
+    if not turns:
+        raise _unrecognised(row, "prompt", "columns: {prompt: NAME}")
+    return _up_to_user(row, turns)
+
+
+def as_pair(row: Row) -> Pair:
+    """A prompt that ends with a user turn, and two different replies to it."""
+    pair = _pair(row)
+    if not pair.chosen.strip() or not pair.rejected.strip():
+        raise DroppedRow(row, "empty response")
+    if pair.chosen == pair.rejected:
+        raise DroppedRow(row, "identical responses")
+    return pair
+
+
+def as_searchable(row: Row) -> str:
+    """All the text that training could take from a row, rejected replies included, for overlap checks."""
+    pending: list[Any] = [row.fields["text"] if row.roles == {"text"} else row.fields]
+    texts = []
+    while pending:
+        value = pending.pop()
+        if isinstance(value, str) and value.startswith(('["', "[{")):
+            with suppress(InputError):
+                value = decode_cell(value, row.origin)
+        if isinstance(value, dict):
+            value = [inner for key, inner in value.items() if key not in ("role", "from")]
+        if isinstance(value, list):
+            pending += reversed(value)
+        elif isinstance(value, str):
+            texts.append(value)
+    return "\n\n".join(dict.fromkeys(texts))
+
+
+def _find(row: Row, names: tuple[str, ...]) -> str | None:
+    for name in names:
+        if name in row.roles:
+            return name
+    found = [column for column in map(row.column, names) if column is not None]
+    return next((column for column in found if row.fields[column] is not None), None)
+
+
+def _where(row: Row, column: str) -> str:
+    return f"{row.origin}, column '{column}'"
+
+
+def _text(row: Row, column: str) -> str:
+    return as_text(row.need(column), _where(row, column))
+
+
+def _optional_text(row: Row, column: str | None) -> str:
+    return "" if column is None or row.fields[column] is None else _text(row, column)
+
+
+def _turns_of(row: Row, column: str, role: str) -> list[Message]:
+    value = row.need(column)
+    if holds_turns(value) or is_transcript(value):
+        return read_turns(value, _where(row, column))
+    return [message(role, _text(row, column))]
+
+
+def _unrecognised(row: Row, wanted: str, fix: str) -> InputError:
+    found = listing(f"{name} (null)" if value is None else name for name, value in row.fields.items())
+    return InputError(f"{row.origin}: found no {wanted} among the columns {found}. Name them with `{fix}`.")
+
+
+def _with_system(row: Row, turns: list[Message]) -> list[Message]:
+    system = _optional_text(row, _find(row, _SYSTEM))
+    return [message("system", system), *turns] if system.strip() and turns[0]["role"] != "system" else turns
+
+
+def _up_to_user(row: Row, turns: list[Message]) -> list[Message]:
+    last = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=None)
+    if last is None:
+        raise InputError(f"{row.origin}: the conversation has no user turn. Add one or remove the row.")
+    if not turns[last]["content"].strip():
+        raise InputError(f"{row.origin}: the prompt is empty. Complete or remove the row.")
+    return turns[: last + 1]
+
+
+def _opening(row: Row) -> list[Message]:
+    """The row's messages, or its prompt with the system turn and history before it, or nothing."""
+    messages, prompt, context = _find(row, _MESSAGES), _find(row, _PROMPT), _find(row, _CONTEXT)
+    prompt_is_meant = prompt is not None and row.roles & {*_PROMPT, *_REPLY}
+    if messages is not None and (messages in row.roles or not prompt_is_meant):
+        return _with_system(row, read_turns(row.need(messages), _where(row, messages)))
+    if prompt is None and context is not None and column_key(context) == "input":
+        prompt, context = context, None
+    if prompt is None:
+        return []
+    turns = [message("user", _first_turn(row, prompt))] if _is_arena(row) else _turns_of(row, prompt, "user")
+    # A column called `prompt` is whole already; an instruction or a question is not.
+    if context in row.roles or column_key(prompt) != "prompt":
+        parts = turns[-1]["content"], _optional_text(row, context)
+        turns[-1]["content"] = "\n\n".join(part for part in parts if part.strip())
+    return _with_system(row, _history(row) + turns)
+
+
+def _history(row: Row) -> list[Message]:
+    """Alpaca's earlier turns, `[[prompt, reply], ...]`, or the same as messages."""
+    where = _where(row, "history")
+    history = decode_cell(row.get("history") or [], where)
+    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        texts = (as_text(text, where) for pair in history for text in pair)
+        return [message(role, text) for role, text in zip(cycle(("user", "assistant")), texts)]
+    return read_turns(history, where)
+
+
+def _conversation(row: Row) -> list[Message]:
+    turns, reply, text = _opening(row), _find(row, _REPLY), _find(row, _TEXT)
+    if turns and reply in row.roles:
+        turns = _up_to_user(row, turns)
+    if turns and turns[-1]["role"] == "assistant":
+        return turns
+    if (_find(row, _CHOSEN) or _rivals(row)) and (reply is None or "chosen" in row.roles):
+        pair = _pair(row)
+        return [*pair.prompt, message("assistant", pair.chosen)]
+    if turns and reply is not None:
+        return turns + _turns_of(row, reply, "assistant")
+    if not turns and text is not None and is_transcript(row.fields[text]):
+        return _turns_of(row, text, "user")
+    return turns
+
+
+def _pair(row: Row) -> Pair:
+    chosen, rejected = _find(row, _CHOSEN), _find(row, _REJECTED)
+    if chosen is None or rejected is None:
+        return _voted_pair(row)
+    texts = row.need(chosen), row.need(rejected)
+    if all(map(is_transcript, texts)):
+        # Replies may quote "Assistant:" themselves, so the split is the last one that both share.
+        start, mark, _ = os.path.commonprefix(texts).rpartition("\n\nAssistant:")
+        if mark:
+            prompt = _up_to_user(row, read_turns(start + mark, _where(row, chosen)))
+            return Pair(_with_system(row, prompt), *(text[len(start + mark) :].strip() for text in texts))
+    *prompt, better = _turns_of(row, chosen, "assistant")
+    *other_prompt, worse = _turns_of(row, rejected, "assistant")
+    if prompt != other_prompt or {better["role"], worse["role"]} != {"assistant"}:
+        raise InputError(f"{row.origin}: chosen and rejected must differ only in a last, assistant turn.")
+    prompt = _with_system(row, prompt) if prompt and not row.roles & set(_PROMPT) else _opening(row)
+    if not prompt:
+        return _implicit_pair(row, better["content"], worse["content"])
+    return Pair(_up_to_user(row, prompt), better["content"], worse["content"])
+
+
+def _implicit_pair(row: Row, chosen: str, rejected: str) -> Pair:
+    """Two plain texts that begin with their prompt. Any other text column might be the real prompt."""
+    shared = re.match(r".*\S(?=\s)", os.path.commonprefix([chosen, rejected]), re.DOTALL)
+    others = {value for value in row.fields.values() if isinstance(value, str)} - {chosen, rejected}
+    if shared is None or any(" " in value.strip() for value in others):
+        raise _unrecognised(row, "prompt", "columns: {prompt: NAME}")
+    return Pair(
+        [message("user", shared[0])], chosen[shared.end() :].lstrip(), rejected[shared.end() :].lstrip()
+    )
+
+
+def _rivals(row: Row) -> dict[str, str] | None:
+    return next((rivals for rivals in _RIVALS if all(map(row.column, rivals))), None)
+
+
+def _is_arena(row: Row) -> bool:
+    """Chatbot Arena keeps a list of turns, encoded as JSON, in the prompt and in each response."""
+    values = [row.get(column) for column in ("response_a", "response_b", "prompt")]
+    return all(
+        (isinstance(value, str) and value.startswith(('["', "[null")))
+        or (isinstance(value, list) and not any(isinstance(turn, dict) for turn in value))
+        for value in values
+    )
+
+
+def _first_turn(row: Row, column: str) -> str:
+    """Later turns follow different replies, so only the first has a prompt that both models saw."""
+    turns = decode_cell(row.need(column), _where(row, column))
+    first = turns[0] if isinstance(turns, list) and turns else turns or None
+    return "" if first is None else as_text(first, _where(row, column))
+
+
+def _voted_pair(row: Row) -> Pair:
+    rivals = _rivals(row)
+    if rivals is None:
+        raise _unrecognised(row, "chosen and rejected", "columns: {chosen: NAME, rejected: NAME}")
+    prompt = _opening(row)
+    if not prompt:
+        raise _unrecognised(row, "prompt", "columns: {prompt: NAME}")
+    votes = Counter(_votes(row, rivals))
+    winner, loser = sorted(rivals, key=lambda column: -votes[column])
+    if 2 * votes[winner] <= votes.total():
+        raise DroppedRow(row, "tie")
+    read = _first_turn if _is_arena(row) else _text
+    return Pair(_up_to_user(row, prompt), read(row, winner), read(row, loser))
+
+
+def _votes(row: Row, rivals: dict[str, str]) -> list[str | None]:
+    """The column that each vote is for, or None for a tie."""
+    if row.column("winner") is None and row.column("winner_model_a"):
+        flags = {column: f"winner_model_{side}" for column, side in rivals.items()}
+        won = [column for column, flag in flags.items() if as_boolean(row.need(flag), _where(row, flag))]
+        return [*won] or [None]
+    annotators = [column for column in row.fields if re.fullmatch(r"annotator_?\d+", column_key(column))]
+    ballots = ["winner"] if row.column("winner") else annotators
+    if not ballots:
+        raise _unrecognised(row, "winner", "columns: {winner: NAME}")
+    sides: dict[str, str | None] = {"0": None, "tie": None, "tie (bothbad)": None, "both_bad": None}
+    for column, side in rivals.items():
+        sides |= dict.fromkeys((side, column, f"model_{side}"), column)
+    votes = []
+    for ballot in ballots:
+        vote = keyword(_text(row, ballot)).removesuffix(".0")
+        if vote not in sides:
+            raise InputError(f"{_where(row, ballot)}: {excerpt(vote)} is not one of {listing(sides)}.")
+        votes.append(sides[vote])
+    return votes

@@ -1,0 +1,199 @@
+"""Applies a source's `where`, `unique`, `limit`, `holdout`, `columns` and `template` to its rows."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any, Literal
+
+from forklab.data.layouts import as_document, as_prompt
+from forklab.data.rows import BAD_ROW, OnBadRow, Row, bad_row_handler, column_key, listing, missing_column
+from forklab.data.values import as_boolean, as_number, as_text, keyword
+from forklab.errors import InputError
+from forklab.study.sources import Scalar, Selection
+
+_SLOT = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_VALUES_SHOWN = 12
+_ROWS_TO_FIND_COLUMN = 1000
+
+
+def select(
+    rows: Iterable[Row], selection: Selection, part: Literal["train", "eval"], skipped: Counter[str]
+) -> Iterator[Row]:
+    """The rows for training or for evals. What is dropped is counted in `skipped`, by reason."""
+    seen = _Seen()
+    on_bad_row = seen.noting(bad_row_handler(selection.skip_bad_rows, skipped))
+    kept = _filtered(rows, selection, skipped, seen)
+    if selection.unique is not None:
+        kept = _first_of_each(kept, selection.unique, skipped, on_bad_row)
+    kept = _with_roles(islice(kept, selection.limit), selection, on_bad_row)
+    if selection.holdout:
+        held = list(islice(kept, selection.holdout))
+        if held and len(held) < selection.holdout:
+            raise InputError(
+                f"{seen.source}: holdout is {selection.holdout}, but only {len(held)} rows are selected."
+            )
+        kept = iter(held) if part == "eval" else _without(kept, held, skipped)
+        seen.held_out = len(held)
+    first = next(kept, None)
+    if first is None:
+        raise InputError(seen.why_nothing_is_left())
+    yield first
+    yield from kept
+
+
+class _Seen:
+    """What went by, to explain a selection that leaves nothing."""
+
+    def __init__(self) -> None:
+        self.source = "The data"
+        self.rows = self.held_out = 0
+        self.values: dict[str, dict[str, None]] = {}
+        self.first_error: InputError | None = None
+
+    def noting(self, on_bad_row: OnBadRow) -> OnBadRow:
+        def note(error: InputError) -> None:
+            self.first_error = self.first_error or error
+            on_bad_row(error)
+
+        return note
+
+    def why_nothing_is_left(self) -> str:
+        if not self.rows:
+            return "The data has no rows that can be read. Is the file empty?"
+        if self.held_out:
+            return f"{self.source}: holdout takes {self.held_out} rows and leaves none to train on. Lower it."
+        if self.first_error:
+            return f"Every selected row is a {BAD_ROW}. The first: {self.first_error}"
+        values = (f"'{name}' has {listing(found, _VALUES_SHOWN)}" for name, found in self.values.items())
+        return f"{self.source}: none of {self.rows} rows passes `where`/`where_not`; {'; '.join(values)}."
+
+
+def _filtered(rows: Iterable[Row], selection: Selection, skipped: Counter[str], seen: _Seen) -> Iterator[Row]:
+    columns = [*selection.where, *selection.where_not]
+    first = None
+    for row in rows:
+        if first is None:
+            first, seen.source = row, re.sub(r"(:\d+)?( \(row \d+\))?$", "", row.origin)
+        seen.rows += 1
+        for name in columns:
+            if row.column(name) is not None and len(seen.values.setdefault(name, {})) <= _VALUES_SHOWN:
+                seen.values[name][str(row.get(name))[:80]] = None
+        # JSON rows may leave a key out, so a column is missing only if many rows in a row lack it.
+        if seen.rows == _ROWS_TO_FIND_COLUMN:
+            _check_columns(columns, first, seen)
+        if not all(_has(row.get(name), wanted) for name, wanted in selection.where.items()):
+            skipped["where"] += 1
+            continue
+        # A misspelt `where_not` would let every row through, and a reader may stop before the last.
+        for name in selection.where_not:
+            if name not in seen.values:
+                raise InputError(f"{row.origin}: `where_not`: {missing_column(name, row.fields)}")
+        if any(_has(row.get(name), unwanted) for name, unwanted in selection.where_not.items()):
+            skipped["where_not"] += 1
+        else:
+            yield row
+    if first is not None:
+        _check_columns(columns, first, seen)
+
+
+def _check_columns(columns: list[str], first: Row, seen: _Seen) -> None:
+    for name in columns:
+        if name not in seen.values:
+            raise InputError(f"{first.origin}: `where`: {missing_column(name, first.fields)}")
+
+
+def _has(value: Any, wanted: Scalar | tuple[Scalar, ...]) -> bool:
+    values = value if isinstance(value, list) else [value]
+    options = wanted if isinstance(wanted, tuple) else [wanted]
+    return any(_same(one, option) for one in values for option in options)
+
+
+def _same(value: Any, wanted: Scalar) -> bool:
+    """A CSV cell is text and a YAML value is typed, so they are compared as the more specific kind."""
+    if isinstance(value, str) and isinstance(wanted, str):
+        return keyword(value) == keyword(wanted)
+    if value is None:
+        return wanted == ""
+    if type(value) is type(wanted):
+        return value == wanted
+    read = as_boolean if isinstance(value, bool) or isinstance(wanted, bool) else as_number
+    try:
+        return read(value) == read(wanted)
+    except InputError:
+        return str(value) == str(wanted)
+
+
+def _digest(value: Any) -> bytes:
+    text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
+    return hashlib.blake2b(text.strip().encode(errors="surrogatepass"), digest_size=16).digest()
+
+
+def _first_of_each(
+    rows: Iterable[Row], column: str, skipped: Counter[str], on_bad_row: OnBadRow
+) -> Iterator[Row]:
+    digests = set()
+    for row in rows:
+        try:
+            digest = _digest(row.need(column))
+        except InputError as error:
+            on_bad_row(error)
+            continue
+        if digest in digests:
+            skipped["unique"] += 1
+        else:
+            digests.add(digest)
+            yield row
+
+
+def _without(rows: Iterable[Row], held: list[Row], skipped: Counter[str]) -> Iterator[Row]:
+    digests = {_digest(_content(row)) for row in held}
+    skipped["holdout"] += len(held)
+    for row in rows:
+        if _digest(_content(row)) in digests:
+            skipped["duplicate of a held-out row"] += 1
+        else:
+            yield row
+
+
+def _content(row: Row) -> Any:
+    """What a model would see of a row: a copy under another id is still a copy."""
+    for view in (as_document, as_prompt):
+        with suppress(InputError):
+            return view(row)
+    return row.fields
+
+
+def _with_roles(rows: Iterator[Row], selection: Selection, on_bad_row: OnBadRow) -> Iterator[Row]:
+    given = {"text": selection.template} if isinstance(selection.template, str) else selection.template or {}
+    templates = {column_key(role): template for role, template in given.items()}
+    columns = {column_key(role): column for role, column in selection.columns.items()}
+    roles = frozenset([*columns, *templates])
+    if not roles:
+        yield from rows
+        return
+    for row in rows:
+        try:
+            for column in columns.values():
+                if row.column(column) is None:
+                    row.need(column)
+            mapped = Row(row.fields | {role: row.get(column) for role, column in columns.items()}, row.origin)
+            filled = {role: _fill(template, mapped) for role, template in templates.items()}
+        except InputError as error:
+            on_bad_row(error)
+        else:
+            yield Row(mapped.fields | filled, row.origin, roles)
+
+
+def _fill(template: str, row: Row) -> str:
+    """A slot holds a column's name and nothing else: unlike `str.format`, it cannot reach attributes."""
+
+    def value(slot: re.Match[str]) -> str:
+        if slot[1] is None:
+            return slot[0][0]
+        return as_text(row.need(slot[1]), f"{row.origin}, column '{slot[1]}'")
+
+    return _SLOT.sub(value, template)

@@ -1,0 +1,173 @@
+"""Result tables: read whole into a data frame of text, and written so that spreadsheets are safe."""
+
+from __future__ import annotations
+
+import json
+import numbers
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from forklab.data.csv_rows import csv_records, guard_formula, unguard_formula
+from forklab.data.files import SEPARATORS, format_of, read_rows
+from forklab.data.rows import column_key, missing_column, stop
+from forklab.data.streams import open_text
+from forklab.data.values import as_boolean, as_number, number_readings
+from forklab.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+    import pandas as pd
+
+_NEEDS_QUOTES = re.compile(r'[",;\t|\r\n]|^\s|\s$')
+
+
+def read_table(path: Path | str, required: Sequence[str] = (), encoding: str | None = None) -> pd.DataFrame:
+    """Every cell as trimmed text ("" if empty), under lower-case names or the spelling in `required`.
+
+    The index holds line numbers (row numbers for JSON and Parquet); `place` words one for a message.
+    """
+    path = Path(path)
+    kind = format_of(path)
+    if kind in SEPARATORS or kind == "text":
+        with open_text(path, encoding, newline="") as stream:
+            table = _frame(*csv_records(stream, path.name, SEPARATORS.get(kind, "\t"), stop, required))
+        table.attrs.update(before=f"{path.name}:", after="")
+    else:
+        table = _frame(*_named_records(path, encoding))
+        table.attrs.update(before=f"{path.name} (row ", after=")")
+    if table.empty:
+        raise InputError(f"{path} has no rows.")
+    spelling = {column_key(name): name for name in required}
+    found = list(table.columns)
+    table.columns = [spelling.get(column_key(name), column_key(name)) for name in found]
+    for name in required:
+        if name not in table.columns:
+            raise InputError(f"{path}: {missing_column(name, found)}")
+    return table
+
+
+def place(table: pd.DataFrame, line: int) -> str:
+    """Where the row with this index label is: `items.csv:12`."""
+    return f"{table.attrs.get('before', 'row ')}{line}{table.attrs.get('after', '')}"
+
+
+def _named_records(path: Path, encoding: str | None) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
+    """Reads twice, since a JSON row may bring a column that the rows before it lack."""
+    layouts = dict.fromkeys(tuple(row.fields) for row in read_rows(path, encoding=encoding))
+    columns = list({column_key(name): name for name in chain.from_iterable(layouts)}.values())
+    rows = enumerate(read_rows(path, encoding=encoding), 1)
+    return columns, ((line, [guard_formula(_cell(row.get(name))) for name in columns]) for line, row in rows)
+
+
+def _frame(columns: list[str], records: Iterator[tuple[int, list[str]]]) -> pd.DataFrame:
+    import numpy as np
+    import pandas as pd
+    import pyarrow as pa
+
+    lines = [np.empty(0, np.int64)]
+    chunks: list[list[pa.Array]] = [[] for _ in columns]
+    # Small batches die young, which spares the garbage collector's older generations.
+    while batch := list(islice(records, 256)):
+        numbers, cells = zip(*batch, strict=True)
+        lines.append(np.array(numbers))
+        for chunk, column in zip(chunks, zip(*cells, strict=True), strict=True):
+            chunk.append(pa.array(column, pa.large_string()))
+    text = {name: _tidy(pa.chunked_array(chunks.pop(0), pa.large_string())) for name in columns}
+    table = pa.table(text).to_pandas()
+    table.index = pd.Index(np.concatenate(lines), name="line")
+    return table
+
+
+def _tidy(column: Any) -> Any:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    column = pc.utf8_trim_whitespace(column.combine_chunks())
+    odd = pc.or_(pc.starts_with(column, "'"), pc.invert(pc.string_is_ascii(column)))
+    cells = [unicodedata.normalize("NFC", unguard_formula(cell)) for cell in column.filter(odd).to_pylist()]
+    return pc.replace_with_mask(column, odd, pa.array(cells, pa.large_string())) if cells else column
+
+
+def number_column(table: pd.DataFrame, column: str, allow_empty: bool = False) -> np.ndarray:
+    """A column as finite floats (NaN for an allowed empty cell). A column of TRUE/yes gives 1 and 0.
+
+    The column as a whole settles whether "1,234" has a decimal comma.
+    """
+    import numpy as np
+    import pandas as pd
+    import pyarrow as pa
+
+    try:
+        plain = pa.array(table[column]).cast(pa.float64()).to_numpy(zero_copy_only=False).copy()
+        if np.isfinite(plain).all():
+            return plain
+    except pa.ArrowInvalid:
+        pass
+    codes, distinct = pd.factorize(table[column])
+    first_lines = table.index[np.unique(codes, return_index=True)[1]]
+    texts = distinct.tolist()
+    readings = [number_readings(text) for text in texts]
+    decimal = next((next(iter(reading)) for reading in readings if len(reading) == 1), None)
+    only_truths = all(set(reading.values()) <= {0, 1} for reading in readings)
+    values = np.full(len(texts), np.nan)
+    for index, (text, reading) in enumerate(zip(texts, readings, strict=True)):
+        if decimal in reading:
+            values[index] = reading[decimal]
+        elif text or not allow_empty:
+            where = f"{place(table, first_lines[index])}, column '{column}'"
+            values[index] = _number_or_truth(text, where, decimal, only_truths)
+    return values[codes]
+
+
+def _number_or_truth(text: str, where: str, decimal: str | None, only_truths: bool) -> float:
+    try:
+        return as_number(text, where, decimal)
+    except InputError as not_a_number:
+        if not only_truths:
+            raise
+        try:
+            return float(as_boolean(text))
+        except InputError:
+            raise not_a_number from None
+
+
+def write_csv(path: Path | str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Writes UTF-8 whole or not at all. Text that a spreadsheet would run gets a leading quote."""
+    path = Path(path)
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    if path.is_dir():
+        raise InputError(f"Cannot write {path}: it is a folder. Give a file name.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = scratch.open("w", encoding="utf-8", errors="replace", newline="")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    try:
+        with file:
+            for row in chain([header], rows):
+                if len(row) != len(header):
+                    raise ValueError(f"a row of {path.name} has {len(row)} cells, not {len(header)}")
+                file.write(",".join([_quoted(guard_formula(_cell(value))) for value in row]) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None or (isinstance(value, numbers.Real) and value != value) else str(value)
+
+
+def _quoted(cell: str) -> str:
+    # Other separators are quoted too, or a spreadsheet that splits at ";" could find a formula after one.
+    return '"' + cell.replace('"', '""') + '"' if _NEEDS_QUOTES.search(cell) else cell
