@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from forklab.cli.decontaminate import decontaminate
 from forklab.errors import InputError, NodeError
 
 app = typer.Typer(
@@ -12,6 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(decontaminate)
 
 
 @app.callback()

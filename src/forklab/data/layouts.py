@@ -244,7 +244,7 @@ def _pair(row: Row) -> Pair:
     texts = row.need(chosen), row.need(rejected)
     if all(map(is_transcript, texts)):
         # Replies may quote "Assistant:" themselves, so the split is the last one that both share.
-        start, mark, _ = os.path.commonprefix(texts).rpartition("\n\nAssistant:")
+        start, mark, _ = _shared_start(*texts).rpartition("\n\nAssistant:")
         if mark:
             prompt = _up_to_user(row, read_turns(start + mark, _where(row, chosen)))
             return Pair(_with_system(row, prompt), *(text[len(start + mark) :].strip() for text in texts))
@@ -258,9 +258,13 @@ def _pair(row: Row) -> Pair:
     return Pair(_up_to_user(row, prompt), better["content"], worse["content"])
 
 
+def _shared_start(*texts: str) -> str:
+    return os.path.commonprefix(texts)  # noqa: RUF071
+
+
 def _implicit_pair(row: Row, chosen: str, rejected: str) -> Pair:
     """Two plain texts that begin with their prompt. Any other text column might be the real prompt."""
-    shared = re.match(r".*\S(?=\s)", os.path.commonprefix([chosen, rejected]), re.DOTALL)
+    shared = re.match(r".*\S(?=\s)", _shared_start(chosen, rejected), re.DOTALL)
     others = {value for value in row.fields.values() if isinstance(value, str)} - {chosen, rejected}
     if shared is None or any(" " in value.strip() for value in others):
         raise _unrecognised(row, "prompt", "columns: {prompt: NAME}")

@@ -1,0 +1,272 @@
+"""Finds eval items in a corpus that streams past once: whole, as a long run of words, or lightly edited."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+import numpy as np
+
+from forklab.data.words import BARRIER, Words, fold, split_words
+
+Kind = Literal["exact", "ngram", "near"]
+
+MIN_WORDS = 4
+MIN_LETTERS = 12
+MIN_NEAR_WORDS = 8
+MIN_TELLING_WORDS = 4
+_BATCH_CHARS = 1 << 18
+_STOP_WORDS = """
+a about after all also am an and any are as at be because been before being best between both but by can
+could did do does dont each for from get give had has have he her here him his how i if im in into is it its
+just make many may me more most much must my no not of on one only or other our out over please she should
+so some someone such tell than that the their them then there these they this those to up us use was way
+ways we were what whats when where which while who why will with without would you your
+"""
+
+
+@dataclass(frozen=True)
+class Overlap:
+    item: str
+    kind: Kind
+    origin: str
+    score: float
+    """1 if exact; the share of the item's words that are unchanged (near) or in shared runs (ngram)."""
+
+
+def unchecked_items(items: Mapping[str, str]) -> list[str]:
+    """Items so short that any corpus may hold them by chance. They are neither clean nor overlapping."""
+    return [name for name, text in items.items() if not _is_checkable(_words(text))]
+
+
+def find_overlap(
+    items: Mapping[str, str], documents: Iterable[tuple[str, str]], ngram: int = 13, near: float = 0.75
+) -> list[Overlap]:
+    """The best match of each item that has one, in the items' order. See also `unchecked_items`.
+
+    `documents` are (origin, text). `ngram` is the length of a shared run that counts, in words, and
+    `near` the share of an item's words that an edited copy keeps.
+    """
+    words = {name: _words(text) for name, text in items.items()}
+    # Copies of one item are searched once, and do not make its wording look like a stock phrase.
+    keys = {name: one.ngrams(1).tobytes() for name, one in words.items() if _is_checkable(one)}
+    distinct = {key: words[name] for name, key in keys.items()}
+    if not distinct:
+        return []
+    search = _Search(list(distinct.values()), ngram, near)
+    for batch in _batches(documents, reach=4 * max(one.letters for one in distinct.values())):
+        search.scan(batch)
+    best = dict(zip(distinct, search.best, strict=True))
+    return [Overlap(name, *match) for name, key in keys.items() if (match := best[key])]
+
+
+def _words(text: str) -> Words:
+    return split_words(fold(text).replace(BARRIER, " "))
+
+
+def _is_checkable(words: Words) -> bool:
+    return len(words) >= MIN_WORDS and words.letters >= MIN_LETTERS
+
+
+@dataclass(frozen=True)
+class _Batch:
+    words: Words
+    origins: list[str]
+    bounds: np.ndarray
+    """The first word of each document, and then the number of words."""
+
+    def document(self, word: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.bounds, word, "right") - 1
+
+
+def _batches(documents: Iterable[tuple[str, str]], reach: int) -> Iterator[_Batch]:
+    """Short documents are joined, and long ones cut into pieces that overlap by `reach` characters."""
+    origins: list[str] = []
+    texts: list[str] = []
+    size = 0
+    for origin, text in documents:
+        for start in range(0, len(text), _BATCH_CHARS):
+            origins.append(origin)
+            texts.append(fold(text[start : start + _BATCH_CHARS + reach]) + BARRIER)
+            size += len(texts[-1])
+            if size >= _BATCH_CHARS:
+                yield _joined(origins, texts)
+                origins, texts, size = [], [], 0
+    if texts:
+        yield _joined(origins, texts)
+
+
+def _joined(origins: list[str], texts: list[str]) -> _Batch:
+    words = split_words("".join(texts))
+    return _Batch(words, origins, np.searchsorted(words.offsets, np.cumsum([0, *map(len, texts)])))
+
+
+class _Index:
+    """From a hash to the items that hold it, and where."""
+
+    def __init__(self, entries: Iterable[tuple[int, int, int]]) -> None:
+        table = np.array(sorted(entries), np.uint64).reshape(-1, 3)
+        self.hashes = table[:, 0].copy()
+        self.items, self.places = table[:, 1:].astype(np.int64).T
+        # Nearly every look-up misses, and a table of flags says so far sooner than a binary search.
+        self.flags = np.zeros(1 << 22, bool)
+        self.flags[self.hashes >> 42] = True
+
+    def find(self, hashes: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each hit on a wanted item: the index into `hashes`, the item, and the place in the item."""
+        at = np.flatnonzero(self.flags[hashes >> 42])
+        low, high = (np.searchsorted(self.hashes, hashes[at], side) for side in ("left", "right"))
+        counts = high - low
+        entry = np.arange(counts.sum()) + np.repeat(high - np.cumsum(counts), counts)
+        keep = wanted[self.items[entry]]
+        return np.repeat(at, counts)[keep], self.items[entry[keep]], self.places[entry[keep]]
+
+
+@cache
+def _stop_words() -> frozenset[int]:
+    return frozenset(_words(_STOP_WORDS).ngrams(1).tolist())
+
+
+def _holders(hashes_by_item: Iterable[Iterable[int]]) -> Counter[int]:
+    return Counter(value for hashes in hashes_by_item for value in set(hashes))
+
+
+class _Search:
+    def __init__(self, items: list[Words], ngram: int, near: float) -> None:
+        self.ngram, self.near = ngram, near
+        self.best: list[tuple[Kind, str, float] | None] = [None] * len(items)
+        self.open = np.ones(len(items), bool)
+        self.words: list[list[int]] = [item.ngrams(1).tolist() for item in items]
+        self.lengths = np.array([len(item) for item in items])
+        self.letters = np.array([item.letters for item in items])
+        self.wholes = np.array([item.sums[-1] for item in items])
+        self.openings = _Index((int(item.sums[MIN_LETTERS]), index, 0) for index, item in enumerate(items))
+        self.runs = _Index(self._telling_runs(items))
+        self.weights = list(self._telling_words(items))
+        self.pairs = _Index(self._telling_pairs(items))
+        self.pairs_needed = np.maximum(2, np.bincount(self.pairs.items, minlength=len(items)) // 4)
+
+    def _telling_runs(self, items: list[Words]) -> Iterator[tuple[int, int, int]]:
+        runs = [item.ngrams(self.ngram).tolist() for item in items]
+        holders = _holders(runs)
+        for index, (item, hashes) in enumerate(zip(items, runs, strict=True)):
+            sizes = (item.ends - item.starts).tolist()
+            # Counting to 13, or "a b c d", is no evidence. Scripts without spaces have only such words.
+            shortest = 1 if item.unspaced > len(item) / 2 else 3
+            words = [
+                word if size >= shortest and word not in _stop_words() else None
+                for word, size in zip(self.words[index], sizes, strict=True)
+            ]
+            for place, run in enumerate(hashes):
+                telling = len(set(words[place : place + self.ngram]) - {None})
+                if holders[run] <= max(2, len(items) // 200) and telling >= self.ngram // 4:
+                    yield run, index, place
+
+    def _telling_words(self, items: list[Words]) -> Iterator[dict[int, float]]:
+        """The words that set each item apart, weighted by their rarity among the items."""
+        pairs = [item.ngrams(2).tolist() for item in items]
+        pair_holders, holders = _holders(pairs), _holders(self.words)
+        for words, hashes in zip(self.words, pairs, strict=True):
+            # Wording that many items share is the benchmark's template, and says nothing about one item.
+            stock = {at for at, pair in enumerate(hashes) if pair_holders[pair] > max(3, len(items) // 20)}
+            own = {word for at, word in enumerate(words) if at not in stock and at - 1 not in stock}
+            yield {word: math.log(1 + len(items) / holders[word]) for word in own - _stop_words()}
+
+    def _telling_pairs(self, items: list[Words]) -> Iterator[tuple[int, int, int]]:
+        for index, (item, words, weights) in enumerate(zip(items, self.words, self.weights, strict=True)):
+            if len(item) >= MIN_NEAR_WORDS and len(weights) >= MIN_TELLING_WORDS:
+                pairs = enumerate(item.ngrams(2).tolist())
+                telling = {pair for at, pair in pairs if words[at] in weights or words[at + 1] in weights}
+                yield from ((pair, index, 0) for pair in telling)
+
+    def scan(self, batch: _Batch) -> None:
+        self._find_exact(batch)
+        self._find_near(batch)
+        self._find_runs(batch)
+
+    def _note(self, item: int, kind: Kind, origin: str, score: float) -> None:
+        best = self.best[item]
+        if best is None or (kind == "exact", kind == "near", score) > (False, best[0] == "near", best[2]):
+            self.best[item] = (kind, origin, score)
+            self.open[item] = kind != "exact"
+
+    def _find_exact(self, batch: _Batch) -> None:
+        words = batch.words
+        starts = words.starts[words.starts <= words.letters - MIN_LETTERS]
+        at, items, _ = self.openings.find(words.spans(starts, starts + MIN_LETTERS), self.open)
+        ends = np.minimum(starts[at] + self.letters[items], words.letters)
+        whole = words.spans(starts[at], ends) == self.wholes[items]
+        whole[whole] = words.ends[np.searchsorted(words.ends, ends[whole])] == ends[whole]
+        found, first = np.unique(items[whole], return_index=True)
+        for item, document in zip(found, batch.document(at[whole][first]), strict=True):
+            self._note(item, "exact", batch.origins[document], 1.0)
+
+    def _find_runs(self, batch: _Batch) -> None:
+        at, items, places = self.runs.find(batch.words.ngrams(self.ngram), self.open)
+        covered: dict[tuple[int, int], set[int]] = {}
+        for document, item, place in zip(
+            *(x.tolist() for x in (batch.document(at), items, places)), strict=True
+        ):
+            covered.setdefault((document, item), set()).update(range(place, place + self.ngram))
+        for (document, item), shared in covered.items():
+            self._note(item, "ngram", batch.origins[document], len(shared) / len(self.words[item]))
+
+    def _find_near(self, batch: _Batch) -> None:
+        """Where enough of an item's word pairs lie close together, its edit distance is worked out."""
+        at, items, _ = self.pairs.find(batch.words.ngrams(2), self.open)
+        order = np.argsort(items, kind="stable")
+        at, items = at[order], items[order]
+        spans = np.ceil(self.lengths[items] * (2 - self.near)).astype(int)
+        last = np.arange(len(at)) + self.pairs_needed[items] - 1
+        exists, last = last < len(at), np.minimum(last, len(at) - 1)
+        dense = exists & (items[last] == items) & (at[last] - at <= spans)
+        hashes, checked = batch.words.ngrams(1), (-1, -1, -1)
+        columns = items[dense], batch.document(at[dense]), at[dense], spans[dense]
+        for item, document, word, span in zip(*(column.tolist() for column in columns), strict=True):
+            if (item, document, word) <= checked:
+                continue
+            checked = (item, document, word + span)
+            low, high = batch.bounds[document : document + 2].tolist()
+            window = hashes[max(low, word - span) : min(high, word + 2 * span)].tolist()
+            if (score := self._similarity(item, window)) >= self.near:
+                self._note(item, "near", batch.origins[document], score)
+
+    def _similarity(self, item: int, window: list[int]) -> float:
+        """0 unless the words that set the item apart are there too, so a shared frame is not enough."""
+        weights, words = self.weights[item], self.words[item]
+
+        def keeps_the_point(text: list[int]) -> bool:
+            kept = weights.keys() & text
+            share = sum(map(weights.__getitem__, kept)) / sum(weights.values())
+            return len(kept) >= MIN_TELLING_WORDS and share >= self.near - 0.15
+
+        if not keeps_the_point(window):
+            return 0.0
+        edits, end = fewest_edits(words, window)
+        return (
+            1 - edits / len(words) if keeps_the_point(window[max(0, end - len(words) - edits) : end]) else 0.0
+        )
+
+
+def fewest_edits(pattern: Sequence[int], text: Sequence[int]) -> tuple[int, int]:
+    """The least edit distance from `pattern` to a slice of `text`, and where that slice ends.
+
+    Myers' bit-parallel algorithm (1999): bit i of `up` or `down` says that the distance rises or
+    falls between rows i and i + 1 of the usual table.
+    """
+    places: dict[int, int] = {}
+    for index, word in enumerate(pattern):
+        places[word] = places.get(word, 0) | 1 << index
+    full, top = (1 << len(pattern)) - 1, 1 << (len(pattern) - 1)
+    up, down, edits = full, 0, len(pattern)
+    best = (edits, 0)
+    for end, word in enumerate(text, 1):
+        equal = places.get(word, 0)
+        diagonal = (((equal & up) + up) ^ up) | equal | down
+        rises, falls = down | ~(diagonal | up), up & diagonal
+        edits += bool(rises & top) - bool(falls & top)
+        up, down = ((falls << 1) | ~(diagonal | (rises << 1))) & full, (rises << 1) & diagonal & full
+        best = min(best, (edits, end))
+    return best
