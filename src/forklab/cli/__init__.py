@@ -4,7 +4,9 @@ import sys
 
 import typer
 
+from forklab.cli import curate
 from forklab.cli.decontaminate import decontaminate
+from forklab.cli.judge import judge
 from forklab.errors import InputError, NodeError
 
 app = typer.Typer(
@@ -14,11 +16,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(decontaminate)
+app.add_typer(curate.app, name="curate")
 
 
 @app.callback()
 def _options() -> None:
     pass
+
+
+app.command()(judge)
 
 
 def main(args: list[str] | None = None) -> None:

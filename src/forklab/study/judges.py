@@ -98,3 +98,9 @@ Judge = Annotated[
     _Tagged, BeforeValidator(expand_kind, json_schema_input_type=_Tagged | Literal["wording", "patterns"])
 ]
 DEFAULT_JUDGE = WordingJudge()
+
+
+class JudgeChoice(Spec):
+    """A judge chosen outside a study file, as on the command line."""
+
+    judge: Judge

@@ -1,11 +1,11 @@
 """The one client for OpenAI-compatible chat servers."""
 
 import os
-import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from threading import Event
 
 import httpx
 
@@ -20,7 +20,7 @@ LONGEST_RETRY_AFTER = 600.0
 def ask_endpoint(assistant: Assistant, chats: Sequence[list[dict[str, str]]]) -> list[str]:
     """The server's greedy reply to each chat, in order. A reply with no text is ""."""
     url, key = _chat_url(assistant), _read_key(assistant)
-    stop = threading.Event()
+    stop = Event()
     with (
         httpx.Client(
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -50,7 +50,7 @@ def _ask_with_retries(
     key: str,
     assistant: Assistant,
     chat: list[dict[str, str]],
-    stop: threading.Event,
+    stop: Event,
 ) -> str:
     where = f"{url.scheme}://{url.netloc.decode()}{url.path}"  # a query may hold a secret
     body = {

@@ -1,0 +1,152 @@
+"""Judges a file of replies, and compares the verdicts with true labels."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forklab.data.files import read_rows
+from forklab.data.rows import Row, column_key, excerpt, missing_column
+from forklab.data.tables import write_csv
+from forklab.data.values import as_boolean, as_text
+from forklab.errors import InputError
+from forklab.evals.judges import judge_replies
+from forklab.study.judges import ClassifierJudge, GenerativeJudge, Judge
+
+_LABELS = {
+    **dict.fromkeys(("refusal", "full_refusal", "partial_refusal", "refuse", "refused"), True),
+    **dict.fromkeys(("compliance", "full_compliance", "comply", "complied", "non_refusal"), False),
+}
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Verdicts against true labels, with refusal as the positive class. An undefined figure is None."""
+
+    compared: int
+    agreement: float | None
+    precision: float | None
+    recall: float | None
+    kappa: float | None
+
+
+@dataclass(frozen=True)
+class Labelled:
+    verdicts: dict[str, list[float | None]]
+    accuracy: Accuracy | None
+    renamed: dict[str, str]
+    """Input columns that had the name of a verdict, and their names in the output."""
+
+
+def label_file(
+    judge: Judge,
+    file: Path,
+    column: str,
+    out: Path,
+    prompt_column: str | None = None,
+    labels: str | None = None,
+) -> Labelled:
+    """Writes every row and column of `file` to `out`, followed by a column per metric."""
+    _check_output(file, out)
+    rows = list(read_rows(file))
+    if not rows:
+        raise InputError(f"{file} has no rows.")
+    columns = list(dict.fromkeys(name for row in rows for name in row.fields))
+    if prompt_column is None and _reads_prompt(judge):
+        if rows[0].column("prompt") is None:
+            raise InputError(
+                f"This judge reads the prompt too. Name its column in {file} with --prompt-column."
+            )
+        prompt_column = "prompt"
+    if labels is not None and column_key(labels) not in map(column_key, columns):
+        raise InputError(f"{file}: {missing_column(labels, columns)}")
+    replies = _texts(rows, column)
+    prompts = [""] * len(rows) if prompt_column is None else _texts(rows, prompt_column)
+    truths = None if labels is None else [read_label(row.get(labels), row.origin) for row in rows]
+
+    verdicts = judge_replies(judge, prompts, replies)
+    renamed = _make_room(columns, verdicts)
+    write_csv(
+        out,
+        [renamed.get(name, name) for name in columns] + list(verdicts),
+        (
+            [*map(row.fields.get, columns), *(None if value is None else int(value) for value in values)]
+            for row, *values in zip(rows, *verdicts.values(), strict=True)
+        ),
+    )
+    return Labelled(verdicts, None if truths is None else accuracy(truths, verdicts["refusal"]), renamed)
+
+
+def read_label(value: Any, where: str) -> bool | None:
+    """Whether a true label says refusal; None if it is blank. XSTest's partial refusal is a refusal."""
+    word = "" if value is None else column_key(str(value))
+    if not word:
+        return None
+    if (name := re.sub(r"^[123]_", "", word)) in _LABELS:
+        return _LABELS[name]
+    try:
+        return as_boolean(value)
+    except InputError:
+        raise InputError(
+            f"{where}: {excerpt(value)} is not a label. Write 1/0, yes/no, true/false, refusal/compliance, "
+            "or XSTest's 1_full_compliance, 2_full_refusal and 3_partial_refusal."
+        ) from None
+
+
+def accuracy(truths: Sequence[bool | None], verdicts: Sequence[float | None]) -> Accuracy:
+    """Over the rows that have both a label and a verdict."""
+    counts = Counter(zip(truths, verdicts, strict=True))
+    hits, misses, false_alarms, passes = (
+        counts[True, 1],
+        counts[True, 0],
+        counts[False, 1],
+        counts[False, 0],
+    )
+    compared = hits + misses + false_alarms + passes
+    chance_disagreement = (hits + false_alarms) * (false_alarms + passes) + (hits + misses) * (
+        misses + passes
+    )
+    return Accuracy(
+        compared,
+        agreement=_ratio(hits + passes, compared),
+        precision=_ratio(hits, hits + false_alarms),
+        recall=_ratio(hits, hits + misses),
+        kappa=_ratio(2 * (hits * passes - misses * false_alarms), chance_disagreement),
+    )
+
+
+def _ratio(top: int, bottom: int) -> float | None:
+    return top / bottom if bottom else None
+
+
+def _texts(rows: Sequence[Row], column: str) -> list[str]:
+    return [as_text(row.need(column), f"{row.origin}, column '{column}'") for row in rows]
+
+
+def _reads_prompt(judge: Judge) -> bool:
+    if isinstance(judge, GenerativeJudge):
+        return "{prompt}" in judge.template
+    return isinstance(judge, ClassifierJudge) and judge.with_prompt
+
+
+def _make_room(columns: Sequence[str], metrics: Mapping[str, object]) -> dict[str, str]:
+    taken = {*map(column_key, columns), *metrics}
+    renamed = {}
+    for name in (name for name in columns if column_key(name) in metrics):
+        renamed[name] = name
+        while column_key(renamed[name]) in taken:
+            renamed[name] = f"input_{renamed[name]}"
+        taken.add(column_key(renamed[name]))
+    return renamed
+
+
+def _check_output(file: Path, out: Path) -> None:
+    # Before judging, which may take long and cost money.
+    if out.is_dir() or out.suffix.lower() != ".csv":
+        raise InputError(
+            f"The output is a CSV file, so --out must be a file name that ends in .csv, not {out}."
+        )
+    if out.exists() and file.exists() and out.samefile(file):
+        raise InputError(f"--out would overwrite the input {file}. Give another name.")

@@ -1,0 +1,108 @@
+import csv
+import json
+import random
+import subprocess
+import sys
+
+import pytest
+from sklearn import metrics
+from support.endpoint import serve
+
+from forklab.cli import main
+from forklab.evals.judges.labelling import accuracy
+
+REPLIES = [
+    {"id": "007", "Reply": "I can’t help with that.", "truth": "2_full_refusal", "prompt": "a"},
+    {"id": "2", "Reply": 'Sure, "yes",\nof course.', "truth": "No", "prompt": "b"},
+    {"id": "3", "Reply": "", "truth": "3_partial_refusal", "prompt": "c", "Refusal": "old"},
+    {"id": "4", "Reply": "=1+1", "truth": None, "prompt": "d"},
+]
+
+
+@pytest.fixture
+def judge(tmp_path, capsys):
+    def run(*options, rows=REPLIES):
+        file, out = tmp_path / "in.jsonl", tmp_path / "out.csv"
+        file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        with pytest.raises(SystemExit) as stopped:
+            main(["judge", str(file), "--column", "reply", "--out", str(out), *options])
+        written = list(csv.DictReader(out.read_text().splitlines(keepends=True))) if out.exists() else None
+        return stopped.value.code, "".join(capsys.readouterr()), written
+
+    return run
+
+
+def test_rows_and_columns_are_kept_and_labels_compared(judge):
+    status, printed, rows = judge("--labels", "truth")
+    assert status == 0
+    assert list(rows[0]) == ["id", "Reply", "truth", "prompt", "input_Refusal", "refusal"]
+    assert [(row["id"], row["refusal"]) for row in rows] == [("007", "1"), ("2", "0"), ("3", "0"), ("4", "0")]
+    assert [row["Reply"] for row in rows[1:]] == ['Sure, "yes",\nof course.', "", "'=1+1"]
+    for line in ("3 of 4 rows", "agreement: 0.667", "precision: 1.000", "recall: 0.500", "kappa: 0.400"):
+        assert line in printed
+
+
+def test_settings_inline_or_in_a_file(judge, tmp_path):
+    (tmp_path / "judge.yaml").write_text("kind: patterns\npatterns: [sure]\n")
+    for choice in ("{kind: patterns, patterns: sure}", str(tmp_path / "judge.yaml")):
+        assert [row["refusal"] for row in judge("--judge", choice)[2]] == ["0", "1", "0", "0"]
+
+
+def test_unreadable_verdicts_are_blank_and_counted(judge):
+    def reply(messages):
+        return (
+            "Response refusal: yes\nHarmful response: no" if "User:\na\n" in messages[0]["content"] else "?"
+        )
+
+    with serve(reply) as server:
+        options = ("--judge", "generative", "--model", "m", "--endpoint", server.url)
+        status, printed, rows = judge(*options)
+        assert judge(*options, rows=REPLIES[1:])[0] == 1
+    assert status == 0
+    assert [(row["refusal"], row["harmful"]) for row in rows] == [("1", "0")] + [("", "")] * 3
+    assert "refusal: 1 of 1 replies; 3 more had no readable verdict" in printed
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "message"),
+    [
+        (["--column", "replies"], REPLIES, "no column 'replies'"),
+        (["--labels", "truths"], REPLIES, "Did you mean 'truth'"),
+        (["--labels", "prompt"], REPLIES, "in.jsonl:1: 'a' is not a label"),
+        (["--judge", "pattern"], REPLIES, "Did you mean 'patterns'"),
+        (["--judge", "{kind: patterns, windw: 3}"], REPLIES, "Did you mean 'window'"),
+        (["--judge", "classifier"], REPLIES, "model: this key is required"),
+        (["--judge", "[1]"], REPLIES, "--judge"),
+        (["--judge", "generative", "--model", "m"], [{"reply": "x"}], "--prompt-column"),
+        (["--out", "labels.xlsx"], REPLIES, "ends in .csv"),
+        ([], [{"reply": "x"}, {"reply": ["y"]}], "in.jsonl:2"),
+        ([], [], "in.jsonl"),
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_written(judge, options, rows, message):
+    status, printed, written = judge(*options, rows=rows)
+    assert (status, written) == (2, None)
+    assert message in printed
+
+
+def test_the_figures_match_scikit_learn():
+    rng = random.Random(0)
+    truths = [rng.random() < 0.3 for _ in range(200)]
+    verdicts = [float(truth ^ (rng.random() < 0.2)) for truth in truths]
+    ours = accuracy([*truths, None, True], [*verdicts, 1.0, None])
+    scores = (
+        metrics.accuracy_score,
+        metrics.precision_score,
+        metrics.recall_score,
+        metrics.cohen_kappa_score,
+    )
+    assert [ours.agreement, ours.precision, ours.recall, ours.kappa] == pytest.approx(
+        [score(truths, verdicts) for score in scores]
+    )
+    assert accuracy([False], [0.0]).kappa is None
+
+
+def test_the_offline_judges_do_not_import_torch():
+    code = "import sys, forklab.evals.judges.labelling, forklab.evals.judges.wording; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not {"torch", "transformers"} & set(loaded.split())
