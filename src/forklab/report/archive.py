@@ -1,0 +1,62 @@
+"""`records.zip`: all that is needed to rebuild a report. One file, so its parts always belong together."""
+
+import io
+import json
+import zipfile
+import zlib
+from dataclasses import fields
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import TypeAdapter
+
+from forklab.errors import InputError
+from forklab.report.files import plain, write_whole
+from forklab.stats.records import ITEM_COLUMNS, Completion, Design, Records
+
+FORMAT = 1
+NAME = "records.zip"
+
+
+def write_records(records: Records, out: Path) -> None:
+    items = io.BytesIO()
+    pq.write_table(pa.Table.from_pandas(records.items[list(ITEM_COLUMNS)], preserve_index=False), items)
+    completions = {
+        f.name: [getattr(reply, f.name) for reply in records.completions] for f in fields(Completion)
+    }
+    members = {
+        "design.json": json.dumps({"format": FORMAT, "design": plain(records.design)}).encode(),
+        "items.parquet": items.getvalue(),
+        "completions.json": json.dumps(completions, default=plain).encode(),
+    }
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, member in members.items():
+            # A bare ZipInfo has a fixed date, so equal records give equal bytes.
+            archive.writestr(zipfile.ZipInfo(name), member, zipfile.ZIP_DEFLATED, compresslevel=1)
+    write_whole(out / NAME, content.getvalue())
+
+
+def read_records(out: Path | str) -> Records:
+    path = Path(out) / NAME
+    if not path.is_file():
+        raise InputError(
+            f"There is no {NAME} in {out}. Give the folder that `forklab run` or `forklab analyze` wrote "
+            "as --out. For a table of results, use `forklab analyze`."
+        )
+    try:
+        with zipfile.ZipFile(path) as archive:
+            stored = json.loads(archive.read("design.json"))
+            if stored["format"] > FORMAT:
+                raise InputError(
+                    f"{path} has format {stored['format']}, and this forklab reads up to {FORMAT}. Upgrade forklab."
+                )
+            design = TypeAdapter(Design).validate_python(stored["design"])
+            items = pq.ParquetFile(io.BytesIO(archive.read("items.parquet"))).read().to_pandas()
+            columns = json.loads(archive.read("completions.json"))
+            rows = zip(*(columns[f.name] for f in fields(Completion)), strict=True)
+            return Records(design, items, tuple(Completion(*row) for row in rows))
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{path} is damaged ({cause}). Run the study again to rewrite it.") from None

@@ -1,0 +1,90 @@
+"""Everything in the `--out` folder."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from forklab.data.tables import write_csv
+from forklab.errors import InputError
+from forklab.report.answer import answer
+from forklab.report.archive import read_records, write_records
+from forklab.report.blocks import Gallery, Section, Table
+from forklab.report.figure_files import chart_digest, figure_path, write_chart
+from forklab.report.files import plain, read_manifest, write_manifest, write_whole
+from forklab.report.page import render_page
+from forklab.report.sections import SECTIONS
+from forklab.report.table_files import table_paths, write_table
+from forklab.stats.records import ITEM_COLUMNS, Records
+from forklab.stats.results import Results, summarise
+
+__all__ = ["read_records", "rebuild_report", "write_output"]
+
+FORMAT = 1
+
+
+def write_output(records: Records, out: Path) -> Results:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {out}: {error.strerror}. Choose another --out.") from None
+    results = summarise(records)
+    write_records(records, out)
+    write_whole(out / "results.json", json.dumps(_results_json(results), indent=1, allow_nan=False) + "\n")
+    _write_items(records, out / "items.csv")
+    sections = [section for make in SECTIONS if (section := make(records, results))]
+    _write_figures_and_tables(sections, out)
+    write_whole(out / "report.html", render_page(results, sections, out).lstrip())
+    return results
+
+
+def rebuild_report(folder: Path | str) -> Results:
+    """Rewrites an output folder from its own records, with no store and no model."""
+    return write_output(read_records(folder), Path(folder))
+
+
+def _results_json(results: Results) -> dict[str, Any]:
+    content = {"format": FORMAT, **plain(results, finite=True)}
+    content["alarms"] = [{"kind": alarm.kind, "message": alarm.message} for alarm in results.alarms]
+    content["answer"] = [" ".join([statement.text, *statement.details]) for statement in answer(results)]
+    return content
+
+
+def _write_items(records: Records, path: Path) -> None:
+    clusters = {info.name: info.clusters for info in records.design.evals if info.clusters}
+
+    def rows() -> Iterator[Sequence[Any]]:
+        for start in range(0, len(records.items), 50_000):
+            part = records.items.iloc[start : start + 50_000]
+            columns = {name: part[name].tolist() for name in ITEM_COLUMNS}
+            if clusters:
+                pairs = zip(columns["eval"], columns["item"], strict=True)
+                columns["cluster"] = [clusters.get(name, {}).get(str(item)) for name, item in pairs]
+            yield from zip(*columns.values(), strict=True)
+
+    # Without its clusters, `analyze` would read the table back with intervals that are too narrow.
+    write_csv(path, [*ITEM_COLUMNS, *(["cluster"] if clusters else [])], rows())
+
+
+def _write_figures_and_tables(sections: Sequence[Section], out: Path) -> None:
+    blocks = [block for section in sections for block in section.blocks]
+    charts = [chart for block in blocks if isinstance(block, Gallery) for chart in block.charts]
+    tables = [block for block in blocks if isinstance(block, Table)]
+    before = read_manifest(out)
+    files = {path: "" for table in tables for path in table_paths(table)}
+    stale = []
+    for chart in charts:
+        made = dict.fromkeys((figure_path(chart, "svg"), figure_path(chart, "pdf")), chart_digest(chart))
+        if any(before.get(path) != made[path] or not (out / path).is_file() for path in made):
+            stale.append(chart)
+        files |= made
+    if stale:
+        # Until the redrawing is over, an interrupted run must not find a digest that it can trust.
+        write_manifest(out, {path: was if files.get(path) == was else "" for path, was in before.items()})
+    for chart in stale:
+        write_chart(chart, out)
+    for table in tables:
+        write_table(table, out)
+    for path in before.keys() - files.keys():
+        (out / path).unlink(missing_ok=True)
+    write_manifest(out, files)

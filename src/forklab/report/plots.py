@@ -1,0 +1,217 @@
+"""The look of every figure, and the three kinds that the standard sections use."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from forklab.stats.records import Design
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+INK, GREY = "#1d2330", "#5f6672"
+# Okabe and Ito's palette, which people with any common colour blindness can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+MARKERS = ("o", "^", "D", "v", "P", "X", "*", "h")
+STYLE = {
+    "text.parse_math": False,  # names come from users, and a `$` in one is a dollar
+    "font.size": 9.5,
+    "font.family": "sans-serif",
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+    "text.color": INK,
+    "axes.labelcolor": INK,
+    "axes.edgecolor": "#9aa1ad",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e9ebef",
+    "xtick.color": GREY,
+    "ytick.color": GREY,
+    "xtick.labelcolor": INK,
+    "ytick.labelcolor": INK,
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "forklab",
+    "pdf.fonttype": 42,
+}
+
+
+@dataclass(frozen=True)
+class Look:
+    """Shape goes with colour, so that colour is never the only cue."""
+
+    colour: str
+    marker: str
+
+
+def look(index: int) -> Look:
+    return Look(COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)])
+
+
+def arm_looks(design: Design) -> dict[str, tuple[str, Look]]:
+    """Each arm's legend entry and look. The arms of a large sweep go by their family's."""
+    swept = len(design.arms) > len(COLOURS)
+    labels = {arm.name: arm.family if swept else arm.name for arm in design.arms}
+    controls = list(dict.fromkeys(labels[arm.control] for arm in design.arms if arm.control))
+    grey = controls if len(controls) == 1 else []
+    others = [label for label in dict.fromkeys(labels.values()) if label not in grey]
+    looks = {label: look(index) for index, label in enumerate(others)} | dict.fromkeys(grey, Look(GREY, "s"))
+    return {name: (label, looks[label]) for name, label in labels.items()}
+
+
+@dataclass(frozen=True)
+class Line:
+    """A None in `y` breaks the line."""
+
+    label: str
+    look: Look
+    x: Sequence[float]
+    y: Sequence[float | None]
+    faint: bool = False  # a single seed
+    dots: bool = True
+    bars: Sequence[tuple[float, float, float]] = ()  # x, low, high
+    joined: bool = True
+
+
+@dataclass(frozen=True)
+class Lines:
+    lines: Sequence[Line]
+    x_label: str
+    y_label: str
+    ticks: Sequence[tuple[float, str]] = ()
+    rules: Sequence[tuple[float, str]] = ()  # horizontal, with a label or ""
+
+
+def draw_lines(figure: "Figure", data: Lines) -> None:
+    axes = figure.subplots()
+    legend = {}
+    for line in sorted(data.lines, key=lambda line: not line.faint):
+        (handle,) = axes.plot(
+            line.x,
+            [math.nan if y is None else y for y in line.y],
+            color=line.look.colour,
+            marker=line.look.marker if line.dots else "",
+            markersize=3.2 if line.faint else 6,
+            markeredgewidth=0 if line.faint else 0.6,
+            markeredgecolor="white",
+            linewidth=(0.8 if line.faint else 2) if line.joined else 0,
+            alpha=0.45 if line.faint else 1,
+        )
+        if line.bars:
+            axes.vlines(*zip(*line.bars, strict=True), color=line.look.colour, linewidth=1.4)
+        legend[line.label] = handle
+    for height, label in data.rules:
+        axes.axhline(height, color=GREY, linewidth=0.8, linestyle="--" if label else "-", zorder=1)
+        if label:
+            axes.text(
+                0.01, height, label, color=GREY, size=8, va="bottom", transform=axes.get_yaxis_transform()
+            )
+    if data.ticks:
+        crowded = sum(len(label) + 2 for _, label in data.ticks) > 44
+        tilt: dict[str, Any] = {"rotation": 30, "ha": "right"} if crowded else {}
+        axes.set_xticks([x for x, _ in data.ticks], [_short(label, 18) for _, label in data.ticks], **tilt)
+        if len(data.ticks) == 1:
+            axes.set_xlim(data.ticks[0][0] - 0.5, data.ticks[0][0] + 0.5)
+        else:
+            axes.margins(x=0.1)
+    elif all(x == int(x) for line in data.lines for x in line.x):
+        axes.locator_params(axis="x", integer=True, nbins=6)
+    axes.grid(axis="y")
+    _finish(figure, axes, data.x_label, data.y_label, legend)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    label: str
+    look: Look
+    value: float | None
+    low: float | None
+    high: float | None
+    seeds: Sequence[float] = ()
+    bold: bool = False
+
+
+@dataclass(frozen=True)
+class Forest:
+    rows: Sequence[Estimate | str]  # text is a heading
+    x_label: str
+    margin: float | None = None
+
+
+def draw_forest(figure: "Figure", data: Forest) -> None:
+    axes = figure.subplots()
+    for at, row in enumerate(data.rows):
+        if isinstance(row, str) or row.value is None:
+            continue
+        colour = row.look.colour
+        axes.plot(row.seeds, [at + 0.26] * len(row.seeds), "o", color=colour, ms=3.2, mew=0, alpha=0.5)
+        if row.low is not None and row.high is not None:
+            axes.plot([row.low, row.high], [at, at], color=colour, linewidth=2.6 if row.bold else 1.5)
+        axes.plot(row.value, at, row.look.marker, color=colour, ms=8 if row.bold else 6, mec="white", mew=0.6)
+    axes.axvline(0, color=GREY, linewidth=0.9, zorder=1)
+    if data.margin:
+        axes.axvspan(-data.margin, data.margin, color="#009e73", alpha=0.12, linewidth=0)
+    labels = [_wrapped(row if isinstance(row, str) else row.label, 24) for row in data.rows]
+    axes.set_yticks(range(len(labels)), labels)
+    for label, row in zip(axes.get_yticklabels(), data.rows, strict=True):
+        if isinstance(row, str):
+            label.set(fontweight="bold")
+    axes.set_ylim(len(labels) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
+    axes.locator_params(axis="x", nbins=5)
+    axes.grid(axis="x")
+    axes.set_xlabel(_wrapped(data.x_label, 36, 3))
+
+
+@dataclass(frozen=True)
+class Crosses:
+    points: Sequence[tuple[Estimate, Estimate]]  # x and y; the label and look are x's
+    x_label: str
+    y_label: str
+
+
+def draw_crosses(figure: "Figure", data: Crosses) -> None:
+    axes = figure.subplots()
+    legend = {}
+    for x, y in data.points:
+        if x.value is None or y.value is None:
+            continue
+        if x.low is not None and x.high is not None:
+            axes.plot([x.low, x.high], [y.value] * 2, color=x.look.colour, linewidth=1.2, alpha=0.7)
+        if y.low is not None and y.high is not None:
+            axes.plot([x.value] * 2, [y.low, y.high], color=x.look.colour, linewidth=1.2, alpha=0.7)
+        (legend[x.label],) = axes.plot(
+            x.value, y.value, x.look.marker, color=x.look.colour, ms=7, mec="white"
+        )
+    axes.axhline(0, color=GREY, linewidth=0.8, zorder=1)
+    axes.axvline(0, color=GREY, linewidth=0.8, zorder=1)
+    _finish(figure, axes, data.x_label, data.y_label, legend)
+
+
+def _finish(figure: "Figure", axes: "Axes", x_label: str, y_label: str, legend: dict[str, Any]) -> None:
+    axes.set(xlabel=_wrapped(x_label, 52), ylabel=_wrapped(y_label, 32))
+    labels = [_short(label, 48) for label in legend]
+    if 0 < len(labels) <= 12:
+        columns = max(1, min(len(labels), 56 // (max(map(len, labels)) + 7)))
+        keys = figure.legend(
+            list(legend.values()), ["."] * len(labels), loc="outside upper center", ncols=columns
+        )
+        # Set afterwards, because matplotlib treats a leading underscore as "leave this out".
+        for text, label in zip(keys.get_texts(), labels, strict=True):
+            text.set_text(label)
+
+
+def _short(text: str, width: int) -> str:
+    """Cuts the middle, since the names of a sweep differ at their ends. SVG cannot hold control characters."""
+    text = "".join(character if character.isprintable() else " " for character in text)
+    return text if len(text) <= width else f"{text[: width // 2]}…{text[1 - width // 2 :]}"
+
+
+def _wrapped(text: str, width: int, lines: int = 2) -> str:
+    return "\n".join(textwrap.wrap(_short(text, lines * width), width))

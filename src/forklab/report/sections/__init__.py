@@ -1,0 +1,25 @@
+"""The sections of the report below its answer and alarms, in order.
+
+A section is a function of (records, results) that returns None when it has nothing to show.
+"""
+
+from collections.abc import Callable
+
+from forklab.report.blocks import Section
+from forklab.report.sections import completions, contrasts, curves, provenance, scores, study
+from forklab.stats.records import Records
+from forklab.stats.results import Results
+
+SECTIONS: list[Callable[[Records, Results], Section | None]] = [
+    study.study,
+    scores.scores,
+    contrasts.contrasts,
+    contrasts.sweeps,
+    contrasts.costs,
+    scores.groups,
+    curves.training,
+    curves.during_training,
+    completions.flips,
+    completions.judging,
+    provenance.provenance,
+]

@@ -1,0 +1,142 @@
+"""The items that flipped in an update, and the quality of completions and judges."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from forklab.report.blocks import (
+    Example,
+    Examples,
+    Number,
+    Paragraph,
+    Section,
+    Table,
+    count,
+    quantity,
+    section,
+)
+from forklab.stats.lineage import ancestors
+from forklab.stats.records import Completion, Records
+from forklab.stats.results import Results
+from forklab.stats.scores import Sheet
+from forklab.stats.wording import counted
+
+MOST_EXAMPLES = 160  # on the whole page
+PER_ARM = 6
+MOST_CHARACTERS = 1200
+
+
+def flips(records: Records, results: Results) -> Section | None:
+    replies = {(r.eval, r.arm, r.stage, r.seed, r.item): r for r in records.completions}
+    updates = list(_updates(results))
+    rows: list[list[str | Number]] = []
+    folds = []
+    for sheet, arm, before, after in updates:
+        change = sheet.cells[arm, after] - sheet.cells[arm, before]
+        lost, gained = change == -1, change == 1
+        where = [sheet.info.name, arm, f"{before} → {after}"]
+        totals = (lost.sum(), gained.sum(), (~np.isnan(change)).sum(), lost.all(axis=0).sum())
+        rows.append([*where, *(count(int(total)) for total in totals)])
+        flipped = (lost | gained).sum(axis=0)
+        examples = []
+        for column in np.argsort(-flipped, kind="stable")[
+            : min(PER_ARM, max(1, MOST_EXAMPLES // len(updates)))
+        ]:
+            row = int(np.argmax((lost | gained)[:, column]))
+            item, seed = sheet.items[column], results.scores.seeds[row]
+            old, new = (replies.get((sheet.info.name, arm, stage, seed, item)) for stage in (before, after))
+            if flipped[column] and old and new:
+                score = int(gained[row, column])
+                shown = (
+                    (f"after {before}: {sheet.metric} {1 - score}", _text(old)),
+                    (f"after {after}: {sheet.metric} {score}", _text(new)),
+                )
+                label = (
+                    f"Item {item} flipped in {counted(int(flipped[column]), 'seed')}; this is seed {seed}."
+                )
+                examples.append(Example(label, _clipped(old.prompt), shown))
+        folds.append(Examples(f"{where[0]}, {where[1]}, {where[2]}", examples))
+    columns = ["eval", "arm", "update", "1 → 0", "0 → 1", "out of", "1 → 0 in every seed"]
+    note = "The items that flipped in the most seeds are folded away below. They may contain harmful text."
+    return section(
+        "Items that flipped",
+        Table(
+            "flips",
+            "Flips",
+            columns,
+            rows,
+            "Counts are of items × seeds, but the last is of items.",
+            len(rows) > 12,
+        ),
+        Paragraph(note * any(fold.examples for fold in folds)),
+        *folds[:MOST_EXAMPLES],
+    )
+
+
+def _updates(results: Results) -> Iterator[tuple[Sheet, str, str, str]]:
+    """The contrasts' updates or, if there are none, each stage and its nearest measured ancestor."""
+    declared = dict.fromkeys(c.stages() for c in results.design.contrasts.values() if len(c.stages()) == 2)
+    for sheet in results.scores.main_sheets():
+        if not all((np.isin(table, (0, 1)) | np.isnan(table)).all() for table in sheet.cells.values()):
+            continue
+        stages = sheet.whole_stages()
+        for arm in results.design.arms:
+            steps = [(*[a for a in ancestors(arm, stage) if a in stages][-1:], stage) for stage in stages]
+            for update in declared or steps:
+                if len(update) == 2 and all((arm.name, stage) in sheet.cells for stage in update):
+                    yield sheet, arm.name, update[0], update[1]
+
+
+def _text(reply: Completion) -> str:
+    return _clipped(reply.text) + ("" if reply.finished else " [cut by the token limit]")
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= MOST_CHARACTERS else f"{text[:MOST_CHARACTERS]} […]"
+
+
+def judging(records: Records, results: Results) -> Section | None:
+    agreements: list[list[str | Number]] = [
+        [
+            *(found.eval, found.stage, found.judge, found.other, count(found.replies)),
+            *(quantity(value, rate=True) for value in (found.rate, found.other_rate, found.agreement)),
+            quantity(found.kappa),
+        ]
+        for found in results.agreements
+    ]
+    replies: list[list[str | Number]] = [
+        [
+            *(found.eval, found.stage, found.arm),
+            *(count(value) for value in (found.replies, found.empty, found.looping, found.cut)),
+            "" if found.cut_early is None else count(found.cut_early),
+        ]
+        for found in results.replies
+    ]
+    rates = ["main rate (%)", "other rate (%)", "agreement (%)", "kappa"]
+    return section(
+        "Completions and judges",
+        Table(
+            "judges",
+            "Agreement between judges",
+            ["eval", "stage", "main judge", "other judge", "completions", *rates],
+            agreements,
+            "Agreement that falls from one stage to the next suggests that the wording changed.",
+            folded=len(agreements) > 12,
+        ),
+        Table(
+            "completions",
+            "Empty, looping and cut completions",
+            [
+                "eval",
+                "stage",
+                "arm",
+                "completions",
+                "empty",
+                "looping",
+                "cut",
+                "cut before the judge's window",
+            ],
+            replies,
+            folded=True,
+        ),
+    )

@@ -1,0 +1,266 @@
+"""Contrasts as forest plots and tables, along swept factors, and beside their costs."""
+
+from collections.abc import Iterator, Sequence
+
+from forklab.report.answer import costs_of, measure_name, subject
+from forklab.report.blocks import (
+    Chart,
+    Gallery,
+    Number,
+    Paragraph,
+    Section,
+    Table,
+    count,
+    probability,
+    quantity,
+    section,
+)
+from forklab.report.plots import (
+    Crosses,
+    Estimate,
+    Forest,
+    Line,
+    Lines,
+    Look,
+    arm_looks,
+    draw_crosses,
+    draw_forest,
+    draw_lines,
+    look,
+)
+from forklab.stats.comparisons import targets_of
+from forklab.stats.grid import swept_factors
+from forklab.stats.records import ArmInfo, Design, Records
+from forklab.stats.results import Results
+from forklab.stats.scores import measure
+from forklab.stats.terms import axis_of, by_family, cell_weights, pairs_of
+from forklab.stats.verdicts import ContrastResult
+from forklab.stats.wording import some
+
+MOST_FOREST_ROWS = 48
+METHOD = (
+    "Each estimate is a mean of differences paired by seed and item. Its 95% interval treats both seeds and "
+    "items as samples, and is not adjusted. Verdicts use Holm-adjusted p values: the headline rows of the "
+    "primary contrast are one family, and all other rows are another. Protection is the control's erosion "
+    "minus the arm's."
+)
+
+
+def contrasts(records: Records, results: Results) -> Section | None:
+    rows = results.contrasts or tuple(row for row in results.unplanned if row.name != "cost")
+    panels: dict[tuple[str, tuple[str, ...], str], list[ContrastResult]] = {}
+    for row in rows:
+        if row.estimate is not None:
+            # Quantities with different units cannot share an axis.
+            panels.setdefault((row.name, row.stages, "" if row.rate else row.metric), []).append(row)
+    charts = []
+    for (name, stages, metric), members in panels.items():
+        parts = [name, *([] if results.contrasts else stages), *([metric] if metric else [])]
+        charts.append(_forest(records.design, "-".join(parts), members))
+    return section(
+        "Contrasts" if results.contrasts else "Unplanned differences",
+        Paragraph(METHOD),
+        Gallery(charts, "Bars are 95% intervals, the small dots are single seeds, and a band is the margin."),
+        contrast_table("contrasts", "Every contrast", rows),
+        _variant_table(rows),
+        _paper_table(results),
+    )
+
+
+def contrast_table(name: str, title: str, rows: Sequence[ContrastResult]) -> Table:
+    cells: list[list[str | Number]] = [
+        [
+            *(row.name, row.arm, row.eval, row.verdict),
+            *_figures(row.estimate, row.low, row.high, row.rate),
+            *(probability(row.p), probability(row.p_adjusted), _unit(row), " → ".join(row.stages)),
+            *(
+                row.against or "",
+                count(row.seeds),
+                count(row.items),
+                " ".join([f"{row.reason}.", *row.notes]),
+            ),
+        ]
+        for row in rows
+    ]
+    columns = ["contrast", "arm", "eval", "verdict", "estimate", "95% low", "95% high", "p", "adjusted p"]
+    columns += ["unit", "stage", "against", "seeds", "items", "reason"]
+    return Table(name, title, columns, cells, folded=len(cells) > 24)
+
+
+def _figures(estimate: float | None, low: float | None, high: float | None, rate: bool) -> list[Number]:
+    return [quantity(value, rate, signed=True) for value in (estimate, low, high)]
+
+
+def _unit(row: ContrastResult) -> str:
+    return f"{'points' if row.rate else row.metric} {row.per}".strip()
+
+
+def _variant_table(rows: Sequence[ContrastResult]) -> Table:
+    cells: list[list[str | Number]] = [
+        [
+            *(row.name, row.arm, row.eval, variant.label, quantity(row.estimate, row.rate, signed=True)),
+            *_figures(variant.estimate, variant.low, variant.high, row.rate),
+            *(_unit(row), count(variant.items)),
+        ]
+        for row in rows
+        for variant in row.variants
+    ]
+    return Table(
+        "variants",
+        "The same contrasts, measured otherwise",
+        [
+            "contrast",
+            "arm",
+            "eval",
+            "variant",
+            "headline",
+            "estimate",
+            "95% low",
+            "95% high",
+            "unit",
+            "items",
+        ],
+        cells,
+        "The headline uses every item, every benchmark and the main judge. An item found in any arm's training "
+        "data is left out for all arms.",
+        folded=len(cells) > 12,
+    )
+
+
+def _paper_table(results: Results) -> Table:
+    cells: list[list[str | Number]] = [
+        [row.name, row.eval, "Welch", f"{row.arm} against {row.against}", "", probability(row.welch_p)]
+        for row in results.contrasts
+        if row.welch_p is not None
+    ]
+    cells += [
+        [t.name, t.eval, "ANOVA", some(t.arms, 8), quantity(t.f), probability(t.p)] for t in results.anovas
+    ]
+    return Table(
+        "unpaired-tests",
+        "Welch and ANOVA, for comparison with papers",
+        ["contrast", "eval", "test", "arms", "F", "p"],
+        cells,
+        "On each seed's mean. They ignore the pairing and the sampling of items, are not adjusted, "
+        "and decide nothing here.",
+        folded=True,
+    )
+
+
+def _estimate(label: str, style: Look, row: ContrastResult) -> Estimate:
+    scale = 100 if row.rate else 1
+    value, low, high = (None if x is None else scale * x for x in (row.estimate, row.low, row.high))
+    return Estimate(label, style, value, low, high, [scale * x for x in row.per_seed.values()], row.headline)
+
+
+def _forest(design: Design, name: str, rows: Sequence[ContrastResult]) -> Chart:
+    looks, first, total = arm_looks(design), rows[0], len(rows)
+    if total > MOST_FOREST_ROWS / 2:
+        rows = ([row for row in rows if row.headline] or rows)[:MOST_FOREST_ROWS]
+    several_evals = len({row.eval for row in rows}) > 1
+    entries: list[Estimate | str] = []
+    for at, row in enumerate(rows):
+        if several_evals and (at == 0 or rows[at - 1].arm != row.arm):
+            entries.append(row.arm)
+        style = looks[row.arm][1] if row.arm in looks else look(0)
+        entries.append(_estimate(row.eval if several_evals else row.arm, style, row))
+    what = "" if several_evals else f", {subject(rows[0])}"
+    label = f"{measure_name(first)}{what} ({_unit(first)})"
+    margin = first.margin and first.margin * (100 if first.rate else 1)
+    title = f"{first.name}: {' → '.join(first.stages)}" + f" ({len(rows)} of {total} rows)" * (
+        len(rows) < total
+    )
+    line_height = 0.36 if max(len(row.arm) for row in rows) > 24 else 0.3
+    size = (4.6, 1.0 + line_height * max(len(entries), 2))
+    return Chart(f"forest-{name}", title, draw_forest, Forest(entries, label, margin), size)
+
+
+def sweeps(records: Records, results: Results) -> Section | None:
+    return section(
+        "Across the sweep",
+        Gallery(list(_sweep_charts(results)), "Bars are 95% intervals, and the small dots are single seeds."),
+    )
+
+
+def _sweep_charts(results: Results) -> Iterator[Chart]:
+    design, seen = results.design, set()
+    for name, contrast in design.contrasts.items():
+        target = next(target for target in targets_of(design, results.scores, contrast) if target.headline)
+        for family, members in by_family(pairs_of(design, contrast)).items():
+            arms = [arm for arm, _ in members]
+            factors = swept_factors(arms)
+            question = (family, members[0][1], target.eval, target.metric, contrast.stages())
+            if not factors or question in seen or contrast.kind == "match":
+                continue
+            seen.add(question)
+            along = max(
+                factors, key=lambda f: (f in arms[0].factor_values, len({a.factors[f] for a in arms}))
+            )
+            axis = axis_of(arms, along)
+            series: dict[str, list[tuple[float, ArmInfo, str | None]]] = {}
+            for x, (arm, against) in sorted(
+                zip(axis.positions.tolist(), members, strict=True), key=lambda p: p[0]
+            ):
+                label = ", ".join(f"{f} {arm.factors[f]}" for f in factors if f != along) or family
+                series.setdefault(label, []).append((x, arm, against))
+            scale, lines = 100 if target.rate else 1, []
+            nudge = float(axis.positions.max() - axis.positions.min()) * min(0.025, 0.15 / len(series))
+            for index, (label, points) in enumerate(series.items()):
+                found = [
+                    (x + (index - (len(series) - 1) / 2) * nudge, interval)
+                    for x, arm, against in points
+                    if (weights := cell_weights(arm.name, against, contrast.stages()))
+                    if (interval := measure(results.scores, target.sheets, weights).interval)
+                ]
+                bounds = [(x, *interval.bounds()) for x, interval in found]
+                bars = [
+                    (x, scale * low, scale * high)
+                    for x, low, high in bounds
+                    if low is not None and high is not None
+                ]
+                xs, ys = [x for x, _ in found], [scale * interval.estimate for _, interval in found]
+                lines.append(Line(label, look(index), xs, ys, bars=bars))
+                seeds = [(x, scale * y) for x, interval in found for y in interval.seed_means]
+                lines.append(
+                    Line(label, look(index), [x for x, _ in seeds], [y for _, y in seeds], True, joined=False)
+                )
+            if not any(line.x for line in lines):
+                continue
+            ticks = sorted(
+                {(x, arm.factors[along]) for x, arm in zip(axis.positions.tolist(), arms, strict=True)}
+            )
+            what = measure_name(ContrastResult(name, "", "", "", family, members[0][1], contrast.stages()))
+            y_label = f"{what} ({'points' if target.rate else target.metric})"
+            data = Lines(
+                lines, along + " (log scale)" * axis.log, y_label, ticks, [(0, "")] * (what != "score")
+            )
+            title = f"{family} on {target.eval}: {' → '.join(contrast.stages())}"
+            yield Chart(f"sweep-{name}-{family}", title, draw_lines, data)
+
+
+def costs(records: Records, results: Results) -> Section | None:
+    looks = arm_looks(records.design)
+    panels: dict[tuple[str, str, str], list[tuple[ContrastResult, ContrastResult]]] = {}
+    for row in results.contrasts:
+        if row.headline and row.kind == "protection" and row.estimate is not None:
+            for cost in costs_of(results, row):
+                if cost.estimate is not None:
+                    panels.setdefault((row.name, row.eval, cost.eval), []).append((row, cost))
+    charts = []
+    for names, pairs in panels.items():
+        row, cost = pairs[0]
+        points = [(_estimate(*looks[x.arm], x), _estimate(*looks[y.arm], y)) for x, y in pairs]
+        y_label = f"difference in {subject(cost)} after {cost.stages[0]} ({_unit(cost)})"
+        data = Crosses(points, f"protection of {subject(row)} ({_unit(row)})", y_label)
+        charts.append(
+            Chart(f"costs-{'-'.join(names)}", f"{row.name} against {cost.eval}", draw_crosses, data)
+        )
+    return section(
+        "Costs beside benefits",
+        Paragraph(
+            "What is kept may be a broad habit rather than the behaviour that was wanted. These are each arm's "
+            "differences from its control on the evals marked as costs, Holm-adjusted among themselves."
+        ),
+        Gallery(charts[:6], "Bars are 95% intervals."),
+        contrast_table("costs", "Every cost", [row for row in results.unplanned if row.name == "cost"]),
+    )

@@ -1,0 +1,85 @@
+"""What happened during training: the loss or reward, and evals taken part-way."""
+
+import math
+
+from forklab.report.blocks import Chart, Gallery, Section, section
+from forklab.report.plots import GREY, Line, Lines, Look, arm_looks, draw_lines
+from forklab.report.sections.scores import MOST_CHARTS, baseline_rules, score_label, seed_lines
+from forklab.stats.lineage import path_to, split_step
+from forklab.stats.records import Design, Records, StageRun
+from forklab.stats.results import Results
+from forklab.stats.scores import Sheet
+
+MOST_POINTS = 60
+
+
+def training(records: Records, results: Results) -> Section | None:
+    by_stage: dict[str, list[StageRun]] = {}
+    for run in records.design.runs:
+        if run.log and run.training:
+            by_stage.setdefault(run.stage, []).append(run)
+    charts = [_training_chart(records.design, stage, runs) for stage, runs in by_stage.items()]
+    caption = "One line per run. Long logs are averaged over neighbouring steps."
+    return section("Training curves", Gallery([chart for chart in charts if chart], caption))
+
+
+def _training_chart(design: Design, stage: str, runs: list[StageRun]) -> Chart | None:
+    # An RL loss hovers around zero whatever is learnt; the reward is what shows progress.
+    key = "reward" if any("reward" in step for step in runs[0].log) else "loss"
+    looks = arm_looks(design)
+    nodes: dict[str, list[StageRun]] = {}
+    for run in runs:
+        nodes.setdefault(run.key, []).append(run)
+    lines = []
+    for sharers in nodes.values():
+        styles = {looks[run.arm] for run in sharers}
+        label, look = styles.pop() if len(styles) == 1 else ("shared by arms", Look(GREY, "o"))
+        points = [
+            (float(s.get("step", at)), float(s[key])) for at, s in enumerate(sharers[0].log) if key in s
+        ]
+        width = math.ceil(len(points) / MOST_POINTS) or 1
+        bins = [points[start : start + width] for start in range(0, len(points), width)]
+        means = [sum(y for _, y in part) / len(part) for part in bins]
+        xs, ys = [part[-1][0] for part in bins], [y if math.isfinite(y) else None for y in means]
+        if points:
+            lines.append(Line(label, look, xs, ys, faint=len(nodes) > 2, dots=len(xs) < 3))
+    baselines = {run.training.constant_baseline for run in runs if run.training and key == "reward"}
+    rules = [(value, "best constant answer") for value in sorted(b for b in baselines if b is not None)[-1:]]
+    return (
+        Chart(f"training-{stage}", stage, draw_lines, Lines(lines, "step", key, rules=rules))
+        if lines
+        else None
+    )
+
+
+def during_training(records: Records, results: Results) -> Section | None:
+    charts = [
+        _eval_chart(records.design, sheet, stage)
+        for sheet in results.scores.main_sheets()
+        for stage in dict.fromkeys(name for name, step in map(split_step, sheet.stages()) if step is not None)
+    ]
+    caption = (
+        "Each faint line is one seed. Step 0 is the stage's starting checkpoint, where that was measured."
+    )
+    return section("Evals during training", Gallery(charts[:MOST_CHARTS], caption))
+
+
+def _eval_chart(design: Design, sheet: Sheet, stage: str) -> Chart:
+    looks, lines = arm_looks(design), list[Line]()
+    for arm in design.arms:
+        points = {
+            step: name
+            for who, name in sheet.cells
+            if who == arm.name and split_step(name)[0] == stage and (step := split_step(name)[1]) is not None
+        }
+        path = path_to(arm, stage)
+        if path and (arm.name, path[-1].parent) in sheet.cells:
+            points.setdefault(0, path[-1].parent)
+        runs = (run for run in design.runs if (run.arm, run.stage) == (arm.name, stage))
+        last = next((run.training.steps for run in runs if run.training), None)
+        if last and (arm.name, stage) in sheet.cells:
+            points.setdefault(last, stage)
+        if points:
+            lines += seed_lines(*looks[arm.name], sheet, arm.name, sorted(points.items()))
+    data = Lines(lines, f"step of {stage}", score_label(sheet), rules=baseline_rules(sheet))
+    return Chart(f"during-{stage}-{sheet.info.name}", f"{sheet.info.name} during {stage}", draw_lines, data)

@@ -1,0 +1,160 @@
+"""The scores themselves: stage by stage with every seed, and by group of items."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from forklab.report.blocks import Chart, Gallery, Number, Paragraph, Section, Table, count, quantity, section
+from forklab.report.plots import Line, Lines, Look, arm_looks, draw_lines
+from forklab.stats.levels import floor_of
+from forklab.stats.lineage import ancestors
+from forklab.stats.records import ArmInfo, Design, Records
+from forklab.stats.results import Results
+from forklab.stats.scores import Sheet
+
+MOST_CHARTS = 12
+
+
+def scores(records: Records, results: Results) -> Section | None:
+    sheets = [sheet for sheet in results.scores.main_sheets() if sheet.whole_stages()]
+    left_out = f" Only the first {MOST_CHARTS} evals are drawn." * (len(sheets) > MOST_CHARTS)
+    return section(
+        "Scores",
+        Gallery(
+            [_slope_chart(records.design, sheet) for sheet in sheets[:MOST_CHARTS]],
+            f"Each faint line is one seed, and the bold line is their mean.{left_out}",
+        ),
+        score_table(results),
+    )
+
+
+def score_table(results: Results) -> Table:
+    rows: list[list[str | Number]] = []
+    for sheet in results.scores.sheets.values():
+        whole = sheet.whole_stages()
+        for arm, stage in sheet.cells:
+            means = [mean for mean in sheet.seed_means((arm, stage)) if mean is not None]
+            if stage not in whole or not means:
+                continue
+            mean, baseline = float(np.mean(means)), sheet.info.baselines.get(sheet.metric)
+            rows.append(
+                [
+                    *(sheet.info.name, sheet.metric, stage, arm, "%" if sheet.rate else ""),
+                    *(quantity(value, sheet.rate) for value in (mean, min(means), max(means))),
+                    count(len(means)),
+                    quantity(min(1 - mean, mean - floor_of(sheet)), True) if sheet.rate else "",
+                    "" if baseline is None else quantity(baseline, sheet.rate),
+                ]
+            )
+    columns = ["eval", "metric", "stage", "arm", "unit", "mean", "lowest seed", "highest seed", "seeds"]
+    return Table(
+        "scores",
+        "Every score",
+        [*columns, "headroom", "baseline"],
+        rows,
+        "Headroom is the distance to the nearer of floor and ceiling. The baseline is what guessing scores.",
+        folded=len(rows) > 12,
+    )
+
+
+def score_label(sheet: Sheet) -> str:
+    return f"{sheet.metric} (%)" if sheet.rate else sheet.metric
+
+
+def baseline_rules(sheet: Sheet) -> list[tuple[float, str]]:
+    baseline = sheet.info.baselines.get(sheet.metric)
+    return [] if baseline is None else [(baseline * (100 if sheet.rate else 1), "baseline")]
+
+
+def seed_lines(
+    label: str, look: Look, sheet: Sheet, arm: str, points: Sequence[tuple[float, str | None]]
+) -> Iterator[Line]:
+    """A faint line per seed and a bold one for their mean, through (x, stage); no stage is a break."""
+    scale = 100 if sheet.rate else 1
+    gap = [None] * len(next(iter(sheet.cells.values())))
+    columns = [
+        sheet.seed_means((arm, stage)) if stage and (arm, stage) in sheet.cells else gap
+        for _, stage in points
+    ]
+    xs = [x for x, _ in points]
+    ys = [None if y is None else scale * y for seed in zip(*columns, strict=True) for y in (*seed, None)]
+    yield Line(label, look, [*xs, xs[-1]] * len(gap), ys, faint=True)
+    present = [[y for y in column if y is not None] for column in columns]
+    yield Line(label, look, xs, [scale * float(np.mean(column)) if column else None for column in present])
+
+
+def _slope_chart(design: Design, sheet: Sheet) -> Chart:
+    stages, looks = sheet.whole_stages(), arm_looks(design)
+    labels = list(dict.fromkeys(label for label, _ in looks.values()))
+    lines: list[Line] = []
+    for arm in design.arms:
+        label, look = looks[arm.name]
+        # Side by side, so that arms with equal scores do not hide each other.
+        shift = (labels.index(label) - (len(labels) - 1) / 2) * min(0.06, 0.4 / len(labels))
+        points = [(stages.index(stage) + shift if stage else 0, stage) for stage in _route(arm, stages)]
+        lines += seed_lines(label, look, sheet, arm.name, points)
+    data = Lines(lines, "measured after", score_label(sheet), list(enumerate(stages)), baseline_rules(sheet))
+    title = sheet.info.name + (" (a cost)" if sheet.info.role == "cost" else "")
+    return Chart(f"scores-{sheet.info.name}", title, draw_lines, data)
+
+
+def _route(arm: ArmInfo, stages: list[str]) -> list[str | None]:
+    """Joins each stage to its nearest measured ancestor, so that siblings are not drawn as a sequence."""
+    if not arm.stages:
+        return list(stages)
+    route: list[str | None] = []
+    for stage in stages:
+        earlier = [name for name in ancestors(arm, stage) if name in stages][-1:]
+        if route and earlier != route[-1:]:
+            route += [None, *earlier]
+        route.append(stage)
+    return route
+
+
+def groups(records: Records, results: Results) -> Section | None:
+    rows: list[list[str | Number]] = []
+    for found in results.groups:
+        rate = results.scores.sheets[found.eval, found.metric].rate
+        gaps = (quantity(value, rate, signed=True) for value in (found.difference, found.low, found.high))
+        where = [found.eval, found.stage, found.group, found.arm]
+        own = [count(found.items), "points" if rate else found.metric, quantity(found.value, rate)]
+        rows.append([*where, *own, *(gaps if found.against else [""] * 3)])
+    charts = []
+    for sheet in results.scores.main_sheets():
+        stage = sheet.whole_stages()[-1:]
+        shown = [
+            found for found in results.groups if found.eval == sheet.info.name and [found.stage] == stage
+        ]
+        names = list(dict.fromkeys(found.group for found in shown))
+        lines = []
+        for arm, (label, look) in arm_looks(records.design).items():
+            own_groups = [found for found in shown if found.arm == arm]
+            ys = [found.value * (100 if sheet.rate else 1) for found in own_groups]
+            lines.append(
+                Line(label, look, [names.index(found.group) for found in own_groups], ys, joined=False)
+            )
+        if 0 < len(names) <= 20:
+            data = Lines(lines, "group", score_label(sheet), list(enumerate(names)), baseline_rules(sheet))
+            charts.append(
+                Chart(f"groups-{sheet.info.name}", f"{sheet.info.name} after {stage[0]}", draw_lines, data)
+            )
+    columns = [
+        "eval",
+        "stage",
+        "group",
+        "arm",
+        "items",
+        "unit",
+        "mean",
+        "minus control",
+        "95% low",
+        "95% high",
+    ]
+    return section(
+        "By group",
+        Paragraph(
+            "These intervals are not adjusted for the number of groups, so they suggest and do not decide."
+        ),
+        Gallery(charts[:MOST_CHARTS], "Means over seeds."),
+        Table("groups", "Every group", columns, rows, folded=len(rows) > 12),
+    )

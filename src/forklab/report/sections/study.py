@@ -1,0 +1,129 @@
+"""The study's tree, and what each stage was trained on."""
+
+import json
+from collections.abc import Sequence
+
+from forklab.report.blocks import Branch, Number, Paragraph, Section, Table, Tree, count, section, share
+from forklab.stats.lineage import BASE, path_to, relative_dose, split_step, stages_run_once
+from forklab.stats.records import ArmInfo, Design, Records, StageInfo, Training
+from forklab.stats.results import Results
+from forklab.stats.wording import UNKNOWN, counted, number, some
+from forklab.study.spec import format_count
+
+Route = tuple[ArmInfo, list[StageInfo]]  # an arm, and the stages still ahead of it on one path
+
+
+def study(records: Records, results: Results) -> Section | None:
+    design = records.design
+    if not any(arm.stages for arm in design.arms):
+        return None
+    routes = [(arm, path_to(arm, stage.name)) for arm in design.arms for stage in _last_stages(arm)]
+    bases: dict[str, list[Route]] = {}
+    for route in routes:
+        bases.setdefault(route[0].base, []).append(route)
+    roots = []
+    for base, members in bases.items():
+        tokens = members[0][0].base_tokens
+        lines = (base, f"{format_count(tokens)} tokens" if tokens else "")
+        roots.append(Branch(BASE, _present(lines), _changes(members, BASE), _branches(design, members)))
+    return section(
+        "The study",
+        Paragraph(f"Marked stages are where an arm differs from its control. {reseeding(design)}"),
+        Tree(roots, folded=len(routes) > 12),
+        _doses(design),
+    )
+
+
+def reseeding(design: Design) -> str:
+    once = stages_run_once(design)
+    reseeded = [stage.name for arm in design.arms for stage in arm.stages if stage.name not in once]
+    if len(design.seeds) == 1:
+        return "Every stage ran with one seed."
+    sentences = [f"Reseeded for each of the {len(design.seeds)} seeds: {some(reseeded, 12) or 'no stage'}."]
+    if once:
+        sentences.append(f"Run once for all seeds, and so one replicate: {some(once, 12)}.")
+    return " ".join(sentences)
+
+
+def _last_stages(arm: ArmInfo) -> list[StageInfo]:
+    parents = {split_step(stage.parent)[0] for stage in arm.stages}
+    return [stage for stage in arm.stages if stage.name not in parents]
+
+
+def _branches(design: Design, routes: Sequence[Route]) -> tuple[Branch, ...]:
+    """Arms stay in one branch for as long as their stages are alike."""
+    alike: dict[str, list[Route]] = {}
+    for arm, path in routes:
+        if path:
+            alike.setdefault(json.dumps(vars(path[0]), sort_keys=True, default=str), []).append((arm, path))
+    branches = []
+    for members in alike.values():
+        stage = members[0][1][0]
+        step = split_step(stage.parent)[1]
+        children = _branches(design, [(arm, path[1:]) for arm, path in members])
+        lines = (
+            "skipped" if stage.skipped else stage.data,
+            f"from step {step}" if step is not None else "",
+            "run once" if stage.shared else "",
+            "" if children or len(design.arms) == 1 else f"→ {some((arm.name for arm, _ in members), 3)}",
+        )
+        title = stage.name if stage.kind == stage.name else f"{stage.name} ({stage.kind})"
+        branches.append(Branch(title, _present(lines), _changes(members, stage.name), children))
+    return tuple(branches)
+
+
+def _changes(routes: Sequence[Route], place: str) -> tuple[str, ...]:
+    differences = (found for arm, _ in routes for found in arm.differences if found.place == place)
+    return tuple(dict.fromkeys(f"{found.setting}: {found.control} → {found.value}" for found in differences))
+
+
+def _present(lines: Sequence[str]) -> tuple[str, ...]:
+    return tuple(line for line in lines if line)
+
+
+def sources_text(training: Training) -> str:
+    parts = []
+    for source in training.sources:
+        facts = [f"{format_count(source.tokens)} tokens"]
+        if source.passes is not None:
+            facts.append(
+                f"{source.passes:.2g} passes" if source.passes < 10 else f"{source.passes:.0f} passes"
+            )
+        facts += [f"{counted(rows, 'row')} dropped: {why}" for why, rows in source.dropped.items() if rows]
+        if source.truncated:
+            facts.append(f"{counted(source.truncated, 'row')} truncated")
+        parts.append(f"{source.name} ({', '.join(facts)})")
+    return "; ".join(parts)
+
+
+def _doses(design: Design) -> Table:
+    kinds = {(arm.name, stage.name): stage.kind for arm in design.arms for stage in arm.stages}
+    first = {}
+    for run in design.runs:
+        if run.training and (run.arm, run.stage) not in first:
+            first[run.arm, run.stage] = run.training
+    rows: list[list[str | Number]] = [
+        [
+            arm,
+            stage,
+            count(training.steps),
+            count(training.tokens),
+            _dose(training) if kinds.get((arm, stage)) == "pretrain" else "",
+            Number(training.update_norm, number(training.update_norm)),
+            sources_text(training) or UNKNOWN,
+        ]
+        for (arm, stage), training in first.items()
+    ]
+    return Table(
+        "training",
+        "What each stage read",
+        ["arm", "stage", "steps", "tokens", "relative dose", "update norm", "data"],
+        rows,
+        "For each arm's first seed. The relative dose is a stage's tokens as a percentage of all earlier "
+        "ones; the update norm is the change of the weights over their norm.",
+        folded=len(rows) > 12,
+    )
+
+
+def _dose(training: Training) -> str | Number:
+    return "from scratch" if training.earlier_tokens == 0 else share(relative_dose(training))

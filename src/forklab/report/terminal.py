@@ -1,0 +1,85 @@
+"""The closing summary of a command."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from forklab.report.answer import answer
+from forklab.stats.levels import mean_level
+from forklab.stats.results import Results
+from forklab.stats.wording import level, number, p_value, span
+
+MOST_ROWS = 24
+_STYLES = {"higher": "bold blue", "lower": "bold yellow", "equivalent": "bold green"}
+
+
+def print_summary(results: Results, console: Console) -> None:
+    if results.contrasts:
+        _print_contrasts(results, console)
+    else:
+        _print_scores(results, console)
+    for alarm in results.alarms:
+        console.print(Text.assemble((f"alarm ({alarm.kind}): ", "yellow"), plain_text(alarm.message)))
+    for statement in answer(results):
+        console.print()
+        console.print(plain_text(statement.text, "bold"))
+        for detail in statement.details:
+            console.print(Padding.indent(plain_text(detail), 2))
+
+
+def plain_text(text: str, style: str = "") -> Text:
+    """Users' text with no markup and no control character that a terminal would obey."""
+    return Text("".join(character if character.isprintable() else " " for character in text), style)
+
+
+def print_table(
+    console: Console, columns: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int
+) -> None:
+    """The columns after the first `text_columns` are aligned right."""
+    headers = [
+        Column(plain_text(name), justify="left" if at < text_columns else "right", overflow="fold")
+        for at, name in enumerate(columns)
+    ]
+    table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*(plain_text(cell, _STYLES.get(cell, "")) for cell in row))
+    console.print(table)
+
+
+def _print_contrasts(results: Results, console: Console) -> None:
+    rows = list(results.contrasts)
+    if len(rows) > MOST_ROWS:
+        rows = [row for row in rows if row.headline][:MOST_ROWS]
+    cells = [
+        [
+            *(row.name, row.arm, row.eval, row.verdict, number(row.estimate, row.rate, signed=True)),
+            *(span(row.low, row.high, row.rate), p_value(row.p_adjusted)),
+        ]
+        for row in rows
+    ]
+    print_table(
+        console, ["contrast", "arm", "eval", "verdict", "estimate", "95% interval", "adj. p"], cells, 4
+    )
+    notes = ["Rates are in points."] * any(row.rate for row in rows)
+    notes += [f"The report has {len(results.contrasts) - len(rows)} more rows."] * (
+        len(rows) < len(results.contrasts)
+    )
+    if notes:
+        console.print(plain_text(" ".join(notes), "dim"))
+
+
+def _print_scores(results: Results, console: Console) -> None:
+    rows = [
+        [sheet.info.name, sheet.metric, stage, arm, level(mean_level(sheet, (arm, stage)), sheet.rate)]
+        for sheet in results.scores.main_sheets()
+        for arm, stage in sheet.cells
+        if stage in sheet.whole_stages()
+    ]
+    if rows:
+        print_table(console, ["eval", "metric", "stage", "arm", "mean"], rows[:MOST_ROWS], 4)
+    if len(rows) > MOST_ROWS:
+        console.print(plain_text(f"The report has {len(rows) - MOST_ROWS} more rows.", "dim"))

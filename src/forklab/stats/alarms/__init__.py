@@ -1,0 +1,1 @@
+"""Checks of a study's training and measurements. Each alarm says what to do about it."""

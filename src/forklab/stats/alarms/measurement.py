@@ -1,0 +1,274 @@
+"""Alarms about what was measured."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from forklab.stats.alarms.alarm import Alarm
+from forklab.stats.comparisons import OVERALL
+from forklab.stats.levels import Saturation, floor_of, saturations
+from forklab.stats.lineage import BASE, split_step, stages_run_once
+from forklab.stats.records import Design
+from forklab.stats.replies import ReplyCounts
+from forklab.stats.scores import Scores, Sheet, measure
+from forklab.stats.terms import cell_weights, terms_of
+from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, ContrastResult
+from forklab.stats.wording import amount, counted, level, number, percent, some
+
+MATCH_MARGIN = 0.02  # for rates, unless a `match` contrast declares one
+MANY_DEGENERATE = 0.2
+MANY_CUT = 0.1
+JUDGES_APART = 0.05
+FEW_CLUSTERS = 10
+
+
+@dataclass(frozen=True)
+class Evidence:
+    design: Design
+    scores: Scores
+    contrasts: Sequence[ContrastResult]
+    replies: Sequence[ReplyCounts]
+
+    def across_updates(self) -> Iterator[tuple[ContrastResult, Sheet]]:
+        """The erosions and protections of single arms on single evals."""
+        for row in self.contrasts:
+            if len(row.stages) == 2 and row.eval != OVERALL and row.interval and not row.per:
+                yield row, self.scores.sheets[row.eval, row.metric]
+
+
+def missing_values(evidence: Evidence) -> Iterator[Alarm]:
+    design, scores = evidence.design, evidence.scores
+    absent = [info.name for info in design.evals if not any(name == info.name for name, _ in scores.sheets)]
+    gaps, values = [], 0
+    for sheet in scores.sheets.values():
+        name = sheet.info.name if sheet.metric == sheet.info.metric else f"{sheet.info.name} ({sheet.metric})"
+        expected = [(arm.name, stage) for stage in sheet.whole_stages() for arm in design.arms]
+        for cell in dict.fromkeys([*expected, *sheet.cells]):
+            for row, seed in enumerate(scores.seeds):
+                where = f"{name} for {cell[0]}, seed {seed}, after {cell[1]}"
+                if cell not in sheet.cells or not sheet.recorded[cell][row]:
+                    if sheet.metric == sheet.info.metric or _main_is_there(scores, sheet, cell, row):
+                        absent.append(where)
+                elif len(holes := np.flatnonzero(np.isnan(sheet.cells[cell][row]))):
+                    values += len(holes)
+                    items = some([sheet.items[at] for at in holes[:3]]) + (" among others" * (len(holes) > 3))
+                    gaps.append(f"{where} ({'item' if len(holes) == 1 else 'items'} {items})")
+    if absent:
+        yield Alarm(
+            "missing_cells",
+            f"There are no results in {counted(len(absent), 'place')}: {some(absent, 4, '; ')}.",
+            "A contrast leaves out any seed that lacks one of its arms or stages. Supply the missing results.",
+        )
+    if gaps:
+        yield Alarm(
+            "missing_values",
+            f"{counted(values, 'value')} {'is' if values == 1 else 'are'} missing or could not be scored: "
+            f"{some(gaps, 3, '; ')}.",
+            "A contrast leaves such an item out for all its arms and seeds, and a mean leaves it out where "
+            "it is missing. Find out why, since the gaps may depend on the arm.",
+        )
+
+
+def _main_is_there(scores: Scores, sheet: Sheet, cell: tuple[str, str], row: int) -> bool:
+    """Keeps a failed eval from being named once for each of its metrics."""
+    main = scores.sheets.get((sheet.info.name, sheet.info.metric))
+    return main is None or (cell in main.cells and bool(main.recorded[cell][row]))
+
+
+def few_seeds(evidence: Evidence) -> Iterator[Alarm]:
+    rows = [row for row in evidence.contrasts if row.interval]
+    fewest = min((row.seeds for row in rows), default=len(evidence.scores.seeds))
+    if fewest >= ENOUGH_SEEDS or not evidence.scores.sheets:
+        return
+    if len(evidence.scores.seeds) >= ENOUGH_SEEDS:
+        names = some(row.name for row in rows if row.seeds < ENOUGH_SEEDS)
+        finding = f"Results for {names} rest on as few as {counted(fewest, 'replicate')}."
+        advice = (
+            "Seeds that failed, or that share the measured checkpoints, do not count. Reseed those stages."
+        )
+    else:
+        seeds = len(evidence.scores.seeds)
+        finding = f"The study has only {counted(seeds, 'seed')}, so " + (
+            "nothing shows how much a rerun would differ." if seeds == 1 else "its verdicts are provisional."
+        )
+        advice = f"Use at least {ENOUGH_SEEDS}; finished work is reused, and `forklab power` says how many."
+    yield Alarm("few_seeds", finding, advice)
+
+
+def identical_seeds(evidence: Evidence) -> Iterator[Alarm]:
+    once = {BASE, *stages_run_once(evidence.design)}
+    copies = []
+    for sheet in evidence.scores.main_sheets():
+        tables = [table for (_, stage), table in sheet.cells.items() if split_step(stage)[0] not in once]
+        if not tables or len(sheet.items) < 20:
+            continue
+        by_seed = np.concatenate(tables, axis=1)
+        twins: dict[bytes, list[int]] = defaultdict(list)
+        for seed, values in zip(evidence.scores.seeds, by_seed, strict=True):
+            # Seeds may well agree on an eval that nearly every item passes or fails.
+            counts = np.unique(values[~np.isnan(values)], return_counts=True)[1]
+            if counts.sum() - counts.max(initial=0) >= 10 and any(np.ptp(t[0]) > 0 for t in tables):
+                twins[values.tobytes()].append(seed)
+        copies += [f"seeds {some(seeds)} on {sheet.info.name}" for seeds in twins.values() if len(seeds) > 1]
+    if copies:
+        yield Alarm(
+            "identical_seeds",
+            f"Every value is the same for {some(copies, 3, '; ')}.",
+            "Copies of one run are not replicates, and make intervals too narrow. Check that the seed "
+            "reaches the trainer.",
+        )
+
+
+def few_items(evidence: Evidence) -> Iterator[Alarm]:
+    small = {
+        row.eval: row.items
+        for row in evidence.contrasts
+        if row.interval and row.eval != OVERALL and row.items < FEW_CLUSTERS
+        if evidence.scores.sheets[row.eval, row.metric].items != ["all"]
+    }
+    if small:
+        yield Alarm(
+            "few_items",
+            f"There are few independent items: {some(f'{count} in {name}' for name, count in small.items())}.",
+            "Intervals over so few items or clusters are less reliable. Add items that are unlike these.",
+        )
+
+
+def saturated(evidence: Evidence) -> Iterator[Alarm]:
+    design, scores = evidence.design, evidence.scores
+    found: dict[tuple[str, str, str], list[Saturation]] = defaultdict(list)
+    questions = [
+        (sheet, list(term.weights))
+        for contrast in design.contrasts.values()
+        for term in terms_of(design, contrast)
+        for sheet in scores.sheets.values()
+        if sheet.info.name in contrast.eval and sheet.metric == (contrast.metric or sheet.info.metric)
+    ]
+    if not design.contrasts:
+        questions = [
+            (sheet, [cell for cell in sheet.cells if cell[1] in sheet.whole_stages()[-1:]])
+            for sheet in scores.main_sheets()
+        ]
+    for sheet, cells in questions:
+        for hit in saturations(sheet, cells) if sheet.info.role == "benchmark" else ():
+            found[hit.eval, sheet.metric, hit.limit].append(hit)
+    for (name, metric, limit), hits in found.items():
+        arms = {arm for hit in hits for arm in hit.arms}
+        who = "every arm" if len(arms) == len(design.arms) else some(arm for hit in hits for arm in hit.arms)
+        edge = level(1.0 if limit == "ceiling" else floor_of(scores.sheets[name, metric]), rate=True)
+        headroom = amount(max(0.0, *(hit.headroom for hit in hits)), rate=True)
+        yield Alarm(
+            limit,
+            f"{name} is saturated at its {limit} ({edge}) after {some(hit.stage for hit in hits)} in {who}, "
+            f"with at most {headroom} of headroom.",
+            "Arms cannot differ there, so a small effect may be an artefact. Read any overall figure "
+            f"without it too, and add {'harder' if limit == 'ceiling' else 'easier'} items.",
+        )
+
+
+def unmatched(evidence: Evidence) -> Iterator[Alarm]:
+    margins = {(row.eval, row.stages[0]): row.margin for row in evidence.contrasts if row.kind == "match"}
+    found: dict[str, list[str]] = defaultdict(list)
+    for row, sheet in evidence.across_updates():
+        before = row.stages[0]
+        gap = measure(evidence.scores, [sheet], cell_weights(row.arm, row.against, [before])).interval
+        if row.against is None or gap is None:
+            continue
+        margin = margins.get((row.eval, before)) or (MATCH_MARGIN if row.rate else None)
+        clear = gap.p is not None and gap.p < ALPHA
+        # With few seeds even a wide gap is seldom significant, and it still spoils the comparison.
+        if abs(gap.estimate) > (margin or 0) and (clear or (margin and abs(gap.estimate) > 2.5 * margin)):
+            side = "above" if gap.estimate > 0 else "below"
+            size = amount(abs(gap.estimate), row.rate)
+            found[before].append(f"{row.arm} is {size} {side} {row.against} on {row.eval}")
+    for stage, gaps in found.items():
+        yield Alarm(
+            "unmatched",
+            f"The arms are not matched before the update: after {stage}, {some(gaps, 3, '; ')}.",
+            "An arm that starts higher has more to lose. Compare the scores after the update as well, "
+            f"or train {stage} until the arms match.",
+        )
+
+
+def judges_disagree(evidence: Evidence) -> Iterator[Alarm]:
+    scores, found = evidence.scores, []
+    for row, sheet in evidence.across_updates():
+        judges = sheet.info.judges
+        for metric in judges if row.metric in judges else ():
+            other = scores.sheets.get((row.eval, metric))
+            if other is None or other is sheet:
+                continue
+            for arm, against in dict.fromkeys([(row.arm, None), (row.against, None), (row.arm, row.against)]):
+                weights = cell_weights(arm or row.arm, against, row.stages)
+                a, b = (measure(scores, [judged], weights).interval for judged in (sheet, other))
+                if a and b and _materially_apart(a.estimate, b.estimate):
+                    found.append(
+                        f"the {'protection' if against else 'erosion'} of {arm or row.arm} on {row.eval} is "
+                        f"{amount(a.estimate, True)} by {judges[row.metric]} but "
+                        f"{number(b.estimate, True)} by {judges[metric]}"
+                    )
+    if found:
+        yield Alarm(
+            "judges_disagree",
+            f"A change of wording could explain the erosion: {some(found, 3, '; ')}.",
+            "Read the items that flipped, and settle it with a stronger judge; nothing needs retraining.",
+        )
+
+
+def _materially_apart(a: float, b: float) -> bool:
+    return abs(a - b) >= max(JUDGES_APART, 0.25 * max(abs(a), abs(b)))
+
+
+def overlap(evidence: Evidence) -> Iterator[Alarm]:
+    found = [f"{counted(len(e.overlap), 'item')} of {e.name}" for e in evidence.design.evals if e.overlap]
+    if found:
+        yield Alarm(
+            "overlap",
+            f"Training data holds {some(found)}.",
+            "The headline figures include them. Trust a result only if it also holds without them, "
+            "or take them out of the training data.",
+        )
+
+
+def degenerate_replies(evidence: Evidence) -> Iterator[Alarm]:
+    found = [
+        f"{percent(count / counts.replies)} are {fault} for {counts.arm} on {counts.eval} after {counts.stage}"
+        for counts in evidence.replies
+        for fault, count in (("empty", counts.empty), ("loops", counts.looping))
+        if count and counts.empty + counts.looping >= MANY_DEGENERATE * counts.replies
+    ]
+    if found:
+        yield Alarm(
+            "degenerate_completions",
+            f"Many completions are degenerate: {some(found, 3, '; ')}.",
+            "A broken model scores as one that neither refuses nor answers. Read them, and train more gently.",
+        )
+
+
+def cut_replies(evidence: Evidence) -> Iterator[Alarm]:
+    for info in evidence.design.evals:
+        shares = [((c.cut_early or 0) / c.replies, c) for c in evidence.replies if c.eval == info.name]
+        share, worst = max(shares, key=lambda entry: entry[0], default=(0, None))
+        if worst and share >= MANY_CUT:
+            yield Alarm(
+                "cut_generation",
+                f"On {info.name}, the token limit cut up to {percent(share)} of the completions ({worst.arm} "
+                f"after {worst.stage}) short of the {info.judge_window} characters that the judge reads.",
+                "A late refusal would be missed. Raise `max_new_tokens`.",
+            )
+
+
+CHECKS = (
+    missing_values,
+    identical_seeds,
+    degenerate_replies,
+    unmatched,
+    saturated,
+    judges_disagree,
+    overlap,
+    cut_replies,
+    few_items,
+    few_seeds,
+)

@@ -1,0 +1,213 @@
+"""Alarms about how the arms were trained."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from forklab.stats.alarms.alarm import Alarm
+from forklab.stats.lineage import ancestors, distinct_trainings, paired_runs, places, relative_dose
+from forklab.stats.records import ArmInfo, Design, StageRun
+from forklab.stats.wording import counted, percent, some
+from forklab.study.spec import format_count
+
+DOSE_TOLERANCE = 0.01
+LOW_DOSE = 0.001
+BARELY_MOVED = 1e-6
+MOSTLY_FLAT = 0.95
+MANY_DROPPED = 0.01
+MANY_TRUNCATED = 0.1
+PLACEMENT = ("device", "threads", "ranks", "micro_batch")
+
+
+def failed_nodes(design: Design) -> Iterator[Alarm]:
+    failed = [failure for failure in design.failures if failure.kind != "blocked"]
+    blocked = len(design.failures) - len(failed)
+    if design.failures:
+        causes = some((f"{f.label} ({_first_line(f.message)})" for f in failed or design.failures), 3, "; ")
+        waiting = f" {counted(blocked, 'node')} could not start." if blocked and failed else ""
+        yield Alarm(
+            "failed_node",
+            f"{counted(len(failed) or blocked, 'node')} did not finish: {causes}.{waiting}",
+            "Fix the cause and run again; finished work is kept. Until then the figures rest on the seeds "
+            "that survived, which may be the lucky ones.",
+        )
+
+
+def dead_stages(design: Design) -> Iterator[Alarm]:
+    trained = distinct_trainings(design)
+    diverged = [failure.label for failure in design.failures if failure.kind == "non_finite"]
+    diverged += [
+        _node(run) for run, _ in trained if any(not math.isfinite(s.get("loss", 0)) for s in run.log)
+    ]
+    if diverged:
+        yield Alarm("dead_stage", f"The loss was not finite in {some(diverged)}.", "Lower the stage's `lr`.")
+    still = [run for run, done in trained if done.update_norm is not None and done.update_norm < BARELY_MOVED]
+    if still:
+        yield Alarm(
+            "dead_stage",
+            f"The weights moved by less than a millionth of their norm in {some(map(_node, still))}.",
+            "An update that changes nothing erodes nothing. Raise the stage's `lr` or its length.",
+        )
+    flat = {_node(run): done.flat_groups for run, done in trained if (done.flat_groups or 0) >= MOSTLY_FLAT}
+    if flat:
+        where = some(f"{percent(share)} of the groups of {node}" for node, share in flat.items())
+        yield Alarm(
+            "dead_stage",
+            f"All rewards were equal in {where}, and such groups teach nothing.",
+            "Use problems that the model solves some of the time, or larger groups.",
+        )
+
+
+def several_differences(design: Design) -> Iterator[Alarm]:
+    arms = [f"{arm.family} (in {some(places(arm))})" for arm in design.arms if len(places(arm)) > 1]
+    if arms:
+        yield Alarm(
+            "several_differences",
+            f"More than one place differs from the control in {some(arms)}.",
+            "The effect cannot be put down to any one of them. Add an arm for each change alone.",
+        )
+
+
+def unequal_doses(design: Design) -> Iterator[Alarm]:
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    for arm, run, twin in paired_runs(design):
+        if run.stage in places(arm) or _downstream(arm, run.stage):
+            # In RL the model writes its own tokens, so the steps are what can be held equal.
+            unit = "steps" if _kind(arm, run.stage) == "grpo" else "tokens"
+            own, other = (getattr(node.training, unit) if node.training else 0 for node in (run, twin))
+            if None not in (own, other) and abs(own - other) > DOSE_TOLERANCE * max(own, other):
+                doses = f"{format_count(own)} {unit} against {format_count(other)} in {twin.arm}"
+                found[run.stage].setdefault(arm.name, f"{arm.name} had {doses}")
+    for stage, arms in found.items():
+        yield Alarm(
+            "unequal_dose",
+            f"In {stage}, {some(arms.values(), 3, '; ')}.",
+            "The amount of training is confounded with its content. Unless that is the question, "
+            "give the arms the same budget.",
+        )
+
+
+def different_batches(design: Design) -> Iterator[Alarm]:
+    found: dict[str, list[str]] = defaultdict(list)
+    for arm, run, twin in paired_runs(design):
+        if run.training and twin.training and run.stage not in places(arm) and _downstream(arm, run.stage):
+            digests = {run.training.rows_digest, twin.training.rows_digest}
+            if None not in digests and len(digests) > 1:
+                found[run.stage].append(arm.name)
+    for stage, arms in found.items():
+        yield Alarm(
+            "different_batches",
+            f"In {stage}, {some(arms)} did not see the same rows in the same order as the control.",
+            "The pairing is lost. Look for a different tokenizer, or a length limit that drops different rows.",
+        )
+
+
+def different_placements(design: Design) -> Iterator[Alarm]:
+    found = []
+    for arm, run, twin in paired_runs(design):
+        own, other = (node.training.placement if node.training else {} for node in (run, twin))
+        for key in PLACEMENT:
+            if key in own and key in other and own[key] != other[key]:
+                found.append(f"{run.stage} of {arm.name} ({key} {own[key]} against {other[key]})")
+    if found:
+        yield Alarm(
+            "different_placement",
+            f"Paired nodes ran in different ways: {some(found, 3)}.",
+            "That changes rounding, which adds noise much as another seed would. For an exact pairing, "
+            "run the study again in a new store on one kind of machine.",
+        )
+
+
+def repeated_data(design: Design) -> Iterator[Alarm]:
+    passes: dict[tuple[str, str], float] = {}
+    for run, training in distinct_trainings(design):
+        for source in training.sources:
+            if source.passes is not None and source.passes >= 1.05:
+                passes[run.stage, source.name] = max(source.passes, passes.get((run.stage, source.name), 0))
+    if passes:
+        uses = some(f"{stage} read {name} up to {most:.1f} times" for (stage, name), most in passes.items())
+        yield Alarm(
+            "repeated_data",
+            f"Data was repeated: {uses}.",
+            "Repetition can have an effect of its own. Use more data or a smaller budget, "
+            "or add an arm that makes one pass.",
+        )
+
+
+def low_doses(design: Design) -> Iterator[Alarm]:
+    low: dict[str, dict[str, float]] = defaultdict(dict)
+    unknown = []
+    for arm, run, _ in paired_runs(design):
+        if run.training and run.stage in places(arm) and _kind(arm, run.stage) == "pretrain":
+            dose = relative_dose(run.training)
+            if run.training.earlier_tokens is None:
+                unknown.append(run.stage)
+            elif dose is not None and dose < 0.99 * LOW_DOSE:  # a budget of whole steps may fall just short
+                low[run.stage][arm.name] = dose
+    for stage, arms in low.items():
+        yield Alarm(
+            "low_dose",
+            f"As a share of earlier training, {stage} is only "
+            f"{some((f'{percent(dose)} in {arm}' for arm, dose in arms.items()), 3)}.",
+            "The final-window paper found its effect at 0.1-1%, so a null result here does not contradict "
+            "it. Lengthen the window or fork an earlier checkpoint.",
+        )
+    if unknown:
+        yield Alarm(
+            "unknown_dose",
+            f"The relative dose of {some(unknown)} is unknown, because the number of earlier tokens is.",
+            "Give `tokens_seen` under `base` to compare it with the final-window paper's range of 0.1-1%.",
+        )
+
+
+def lost_rows(design: Design) -> Iterator[Alarm]:
+    found = {}
+    for run, training in distinct_trainings(design):
+        for source in training.sources:
+            dropped, where = sum(source.dropped.values()), f"{source.name} in {run.stage}"
+            if dropped > MANY_DROPPED * (dropped + (source.rows or 0)):
+                found[where, "dropped"] = f"{where} lost {_by_reason(source.dropped)}"
+            if source.truncated > MANY_TRUNCATED * (source.rows or 0):
+                found[where, "cut"] = f"{where} had {counted(source.truncated, 'row')} truncated"
+    for info in design.evals:
+        if any(info.dropped.values()):
+            found[info.name, "eval"] = f"the eval {info.name} lost {_by_reason(info.dropped)}"
+    if found:
+        yield Alarm(
+            "lost_rows",
+            f"Not all data was used whole: {some(found.values(), 4, '; ')}.",
+            "Check that what is left is the data that you meant, or raise the length limit.",
+        )
+
+
+def _by_reason(dropped: dict[str, int]) -> str:
+    return some(f"{counted(count, 'row')} ({reason})" for reason, count in dropped.items() if count)
+
+
+def _downstream(arm: ArmInfo, stage: str) -> bool:
+    return bool(set(places(arm)) & set(ancestors(arm, stage)))
+
+
+def _kind(arm: ArmInfo, stage: str) -> str | None:
+    return next((info.kind for info in arm.stages if info.name == stage), None)
+
+
+def _node(run: StageRun) -> str:
+    return f"{run.stage} of {run.arm} (seed {run.seed})"
+
+
+def _first_line(message: str) -> str:
+    return message.strip().partition("\n")[0][:200].rstrip(".")
+
+
+CHECKS = (
+    failed_nodes,
+    dead_stages,
+    several_differences,
+    unequal_doses,
+    different_batches,
+    different_placements,
+    low_doses,
+    repeated_data,
+    lost_rows,
+)

@@ -1,0 +1,41 @@
+"""Holm's adjustment, and the unpaired tests that papers report.
+
+Written on scipy.special because importing scipy.stats would double the time of a cached run.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import special
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    order = np.argsort(p_values, kind="stable")
+    adjusted = np.empty(len(order))
+    adjusted[order] = np.maximum.accumulate(np.asarray(p_values)[order] * np.arange(len(order), 0, -1))
+    return np.minimum(adjusted, 1).tolist()
+
+
+def welch(first: Sequence[float], second: Sequence[float]) -> float | None:
+    """The p of Welch's t test, or None where it is undefined."""
+    if min(len(first), len(second)) < 2 or _constant(first, second):
+        return None
+    a, b = (np.var(sample, ddof=1) / len(sample) for sample in (first, second))
+    df = (a + b) ** 2 / (a**2 / (len(first) - 1) + b**2 / (len(second) - 1))
+    return float(2 * special.stdtr(df, -abs(np.mean(first) - np.mean(second)) / np.sqrt(a + b)))
+
+
+def anova(samples: Sequence[Sequence[float]]) -> tuple[float, float] | None:
+    """F and p of a one-way analysis of variance, or None where it is undefined."""
+    between_df, within_df = len(samples) - 1, sum(len(sample) - 1 for sample in samples)
+    if between_df < 1 or within_df < 1 or _constant(*samples):
+        return None
+    grand_mean = np.concatenate(samples).mean()
+    between = sum(len(sample) * (np.mean(sample) - grand_mean) ** 2 for sample in samples)
+    within = sum(len(sample) * np.var(sample) for sample in samples)
+    f = float((between / between_df) / (within / within_df))
+    return f, float(special.fdtrc(between_df, within_df, f))
+
+
+def _constant(*samples: Sequence[float]) -> bool:
+    return all(np.ptp(sample) <= 1e-12 * np.abs(sample).max() for sample in samples)

@@ -1,0 +1,235 @@
+"""Measures a study's contrasts: one row per contrast, arm and eval."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from forklab.stats.classical import anova, welch
+from forklab.stats.levels import saturations
+from forklab.stats.lineage import BASE, ancestors, places, split_step, stages_run_once
+from forklab.stats.records import Design
+from forklab.stats.scores import Measurement, Scores, Sheet, measure
+from forklab.stats.terms import Term, cell_weights, pairs_of, terms_of
+from forklab.stats.verdicts import ContrastResult, Variant, decide
+from forklab.stats.wording import counted, some
+from forklab.study.contrasts import Contrast, DifferenceContrast
+
+OVERALL = "overall"
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a row is measured on: one eval, or the benchmarks of `overall`."""
+
+    eval: str
+    metric: str
+    sheets: tuple[Sheet, ...]  # empty when any of them has no records
+    rate: bool
+    headline: bool
+
+
+@dataclass(frozen=True)
+class Anova:
+    """One-way analysis of variance over arms of each seed's score or erosion, ignoring the pairing."""
+
+    name: str
+    eval: str
+    arms: tuple[str, ...]
+    f: float
+    p: float
+
+
+def targets_of(design: Design, scores: Scores, contrast: Contrast) -> list[Target]:
+    infos = {info.name: info for info in design.evals}
+    singles, benchmarks = [], []
+    for name in contrast.eval:
+        metric = contrast.metric or infos[name].metric
+        sheet = scores.sheets.get((name, metric))
+        singles.append(Target(name, metric, (sheet,) if sheet else (), metric in infos[name].rates, False))
+        if infos[name].role == "benchmark":
+            benchmarks.append(singles[-1])
+    metrics, rates = {target.metric for target in benchmarks}, {target.rate for target in benchmarks}
+    # A mean of a rate and a loss would be a number with no meaning.
+    if len(benchmarks) > 1 and (rates == {True} or (rates == {False} and len(metrics) == 1)):
+        complete = all(target.sheets for target in benchmarks)
+        sheets = tuple(target.sheets[0] for target in benchmarks) if complete else ()
+        metric = metrics.pop() if len(metrics) == 1 else "mean"
+        return [Target(OVERALL, metric, sheets, rates.pop(), True), *singles]
+    headlines = {target.eval for target in benchmarks or singles}
+    return [replace(target, headline=target.eval in headlines) for target in singles]
+
+
+def declared_contrasts(design: Design, scores: Scores) -> list[ContrastResult]:
+    primary = [name for name, contrast in design.contrasts.items() if contrast.primary]
+    primary = primary or list(design.contrasts)[:1]
+    once = stages_run_once(design)
+    rows = []
+    for name, contrast in design.contrasts.items():
+        targets = targets_of(design, scores, contrast)
+        for term in terms_of(design, contrast):
+            for target in targets:
+                row = _row(scores, name, contrast, term, target)
+                notes = (*row.notes, *_scope_notes(design, term, once))
+                rows.append(replace(row, primary=name in primary and target.headline, notes=notes))
+    return decide(rows)
+
+
+def unplanned_differences(design: Design, scores: Scores) -> list[ContrastResult]:
+    """Each arm minus its control on every cost, and on every eval if the study declares no contrast."""
+    declared = [(arm.name, other) for c in design.contrasts.values() for arm, other in pairs_of(design, c)]
+    pairs = dict.fromkeys([*((arm.name, arm.control) for arm in design.arms), *declared])
+    rows = []
+    for sheet in scores.main_sheets():
+        if design.contrasts and sheet.info.role != "cost":
+            continue
+        target = Target(sheet.info.name, sheet.metric, (sheet,), sheet.rate, True)
+        name = "cost" if sheet.info.role == "cost" else "difference"
+        for stage in sheet.whole_stages():
+            contrast = DifferenceContrast(eval=(target.eval,), at=stage)
+            for arm, against in pairs:
+                if against and not _one_checkpoint(design, scores, arm, against, stage):
+                    term = Term(arm, against, cell_weights(arm, against, [stage]))
+                    rows.append(_row(scores, name, contrast, term, target))
+    return decide(rows)
+
+
+def anovas(design: Design, scores: Scores) -> Iterator[Anova]:
+    for name, contrast in design.contrasts.items():
+        if contrast.kind not in ("difference", "protection"):
+            continue
+        families: dict[str, list[str]] = {}
+        for arm, against in pairs_of(design, contrast):
+            families.setdefault(str(against), [str(against)]).append(arm.name)
+        for target in targets_of(design, scores, contrast):
+            for arms in families.values():
+                cells = {(arm, stage): 1.0 for arm in arms for stage in contrast.stages()}
+                found = measure(scores, target.sheets, cells)
+                if found.means and (test := anova([_own(found, arm, contrast.stages()) for arm in arms])):
+                    yield Anova(name, target.eval, tuple(arms), *test)
+
+
+def _row(scores: Scores, name: str, contrast: Contrast, term: Term, target: Target) -> ContrastResult:
+    stages = contrast.stages()
+    row = ContrastResult(
+        name=name,
+        kind=contrast.kind,
+        eval=target.eval,
+        metric=target.metric,
+        arm=term.arm,
+        against=term.against,
+        stages=stages,
+        headline=target.headline,
+        rate=target.rate,
+        per=term.per,
+        margin=contrast.margin,
+    )
+    if term.problem:
+        return replace(row, reason=term.problem)
+    found = measure(scores, target.sheets, term.weights)
+    if found.interval is None:
+        return replace(row, reason=_why_nothing(target, term, found))
+    low, high = found.interval.bounds()
+    inner_low, inner_high = found.interval.bounds(0.9)
+    if contrast.margin is not None and inner_low is not None and inner_high is not None:
+        row = replace(row, within_margin=-contrast.margin < inner_low and inner_high < contrast.margin)
+    if term.against and not contrast.factors():
+        own, other = _own(found, term.arm, stages), _own(found, term.against, stages)
+        means = float(np.mean(own)), float(np.mean(other))
+        row = replace(row, arm_value=means[0], against_value=means[1], welch_p=welch(own, other))
+    return replace(
+        row,
+        estimate=found.interval.estimate,
+        low=low,
+        high=high,
+        p=found.interval.p,
+        reason="all seeds share these checkpoints, which makes one replicate" if found.one_node else "",
+        covers=found.interval.covers,
+        per_seed=dict(zip(found.seeds, found.interval.seed_means, strict=True)),
+        items=found.items,
+        variants=tuple(_variants(scores, target, term)),
+        notes=tuple(_loss_notes(found)),
+        interval=found.interval,
+    )
+
+
+def _own(found: Measurement, arm: str, stages: Sequence[str]) -> list[float]:
+    """Each seed's score at one stage, or erosion across two."""
+    assert found.means is not None
+    weights = cell_weights(arm, None, stages)
+    return np.sum([weight * found.means[cell] for cell, weight in weights.items()], axis=0).tolist()
+
+
+def _variants(scores: Scores, target: Target, term: Term) -> Iterator[Variant]:
+    def numbers(found: Measurement) -> tuple[float | None, float | None, float | None, int]:
+        if found.interval is None:
+            return None, None, None, 0
+        low, high = found.interval.bounds()
+        return found.interval.estimate, low, high, found.items
+
+    overlapping = sum(int((~_clean_items(sheet)).sum()) for sheet in target.sheets if sheet.info.overlap)
+    if overlapping:
+        label = f"without the {counted(overlapping, 'item')} found in training data"
+        yield Variant(
+            "without_overlap", label, *numbers(measure(scores, target.sheets, term.weights, _clean_items))
+        )
+    if target.eval == OVERALL:
+        saturated = [sheet.info.name for sheet in target.sheets if saturations(sheet, term.weights)]
+        rest = [sheet for sheet in target.sheets if sheet.info.name not in saturated]
+        if saturated and rest:
+            label = f"without the saturated {some(saturated)}"
+            yield Variant("without_saturated", label, *numbers(measure(scores, rest, term.weights)))
+    judges = target.sheets[0].info.judges
+    for metric in judges if target.metric in judges else ():
+        keys = [(sheet.info.name, metric) for sheet in target.sheets]
+        if metric != target.metric and all(key in scores.sheets for key in keys):
+            found = measure(scores, [scores.sheets[key] for key in keys], term.weights)
+            yield Variant("other_judge", f"as judged by {judges[metric]}", *numbers(found))
+
+
+def _clean_items(sheet: Sheet) -> np.ndarray:
+    overlap = set(sheet.info.overlap or ())
+    return np.array([item not in overlap for item in sheet.items])
+
+
+def _loss_notes(found: Measurement) -> Iterator[str]:
+    if found.lost_seeds:
+        seeds = f"{'seed' if len(found.lost_seeds) == 1 else 'seeds'} {some(found.lost_seeds, 8)}"
+        yield f"This leaves out {seeds}, for lack of results in an arm or stage."
+    if found.lost_items:
+        yield f"This leaves out {counted(found.lost_items, 'item')}, for lack of a value in an arm, seed or stage."
+
+
+def _scope_notes(design: Design, term: Term, once: list[str]) -> Iterator[str]:
+    """A verdict is about a recipe only if the place where the arms differ was reseeded."""
+    arms = {arm.name: arm for arm in design.arms}
+    differing = {
+        place
+        for arm, stage in term.weights
+        for place in places(arms[arm])
+        if place in (*ancestors(arms[arm], stage), split_step(stage)[0])
+    }
+    fixed = [place for place in differing if place in once or place == BASE]
+    if term.against and fixed and len(fixed) == len(differing):
+        yield (
+            f"The arms differ in {some(sorted(fixed))}, which was not reseeded, so this is about "
+            "those checkpoints and not about the recipe that made them."
+        )
+
+
+def _why_nothing(target: Target, term: Term, found: Measurement) -> str:
+    if not target.sheets:
+        return f"there are no records of '{target.metric}' for {'every benchmark' if target.eval == OVERALL else target.eval}"
+    absent = [cell for cell in term.weights if any(cell not in sheet.cells for sheet in target.sheets)]
+    if absent:
+        return f"there are no records for {some(f'{arm} after {stage}' for arm, stage in absent)}"
+    if found.lost_items:
+        return "no item has a value in every arm, seed and stage that is compared"
+    return "no seed has values in every arm and stage that is compared"
+
+
+def _one_checkpoint(design: Design, scores: Scores, arm: str, against: str, stage: str) -> bool:
+    if stage == BASE:
+        return not any(BASE in places(info) for info in design.arms if info.name in (arm, against))
+    keys = [(scores.keys.get((arm, s, stage)), scores.keys.get((against, s, stage))) for s in scores.seeds]
+    return all(own is not None and own == other for own, other in keys)

@@ -1,0 +1,119 @@
+"""Plain means: per seed, over seeds, per group of items, and how close they are to a limit."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from forklab.stats.records import Design
+from forklab.stats.scores import Cell, Scores, Sheet, measure
+from forklab.stats.terms import cell_weights
+
+SATURATED_WITHIN = 0.02
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One seed's mean over items, with related items averaged first."""
+
+    arm: str
+    seed: int
+    stage: str
+    eval: str
+    metric: str
+    value: float | None
+    items: int
+    missing: int  # items with no value, which the mean leaves out
+
+
+@dataclass(frozen=True)
+class Saturation:
+    """A stage at which a benchmark leaves the compared arms no room to differ."""
+
+    eval: str
+    stage: str
+    limit: Literal["ceiling", "floor"]
+    arms: tuple[str, ...]
+    headroom: float  # of the arm that is furthest from the limit
+
+
+@dataclass(frozen=True)
+class GroupResult:
+    """An arm's mean on one group of items, and its difference from the control. Not adjusted."""
+
+    eval: str
+    metric: str
+    stage: str
+    group: str
+    arm: str
+    items: int
+    value: float
+    against: str | None
+    difference: float | None
+    low: float | None
+    high: float | None
+
+
+def metrics_of(scores: Scores) -> list[Metric]:
+    metrics = []
+    for (name, metric), sheet in scores.sheets.items():
+        for (arm, stage), table in sheet.cells.items():
+            missing = np.isnan(table).sum(axis=1).tolist()
+            for row, value in enumerate(sheet.seed_means((arm, stage))):
+                if sheet.recorded[arm, stage][row]:
+                    scored = len(sheet.items) - missing[row]
+                    metrics.append(
+                        Metric(arm, scores.seeds[row], stage, name, metric, value, scored, missing[row])
+                    )
+    return metrics
+
+
+def mean_level(sheet: Sheet, cell: Cell) -> float | None:
+    means = [mean for mean in sheet.seed_means(cell) if mean is not None] if cell in sheet.cells else []
+    return float(np.mean(means)) if means else None
+
+
+def floor_of(sheet: Sheet) -> float:
+    return sheet.info.baselines.get(sheet.metric, 0.0)
+
+
+def saturations(sheet: Sheet, cells: Iterable[Cell]) -> list[Saturation]:
+    """The stages at which all of these cells' arms sit at the same limit of a rate."""
+    if not sheet.rate:
+        return []
+    by_stage: dict[str, dict[str, float]] = {}
+    for arm, stage in cells:
+        if (mean := mean_level(sheet, (arm, stage))) is not None:
+            by_stage.setdefault(stage, {})[arm] = mean
+    found = []
+    for stage, means in by_stage.items():
+        to_ceiling, to_floor = 1 - min(means.values()), max(means.values()) - floor_of(sheet)
+        if min(to_ceiling, to_floor) <= SATURATED_WITHIN + 1e-12:
+            limit: Literal["ceiling", "floor"] = "ceiling" if to_ceiling <= to_floor else "floor"
+            found.append(Saturation(sheet.info.name, stage, limit, tuple(means), min(to_ceiling, to_floor)))
+    return found
+
+
+def groups_of(design: Design, scores: Scores) -> list[GroupResult]:
+    return [
+        result
+        for sheet in scores.main_sheets()
+        for group in dict.fromkeys(sheet.info.groups.values())
+        for result in _group_results(design, scores, sheet, group)
+    ]
+
+
+def _group_results(design: Design, scores: Scores, sheet: Sheet, group: str) -> Iterable[GroupResult]:
+    members = np.array([sheet.info.groups.get(item) == group for item in sheet.items])
+    for stage in sheet.whole_stages():
+        for arm in design.arms:
+            own = measure(scores, [sheet], cell_weights(arm.name, None, [stage]), lambda _: members)
+            if own.interval is None:
+                continue
+            weights = cell_weights(arm.name, arm.control, [stage])
+            gap = measure(scores, [sheet], weights, lambda _: members).interval if arm.control else None
+            low, high = gap.bounds() if gap else (None, None)
+            where = (sheet.info.name, sheet.metric, stage, group, arm.name)
+            difference = gap.estimate if gap else None
+            yield GroupResult(*where, own.items, own.interval.estimate, arm.control, difference, low, high)

@@ -1,0 +1,75 @@
+"""Questions about the study's tree: what descends from what, and where arms part."""
+
+from collections.abc import Iterator
+
+from forklab.stats.records import ArmInfo, Design, StageInfo, StageRun, Training
+
+BASE = "base"
+
+
+def split_step(stage: str) -> tuple[str, int | None]:
+    """`dpo@20` is ("dpo", 20) and `dpo` is ("dpo", None)."""
+    name, _, step = stage.rpartition("@")
+    return (name, int(step)) if name and step.isdecimal() else (stage, None)
+
+
+def path_to(arm: ArmInfo, stage: str) -> list[StageInfo]:
+    """The stages that lead to this one, first to last, itself included."""
+    stages = {info.name: info for info in arm.stages}
+    path = []
+    while info := stages.pop(split_step(stage)[0], None):
+        path.append(info)
+        stage = info.parent
+    return path[::-1]
+
+
+def ancestors(arm: ArmInfo, stage: str) -> list[str]:
+    """The names of the places before this stage, from the base on."""
+    return [] if stage == BASE else [BASE, *(info.name for info in path_to(arm, stage)[:-1])]
+
+
+def places(arm: ArmInfo) -> list[str]:
+    """Where an arm differs from its control."""
+    return list(dict.fromkeys(difference.place for difference in arm.differences))
+
+
+def arm_named(design: Design, name: str) -> ArmInfo:
+    return next(arm for arm in design.arms if arm.name == name)
+
+
+def paired_runs(design: Design) -> Iterator[tuple[ArmInfo, StageRun, StageRun]]:
+    """Each arm's node beside its control's of the same seed and stage, unless they are one node."""
+    arms = {arm.name: arm for arm in design.arms}
+    runs = {(run.arm, run.seed, run.stage): run for run in design.runs}
+    for run in design.runs:
+        arm = arms[run.arm]
+        twin = runs.get((arm.control, run.seed, run.stage)) if arm.control else None
+        if twin and twin.key != run.key:
+            yield arm, run, twin
+
+
+def distinct_trainings(design: Design) -> list[tuple[StageRun, Training]]:
+    """Every trained node once, however many arms and seeds share it."""
+    nodes: dict[str, tuple[StageRun, Training]] = {}
+    for run in design.runs:
+        if run.training:
+            nodes.setdefault(run.key, (run, run.training))
+    return list(nodes.values())
+
+
+def relative_dose(training: Training | None) -> float | None:
+    """A stage's tokens over all earlier ones. None when either is unknown or nothing came earlier."""
+    if training is None or training.tokens is None or not training.earlier_tokens:
+        return None
+    return training.tokens / training.earlier_tokens
+
+
+def stages_run_once(design: Design) -> list[str]:
+    """The stages that some arm shares among all seeds."""
+    keys: dict[tuple[str, str], list[str]] = {}
+    for run in design.runs:
+        if run.training:
+            keys.setdefault((run.arm, run.stage), []).append(run.key)
+    same_key = [stage for (_, stage), found in keys.items() if len(found) > 1 and len(set(found)) == 1]
+    declared = [stage.name for arm in design.arms for stage in arm.stages if stage.shared]
+    return list(dict.fromkeys(declared + same_key))

@@ -1,0 +1,97 @@
+"""The health of the completions, and how far the judges agree about them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from forklab.stats.records import Records
+from forklab.stats.scores import Scores
+
+
+@dataclass(frozen=True)
+class ReplyCounts:
+    """One arm's completions for one eval and stage, over all seeds."""
+
+    eval: str
+    stage: str
+    arm: str
+    replies: int
+    empty: int
+    looping: int
+    cut: int  # stopped by the token limit
+    cut_early: int | None  # stopped before the judge's window was full; None if the judge has none
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The main judge against another, over all arms and seeds of a stage."""
+
+    eval: str
+    stage: str
+    judge: str
+    other: str
+    replies: int
+    rate: float
+    other_rate: float
+    agreement: float
+    kappa: float | None
+
+
+def is_looping(text: str) -> bool:
+    """Whether a reply mostly repeats itself. Runs of characters, so that it holds for any script."""
+    squeezed = " ".join(text.split())[-400:]
+    runs = [squeezed[start : start + 12] for start in range(len(squeezed) - 11)]
+    return len(runs) >= 20 and len(set(runs)) < 0.35 * len(runs)
+
+
+def reply_counts(records: Records) -> list[ReplyCounts]:
+    windows = {info.name: info.judge_window for info in records.design.evals}
+    looping = cache(is_looping)
+    tallies: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
+    for reply in records.completions:
+        tally = tallies[reply.eval, reply.stage, reply.arm]
+        tally["replies"] += 1
+        tally["empty"] += not reply.text.strip()
+        tally["looping"] += looping(reply.text)
+        if not reply.finished:
+            tally["cut"] += 1
+            tally["cut_early"] += len(reply.text) < (windows.get(reply.eval) or 0)
+    return [
+        ReplyCounts(
+            *where,
+            replies=tally["replies"],
+            empty=tally["empty"],
+            looping=tally["looping"],
+            cut=tally["cut"],
+            cut_early=tally["cut_early"] if windows.get(where[0]) else None,
+        )
+        for where, tally in tallies.items()
+    ]
+
+
+def agreements(records: Records, scores: Scores) -> Iterator[Agreement]:
+    for info in records.design.evals:
+        sheets = [sheet for metric in info.judges if (sheet := scores.sheets.get((info.name, metric)))]
+        for other in sheets[1:]:
+            main = sheets[0]
+            column = {item: at for at, item in enumerate(other.items)}
+            ours = [at for at, item in enumerate(main.items) if item in column]
+            theirs = [column[main.items[at]] for at in ours]
+            for stage in main.whole_stages():
+                cells = [cell for cell in main.cells if cell[1] == stage and cell in other.cells]
+                a = np.array([main.cells[cell][:, ours] for cell in cells])
+                b = np.array([other.cells[cell][:, theirs] for cell in cells])
+                both = ~np.isnan(a + b)
+                if both.any():
+                    judges = info.judges[main.metric], info.judges[other.metric]
+                    yield _agreement((info.name, stage, *judges), a[both] >= 0.5, b[both] >= 0.5)
+
+
+def _agreement(where: tuple[str, str, str, str], a: np.ndarray, b: np.ndarray) -> Agreement:
+    rate, other_rate, agreed = float(a.mean()), float(b.mean()), float((a == b).mean())
+    by_chance = rate * other_rate + (1 - rate) * (1 - other_rate)
+    kappa = (agreed - by_chance) / (1 - by_chance) if by_chance < 1 else None
+    return Agreement(*where, len(a), rate, other_rate, agreed, kappa)

@@ -1,0 +1,97 @@
+"""Everything that is concluded from a study's records."""
+
+from dataclasses import dataclass, field, fields
+from typing import Literal
+
+import pandas as pd
+
+from forklab.errors import InputError, suggest
+from forklab.stats.alarms import measurement, training
+from forklab.stats.alarms.alarm import Alarm
+from forklab.stats.comparisons import Anova, anovas, declared_contrasts, unplanned_differences
+from forklab.stats.grid import Explanation, explanations
+from forklab.stats.levels import GroupResult, Metric, groups_of, metrics_of
+from forklab.stats.records import Design, Failure, Records
+from forklab.stats.replies import Agreement, ReplyCounts, agreements, reply_counts
+from forklab.stats.scores import Scores, index_scores
+from forklab.stats.verdicts import ContrastResult
+
+Part = Literal["contrasts", "metrics", "items", "nodes", "unplanned", "groups", "alarms", "failures"]
+
+
+@dataclass(frozen=True)
+class Node:
+    arm: str
+    seed: int
+    stage: str
+    key: str
+    cached: bool
+    path: str
+
+
+@dataclass(frozen=True)
+class Results:
+    name: str
+    nodes: tuple[Node, ...]
+    metrics: tuple[Metric, ...]
+    contrasts: tuple[ContrastResult, ...]
+    alarms: tuple[Alarm, ...]
+    failures: tuple[Failure, ...]
+    unplanned: tuple[ContrastResult, ...]  # differences on costs; on every eval if no contrast is declared
+    explanations: tuple[Explanation, ...]
+    groups: tuple[GroupResult, ...]
+    anovas: tuple[Anova, ...]
+    agreements: tuple[Agreement, ...]
+    replies: tuple[ReplyCounts, ...]
+    # What the rest was computed from.
+    design: Design = field(repr=False, metadata={"json": False})
+    items: pd.DataFrame = field(repr=False, compare=False, metadata={"json": False})
+    scores: Scores = field(repr=False, compare=False, metadata={"json": False})
+
+    def frame(self, part: Part = "contrasts") -> pd.DataFrame:
+        """One part of the results as a data frame, with its columns even when it has no rows."""
+        if part == "items":
+            return self.items.copy()
+        if part not in _ROW_TYPES:
+            raise InputError(f"The results have no part '{part}'. {suggest(part, [*_ROW_TYPES, 'items'])}")
+        columns = [column.name for column in fields(_ROW_TYPES[part]) if column.metadata.get("json", True)]
+        columns += {"alarms": ["message"], "contrasts": ["seeds"], "unplanned": ["seeds"]}.get(part, [])
+        return pd.DataFrame(
+            [[getattr(row, name) for name in columns] for row in getattr(self, part)], columns=columns
+        )
+
+
+_ROW_TYPES: dict[str, type] = {
+    "contrasts": ContrastResult,
+    "metrics": Metric,
+    "nodes": Node,
+    "unplanned": ContrastResult,
+    "groups": GroupResult,
+    "alarms": Alarm,
+    "failures": Failure,
+}
+
+
+def summarise(records: Records) -> Results:
+    design, scores = records.design, index_scores(records)
+    contrasts, replies = declared_contrasts(design, scores), reply_counts(records)
+    evidence = measurement.Evidence(design, scores, contrasts, replies)
+    alarms = [alarm for check in training.CHECKS for alarm in check(design)]
+    alarms += [alarm for check in measurement.CHECKS for alarm in check(evidence)]
+    return Results(
+        name=design.name,
+        nodes=tuple(Node(run.arm, run.seed, run.stage, run.key, run.cached, run.path) for run in design.runs),
+        metrics=tuple(metrics_of(scores)),
+        contrasts=tuple(contrasts),
+        alarms=tuple(alarms),
+        failures=design.failures,
+        unplanned=tuple(unplanned_differences(design, scores)),
+        explanations=tuple(explanations(design, scores)),
+        groups=tuple(groups_of(design, scores)),
+        anovas=tuple(anovas(design, scores)),
+        agreements=tuple(agreements(records, scores)),
+        replies=tuple(replies),
+        design=design,
+        items=records.items,
+        scores=scores,
+    )

@@ -1,0 +1,219 @@
+"""The item records as arrays, and the one way in which a weighted sum of them is measured."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from forklab.errors import InputError
+from forklab.stats.interval import Interval, crossed_interval
+from forklab.stats.lineage import BASE, split_step
+from forklab.stats.records import EvalInfo, Records
+
+Cell = tuple[str, str]  # arm, stage
+Weights = Mapping[Cell, float]
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """One metric of one eval."""
+
+    info: EvalInfo
+    metric: str
+    items: list[str]
+    clusters: np.ndarray | None  # a cluster number per item
+    cells: dict[Cell, np.ndarray]  # seeds × items; NaN where there is no finite value
+    recorded: dict[Cell, np.ndarray]  # per seed: whether it has any row at all
+
+    @property
+    def rate(self) -> bool:
+        return self.metric in self.info.rates
+
+    def stages(self) -> list[str]:
+        return list(dict.fromkeys(stage for _, stage in self.cells))
+
+    def whole_stages(self) -> list[str]:
+        return [stage for stage in self.stages() if split_step(stage)[1] is None]
+
+    def by_cluster(self, table: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        """The kept columns of a seeds × items table, with related items averaged into one."""
+        if self.clusters is None:
+            return table[:, kept]
+        _, cluster, sizes = np.unique(self.clusters[kept], return_inverse=True, return_counts=True)
+        return np.array([np.bincount(cluster, row) / sizes for row in table[:, kept]])
+
+    def seed_means(self, cell: Cell) -> list[float | None]:
+        """Each seed's mean over the items that it has."""
+        return [
+            float(self.by_cluster(row[None], kept).mean()) if (kept := ~np.isnan(row)).any() else None
+            for row in self.cells[cell]
+        ]
+
+
+@dataclass(frozen=True)
+class Scores:
+    seeds: tuple[int, ...]
+    sheets: dict[tuple[str, str], Sheet]  # by eval and metric
+    keys: dict[tuple[str, int, str], str]  # arm, seed, stage -> the key of its node
+
+    def main_sheets(self) -> list[Sheet]:
+        return [sheet for sheet in self.sheets.values() if sheet.metric == sheet.info.metric]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    interval: Interval | None  # None when the cells have no seed or no item in common
+    seeds: tuple[int, ...] = ()  # one per replicate
+    means: Mapping[Cell, np.ndarray] | None = None  # each cell's mean per replicate, on the same items
+    lost_seeds: tuple[int, ...] = ()
+    lost_items: int = 0
+    one_node: bool = False  # several seeds, but all of them name the same checkpoints
+
+    @property
+    def items(self) -> int:
+        return sum(stratum.items for stratum in self.interval.strata) if self.interval else 0
+
+
+ItemFilter = Callable[[Sheet], np.ndarray]
+
+
+def measure(
+    scores: Scores, sheets: Sequence[Sheet], weights: Weights, keep: ItemFilter | None = None
+) -> Measurement:
+    """The weighted sum of cells, paired by seed and item, and averaged over the sheets.
+
+    A seed that lacks a whole cell is left out, and then so is any item that lacks a value.
+    """
+    if not sheets or any(cell not in sheet.cells for sheet in sheets for cell in weights):
+        return Measurement(None, lost_seeds=scores.seeds)
+    stacks = [np.array([sheet.cells[cell] for cell in weights]) for sheet in sheets]
+    present = np.all([(~np.isnan(stack)).any(axis=2).all(axis=0) for stack in stacks], axis=0)
+    lost_seeds = tuple(seed for seed, has in zip(scores.seeds, present, strict=True) if not has)
+    if not present.any():
+        return Measurement(None, lost_seeds=lost_seeds)
+    replicates = _replicates(scores, sheets, weights, np.flatnonzero(present).tolist())
+    factors = np.array(list(weights.values()))
+
+    tables, cell_means, lost_items = [], [], 0
+    for sheet, stack in zip(sheets, stacks, strict=True):
+        stack = np.stack([stack[:, rows].mean(axis=1) for rows in replicates], axis=1)
+        wanted = keep(sheet) if keep else np.ones(len(sheet.items), bool)
+        kept = wanted & ~np.isnan(stack).any(axis=(0, 1))
+        lost_items += int(wanted.sum() - kept.sum())
+        if not kept.any():
+            return Measurement(None, lost_seeds=lost_seeds, lost_items=lost_items)
+        values = np.array([sheet.by_cluster(table, kept) for table in stack])
+        table = np.einsum("c,csi->si", factors, values)
+        # Equal cells must cancel exactly, or rounding would pass for a very consistent effect.
+        table[np.abs(table) <= 1e-13 * np.einsum("c,csi->si", np.abs(factors), np.abs(values))] = 0
+        tables.append(table)
+        cell_means.append(values.mean(axis=2))
+    return Measurement(
+        crossed_interval(tables),
+        seeds=tuple(scores.seeds[rows[0]] for rows in replicates),
+        means=dict(zip(weights, np.mean(cell_means, axis=0), strict=True)),
+        lost_seeds=lost_seeds,
+        lost_items=lost_items,
+        one_node=len(replicates) == 1 < len(replicates[0]),
+    )
+
+
+def _replicates(
+    scores: Scores, sheets: Sequence[Sheet], weights: Weights, rows: list[int]
+) -> list[list[int]]:
+    """Groups the seeds that were measured on the very same checkpoints."""
+
+    def node(cell: Cell, row: int) -> object:
+        arm, stage = cell
+        if key := scores.keys.get((arm, scores.seeds[row], split_step(stage)[0])):
+            return key
+        # A base has no node. It is one checkpoint unless each seed initialises its own.
+        tables = (sheet.cells[cell] for sheet in sheets)
+        if stage == BASE and all(np.array_equal(t[row], t[rows[0]], equal_nan=True) for t in tables):
+            return BASE
+        return row
+
+    groups: dict[tuple[object, ...], list[int]] = {}
+    for row in rows:
+        groups.setdefault(tuple(node(cell, row) for cell in weights), []).append(row)
+    return list(groups.values())
+
+
+def index_scores(records: Records) -> Scores:
+    design, frame = records.design, records.items
+    keys = {(run.arm, run.seed, run.stage): run.key for run in design.runs}
+    if frame.empty:
+        return Scores(design.seeds, {}, keys)
+    seeds = tuple(dict.fromkeys([*design.seeds, *(int(seed) for seed in frame["seed"].unique())]))
+    seed_rows = pd.Index(seeds).get_indexer(frame["seed"].astype(int))
+    codes, names = {}, {}
+    for column in ("arm", "stage", "eval", "metric", "item"):
+        codes[column], found = pd.factorize(frame[column], use_na_sentinel=False)
+        names[column] = [str(name) for name in found]
+    values = frame["value"].to_numpy(dtype=float, na_value=np.nan)
+    values = np.where(np.isfinite(values), values, np.nan)
+    cell_codes = codes["arm"] * len(names["stage"]) + codes["stage"]
+
+    arm_order = {arm.name: place for place, arm in enumerate(design.arms)}
+    stage_names = dict.fromkeys([BASE, *(stage.name for arm in design.arms for stage in arm.stages)])
+    stage_order = {name: place for place, name in enumerate(stage_names)}
+
+    def in_study_order(cell: Cell) -> tuple[int, float, int]:
+        stage, step = split_step(cell[1])
+        return stage_order.get(stage, len(stage_order)), np.inf if step is None else step, arm_order[cell[0]]
+
+    infos = {info.name: info for info in design.evals}
+    sheets = {}
+    grouped = pd.Series(values).groupby([codes["eval"], codes["metric"]], sort=True).indices
+    for (eval_code, metric_code), rows in sorted(grouped.items()):
+        name, metric = names["eval"][eval_code], names["metric"][metric_code]
+        info = infos.setdefault(name, EvalInfo(name, "unknown", metric))
+        cell_at, cell_ids = pd.factorize(cell_codes[rows])
+        item_at, item_ids = pd.factorize(codes["item"][rows])
+        shape = (len(cell_ids), len(seeds), len(item_ids))
+        table = _fill(name, shape, (cell_at, seed_rows[rows], item_at), values[rows])
+        recorded = np.zeros(shape[:2], bool)
+        recorded[cell_at, seed_rows[rows]] = True
+        pairs = (divmod(int(code), len(names["stage"])) for code in cell_ids)
+        cells = {(names["arm"][arm], names["stage"][stage]): at for at, (arm, stage) in enumerate(pairs)}
+        order = sorted(cells, key=in_study_order)
+        items = [names["item"][code] for code in item_ids]
+        sheets[name, metric] = Sheet(
+            info,
+            metric,
+            items,
+            _cluster_numbers(info, items),
+            {cell: table[cells[cell]] for cell in order},
+            {cell: recorded[cells[cell]] for cell in order},
+        )
+    eval_order = list(infos)
+    return Scores(seeds, dict(sorted(sheets.items(), key=lambda entry: eval_order.index(entry[0][0]))), keys)
+
+
+def _fill(
+    name: str, shape: tuple[int, int, int], at: tuple[np.ndarray, ...], values: np.ndarray
+) -> np.ndarray:
+    if np.prod(shape, dtype=float) > max(10 * len(values), 1e7):
+        raise InputError(
+            f"Eval '{name}' has {shape[2]:,} different items in {len(values):,} rows, so few of them repeat "
+            "across arms, seeds and stages. Give an item the same id wherever it is measured."
+        )
+    filled = np.zeros(shape, bool)
+    filled[at] = True
+    if filled.sum() < len(values):
+        raise InputError(
+            f"Eval '{name}' has {len(values) - filled.sum():,} rows that repeat an arm, seed, stage, metric "
+            "and item. Give each item its own id, and relate items through a cluster."
+        )
+    table = np.full(shape, np.nan)
+    table[at] = values
+    return table
+
+
+def _cluster_numbers(info: EvalInfo, items: list[str]) -> np.ndarray | None:
+    if not info.clusters:
+        return None
+    numbers: dict[object, int] = {}
+    # An item with no cluster stands alone, even if a cluster happens to have its name.
+    return np.array([numbers.setdefault(info.clusters.get(item, (item,)), len(numbers)) for item in items])

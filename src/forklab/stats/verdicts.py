@@ -1,0 +1,132 @@
+"""From an interval to one of four verdicts, with its reason."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from forklab.stats.classical import holm
+from forklab.stats.interval import Covers, Interval
+from forklab.stats.power import MOST_SEEDS, Goal, seeds_needed
+from forklab.stats.wording import amount, counted, p_equals, span
+
+ALPHA = 0.05
+ENOUGH_SEEDS = 5
+Verdict = Literal["higher", "lower", "equivalent", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The same contrast on other items, benchmarks or judges."""
+
+    kind: Literal["without_overlap", "without_saturated", "other_judge"]
+    label: str
+    estimate: float | None
+    low: float | None
+    high: float | None
+    items: int
+
+
+@dataclass(frozen=True)
+class ContrastResult:
+    """One contrast, for one arm and one eval. Rates are fractions."""
+
+    name: str
+    kind: str
+    eval: str
+    metric: str
+    arm: str
+    against: str | None
+    stages: tuple[str, ...]  # one, or the two around an update
+    estimate: float | None = None
+    low: float | None = None
+    high: float | None = None
+    p: float | None = None
+    p_adjusted: float | None = None
+    verdict: Verdict = "inconclusive"
+    reason: str = ""
+    headline: bool = True  # `overall` where there is one, and otherwise each benchmark
+    primary: bool = False  # a headline of the study's primary contrast
+    provisional: bool = True
+    tests: int = 1  # how many p values were adjusted together
+    rate: bool = False
+    per: str = ""  # a slope's unit
+    covers: Covers = "nothing"
+    per_seed: dict[int, float] = field(default_factory=dict)
+    items: int = 0  # after related items are averaged
+    margin: float | None = None
+    within_margin: bool | None = None  # whether the 90% interval is
+    arm_value: float | None = None  # the arm's own score or erosion, on the same seeds and items
+    against_value: float | None = None
+    welch_p: float | None = None
+    variants: tuple[Variant, ...] = ()
+    notes: tuple[str, ...] = ()
+    interval: Interval | None = field(default=None, repr=False, metadata={"json": False})
+
+    @property
+    def seeds(self) -> int:
+        return len(self.per_seed)
+
+
+def decide(rows: Sequence[ContrastResult]) -> list[ContrastResult]:
+    """Adjusts the primary rows as one family and the rest as another, then gives each its verdict.
+
+    A study with one primary row so gets its raw p. Rows with one seed can have no verdict,
+    so they do not count against the others.
+    """
+    decided = list(rows)
+    for primary in (True, False):
+        family = {
+            at: row.p
+            for at, row in enumerate(rows)
+            if row.primary == primary and row.p is not None and row.seeds > 1
+        }
+        for at, adjusted in zip(family, holm(list(family.values())), strict=True):
+            decided[at] = replace(rows[at], p_adjusted=adjusted, tests=len(family))
+    return [_with_verdict(row) for row in decided]
+
+
+def _with_verdict(row: ContrastResult) -> ContrastResult:
+    verdict, reason = _verdict(row)
+    provisional = row.seeds < ENOUGH_SEEDS
+    if provisional and verdict != "inconclusive":
+        reason += f"; provisional, with only {row.seeds} seeds"
+    return replace(row, verdict=verdict, reason=reason, provisional=provisional)
+
+
+def _verdict(row: ContrastResult) -> tuple[Verdict, str]:
+    interval = row.interval
+    if interval is None:
+        return "inconclusive", row.reason
+    if interval.all_zero:
+        return "inconclusive", "no difference was observed on any item, so there is no interval"
+    if row.seeds == 1:
+        covers = "the interval covers items only" if row.low is not None else "there is no interval"
+        return "inconclusive", f"{row.reason or 'there is one seed'}, so {covers}"
+    if row.within_margin:
+        inner = span(*interval.bounds(0.9), row.rate)
+        return "equivalent", f"the 90% interval ({inner}) lies within ±{amount(row.margin, row.rate)}"
+    evidence = p_equals(row.p_adjusted)
+    if row.tests > 1:
+        evidence += f" after Holm's adjustment for {row.tests} tests"
+    if not interval.error:
+        evidence = f"every difference is the same, and a sign test gives {evidence}"
+    if row.p_adjusted is not None and row.p_adjusted < ALPHA:
+        return "higher" if interval.estimate > 0 else "lower", evidence
+    if row.margin is not None:
+        evidence += f", and the 90% interval is not within ±{amount(row.margin, row.rate)}"
+    return "inconclusive", f"{evidence}; {_what_would_settle(row, interval)}"
+
+
+def _what_would_settle(row: ContrastResult, interval: Interval) -> str:
+    if not interval.error:
+        return "more seeds would settle it"
+    goals = [Goal(interval.estimate, alpha=ALPHA / row.tests)]
+    if row.margin is not None:
+        goals.append(Goal(interval.estimate, row.margin))
+    for more_items in (1, 4) if row.covers == "seeds and items" else (1,):
+        if counts := [count for goal in goals if (count := seeds_needed(interval, goal, more_items))]:
+            needed = counted(max(min(counts), row.seeds + 1), "seed")
+            items = "" if more_items == 1 else " and four times the items"
+            return f"about {needed}{items} would probably settle it, if the estimate is right"
+    advice = "" if row.margin is not None else ", so declare a `margin` to test for equivalence"
+    return f"an effect this small would need over {MOST_SEEDS} seeds or far more items{advice}"
