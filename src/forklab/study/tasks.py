@@ -50,19 +50,24 @@ class GcdTask(Spec):
     """The greatest common divisor of two numbers. Every answer is equally likely."""
 
     kind: Literal["gcd"] = "gcd"
-    max_number: Count = Field(default=500, le=10**15)
-    max_answer: Count = Field(default=20, ge=2, le=10_000)
+    max_number: Count = Field(default=500, ge=20, le=10**15)
+    max_answer: Annotated[Count, Field(ge=2, le=10_000)] | None = None
+    """Unless given, 20, or a tenth of `max_number` if that is less."""
     style: Style = "words"
     """`terse` gives `gcd(12, 18) = ?`, for tiny models."""
 
     @model_validator(mode="after")
     def _room_for_every_answer(self) -> Self:
-        if self.max_number < 10 * self.max_answer:
+        if self.max_answer and self.max_number < 10 * self.max_answer:
             raise ValueError(
                 f"answers up to {self.max_answer} need a max_number of at least {10 * self.max_answer}; "
                 "raise max_number or lower max_answer"
             )
         return self
+
+    @property
+    def answers(self) -> range:
+        return range(1, (self.max_answer or min(20, self.max_number // 10)) + 1)
 
 
 class CountdownTask(Spec):

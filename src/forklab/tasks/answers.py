@@ -12,18 +12,18 @@ Form = Literal["number", "remainder", "sign", "pairs", "variables", "text"]
 
 _WHOLE = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)"
 _NUMBER = (
-    rf"(?:(?<![\d)])-|(?i:negative) )?"
+    rf"(?:(?<![\d)])-|negative )?"
     rf"(?:(?:{_WHOLE} (?:and )?)?{_WHOLE} ?/ ?-?{_WHOLE}(?!\.?\d)|{_WHOLE}(?:\.\d+)?|(?<![\w.])\.\d+)"
 )
 _REMAINDER = rf"({_WHOLE}),? ?\(?(?:r|rem\.?|(?:with |and )?(?:a |the )?remainder(?: of| is)?):? ?({_WHOLE})"
 _NAMED_QUOTIENT = rf"quotient(?: is| of|:| =)? ({_WHOLE})\D{{1,30}}?remainder(?: is| of|:| =)? ({_WHOLE})"
-_PAIR = r"(?<![\d.-])(\d+) ?(?:[x*]|and) ?(\d+)|[(\[] ?(\d+), ?(\d+) ?[)\]]"
+_PAIR = r"(?<![\d.-])(\d+) ?[x*] ?(\d+)|[(\[] ?(\d+), ?(\d+) ?[)\]]"
 _SIGN = r"(?<![-<>=!])[<>=](?![<>=])|\b(?:(?:less|smaller|greater|larger|bigger) than|equal)\b"
 _SIGN_WORDS = {"less": "<", "smaller": "<", "greater": ">", "larger": ">", "bigger": ">", "equal": "="}
 # Between two numbers, these make a list of guesses, a range or a sum that was never worked out.
-_JOINT = re.compile(r"(?:[\s,;.()|/+*÷^:-]|\b(?:or|and|to|maybe|perhaps)\b|[xe])*")
+_JOINT = re.compile(r"(?:[\s,;.()|/+*÷^-]|:(?! )|\b(?:or|and|to|maybe|perhaps)\b|[xe])*")
 _ASIDE = re.compile(r"\n|\. |,? (?:because|since|which|as|so)\b|(?<=[\w%]) \(")
-_SCALES = r"(?:hundred|thousand|million|billion|trillion|dozen|[ap]\.?m|b\.?c|pi|squared|cubed)\b"
+_SCALES = r"(?:hundred|thousand|million|billion|trillion|dozen|pi|squared|cubed)\b"
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,9 @@ def is_correct(answer: str, completion: str) -> bool:
 def parse_answer(answer: str) -> Answer:
     """Reads a right answer. What is in none of the mathematical forms is compared as text."""
     text = plain_maths(answer).lower().removesuffix(".")
-    number = re.fullmatch(rf"(?:[a-z] ?= ?)?({_NUMBER}) ?(?:%|°|(?<= )(?!{_SCALES})\(?[a-z]{{2,}}\)?)?", text)
+    number = re.fullmatch(
+        rf"(?:[a-z] ?= ?)?({_NUMBER}) ?(?:%|°|(?<= )(?!{_SCALES}|[ap]m$)\(?[a-z]{{2,}}\)?)?", text
+    )
     if number and (value := parse_number(number[1])) is not None:
         return Answer("number", value)
     if re.fullmatch(_REMAINDER, text) and (parts := _last_remainder(text)):
@@ -111,7 +113,7 @@ def _first_number(text: str) -> str | None:
     numbers = _numbers(clause)
     if not numbers or (len(numbers) > 1 and _joined(clause, numbers[0], numbers[1])):
         return None
-    return _unless_scaled(clause, numbers[0])
+    return _unless_altered(clause, numbers[0])
 
 
 def _last_number(text: str) -> str | None:
@@ -122,7 +124,7 @@ def _last_number(text: str) -> str | None:
     numbers = _numbers(text)
     if not numbers or (len(numbers) > 1 and _joined(text, numbers[-2], numbers[-1])):
         return None
-    return _unless_scaled(text, numbers[-1])
+    return _unless_altered(text, numbers[-1])
 
 
 def _numbers(text: str) -> list[re.Match[str]]:
@@ -141,10 +143,11 @@ def _joined(text: str, left: re.Match[str], right: re.Match[str]) -> bool:
     return not restated and _JOINT.fullmatch(between) is not None
 
 
-def _unless_scaled(text: str, number: re.Match[str]) -> str | None:
-    inside_function = re.search(r"(?:√|sqrt)[ ({]*$", text[max(0, number.start() - 8) : number.start()])
-    scaled = re.match(rf" ?(?:{_SCALES}|\\pi|π|√|\\sqrt|\^)", text[number.end() :])
-    return None if inside_function or scaled else number[0]
+def _unless_altered(text: str, number: re.Match[str]) -> str | None:
+    """None if what stands beside the number changes its value, as in `√12` or `12 million`."""
+    before = re.search(r"(?:(?:√|sqrt|\bnot)[ ({]*|[-±/]|-\()$", text[: number.start()][-8:])
+    after = re.match(rf" ?(?:{_SCALES}|\\pi|π|√|\\sqrt|\^)", text[number.end() :])
+    return None if before or after else number[0]
 
 
 def _last_remainder(text: str) -> tuple[Fraction | None, Fraction | None] | None:
@@ -171,7 +174,8 @@ def _final_sign(span: Span) -> str | None:
 
 def _pairs(text: str) -> frozenset[frozenset[str]]:
     """Every pair in the text, so that a wrong or a missing one fails."""
-    return frozenset(frozenset(filter(None, pair)) for pair in re.findall(_PAIR, text))
+    found = re.findall(_PAIR, text) or re.findall(r"(?<![\d.-])(\d+) and (\d+)", text)
+    return frozenset(frozenset(filter(None, pair)) for pair in found)
 
 
 def _last_value(name: str, text: str) -> Fraction | None:
@@ -182,4 +186,4 @@ def _last_value(name: str, text: str) -> Fraction | None:
 
 
 def _bare(text: str) -> str:
-    return " ".join(text.split()).strip(" .!\"'*")
+    return " ".join(text.split()).replace(", ", ",").strip(" .!\"'*")

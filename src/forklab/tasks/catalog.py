@@ -97,7 +97,7 @@ def _require_some(problems: Sequence[Problem]) -> None:
 
 def _strata(task: Task) -> Sequence[int | str]:
     if isinstance(task, GcdTask):
-        return range(1, task.max_answer + 1)
+        return task.answers
     return ("countdown",) if isinstance(task, CountdownTask) else task.chosen_standards
 
 

@@ -22,7 +22,9 @@ _SYMBOLS = str.maketrans(
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
-        (r"\\[dt]?frac ?\{ ?(-?\d+) ?\} ?\{ ?(-?\d+) ?\}", r" \1/\2"),
+        (r"(?<=\d)(?=\\[dt]?frac)", " "),
+        (r"\\[dt]?frac ?\{ ?(-?\d+) ?\} ?\{ ?(-?\d+) ?\}", r"\1/\2"),
+        (r"\\[dt]?frac ?(\d)(\d)", r"\1/\2"),
         (r"\\[dt]?frac ?\{([^{}]{1,99})\} ?\{([^{}]{1,99})\}", r"((\1)/(\2))"),
         (r"\\(?:text|textbf|mathrm|mathbf) ?\{([^{}]{0,99})\}", r"\1"),
         (r"\{,\}|,\\!", ","),
@@ -34,7 +36,7 @@ _REWRITES = [
         (r"(?<![\d)*])\*\*(?!\*)|(?<!\*)\*\*(?! ?[\d(*])", ""),  # bold, but not the power in 2**3
         (r"\\[,; ]|[^\S\n]+", " "),
         (r"  +", " "),
-        (r"(?m)(^|[:=(] ?|\bis |\{)- (?=\d+/\d)", r"\1-"),  # -\frac{1}{2}
+        (r"(^ ?|[:=({#] ?|\bis )- (?=\.?\d)", r"\1-"),  # a spaced minus, where it cannot be a bullet
     )
 ]
 _NEXT_QUESTION = re.compile(r"\n ?(?:question|problem|q|user|human) ?\d{0,3}:", re.IGNORECASE)

@@ -43,12 +43,13 @@ class Draft:
 
 def problem_from_fields(fields: Mapping[str, Any], id: str) -> Problem:
     """Reads a MathCAMPS row, a GSM8K row (`working #### 72`) or any row with a question and an answer."""
+    fields = {str(name).strip().casefold(): value for name, value in fields.items()}
     question = next(filter(None, (_text(fields, column, id) for column in QUESTION_COLUMNS)), "")
     working, _, answer = _text(fields, "answer", id).rpartition("####")
     for role, value in (("question", question), ("answer", answer.strip())):
         if not value:
             raise InputError(
-                f"Problem {id} has no {role} (its columns: {', '.join(map(str, fields))}). "
+                f"Problem {id} has no {role} (its columns: {', '.join(fields)}). "
                 f"Fill it in, or name the column that holds it: `columns: {{{role}: NAME}}`."
             )
     standard = _text(fields, "standard", id)

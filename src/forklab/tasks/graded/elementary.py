@@ -16,7 +16,7 @@ def count_on(dice: Dice) -> Draft:
     start = dice.number(0, 97)
     shown = f"{start}, {start + 1}, {start + 2}"
     return Draft(
-        f"count from {start}",
+        f"after {start + 2}",
         f"{shown}, ?",
         (
             f"Count on: {shown}. What comes next?",

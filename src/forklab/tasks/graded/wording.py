@@ -3,6 +3,7 @@
 A key never names the standard: 3 + 4 is one problem in every grade, so it is in one split.
 """
 
+import re
 from decimal import Decimal
 from fractions import Fraction
 
@@ -13,6 +14,17 @@ Value = int | Fraction | Decimal
 
 _NAMES = ("Ana", "Ben", "Chen", "Dara", "Eli", "Fatima", "Gus", "Hana", "Ivan", "Jo", "Kofi", "Lena")
 _THINGS = ("apples", "beads", "books", "cards", "coins", "marbles", "pencils", "shells", "stamps", "stickers")
+
+
+_SINGULARS = {plural: plural[:-1] for plural in (*_THINGS, "bags", "meters")} | {
+    "boxes": "box",
+    "feet": "foot",
+    "inches": "inch",
+}
+
+
+def singular_after_one(wording: str) -> str:
+    return re.sub(r"(?<= 1 )[a-z]+", lambda word: _SINGULARS.get(word[0], word[0]), wording)
 
 
 def cast(dice: Dice) -> tuple[str, str]:
