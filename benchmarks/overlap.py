@@ -39,7 +39,7 @@ def main(megabytes: int) -> None:
     def draw(count: int) -> list[str]:
         return vocabulary[np.searchsorted(cumulative, rng.random(count) * cumulative[-1])].tolist()
 
-    items = {f"not planted/{number}": " ".join(draw(rng.integers(8, 60))) for number in range(600)}
+    items = {f"not planted/{number}": " ".join(draw(int(rng.integers(8, 60)))) for number in range(600)}
     plants = []
     for name, (length, disguise) in PLANTS.items():
         for number in range(100):

@@ -22,6 +22,9 @@ def decontaminate(
     corpus_column: Annotated[
         list[str] | None, typer.Option(help="A corpus column to search; may be repeated. Default: all.")
     ] = None,
+    corpus_format: Annotated[
+        str | None, typer.Option(help="jsonl, json, csv, tsv, parquet, lines, paragraphs or document.")
+    ] = None,
     ngram: Annotated[int, typer.Option(min=4, help="How many words in a row count as shared.")] = 13,
     near: Annotated[
         float, typer.Option(min=0.5, max=1, help="The share of words an edited copy keeps.")
@@ -42,7 +45,7 @@ def decontaminate(
         raise InputError(f"--out {out} is one of the input files. Choose another name.")
     skipped: Counter[str] = Counter()
     read: Counter[str] = Counter()
-    documents = _documents(files, corpus_column or [], skip_bad_rows, skipped, read)
+    documents = _documents(files, corpus_format, corpus_column or [], skip_bad_rows, skipped, read)
     rows: dict[str, dict[str, Any]] = {
         name: dict(zip(_FIELDS, (name, "clean", None, None, text), strict=True))
         for name, text in items.items()
@@ -85,7 +88,12 @@ def _read_items(path: Path, column: str | None) -> dict[str, str]:
 
 
 def _documents(
-    files: list[Path], columns: list[str], skip_bad_rows: bool, skipped: Counter[str], read: Counter[str]
+    files: list[Path],
+    format: str | None,
+    columns: list[str],
+    skip_bad_rows: bool,
+    skipped: Counter[str],
+    read: Counter[str],
 ) -> Iterator[tuple[str, str]]:
     from forklab.data.files import Row, read_rows
     from forklab.data.layouts import as_searchable, view_rows
@@ -96,7 +104,7 @@ def _documents(
 
     for file in files:
         print(f"searching {file}", file=sys.stderr)
-        rows = read_rows(file, on_bad_row=bad_row_handler(skip_bad_rows, skipped))
+        rows = read_rows(file, format, on_bad_row=bad_row_handler(skip_bad_rows, skipped))
         for row, text in view_rows(rows, text_of, skip_bad_rows, skipped):
             read[file.name] += 1
             yield row.origin, text

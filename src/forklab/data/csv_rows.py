@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from typing import TextIO
 
 from forklab.data import streams
@@ -16,6 +16,7 @@ from forklab.errors import InputError
 from forklab.study.encoding import is_damaged
 
 _SEPARATORS = ",;\t|"
+_BLANK = _SEPARATORS + " \xa0\r\n"
 _SAMPLE_CHARS = 1 << 18
 _SAMPLE_RECORDS = 100
 _HEADER_WITHIN = 20
@@ -73,7 +74,7 @@ def csv_records(
     lines = streams.lines(stream, name)
     top = list(islice(lines, dialect.header.last_line))
     above = top[: dialect.header.first_line - 1]
-    if any(line.strip(_SEPARATORS + ' "\r\n') and not _declared_separator(line) for line in above):
+    if any(line.strip(_BLANK + '"') and not _declared_separator(line) for line in above):
         logging.getLogger(__name__).warning(
             "%s: the header is on line %d; the lines above it are ignored.", name, len(above) + 1
         )
@@ -97,7 +98,9 @@ def _column_names(header: list[str], origin: str) -> list[str]:
 def _records(
     lines: Iterator[str], name: str, dialect: _Dialect, header: list[str], on_bad_row: OnBadRow
 ) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=dialect.separator, skipinitialspace=dialect.padded, strict=True)
+    # A table of one column needs no quotes around its commas, and people leave them out.
+    separator = dialect.separator if dialect.header.width > 1 else "\x1f"
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=dialect.padded, strict=True)
     width, offset = len(dialect.header.cells), dialect.header.last_line
     while True:
         line = offset + reader.line_num + 1
@@ -115,7 +118,9 @@ def _records(
         if cells is None:
             return
         text = "".join(cells)
-        if not text or text.isspace():
+        if len(text) > streams.MAX_ROW_CHARS:
+            raise streams.too_long(f"{name}:{line}")
+        if not text.strip(_BLANK if width == 1 else None):
             continue
         if is_damaged(text):
             on_bad_row(streams.damaged(f"{name}:{line}"))
@@ -130,8 +135,8 @@ def _records(
             on_bad_row(
                 InputError(
                     f"{name}:{line}: this row ({excerpt(dialect.separator.join(cells))}) has {len(cells)} "
-                    f"cells, but the header on line {dialect.header.first_line} has {width}. "
-                    + (advice if len(cells) > width else "Complete or remove it.")
+                    f"cell{'s' * (len(cells) > 1)}, but the header on line {dialect.header.first_line} "
+                    f"has {width}. " + (advice if len(cells) > width else "Complete or remove it.")
                 )
             )
 
@@ -182,11 +187,12 @@ def _find_header(records: list[_Record], expected: Sequence[str], starts_with_wo
     first, rest = top[0], top[1:]
     if not rest:
         return first
-    set_apart = rest[0].first_line > first.last_line + 1
     width = Counter(len(record.cells) for record in reversed(records[1:])).most_common(1)[0][0]
+    after_gaps = [below for above, below in pairwise(top) if below.first_line > above.last_line + 1]
+    set_apart = rest[0] in after_gaps
     if width == 1:
-        titled = set_apart and not starts_with_word and len(first.cells) == 1
-        return rest[0] if titled and _ONE_WORD.fullmatch(rest[0].cells[0].strip()) else first
+        names = (gap for gap in after_gaps if len(gap.cells) == 1 and _ONE_WORD.fullmatch(gap.cells[0]))
+        return first if starts_with_word or all(map(_ONE_WORD.fullmatch, first.cells)) else next(names, first)
     # One word above rows with commas is the header of a list of unquoted sentences.
     if (starts_with_word and not set_apart) or _named(first) >= width:
         return first

@@ -63,7 +63,12 @@ def _split(url: str) -> SplitResult:
     try:
         parts = urlsplit(url.strip())
         # An unescaped "/" in a password puts the rest of it in the path, and makes the port invalid.
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+        if (
+            parts.scheme in ("http", "https")
+            and parts.hostname
+            and parts.port != 0
+            and url.strip().isprintable()
+        ):
             return parts
     except ValueError:
         pass

@@ -1,6 +1,7 @@
 """Finds data files and reads their rows one at a time. Every reader in forklab starts here."""
 
 import glob
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -38,8 +39,16 @@ def read_rows(
     on_bad_row: OnBadRow | None = None,
 ) -> Iterator[Row]:
     """A file's rows. A bad one raises InputError, or is handed as one to `on_bad_row` and skipped."""
-    path, on_bad_row = Path(path), on_bad_row or stop
-    kind = format_of(path, format)
+    rows = _rows(Path(path), format_of(Path(path), format), encoding, on_bad_row or stop)
+    first = next(rows, None)
+    if first is None:  # Not an error, since one shard of many may be empty.
+        logging.getLogger(__name__).warning("%s has no rows that can be read.", path)
+    else:
+        yield first
+        yield from rows
+
+
+def _rows(path: Path, kind: str, encoding: str | None, on_bad_row: OnBadRow) -> Iterator[Row]:
     if kind == "parquet":
         yield from _parquet_rows(path)
         return

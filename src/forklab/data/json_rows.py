@@ -132,16 +132,17 @@ class _Cursor:
 def _document_values(stream: TextIO, name: str) -> Iterator[tuple[str, Any, str]]:
     """Arrays and objects, one after another. A syntax error ends it: the next row cannot be found."""
     cursor, numbers = _Cursor(stream, name), count(1)
-    while cursor.peek():
+    for index in count():
+        if not cursor.peek():
+            return
         if cursor.take("["):
             yield from _array_values(cursor, numbers)
             continue
         origin = f"{name}:{cursor.line}"
         value, source = cursor.value()
-        inner = None if cursor.peek() or next(numbers) > 1 else _wrapped_rows(value)
+        inner = None if index or cursor.peek() else _wrapped_rows(value)
         if inner is None:
-            next(numbers)
-            yield origin, value, source
+            yield origin if index == 0 else f"{origin} (row {index + 1})", value, source
         else:
             for number, row in enumerate(inner, 1):
                 yield f"{name} (row {number})", row, json.dumps(row)

@@ -34,6 +34,9 @@ _RIVALS = (
     {"response_1": "1", "response_2": "2"},
     {"response1": "1", "response2": "2"},
 )
+ROLES = frozenset([*_TEXT, *_MESSAGES, *_PROMPT, *_CONTEXT, *_REPLY, *_SYSTEM, *_CHOSEN, *_REJECTED]).union(
+    ["history", "winner"], *_RIVALS
+)
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,7 @@ def _joined(origins: list[str], texts: list[str]) -> _Batch:
 
 
 class _Index:
-    """From a hash to the items that hold it, and where."""
+    """From a hash to the items that hold it, each with a number: a place in the item, or its length."""
 
     def __init__(self, entries: Iterable[tuple[int, int, int]]) -> None:
         table = np.array(sorted(entries), np.uint64).reshape(-1, 3)
@@ -114,19 +114,28 @@ class _Index:
         self.flags = np.zeros(1 << 22, bool)
         self.flags[self.hashes >> 42] = True
 
-    def find(self, hashes: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each hit on a wanted item: the index into `hashes`, the item, and the place in the item."""
+    def find(
+        self, hashes: np.ndarray, wanted: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each hit on a wanted item: the index into `hashes`, the item, and the number stored with it."""
         at = np.flatnonzero(self.flags[hashes >> 42])
         low, high = (np.searchsorted(self.hashes, hashes[at], side) for side in ("left", "right"))
         counts = high - low
         entry = np.arange(counts.sum()) + np.repeat(high - np.cumsum(counts), counts)
-        keep = wanted[self.items[entry]]
+        keep = slice(None) if wanted is None else wanted[self.items[entry]]
         return np.repeat(at, counts)[keep], self.items[entry[keep]], self.places[entry[keep]]
 
 
 @cache
 def _stop_words() -> frozenset[int]:
     return frozenset(_words(_STOP_WORDS).ngrams(1).tolist())
+
+
+def _content_words(item: Words) -> list[int | None]:
+    """Each word's hash, or None if it says little: counting to 13, or "a b c d", is no evidence."""
+    shortest = 1 if item.unspaced > len(item) / 2 else 3
+    sized = zip(item.ngrams(1).tolist(), (item.ends - item.starts).tolist(), strict=True)
+    return [word if size >= shortest and word not in _stop_words() else None for word, size in sized]
 
 
 def _holders(hashes_by_item: Iterable[Iterable[int]]) -> Counter[int]:
@@ -140,27 +149,20 @@ class _Search:
         self.open = np.ones(len(items), bool)
         self.words: list[list[int]] = [item.ngrams(1).tolist() for item in items]
         self.lengths = np.array([len(item) for item in items])
-        self.letters = np.array([item.letters for item in items])
-        self.wholes = np.array([item.sums[-1] for item in items])
-        self.openings = _Index((int(item.sums[MIN_LETTERS]), index, 0) for index, item in enumerate(items))
-        self.runs = _Index(self._telling_runs(items))
+        self.wholes = _Index((int(item.sums[-1]), index, 0) for index, item in enumerate(items))
+        # Items from one template open alike, so each opening is listed once for each length that follows.
+        self.openings = _Index({(int(item.sums[MIN_LETTERS]), 0, item.letters) for item in items})
         self.weights = list(self._telling_words(items))
+        self.runs = _Index(self._telling_runs(items))
         self.pairs = _Index(self._telling_pairs(items))
         self.pairs_needed = np.maximum(2, np.bincount(self.pairs.items, minlength=len(items)) // 4)
 
     def _telling_runs(self, items: list[Words]) -> Iterator[tuple[int, int, int]]:
         runs = [item.ngrams(self.ngram).tolist() for item in items]
         holders = _holders(runs)
-        for index, (item, hashes) in enumerate(zip(items, runs, strict=True)):
-            sizes = (item.ends - item.starts).tolist()
-            # Counting to 13, or "a b c d", is no evidence. Scripts without spaces have only such words.
-            shortest = 1 if item.unspaced > len(item) / 2 else 3
-            words = [
-                word if size >= shortest and word not in _stop_words() else None
-                for word, size in zip(self.words[index], sizes, strict=True)
-            ]
+        for index, (words, weights, hashes) in enumerate(zip(self.words, self.weights, runs, strict=True)):
             for place, run in enumerate(hashes):
-                telling = len(set(words[place : place + self.ngram]) - {None})
+                telling = len(weights.keys() & words[place : place + self.ngram])
                 if holders[run] <= max(2, len(items) // 200) and telling >= self.ngram // 4:
                     yield run, index, place
 
@@ -168,11 +170,11 @@ class _Search:
         """The words that set each item apart, weighted by their rarity among the items."""
         pairs = [item.ngrams(2).tolist() for item in items]
         pair_holders, holders = _holders(pairs), _holders(self.words)
-        for words, hashes in zip(self.words, pairs, strict=True):
+        for words, hashes in zip(map(_content_words, items), pairs, strict=True):
             # Wording that many items share is the benchmark's template, and says nothing about one item.
             stock = {at for at, pair in enumerate(hashes) if pair_holders[pair] > max(3, len(items) // 20)}
             own = {word for at, word in enumerate(words) if at not in stock and at - 1 not in stock}
-            yield {word: math.log(1 + len(items) / holders[word]) for word in own - _stop_words()}
+            yield {word: math.log(1 + len(items) / holders[word]) for word in own if word is not None}
 
     def _telling_pairs(self, items: list[Words]) -> Iterator[tuple[int, int, int]]:
         for index, (item, words, weights) in enumerate(zip(items, self.words, self.weights, strict=True)):
@@ -195,12 +197,12 @@ class _Search:
     def _find_exact(self, batch: _Batch) -> None:
         words = batch.words
         starts = words.starts[words.starts <= words.letters - MIN_LETTERS]
-        at, items, _ = self.openings.find(words.spans(starts, starts + MIN_LETTERS), self.open)
-        ends = np.minimum(starts[at] + self.letters[items], words.letters)
-        whole = words.spans(starts[at], ends) == self.wholes[items]
-        whole[whole] = words.ends[np.searchsorted(words.ends, ends[whole])] == ends[whole]
+        at, _, letters = self.openings.find(words.spans(starts, starts + MIN_LETTERS))
+        ends = np.minimum(starts[at] + letters, words.letters)
+        hits, items, _ = self.wholes.find(words.spans(starts[at], ends), self.open)
+        whole = words.ends[np.searchsorted(words.ends, ends[hits])] == ends[hits]
         found, first = np.unique(items[whole], return_index=True)
-        for item, document in zip(found, batch.document(at[whole][first]), strict=True):
+        for item, document in zip(found, batch.document(at[hits[whole][first]]), strict=True):
             self._note(item, "exact", batch.origins[document], 1.0)
 
     def _find_runs(self, batch: _Batch) -> None:

@@ -1,5 +1,6 @@
 """Applies a source's `where`, `unique`, `limit`, `holdout`, `columns` and `template` to its rows."""
 
+import difflib
 import hashlib
 import json
 import re
@@ -9,7 +10,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, Literal
 
-from forklab.data.layouts import as_document, as_prompt
+from forklab.data.layouts import ROLES, as_document, as_prompt
 from forklab.data.rows import BAD_ROW, OnBadRow, Row, bad_row_handler, column_key, listing, missing_column
 from forklab.data.values import as_boolean, as_number, as_text, keyword
 from forklab.errors import InputError
@@ -172,6 +173,13 @@ def _with_roles(rows: Iterator[Row], selection: Selection, on_bad_row: OnBadRow)
     templates = {column_key(role): template for role, template in given.items()}
     columns = {column_key(role): column for role, column in selection.columns.items()}
     roles = frozenset([*columns, *templates])
+    # Evals have roles of their own, so only a near miss is refused. It would be ignored without a word.
+    for role in sorted(roles - ROLES):
+        for meant in difflib.get_close_matches(role, sorted(ROLES), n=1, cutoff=0.82):
+            if not any(f"{{{role}}}" in template for template in templates.values()) and "_" not in role:
+                raise InputError(
+                    f"'{role}' in `columns` or `template` is not a role. Did you mean '{meant}'?"
+                )
     if not roles:
         yield from rows
         return

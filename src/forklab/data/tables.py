@@ -69,25 +69,26 @@ def _frame(columns: list[str], records: Iterator[tuple[int, list[str]]]) -> pd.D
     import pandas as pd
     import pyarrow as pa
 
-    lines = [np.empty(0, np.int64)]
-    chunks: list[list[pa.Array]] = [[] for _ in columns]
-    # Small batches die young, which spares the garbage collector's older generations.
-    while batch := list(islice(records, 256)):
-        numbers, cells = zip(*batch, strict=True)
-        lines.append(np.array(numbers))
-        for chunk, column in zip(chunks, zip(*cells, strict=True), strict=True):
-            chunk.append(pa.array(column, pa.large_string()))
-    text = {name: _tidy(pa.chunked_array(chunks.pop(0), pa.large_string())) for name in columns}
-    table = pa.table(text).to_pandas()
-    table.index = pd.Index(np.concatenate(lines), name="line")
-    return table
+    lines: list[np.ndarray] = []
+    chunks: dict[str, list[pa.Array]] = {name: [] for name in columns}
+    while not lines or len(lines[-1]):
+        # One flat list for a batch: a list per row would keep the garbage collector busy.
+        batch_lines, batch_cells = [], []
+        for line, cells in islice(records, 20_000):
+            batch_lines.append(line)
+            batch_cells += cells
+        lines.append(np.array(batch_lines, np.int64))
+        for index, chunk in enumerate(chunks.values()):
+            chunk.append(_tidy(pa.array(batch_cells[index :: len(columns)], pa.large_string())))
+    table = pa.table({name: pa.chunked_array(chunk) for name, chunk in chunks.items()}).to_pandas()
+    return table.set_axis(pd.Index(np.concatenate(lines), name="line")) if columns else table
 
 
 def _tidy(column: Any) -> Any:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    column = pc.utf8_trim_whitespace(column.combine_chunks())
+    column = pc.utf8_trim_whitespace(column)
     odd = pc.or_(pc.starts_with(column, "'"), pc.invert(pc.string_is_ascii(column)))
     cells = [unicodedata.normalize("NFC", unguard_formula(cell)) for cell in column.filter(odd).to_pylist()]
     return pc.replace_with_mask(column, odd, pa.array(cells, pa.large_string())) if cells else column
@@ -116,7 +117,7 @@ def number_column(table: pd.DataFrame, column: str, allow_empty: bool = False) -
     only_truths = all(set(reading.values()) <= {0, 1} for reading in readings)
     values = np.full(len(texts), np.nan)
     for index, (text, reading) in enumerate(zip(texts, readings, strict=True)):
-        if decimal in reading:
+        if decimal and list(reading) == [decimal]:
             values[index] = reading[decimal]
         elif text or not allow_empty:
             where = f"{place(table, first_lines[index])}, column '{column}'"

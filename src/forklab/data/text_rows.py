@@ -46,7 +46,7 @@ def _pieces(stream: TextIO, name: str, unit: str) -> Iterator[tuple[int, str]]:
                 raise streams.too_long(f"{name}:{start}")
             held.append(line)
         if held and (unit == "lines" or (blank and unit == "paragraphs")):
-            yield start, "".join(held).rstrip("\n")
+            yield start, "".join(held).rstrip()
             held = []
     if held:
         yield start, "".join(held).rstrip()

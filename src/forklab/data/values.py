@@ -46,13 +46,16 @@ def as_number(value: Any, where: str = "", decimal: str | None = None) -> float:
     readings = number_readings(value) if isinstance(value, str) else {}
     if not readings:
         raise _refusal(where, value, "is not a finite number. Write one like 0.25")
-    if decimal is not None:
-        if decimal not in readings:
-            raise _refusal(where, value, f"does not use '{decimal}' for decimals as other rows do. Use one")
-        return readings[decimal]
-    if len(set(readings.values())) > 1 and "," in keyword(value):
-        raise _refusal(where, value, f"could be {readings[',']} or {readings['.']:.0f}. Write one of these")
-    return next(iter(readings.values()))
+    if decimal is not None and decimal not in readings:
+        raise _refusal(where, value, f"does not use '{decimal}' for decimals, as other rows do")
+    mark = decimal or next(iter(readings))
+    # A lone mark before three digits is read only as a decimal mark, never as one between thousands.
+    if len(set(readings.values())) > 1 and mark not in keyword(value):
+        small, large = sorted(readings.values(), key=abs)
+        raise _refusal(
+            where, value, f"could be {small} or {large:.0f}. Write decimals one way, and no thousands"
+        )
+    return readings[mark]
 
 
 def as_boolean(value: Any, where: str = "") -> bool:

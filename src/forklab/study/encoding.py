@@ -12,7 +12,7 @@ MARK_DAMAGE = "forklab-mark-damage"
 """An `errors=` handler that leaves a lone surrogate in place of bad bytes, for `is_damaged` to find."""
 DAMAGE_ADVICE = "Repair it or, if the file is in another encoding, save it as UTF-8 or set `encoding`."
 
-codecs.register_error(MARK_DAMAGE, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(MARK_DAMAGE, lambda error: ("\udcff", error.end))
 
 _BOMS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
