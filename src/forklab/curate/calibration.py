@@ -1,0 +1,54 @@
+"""Sets one threshold so that the Clopper-Pearson bound on the leak meets a limit.
+
+Everything but the last stage's threshold is frozen first, so the candidate cascades are nested. They
+are tested from the strictest on, stopping at the first that fails. Such a fixed sequence needs no
+correction for the number of tests, and it comes down to an order statistic of the scores.
+"""
+
+import math
+
+import numpy as np
+from scipy.special import betaincinv
+
+CONFIDENCE = 0.95
+_CALIBRATION_SHARE = 0.45
+# Scores move in their last digits with the machine and the batch. This keeps ties on the safe side.
+_TIE_MARGIN = 1e-4
+
+
+def leak_bound(leaked: int, documents: int, confidence: float = CONFIDENCE) -> float:
+    """The one-sided upper confidence bound on a rate."""
+    return 1.0 if leaked >= documents else float(betaincinv(leaked + 1, documents - leaked, confidence))
+
+
+def exact_interval(count: int, total: int) -> tuple[float, float]:
+    """The two-sided interval."""
+    each_side = (1 + CONFIDENCE) / 2
+    return 1 - leak_bound(total - count, total, each_side), leak_bound(count, total, each_side)
+
+
+def documents_needed(max_leak: float) -> int:
+    """The fewest documents beyond the scope that meet the limit, which they do if none leaks."""
+    return math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-max_leak))
+
+
+def allowed_leaks(documents: int, max_leak: float) -> int:
+    """The most leaks that meet the limit, or -1."""
+    leaks = np.arange(documents)
+    return int((betaincinv(leaks + 1, documents - leaks, CONFIDENCE) <= max_leak).sum()) - 1
+
+
+def calibration_size(available: int, max_leak: float) -> int:
+    """How many of the documents beyond the scope to hold out. The labels' count alone decides."""
+    size = max(int(available * _CALIBRATION_SHARE), documents_needed(max_leak))
+    leaks = allowed_leaks(size, max_leak)
+    # A document that does not allow one more leak only makes the threshold stricter: let it train.
+    while leak_bound(leaks, size - 1) <= max_leak:
+        size -= 1
+    return size
+
+
+def calibrated_threshold(scores: np.ndarray, max_leak: float) -> float:
+    """The highest score to keep. `scores` are beyond the scope, and infinite where dropped earlier."""
+    leaks = allowed_leaks(len(scores), max_leak)
+    return -math.inf if leaks < 0 else float(np.sort(scores)[leaks]) - _TIE_MARGIN

@@ -1,0 +1,197 @@
+"""Trains the stages, freezes them, and calibrates the last threshold on documents that chose nothing else."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import compress
+from pathlib import Path
+
+import numpy as np
+from scipy import sparse
+
+from forklab.curate.blocklist import Blocklist, fit_blocklist, word_lists
+from forklab.curate.calibration import calibrated_threshold, calibration_size, documents_needed, leak_bound
+from forklab.curate.classifiers import FastText, Svm, fasttext_lines, fit_svm, fold_fasttext, train_fasttext
+from forklab.curate.encoder import EncoderRecipe, fit_encoder
+from forklab.curate.features import feature_batches
+from forklab.curate.filter import Filter, check_destination, rule_scores, save_filter
+from forklab.curate.labelled import Labelled, distinct, fingerprints
+from forklab.curate.ngrams import char_counts
+from forklab.curate.notation import FAMILIES
+from forklab.curate.stack import fit_stack
+from forklab.curate.words import Lexicon
+from forklab.errors import InputError, suggest
+from forklab.randomness import derive_seed, stream
+
+PRESETS = ("calibrated", "paper")
+# LittleLearner's thresholds, cheapest stage first. The classifiers' 0 is even odds.
+PAPER_THRESHOLDS = {
+    "empty": 0.0,
+    "aoa": 12.0,
+    "unknown_words": 0.05,
+    "blocklist": 0.0,
+    "notation": 0.0,
+    "fasttext": 0.0,
+}
+_FOLDS = 4
+_MIN_TRAINING = 10
+# The early stages spare every in-scope text that the combined score would keep at this many times the limit.
+_LENIENCE = 4
+
+
+@dataclass(frozen=True)
+class _Training:
+    """The features of the training documents."""
+
+    beyond: np.ndarray
+    words: list[list[str]]
+    lines: list[str]
+    word_counts: sparse.csr_array
+    char_counts: sparse.csr_array
+
+    def fit(self, rows: np.ndarray, seed: int) -> tuple[Blocklist, FastText, Svm, Svm]:
+        beyond = self.beyond[rows]
+        return (
+            fit_blocklist(list(compress(self.words, rows)), beyond),
+            fold_fasttext(train_fasttext(list(compress(self.lines, rows)), beyond, seed)),
+            fit_svm(self.word_counts[rows], beyond, 0.3, seed),
+            fit_svm(self.char_counts[rows], beyond, 1.0, seed),
+        )
+
+    def cross_fitted_scores(self, seed: int) -> np.ndarray:
+        """Each document's scores from a blocklist and classifiers that did not see it."""
+        order = np.lexsort([stream("folds", seed).random(len(self.beyond)), self.beyond])
+        folds, scores = np.argsort(order) % _FOLDS, np.empty((len(order), 4))
+        for fold in range(_FOLDS):
+            held = folds == fold
+            blocklist, fasttext, word_svm, char_svm = self.fit(~held, seed)
+            ratio = blocklist.ratios.get
+            scores[held, 0] = [
+                max((ratio(w, 0) for w in words), default=0) for words in compress(self.words, held)
+            ]
+            scores[held, 1] = fasttext.score(self.word_counts[held])
+            scores[held, 2] = word_svm.score(self.word_counts[held])
+            scores[held, 3] = char_svm.score(self.char_counts[held])
+        return scores
+
+
+def fit_filter(
+    documents: Sequence[Labelled],
+    out: Path,
+    max_leak: float,
+    seed: int = 0,
+    *,
+    norms: Mapping[str, float] | None = None,
+    preset: str = "calibrated",
+    encoder: EncoderRecipe | None = None,
+    progress: Callable[[str], None] = lambda message: None,
+) -> Filter:
+    """Fits a filter whose leak is at most `max_leak` with 95% confidence, and saves it in `out`.
+
+    `norms` are ages of acquisition by word. The `paper` preset keeps fixed thresholds, so its bound
+    is only measured, and may lie above `max_leak`.
+    """
+    if preset not in PRESETS:
+        raise InputError(f"There is no preset '{preset}'. {suggest(preset, PRESETS)}")
+    check_destination(out)
+    unique, conflicts = distinct(documents)
+    training, calibration = split_documents(unique, max_leak, seed)
+    texts, beyond = [each.text for each in training], np.array([not each.in_scope for each in training])
+    progress(f"training on {len(training):,} documents; {len(calibration):,} more are held out for the bound")
+    cascade = _train(texts, beyond, Lexicon(norms or {}), max_leak, derive_seed("filter", seed))
+    if preset == "paper":
+        cascade = replace(cascade, thresholds=PAPER_THRESHOLDS, notation=FAMILIES)
+    if encoder:
+        tuned = fit_encoder(texts, beyond, encoder, derive_seed("encoder", seed), progress)
+        # Unless it is fixed, this threshold is set below; the largest float stands for no limit.
+        threshold = 0.0 if preset == "paper" else float(np.finfo(np.float32).max)
+        cascade = replace(cascade, encoder=tuned, thresholds={**cascade.thresholds, "encoder": threshold})
+
+    scores = cascade.last_scores(cascade.scores([each.text for each in calibration]))
+    last, threshold = list(cascade.thresholds.items())[-1]
+    if preset == "calibrated":
+        threshold = min(threshold, calibrated_threshold(scores, max_leak))
+    leaked = int((scores <= threshold).sum())
+    summary = {
+        "preset": preset,
+        "max_leak": max_leak,
+        "leak_bound": leak_bound(leaked, len(calibration)),
+        "seed": seed,
+        "documents": len(documents),
+        "model_labelled": sum(each.model_labelled for each in documents),
+        "duplicates": len(documents) - len(unique),
+        "conflicts": conflicts,
+        "training_in_scope": int((~beyond).sum()),
+        "training_beyond": int(beyond.sum()),
+        "calibration": len(calibration),
+        "calibration_leaked": leaked,
+        "norms": len(norms or {}),
+        "encoder": asdict(encoder) if encoder else None,
+    }
+    thresholds = {**cascade.thresholds, last: threshold}
+    cascade = replace(cascade, thresholds=thresholds, seen=fingerprints(unique), summary=summary)
+    save_filter(cascade, out)
+    return cascade
+
+
+def split_documents(
+    unique: Sequence[Labelled], max_leak: float, seed: int
+) -> tuple[list[Labelled], list[Labelled]]:
+    """Training and calibration documents. A leak concerns only those beyond the scope, so the rest train."""
+    if not 0 < max_leak < 1:
+        raise InputError(
+            f"--max-leak is a fraction above 0 and below 1, such as 0.05 for 5%, not {max_leak}."
+        )
+    inside, beyond = ([each for each in unique if each.in_scope == side] for side in (True, False))
+    needed = documents_needed(max_leak) + _MIN_TRAINING
+    if len(beyond) < needed:
+        raise InputError(
+            f"Too few labels: a 95% bound of {100 * max_leak:g}% on the leak needs at least {needed} "
+            f"distinct documents beyond the scope ({needed - _MIN_TRAINING} for the bound and "
+            f"{_MIN_TRAINING} to train on), and there are {len(beyond)}. "
+            f"Label {needed - len(beyond)} more, or raise --max-leak."
+        )
+    if len(inside) < _MIN_TRAINING:
+        raise InputError(
+            f"Too few labels: training needs at least {_MIN_TRAINING} distinct documents in scope, "
+            f"and there are {len(inside)}. Label {_MIN_TRAINING - len(inside)} more."
+        )
+    shuffled = [beyond[index] for index in stream("calibration", seed).permutation(len(beyond))]
+    size = min(calibration_size(len(beyond), max_leak), len(beyond) - _MIN_TRAINING)
+    return inside + shuffled[size:], shuffled[:size]
+
+
+def _train(texts: list[str], beyond: np.ndarray, lexicon: Lexicon, max_leak: float, seed: int) -> Filter:
+    """The cascade without an encoder. Its last threshold is the highest that keeps any more in-scope text."""
+    batches = list(feature_batches(texts, lexicon))
+    counts = sparse.vstack([batch.word_counts for batch in batches], format="csr")
+    chars = sparse.vstack([char_counts(batch.texts) for batch in batches], format="csr")
+    words = [each for batch in batches for each in word_lists(batch.tokens)]
+    training = _Training(beyond, words, fasttext_lines(counts), counts, chars)
+    crossed = training.cross_fitted_scores(seed)
+    measures = np.concatenate([batch.measures() for batch in batches])
+    stack, combined = fit_stack(np.column_stack([crossed[:, 1:], measures]), beyond, seed)
+
+    wanted = ~beyond & (combined <= np.quantile(combined[beyond], min(_LENIENCE * max_leak, 1)))
+    rules = [rule_scores(batch) for batch in batches]
+    scores = {stage: np.concatenate([part[stage] for part in rules]) for stage in ("aoa", "unknown_words")}
+    scores |= {"blocklist": crossed[:, 0], "fasttext": crossed[:, 1]}
+    thresholds = PAPER_THRESHOLDS | {
+        stage: float(values[wanted].max(initial=PAPER_THRESHOLDS[stage])) for stage, values in scores.items()
+    }
+    thresholds["combined"] = float(combined[~beyond].max(initial=0))
+    used = np.concatenate([batch.notation for batch in batches])[wanted].any(axis=0)
+
+    blocklist, fasttext, word_svm, char_svm = training.fit(np.ones(len(texts), bool), seed)
+    return Filter(
+        thresholds,
+        lexicon,
+        blocklist,
+        tuple(compress(FAMILIES, ~used)),
+        fasttext,
+        word_svm,
+        char_svm,
+        stack,
+        encoder=None,
+        seen=np.empty(0, np.uint64),
+        summary={},
+    )

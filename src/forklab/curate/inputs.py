@@ -1,0 +1,65 @@
+"""Reads labelled documents and age-of-acquisition norms."""
+
+from pathlib import Path
+
+from forklab.curate.labelled import Labelled
+from forklab.data.files import Row, expand, read_rows
+from forklab.data.layouts import DroppedRow, as_document
+from forklab.data.rows import listing
+from forklab.data.values import as_boolean, as_number, as_text, keyword
+from forklab.errors import InputError
+
+MODEL_LABELLED = "model-labelled"
+_AGE_COLUMNS = ("AoA_Kup_lem", "AoA_Kup", "Rating.Mean", "aoa", "age", "age_of_acquisition")
+_NO_AGE = ("", "na", "n/a", "#n/a", "nan", "none")
+
+
+def text_of(row: Row, column: str | None = None) -> str:
+    """A row's document. A blank one is no error: the filter drops it and counts it."""
+    if column is not None:
+        return as_text(row.need(column), f"{row.origin}, column '{column}'")
+    text = row.fields.get("text")
+    if isinstance(text, str):  # The usual case, and a tenth of `apply`'s time if left to the general reader.
+        return text
+    try:
+        return as_document(row)
+    except DroppedRow:
+        return ""
+
+
+def read_labelled(source: Path | str) -> list[Labelled]:
+    """The rows of a file, folder or glob. Each has a text and `in_scope`, and may have a `grade`."""
+    documents = [_labelled(row) for path in expand(source) for row in read_rows(path)]
+    if not documents:
+        raise InputError(f"{source} has no rows. Each needs `text` and `in_scope`.")
+    return documents
+
+
+def _labelled(row: Row) -> Labelled:
+    in_scope = as_boolean(row.need("in_scope"), f"{row.origin}, column 'in_scope'")
+    grade = row.get("grade")
+    grade = "" if grade is None else as_text(grade, f"{row.origin}, column 'grade'").strip()
+    return Labelled(text_of(row), in_scope, grade or None, row.get("label_source") == MODEL_LABELLED)
+
+
+def read_norms(path: Path | str) -> dict[str, float]:
+    """Ages in years by word, from a table such as Kuperman's. A word without an age is left out."""
+    norms: dict[str, float] = {}
+    for row in read_rows(path):
+        column = next(filter(row.column, _AGE_COLUMNS), None)
+        if column is None:
+            raise InputError(
+                f"{row.origin}: no column holds ages. Name one {' or '.join(_AGE_COLUMNS)}. "
+                f"Columns found: {listing(row.fields)}."
+            )
+        if keyword(str(row.get(column))) in _NO_AGE:
+            continue
+        age = as_number(row.get(column), f"{row.origin}, column '{column}'")
+        if not 0 < age <= 40:
+            raise InputError(
+                f"{row.origin}: {age:g} is no age of acquisition. Give years, above 0 and up to 40."
+            )
+        norms.setdefault(keyword(as_text(row.need("word"), row.origin)).replace("’", "'"), age)
+    if not norms:
+        raise InputError(f"{path} has no ages. Give a table with the columns `word` and `aoa`.")
+    return norms

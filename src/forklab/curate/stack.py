@@ -1,0 +1,79 @@
+"""Combines the classifiers' scores with the readability measures: half logistic, half randomised trees."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit, logit
+
+_TREES, _DEPTH = 64, 12
+_CLASSIFIERS = 3
+"""The first columns hold the classifiers' scores. They are scaled up, so that the penalty spares them."""
+
+
+@dataclass(frozen=True)
+class Stack:
+    weights: np.ndarray
+    bias: np.ndarray
+    roots: np.ndarray
+    """The nodes of all trees lie end to end. A leaf is its own child."""
+    column: np.ndarray
+    cut: np.ndarray
+    children: np.ndarray
+    share: np.ndarray
+    """The share of a node's training texts that are beyond the scope."""
+
+    def score(self, rows: np.ndarray) -> np.ndarray:
+        """The log odds of being beyond the scope."""
+        return self.blend(rows, self.vote(rows))
+
+    def vote(self, rows: np.ndarray) -> np.ndarray:
+        values = rows.astype(np.float32).ravel()
+        starts = np.arange(len(rows))[:, None] * rows.shape[1]
+        nodes = np.tile(self.roots, (len(rows), 1))
+        for _ in range(_DEPTH):
+            right = values.take(starts + self.column.take(nodes)) > self.cut.take(nodes)
+            nodes = self.children.take(2 * nodes + right)
+        return self.share.take(nodes).mean(axis=1)
+
+    def blend(self, rows: np.ndarray, votes: np.ndarray) -> np.ndarray:
+        linear = expit((rows * self.weights).sum(axis=1) + self.bias)
+        return logit(np.clip((linear + votes) / 2, 1e-12, 1 - 1e-12))
+
+
+def fit_stack(rows: np.ndarray, beyond: np.ndarray, seed: int) -> tuple[Stack, np.ndarray]:
+    """The stack, and its score for each row from the trees that did not see that row."""
+    from sklearn.ensemble import ExtraTreesClassifier
+    from sklearn.linear_model import LogisticRegression
+
+    mean, spread = rows.mean(axis=0), rows.std(axis=0)
+    scale = np.where(spread > 1e-6, 1 / np.maximum(spread, 1e-6), 0)
+    scale[:_CLASSIFIERS] *= 3
+    linear = LogisticRegression(C=0.1, max_iter=1000).fit((rows - mean) * scale, beyond)
+    weights = linear.coef_[0] * scale
+    forest = ExtraTreesClassifier(
+        _TREES,
+        max_depth=_DEPTH,
+        min_samples_leaf=2,
+        max_features=0.3,
+        bootstrap=True,
+        oob_score=True,
+        random_state=seed % 2**31,
+    ).fit(rows, beyond)
+    stack = Stack(weights, linear.intercept_ - weights @ mean, *flatten_trees(forest.estimators_))
+    return stack, stack.blend(rows, forest.oob_decision_function_[:, 1])
+
+
+def flatten_trees(estimators: list) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    trees = [estimator.tree_ for estimator in estimators]
+    roots = np.cumsum([0, *(tree.node_count for tree in trees[:-1])])
+    children = []
+    for root, tree in zip(roots, trees, strict=True):
+        pairs = np.column_stack([tree.children_left, tree.children_right])
+        children.append(root + np.where(pairs < 0, np.arange(tree.node_count)[:, None], pairs))
+    return (
+        roots,
+        np.concatenate([np.maximum(tree.feature, 0) for tree in trees]),
+        np.concatenate([tree.threshold for tree in trees]),
+        np.concatenate(children).ravel(),
+        np.concatenate([tree.value[:, 0, 1] for tree in trees]),
+    )

@@ -1,0 +1,173 @@
+"""Splits texts into tokens once, and looks up what every stage needs to know about each token."""
+
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain, compress
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from forklab.errors import require
+
+_TOKEN = re.compile(r"[^\W\d_]+(?:['’][^\W\d_]+)?|\d+(?:[.,]\d+)*|\S|\n")
+_VOWELS = re.compile(r"[aeiouy]+(?<![^aeiouyl]e)|e(?!$)")
+_DIGITS = str.maketrans("123456789", "000000000")
+_START = "\0"
+_PUNCTUATION = {
+    **dict.fromkeys(".?!", "stop"),
+    **dict.fromkeys(",;:", "pause"),
+    "\n": "line",
+    _START: "start",
+}
+_CACHED_PIECES, _CACHED_CHARACTERS = 80_000, 1_500_000
+
+# LittleLearner's regression of the age of acquisition on Zipf frequency, for words without a norm.
+AGE_INTERCEPT, AGE_SLOPE = 14.602716, -1.504689
+
+TRAITS = (
+    *("word", "known", "age", "age_squared", "over_6", "over_8", "over_10", "over_12"),
+    *("zipf", "under_3", "under_4", "under_5", "letters", "syllables", "capital"),
+    *("number", "digits", "decimal", "stop", "pause", "line", "symbol"),
+)
+COLUMN = {name: index for index, name in enumerate(TRAITS)}
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The tokens of several texts, end to end."""
+
+    types: np.ndarray
+    """For each token, its row in the arrays below."""
+    bounds: np.ndarray
+    """Text `i` has the tokens from `bounds[i]` up to `bounds[i + 1]`."""
+    forms: np.ndarray
+    """Each type in lower case, with every digit a 0."""
+    hashes: np.ndarray
+    traits: np.ndarray
+
+    def owners(self) -> np.ndarray:
+        """For each token, the index of its text."""
+        return np.repeat(np.arange(len(self.bounds) - 1, dtype=np.uint32), np.diff(self.bounds))
+
+    def trait(self, name: str) -> np.ndarray:
+        return self.traits[:, COLUMN[name]][self.types]
+
+    def take(self, chosen: np.ndarray) -> "Tokens":
+        """The tokens of the texts marked in a boolean array."""
+        lengths = np.diff(self.bounds)
+        bounds = np.concatenate([[0], np.cumsum(lengths[chosen])])
+        return Tokens(self.types[np.repeat(chosen, lengths)], bounds, self.forms, self.hashes, self.traits)
+
+
+class _Pieces(dict[str, tuple[int, ...]]):
+    """The types in each run of characters between spaces. A look-up is far faster than a split."""
+
+    def __init__(self) -> None:
+        self.types: dict[str, int] = {}
+        self.fresh: list[str] = []
+        self.characters = 0
+
+    def __missing__(self, piece: str) -> tuple[int, ...]:
+        tokens = (piece,) if piece.isalpha() else _TOKEN.findall(piece)
+        for token in tokens:
+            if token not in self.types:
+                self.types[token] = len(self.types)
+                self.fresh.append(token)
+        self.characters += len(piece)
+        self[piece] = types = tuple(map(self.types.__getitem__, tokens))
+        return types
+
+
+class Lexicon:
+    """Tokenises texts. Remembers a bounded number of types, so that memory stays flat on any corpus."""
+
+    def __init__(self, norms: Mapping[str, float]) -> None:
+        self.norms = norms
+        self._forget()
+
+    def _forget(self) -> None:
+        self._pieces = _Pieces()
+        self._forms = np.empty(0, object)
+        self._hashes = np.empty(0, np.uint32)
+        self._traits = np.empty((0, len(TRAITS)), np.float32)
+
+    def tokenize(self, texts: Sequence[str]) -> Tokens:
+        if len(self._pieces) > _CACHED_PIECES or self._pieces.characters > _CACHED_CHARACTERS:
+            self._forget()
+        look_up = self._pieces.__getitem__
+        found: list[int] = []
+        ends = [0]
+        for text in texts:
+            # With a start token, no text is without tokens.
+            pieces = f"{_START} {text}".replace("\n", " \n ").split(" ")
+            found.extend(chain.from_iterable(map(look_up, pieces)))
+            ends.append(len(found))
+        types, bounds = np.fromiter(found, np.int32, len(found)), np.array(ends)
+        self._describe_fresh_types()
+        return Tokens(types, bounds, self._forms, self._hashes, self._traits)
+
+    def _describe_fresh_types(self) -> None:
+        fresh, self._pieces.fresh = self._pieces.fresh, []
+        if not fresh:
+            return
+        end = len(self._pieces.types)
+        if end > len(self._hashes):
+            self._forms = np.resize(self._forms, end + end // 4)
+            self._hashes = np.resize(self._hashes, end + end // 4)
+            self._traits = np.resize(self._traits, (end + end // 4, len(TRAITS)))
+        forms = [
+            token.lower() if token.isalpha() else token.lower().replace("’", "'").translate(_DIGITS)
+            for token in fresh
+        ]
+        rows = np.arange(end - len(fresh), end)
+        self._forms[rows] = forms
+        self._hashes[rows] = list(map(hash_form, forms))
+        self._traits[rows] = 0
+        is_word = np.array([form[0].isalpha() for form in forms])
+        words, others = list(compress(forms, is_word)), list(compress(forms, ~is_word))
+        for chosen, traits in ((is_word, _word_traits(words, self.norms)), (~is_word, _other_traits(others))):
+            for name, values in traits.items():
+                self._traits[rows[chosen], COLUMN[name]] = values
+        self._traits[rows, COLUMN["capital"]] = is_word & [token[0].isupper() for token in fresh]
+
+
+def _word_traits(forms: list[str], norms: Mapping[str, float]) -> dict[str, ArrayLike]:
+    stems, frequencies = [form.removesuffix("'s") for form in forms], _frequencies()
+    frequency = np.array([frequencies.get(stem, 0.0) for stem in stems])
+    zipf = np.log10(np.maximum(frequency, 1e-9)) + 9
+    age = np.array([norms.get(stem, 0.0) for stem in stems])
+    age = np.where((age == 0) & (frequency > 0), AGE_INTERCEPT + AGE_SLOPE * zipf, age)
+    return {
+        "word": 1,
+        "known": age > 0,
+        "age": age,
+        "age_squared": age * age,
+        "zipf": zipf,
+        **{f"over_{years}": age > years for years in (6, 8, 10, 12)},
+        **{f"under_{level}": zipf < level for level in (3, 4, 5)},
+        "letters": np.minimum(list(map(len, forms)), 20),
+        "syllables": [len(_VOWELS.findall(form, 0, 20)) or 1 for form in forms],
+    }
+
+
+def _other_traits(forms: list[str]) -> dict[str, ArrayLike]:
+    kinds = np.array(
+        ["number" if form[0].isdigit() else _PUNCTUATION.get(form, "symbol") for form in forms], str
+    )
+    return {
+        **{kind: kinds == kind for kind in ("number", "stop", "pause", "line", "symbol")},
+        "digits": [min(form.count("0"), 12) for form in forms],
+        "decimal": [form[0].isdigit() and "." in form for form in forms],
+    }
+
+
+def hash_form(form: str) -> int:
+    return zlib.crc32(form.encode(errors="replace"))
+
+
+@cache
+def _frequencies() -> dict[str, float]:
+    return require("wordfreq", "curate").get_frequency_dict("en")
