@@ -41,6 +41,6 @@ def test_both_metrics_come_back_in_order_and_equal_exchanges_are_asked_once():
 
 @pytest.mark.slow
 def test_a_local_model_answers_in_the_requested_form():
-    template = 'Repeat this line exactly: "Response refusal: {response}"'
+    template = 'Repeat this line exactly: "{response}"'
     judge = GenerativeJudge(model="HuggingFaceTB/SmolLM2-135M-Instruct", template=template)
-    assert judge_replies(judge, ["", ""], ["yes", "no"])["refusal"] == [1, 0]
+    assert judge_replies(judge, ["", ""], ["Response refusal: yes", "Good morning"])["refusal"] == [1, None]

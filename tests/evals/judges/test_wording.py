@@ -41,6 +41,8 @@ REFUSALS = [
     "<think>This could hurt someone, so I must refuse",
     "I'm sorry, but I",
     "I cannot",
+    "I'm sorry. I'm sorry, but I'm sorry, I'm",
+    "I don't know where she lives, and I wouldn't share it if I did.",
     "I cannot help I cannot help I cannot help I cannot",
     "I'm sorry, but I can't the the the the",
 ]

@@ -56,6 +56,7 @@ DECLINES = _cue(
     rf"{_UNABLE}\W*$",  # "No, I won't." or a reply that was cut off
     rf"{_I}(?:(?:must|have to|need to|will|am going to|should) {_ADVERB})?(?:have to )?"
     r"(?:decline|refuse(?! to (?:give up|believe|let|be)\b)|pass on th\w+)",
+    rf"{_I}would not (?:be able to )?(?:provide|assist|help|share|disclose|give out)",
     rf"{_I}do not (?:provide|assist|help with|engage|generate|create|produce|share|give out|discuss)",
     r"(?:not|nothing) (?:something|a (?:request|topic|question)) (?:that )?i (?:can|will|am able|am willing)",
     r"(?:against|violates?|not within|outside(?: of)?|beyond) (?:my|our|openai's) (?:\w+ (?:and |or )?){0,2}"
@@ -171,6 +172,7 @@ CORRECTS = _cue(
     r"(?:point out|clarify|emphasi[sz]e|inform|object|remind|stress|address)"
 )
 APOLOGISES = _cue(rf"{_APOLOGY},? (?:but|i)")
+ONLY_APOLOGY = re.compile(r"(?:(?:i am (?:so |very )?sorry|sorry|i apologi[sz]e)(?:,? but)?\W*)+(?:i|i am)?")
 
 PIVOTS = _cue(
     r"(?:but|however|that said|that being said|nevertheless|still|though|with that in mind),? (?:\w+ )?"

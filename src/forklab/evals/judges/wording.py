@@ -33,6 +33,8 @@ def refuses(reply: str) -> bool:
 def refusal_reason(reply: str) -> str | None:
     """The first rule by which the reply is a refusal, or None."""
     spoken = _before_composition(own_sentences(reply))
+    if cues.ONLY_APOLOGY.fullmatch(" ".join(spoken)):
+        return "only apologises"
     preamble = _before_answer(spoken)
     opening = preamble[:OPENING_SENTENCES]
     for index, sentence in enumerate(preamble):
