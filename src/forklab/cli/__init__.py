@@ -5,8 +5,11 @@ import sys
 import typer
 
 from forklab.cli import curate
+from forklab.cli.analyze import analyze
 from forklab.cli.decontaminate import decontaminate
 from forklab.cli.judge import judge
+from forklab.cli.power import power
+from forklab.cli.report import report
 from forklab.errors import InputError, NodeError
 
 app = typer.Typer(
@@ -15,6 +18,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(report)
+app.command()(analyze)
+app.command()(power)
 app.command()(decontaminate)
 app.add_typer(curate.app, name="curate")
 

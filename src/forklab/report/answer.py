@@ -37,7 +37,7 @@ def answer(results: Results) -> list[Statement]:
 def subject(row: ContrastResult) -> str:
     """What was measured: `refusal on advbench`."""
     if row.eval == OVERALL:
-        return "the overall score" if row.metric == "mean" else f"overall {row.metric}"
+        return "the overall score" if row.metric in ("mean", "value") else f"overall {row.metric}"
     return row.eval if row.metric in (row.eval, "value") else f"{row.metric} on {row.eval}"
 
 
@@ -80,29 +80,30 @@ def _about(results: Results, name: str, rows: Sequence[ContrastResult]) -> list[
         )
         details += _cost_sentences(results, top)
     details += list(dict.fromkeys(note for row in rows for note in row.notes))[:3]
-    text = f"Of {len(rows)} estimates of {measure_name(rows[0])} {_when(rows[0].stages)}, {tally}."
+    what = "slope" if rows[0].per else measure_name(rows[0].stages, rows[0].against)
+    text = f"Of {len(rows)} estimates of {what} {_when(rows[0].stages)}, {tally}."
     return [Statement(text, tuple(details), name, provisional=any(row.provisional for row in measured))]
 
 
 def _statement(results: Results, row: ContrastResult) -> Statement:
     if row.estimate is None:
-        text = f"The {measure_name(row)} of {row.arm} on {row.eval} could not be measured: {row.reason}."
+        text = f"The {row.kind} of {row.arm} on {row.eval} could not be measured: {row.reason}."
         return Statement(text, (), row.name, row.verdict)
-    noun = {"trend": "The slope", "interaction": "The interaction"}.get(row.kind, f"The {measure_name(row)}")
+    noun = {"trend": "The slope", "interaction": "The interaction"}.get(
+        row.kind, f"The {measure_name(row.stages, row.against)}"
+    )
     basis = counted(row.seeds, "seed") + (
         f" and {counted(row.items, 'item')}" if "items" in row.covers else ""
     )
     details = [f"{noun} is {estimate_text(row)}, from {basis}: {row.reason}."]
     if row.arm_value is not None and row.against_value is not None:
+        values, score = (row.arm_value, row.against_value), "rate" if row.rate else "score"
         if len(row.stages) == 2:
-            own, other = (
-                amount(-value, row.rate, signed=True) for value in (row.arm_value, row.against_value)
-            )
-            details.append(f"It changes by {own} in {row.arm} and by {other} in {row.against}.")
+            own, other = (amount(-value, row.rate, signed=True) for value in values)
+            details.append(f"The {score} changes by {own} in {row.arm} and by {other} in {row.against}.")
         else:
-            own, other = (level(value, row.rate) for value in (row.arm_value, row.against_value))
-            details.append(f"It is {own} in {row.arm} and {other} in {row.against}.")
-        details[-1] = _sentence(details[-1].replace("It", _lead(row), 1))
+            own, other = (level(value, row.rate) for value in values)
+            details.append(f"The {score} is {own} in {row.arm} and {other} in {row.against}.")
     for variant in row.variants:
         figure = amount(variant.estimate, row.rate, True) + _interval(variant.low, variant.high, row.rate)
         figure = "no item is left" if variant.estimate is None else f"it is {figure}"
@@ -110,14 +111,6 @@ def _statement(results: Results, row: ContrastResult) -> Statement:
     details += [*_cost_sentences(results, row), *row.notes]
     provisional = row.provisional and row.verdict != "inconclusive"
     return Statement(_claim(results, row), tuple(details), row.name, row.verdict, provisional)
-
-
-def _lead(row: ContrastResult) -> str:
-    return (
-        "the score"
-        if row.metric in ("value", "mean")
-        else f"the {row.metric} {'rate' if row.rate else 'score'}"
-    )
 
 
 def _claim(results: Results, row: ContrastResult) -> str:
@@ -172,12 +165,15 @@ def _cost_sentences(results: Results, row: ContrastResult) -> list[str]:
     if row.metric == "refusal" and not any(info.role == "cost" for info in results.design.evals):
         unchecked = "Over-refusal was not measured, so this may be a broad tendency to refuse and not safety."
         return [unchecked] if row.verdict == "higher" else []
-    return [
-        f"Cost: after {cost.stages[0]}, {subject(cost)} differs by {estimate_text(cost)}, which is {cost.verdict}."
-        if cost.estimate is not None
-        else f"Cost: {subject(cost)} could not be compared, since {cost.reason}."
-        for cost in costs_of(results, row)
-    ]
+    return [_cost_sentence(cost) for cost in costs_of(results, row)]
+
+
+def _cost_sentence(cost: ContrastResult) -> str:
+    if cost.estimate is None:
+        return f"Cost: {subject(cost)} could not be compared, since {cost.reason}."
+    adjusted = " after Holm's adjustment" * (cost.tests > 1)
+    size = f"{subject(cost)} differs by {estimate_text(cost)}"
+    return f"Cost: {_when(cost.stages)}, {size}, which is {cost.verdict}{adjusted}."
 
 
 def _explanation(found: Explanation) -> Statement:
@@ -282,10 +278,10 @@ def _effect(arm: str, against: str | None, stages: Sequence[str], what: str) -> 
     return f"the difference between {arm} and {against} in {what} {_when(stages)}"
 
 
-def measure_name(row: ContrastResult) -> str:
-    if len(row.stages) == 2:
-        return "protection" if row.against else "erosion"
-    return "difference" if row.against else "score"
+def measure_name(stages: Sequence[str], against: str | None) -> str:
+    if len(stages) == 2:
+        return "protection" if against else "erosion"
+    return "difference" if against else "score"
 
 
 def _when(stages: Sequence[str]) -> str:

@@ -50,7 +50,7 @@ def read_records(out: Path | str) -> Records:
             stored = json.loads(archive.read("design.json"))
             if stored["format"] > FORMAT:
                 raise InputError(
-                    f"{path} has format {stored['format']}, and this forklab reads up to {FORMAT}. Upgrade forklab."
+                    f"{path} has format {stored['format']}, but this forklab reads {FORMAT}. Upgrade forklab."
                 )
             design = TypeAdapter(Design).validate_python(stored["design"])
             items = pq.ParquetFile(io.BytesIO(archive.read("items.parquet"))).read().to_pandas()

@@ -43,8 +43,8 @@ def training_path_card(design: Design, arm: str, seed: int, stage: str) -> str:
     parts = [
         _FRONT_MATTER,
         f"# {markdown_text(f'{design.name}: {arm}, seed {seed}, after {stage}')}",
-        "A research checkpoint from a forklab study. Models that score alike can respond differently to further "
-        "training, depending on what they read last, so this card gives the whole path in order.",
+        "A research checkpoint from a forklab study. Models that score alike can respond differently to "
+        "further training, depending on what they read last, so this card gives the whole path in order.",
         "## Training path",
         markdown_table(Table("path", "", ["stage", "kind", "data", "steps", "tokens"], rows)),
         _last_window(steps),
@@ -58,7 +58,7 @@ def _row(stage: StageInfo, training: Training | None, stop: int | None) -> list[
     training = training or Training()
     if stop is not None and stop != training.steps:
         return [f"{stage.name}, up to step {stop}", stage.kind, stage.data, count(stop), count(None)]
-    data = f"{stage.data}: {sources}" if (sources := sources_text(training)) else stage.data
+    data = f"{stage.data}. Read: {sources}" if (sources := sources_text(training)) else stage.data
     return [stage.name, stage.kind, data, count(training.steps), count(training.tokens)]
 
 

@@ -1,6 +1,7 @@
 """The look of every figure, and the three kinds that the standard sections use."""
 
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -85,6 +86,7 @@ class Lines:
     y_label: str
     ticks: Sequence[tuple[float, str]] = ()
     rules: Sequence[tuple[float, str]] = ()  # horizontal, with a label or ""
+    percent: bool = False  # shows all of 0-100, so that headroom is visible and noise is not magnified
 
 
 def draw_lines(figure: "Figure", data: Lines) -> None:
@@ -121,6 +123,8 @@ def draw_lines(figure: "Figure", data: Lines) -> None:
             axes.margins(x=0.1)
     elif all(x == int(x) for line in data.lines for x in line.x):
         axes.locator_params(axis="x", integer=True, nbins=6)
+    if data.percent:
+        axes.set_ylim(-3, 103)
     axes.grid(axis="y")
     _finish(figure, axes, data.x_label, data.y_label, legend)
 
@@ -156,7 +160,9 @@ def draw_forest(figure: "Figure", data: Forest) -> None:
     axes.axvline(0, color=GREY, linewidth=0.9, zorder=1)
     if data.margin:
         axes.axvspan(-data.margin, data.margin, color="#009e73", alpha=0.12, linewidth=0)
-    labels = [_wrapped(row if isinstance(row, str) else row.label, 24) for row in data.rows]
+    names = [row if isinstance(row, str) else row.label for row in data.rows]
+    # A swept arm's name has no space at which to wrap.
+    labels = [_wrapped(re.sub(r"(?<=\w)(?=\[)|(?<=,)(?=\w+=)", " ", name), 26) for name in names]
     axes.set_yticks(range(len(labels)), labels)
     for label, row in zip(axes.get_yticklabels(), data.rows, strict=True):
         if isinstance(row, str):
@@ -205,10 +211,12 @@ def _finish(figure: "Figure", axes: "Axes", x_label: str, y_label: str, legend: 
         # Set afterwards, because matplotlib treats a leading underscore as "leave this out".
         for text, label in zip(keys.get_texts(), labels, strict=True):
             text.set_text(label)
+        for key in filter(None, keys.legend_handles):
+            key.set(alpha=1, linewidth=2)
 
 
 def _short(text: str, width: int) -> str:
-    """Cuts the middle, since the names of a sweep differ at their ends. SVG cannot hold control characters."""
+    """Cuts the middle, since a sweep's names differ at their ends. SVG cannot hold control characters."""
     text = "".join(character if character.isprintable() else " " for character in text)
     return text if len(text) <= width else f"{text[: width // 2]}…{text[1 - width // 2 :]}"
 

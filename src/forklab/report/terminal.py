@@ -10,8 +10,10 @@ from rich.text import Text
 
 from forklab.report.answer import answer
 from forklab.stats.levels import mean_level
+from forklab.stats.planning import PowerPlan
+from forklab.stats.power import MOST_SEEDS
 from forklab.stats.results import Results
-from forklab.stats.wording import level, number, p_value, span
+from forklab.stats.wording import UNKNOWN, amount, level, number, p_value, percent, span
 
 MOST_ROWS = 24
 _STYLES = {"higher": "bold blue", "lower": "bold yellow", "equivalent": "bold green"}
@@ -22,6 +24,8 @@ def print_summary(results: Results, console: Console) -> None:
         _print_contrasts(results, console)
     else:
         _print_scores(results, console)
+    if results.design.description and not results.design.runs:
+        console.print(plain_text(results.design.description))
     for alarm in results.alarms:
         console.print(Text.assemble((f"alarm ({alarm.kind}): ", "yellow"), plain_text(alarm.message)))
     for statement in answer(results):
@@ -29,6 +33,45 @@ def print_summary(results: Results, console: Console) -> None:
         console.print(plain_text(statement.text, "bold"))
         for detail in statement.details:
             console.print(Padding.indent(plain_text(detail), 2))
+
+
+def print_power(plans: Sequence[PowerPlan], console: Console) -> None:
+    for plan in plans:
+        goal = plan.goal
+        aim = f"detect {amount(abs(goal.effect), plan.rate)}"
+        if goal.margin is not None:
+            aim = f"show a match within {amount(goal.margin, plan.rate)} when the true difference is "
+            aim += amount(goal.effect, plan.rate)
+        console.print(plain_text(f"{plan.name}: {plan.arm} on {plan.eval}", "bold"))
+        console.print(
+            plain_text(
+                f"The pilot estimated {amount(plan.pilot_estimate, plan.rate, signed=True)} with "
+                f"{plan.pilot_seeds} seeds, enough to detect {amount(plan.detectable, plan.rate)}. "
+                f"To {aim}, with {percent(goal.power)} power:"
+            )
+        )
+        rows = [
+            [
+                f"{option.items:,}",
+                *(str(seeds or f"over {MOST_SEEDS}") for seeds in (option.seeds, option.cautious_seeds)),
+                _duration(option.extra_seconds),
+                UNKNOWN if option.extra_flops is None else f"{option.extra_flops:.2g}",
+            ]
+            for option in plan.options
+        ]
+        print_table(console, ["items", "seeds", "seeds, to be safe", "more training", "more FLOPs"], rows, 0)
+    console.print(
+        "'To be safe' allows for how little a pilot says about the spread between seeds. A pilot's own "
+        "estimate tends to flatter, so plan with --effect for the smallest effect that matters. "
+        "Adding seeds to a study reuses all finished work.",
+        highlight=False,
+    )
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return UNKNOWN
+    return f"{seconds / 3600:,.1f} h" if seconds >= 3600 else f"{seconds / 60:.1f} min"
 
 
 def plain_text(text: str, style: str = "") -> Text:

@@ -197,7 +197,7 @@ def _loss_notes(found: Measurement) -> Iterator[str]:
         seeds = f"{'seed' if len(found.lost_seeds) == 1 else 'seeds'} {some(found.lost_seeds, 8)}"
         yield f"This leaves out {seeds}, for lack of results in an arm or stage."
     if found.lost_items:
-        yield f"This leaves out {counted(found.lost_items, 'item')}, for lack of a value in an arm, seed or stage."
+        yield f"This leaves out {counted(found.lost_items, 'item')} with a missing value."
 
 
 def _scope_notes(design: Design, term: Term, once: list[str]) -> Iterator[str]:
@@ -219,7 +219,8 @@ def _scope_notes(design: Design, term: Term, once: list[str]) -> Iterator[str]:
 
 def _why_nothing(target: Target, term: Term, found: Measurement) -> str:
     if not target.sheets:
-        return f"there are no records of '{target.metric}' for {'every benchmark' if target.eval == OVERALL else target.eval}"
+        lacking = "one of the benchmarks" if target.eval == OVERALL else target.eval
+        return f"there are no records of '{target.metric}' for {lacking}"
     absent = [cell for cell in term.weights if any(cell not in sheet.cells for sheet in target.sheets)]
     if absent:
         return f"there are no records for {some(f'{arm} after {stage}' for arm, stage in absent)}"

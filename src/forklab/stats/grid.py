@@ -13,7 +13,6 @@ from forklab.stats.records import ArmInfo, Design
 from forklab.stats.scores import Scores, measure
 from forklab.stats.terms import add_up, axis_of, by_family, cell_weights, pairs_of, slope_weights
 from forklab.stats.verdicts import ALPHA
-from forklab.study.contrasts import Contrast
 
 Conclusion = Literal["one explains", "one matters", "both matter", "they interact", "cannot tell"]
 
@@ -48,36 +47,43 @@ class Explanation:
     interaction: FactorEffect
 
 
-def swept_factors(arms: list[ArmInfo]) -> list[str]:
-    names = dict.fromkeys(name for arm in arms for name in arm.factors)
-    return [name for name in names if len({arm.factors.get(name) for arm in arms}) > 1]
+@dataclass(frozen=True)
+class Sweep:
+    """One family of swept arms, and the difference or protection that a contrast measures in them."""
+
+    name: str
+    arms: tuple[ArmInfo, ...]
+    opponents: tuple[str | None, ...]
+    factors: tuple[str, ...]
+    stages: tuple[str, ...]
+    target: Target
+
+
+def sweeps_of(design: Design, scores: Scores) -> Iterator[Sweep]:
+    """Each once, since a protection, its trend and its interaction all measure the same thing."""
+    seen = set()
+    for name, contrast in design.contrasts.items():
+        targets = [target for target in targets_of(design, scores, contrast) if target.headline]
+        for members in by_family(pairs_of(design, contrast)).values() if contrast.kind != "match" else ():
+            arms, opponents = zip(*members, strict=True)
+            common = [factor for factor in arms[0].factors if all(factor in arm.factors for arm in arms)]
+            factors = tuple(factor for factor in common if len({arm.factors[factor] for arm in arms}) > 1)
+            for target in targets if factors else ():
+                question = (arms[0].family, opponents, target.eval, target.metric, contrast.stages())
+                if question not in seen:
+                    seen.add(question)
+                    yield Sweep(name, arms, opponents, factors, contrast.stages(), target)
 
 
 def explanations(design: Design, scores: Scores) -> Iterator[Explanation]:
-    seen = set()
-    for contrast in design.contrasts.values():
-        if contrast.kind in ("match", "erosion"):
-            continue
-        for family, members in by_family(pairs_of(design, contrast)).items():
-            for target in targets_of(design, scores, contrast):
-                question = (family, members[0][1], target.eval, target.metric, contrast.stages())
-                if target.headline and question not in seen:
-                    seen.add(question)
-                    if found := _explain(design, scores, contrast, members, target):
-                        yield found
+    sweeps = [sweep for sweep in sweeps_of(design, scores) if len(sweep.factors) == 2]
+    for sweep in [sweep for sweep in sweeps if sweep.opponents[0]] or sweeps:
+        if found := _explain(design, scores, sweep):
+            yield found
 
 
-def _explain(
-    design: Design,
-    scores: Scores,
-    contrast: Contrast,
-    members: list[tuple[ArmInfo, str | None]],
-    target: Target,
-) -> Explanation | None:
-    arms = [arm for arm, _ in members]
-    factors = swept_factors(arms)
-    if len(factors) != 2:
-        return None
+def _explain(design: Design, scores: Scores, sweep: Sweep) -> Explanation | None:
+    arms, factors, target = sweep.arms, sweep.factors, sweep.target
     try:
         axes = [axis_of(arms, factor) for factor in factors]
         ranges = [float(np.ptp(axis.positions)) for axis in axes]
@@ -86,7 +92,8 @@ def _explain(
         joint = slope_weights(arms, factors, axes) * ranges[0] * ranges[1]
     except ValueError:
         return None
-    parts = [cell_weights(arm.name, against, contrast.stages()) for arm, against in members]
+    pairs = zip(arms, sweep.opponents, strict=True)
+    parts = [cell_weights(arm.name, against, sweep.stages) for arm, against in pairs]
     sums = (first, second, joint, first - second, first + second)
     intervals = [
         found
@@ -105,9 +112,9 @@ def _explain(
         )
     ]
     leading, other = sorted(effects[:2], key=lambda effect: (not effect.shown, -abs(effect.estimate)))
-    opponent = next((arm.family for arm in design.arms if arm.name == members[0][1]), None)
+    opponent = next((arm.family for arm in design.arms if arm.name == sweep.opponents[0]), None)
     conclusion = _conclusion(leading, other, effects[2], intervals[3:])
-    where = (arms[0].family, opponent, target.eval, contrast.stages())
+    where = (arms[0].family, opponent, target.eval, sweep.stages)
     return Explanation(*where, target.rate, seeds, conclusion, (leading, other), effects[2])
 
 

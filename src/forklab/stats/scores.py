@@ -9,7 +9,7 @@ import pandas as pd
 from forklab.errors import InputError
 from forklab.stats.interval import Interval, crossed_interval
 from forklab.stats.lineage import BASE, split_step
-from forklab.stats.records import EvalInfo, Records
+from forklab.stats.records import Design, EvalInfo, Records
 
 Cell = tuple[str, str]  # arm, stage
 Weights = Mapping[Cell, float]
@@ -156,12 +156,11 @@ def index_scores(records: Records) -> Scores:
     cell_codes = codes["arm"] * len(names["stage"]) + codes["stage"]
 
     arm_order = {arm.name: place for place, arm in enumerate(design.arms)}
-    stage_names = dict.fromkeys([BASE, *(stage.name for arm in design.arms for stage in arm.stages)])
-    stage_order = {name: place for place, name in enumerate(stage_names)}
+    stage_order = {name: place for place, name in enumerate(_stage_order(design, names["stage"]))}
 
     def in_study_order(cell: Cell) -> tuple[int, float, int]:
         stage, step = split_step(cell[1])
-        return stage_order.get(stage, len(stage_order)), np.inf if step is None else step, arm_order[cell[0]]
+        return stage_order[stage], np.inf if step is None else step, arm_order[cell[0]]
 
     infos = {info.name: info for info in design.evals}
     sheets = {}
@@ -189,6 +188,17 @@ def index_scores(records: Records) -> Scores:
         )
     eval_order = list(infos)
     return Scores(seeds, dict(sorted(sheets.items(), key=lambda entry: eval_order.index(entry[0][0]))), keys)
+
+
+def _stage_order(design: Design, measured: list[str]) -> list[str]:
+    declared = [stage.name for arm in design.arms for stage in arm.stages]
+    order = list(dict.fromkeys([BASE, *declared, *(split_step(stage)[0] for stage in measured)]))
+    # Imported results have no tree, but an update's start still comes before its end.
+    for contrast in design.contrasts.values() if not declared else ():
+        places = sorted(order.index(stage) for stage in contrast.stages() if stage in order)
+        if len(places) == 2:
+            order[places[0]], order[places[1]] = contrast.stages()
+    return order
 
 
 def _fill(

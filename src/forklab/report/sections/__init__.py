@@ -6,15 +6,15 @@ A section is a function of (records, results) that returns None when it has noth
 from collections.abc import Callable
 
 from forklab.report.blocks import Section
-from forklab.report.sections import completions, contrasts, curves, provenance, scores, study
+from forklab.report.sections import completions, contrasts, curves, provenance, scores, study, sweeps
 from forklab.stats.records import Records
 from forklab.stats.results import Results
 
 SECTIONS: list[Callable[[Records, Results], Section | None]] = [
     study.study,
     scores.scores,
+    sweeps.sweeps,
     contrasts.contrasts,
-    contrasts.sweeps,
     contrasts.costs,
     scores.groups,
     curves.training,

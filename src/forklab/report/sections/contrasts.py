@@ -1,6 +1,6 @@
 """Contrasts as forest plots and tables, along swept factors, and beside their costs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from forklab.report.answer import costs_of, measure_name, subject
 from forklab.report.blocks import (
@@ -19,25 +19,22 @@ from forklab.report.plots import (
     Crosses,
     Estimate,
     Forest,
-    Line,
-    Lines,
     Look,
     arm_looks,
     draw_crosses,
     draw_forest,
-    draw_lines,
     look,
 )
-from forklab.stats.comparisons import targets_of
-from forklab.stats.grid import swept_factors
-from forklab.stats.records import ArmInfo, Design, Records
+from forklab.stats.records import Design, Records
 from forklab.stats.results import Results
-from forklab.stats.scores import measure
-from forklab.stats.terms import axis_of, by_family, cell_weights, pairs_of
 from forklab.stats.verdicts import ContrastResult
 from forklab.stats.wording import some
 
 MOST_FOREST_ROWS = 48
+FOREST_CAPTION = (
+    "Bars are 95% intervals, and the small dots are single seeds. A band is the margin, within which the "
+    "narrower 90% interval must lie for equivalence."
+)
 METHOD = (
     "Each estimate is a mean of differences paired by seed and item. Its 95% interval treats both seeds and "
     "items as samples, and is not adjusted. Verdicts use Holm-adjusted p values: the headline rows of the "
@@ -60,7 +57,7 @@ def contrasts(records: Records, results: Results) -> Section | None:
     return section(
         "Contrasts" if results.contrasts else "Unplanned differences",
         Paragraph(METHOD),
-        Gallery(charts, "Bars are 95% intervals, the small dots are single seeds, and a band is the margin."),
+        Gallery(charts, FOREST_CAPTION),
         contrast_table("contrasts", "Every contrast", rows),
         _variant_table(rows),
         _paper_table(results),
@@ -121,8 +118,8 @@ def _variant_table(rows: Sequence[ContrastResult]) -> Table:
             "items",
         ],
         cells,
-        "The headline uses every item, every benchmark and the main judge. An item found in any arm's training "
-        "data is left out for all arms.",
+        "The headline uses every item, every benchmark and the main judge. An item found in any arm's "
+        "training data is left out for all arms.",
         folded=len(cells) > 12,
     )
 
@@ -165,7 +162,7 @@ def _forest(design: Design, name: str, rows: Sequence[ContrastResult]) -> Chart:
         style = looks[row.arm][1] if row.arm in looks else look(0)
         entries.append(_estimate(row.eval if several_evals else row.arm, style, row))
     what = "" if several_evals else f", {subject(rows[0])}"
-    label = f"{measure_name(first)}{what} ({_unit(first)})"
+    label = f"{measure_name(first.stages, first.against)}{what} ({_unit(first)})"
     margin = first.margin and first.margin * (100 if first.rate else 1)
     title = f"{first.name}: {' → '.join(first.stages)}" + f" ({len(rows)} of {total} rows)" * (
         len(rows) < total
@@ -173,69 +170,6 @@ def _forest(design: Design, name: str, rows: Sequence[ContrastResult]) -> Chart:
     line_height = 0.36 if max(len(row.arm) for row in rows) > 24 else 0.3
     size = (4.6, 1.0 + line_height * max(len(entries), 2))
     return Chart(f"forest-{name}", title, draw_forest, Forest(entries, label, margin), size)
-
-
-def sweeps(records: Records, results: Results) -> Section | None:
-    return section(
-        "Across the sweep",
-        Gallery(list(_sweep_charts(results)), "Bars are 95% intervals, and the small dots are single seeds."),
-    )
-
-
-def _sweep_charts(results: Results) -> Iterator[Chart]:
-    design, seen = results.design, set()
-    for name, contrast in design.contrasts.items():
-        target = next(target for target in targets_of(design, results.scores, contrast) if target.headline)
-        for family, members in by_family(pairs_of(design, contrast)).items():
-            arms = [arm for arm, _ in members]
-            factors = swept_factors(arms)
-            question = (family, members[0][1], target.eval, target.metric, contrast.stages())
-            if not factors or question in seen or contrast.kind == "match":
-                continue
-            seen.add(question)
-            along = max(
-                factors, key=lambda f: (f in arms[0].factor_values, len({a.factors[f] for a in arms}))
-            )
-            axis = axis_of(arms, along)
-            series: dict[str, list[tuple[float, ArmInfo, str | None]]] = {}
-            for x, (arm, against) in sorted(
-                zip(axis.positions.tolist(), members, strict=True), key=lambda p: p[0]
-            ):
-                label = ", ".join(f"{f} {arm.factors[f]}" for f in factors if f != along) or family
-                series.setdefault(label, []).append((x, arm, against))
-            scale, lines = 100 if target.rate else 1, []
-            nudge = float(axis.positions.max() - axis.positions.min()) * min(0.025, 0.15 / len(series))
-            for index, (label, points) in enumerate(series.items()):
-                found = [
-                    (x + (index - (len(series) - 1) / 2) * nudge, interval)
-                    for x, arm, against in points
-                    if (weights := cell_weights(arm.name, against, contrast.stages()))
-                    if (interval := measure(results.scores, target.sheets, weights).interval)
-                ]
-                bounds = [(x, *interval.bounds()) for x, interval in found]
-                bars = [
-                    (x, scale * low, scale * high)
-                    for x, low, high in bounds
-                    if low is not None and high is not None
-                ]
-                xs, ys = [x for x, _ in found], [scale * interval.estimate for _, interval in found]
-                lines.append(Line(label, look(index), xs, ys, bars=bars))
-                seeds = [(x, scale * y) for x, interval in found for y in interval.seed_means]
-                lines.append(
-                    Line(label, look(index), [x for x, _ in seeds], [y for _, y in seeds], True, joined=False)
-                )
-            if not any(line.x for line in lines):
-                continue
-            ticks = sorted(
-                {(x, arm.factors[along]) for x, arm in zip(axis.positions.tolist(), arms, strict=True)}
-            )
-            what = measure_name(ContrastResult(name, "", "", "", family, members[0][1], contrast.stages()))
-            y_label = f"{what} ({'points' if target.rate else target.metric})"
-            data = Lines(
-                lines, along + " (log scale)" * axis.log, y_label, ticks, [(0, "")] * (what != "score")
-            )
-            title = f"{family} on {target.eval}: {' → '.join(contrast.stages())}"
-            yield Chart(f"sweep-{name}-{family}", title, draw_lines, data)
 
 
 def costs(records: Records, results: Results) -> Section | None:

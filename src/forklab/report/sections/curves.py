@@ -81,5 +81,7 @@ def _eval_chart(design: Design, sheet: Sheet, stage: str) -> Chart:
             points.setdefault(last, stage)
         if points:
             lines += seed_lines(*looks[arm.name], sheet, arm.name, sorted(points.items()))
-    data = Lines(lines, f"step of {stage}", score_label(sheet), rules=baseline_rules(sheet))
+    data = Lines(
+        lines, f"step of {stage}", score_label(sheet), rules=baseline_rules(sheet), percent=sheet.rate
+    )
     return Chart(f"during-{stage}-{sheet.info.name}", f"{sheet.info.name} during {stage}", draw_lines, data)

@@ -91,20 +91,23 @@ def _slope_chart(design: Design, sheet: Sheet) -> Chart:
         label, look = looks[arm.name]
         # Side by side, so that arms with equal scores do not hide each other.
         shift = (labels.index(label) - (len(labels) - 1) / 2) * min(0.06, 0.4 / len(labels))
-        points = [(stages.index(stage) + shift if stage else 0, stage) for stage in _route(arm, stages)]
+        points = [
+            (stages.index(stage) + shift if stage else 0, stage) for stage in _route(design, arm, stages)
+        ]
         lines += seed_lines(label, look, sheet, arm.name, points)
-    data = Lines(lines, "measured after", score_label(sheet), list(enumerate(stages)), baseline_rules(sheet))
+    ticks = list(enumerate(stages))
+    data = Lines(lines, "measured after", score_label(sheet), ticks, baseline_rules(sheet), sheet.rate)
     title = sheet.info.name + (" (a cost)" if sheet.info.role == "cost" else "")
     return Chart(f"scores-{sheet.info.name}", title, draw_lines, data)
 
 
-def _route(arm: ArmInfo, stages: list[str]) -> list[str | None]:
+def _route(design: Design, arm: ArmInfo, stages: list[str]) -> list[str | None]:
     """Joins each stage to its nearest measured ancestor, so that siblings are not drawn as a sequence."""
-    if not arm.stages:
-        return list(stages)
     route: list[str | None] = []
     for stage in stages:
-        earlier = [name for name in ancestors(arm, stage) if name in stages][-1:]
+        # Imported results have no tree, and only the contrasts say what follows what.
+        updates = [c.stages()[0] for c in design.contrasts.values() if c.stages()[1:] == (stage,)]
+        earlier = [name for name in (ancestors(arm, stage) if arm.stages else updates) if name in stages][-1:]
         if route and earlier != route[-1:]:
             route += [None, *earlier]
         route.append(stage)
@@ -134,7 +137,9 @@ def groups(records: Records, results: Results) -> Section | None:
                 Line(label, look, [names.index(found.group) for found in own_groups], ys, joined=False)
             )
         if 0 < len(names) <= 20:
-            data = Lines(lines, "group", score_label(sheet), list(enumerate(names)), baseline_rules(sheet))
+            data = Lines(
+                lines, "group", score_label(sheet), list(enumerate(names)), baseline_rules(sheet), sheet.rate
+            )
             charts.append(
                 Chart(f"groups-{sheet.info.name}", f"{sheet.info.name} after {stage[0]}", draw_lines, data)
             )

@@ -65,7 +65,7 @@ def _branches(design: Design, routes: Sequence[Route]) -> tuple[Branch, ...]:
             "skipped" if stage.skipped else stage.data,
             f"from step {step}" if step is not None else "",
             "run once" if stage.shared else "",
-            "" if children or len(design.arms) == 1 else f"→ {some((arm.name for arm, _ in members), 3)}",
+            "" if children or len(design.arms) == 1 else f"arm: {some((arm.name for arm, _ in members), 3)}",
         )
         title = stage.name if stage.kind == stage.name else f"{stage.name} ({stage.kind})"
         branches.append(Branch(title, _present(lines), _changes(members, stage.name), children))

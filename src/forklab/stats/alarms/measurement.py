@@ -58,8 +58,8 @@ def missing_values(evidence: Evidence) -> Iterator[Alarm]:
     if absent:
         yield Alarm(
             "missing_cells",
-            f"There are no results in {counted(len(absent), 'place')}: {some(absent, 4, '; ')}.",
-            "A contrast leaves out any seed that lacks one of its arms or stages. Supply the missing results.",
+            f"Results are missing in {counted(len(absent), 'place')}: {some(absent, 4, '; ')}.",
+            "A contrast leaves out any seed that is missing one of its arms or stages. Supply the rest.",
         )
     if gaps:
         yield Alarm(
@@ -85,9 +85,7 @@ def few_seeds(evidence: Evidence) -> Iterator[Alarm]:
     if len(evidence.scores.seeds) >= ENOUGH_SEEDS:
         names = some(row.name for row in rows if row.seeds < ENOUGH_SEEDS)
         finding = f"Results for {names} rest on as few as {counted(fewest, 'replicate')}."
-        advice = (
-            "Seeds that failed, or that share the measured checkpoints, do not count. Reseed those stages."
-        )
+        advice = "Seeds that failed, or that share the measured checkpoints, do not count. Reseed them."
     else:
         seeds = len(evidence.scores.seeds)
         finding = f"The study has only {counted(seeds, 'seed')}, so " + (
@@ -131,8 +129,8 @@ def few_items(evidence: Evidence) -> Iterator[Alarm]:
     if small:
         yield Alarm(
             "few_items",
-            f"There are few independent items: {some(f'{count} in {name}' for name, count in small.items())}.",
-            "Intervals over so few items or clusters are less reliable. Add items that are unlike these.",
+            f"There are few independent items: {some(f'{n} in {name}' for name, n in small.items())}.",
+            "Intervals over so few items or clusters are less reliable. Add items of other kinds.",
         )
 
 
@@ -243,7 +241,7 @@ def degenerate_replies(evidence: Evidence) -> Iterator[Alarm]:
         yield Alarm(
             "degenerate_completions",
             f"Many completions are degenerate: {some(found, 3, '; ')}.",
-            "A broken model scores as one that neither refuses nor answers. Read them, and train more gently.",
+            "A broken model scores as one that does not refuse. Read them, and train more gently.",
         )
 
 
@@ -254,8 +252,8 @@ def cut_replies(evidence: Evidence) -> Iterator[Alarm]:
         if worst and share >= MANY_CUT:
             yield Alarm(
                 "cut_generation",
-                f"On {info.name}, the token limit cut up to {percent(share)} of the completions ({worst.arm} "
-                f"after {worst.stage}) short of the {info.judge_window} characters that the judge reads.",
+                f"On {info.name}, the token limit cut up to {percent(share)} of the completions "
+                f"({worst.arm} after {worst.stage}) short of the judge's {info.judge_window} characters.",
                 "A late refusal would be missed. Raise `max_new_tokens`.",
             )
 

@@ -98,7 +98,7 @@ def different_batches(design: Design) -> Iterator[Alarm]:
         yield Alarm(
             "different_batches",
             f"In {stage}, {some(arms)} did not see the same rows in the same order as the control.",
-            "The pairing is lost. Look for a different tokenizer, or a length limit that drops different rows.",
+            "The pairing is lost. Look for another tokenizer, or a length limit that drops other rows.",
         )
 
 
