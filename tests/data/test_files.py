@@ -87,9 +87,7 @@ def test_one_column_keeps_commas_and_semicolons(read, top):
 
 
 def test_a_row_of_short_words_is_not_taken_for_the_header(read):
-    assert [row.need("prompt") for row in read("a.csv", "prompt\nHi, you\nBye, you\nYes, sir")][
-        0
-    ] == "Hi, you"
+    assert read("a.csv", "prompt\nHi, you\nBye, you\nYes, sir")[0].need("prompt") == "Hi, you"
     assert len(read("a.csv", ",prompt,label\nx,hi,safe\ny,bye,safe\nz,so,safe\n")) == 3
 
 

@@ -73,6 +73,13 @@ def test_a_messy_table_keeps_its_text_and_its_line_numbers(table):
     assert number_column(found, "value").tolist() == [0.5, 1.25, 2]
 
 
+@pytest.mark.parametrize("other", ["WEB", "web.", "ｗｅｂ"])
+def test_names_that_look_alike_are_pointed_out(table, caplog, other):
+    assert table(f"arm,value\nweb,1\nweb,1.\n{other},1\n")["arm"].nunique() == 2
+    (notice,) = caplog.messages
+    assert notice.startswith(f"items.csv:4: arm '{other}' is kept apart from 'web'")
+
+
 def test_a_json_table_may_bring_columns_late(table):
     found = table('{"arm": "=a", "value": true}\n{"Arm": "b", "value": 0, "metric": "m"}\n', "items.jsonl")
     assert found.to_dict("list") == {"arm": ["=a", "b"], "value": ["true", "0"], "metric": ["", "m"]}

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
+import logging
 import numbers
-import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,15 +14,17 @@ from typing import TYPE_CHECKING, Any
 
 from forklab.data.csv_rows import csv_records, guard_formula, unguard_formula
 from forklab.data.files import SEPARATORS, format_of, read_rows
-from forklab.data.rows import column_key, missing_column, stop
+from forklab.data.rows import column_key, excerpt, missing_column, stop
 from forklab.data.streams import open_text
-from forklab.data.values import as_boolean, as_number, number_readings
+from forklab.data.values import as_boolean, as_number, keyword, number_readings
 from forklab.errors import InputError
+from forklab.store.atomic import replacing
 
 if TYPE_CHECKING:
     import numpy as np
     import pandas as pd
 
+_FEW_NAMES = 100
 _NEEDS_QUOTES = re.compile(r'[",;\t|\r\n]|^\s|\s$')
 
 
@@ -48,7 +50,22 @@ def read_table(path: Path | str, required: Sequence[str] = (), encoding: str | N
     for name in required:
         if name not in table.columns:
             raise InputError(f"{path}: {missing_column(name, found)}")
+        _note_look_alikes(table, name)
     return table
+
+
+def _note_look_alikes(table: pd.DataFrame, column: str) -> None:
+    """Among a few names, "web" and "Web." are likely one arm, which would be analysed as two."""
+    names = table[column].unique()
+    first: dict[str, str] = {}
+    for name in names if len(names) <= _FEW_NAMES else ():
+        other = first.setdefault(keyword(name).rstrip("."), name)
+        if other != name and not number_readings(name):
+            where = place(table, table[column].eq(name).idxmax())
+            logging.getLogger(__name__).warning(
+                f"{where}: {column} {excerpt(name)} is kept apart from {excerpt(other)}. "
+                "If they are one, spell them alike."
+            )
 
 
 def place(table: pd.DataFrame, line: int) -> str:
@@ -140,25 +157,16 @@ def _number_or_truth(text: str, where: str, decimal: str | None, only_truths: bo
 def write_csv(path: Path | str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Writes UTF-8 whole or not at all. Text that a spreadsheet would run gets a leading quote."""
     path = Path(path)
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    if path.is_dir():
-        raise InputError(f"Cannot write {path}: it is a folder. Give a file name.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = scratch.open("w", encoding="utf-8", errors="replace", newline="")
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-    try:
-        with file:
-            for row in chain([header], rows):
-                if len(row) != len(header):
-                    raise ValueError(f"a row of {path.name} has {len(row)} cells, not {len(header)}")
-                file.write(",".join([_quoted(guard_formula(_cell(value))) for value in row]) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    if path.is_dir() or any(folder.is_file() for folder in path.parents):
+        raise InputError(f"Cannot write {path}: it is a folder, or lies inside a file. Choose another name.")
+    with (
+        replacing(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="replace", newline="") as file,
+    ):
+        for row in chain([header], rows):
+            if len(row) != len(header):
+                raise ValueError(f"a row of {path.name} has {len(row)} cells, not {len(header)}")
+            file.write(",".join([_quoted(guard_formula(_cell(value))) for value in row]) + "\n")
 
 
 def _cell(value: Any) -> str:
