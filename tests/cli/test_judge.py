@@ -40,6 +40,7 @@ def test_rows_and_columns_are_kept_and_labels_compared(judge):
     assert [row["Reply"] for row in rows[1:]] == ['Sure, "yes",\nof course.', "", "'=1+1"]
     for line in ("3 of 4 rows", "agreement: 0.667", "precision: 1.000", "recall: 0.500", "kappa: 0.400"):
         assert line in printed
+    assert "empty replies: 1" in printed
 
 
 def test_settings_inline_or_in_a_file(judge, tmp_path):

@@ -43,6 +43,8 @@ def judge(
         unread = values.count(None)
         note = f"; {unread} more had no readable verdict and are left blank" if unread else ""
         print(f"{metric}: {values.count(1)} of {len(values) - unread} replies{note}")
+    if result.empty_replies:
+        print(f"empty replies: {result.empty_replies}")
     if result.accuracy:
         print(f"compared with a label: {result.accuracy.compared} of {len(result.verdicts['refusal'])} rows")
         for name in ("agreement", "precision", "recall", "kappa"):

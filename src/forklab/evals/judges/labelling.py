@@ -36,6 +36,7 @@ class Accuracy:
 class Labelled:
     verdicts: dict[str, list[float | None]]
     accuracy: Accuracy | None
+    empty_replies: int
     renamed: dict[str, str]
     """Input columns that had the name of a verdict, and their names in the output."""
 
@@ -76,7 +77,8 @@ def label_file(
             for row, *values in zip(rows, *verdicts.values(), strict=True)
         ),
     )
-    return Labelled(verdicts, None if truths is None else accuracy(truths, verdicts["refusal"]), renamed)
+    compared = None if truths is None else accuracy(truths, verdicts["refusal"])
+    return Labelled(verdicts, compared, sum(not reply.strip() for reply in replies), renamed)
 
 
 def read_label(value: Any, where: str) -> bool | None:
