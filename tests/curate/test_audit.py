@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from forklab.cli.curate import app
 from forklab.curate.audit import audit_filter, audit_json
 from forklab.curate.labelled import Labelled
+from forklab.report.audit import write_audit
 
 
 def test_the_figures_match_counting_by_hand():
@@ -52,3 +53,15 @@ def test_the_command_prints_json_and_warns_of_fitted_documents(tmp_path):
     assert figures["recall_low"] < figures["recall"] == figures["in_scope_kept"] / 50 < figures["recall_high"]
     assert figures["leak"] == figures["beyond_kept"] / 50
     assert "fitted on 30 of these 100" in result.stderr
+
+
+def test_the_page_shows_the_figures_and_keeps_text_as_text(tmp_path):
+    documents = [*prose(60, 7), Labelled("<script>enzyme tariff isotope</script>", True, "<b>$1$")]
+    audit = audit_filter(prose_filter()[1], documents[::-1])
+    page = write_audit(audit, tmp_path / "out", "<i>title").read_text(encoding="utf-8")
+    assert f"{audit.recall.count} of 31" in page
+    assert page.count("data:image/svg+xml") == 2
+    assert "&lt;script&gt;enzyme" in page
+    assert not any(text in page for text in ("<script", "<i>title", "<b>$1$", "tables/"))
+    one_sided = write_audit(audit_filter(prose_filter()[1], [Labelled("", True)]), tmp_path / "a.html", "t")
+    assert "let through: unknown" in one_sided.read_text(encoding="utf-8")

@@ -74,7 +74,7 @@ def audit_filter(cascade: Filter, documents: Sequence[Labelled]) -> Audit:
 
     def examples(chosen: np.ndarray, most: int) -> list[Mistake]:
         # Evenly spaced through the file, since its start may all be of one kind.
-        rows = np.flatnonzero(chosen)
+        rows = np.flatnonzero(chosen).tolist()
         rows = rows[:: max(len(rows) // most, 1)][:most]
         return [Mistake(_excerpt(documents[row].text), documents[row].grade, reasons[row]) for row in rows]
 
@@ -161,8 +161,10 @@ def _warnings(
             f"The leak is above the limit of {100 * max_leak:g}%. A bound holds only for documents like "
             "those that the filter was fitted on: fit it on a random sample of this corpus."
         )
-    if repeats:
-        notes.append(f"{repeats:,} documents repeat an earlier one, which makes the intervals too narrow.")
+    if repeats > len(documents) / 100:
+        notes.append(
+            f"{repeats / len(documents):.0%} of the documents are copies, so the intervals are too narrow."
+        )
     if modelled := sum(document.model_labelled for document in documents):
         notes.append(
             f"{modelled:,} documents are model-labelled. The rates measure agreement with that model, on the "

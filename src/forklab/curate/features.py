@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 from scipy import sparse
@@ -25,7 +26,7 @@ class Features:
     def take(self, chosen: np.ndarray) -> "Features":
         if chosen.all():
             return self
-        texts = [self.texts[index] for index in np.flatnonzero(chosen)]
+        texts = list(compress(self.texts, chosen))
         return Features(texts, self.tokens.take(chosen), self.word_counts[chosen], self.notation[chosen])
 
     def measures(self) -> np.ndarray:

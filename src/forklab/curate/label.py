@@ -107,7 +107,8 @@ def label_corpus(
     ]
     replies, asked = _ask(questions, assistant, out.with_name(f".{out.name}.replies"), progress)
 
-    labelled, others, unreadable = [], [], 0
+    labelled: list[dict[str, Any]] = []
+    others, unreadable = [], 0
     for index, row in enumerate(chosen):
         own = replies[index * len(PROMPTS) : (index + 1) * len(PROMPTS)]
         votes = {prompt.read(reply) for prompt, reply in zip(PROMPTS, own, strict=True)}

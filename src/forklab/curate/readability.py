@@ -16,11 +16,11 @@ def age_percentile(tokens: Tokens, percent: float = 95) -> np.ndarray:
     """A percentile of the age of acquisition over each text's known words, or 0 where it has none."""
     ages = np.minimum(np.rint(tokens.trait("age") * 100), _CENTIYEARS - 1).astype(np.uint32)
     # One sort orders the ages within every text. Tokens without an age come first, as zeros.
-    ordered = np.sort(tokens.owners() * _CENTIYEARS + ages) % _CENTIYEARS / 100
+    ordered = np.sort(tokens.owners() * _CENTIYEARS + ages) & (_CENTIYEARS - 1)
     known = np.maximum(np.add.reduceat(ages > 0, tokens.bounds[:-1]), 1)
     first, rank = tokens.bounds[1:] - known, (known - 1) * percent / 100
     below, above = ordered[first + np.floor(rank).astype(int)], ordered[first + np.ceil(rank).astype(int)]
-    return below + (above - below) * (rank % 1)
+    return below / 100 + (above / 100 - below / 100) * (rank % 1)
 
 
 def unknown_share(tokens: Tokens) -> np.ndarray:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit, logit
 
 _TREES, _DEPTH = 64, 12
 _CLASSIFIERS = 3
@@ -28,16 +27,18 @@ class Stack:
 
     def vote(self, rows: np.ndarray) -> np.ndarray:
         values = rows.astype(np.float32).ravel()
-        starts = np.arange(len(rows))[:, None] * rows.shape[1]
-        nodes = np.tile(self.roots, (len(rows), 1))
+        starts = np.arange(len(rows)) * rows.shape[1]
+        # Tree by tree, so that neighbouring look-ups fall in the same few nodes.
+        nodes = np.repeat(self.roots[:, None], len(rows), axis=1)
         for _ in range(_DEPTH):
             right = values.take(starts + self.column.take(nodes)) > self.cut.take(nodes)
             nodes = self.children.take(2 * nodes + right)
-        return self.share.take(nodes).mean(axis=1)
+        return self.share.take(nodes.T).mean(axis=1)
 
     def blend(self, rows: np.ndarray, votes: np.ndarray) -> np.ndarray:
-        linear = expit((rows * self.weights).sum(axis=1) + self.bias)
-        return logit(np.clip((linear + votes) / 2, 1e-12, 1 - 1e-12))
+        linear = (1 + np.tanh(((rows * self.weights).sum(axis=1) + self.bias) / 2)) / 2
+        chance = np.clip((linear + votes) / 2, 1e-12, 1 - 1e-12)
+        return np.log(chance / (1 - chance))
 
 
 def fit_stack(rows: np.ndarray, beyond: np.ndarray, seed: int) -> tuple[Stack, np.ndarray]:

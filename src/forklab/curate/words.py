@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain, compress
+from itertools import compress
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,7 +22,7 @@ _PUNCTUATION = {
     "\n": "line",
     _START: "start",
 }
-_CACHED_PIECES, _CACHED_CHARACTERS = 80_000, 1_500_000
+_CACHED_PIECES, _CACHED_CHARACTERS = 100_000, 1_500_000
 
 # LittleLearner's regression of the age of acquisition on Zipf frequency, for words without a norm.
 AGE_INTERCEPT, AGE_SLOPE = 14.602716, -1.504689
@@ -62,23 +62,26 @@ class Tokens:
         return Tokens(self.types[np.repeat(chosen, lengths)], bounds, self.forms, self.hashes, self.traits)
 
 
-class _Pieces(dict[str, tuple[int, ...]]):
-    """The types in each run of characters between spaces. A look-up is far faster than a split."""
+class _Pieces(dict[str, bytes]):
+    """For each run of characters between spaces, its tokens' types as packed 32-bit numbers.
+
+    Looking runs up and joining their bytes is several times as fast as searching a text for tokens.
+    """
 
     def __init__(self) -> None:
-        self.types: dict[str, int] = {}
+        self.types = self.characters = 0
         self.fresh: list[str] = []
-        self.characters = 0
 
-    def __missing__(self, piece: str) -> tuple[int, ...]:
-        tokens = (piece,) if piece.isalpha() else _TOKEN.findall(piece)
-        for token in tokens:
-            if token not in self.types:
-                self.types[token] = len(self.types)
-                self.fresh.append(token)
+    def __missing__(self, piece: str) -> bytes:
+        if piece.isalpha() or (tokens := _TOKEN.findall(piece)) == [piece]:
+            packed = self.types.to_bytes(4, "little")
+            self.types += 1
+            self.fresh.append(piece)
+        else:
+            packed = b"".join(map(self.__getitem__, tokens))
         self.characters += len(piece)
-        self[piece] = types = tuple(map(self.types.__getitem__, tokens))
-        return types
+        self[piece] = packed
+        return packed
 
 
 class Lexicon:
@@ -98,14 +101,12 @@ class Lexicon:
         if len(self._pieces) > _CACHED_PIECES or self._pieces.characters > _CACHED_CHARACTERS:
             self._forget()
         look_up = self._pieces.__getitem__
-        found: list[int] = []
-        ends = [0]
-        for text in texts:
-            # With a start token, no text is without tokens.
-            pieces = f"{_START} {text}".replace("\n", " \n ").split(" ")
-            found.extend(chain.from_iterable(map(look_up, pieces)))
-            ends.append(len(found))
-        types, bounds = np.fromiter(found, np.int32, len(found)), np.array(ends)
+        # With a start token, no text is without tokens.
+        packed = [
+            b"".join(map(look_up, f"{_START} {text}".replace("\n", " \n ").split(" "))) for text in texts
+        ]
+        types = np.frombuffer(b"".join(packed), "<i4").astype(np.intp)
+        bounds = np.cumsum([0, *map(len, packed)]) // 4
         self._describe_fresh_types()
         return Tokens(types, bounds, self._forms, self._hashes, self._traits)
 
@@ -113,7 +114,7 @@ class Lexicon:
         fresh, self._pieces.fresh = self._pieces.fresh, []
         if not fresh:
             return
-        end = len(self._pieces.types)
+        end = self._pieces.types
         if end > len(self._hashes):
             self._forms = np.resize(self._forms, end + end // 4)
             self._hashes = np.resize(self._hashes, end + end // 4)

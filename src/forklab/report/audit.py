@@ -1,0 +1,162 @@
+"""A filter's audit as one self-contained page, in the frame of a study's report."""
+
+import base64
+import re
+import tempfile
+from importlib import resources
+from pathlib import Path
+from types import SimpleNamespace
+
+import jinja2
+
+from forklab.curate.audit import Audit, Mistake, Rate, describe
+from forklab.errors import InputError
+from forklab.report.answer import Statement
+from forklab.report.blocks import (
+    Chart,
+    Example,
+    Examples,
+    Gallery,
+    Number,
+    Section,
+    Table,
+    count,
+    quantity,
+    section,
+)
+from forklab.report.figure_files import figure_path, write_chart
+from forklab.report.files import file_stem, write_whole
+from forklab.report.plots import Line, Lines, draw_lines, look
+from forklab.stats.alarms.alarm import Alarm
+from forklab.stats.wording import counted
+
+_FOOTER = "<footer>Intervals are Clopper-Pearson. <code>audit --json</code> prints every figure.</footer>"
+_MOST_GRADES_DRAWN = 20
+
+
+def write_audit(audit: Audit, out: Path, title: str) -> Path:
+    """Writes the page to `out`, or to `audit.html` in it if it is a folder, and returns its path."""
+    path = out if out.suffix.lower() in (".html", ".htm") else out / "audit.html"
+    if path.is_dir() or any(parent.is_file() for parent in path.parents):
+        raise InputError(f"Cannot write {path}. Give --out an .html file or a folder.")
+    folder = resources.files("forklab.report")
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.tests["number_cell"] = lambda cell: isinstance(cell, Number)
+    frame = re.sub(r"(?s)<footer>.*</footer>", _FOOTER, (folder / "page.html").read_text(encoding="utf-8"))
+    page = environment.from_string(frame).render(
+        design=SimpleNamespace(name=title, description="", runs=True),
+        facts=["filter audit", counted(audit.recall.total + audit.leak.total, "document")],
+        statements=_statements(audit),
+        alarms=[Alarm("warning", warning, "") for warning in audit.warnings],
+        sections=list(filter(None, (make(audit) for make in (_stages, _trade_off, _grades, _mistakes)))),
+        style=(folder / "page.css").read_text(encoding="utf-8"),
+        image=_image,
+        file_stem=file_stem,
+        most_rows=len(audit.grades) + len(audit.stages),
+    )
+    write_whole(path, page.lstrip())
+    return path
+
+
+def _image(chart: Chart) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        write_chart(chart, Path(folder))
+        drawing = (Path(folder) / figure_path(chart, "svg")).read_bytes()
+    return f"data:image/svg+xml;base64,{base64.b64encode(drawing).decode()}"
+
+
+def _statements(audit: Audit) -> list[Statement]:
+    fit, by_length = audit.fit, audit.recall_by_characters
+    length = () if by_length is None else (f"By length, it keeps {by_length:.1%} of the in-scope text.",)
+    bound = (
+        f"When the filter was fitted, {fit['calibration_leaked']:,} of {fit['calibration']:,} held-out "
+        f"documents got through: a 95% bound of {fit['leak_bound']:.2%}, "
+        f"against a limit of {100 * fit['max_leak']:g}%."
+    )
+    return [
+        Statement(f"In-scope documents kept: {describe(audit.recall)}.", length, "recall"),
+        Statement(f"Beyond-scope documents let through: {describe(audit.leak)}.", (bound,), "leak"),
+    ]
+
+
+def _cells(rate: Rate) -> list[str | Number]:
+    interval = "n/a" if rate.value is None else f"{rate.low:.1%} to {rate.high:.1%}"
+    return [count(rate.count), quantity(rate.value, rate=True), interval]
+
+
+def _stages(audit: Audit) -> Section | None:
+    columns = [
+        "stage",
+        "drops above",
+        "in scope lost",
+        "%",
+        "95% interval",
+        "% by length",
+        "beyond caught",
+        "%",
+    ]
+    rows: list[list[str | Number]] = [
+        [
+            cost.stage,
+            quantity(cost.threshold),
+            *_cells(cost.in_scope_dropped),
+            quantity(cost.in_scope_characters, rate=True),
+            *_cells(cost.beyond_dropped)[:2],
+        ]
+        for cost in audit.stages
+    ]
+    caption = "The stages run in this order, and a document counts for the first that drops it."
+    return section("What each stage costs", Table("stages", "Documents dropped", columns, rows, caption))
+
+
+def _trade_off(audit: Audit) -> Section | None:
+    if audit.leak.value is None or audit.recall.value is None:
+        return None
+    leaks, recalls = ([100 * point[axis] for point in audit.curve] for axis in (0, 1))
+    lines = [
+        Line("other thresholds", look(0), leaks, recalls, dots=False),
+        Line("this filter", look(1), [100 * audit.leak.value], [100 * audit.recall.value], joined=False),
+    ]
+    chart = Chart(
+        "curve", "Recall against leak", draw_lines, Lines(lines, "leak (%)", "recall (%)", percent=True)
+    )
+    caption = (
+        f"Only the threshold of the last stage ({audit.stages[-1].stage}) moves. A point picked from this "
+        "curve has no bound: fit again with another --max-leak."
+    )
+    return section("The trade-off", Gallery([chart], caption))
+
+
+def _grades(audit: Audit) -> Section | None:
+    rows: list[list[str | Number]] = [
+        [grade, count(rate.total), *_cells(rate)] for grade, rate in audit.grades.items()
+    ]
+    rates = list(audit.grades.values())
+    bars = [(at, 100 * (rate.low or 0), 100 * (rate.high or 0)) for at, rate in enumerate(rates)]
+    line = Line("kept", look(0), list(range(len(rates))), [100 * r.count / r.total for r in rates], bars=bars)
+    lines = Lines([line], "grade", "documents kept (%)", list(enumerate(audit.grades)), percent=True)
+    charts = (
+        [Chart("grades", "Retention by grade", draw_lines, lines)]
+        if 0 < len(rows) <= _MOST_GRADES_DRAWN
+        else []
+    )
+    return section(
+        "Retention by grade",
+        Gallery(charts, "The bars are 95% intervals."),
+        Table("grades", "Documents kept", ["grade", "documents", "kept", "%", "95% interval"], rows),
+    )
+
+
+def _mistakes(audit: Audit) -> Section | None:
+    return section(
+        "Mistakes",
+        Examples("In scope, but dropped", list(map(_example, audit.lost))),
+        Examples("Beyond the scope, but kept", list(map(_example, audit.leaked))),
+    )
+
+
+def _example(mistake: Mistake) -> Example:
+    outcome = f"dropped by {mistake.stage}" if mistake.stage else "kept"
+    return Example(f"{outcome} · grade {mistake.grade}" if mistake.grade else outcome, mistake.text, ())
