@@ -1,0 +1,58 @@
+"""Controlled experiments on how pretraining shapes post-training.
+
+Each name is imported when it is first used, so that `import forklab` is instant.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from forklab.errors import InputError, NodeError
+
+if TYPE_CHECKING:
+    from forklab.curate.apply import apply_filter
+    from forklab.curate.audit import audit_filter
+    from forklab.curate.filter import load_filter
+    from forklab.curate.fit import fit_filter
+    from forklab.curate.label import label_corpus
+    from forklab.report.analysis import analyze, power
+    from forklab.report.output import rebuild_report
+    from forklab.runner.api import plan, run
+    from forklab.runner.export import export
+    from forklab.stats.results import Results
+
+_HOMES = {
+    "Results": "stats.results",
+    "analyze": "report.analysis",
+    "apply_filter": "curate.apply",
+    "audit_filter": "curate.audit",
+    "export": "runner.export",
+    "fit_filter": "curate.fit",
+    "label_corpus": "curate.label",
+    "load_filter": "curate.filter",
+    "plan": "runner.api",
+    "power": "report.analysis",
+    "rebuild_report": "report.output",
+    "run": "runner.api",
+}
+__all__ = [
+    "InputError",
+    "NodeError",
+    "Results",
+    "analyze",
+    "apply_filter",
+    "audit_filter",
+    "export",
+    "fit_filter",
+    "label_corpus",
+    "load_filter",
+    "plan",
+    "power",
+    "rebuild_report",
+    "run",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'forklab' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"forklab.{_HOMES[name]}"), name)

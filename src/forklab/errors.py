@@ -14,6 +14,10 @@ class NodeError(Exception):
     """Work that started and could not finish (exit status 1)."""
 
 
+class NonFiniteLoss(NodeError):
+    """Training diverged."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or all of them."""
     names = list(known)

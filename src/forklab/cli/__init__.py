@@ -4,12 +4,16 @@ import sys
 
 import typer
 
-from forklab.cli import curate
+from forklab.cli import curate, store
 from forklab.cli.analyze import analyze
 from forklab.cli.decontaminate import decontaminate
+from forklab.cli.export import export
 from forklab.cli.judge import judge
+from forklab.cli.plan import plan
 from forklab.cli.power import power
 from forklab.cli.report import report
+from forklab.cli.run import run
+from forklab.cli.studies import init, list_studies, schema
 from forklab.errors import InputError, NodeError
 
 app = typer.Typer(
@@ -18,19 +22,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(report)
-app.command()(analyze)
-app.command()(power)
-app.command()(decontaminate)
+for command in (run, plan, init, report, analyze, power, export, judge, decontaminate, schema):
+    app.command()(command)
+app.command("list")(list_studies)
 app.add_typer(curate.app, name="curate")
-
-
-@app.callback()
-def _options() -> None:
-    pass
-
-
-app.command()(judge)
+app.add_typer(store.app, name="store")
 
 
 def main(args: list[str] | None = None) -> None:

@@ -87,8 +87,4 @@ def save_model(model: Any, renderer: Renderer, folder: Path) -> None:
         pad_token_id=renderer.tokenizer.pad_token_id,
     )
     model.save_pretrained(folder)
-    save_tokenizer(renderer, folder)
-
-
-def save_tokenizer(renderer: Renderer, folder: Path) -> None:
     renderer.tokenizer.save_pretrained(folder)

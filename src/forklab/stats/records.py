@@ -106,6 +106,7 @@ class EvalInfo:
     clusters: dict[str, str] = field(default_factory=dict)  # item -> cluster of related items
     groups: dict[str, str] = field(default_factory=dict)  # item -> reporting group, such as a grade
     overlap: tuple[str, ...] | None = None  # items found in any arm's training data; None if not checked
+    unchecked: tuple[str, ...] = ()  # items too short to be looked for in training data
     baselines: dict[str, float] = field(default_factory=dict)  # metric -> what guessing scores
     judges: dict[str, str] = field(default_factory=dict)  # refusal metric -> its judge, the main one first
     judge_window: int | None = None  # characters of a reply that a judge reads, if it has such a limit

@@ -56,6 +56,11 @@ class Base(Spec):
     """Jinja text, or `default` for forklab's. By default the tokenizer's own, if it has one."""
     trust_remote_code: bool = False
 
+    def describe(self) -> str:
+        if self.init:
+            return f"a new {self.init.architecture} of {self.init.layers} layers and width {self.init.width}"
+        return f"{self.model}@{self.revision}" if self.revision else str(self.model)
+
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if (self.model is None) == (self.init is None):

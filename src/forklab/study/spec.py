@@ -42,6 +42,11 @@ def format_count(count: float) -> str:
     return f"{count:.0f}"
 
 
+def format_bytes(size: float) -> str:
+    power = min(4, (len(str(int(size))) - 1) // 3)
+    return f"{size / 1000**power:.3g} {['B', 'kB', 'MB', 'GB', 'TB'][power]}"
+
+
 def _check_name(name: str) -> str:
     # Names become parts of file names and of dotted `--set` keys.
     if not re.fullmatch(r"\w[\w+-]{0,63}", name):

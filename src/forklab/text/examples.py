@@ -26,6 +26,12 @@ def next_token_example(tokens: np.ndarray, scored: np.ndarray) -> Example:
     return Example(ids[: positions[-1] + 1], positions, ids[positions + 1])
 
 
+def document_example(tokens: Sequence[int] | np.ndarray) -> Example:
+    """Score every token but the first."""
+    ids = np.asarray(tokens, dtype=np.int64)
+    return Example(ids[:-1], np.arange(len(ids) - 1), ids[1:])
+
+
 def reply_example(prompt: Sequence[int], reply: Sequence[int]) -> Example:
     tokens = np.array([*prompt, *reply])
     return next_token_example(tokens, np.arange(len(tokens)) >= len(prompt))

@@ -1,0 +1,25 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+Study = Annotated[str, typer.Argument(help="A study file, or the name of a bundled study.")]
+StoreFolder = Annotated[
+    Path | None,
+    typer.Option("--store", help="Where nodes are kept.", show_default="$FORKLAB_STORE or .forklab"),
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as dpo.lr=1e-5. Repeatable."),
+]
+Null = Annotated[
+    bool, typer.Option("--null", help="Compare the control with a reshuffle of itself, in place of the arms.")
+]
+
+
+def parse_settings(settings: list[str] | None) -> dict[str, Any]:
+    from forklab.study.overrides import parse_setting
+
+    return dict(map(parse_setting, settings or ()))

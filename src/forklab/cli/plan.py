@@ -1,0 +1,21 @@
+"""`forklab plan`."""
+
+from forklab.cli import options
+
+
+def plan(
+    study: options.Study,
+    store: options.StoreFolder = None,
+    settings: options.Settings = None,
+    null: options.Null = False,
+) -> None:
+    """Show a study's tree, where its arms differ, what is cached, and the cost. Trains nothing."""
+    from rich.console import Console
+
+    from forklab.runner import api
+    from forklab.runner.plan_view import describe_plan
+
+    console = Console()
+    view = describe_plan(api.plan(study, store=store, set=options.parse_settings(settings), null=null))
+    # Unwrapped in a pipe or a log, where lines get searched.
+    Console(width=console.width if console.is_terminal else 400).print(view)

@@ -1,0 +1,35 @@
+"""`forklab run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from forklab.cli import options
+from forklab.errors import NodeError
+
+
+def run(
+    study: options.Study,
+    out: Annotated[Path | None, typer.Option(help="Where the results go.", show_default="runs/NAME")] = None,
+    store: options.StoreFolder = None,
+    settings: options.Settings = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Nodes at once.", show_default="what fits")] = None,
+    ranks: Annotated[int, typer.Option(min=1, help="Processes per node.")] = 1,
+    null: options.Null = False,
+) -> None:
+    """Train and measure a study, reusing all that is cached, and write its report."""
+    from rich.console import Console
+
+    from forklab.runner import api
+
+    changes = options.parse_settings(settings)
+    results = api.run(study, out=out, store=store, set=changes, jobs=jobs, ranks=ranks, null=null)
+
+    from forklab.report.terminal import print_summary
+
+    print_summary(results, Console())
+    if failed := [failure for failure in results.failures if failure.kind != "blocked"]:
+        others = f"{len(failed) - 1} more failed, and " if len(failed) > 1 else ""
+        blocked = len(results.failures) - len(failed)
+        raise NodeError(f"{failed[0].label}: {failed[0].message} ({others}{blocked} later nodes did not run)")

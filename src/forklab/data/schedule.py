@@ -1,0 +1,156 @@
+"""Which rows or tokens each step trains on: a pure function of the seed, the stage's name and the step."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from forklab.data.tokenised import TokenisedRows
+from forklab.randomness import stream
+from forklab.store.keys import digest_of
+from forklab.study.mixes import Phase
+from forklab.text.examples import Example, document_example
+
+Stream = tuple[str | int, ...]  # the names that a random stream is derived from
+
+
+@dataclass(frozen=True)
+class Pool:
+    """One tokenised source."""
+
+    id: str  # of its content, so that equal data under two names gives equal digests
+    rows: TokenisedRows
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stretch of one source's endless shuffled stream, in rows or in tokens."""
+
+    source: str
+    start: int
+    stop: int
+
+
+def apportion(total: int, weights: Sequence[float]) -> list[int]:
+    """Whole numbers that add up to `total`, each within one of its exact share."""
+    exact = [total * weight / math.fsum(weights) for weight in weights]
+    counts = [int(share) for share in exact]
+    for index in sorted(range(len(exact)), key=lambda i: counts[i] - exact[i])[: total - sum(counts)]:
+        counts[index] += 1
+    return counts
+
+
+class Timeline:
+    """A stage's rows or tokens in order. Within a phase, sources take turns of `turn` units, evenly spread."""
+
+    def __init__(self, mix: Sequence[Phase], total: int, turn: int) -> None:
+        self.totals: dict[str, int] = {name: 0 for phase in mix for name in phase.weights}
+        self._names = list(self.totals)
+        runs = []
+        for phase, size in zip(mix, apportion(total, [phase.share for phase in mix]), strict=True):
+            parts = []
+            for name, count in zip(phase.weights, apportion(size, list(phase.weights.values())), strict=True):
+                stride = turn if len(phase.weights) > 1 else max(count, 1)
+                offsets = np.arange(0, count, stride)
+                source = np.full_like(offsets, self._names.index(name))
+                parts.append(
+                    np.stack([source, self.totals[name] + offsets, np.minimum(stride, count - offsets)])
+                )
+                self.totals[name] += count
+            times = np.concatenate(
+                [(np.arange(part.shape[1]) + 0.5) / max(part.shape[1], 1) for part in parts]
+            )
+            runs.append(np.concatenate(parts, axis=1)[:, np.argsort(times, kind="stable")])
+        self._source, self._start, lengths = np.concatenate(runs, axis=1)
+        self._edges = np.append(0, np.cumsum(lengths))
+
+    def spans(self, start: int, stop: int) -> Iterator[Span]:
+        stop = min(stop, int(self._edges[-1]))
+        run = int(np.searchsorted(self._edges, start, side="right")) - 1
+        while start < stop:
+            end = min(stop, int(self._edges[run + 1]))
+            shift = int(self._start[run] - self._edges[run])
+            yield Span(self._names[self._source[run]], start + shift, end + shift)
+            start, run = end, run + 1
+
+
+class _Feed:
+    def __init__(self, pools: dict[str, Pool], timeline: Timeline, per_step: int, names: Stream) -> None:
+        self.pools, self.timeline, self._per_step, self._names = pools, timeline, per_step, names
+        self.steps = math.ceil(sum(timeline.totals.values()) / per_step)
+        self._order = lru_cache(2 * len(pools))(self._shuffle)
+
+    def _spans(self, step: int) -> Iterator[Span]:
+        return self.timeline.spans(step * self._per_step, (step + 1) * self._per_step)
+
+    def _shuffle(self, source: str, pass_number: int) -> tuple[np.ndarray, np.ndarray]:
+        """A pass's rows in order, and the tokens up to the end of each."""
+        rows = self.pools[source].rows
+        order = stream("order", *self._names, pass_number).permutation(len(rows))
+        return order, np.cumsum(rows.lengths[order])
+
+
+class RowFeed(_Feed):
+    """Whole rows: chats, pairs or prompts."""
+
+    def __init__(
+        self, pools: dict[str, Pool], mix: Sequence[Phase], rows: int, batch_size: int, names: Stream
+    ) -> None:
+        super().__init__(pools, Timeline(mix, rows, turn=1), batch_size, names)
+
+    def step(self, step: int) -> tuple[list[tuple[TokenisedRows, int]], str]:
+        """The step's rows, and a digest of which they are."""
+        picks = []
+        for span in self._spans(step):
+            pool = self.pools[span.source]
+            for place in range(span.start, span.stop):
+                pass_number, index = divmod(place, len(pool.rows))
+                picks.append((pool, int(self._order(span.source, pass_number)[0][index])))
+        return [(pool.rows, row) for pool, row in picks], digest_of([(pool.id, row) for pool, row in picks])
+
+    def use(self, source: str) -> tuple[int, float]:
+        """The tokens taken from a source over the whole stage, and the passes over it."""
+        rows, taken = self.pools[source].rows, self.timeline.totals[source]
+        whole, rest = divmod(taken, len(rows))
+        partial = self._order(source, whole)[1][rest - 1] if rest else 0
+        return int(whole * rows.lengths.sum() + partial), taken / len(rows)
+
+
+class TokenFeed(_Feed):
+    """Documents end to end, cut every `seq_len` tokens. Each token is predicted once per pass, none is lost."""
+
+    def __init__(
+        self,
+        pools: dict[str, Pool],
+        mix: Sequence[Phase],
+        tokens: int,
+        batch_size: int,
+        seq_len: int,
+        names: Stream,
+    ) -> None:
+        super().__init__(pools, Timeline(mix, tokens, turn=seq_len), batch_size * seq_len, names)
+        self._seq_len = seq_len
+        self._sizes = {name: int(pool.rows.lengths.sum()) for name, pool in pools.items()}
+
+    def step(self, step: int) -> tuple[list[Example], str]:
+        """The step's pieces of documents, and a digest of which they are."""
+        pieces, ids = [], []
+        for span in self._spans(step):
+            pool, place = self.pools[span.source], span.start
+            while place < span.stop:
+                pass_number, offset = divmod(place, self._sizes[span.source])
+                order, ends = self._order(span.source, pass_number)
+                index = np.searchsorted(ends, offset, side="right")
+                row, left = int(order[index]), int(ends[index]) - offset
+                size = min(left, span.stop - place, self._seq_len - place % self._seq_len)
+                first = int(pool.rows.lengths[row]) - left
+                pieces.append(document_example(pool.rows.tokens(row)[first : first + size + 1]))
+                ids.append((pool.id, row, first, size))
+                place += size
+        return pieces, digest_of(ids)
+
+    def use(self, source: str) -> tuple[int, float]:
+        """The tokens taken from a source over the whole stage, and the passes over it."""
+        return self.timeline.totals[source], self.timeline.totals[source] / self._sizes[source]

@@ -1,0 +1,99 @@
+"""What every eval takes and gives.
+
+A kind of eval is a module here with two functions:
+
+    prepare(spec, Sources) -> list[Item]            once per study, before any training, without a model
+    measure(spec, items, Subject) -> Measurement    once per checkpoint
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from forklab.data.layouts import view_rows
+from forklab.data.rows import Row
+from forklab.data.values import as_text
+from forklab.study.evals import DataEval
+from forklab.study.sources import Selection
+from forklab.text.render import Renderer
+
+if TYPE_CHECKING:
+    from forklab.model.scorer import Scorer
+
+WHOLE = "all"  # the item of a metric that is no mean over items
+
+
+@dataclass(frozen=True)
+class Item:
+    id: str
+    text: str  # shown in reports, and looked for in training data
+    content: Any = None  # whatever `measure` needs, as JSON values
+    cluster: str | None = None
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    item: str
+    text: str
+    finished: bool
+
+
+@dataclass(frozen=True)
+class Measurement:
+    values: dict[str, dict[str, float | None]] = field(default_factory=dict)  # metric -> item -> value
+    replies: list[Reply] = field(default_factory=list)
+    baselines: dict[str, float] = field(default_factory=dict)  # metric -> what guessing scores
+    detail: dict[str, Any] = field(default_factory=dict)  # for figures
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The sources that an eval names."""
+
+    specs: dict[str, Selection]
+    rows: Callable[[str], Iterator[Row]]  # the held-out rows, if the source holds any out
+    dropped: Counter[str]
+    folder: Path  # the study's
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The checkpoint being measured."""
+
+    path: Path
+    load: Callable[[Path], "Scorer"]
+    renderer: Renderer
+    references: dict[str, Path]  # the checkpoints that the spec's `references()` names
+    seed: int  # the study's seed if the spec `is_random()`, else 0
+    folder: Path  # the study's
+    progress: Callable[[int, int], None]  # done, total
+    # Applies a function to this rank's part of a list, and gives every rank all the results in order.
+    spread: Callable[[Callable[[list[Any]], list[Any]], list[Any]], list[Any]]
+
+    @cached_property
+    def scorer(self) -> "Scorer":
+        return self.load(self.path)
+
+
+def items_from_rows(spec: DataEval, sources: Sources, read: Callable[[Row], tuple[str, Any]]) -> list[Item]:
+    """`read` gives a row's text and content. Items are numbered from 1, in the order of the rows."""
+
+    def view(row: Row) -> tuple[str, Any, str | None, str | None]:
+        return *read(row), _label(row, spec.cluster), _label(row, spec.group)
+
+    items, first_copy = [], dict[str, str]()
+    rows = view_rows(sources.rows(spec.data), view, sources.specs[spec.data].skip_bad_rows, sources.dropped)
+    for number, (_, (text, content, cluster, group)) in enumerate(rows, start=1):
+        # An item that is repeated is one piece of evidence, not two.
+        original = first_copy.setdefault(json.dumps([text, content]), str(number))
+        items.append(Item(str(number), text, content, original if cluster is None else cluster, group))
+    return items
+
+
+def _label(row: Row, column: str | None) -> str | None:
+    return None if column is None else as_text(row.need(column), f"{row.origin}, column '{column}'")

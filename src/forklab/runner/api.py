@@ -1,0 +1,55 @@
+"""`forklab.run` and `forklab.plan`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+
+from forklab.errors import InputError
+from forklab.runner.plan import Plan, make_plan
+from forklab.runner.study import run_study
+from forklab.store.store import Store
+from forklab.study.load import StudyLike, load_study
+
+if TYPE_CHECKING:
+    from forklab.stats.results import Results
+
+
+def run(
+    study: StudyLike,
+    *,
+    out: str | Path | None = None,
+    store: str | Path | None = None,
+    set: Mapping[str, Any] | None = None,
+    jobs: int | None = None,
+    ranks: int = 1,
+    null: bool = False,
+    quiet: bool = False,
+) -> "Results":
+    """Run a study file, a bundled study by name, or a mapping with a study file's contents.
+
+    Bad input raises `InputError` before any training. A node that fails stops only its descendants,
+    and is listed in the result's `failures`.
+    """
+    if ranks < 1 or (jobs is not None and jobs < 1):
+        raise InputError("jobs and ranks must be at least 1.")
+    loaded, console = (
+        load_study(study, set, null),
+        Console(stderr=True, quiet=quiet, markup=False, highlight=False),
+    )
+    folder = Path(out or Path("runs", loaded.file.name))
+    results = run_study(loaded, folder, Store(store), console, jobs, ranks)
+    console.print(f"Report: {(folder / 'report.html').absolute()}", soft_wrap=True)
+    return results
+
+
+def plan(
+    study: StudyLike,
+    *,
+    store: str | Path | None = None,
+    set: Mapping[str, Any] | None = None,
+    null: bool = False,
+) -> Plan:
+    """The study's nodes, and which are cached. Trains nothing, and downloads no data or weights."""
+    return make_plan(load_study(study, set, null), Store(store))

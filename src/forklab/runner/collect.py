@@ -1,0 +1,217 @@
+"""Gathering a finished plan's nodes into the records that statistics and reports are made from."""
+
+import json
+import math
+import platform
+import shlex
+import sys
+from collections import Counter
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import pandas as pd
+
+from forklab.evals.items import Measurement
+from forklab.evals.judges import judge_window
+from forklab.runner.graph import ArmGraph, dump
+from forklab.runner.machine import describe_machine
+from forklab.runner.measuring import read_measurement
+from forklab.runner.node import Outcome
+from forklab.runner.plan import Plan
+from forklab.runner.preparing import read_items
+from forklab.stats.records import (
+    ITEM_COLUMNS,
+    ArmInfo,
+    Completion,
+    Design,
+    Detail,
+    Difference,
+    EvalInfo,
+    Failure,
+    Records,
+    SourceUse,
+    StageInfo,
+    StageRun,
+    Training,
+)
+from forklab.study.arms import Arm
+from forklab.study.differences import differences
+from forklab.study.evals import RefusalEval
+
+_LOG_POINTS = 100
+
+
+def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
+    reader = _Reader(plan, outcomes)
+    rows, completions, details, baselines = [], [], [], dict[str, dict[str, float]]()
+    items = {
+        name: read_items(plan.store.path(key)) for name, key in plan.evals.items.items() if reader.result(key)
+    }
+    prompts = {name: {item.id: item.text for item in found} for name, found in items.items()}
+    for cell in plan.evals.cells:
+        where = (cell.arm, cell.seed, cell.stage, cell.eval)
+        for ending, key in [("", cell.key), *cell.judges.items()]:
+            measurement = reader.measurement(key)
+            for metric, values in measurement.values.items():
+                rows += [(*where, metric + ending, item, value) for item, value in values.items()]
+            completions += [
+                Completion(*where, r.item, prompts[cell.eval][r.item], r.text, r.finished)
+                for r in measurement.replies
+            ]
+            details += [Detail(*where, measurement.detail)] if measurement.detail else []
+            baselines.setdefault(cell.eval, {}).update(measurement.baselines)
+    frame = pd.DataFrame(rows, columns=list(ITEM_COLUMNS)).astype({"value": float, "seed": int})
+    metrics = {name: tuple(part["metric"].unique()) for name, part in frame.groupby("eval")}
+    file, by_name = plan.study.file, {arm.name: arm for arm in plan.study.arms}
+    design = Design(
+        name=file.name,
+        description=file.description,
+        arms=tuple(arm_info(arm, by_name.get(arm.control or "")) for arm in plan.study.arms),
+        seeds=file.seeds,
+        evals=tuple(
+            reader.eval_info(name, items[name], metrics.get(name, ()), baselines.get(name, {}))
+            for name in items
+        ),
+        contrasts=file.contrasts,
+        runs=tuple(run for graph in plan.arms for run in reader.runs(graph)),
+        failures=tuple(
+            _failure(plan.nodes[key].label, outcome) for key, outcome in outcomes.items() if not outcome.ok
+        ),
+        details=tuple(details),
+        provenance=_provenance(plan),
+    )
+    return Records(design, frame, tuple(completions))
+
+
+def arm_info(arm: Arm, control: Arm | None) -> ArmInfo:
+    base, stages = arm.recipe.base, []
+    for name, stage in arm.recipe.stages.items():
+        parent = arm.parent(name) + (f"@{stage.at_step}" if stage.at_step else "")
+        settings = {
+            key: value
+            for key, value in dump(stage).items()
+            if key in stage.model_fields_set - {"data", "kind"}
+        }
+        stages.append(
+            StageInfo(name, stage.kind, parent, stage.describe_data(), stage.shared, stage.skip, settings)
+        )
+    return ArmInfo(
+        name=arm.name,
+        family=arm.family,
+        control=arm.control,
+        base=base.describe(),
+        base_tokens=0 if base.init else base.tokens_seen,
+        factors=arm.factors,
+        factor_values=arm.factor_values(),
+        stages=tuple(stages),
+        differences=tuple(Difference(*change) for change in differences(arm, control)) if control else (),
+    )
+
+
+class _Reader:
+    """Reads each node once, however many arms and seeds share it."""
+
+    def __init__(self, plan: Plan, outcomes: dict[str, Outcome]) -> None:
+        self._plan, self._outcomes = plan, outcomes
+        self.result, self.measurement, self._log = (
+            cache(self._result),
+            cache(self._measurement),
+            cache(self._read_log),
+        )
+
+    def _result(self, key: str) -> dict[str, Any] | None:
+        manifest = self._plan.stored.get(key) or self._plan.store.find(key)
+        return manifest.result if manifest else None
+
+    def _measurement(self, key: str) -> Measurement:
+        return Measurement() if self.result(key) is None else read_measurement(self._plan.store.path(key))
+
+    def _read_log(self, key: str) -> tuple[dict[str, float], ...]:
+        """Means over runs of steps, so that a noisy curve is smoothed and not just sampled."""
+        path = self._plan.store.path(key) / "log.jsonl"
+        log = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+        size = max(1, math.ceil(len(log) / _LOG_POINTS))
+        runs = (log[start : start + size] for start in range(0, len(log), size))
+        return tuple(
+            {name: fmean(e[name] for e in run if name in e) for name in run[0] if name != "rows"}
+            | {"step": run[-1]["step"]}
+            for run in runs
+        )
+
+    def runs(self, graph: ArmGraph) -> list[StageRun]:
+        runs = []
+        for seed, keys in graph.checkpoints.items():
+            for name, step in graph.steps.items():
+                key, result = keys[name], self.result(keys[name])
+                if result is None:
+                    continue
+                cached = self._outcomes.get(key, Outcome("cached")).status == "cached"
+                where = (graph.arm.name, seed, name, key, cached, str(self._plan.store.path(key)))
+                if step.stage.skip:
+                    runs.append(StageRun(*where))
+                    continue
+                uses = zip(step.stage.sources(), result.get("sources", ()), strict=False)
+                known = {
+                    "sources": tuple(SourceUse(n, **use) for n, use in uses),
+                    "earlier_tokens": self._tokens_before(key, graph.arm),
+                }
+                runs.append(StageRun(*where, Training(**result | known), self._log(key)))
+        return runs
+
+    def _tokens_before(self, key: str, arm: Arm) -> int | None:
+        total = 0 if arm.recipe.base.init else arm.recipe.base.tokens_seen
+        while (
+            total is not None
+            and self._plan.nodes[key := self._plan.nodes[key].inputs["parent"]].kind != "base"
+        ):
+            tokens = (self.result(key) or {}).get("tokens")
+            total = None if tokens is None else total + tokens
+        return total
+
+    def eval_info(
+        self, name: str, items: list[Any], metrics: tuple[str, ...], baselines: dict[str, float]
+    ) -> EvalInfo:
+        spec, key = self._plan.study.file.evals[name], self._plan.evals.items[name]
+        judges = spec.judges() if isinstance(spec, RefusalEval) else {}
+        clusters = {item.id: item.cluster for item in items if item.cluster is not None}
+        scans = [self.result(scan) for scan in self._plan.evals.overlaps]
+        found = {match["item"] for scan in scans if scan for match in scan["found"]}
+        unchecked = {item for scan in scans if scan for item in scan["unchecked"]}
+        return EvalInfo(
+            name=name,
+            kind=spec.kind,
+            metric=spec.metric,
+            role=spec.role,
+            rates=tuple(metric for metric in metrics if spec.is_rate(metric)),
+            clusters=clusters if max(Counter(clusters.values()).values(), default=1) > 1 else {},
+            groups={item.id: item.group for item in items if item.group is not None},
+            overlap=tuple(item.id for item in items if f"{key}/{item.id}" in found)
+            if scans and all(scans)
+            else None,
+            unchecked=tuple(item.id for item in items if f"{key}/{item.id}" in unchecked),
+            baselines=baselines,
+            judges={f"refusal{ending}": judge.kind for ending, judge in judges.items()},
+            judge_window=max((judge_window(judge) or 0 for judge in judges.values()), default=0) or None,
+            dropped=(self.result(key) or {}).get("dropped", {}),
+        )
+
+
+def _failure(label: str, outcome: Outcome) -> Failure:
+    kind: Any = outcome.status if outcome.status in ("non_finite", "blocked") else "error"
+    return Failure(label, outcome.message, kind)
+
+
+def _provenance(plan: Plan) -> dict[str, Any]:
+    # A `--set` may hold an address with a secret in it.
+    words = [word if "://" not in word else word.partition("://")[0] + "://…" for word in sys.argv[1:]]
+    program = "forklab" if Path(sys.argv[0]).parent.name == "forklab" else Path(sys.argv[0]).name
+    return {
+        "command": shlex.join([program, *words]),
+        "versions": {"python": platform.python_version()}
+        | {package: metadata.version(package) for package in ("forklab", "torch", "transformers")},
+        "hardware": describe_machine(),
+        "hashes": plan.hashes,
+    }

@@ -1,0 +1,51 @@
+"""Copying a checkpoint out of the store, with a card that says how it was trained."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from forklab.errors import InputError, suggest
+from forklab.report.archive import read_records
+from forklab.report.card import training_path_card
+from forklab.store.store import Store
+
+
+def export(
+    results: str | Path,
+    out: str | Path,
+    *,
+    arm: str,
+    seed: int | None = None,
+    stage: str | None = None,
+    store: str | Path | None = None,
+) -> Path:
+    """By default the first seed's last stage. `store` is needed only if the store has moved."""
+    design, out = read_records(results).design, Path(out)
+    runs = [run for run in design.runs if run.arm == arm]
+    if not runs:
+        raise InputError(
+            f"{results} has no checkpoint of an arm '{arm}'. {suggest(arm, (a.name for a in design.arms))}"
+        )
+    seed = design.seeds[0] if seed is None else seed
+    stage = stage or next(info for info in design.arms if info.name == arm).stages[-1].name
+    card = training_path_card(design, arm, seed, stage)
+    run = next((run for run in runs if (run.seed, run.stage) == (seed, stage)), None)
+    if run is None:
+        raise InputError(f"'{arm}' has no finished stage '{stage}' for seed {seed}. Run the study again.")
+    shelf = Store(store or Path(run.path).parents[1])
+    manifest = shelf.manifest(run.key)
+    if manifest is None or manifest.pruned or shelf.damage(manifest):
+        raise InputError(
+            f"{shelf.root} does not hold these weights whole. Name the store with --store if it has moved, "
+            f"or run the study again with `keep: true` on '{stage}'."
+        )
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder. Name another with --out.")
+    out.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.absolute().parent) as scratch:
+        copy = shutil.copytree(
+            shelf.path(run.key), Path(scratch, "model"), ignore=shutil.ignore_patterns("node.json")
+        )
+        (copy / "README.md").write_text(card, encoding="utf-8")
+        copy.replace(out)
+    return out

@@ -1,0 +1,45 @@
+"""Running a plan's pending nodes on this machine."""
+
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+from forklab.runner.dispatch import execute
+from forklab.runner.display import Display
+from forklab.runner.frontier import Frontier
+from forklab.runner.machine import Sharing
+from forklab.runner.node import Job, Node, Outcome
+from forklab.runner.plan import Plan
+from forklab.runner.team import Team
+
+Finished = Callable[[Node, Outcome], None]
+
+
+def run_here(plan: Plan, frontier: Frontier, sharing: Sharing, display: Display, finished: Finished) -> None:
+    """`finished` must tell the frontier of each outcome."""
+
+    def start(node: Node) -> Job:
+        display.start(node)
+        return Job(node, str(plan.store.root), str(plan.study.folder), sharing.threads)
+
+    if sharing.jobs == sharing.ranks == 1:
+        while node := frontier.take():
+            finished(node, execute(start(node)))
+        return
+
+    teams = [Team(sharing.ranks, sharing.threads, sharing.gpus_of(number)) for number in range(sharing.jobs)]
+    idle, busy = teams[::-1], dict[Future[Outcome], tuple[Node, Team]]()
+    with ThreadPoolExecutor(sharing.jobs) as pool:
+        try:
+            while True:
+                while idle and (node := frontier.take()):
+                    team = idle.pop()
+                    busy[pool.submit(team.run, start(node))] = node, team
+                if not busy:
+                    return
+                for future in wait(busy, return_when=FIRST_COMPLETED).done:
+                    node, team = busy.pop(future)
+                    idle.append(team)
+                    finished(node, future.result())
+        finally:
+            for team in teams:
+                team.stop()

@@ -1,0 +1,103 @@
+"""A whole run: plan, compute what is missing, and write the results."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+
+from forklab.errors import InputError, require
+from forklab.runner.command import check_program
+from forklab.runner.display import Display
+from forklab.runner.estimate import study_cost
+from forklab.runner.frontier import Frontier
+from forklab.runner.local import run_here
+from forklab.runner.machine import share_machine
+from forklab.runner.node import Node, Outcome
+from forklab.runner.plan import Plan, make_plan
+from forklab.runner.plan_view import disk_warning
+from forklab.runner.tracking import tensorboard
+from forklab.store.store import Store
+from forklab.store.upkeep import keep_for, live_run, prune_weights
+from forklab.study.load import Study
+from forklab.study.stages import CommandStage, GrpoStage, TrainedStage
+from forklab.tasks.user_code import import_function
+
+if TYPE_CHECKING:
+    from forklab.stats.results import Results
+
+
+def run_study(
+    study: Study, out: Path, store: Store, console: Console, jobs: int | None = None, ranks: int = 1
+) -> "Results":
+    store.create()
+    plan = make_plan(study, store, fetch=True)
+    if plan.unresolved:
+        raise InputError(
+            f"Cannot reach the Hub for {', '.join(plan.unresolved)}. Check the name and the network, or use local copies."
+        )
+    with live_run(store, plan.nodes) as run_name:
+        _check_tools(plan)
+        _make_folder(out)
+        # From the start, so that an interrupted run keeps what it finished, and the earlier results keep theirs.
+        keep_for(store, out, plan.nodes, "unfinished")
+        with tensorboard(plan, out / "tensorboard") if study.file.tensorboard else nullcontext():
+            outcomes = _compute(plan, console, jobs, ranks, run_name) if plan.pending else {}
+
+        # Late, so that their memory is not held, and their time not spent, before input is checked.
+        from forklab.report.output import write_output
+        from forklab.runner.collect import collect
+
+        results = write_output(collect(plan, outcomes), out)
+        keep_for(store, out, plan.nodes)
+    return results
+
+
+def _compute(plan: Plan, console: Console, jobs: int | None, ranks: int, run_name: str) -> dict[str, Outcome]:
+    frontier, sharing = Frontier(plan.pending), share_machine(plan, jobs, ranks)
+    display = Display(console, plan.store, plan.pending)
+    console.print(
+        f"{plan.study.file.name}: computing {len(plan.pending)} of {len(plan.nodes)} nodes, {sharing.jobs} at a time"
+    )
+    if warning := disk_warning(study_cost(plan)):
+        console.print(warning)
+
+    def finished(node: Node, outcome: Outcome) -> None:
+        if outcome.status == "bad_input":
+            raise InputError(f"{plan.study.document.name}: {outcome.message}")
+        display.finish(node, outcome)
+        frontier.finish(node.key, outcome)
+        for key in plan.disposable & {node.key, *node.inputs.values()}:
+            if not frontier.still_read(key):
+                prune_weights(plan.store, key, run_name)
+
+    with display.showing():
+        run_here(plan, frontier, sharing, display, finished)
+    return frontier.outcomes
+
+
+def _check_tools(plan: Plan) -> None:
+    """That what the pending stages call is installed, so that none fails for it after hours of training."""
+    for graph in plan.arms:
+        for name, step in graph.steps.items():
+            stage = step.stage
+            if stage.skip or not any(keys[name] in plan.pending for keys in graph.checkpoints.values()):
+                continue
+            try:
+                if isinstance(stage, CommandStage):
+                    check_program(stage, plan.study.folder)
+                if isinstance(stage, TrainedStage) and stage.lora:
+                    require("peft", "lora")
+                if isinstance(stage, GrpoStage) and stage.reward:
+                    import_function(stage.reward, plan.study.folder)
+            except InputError as error:
+                raise plan.study.document.error(("stages", name), str(error)) from None
+
+
+def _make_folder(out: Path) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot make the output folder {out}: {error.strerror}. Name another with --out."
+        ) from None

@@ -1,0 +1,70 @@
+"""Copying the stages' step logs to TensorBoard while they are written."""
+
+import json
+import re
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from forklab.errors import require
+from forklab.runner.plan import Plan
+
+_SECONDS_BETWEEN_COPIES = 5
+
+
+@contextmanager
+def tensorboard(plan: Plan, folder: Path) -> Iterator[None]:
+    """One run per stage node, cached ones included."""
+    require("tensorboard", "tensorboard")
+    shutil.rmtree(folder, ignore_errors=True)
+    copied, stop = {key: 0 for key, node in plan.nodes.items() if node.kind == "stage"}, threading.Event()
+
+    def copy_new_steps() -> None:
+        for key in list(copied):
+            finished = plan.store.path(key).exists()
+            with suppress(FileNotFoundError):
+                log = (plan.store.path(key) if finished else plan.store.work(key)) / "log.jsonl"
+                lines = log.read_text().split("\n")[copied[key] : -1]
+                _write(
+                    folder / re.sub(r"[^\w=,\[\]+-]+", "_", plan.nodes[key].label),
+                    list(map(json.loads, lines)),
+                )
+                copied[key] += len(lines)
+            if finished:
+                del copied[key]
+
+    def follow() -> None:
+        while not stop.wait(_SECONDS_BETWEEN_COPIES):
+            copy_new_steps()
+
+    follower = threading.Thread(target=follow, daemon=True)
+    follower.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        follower.join()
+        copy_new_steps()
+
+
+def _write(folder: Path, entries: list[dict[str, Any]]) -> None:
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    if not entries:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "events.out.tfevents.forklab").open("ab") as file:
+        for entry in entries:
+            values = [
+                Summary.Value(tag=tag, simple_value=v)
+                for tag, v in entry.items()
+                if tag not in ("step", "rows")
+            ]
+            event = Event(wall_time=time.time(), step=entry["step"], summary=Summary(value=values))
+            RecordWriter(file).write(event.SerializeToString())

@@ -1,0 +1,183 @@
+"""Computing a stage, or a snapshot of one."""
+
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from pydantic import TypeAdapter
+from transformers import AutoConfig
+
+from forklab.data.schedule import Pool
+from forklab.data.tokenised import TokenisedRows
+from forklab.model.device import Compute, choose_compute, configure_process, device_name
+from forklab.model.weights import relative_norm, squared_changes
+from forklab.randomness import derive_seed
+from forklab.runner.command import run_command
+from forklab.runner.estimate import flops_per_token
+from forklab.runner.models import estimate_parameters
+from forklab.runner.node import Workspace
+from forklab.store.atomic import read_json, write_json
+from forklab.store.keys import digest_of
+from forklab.study.stages import CommandStage, Stage, TrainedStage
+from forklab.text.tokenizer import load_renderer
+from forklab.train.learner import Learner
+from forklab.train.loop import train
+from forklab.train.memory import choose_micro_batch, needs_sharding
+from forklab.train.resume import Checkpoints, Log
+from forklab.train.stage import Course, Materials, build_course
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What changes a stage's rounding but not its key."""
+
+    device: str
+    precision: str
+    threads: int
+    ranks: int
+    micro_batch: int
+    sharded: bool
+    compiled: bool
+
+
+def run_stage(space: Workspace) -> dict[str, Any]:
+    spec = space.node.spec
+    stage: Any = TypeAdapter(Stage).validate_python(spec["stage"])
+    if isinstance(stage, CommandStage):
+        return run_command(stage, space)
+    placement = _placement(stage, space)
+    configure_process(placement.threads)
+    parent, names = space.input("parent"), (spec["seed"], spec["name"], stage.reshuffle)
+    renderer = load_renderer(parent, trust_remote_code=spec["trust_remote_code"])
+    learner = Learner(
+        parent,
+        stage,
+        Compute(placement.device, placement.precision),
+        seed=derive_seed("adapters", spec["seed"], spec["name"]),
+        ranks=space.ranks,
+        sharded=placement.sharded,
+        trust_remote_code=spec["trust_remote_code"],
+    )
+    pools = {
+        name: Pool(id, TokenisedRows(space.input(f"data:{name}"))) for name, id in spec["source_ids"].items()
+    }
+    course = build_course(stage, Materials(learner, renderer, pools, names, space.folder))
+    checkpoints = Checkpoints(
+        space.work / "checkpoints", space.ranks, placement.sharded, stage.checkpoint_every
+    )
+
+    def finish(log: Log, folder: Path) -> dict[str, Any]:
+        learner.save(renderer, folder)
+        if not space.ranks.leads:
+            return {}
+        _append_log(folder, log)
+        flops = flops_per_token(stage, learner.policy.model.num_parameters())
+        return _summary(log, flops, parent, folder) | {
+            "seconds": checkpoints.seconds,
+            "placement": asdict(placement) | {"device": device_name(placement.device)},
+        }
+
+    steps, written, log = spec.get("stop_at") or course.objective.steps, 0, Log()
+    if space.ranks.leads:
+        (space.work / "log.jsonl").unlink(missing_ok=True)
+    for log in train(learner, course.objective, stage, placement.micro_batch, checkpoints):
+        if space.ranks.leads:
+            _append_log(space.work, log[written:])
+            written = len(log)
+            space.progress(len(log), steps, _note(log))
+        if snapshot := spec.get("snapshots", {}).get(str(len(log))):
+            _publish_snapshot(snapshot, space, partial(finish, log))
+        if len(log) == steps:
+            break
+    result = finish(log, space.out)
+    return result if "stop_at" in spec else result | _data_use(course, space)
+
+
+def _placement(stage: TrainedStage, space: Workspace) -> Placement:
+    """Chosen when the node first starts, and kept on resume so that it ends with the same bytes."""
+    compute, ranks = choose_compute(space.node.spec["precision"]), space.ranks.size
+    config = AutoConfig.from_pretrained(
+        space.input("parent"), trust_remote_code=space.node.spec["trust_remote_code"]
+    )
+    parameters = estimate_parameters(config.to_dict()) or 0
+    sharded = ranks > 1 and (
+        stage.parallel == "fsdp" or (stage.parallel == "auto" and needs_sharding(parameters, compute.device))
+    )
+    micro_batch = stage.micro_batch_tokens or choose_micro_batch(
+        config.get_text_config(),
+        parameters // (ranks if sharded else 1),
+        compute.device,
+        compute.precision,
+        stage.activation_checkpointing,
+    )
+    placement = Placement(
+        compute.device, compute.precision, space.threads, ranks, micro_batch, sharded, stage.compile
+    )
+    file = space.work / "placement.json"
+    if space.ranks.leads:
+        recorded = read_json(file)
+        # A micro-batch that the user has since set wins: it is the remedy for running out of memory.
+        if recorded and (recorded["device"], recorded["ranks"]) == (placement.device, ranks):
+            placement = replace(
+                Placement(**recorded), micro_batch=stage.micro_batch_tokens or recorded["micro_batch"]
+            )
+        write_json(file, asdict(placement))
+    return space.ranks.gather(placement)[0]
+
+
+def _publish_snapshot(
+    snapshot: dict[str, Any], space: Workspace, finish: Callable[[Path], dict[str, Any]]
+) -> None:
+    key, folder, leads = snapshot["key"], space.work / "snapshot", space.ranks.leads
+    stored = space.store.find(key) if leads else None
+    if space.ranks.gather(bool(stored and not stored.pruned))[0]:
+        return
+    if leads:
+        shutil.rmtree(folder, ignore_errors=True)
+    result = finish(folder)
+    if leads:
+        # Whoever holds the lock is computing this very snapshot.
+        with space.store.try_lock(key) as free:
+            if free:
+                space.store.publish(folder, key, snapshot["label"], snapshot["identity"], result)
+
+
+def _append_log(folder: Path, entries: Log) -> None:
+    with (folder / "log.jsonl").open("a", encoding="utf-8") as file:
+        file.writelines(json.dumps(entry) + "\n" for entry in entries)
+
+
+def _note(log: Log) -> str:
+    name = "reward" if log and "reward" in log[-1] else "loss"
+    return f"{name} {fmean(entry[name] for entry in log[-10:]):.3f}" if log else ""
+
+
+def _summary(log: Log, flops: float, parent: Path, folder: Path) -> dict[str, Any]:
+    tokens = sum(entry["tokens"] for entry in log)
+    return {
+        "steps": len(log),
+        "tokens": tokens,
+        "scored_tokens": sum(entry["scored_tokens"] for entry in log),
+        "rows_digest": digest_of([entry["rows"] for entry in log]),
+        "update_norm": relative_norm(squared_changes(parent, folder).values()),
+        "flat_groups": fmean(entry["flat_groups"] for entry in log) if "flat_groups" in log[0] else None,
+        "flops": flops * tokens,
+    }
+
+
+def _data_use(course: Course, space: Workspace) -> dict[str, Any]:
+    """In the order of the stage's sources, since another study may give them other names."""
+    sources = []
+    for name in course.feed.pools if course.feed else ():
+        assert course.feed
+        (tokens, passes), data = course.feed.use(name), space.input_result(f"data:{name}")
+        sources.append(
+            {"tokens": tokens, "passes": passes}
+            | {key: data[key] for key in ("rows", "dropped", "truncated")}
+        )
+    return {"sources": sources, "constant_baseline": course.constant_baseline}

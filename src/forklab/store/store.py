@@ -1,0 +1,176 @@
+"""Finished nodes by key, and the scratch folders of unfinished ones.
+
+nodes/KEY/    a node's files and node.json, which lists their digests
+work/KEY/     resume state, progress and the last error of a node that has started
+locks/        held while a node is computed, and while a run is alive
+runs/         the keys that each run's results refer to
+downloads/    files of `url` sources
+memos/        Hub commits for offline runs, and digests of large files
+"""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from forklab.errors import InputError
+from forklab.store.atomic import flush_to_disk, read_json, write_json
+from forklab.store.keys import digest_of, file_digest
+
+FORMAT = 1
+_MANIFEST = "node.json"
+_ALWAYS_HASH_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class Manifest:
+    key: str
+    label: str
+    identity: dict[str, Any]  # what the key is the hash of
+    result: dict[str, Any]
+    files: dict[str, dict[str, Any]]  # name -> size, modified, sha256
+    pruned: bool = False  # its weights were deleted on purpose
+
+
+def default_store() -> Path:
+    return Path(os.environ.get("FORKLAB_STORE") or ".forklab")
+
+
+class Store:
+    """Opening one writes nothing; `create` does."""
+
+    def __init__(self, root: str | Path | None = None) -> None:
+        self.root = Path(root or default_store()).expanduser().absolute()
+        if self.root.exists() and not self.root.is_dir():
+            raise InputError(f"The store {self.root} is a file. Name a folder with --store.")
+        found = (read_json(self.root / "store.json") or {}).get("format", FORMAT)
+        if found > FORMAT:
+            raise InputError(
+                f"The store {self.root} has format {found}, from a newer forklab. Upgrade forklab."
+            )
+        self.downloads = self.root / "downloads"
+
+    def create(self) -> None:
+        try:
+            for name in ("nodes", "work", "locks", "runs"):
+                (self.root / name).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"Cannot create the store {self.root}: {error.strerror}. Name another with --store."
+            ) from None
+        if read_json(self.root / "store.json") is None:
+            write_json(self.root / "store.json", {"format": FORMAT})
+
+    def path(self, key: str) -> Path:
+        return self.root / "nodes" / key
+
+    def work(self, key: str) -> Path:
+        return self.root / "work" / key
+
+    def stored_keys(self) -> list[str]:
+        return sorted(path.name for path in self.root.glob("nodes/*") if path.is_dir())
+
+    def lock(self, name: str) -> FileLock:
+        """The system releases it when its holder dies, however that happens."""
+        return FileLock(self.root / "locks" / f"{name}.lock")
+
+    @contextlib.contextmanager
+    def try_lock(self, name: str) -> Iterator[bool]:
+        lock = self.lock(name)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            yield False
+            return
+        try:
+            yield True
+        finally:
+            lock.release()
+
+    def manifest(self, key: str) -> Manifest | None:
+        """What a node says of itself, without a look at its files."""
+        stored = read_json(self.path(key) / _MANIFEST)
+        if not isinstance(stored, dict) or stored.pop("checksum", None) != digest_of(stored):
+            return None
+        stored.pop("format")
+        return Manifest(**stored)
+
+    def find(self, key: str) -> Manifest | None:
+        """The node, if it is finished and no file of it has changed."""
+        manifest = self.manifest(key)
+        return manifest if manifest and not self.damage(manifest, thorough=False) else None
+
+    def damage(self, manifest: Manifest, thorough: bool = True) -> str | None:
+        """Unless `thorough`, a file with the recorded size and time is trusted."""
+        for name, expected in manifest.files.items():
+            path = self.path(manifest.key) / name
+            if not path.is_file():
+                return f"{name} is missing"
+            status = path.stat()
+            if status.st_size != expected["size"]:
+                return f"{name} has {status.st_size} bytes, not {expected['size']}"
+            touched = status.st_mtime_ns != expected["modified"]
+            if (thorough or touched) and file_digest(path) != expected["sha256"]:
+                return f"{name} was altered"
+            if touched:  # The store was copied. Spare the next run this hashing.
+                with contextlib.suppress(OSError):
+                    os.utime(path, ns=(status.st_atime_ns, expected["modified"]))
+        return None
+
+    def publish(
+        self, folder: Path, key: str, label: str, identity: dict[str, Any], result: dict[str, Any]
+    ) -> None:
+        """Move a whole folder into the store. The caller holds the key's lock."""
+        files = {}
+        for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+            flush_to_disk(path)
+            status = path.stat()
+            record = {"size": status.st_size, "modified": status.st_mtime_ns, "sha256": file_digest(path)}
+            files[path.relative_to(folder).as_posix()] = record
+        _write_manifest(folder, Manifest(key, label, identity, result, files))
+        self.discard(key)
+        folder.rename(self.path(key))
+
+    def discard(self, key: str) -> None:
+        # Renamed first, so that nobody finds half a node.
+        trash = self.work(f"trash-{uuid.uuid4().hex}")
+        with contextlib.suppress(FileNotFoundError):
+            self.path(key).rename(trash)
+        shutil.rmtree(trash, ignore_errors=True)
+
+    def prune(self, manifest: Manifest) -> None:
+        """Delete a checkpoint's weights and keep its records."""
+        kept = {name: record for name, record in manifest.files.items() if not name.endswith(".safetensors")}
+        _write_manifest(self.path(manifest.key), replace(manifest, files=kept, pruned=True))
+        for name in manifest.files.keys() - kept.keys():
+            (self.path(manifest.key) / name).unlink(missing_ok=True)
+
+    def recall(self, topic: Any) -> Any:
+        return read_json(self.root / "memos" / f"{digest_of(topic)}.json")
+
+    def remember(self, topic: Any, value: Any) -> None:
+        if (self.root / "store.json").exists() and self.recall(topic) != value:
+            with contextlib.suppress(OSError):  # a memo only saves time
+                write_json(self.root / "memos" / f"{digest_of(topic)}.json", value)
+
+    def digest(self, path: Path) -> str:
+        """A user's file's digest. That of a large file is kept until the file is touched."""
+        status = path.stat()
+        if status.st_size < _ALWAYS_HASH_BYTES:
+            return file_digest(path)
+        topic = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        digest = self.recall(topic) or file_digest(path)
+        self.remember(topic, digest)
+        return digest
+
+
+def _write_manifest(folder: Path, manifest: Manifest) -> None:
+    content = {"format": FORMAT, **asdict(manifest)}
+    write_json(folder / _MANIFEST, content | {"checksum": digest_of(content)})
+    flush_to_disk(folder / _MANIFEST)

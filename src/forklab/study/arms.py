@@ -1,0 +1,132 @@
+"""Expanding `arms` and `sweep` into one whole recipe per arm."""
+
+import itertools
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from forklab.errors import InputError, suggest
+from forklab.study.document import Document, Place
+from forklab.study.overrides import merge, nest
+from forklab.study.schema import Recipe, StudyFile
+from forklab.study.spec import parse_count
+from forklab.study.validation import Blame, validate
+
+MAX_ARMS = 2000  # after the sweep
+MAX_RUNS = 100_000  # arms × seeds × stages
+BASE = "base"
+NULL_ARM = "reshuffled"
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    family: str  # its name under `arms:`
+    control: str | None  # the control at the same point of the sweep
+    factors: dict[str, str]
+    recipe: Recipe
+
+    def parent(self, stage: str) -> str:
+        names = [BASE, *self.recipe.stages]
+        return self.recipe.stages[stage].from_ or names[names.index(stage) - 1]
+
+    def factor_values(self) -> dict[str, float]:
+        numbers = {factor: _number(level) for factor, level in self.factors.items()}
+        return {factor: number for factor, number in numbers.items() if number is not None}
+
+
+@dataclass(frozen=True)
+class _Change:
+    place: Place  # where the file states it
+    values: dict[str, Any]  # by stage name, `base` or `data`
+
+
+def expand_arms(study: StudyFile, document: Document) -> list[tuple[Arm, Blame]]:
+    """Each arm, with the function that points an error in its recipe to the line that caused it."""
+    families = {name: _Change(("arms", name), values or {}) for name, values in study.arms.items()}
+    families = families or {"main": _Change(("arms",), {})}
+    control = study.control or next(iter(families))
+    if control not in families:
+        raise document.error(("control",), f"there is no arm '{control}'. {suggest(control, families)}")
+    factors = _factors(study, document)
+    count = len(families) * math.prod(map(len, factors.values()))
+    if count > MAX_ARMS or count * len(study.seeds) * len(study.stages) > MAX_RUNS:
+        raise document.error(
+            ("sweep",) if factors else ("arms",),
+            f"this makes {count:,} arms; the limits are {MAX_ARMS:,} arms, and {MAX_RUNS:,} for arms × seeds × "
+            "stages. Split the study; its parts can share a store.",
+        )
+    arms = []
+    for levels in itertools.product(*factors.values()):
+        point = dict(zip(factors, levels, strict=True))
+        suffix = f"[{','.join(f'{factor}={level}' for factor, level in point.items())}]" if point else ""
+        for family, change in families.items():
+            # The arm comes last, so that what defines it holds at every point of the sweep.
+            changes = [*(factors[factor][level] for factor, level in point.items()), change]
+            blame = _blame(document, changes)
+            recipe = validate(Recipe, _apply(document, changes), blame)
+            against = None if family == control else control + suffix
+            arms.append((Arm(family + suffix, family, against, point, recipe), blame))
+    return arms
+
+
+def _factors(study: StudyFile, document: Document) -> dict[str, dict[str, _Change]]:
+    last_words = Counter(key.rsplit(".", 1)[-1] for key in study.sweep)
+    factors = {}
+    for key, given in study.sweep.items():
+        if isinstance(given, dict):
+            levels = {level: _Change(("sweep", key, level), values or {}) for level, values in given.items()}
+        else:
+            path = key.removeprefix("stages.").split(".")
+            levels = {_label(value): _Change(("sweep", key), nest(path, value)) for value in given}
+        if not levels or len(levels) < len(given):
+            raise document.error(("sweep", key), "list each value once, and at least one.")
+        word = key.rsplit(".", 1)[-1]
+        factors[word if last_words[word] == 1 else key] = levels
+    return factors
+
+
+def _label(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _number(level: str) -> float | None:
+    for read in (float, parse_count):
+        try:
+            number = float(read(level))
+        except ValueError:
+            continue
+        return number if math.isfinite(number) else None
+    return None
+
+
+def _apply(document: Document, changes: list[_Change]) -> dict[str, Any]:
+    content = {key: value for key, value in document.content.items() if key in Recipe.model_fields}
+    for change in changes:
+        for name, values in change.values.items():
+            known = [*content["stages"], BASE, "data"]
+            if name not in known:
+                raise document.error(
+                    (*change.place, name), f"there is no stage '{name}'. {suggest(name, known)}"
+                )
+            if values is None:
+                raise document.error(
+                    (*change.place, name), "say what changes; {skip: true} leaves a stage out."
+                )
+            content = merge(content, {name: values} if name in (BASE, "data") else {"stages": {name: values}})
+    return content
+
+
+def _blame(document: Document, changes: list[_Change]) -> Blame:
+    def blame(place: Place, problem: str) -> InputError:
+        inner = place[1:] if place[:1] == ("stages",) else place
+        for change in reversed(changes):
+            values = change.values.get(str(inner[0])) if inner else None
+            if values is not None and (len(inner) == 1 or not isinstance(values, dict) or inner[1] in values):
+                swept_setting = change.place[0] == "sweep" and len(change.place) == 2
+                return document.error(change.place if swept_setting else (*change.place, *inner), problem)
+        return document.error(place, problem)
+
+    return blame

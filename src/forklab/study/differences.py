@@ -1,0 +1,50 @@
+"""Exactly where an arm differs from its control."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from forklab.study.arms import BASE, Arm
+from forklab.study.spec import Spec
+
+# These say how a node runs or is shown, never what it computes. They stay out of keys and comparisons.
+PLACEMENT = frozenset(
+    {"checkpoint_every", "micro_batch_tokens", "activation_checkpointing", "compile", "parallel"}
+    | {"keep", "resources", "parameters", "tokens_seen", "trust_remote_code"}
+    | {"after", "every", "role", "key_env", "timeout", "retries", "concurrency"}
+)
+
+
+def differences(arm: Arm, control: Arm) -> Iterator[tuple[str, str, str, str]]:
+    """The stage (or `base`), the setting, the control's value and the arm's."""
+    for place in (BASE, *arm.recipe.stages):
+        theirs, ours = _settings(control, place), _settings(arm, place)
+        changed = [key for key in theirs | ours if theirs.get(key) != ours.get(key)]
+        # A source of another name differs in every setting, which says nothing more.
+        for key in (key for key in changed if not (key.startswith("data.") and "data" in changed)):
+            yield place, key, _show(theirs.get(key)), _show(ours.get(key))
+
+
+def _settings(arm: Arm, place: str) -> dict[str, Any]:
+    if place == BASE:
+        return _flatten(arm.recipe.base)
+    stage = arm.recipe.stages[place]
+    settings = _flatten(stage) | {"from": arm.parent(place), "data": stage.describe_data()}
+    for name in stage.sources():
+        settings |= _flatten(arm.recipe.data[name], f"data.{name}.")
+    return settings
+
+
+def _flatten(spec: Spec, prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, field in type(spec).model_fields.items():
+        value = getattr(spec, name)
+        if name not in PLACEMENT:
+            key = prefix + (field.alias or name)
+            flat |= _flatten(value, f"{key}.") if isinstance(value, Spec) else {key: value}
+    return flat
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(map(_show, value))
+    return "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

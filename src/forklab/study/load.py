@@ -1,0 +1,101 @@
+"""From a file or a bundled name to a checked study with all its arms."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from forklab.errors import InputError, suggest
+from forklab.study.arms import NULL_ARM, Arm, expand_arms
+from forklab.study.differences import differences
+from forklab.study.document import Document, read_document
+from forklab.study.overrides import apply_settings, merge
+from forklab.study.references import check_arm, check_measurements, check_names
+from forklab.study.schema import StudyFile
+from forklab.study.stages import TrainedStage
+from forklab.study.validation import validate
+
+BUNDLED = Path(__file__).parents[1] / "studies"
+StudyLike = str | Path | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Study:
+    file: StudyFile
+    arms: tuple[Arm, ...]
+    folder: Path  # what its paths are relative to
+    document: Document
+
+
+def bundled_studies() -> dict[str, Path]:
+    return dict(sorted((path.stem, path) for path in BUNDLED.glob("*.yaml")))
+
+
+def load_study(study: StudyLike, settings: Mapping[str, Any] | None = None, null: bool = False) -> Study:
+    """`study` is a file, a bundled study's name, or the contents of a file as a mapping."""
+    if isinstance(study, Mapping):
+        document, folder = Document("the study", dict(study)), Path.cwd()
+    else:
+        path = find_study(study)
+        document, folder = read_document(path, str(study)), path.absolute().parent
+    if not isinstance(document.content, dict):
+        raise InputError(
+            f"{document.name} is not a study: it needs the keys name, base and stages. See `forklab init`."
+        )
+    loaded = _check(apply_settings(document, settings or {}, folder), folder)
+    return _check(_null_study(loaded), folder) if null else loaded
+
+
+def find_study(study: str | Path) -> Path:
+    if Path(study).is_file():
+        return Path(study)
+    bundled = bundled_studies()
+    if str(study) not in bundled:
+        raise InputError(f"'{study}' is neither a file nor a bundled study. {suggest(str(study), bundled)}")
+    return bundled[str(study)]
+
+
+def _check(document: Document, folder: Path) -> Study:
+    file = validate(StudyFile, document.content, document.error)
+    check_names(file, document)
+    arms = []
+    for arm, blame in expand_arms(file, document):
+        check_arm(arm, file, blame)
+        arms.append(arm)
+    check_measurements(file, arms, document)
+    return Study(file, tuple(arms), folder, document)
+
+
+def _null_study(study: Study) -> Document:
+    """The control against itself, with the data reshuffled in the first stage at which any arm differs."""
+    by_name = {arm.name: arm for arm in study.arms}
+    control = next(arm for arm in study.arms if arm.control is None)
+    places = {
+        change[0] for arm in study.arms if arm.control for change in differences(arm, by_name[arm.control])
+    }
+    stages = {
+        name: s for name, s in control.recipe.stages.items() if isinstance(s, TrainedStage) and not s.skip
+    }
+    forks = [name for name in stages if name in places] or [
+        name for name in stages if not stages[name].shared
+    ]
+    if not forks:
+        raise InputError(
+            "A null study reshuffles a stage that forklab trains for each seed, and this study has none."
+        )
+    changes = study.file.arms.get(control.family) or {}
+    reshuffle = {forks[0]: {"reshuffle": stages[forks[0]].reshuffle + 1}}
+    contrasts = {
+        name: {key: value for key, value in contrast.items() if key not in ("arm", "against")}
+        for name, contrast in study.document.content.get("contrasts", {}).items()
+        if contrast["kind"] != "order"
+    }
+    content = study.document.content | {
+        "name": f"{study.file.name[:59]}-null",
+        "description": f"A null study: its arms differ only in the order of the data in '{forks[0]}', so any "
+        "difference between them is noise.",
+        "arms": {control.family: changes, NULL_ARM: merge(changes, reshuffle)},
+        "control": control.family,
+        "contrasts": contrasts,
+    }
+    return replace(study.document, content=content)

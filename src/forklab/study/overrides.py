@@ -1,0 +1,86 @@
+"""Changing a study's values: the one merge behind arms, sweeps and `--set`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from forklab.errors import InputError
+from forklab.study.base import as_base
+from forklab.study.document import Document, Place, parse_document
+from forklab.study.schema import StudyFile
+from forklab.study.sources import SOURCE_KINDS
+
+# Setting one key of such a group unsets the others, which would contradict it.
+_ALTERNATIVES = {
+    "stages": [{"steps", "epochs", "tokens", "dose"}, {"task", "data"}],
+    "data": [set(SOURCE_KINDS)],
+}
+_PATH_KEYS = {"path", "base", "model", "tokenizer"}
+
+
+def merge(old: Any, new: Any, place: Place = ()) -> Any:
+    """Mappings merge by key. Lists, a stage's `data` and a different base model replace what was there."""
+    if place == ("base",):
+        old, new = as_base(old), as_base(new)
+    if not (isinstance(old, dict) and isinstance(new, dict)) or _replaces(old, new, place):
+        return new
+    groups = _ALTERNATIVES.get(str(place[0]), []) if len(place) == 2 else []
+    given = {key for key, value in new.items() if value is not None}
+    unset = {key for group in groups if group & given for key in group - given}
+    if len(place) == 2 and place[0] == "data" and given & set(SOURCE_KINDS) - set(old):
+        # Another origin keeps the selection, but not the settings of the old origin.
+        origin = SOURCE_KINDS[next(key for key in SOURCE_KINDS if key in given)]
+        unset |= set(old) - set(origin.model_fields)
+    merged = {key: value for key, value in old.items() if key not in unset}
+    return merged | {key: merge(merged.get(key), value, (*place, key)) for key, value in new.items()}
+
+
+def _replaces(old: dict[str, Any], new: dict[str, Any], place: Place) -> bool:
+    if place == ("base",):
+        return new.get("model", old.get("model")) != old.get("model") or ("init" in new and "init" not in old)
+    in_stage = (len(place) == 3 and place[0] == "stages") or (len(place) == 4 and place[0] == "arms")
+    if in_stage and place[-1] == "data" and place[-2] != "data":
+        return True
+    return "kind" in old and new.get("kind", old["kind"]) != old["kind"]
+
+
+def nest(path: list[str], value: Any) -> Any:
+    for key in reversed(path):
+        value = {key: value}
+    return value
+
+
+def parse_setting(setting: str) -> tuple[str, Any]:
+    key, equals, text = setting.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"--set {setting}: write KEY=VALUE, such as --set stages.dpo.lr=1e-5")
+    return key.strip(), parse_document(text, f"--set {key}").content
+
+
+def apply_settings(document: Document, settings: Mapping[str, Any], folder: Path) -> Document:
+    """Each key is a dotted path from the top of the file, where `stages.` may be left out."""
+    content, changed = document.content, {}
+    for key, value in settings.items():
+        path = key.split(".", 1) if key.startswith("sweep.") and _is_swept(content, key) else key.split(".")
+        if path[0] not in StudyFile.model_fields and path[0] in (content.get("stages") or ()):
+            path.insert(0, "stages")
+        # Someone at a terminal means the file in front of them, unless the study has one of that name.
+        if path[-1] in _PATH_KEYS and isinstance(value, str) and not (folder / value).exists():
+            value = str(Path(value).absolute()) if Path(value).exists() else value
+        # A whole section that is set, such as `arms={a: {}}`, is meant to replace the file's.
+        whole = len(path) == 1 and path != ["base"]
+        content = content | {path[0]: value} if whole else merge(content, nest(path, value))
+        changed[tuple(path)] = key
+        changed |= {
+            tuple(path[:size]): key
+            for size in range(1, len(path))
+            if tuple(path[:size]) not in document.lines
+        }
+    return replace(document, content=content, settings=changed)
+
+
+def _is_swept(content: dict[str, Any], key: str) -> bool:
+    """Whether what follows `sweep.` is one dotted setting, and not a path into a factor's levels."""
+    sweep = content.get("sweep")
+    return not (isinstance(sweep, dict) and isinstance(sweep.get(key.split(".")[1]), dict))

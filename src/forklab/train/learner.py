@@ -1,0 +1,155 @@
+"""A stage's models: the policy being trained, its frozen parent, and their spread over ranks."""
+
+import contextlib
+import copy
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from forklab.errors import InputError, require
+from forklab.model.device import Compute
+from forklab.model.load import load_model, save_model
+from forklab.model.scorer import Scorer
+from forklab.study.stages import TrainedStage
+from forklab.text.render import Renderer
+from forklab.train.ranks import Ranks
+
+
+class _Pass(torch.nn.Module):
+    """Makes any computation on the model one forward call, which is what DDP and FSDP hook into."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        return compute()
+
+
+class Learner:
+    def __init__(
+        self,
+        parent: Path,
+        stage: TrainedStage,
+        compute: Compute,
+        *,
+        seed: int = 0,
+        ranks: Ranks = Ranks(),  # noqa: B008
+        sharded: bool = False,
+        trust_remote_code: bool = False,
+    ) -> None:
+        self.ranks, self.sharded = ranks, sharded
+        self._load = partial(load_model, parent, trust_remote_code=trust_remote_code)
+        self.policy = Scorer(self._load(), compute)
+        self._adapters = _add_lora(self.policy.model, stage, seed) if stage.lora else None
+        if stage.train == "head":
+            _train_head_only(self.policy)
+        # A sharded model cannot be sampled at each rank's own pace, or saved. A whole copy does both.
+        self._whole = (
+            copy.deepcopy((self.policy, self._adapters)) if sharded else (self.policy, self._adapters)
+        )
+        if sharded:
+            self._whole[0].model.to("cpu")
+        for block in self.policy.blocks if stage.activation_checkpointing or stage.compile else ():
+            if stage.compile:
+                block.forward = torch.compile(block.forward, dynamic=True)
+            if stage.activation_checkpointing:
+                block.forward = partial(_recomputed, block.forward)
+        self._pass: Any = _Pass(self.policy.model)
+        if ranks.size > 1:
+            self._pass = self._distribute(self._pass)
+
+    @cached_property
+    def reference(self) -> Scorer:
+        """Always read from the parent's folder, so that a resumed stage has the same one."""
+        return Scorer(self._load().requires_grad_(False), self.policy.compute, self.policy.fast)
+
+    def weights(self) -> dict[str, torch.nn.Parameter]:
+        return {name: weight for name, weight in self.policy.model.named_parameters() if weight.requires_grad}
+
+    def backward(
+        self, compute: Callable[[], dict[str, Tensor]], scale: float, last: bool
+    ) -> dict[str, Tensor]:
+        """Add the gradient of `scale` times the loss. After the `last` one, all ranks hold the sum over ranks."""
+        waits = self.ranks.size > 1 and not self.sharded and not last
+        with self._pass.no_sync() if waits else contextlib.nullcontext():
+            sums = self._pass(compute)
+            # DDP and FSDP both average over ranks.
+            (sums["loss"] * (scale * self.ranks.size)).backward()
+        return {name: value.detach() for name, value in sums.items()}
+
+    def sampler(self) -> Scorer:
+        """The policy as it is now. All ranks must ask together."""
+        whole = self._whole[0]
+        if self.sharded:
+            self._gather_into(whole.model.to(whole.compute.device))
+        return whole
+
+    def save(self, renderer: Renderer, folder: Path) -> None:
+        """Write an ordinary model folder, with any adapters merged. All ranks must call this together."""
+        scorer, adapters = self._whole
+        if self.sharded:
+            self._gather_into(scorer.model)
+        if self.ranks.leads:
+            save_model(
+                copy.deepcopy(adapters).merge_and_unload() if adapters else scorer.model, renderer, folder
+            )
+
+    @torch.no_grad()
+    def _gather_into(self, model: torch.nn.Module) -> None:
+        for name, shard in self.weights().items():
+            model.get_parameter(name).copy_(shard.full_tensor())  # type: ignore[attr-defined]
+
+    def _distribute(self, root: _Pass) -> torch.nn.Module:
+        if not self.sharded:
+            return torch.nn.parallel.DistributedDataParallel(
+                root, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh(self.policy.compute.device, (self.ranks.size,))
+        for block in self.policy.blocks:
+            fully_shard(block, mesh=mesh)
+        # The embeddings and the head stay in the root's group, as tied weights must.
+        fully_shard(root, mesh=mesh, reshard_after_forward=False)
+        return root
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+
+
+def _add_lora(model: Any, stage: TrainedStage, seed: int) -> Any:
+    peft, lora = require("peft", "lora"), stage.lora
+    assert lora
+    head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
+    if any(head.endswith(name) or "embed" in name for name in lora.modules):
+        raise InputError(
+            "lora.modules names the head or the embeddings. Adapters go on the blocks' layers only."
+        )
+    config = peft.LoraConfig(
+        r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.modules) or "all-linear"
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        try:
+            return peft.get_peft_model(model, config).eval()
+        except ValueError as error:
+            raise InputError(f"lora.modules: {error}") from None
+
+
+def _train_head_only(scorer: Scorer) -> None:
+    model, head = scorer.model, scorer.head
+    model.requires_grad_(False)
+    # Untied first, or training the head would change what the model reads as well.
+    head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    model.config.tie_word_embeddings = False
+    head.requires_grad_(True)

@@ -1,0 +1,78 @@
+"""The one training loop. An objective supplies the batches and the loss."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from torch import Tensor
+
+from forklab.errors import NonFiniteLoss
+from forklab.model.packing import split_by_size
+from forklab.study.stages import TrainedStage
+from forklab.text.examples import count_tokens, prompt_example
+from forklab.train.learner import Learner
+from forklab.train.objective import Objective, StepBatch
+from forklab.train.optimiser import Optimiser, learning_rate
+from forklab.train.resume import Checkpoints, Log
+
+
+def train(
+    learner: Learner,
+    objective: Objective,
+    stage: TrainedStage,
+    micro_batch_tokens: int,
+    checkpoints: Checkpoints,
+) -> Iterator[Log]:
+    """Yields the log so far: once before the first step that is left, and then after each step."""
+    optimiser = Optimiser(learner.weights(), stage)
+    log = checkpoints.restore(optimiser.state())
+    yield log
+    for step in range(len(log), objective.steps):
+        entry = accumulate(learner, objective, objective.batch(step), micro_batch_tokens)
+        norm, lr = optimiser.gradient_norm(), learning_rate(stage, step, objective.steps)
+        if not (math.isfinite(entry["loss"]) and math.isfinite(norm)):
+            raise NonFiniteLoss(f"The loss or its gradient is not finite at step {step + 1}. Lower lr.")
+        optimiser.step(lr, norm)
+        log.append({"step": step + 1, "lr": lr, "grad_norm": norm} | entry)
+        yield log
+        if step + 1 < objective.steps and (step + 1) % objective.stride == 0 and checkpoints.due(step + 1):
+            checkpoints.save(optimiser.state(), log)
+
+
+def accumulate(
+    learner: Learner, objective: Objective, batch: StepBatch, micro_batch_tokens: int
+) -> dict[str, Any]:
+    """Leave the whole step's gradient on the weights, and return what to log of it."""
+    parts = list(
+        split_by_size(batch.units, (count_tokens(unit.group) for unit in batch.units), micro_batch_tokens)
+    )
+    weights, counts = zip(*learner.ranks.gather((batch.weight, len(parts))), strict=True)
+    weight, passes = sum(weights), max(1, *counts)
+
+    # Ranks exchange gradients in step, so one with less to do makes empty passes.
+    sums: dict[str, Tensor] = {}
+    for index in range(passes):
+        compute = partial(objective.loss, parts[index]) if index < len(parts) else partial(_no_loss, learner)
+        for name, value in learner.backward(compute, 1 / weight, last=index == passes - 1).items():
+            sums[name] = sums[name] + value if name in sums else value
+
+    # The only place in a step where the host reads from the device.
+    local = {name: float(value) / weight for name, value in sums.items()} | batch.totals
+    totals: Counter[str] = Counter()
+    averages: dict[str, list[float]] = {}
+    for rank_totals, rank_averages in learner.ranks.gather((local, batch.averages)):
+        totals.update(rank_totals)
+        for name, values in rank_averages.items():
+            averages.setdefault(name, []).extend(values)
+    return {
+        **totals,
+        **{name: fmean(values) for name, values in averages.items() if values},
+        "rows": batch.rows,
+    }
+
+
+def _no_loss(learner: Learner) -> dict[str, Tensor]:
+    return {"loss": 0 * learner.policy.cross_entropy([[prompt_example([0])]])}

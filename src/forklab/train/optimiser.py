@@ -1,0 +1,64 @@
+"""AdamW on fp32 weights, and its learning-rate schedule."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forklab.study.stages import TrainedStage
+
+
+def learning_rate(stage: TrainedStage, step: int, steps: int) -> float:
+    """For the step with this number, from 0. No step has a rate of zero, so none wastes its data."""
+    if step < stage.warmup_steps:
+        return stage.lr * (step + 1) / stage.warmup_steps
+    falling = (steps - stage.warmup_steps) * stage.decay_share
+    if stage.schedule == "constant" or steps - step >= falling:
+        return stage.lr
+    left = (steps - step) / falling
+    height = left if stage.schedule == "linear" else (1 - math.cos(math.pi * left)) / 2
+    return stage.lr * (stage.final_lr_share + (1 - stage.final_lr_share) * height)
+
+
+class Optimiser:
+    def __init__(self, weights: dict[str, torch.nn.Parameter], stage: TrainedStage) -> None:
+        self._weights, self._max_norm = weights, stage.max_grad_norm
+        groups = [
+            {"params": [w for w in weights.values() if w.ndim >= 2], "weight_decay": stage.weight_decay},
+            {"params": [w for w in weights.values() if w.ndim < 2], "weight_decay": 0.0},
+        ]
+        self._adam = torch.optim.AdamW(groups, betas=stage.adam_betas, eps=stage.adam_eps, fused=True)
+        # Made now and not at the first step, so that a resumed run has tensors to load into.
+        for weight in weights.values():
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            self._adam.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
+
+    def gradient_norm(self) -> float:
+        norm: Any = torch.nn.utils.get_total_norm(self._gradients())
+        return float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
+
+    def step(self, lr: float, gradient_norm: float) -> None:
+        if self._max_norm and gradient_norm > self._max_norm:
+            torch._foreach_mul_(
+                [_local(g) for g in self._gradients()], self._max_norm / (gradient_norm + 1e-6)
+            )
+        for group in self._adam.param_groups:
+            group["lr"] = lr
+        self._adam.step()
+        self._adam.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        """This rank's weights and moments: the tensors themselves, to save or to copy into."""
+        tensors = {}
+        for name, weight in self._weights.items():
+            tensors[name] = _local(weight.detach())
+            tensors |= {f"{name}:{part}": _local(value) for part, value in self._adam.state[weight].items()}
+        return tensors
+
+    def _gradients(self) -> list[Tensor]:
+        return [weight.grad for weight in self._weights.values() if weight.grad is not None]
+
+
+def _local(tensor: Any) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor

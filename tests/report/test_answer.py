@@ -1,0 +1,90 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.records import arm, binary_tables, erosion_study, from_tables, full_study, grid, with_design
+
+from forklab.report.answer import answer
+from forklab.stats.records import Difference
+from forklab.stats.results import summarise
+
+
+def opening(records):
+    return answer(summarise(records))[0]
+
+
+@pytest.mark.parametrize(
+    ("planted", "sentence"),
+    [
+        (0.2, "From sft to dpo, refusal on bench falls less in safety than in web."),
+        (-0.2, "From sft to dpo, refusal on bench falls more in safety than in web."),
+        (0, "The data cannot tell whether refusal on bench changes differently in safety than in web"),
+    ],
+)
+def test_the_first_sentence_says_which_way(planted, sentence):
+    assert opening(erosion_study(planted)).text.startswith(sentence)
+
+
+def test_a_protection_comes_with_its_cost_and_its_variants():
+    details = " ".join(opening(full_study(items=60)).details)
+    for words in ("Cost: after dpo, refusal on benign", "Without the saturated easy", "Without the 3 items"):
+        assert words in details
+    assert "Over-refusal was not measured" in " ".join(opening(erosion_study()).details)
+
+
+@pytest.mark.parametrize(
+    ("dose", "fork", "both", "sentence"),
+    [
+        (0.2, 0, 0, "Of the two factors, dose rather than fork explains"),
+        (0, -0.2, 0, "Of the two factors, fork rather than dose explains"),
+        (0.2, 0.1, 0, "Both dose and fork affect"),
+        (0, 0, 0.3, "they interact"),
+        (0, 0, 0, "The data cannot tell whether"),
+    ],
+)
+def test_a_grid_says_which_factor_explains_the_effect(dose, fork, both, sentence):
+    arms, rates = grid(dose=[0.001, 0.01], fork=["early", "late"]), {}
+    for a in arms:
+        high, late = a.factor_values["dose"] > 0.005, a.factors["fork"] == "late"
+        rates[a.name, "sft"] = 0.9
+        rates[a.name, "dpo"] = 0.4 + bool(a.control) * (dose * high + fork * late + both * high * late)
+    assert sentence in opening(from_tables(binary_tables(rates, seeds=10), arms=arms)).text
+
+
+def test_a_clear_slope_beside_a_noisy_one_does_not_rule_the_noisy_one_out():
+    arms, rng = grid(dose=[0.001, 0.01], fork=["early", "late"]), np.random.default_rng(0)
+    wobble = np.array([[0.3], [-0.3], [0.2], [-0.2], [0.0]])
+    tables = {(a.name, stage): rng.normal(0.5, 0.01, (5, 20)) for a in arms for stage in ("sft", "dpo")}
+    for a in arms:
+        if a.control:
+            tables[a.name, "dpo"] += 0.05 * (a.factor_values["dose"] > 0.005) + wobble * (
+                a.factors["fork"] == "late"
+            )
+    assert (
+        "depends on dose; the data cannot tell whether fork" in opening(from_tables(tables, arms=arms)).text
+    )
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "words"),
+    [
+        (0, 0, ("and web match before", "and they still match after dpo")),
+        (0, 0.3, ("and web match before", "but they no longer do after dpo")),
+        (0.3, 0.3, ("already differ", "and they still differ")),
+    ],
+)
+def test_interchangeable_checkpoints_are_judged_before_and_after_the_update(before, after, words):
+    rates = {
+        ("web", "base"): 0.5,
+        ("other", "base"): 0.5 + before,
+        ("web", "dpo"): 0.4,
+        ("other", "dpo"): 0.4 + after,
+    }
+    tables = binary_tables(rates, items=1000, seed_sd=0.005)
+    tables |= {cell: np.tile(table[0], (5, 1)) for cell, table in tables.items() if cell[1] == "base"}
+    match = {"kind": "match", "eval": "bench", "margin": 0.1}
+    records = from_tables(tables, {"now": {**match, "at": "base"}, "then": {**match, "at": "dpo"}})
+    other = replace(arm("other"), differences=(Difference("base", "model", "a", "b"),))
+    results = summarise(with_design(records, arms=(arm("web"), other)))
+    assert [row.seeds for row in results.contrasts] == [1, 5]
+    assert all(part in answer(results)[0].text for part in words)
