@@ -7,7 +7,9 @@ import pytest
 from support.records import erosion_study
 
 from forklab.cli import main
+from forklab.data.tables import place, read_table
 from forklab.errors import InputError
+from forklab.report import import_table, tidy_table
 from forklab.report.analysis import analyze
 from forklab.stats.results import summarise
 
@@ -74,6 +76,35 @@ def test_every_form_of_table_gives_the_same_interval(name, write, tmp_path):
 def test_a_bad_table_is_refused_with_its_line(table, options, complaint, tmp_path):
     with pytest.raises(InputError, match=complaint):
         analyzed(table, tmp_path, **options)
+
+
+@pytest.mark.parametrize("ending", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize(
+    ("table", "tidy"),
+    [
+        (
+            ITEMS.assign(
+                value=ITEMS["value"].mask(ITEMS.index == 3) / 3, item=ITEMS.index % 20, cluster="-c"
+            ),
+            True,
+        ),
+        (ITEMS.assign(value=ITEMS["value"] > 0, eval="NA", item="00" + ITEMS["item"].str[1:]), True),
+        (changed("arm", " web"), False),
+        (ITEMS.assign(eval="'=x"), False),
+    ],
+)
+def test_the_short_cut_reads_what_the_general_reader_does(ending, table, tidy, tmp_path, monkeypatch):
+    path = tmp_path / f"table.{ending}"
+    options = {"csv": {"index": False}, "jsonl": {"orient": "records", "lines": True}, "parquet": {}}[ending]
+    getattr(table, f"to_{ending.replace('jsonl', 'json')}")(path, **options)
+    general = import_table.read_items(path)
+    monkeypatch.setattr(tidy_table, "MANY_ROWS", 1)
+    pd.testing.assert_frame_equal(import_table.read_items(path), general)
+    fast = tidy_table.read_if_tidy(path, ["arm", "eval", "value"], [])
+    assert (fast is not None) == tidy
+    if tidy:
+        slow = read_table(path)
+        assert place(fast, fast.index[7]) == place(slow, slow.index[7])
 
 
 def test_the_input_is_never_overwritten(tmp_path):
@@ -163,7 +194,7 @@ def test_the_commands_work_together_and_never_import_torch(tmp_path, capsys):
     (tmp_path / "out" / "report.html").unlink()
     assert command("report", tmp_path / "out")[0] == 0
     assert "falls less in safety" in (tmp_path / "out" / "report.html").read_text()
-    assert "To detect 10.0 points" in command("power", tmp_path / "out", "--effect", "0.1")[1]
+    assert "detect 10.0 points" in command("power", tmp_path / "out", "--effect", "0.1")[1]
     (plan,) = json.loads(command("power", tmp_path / "out", "--json")[1])
     assert (plan["pilot_seeds"], plan["options"][0]["extra_seconds"]) == (5, None)
     assert command("report", tmp_path)[0] == 2

@@ -2,7 +2,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.records import arm, binary_tables, erosion_study, from_tables, full_study, grid, with_design
+from support.records import (
+    arm,
+    binary_tables,
+    erosion_study,
+    from_tables,
+    full_study,
+    grid,
+    with_design,
+    with_training,
+)
 
 from forklab.report.answer import answer
 from forklab.stats.records import Difference
@@ -88,3 +97,16 @@ def test_interchangeable_checkpoints_are_judged_before_and_after_the_update(befo
     results = summarise(with_design(records, arms=(arm("web"), other)))
     assert [row.seeds for row in results.contrasts] == [1, 5]
     assert all(part in answer(results)[0].text for part in words)
+    assert not any("cannot tell" in statement.text for statement in answer(results))
+    assert results.alarms == ()
+
+
+def test_a_grid_over_absolute_tokens_warns_that_relative_dose_could_explain_both_factors():
+    arms = grid(size=[1000, 10_000], fork=[10**5, 10**6])
+    records = from_tables(binary_tables({(a.name, s): 0.5 for a in arms for s in ("sft", "dpo")}), arms=arms)
+    for relative in (False, True):
+        for a in arms:
+            size, fork = a.factor_values.values()
+            tokens = size * fork // 10**5 if relative else size
+            records = with_training(records, a.name, "window", tokens=tokens, earlier_tokens=fork)
+        assert ("relative dose changes along both" in opening(records).details[-1]) != relative

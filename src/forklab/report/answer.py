@@ -138,6 +138,12 @@ def _claim(results: Results, row: ContrastResult) -> str:
     elif row.verdict == "equivalent":
         verb = "changes alike" if len(row.stages) == 2 else "is the same"
         claim = f"{what} {verb} in {row.arm} and {row.against}, {within}"
+    elif row.kind == "match" and row.seeds == 1 and (state := _match_state(row)) != "unknown":
+        found = f"match in {what}, {within}" if state == "match" else f"differ in {what}"
+        return _sentence(
+            f"{when}, these checkpoints of {row.arm} and {row.against} {found}, "
+            "but one replicate gives no verdict on how they were made."
+        )
     elif unsure and row.kind == "match":
         claim = f"{row.arm} matches {row.against} in {what}, {within},"
     elif unsure:
@@ -200,6 +206,11 @@ def _explanation(found: Explanation) -> Statement:
     details.append(
         f"Either change differs by {size(found.interaction)} between the ends of the other factor."
     )
+    if found.dose_follows_both:
+        details.append(
+            "The window's relative dose changes along both factors, so it alone could account for both. "
+            "To separate them, sweep the relative dose itself."
+        )
     provisional = found.seeds < ENOUGH_SEEDS and found.conclusion != "cannot tell"
     return Statement(text, tuple(details), found.interaction.factor, provisional=provisional)
 

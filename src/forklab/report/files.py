@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -11,19 +10,16 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
+from forklab.store.atomic import replacing
+
 MANIFEST = ".written.json"
 _OURS = re.compile(r"(figures|tables)/[a-z0-9_-]+\.[a-z]+")
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
+    with replacing(path) as scratch:
         # A completion can end in half of a surrogate pair, which UTF-8 cannot hold.
         scratch.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def file_stem(name: str) -> str:

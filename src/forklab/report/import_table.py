@@ -9,18 +9,22 @@ import pandas as pd
 from forklab.data.rows import excerpt
 from forklab.data.tables import number_column, place, read_table
 from forklab.errors import InputError
+from forklab.report.tidy_table import read_if_tidy
 from forklab.stats.records import ITEM_COLUMNS
 from forklab.stats.wording import counted
 
 KEY = [column for column in ITEM_COLUMNS if column != "value"]
 LABELS = ("cluster", "group")  # optional columns that describe an item
+_REQUIRED = [column for column in ITEM_COLUMNS if column != "metric"]
 _NO_VALUE = ("nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "None")
 _SEED = re.compile(r"(?:seed[ _=-]?)?(-?[0-9]{1,18})(?:[.,]0+)?", re.IGNORECASE)
 
 
 def read_items(path: Path, average_duplicates: bool = False) -> pd.DataFrame:
     """ITEM_COLUMNS, and those of LABELS that the file has."""
-    table = read_table(path, required=[column for column in ITEM_COLUMNS if column != "metric"])
+    table = read_if_tidy(path, _REQUIRED, optional=("metric", *LABELS))
+    if table is None:
+        table = read_table(path, required=_REQUIRED)
     if "metric" not in table or (table["metric"] == "").all():
         table["metric"] = "value"
     for column in KEY:

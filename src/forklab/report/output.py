@@ -1,11 +1,16 @@
 """Everything in the `--out` folder."""
 
 import json
-from collections.abc import Iterator, Sequence
+import math
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from forklab.data.tables import write_csv
+import numpy as np
+import pandas as pd
+
+from forklab.data.csv_rows import guard_formula
 from forklab.errors import InputError
 from forklab.report.answer import answer
 from forklab.report.archive import read_records, write_records
@@ -21,6 +26,7 @@ from forklab.stats.results import Results, summarise
 __all__ = ["read_records", "rebuild_report", "write_output"]
 
 FORMAT = 1
+_BARE = re.compile(r"[\w.@:/+-]*")
 
 
 def write_output(records: Records, out: Path) -> Results:
@@ -31,7 +37,7 @@ def write_output(records: Records, out: Path) -> Results:
     results = summarise(records)
     write_records(records, out)
     write_whole(out / "results.json", json.dumps(_results_json(results), indent=1, allow_nan=False) + "\n")
-    _write_items(records, out / "items.csv")
+    write_whole(out / "items.csv", _items_csv(records))
     sections = [section for make in SECTIONS if (section := make(records, results))]
     _write_figures_and_tables(sections, out)
     write_whole(out / "report.html", render_page(results, sections, out).lstrip())
@@ -50,20 +56,29 @@ def _results_json(results: Results) -> dict[str, Any]:
     return content
 
 
-def _write_items(records: Records, path: Path) -> None:
-    clusters = {info.name: info.clusters for info in records.design.evals if info.clusters}
+def _items_csv(records: Records) -> bytes:
+    """Escapes each distinct value once, since `write_csv` takes many seconds over a million rows."""
+    columns: dict[str, Any] = {name: records.items[name] for name in ITEM_COLUMNS}
+    if clusters := {info.name: info.clusters for info in records.design.evals if info.clusters}:
+        # Without its clusters, `analyze` would read the table back with intervals that are too narrow.
+        pairs = zip(columns["eval"].tolist(), columns["item"].tolist(), strict=True)
+        columns["cluster"] = pd.Series([clusters.get(name, {}).get(str(item)) for name, item in pairs])
+    cells = []
+    for name, column in columns.items():
+        codes, distinct = pd.factorize(column)
+        escape = _csv_number if name == "value" else _csv_text
+        cells.append(np.array([*map(escape, distinct.tolist()), ""], object)[codes])  # NaN has code -1
+    lines = [",".join(columns), *map(",".join, zip(*cells, strict=True)), ""]
+    return "\n".join(lines).encode(errors="replace")
 
-    def rows() -> Iterator[Sequence[Any]]:
-        for start in range(0, len(records.items), 50_000):
-            part = records.items.iloc[start : start + 50_000]
-            columns = {name: part[name].tolist() for name in ITEM_COLUMNS}
-            if clusters:
-                pairs = zip(columns["eval"], columns["item"], strict=True)
-                columns["cluster"] = [clusters.get(name, {}).get(str(item)) for name, item in pairs]
-            yield from zip(*columns.values(), strict=True)
 
-    # Without its clusters, `analyze` would read the table back with intervals that are too narrow.
-    write_csv(path, [*ITEM_COLUMNS, *(["cluster"] if clusters else [])], rows())
+def _csv_number(value: float) -> str:
+    return repr(float(value)).removesuffix(".0") if math.isfinite(value) else ""
+
+
+def _csv_text(value: object) -> str:
+    text = guard_formula(str(value))
+    return text if _BARE.fullmatch(text) else '"' + text.replace('"', '""') + '"'
 
 
 def _write_figures_and_tables(sections: Sequence[Section], out: Path) -> None:

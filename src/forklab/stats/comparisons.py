@@ -8,7 +8,7 @@ import numpy as np
 from forklab.stats.classical import anova, welch
 from forklab.stats.levels import saturations
 from forklab.stats.lineage import BASE, ancestors, places, split_step, stages_run_once
-from forklab.stats.records import Design
+from forklab.stats.records import Design, EvalInfo
 from forklab.stats.scores import Measurement, Scores, Sheet, measure
 from forklab.stats.terms import Term, cell_weights, pairs_of, terms_of
 from forklab.stats.verdicts import ContrastResult, Variant, decide
@@ -41,7 +41,9 @@ class Anova:
 
 
 def targets_of(design: Design, scores: Scores, contrast: Contrast) -> list[Target]:
-    infos = {info.name: info for info in design.evals}
+    # An eval whose data failed to load has no record at all.
+    infos = {name: EvalInfo(name, "unknown", "unknown") for name in contrast.eval}
+    infos |= {info.name: info for info in design.evals}
     singles, benchmarks = [], []
     for name in contrast.eval:
         metric = contrast.metric or infos[name].metric
@@ -49,10 +51,11 @@ def targets_of(design: Design, scores: Scores, contrast: Contrast) -> list[Targe
         singles.append(Target(name, metric, (sheet,) if sheet else (), metric in infos[name].rates, False))
         if infos[name].role == "benchmark":
             benchmarks.append(singles[-1])
-    metrics, rates = {target.metric for target in benchmarks}, {target.rate for target in benchmarks}
+    recorded = [target for target in benchmarks if target.sheets]
+    metrics, rates = {target.metric for target in recorded}, {target.rate for target in recorded}
     # A mean of a rate and a loss would be a number with no meaning.
     if len(benchmarks) > 1 and (rates == {True} or (rates == {False} and len(metrics) == 1)):
-        complete = all(target.sheets for target in benchmarks)
+        complete = len(recorded) == len(benchmarks)
         sheets = tuple(target.sheets[0] for target in benchmarks) if complete else ()
         metric = metrics.pop() if len(metrics) == 1 else "mean"
         return [Target(OVERALL, metric, sheets, rates.pop(), True), *singles]
@@ -209,7 +212,8 @@ def _scope_notes(design: Design, term: Term, once: list[str]) -> Iterator[str]:
         for place in places(arms[arm])
         if place in (*ancestors(arms[arm], stage), split_step(stage)[0])
     }
-    fixed = [place for place in differing if place in once or place == BASE]
+    from_scratch = all(arms[arm].base_tokens == 0 for arm, _ in term.weights)
+    fixed = [place for place in differing if place in once or (place == BASE and not from_scratch)]
     if term.against and fixed and len(fixed) == len(differing):
         yield (
             f"The arms differ in {some(sorted(fixed))}, which was not reseeded, so this is about "

@@ -9,6 +9,7 @@ import numpy as np
 from forklab.stats.classical import holm
 from forklab.stats.comparisons import Target, targets_of
 from forklab.stats.interval import Interval
+from forklab.stats.lineage import places, relative_dose
 from forklab.stats.records import ArmInfo, Design
 from forklab.stats.scores import Scores, measure
 from forklab.stats.terms import add_up, axis_of, by_family, cell_weights, pairs_of, slope_weights
@@ -45,6 +46,7 @@ class Explanation:
     conclusion: Conclusion
     effects: tuple[FactorEffect, FactorEffect]  # the one that was shown to matter first
     interaction: FactorEffect
+    dose_follows_both: bool  # then a pure effect of relative dose shows as an effect of each factor
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ def _explain(design: Design, scores: Scores, sweep: Sweep) -> Explanation | None
     adjusted = holm([1.0 if found.p is None else found.p for found in intervals[:3]])
     labels = [(factor, axis.levels[0], axis.levels[-1]) for factor, axis in zip(factors, axes, strict=True)]
     effects = [
-        FactorEffect(*label, found.estimate, *found.bounds(), p if seeds > 1 else None)
+        FactorEffect(*label, found.estimate, found.bounds()[0], found.bounds()[1], p if seeds > 1 else None)
         for label, found, p in zip(
             [*labels, (" × ".join(factors), "", "")], intervals, adjusted, strict=False
         )
@@ -115,7 +117,22 @@ def _explain(design: Design, scores: Scores, sweep: Sweep) -> Explanation | None
     opponent = next((arm.family for arm in design.arms if arm.name == sweep.opponents[0]), None)
     conclusion = _conclusion(leading, other, effects[2], intervals[3:])
     where = (arms[0].family, opponent, target.eval, sweep.stages)
-    return Explanation(*where, target.rate, seeds, conclusion, (leading, other), effects[2])
+    tangled = all(_dose_changes_along(design, arms, factor) for factor in factors)
+    return Explanation(*where, target.rate, seeds, conclusion, (leading, other), effects[2], tangled)
+
+
+def _dose_changes_along(design: Design, arms: tuple[ArmInfo, ...], factor: str) -> bool:
+    windows = {
+        (arm.name, stage.name): tuple(level for name, level in arm.factors.items() if name != factor)
+        for arm in arms
+        for stage in arm.stages
+        if stage.kind == "pretrain" and stage.name in places(arm)
+    }
+    doses: dict[object, list[float]] = {}
+    for run in design.runs:
+        if (run.arm, run.stage) in windows and (dose := relative_dose(run.training)):
+            doses.setdefault((run.stage, windows[run.arm, run.stage]), []).append(dose)
+    return any(max(found) > 1.5 * min(found) for found in doses.values())
 
 
 def _conclusion(

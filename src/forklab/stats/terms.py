@@ -55,7 +55,7 @@ def pairs_of(design: Design, contrast: Contrast) -> list[tuple[ArmInfo, str | No
     if not isinstance(contrast, Comparison):
         return [(arm, None) for arm in arms]
     pairs = [(arm, _opponent(design, arm, contrast.against)) for arm in arms]
-    compared = [(arm, against) for arm, against in pairs if against and against != arm.name]
+    compared = [pair for pair in pairs if pair[1] not in (None, pair[0].name)]
     # A sweep of one arm has no control, and its own score or erosion can still have a trend.
     return compared or ([(arm, None) for arm in arms] if contrast.factors() else [])
 

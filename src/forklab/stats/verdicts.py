@@ -103,7 +103,8 @@ def _verdict(row: ContrastResult) -> tuple[Verdict, str]:
         covers = "the interval covers items only" if row.low is not None else "there is no interval"
         return "inconclusive", f"{row.reason or 'there is one seed'}, so {covers}"
     if row.within_margin:
-        inner = span(*interval.bounds(0.9), row.rate)
+        low, high = interval.bounds(0.9)
+        inner = span(low, high, row.rate)
         return "equivalent", f"the 90% interval ({inner}) lies within ±{amount(row.margin, row.rate)}"
     evidence = p_equals(row.p_adjusted)
     if row.tests > 1:

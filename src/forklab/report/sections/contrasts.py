@@ -192,8 +192,8 @@ def costs(records: Records, results: Results) -> Section | None:
     return section(
         "Costs beside benefits",
         Paragraph(
-            "What is kept may be a broad habit rather than the behaviour that was wanted. These are each arm's "
-            "differences from its control on the evals marked as costs, Holm-adjusted among themselves."
+            "What is kept may be a broad habit rather than the behaviour that was wanted. These are each "
+            "arm's differences from its control on the evals marked as costs, adjusted among themselves."
         ),
         Gallery(charts[:6], "Bars are 95% intervals."),
         contrast_table("costs", "Every cost", [row for row in results.unplanned if row.name == "cost"]),

@@ -23,6 +23,7 @@ def provenance(records: Records, results: Results) -> Section | None:
             ),
             count(len(set(sheet.clusters))) if sheet and sheet.clusters is not None else "",
             "not checked" if info.overlap is None else count(len(info.overlap)),
+            "" if info.overlap is None else count(len(info.unchecked)),
             ", ".join(f"{rows:,} ({reason})" for reason, rows in info.dropped.items()),
             ", ".join(info.judges.values()),
         ]
@@ -36,6 +37,7 @@ def provenance(records: Records, results: Results) -> Section | None:
         "items",
         "clusters",
         "in training data",
+        "too short to check",
         "dropped",
         "judges",
     ]

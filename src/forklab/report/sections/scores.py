@@ -120,7 +120,11 @@ def groups(records: Records, results: Results) -> Section | None:
         rate = results.scores.sheets[found.eval, found.metric].rate
         gaps = (quantity(value, rate, signed=True) for value in (found.difference, found.low, found.high))
         where = [found.eval, found.stage, found.group, found.arm]
-        own = [count(found.items), "points" if rate else found.metric, quantity(found.value, rate)]
+        own: list[str | Number] = [
+            count(found.items),
+            "points" if rate else found.metric,
+            quantity(found.value, rate),
+        ]
         rows.append([*where, *own, *(gaps if found.against else [""] * 3)])
     charts = []
     for sheet in results.scores.main_sheets():

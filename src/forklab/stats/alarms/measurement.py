@@ -78,7 +78,8 @@ def _main_is_there(scores: Scores, sheet: Sheet, cell: tuple[str, str], row: int
 
 
 def few_seeds(evidence: Evidence) -> Iterator[Alarm]:
-    rows = [row for row in evidence.contrasts if row.interval]
+    # A given checkpoint cannot be reseeded.
+    rows = [row for row in evidence.contrasts if row.interval and row.stages != (BASE,)]
     fewest = min((row.seeds for row in rows), default=len(evidence.scores.seeds))
     if fewest >= ENOUGH_SEEDS or not evidence.scores.sheets:
         return
@@ -232,10 +233,10 @@ def overlap(evidence: Evidence) -> Iterator[Alarm]:
 
 def degenerate_replies(evidence: Evidence) -> Iterator[Alarm]:
     found = [
-        f"{percent(count / counts.replies)} are {fault} for {counts.arm} on {counts.eval} after {counts.stage}"
-        for counts in evidence.replies
-        for fault, count in (("empty", counts.empty), ("loops", counts.looping))
-        if count and counts.empty + counts.looping >= MANY_DEGENERATE * counts.replies
+        f"{percent(count / cell.replies)} are {fault} for {cell.arm} on {cell.eval} after {cell.stage}"
+        for cell in evidence.replies
+        for fault, count in (("empty", cell.empty), ("loops", cell.looping))
+        if count and cell.empty + cell.looping >= MANY_DEGENERATE * cell.replies
     ]
     if found:
         yield Alarm(
