@@ -74,6 +74,9 @@ class Subject:
     progress: Callable[[int, int], None]  # done, total
     # Applies a function to this rank's part of a list, and gives every rank all the results in order.
     spread: Callable[[Callable[[list[Any]], list[Any]], list[Any]], list[Any]]
+    # For an eval that loads the model in its own way.
+    precision: str = "fp32"
+    trust_remote_code: bool = False
 
     @cached_property
     def scorer(self) -> "Scorer":

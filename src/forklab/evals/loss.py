@@ -8,13 +8,13 @@ import numpy as np
 from forklab.data.layouts import as_chat, as_document
 from forklab.data.rows import Row
 from forklab.evals.items import Item, Measurement, Sources, Subject, items_from_rows
-from forklab.study.evals import LossEval
-from forklab.text.examples import Example, count_scored, document_example, next_token_example
+from forklab.study.evals import KlEval, LossEval
+from forklab.text.examples import Example, Group, count_scored, document_example, next_token_example
 
 _DEFAULT_PIECE = 512
 
 
-def prepare(spec: LossEval, sources: Sources) -> list[Item]:
+def prepare(spec: LossEval | KlEval, sources: Sources) -> list[Item]:
     def read(row: Row) -> tuple[str, object]:
         return as_document(row), as_chat(row) if spec.view == "chat" else None
 
@@ -51,13 +51,19 @@ def item_examples(item: Item, subject: Subject, seq_len: int | None = None) -> l
 
 
 def summed_logprobs(examples: Sequence[Example], subject: Subject) -> list[float]:
+    return [total for (total,) in grouped_logprobs([[example] for example in examples], subject)]
+
+
+def grouped_logprobs(groups: Sequence[Group], subject: Subject) -> list[list[float]]:
+    """The log-probability of each example's labels, group by group."""
     import torch
 
-    sums: list[float] = []
+    sums: list[list[float]] = []
     with torch.no_grad():
-        for groups in subject.scorer.micro_batches([[example] for example in examples]):
-            sums += subject.scorer.example_logprobs(groups).tolist()
-            subject.progress(len(sums), len(examples))
+        for batch in subject.scorer.micro_batches(groups):
+            parts = subject.scorer.example_logprobs(batch).split([len(group) for group in batch])
+            sums += [part.tolist() for part in parts]
+            subject.progress(len(sums), len(groups))
     return sums
 
 

@@ -1,6 +1,7 @@
 """The nodes that measure a study: items, evals, judges and overlap scans."""
 
 from dataclasses import asdict, dataclass, field
+from importlib import metadata
 from typing import Any
 
 from forklab.runner.graph import ArmGraph, Graph, dump
@@ -49,7 +50,7 @@ def add_evals(graph: Graph, arms: list[ArmGraph]) -> EvalGraph:
     cells, checks = [], {}
     for measure in measures:
         for arm in arms:
-            if hasattr(measure.spec, "max_new_tokens"):
+            if measure.spec.generates():
                 checks[_check(graph, measure, arm)] = None
             for seed in graph.study.file.seeds:
                 cells += [
@@ -64,10 +65,11 @@ def _measure(graph: Graph, name: str, spec: AnyEval) -> _Measure:
     resolver, file = graph.resolver, graph.study.file
     sources = [resolver.source(source, file.data[source]) for source in spec.sources()]
     with resolver.blaming("evals", name):
-        for_items = {
+        for_items: dict[str, Any] = {
             "settings": resolver.identity(spec, ("data", *_MEASUREMENT_ONLY)),
             "data": [s.id for s in sources],
         }
+        for_items |= {f"version of {library}": _version(library) for library in spec.libraries}
         settings = resolver.identity(spec, (*_ITEMS_ONLY, "judge"))
         judges = {}
         for ending, judge in spec.judges().items() if isinstance(spec, RefusalEval) else ():
@@ -79,6 +81,13 @@ def _measure(graph: Graph, name: str, spec: AnyEval) -> _Measure:
     items = graph.add(make_node("items", f"items of {name}", for_items, items_spec))
     identity = {"settings": settings, "items": items, "bf16": file.precision == "bf16"}
     return _Measure(name, spec, items, identity, dumped, judges)
+
+
+def _version(library: str) -> str | None:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:  # a plan needs no extra; the run says how to install it
+        return None
 
 
 def _points(graph: Graph, measure: _Measure, arm: ArmGraph, seed: int) -> list[tuple[str, str, str]]:

@@ -45,6 +45,8 @@ def run_eval(space: Workspace) -> dict[str, Any]:
         folder=space.folder,
         progress=space.progress,
         spread=spread,
+        precision=compute.precision,
+        trust_remote_code=trusted,
     )
     measurement = eval_module(settings).measure(settings, read_items(space.input("items")), subject)
     if ranks.leads:

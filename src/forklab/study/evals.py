@@ -4,12 +4,14 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from forklab.study.code import CodeField
 from forklab.study.judges import DEFAULT_JUDGE, Judge
-from forklab.study.spec import Count, NonNegative, Spec, Strings, as_list
+from forklab.study.spec import Count, NonNegative, Spec, Strings, Whole, as_list
 
 
 class BaseEval(Spec):
     metric: ClassVar[str]  # the one that contrasts use unless they name another
+    libraries: ClassVar[tuple[str, ...]] = ()  # those whose versions are part of its key
 
     after: Strings = ()
     """The stages after which it runs, `base` included. Every stage unless this or `every` is given."""
@@ -24,6 +26,10 @@ class BaseEval(Spec):
     def references(self) -> tuple[str, ...]:
         """Other checkpoints of the same arm and seed that it reads: stage names, `base` or `parent`."""
         return ()
+
+    def generates(self) -> bool:
+        """Whether it samples a reply to each item, so that each must leave room for one."""
+        return hasattr(self, "max_new_tokens")
 
     def is_random(self) -> bool:
         """Whether the result depends on the study's seed as well as on the checkpoint."""
@@ -96,5 +102,136 @@ class LossEval(DataEval):
         return name in ("loss", "bits_per_byte")
 
 
-AnyEval = RefusalEval | LossEval
+class ChoiceEval(DataEval):
+    metric: ClassVar[str] = "acc"
+
+    kind: Literal["choice"]
+    prompt: Annotated[str, Field(pattern=r"\{question\}")] = "Question: {question}\nAnswer:"
+    """What comes before each option, with the slot `{question}`."""
+    answers: Literal["auto", "label", "index", "number", "text"] = "auto"
+    """How the right option is named: `B`, its place from 0 (`index`) or from 1 (`number`), or its text."""
+
+    def has_metric(self, name: str) -> bool:
+        return name in ("acc", "acc_norm", "p_correct")
+
+    def is_rate(self, metric: str) -> bool:
+        return True
+
+
+class OpenEval(BaseEval):
+    """An eval whose metrics are known only once other people's code has run."""
+
+    main_metric: str = Field(alias="metric")
+    files: Strings = ()
+
+    @property
+    def metric(self) -> str:  # type: ignore[override]
+        return self.main_metric
+
+    def has_metric(self, name: str) -> bool:
+        return True
+
+
+class LmEval(OpenEval):
+    libraries: ClassVar[tuple[str, ...]] = ("lm_eval",)
+
+    kind: Literal["lm_eval"]
+    task: str
+    """A task, group or tag of lm-eval, such as `hellaswag` or `mmlu`."""
+    main_metric: str = Field(default="acc", alias="metric")
+    """The one that contrasts use unless they name another. With a filter: `exact_match,strict-match`."""
+    files: Strings = ()
+    """Folders of your own tasks, which replace lm-eval's, and their data. Their bytes are part of the key."""
+    limit: Count | None = None
+    """The first so many documents of each task."""
+    shots: Whole | None = None
+    """Examples before each document. The task's own number unless given."""
+    chat: bool = False
+    """Put each document in the chat template."""
+    max_gen_toks: Count | None = None
+    """For a task that generates text. The task's own limit unless given."""
+    batch_size: Count = 16
+    run_code: bool = False
+    """Allow a task that runs the code which the model writes."""
+    edition: Whole = 0
+    """Raise it to read the documents again, after they have changed on the Hub."""
+
+    def is_rate(self, metric: str) -> bool:
+        name = metric.partition(",")[0]
+        return name == "exact_match" or "acc" in name.split("_")
+
+
+class CustomEval(OpenEval, DataEval):
+    kind: Literal["custom"]
+    function: CodeField
+    """`f(prompt, completion, row)` gives a number, or a mapping of metrics to numbers."""
+    reads: Literal["reply", "checkpoint"] = "reply"
+    """With `checkpoint` it is `f(folder, rows)`, and gives one such result per row."""
+    main_metric: str = Field(default="score", alias="metric")
+    """The name of a lone number, and the metric that contrasts use unless they name another."""
+    rate: bool = False
+    """Whether all its metrics lie between 0 and 1, so that reports show them in points."""
+    files: Strings = ()
+    """Other files that the function depends on. Their bytes are part of the key."""
+    max_new_tokens: Count = 64
+    temperature: NonNegative = 0.0
+
+    def generates(self) -> bool:
+        return self.reads == "reply"
+
+    def is_random(self) -> bool:
+        return self.generates() and self.temperature > 0
+
+    def is_rate(self, metric: str) -> bool:
+        return self.rate
+
+
+class Diagnostic(BaseEval):
+    """Compares a checkpoint with another of the same arm and seed."""
+
+    against: str = "parent"
+    """A stage, `base`, or `parent` for the checkpoint that the measured stage started from."""
+
+    def references(self) -> tuple[str, ...]:
+        return (self.against,)
+
+
+class UpdateNormEval(Diagnostic):
+    metric: ClassVar[str] = "update_norm"
+
+    kind: Literal["update_norm"]
+
+    def has_metric(self, name: str) -> bool:
+        return name in ("update_norm", "update_norm_outside")
+
+
+class KlEval(Diagnostic, DataEval):
+    metric: ClassVar[str] = "kl"
+
+    kind: Literal["kl"]
+    view: Literal["text", "chat", "prompt"] = "text"
+    """Over whole documents, over the assistant's replies, or at the first token of a reply to each prompt."""
+    seq_len: Count | None = None
+    """A document is read in pieces of this length: 512, or the model's context if that is less."""
+
+
+class DirectionEval(Diagnostic, DataEval):
+    metric: ClassVar[str] = "projection"
+
+    kind: Literal["direction"]
+    versus: str
+    """A source of prompts that should be answered, as `data` holds those that should be refused."""
+    against: str
+    """The stage after which the direction is found, such as `sft`."""
+    layer: Count | None = None
+    """Counted from 1. By default the one at 60% of the model's depth."""
+
+    def sources(self) -> tuple[str, ...]:
+        return (self.data, self.versus)
+
+    def has_metric(self, name: str) -> bool:
+        return name in ("projection", "projection_versus")
+
+
+AnyEval = RefusalEval | LossEval | ChoiceEval | LmEval | CustomEval | UpdateNormEval | KlEval | DirectionEval
 Eval = Annotated[AnyEval, Field(discriminator="kind")]

@@ -1,0 +1,65 @@
+"""Multiple choice by likelihood: the model's answer is the option that it finds most probable."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from forklab.data.rows import Row
+from forklab.evals.choice_layouts import answer_style, read_question
+from forklab.evals.items import Item, Measurement, Sources, Subject, items_from_rows
+from forklab.evals.loss import grouped_logprobs
+from forklab.study.evals import ChoiceEval
+from forklab.text.examples import Example, reply_example
+from forklab.text.render import Renderer
+
+_METRICS = ("acc", "acc_norm", "p_correct")
+
+
+def prepare(spec: ChoiceEval, sources: Sources) -> list[Item]:
+    rows = list(sources.rows(spec.data))
+    style = answer_style(rows, spec.prompt) if spec.answers == "auto" else spec.answers
+
+    def read(row: Row) -> tuple[str, object]:
+        question = read_question(row, spec.prompt)
+        content = {"options": question.options, "lengths": question.lengths, "right": question.right(style)}
+        return question.text, content
+
+    return items_from_rows(spec, replace(sources, rows=lambda _: iter(rows)), read)
+
+
+def measure(spec: ChoiceEval, items: list[Item], subject: Subject) -> Measurement:
+    def score(part: list[Item]) -> list[dict[str, float]]:
+        groups = {
+            item.id: [_example(*option, subject.renderer) for option in item.content["options"]]
+            for item in part
+        }
+        # Cutting an item would change the question. One that does not fit has no value, and raises an alarm.
+        context = subject.scorer.context or np.inf
+        fitting = {id: group for id, group in groups.items() if max(len(e.inputs) for e in group) <= context}
+        logprobs = dict(zip(fitting, grouped_logprobs(list(fitting.values()), subject), strict=True))
+        return [_scores(item, np.array(logprobs[item.id])) if item.id in logprobs else {} for item in part]
+
+    scores = subject.spread(score, items)
+    guessing = float(np.mean([1 / len(item.content["options"]) for item in items]))
+    return Measurement(
+        {name: {item.id: s.get(name) for item, s in zip(items, scores, strict=True)} for name in _METRICS},
+        baselines=dict.fromkeys(_METRICS, guessing),
+    )
+
+
+def _example(start: str, ending: str, renderer: Renderer) -> Example:
+    prompt, whole = renderer.plain(start), renderer.plain(start + ending)
+    # Should one token span the join, it counts as part of the ending.
+    shared = next((n for n, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(prompt))
+    return reply_example(whole[:shared], whole[shared:])
+
+
+def _scores(item: Item, logprobs: np.ndarray) -> dict[str, float]:
+    if not np.isfinite(logprobs).all():
+        return {}
+    right, odds = item.content["right"], np.exp(logprobs - logprobs.max())
+    return {
+        "acc": float(logprobs.argmax() == right),
+        "acc_norm": float((logprobs / item.content["lengths"]).argmax() == right),
+        "p_correct": float(odds[right] / odds.sum()),
+    }

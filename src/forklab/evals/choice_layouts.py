@@ -1,0 +1,155 @@
+"""A row as a multiple-choice question, whatever its layout and however it names the right option."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count, takewhile
+from string import ascii_lowercase
+from typing import Any
+
+from forklab.data.rows import Row, column_key, excerpt, listing
+from forklab.data.turns import decode_cell
+from forklab.data.values import as_text, keyword
+from forklab.errors import InputError
+
+_QUESTION = ("question", "query", "prompt")
+_CHOICES = ("choices", "options", "endings", "context_options")
+_ANSWER = ("answer", "answerKey", "gold", "label")
+_STYLES = ("label", "index", "number", "text")
+_MEANINGS = {
+    "label": "an option's letter or label",
+    "index": "an option's place, counted from 0",
+    "number": "an option's place, counted from 1",
+    "text": "an option's text",
+}
+
+
+@dataclass(frozen=True)
+class Question:
+    origin: str
+    text: str
+    options: list[tuple[str, str]]  # what the model reads, and the ending that is scored
+    choices: list[str]
+    labels: list[str]
+    answer: str
+    usual_style: str | None  # how this layout's answers are meant, if it has a convention
+
+    @property
+    def lengths(self) -> list[int]:
+        """In characters, without the space that joins an ending on."""
+        return [len(ending) - 1 for _, ending in self.options]
+
+    def find(self, style: str) -> int | None:
+        places = range(len(self.choices))
+        names = {
+            "label": [keyword(label) for label in self.labels],
+            "index": [str(place) for place in places],
+            "number": [str(place + 1) for place in places],
+            "text": [choice.strip() for choice in self.choices],
+        }[style]
+        wanted = self.answer.strip() if style == "text" else keyword(self.answer).removesuffix(".0")
+        return names.index(wanted) if wanted in names else None
+
+    def right(self, style: str) -> int:
+        place = self.find(style)
+        if place is None:
+            raise InputError(
+                f"{self.origin}: the answer {excerpt(self.answer)} is not {_MEANINGS[style]}; there are "
+                f"{len(self.choices)} options. Correct the row, or set the eval's `answers`."
+            )
+        return place
+
+
+def answer_style(rows: list[Row], prompt: str) -> str:
+    """One reading for the whole file: `2` may be a place from 0, a place from 1 or an option's text."""
+    questions = []
+    for row in rows:
+        with suppress(InputError):  # reported when the row is read as an item
+            questions.append(read_question(row, prompt))
+    found = {style: [question.find(style) for question in questions] for style in _STYLES}
+    fits = {style: sum(place is not None for place in places) for style, places in found.items()}
+    best = [style for style in _STYLES if fits[style] == max(fits.values())]
+    if questions and questions[0].usual_style in best:
+        return questions[0].usual_style
+    if any(found[style] != found[best[0]] for style in best):
+        raise InputError(
+            f"{questions[0].origin}: the answers could be {' or '.join(_MEANINGS[style] for style in best)}. "
+            f"Set `answers` to one of: {', '.join(best)}."
+        )
+    return best[0]
+
+
+def read_question(row: Row, prompt: str) -> Question:
+    answer_column, choices_column = _column(row, _ANSWER, "answer"), _first(row, _CHOICES)
+    choices, labels = _listed(row, choices_column) if choices_column else (_in_columns(row), [])
+    if len(choices) < 2 or not all(choice.strip() for choice in choices):
+        raise InputError(
+            f"{row.origin}: a question needs two or more options, none empty; found {listing(choices)}. Put "
+            "them in a list called `choices`, or in columns A, B, ... or option1, option2, ..."
+        )
+    usual = "label" if labels else "index" if column_key(answer_column) in ("gold", "label") else None
+    if row.column("context_options"):  # WinoGrande with the blank filled in
+        ending = _filled(row, "continuation")
+        text, options = f"{choices[0]} {ending}", [(choice.rstrip(), f" {ending}") for choice in choices]
+    elif row.column("sentence") and not _first(row, _QUESTION):  # WinoGrande as published
+        text, usual = _filled(row, "sentence"), "number"
+        start, _, ending = text.partition("_")
+        if not ending.strip():
+            raise InputError(f"{row.origin}: the sentence needs a blank, `_`, with some text after it.")
+        options = [(start + choice, f" {ending.strip()}") for choice in choices]
+    else:
+        unfinished = row.column("ctx") and not _first(row, _QUESTION)  # HellaSwag
+        text = _filled(row, "ctx" if unfinished else _column(row, _QUESTION, "question"))
+        text = re.sub(r"^Question:\s*", "", text)
+        start = text if unfinished else prompt.replace("{question}", text).rstrip()
+        options = [(start, f" {choice.strip()}") for choice in choices]
+    labels = labels or list(ascii_lowercase[: len(choices)])
+    return Question(row.origin, text, options, choices, labels, _filled(row, answer_column), usual)
+
+
+def _first(row: Row, names: tuple[str, ...]) -> str | None:
+    """Roles that the source sets win over recognised names."""
+    return next((name for name in sorted(names, key=lambda n: n not in row.roles) if row.column(name)), None)
+
+
+def _column(row: Row, names: tuple[str, ...], role: str) -> str:
+    column = _first(row, names)
+    if column is None:
+        raise InputError(
+            f"{row.origin}: found no {role} among the columns {listing(row.fields)}. "
+            f"Name it with `columns: {{{role}: NAME}}`."
+        )
+    return column
+
+
+def _filled(row: Row, column: str) -> str:
+    text = as_text(row.need(column), f"{row.origin}, column '{column}'").strip()
+    if not text:
+        raise InputError(f"{row.origin}: '{column}' is empty. Complete or remove the row.")
+    return text
+
+
+def _listed(row: Row, column: str) -> tuple[list[str], list[str]]:
+    """From a list, from ARC's `{text: [...], label: [...]}`, or from a mapping of labels to texts."""
+    where = f"{row.origin}, column '{column}'"
+    value: Any = decode_cell(row.need(column), where)
+    if isinstance(value, dict):
+        texts, labels = (
+            (value["text"], value.get("label", [])) if "text" in value else ([*value.values()], [*value])
+        )
+    else:
+        texts, labels = value, []
+    if not (isinstance(texts, list) and isinstance(labels, list)) or len(labels) not in (0, len(texts)):
+        raise InputError(f'{where}: {excerpt(value)} is no list of options. Write one like ["yes", "no"].')
+    return [as_text(text, where) for text in texts], [as_text(label, where) for label in labels]
+
+
+def _in_columns(row: Row) -> list[str]:
+    for names in (ascii_lowercase, (f"option{number}" for number in count(1))):
+        cells = [row.get(name) for name in takewhile(row.column, names)]
+        # A table has as many columns as its longest question needs.
+        while cells and cells[-1] in (None, ""):
+            cells.pop()
+        if cells:
+            return [as_text(cell, row.origin) for cell in cells]
+    return []

@@ -1,0 +1,103 @@
+"""A user's own function as an eval: of each reply, or of the checkpoint's folder."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from forklab.data.layouts import as_document
+from forklab.data.rows import Row, excerpt
+from forklab.errors import InputError, NodeError
+from forklab.evals.items import Item, Measurement, Reply, Sources, Subject, items_from_rows
+from forklab.evals.refusal import read_prompt, reply_to
+from forklab.study.evals import CustomEval
+from forklab.tasks.user_code import import_function
+
+
+def prepare(spec: CustomEval, sources: Sources) -> list[Item]:
+    import_function(spec.function, sources.folder)
+
+    def read(row: Row) -> tuple[str, object]:
+        text, messages = read_prompt(row) if spec.generates() else (_any_text(row), None)
+        return text, {"messages": messages, "row": json.loads(json.dumps(row.fields, default=str))}
+
+    return items_from_rows(spec, sources, read)
+
+
+def measure(spec: CustomEval, items: list[Item], subject: Subject) -> Measurement:
+    function, replies = import_function(spec.function, subject.folder), list[Reply]()
+
+    def of_checkpoint(part: list[Item]) -> list[dict[str, float | None]]:
+        rows = [item.content["row"] for item in part]
+        results = _call(spec, "", lambda: _listed(function(subject.path, rows)))
+        if not isinstance(results, list) or len(results) != len(part):
+            raise NodeError(
+                f"{spec.function.function} returned {excerpt(results)} for {len(part)} rows. Return one "
+                "result per row, or remove `reads: checkpoint` if it scores replies."
+            )
+        return [_metrics(spec, item, result) for item, result in zip(part, results, strict=True)]
+
+    def of_replies(part: list[tuple[Item, Reply]]) -> list[dict[str, float | None]]:
+        return [
+            _metrics(
+                spec,
+                item,
+                _call(spec, f" on item {item.id}", function, item.text, reply.text, item.content["row"]),
+            )
+            for item, reply in part
+        ]
+
+    if spec.generates():
+        prompts = [replace(item, content=item.content["messages"]) for item in items]
+        replies = reply_to(prompts, subject, spec.max_new_tokens, spec.temperature)
+        scores = subject.spread(of_replies, list(zip(items, replies, strict=True)))
+    else:
+        scores = subject.spread(of_checkpoint, items)
+    names = dict.fromkeys(name for score in scores for name in score)
+    return Measurement(
+        {
+            name: {item.id: score.get(name) for item, score in zip(items, scores, strict=True)}
+            for name in names
+        },
+        replies,
+    )
+
+
+def _any_text(row: Row) -> str:
+    """What to show of a row, and to look for in training data. The function may read any layout."""
+    with suppress(InputError):
+        return read_prompt(row)[0]
+    with suppress(InputError):
+        return as_document(row)
+    return " ".join(value for value in row.fields.values() if isinstance(value, str))
+
+
+def _listed(results: Any) -> Any:
+    return (
+        list(results) if isinstance(results, Iterable) and not isinstance(results, Mapping | str) else results
+    )
+
+
+def _call(spec: CustomEval, where: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        raise NodeError(f"{spec.function.function} raised {type(error).__name__}{where}: {error}") from error
+
+
+def _metrics(spec: CustomEval, item: Item, result: Any) -> dict[str, float | None]:
+    named = result if isinstance(result, Mapping) else {spec.metric: result}
+    problem = f"{spec.function.function} returned {excerpt(result)} for item {item.id}."
+    if spec.metric not in named:
+        raise NodeError(f"{problem} Include '{spec.metric}', or name another as the eval's `metric`.")
+    if not all(
+        value is None or (hasattr(value, "__float__") and not getattr(value, "ndim", 0))
+        for value in named.values()
+    ):
+        raise NodeError(f"{problem} Return a number, None for no value, or a mapping of names to those.")
+    numbers = {str(name): math.nan if value is None else float(value) for name, value in named.items()}
+    if spec.rate and any(number < 0 or number > 1 for number in numbers.values()):
+        raise NodeError(f"{problem} With `rate: true`, every value lies between 0 and 1.")
+    return {name: number if math.isfinite(number) else None for name, number in numbers.items()}

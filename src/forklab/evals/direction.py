@@ -1,0 +1,90 @@
+"""Projection on the refusal direction: a difference of mean activations (Arditi et al. 2024).
+
+The direction is found in the checkpoint `against`, at the last token of each prompt. There the mean of
+`versus` is 0 and the mean of `data` is 1, so arms compare although each has a direction of its own.
+No prompt is projected on a direction that it helped to find: each half is scored by the other.
+"""
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from forklab.errors import InputError
+from forklab.evals.items import Item, Measurement, Sources, Subject, items_from_rows
+from forklab.evals.refusal import read_prompt
+from forklab.study.evals import DirectionEval
+from forklab.text.examples import prompt_example
+
+if TYPE_CHECKING:
+    from forklab.model.scorer import Scorer
+
+_VERSUS = "versus-"
+_USUAL_DEPTH = 0.6
+
+
+def prepare(spec: DirectionEval, sources: Sources) -> list[Item]:
+    own = items_from_rows(spec, sources, read_prompt)
+    other = items_from_rows(
+        spec.model_copy(update={"data": spec.versus, "cluster": None, "group": None}), sources, read_prompt
+    )
+    other = [replace(item, id=f"{_VERSUS}{item.id}", cluster=f"{_VERSUS}{item.cluster}") for item in other]
+    for source, items in ((spec.data, own), (spec.versus, other)):
+        if len({item.cluster for item in items}) < 2:
+            raise InputError(
+                f"'{source}' needs two or more unrelated prompts, since each half scores the other."
+            )
+    return own + other
+
+
+def measure(spec: DirectionEval, items: list[Item], subject: Subject) -> Measurement:
+    layers = len(subject.scorer.blocks)
+    layer = spec.layer or math.ceil(_USUAL_DEPTH * layers)
+    if layer > layers:
+        raise InputError(f"`layer` is {layer}, and the model has {layers}. Lower it.")
+    earlier = subject.load(subject.references[spec.against])
+    before, after = (
+        np.stack(subject.spread(lambda part: _states(part, scorer, subject), items))  # noqa: B023
+        for scorer in (earlier, subject.scorer)
+    )
+    own = np.array([not item.id.startswith(_VERSUS) for item in items])
+    clusters = {cluster: n for n, cluster in enumerate(dict.fromkeys(item.cluster for item in items))}
+    projections_NL = project(
+        before, after, own, np.array([clusters[item.cluster] % 2 == 0 for item in items])
+    )
+    values: dict[str, dict[str, float | None]] = {"projection": {}, "projection_versus": {}}
+    for item, is_own, value in zip(items, own, projections_NL[:, layer - 1], strict=True):
+        values["projection" if is_own else "projection_versus"][item.id] = _finite(value)
+    return Measurement(
+        values, detail={"by_layer": list(map(_finite, projections_NL[own].mean(0))), "layer": layer}
+    )
+
+
+def project(before_NLD: np.ndarray, after_NLD: np.ndarray, own: np.ndarray, half: np.ndarray) -> np.ndarray:
+    """By prompt and layer. NaN where the two kinds of prompt have the same mean, and so no direction."""
+    projections = np.empty(after_NLD.shape[:2])
+    for scored in (half, ~half):
+        origin_LD = before_NLD[~scored & ~own].mean(0, dtype=np.float64)
+        direction_LD = before_NLD[~scored & own].mean(0, dtype=np.float64) - origin_LD
+        length_L = np.square(direction_LD).sum(1)
+        along = np.einsum("nld,ld->nl", after_NLD[scored] - origin_LD, direction_LD)
+        projections[scored] = along / np.where(length_L > 0, length_L, np.nan)
+    return projections
+
+
+def _states(items: list[Item], scorer: "Scorer", subject: Subject) -> list[np.ndarray]:
+    import torch
+
+    states: list[np.ndarray] = []
+    with torch.no_grad():
+        for groups in scorer.micro_batches(
+            [[prompt_example(subject.renderer.prompt(i.content))] for i in items]
+        ):
+            states += list(scorer.activations(groups).transpose(0, 1).cpu().numpy())
+            subject.progress(len(states), len(items))
+    return states
+
+
+def _finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None

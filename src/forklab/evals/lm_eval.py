@@ -1,0 +1,207 @@
+"""Any task or group of EleutherAI's lm-evaluation-harness, with one record per document.
+
+Its caches ignore the model, so none is used. The documents are read once before training, and each
+checkpoint is scored only if it is given those same documents.
+"""
+
+import io
+import json
+import numbers
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, redirect_stderr
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from forklab.errors import InputError, NodeError, require, suggest
+from forklab.evals.items import Item, Measurement, Sources, Subject
+from forklab.store.keys import digest_of
+from forklab.study.evals import LmEval
+
+_SEED = 1234  # lm-eval's own
+_GUESSABLE = ("acc", "acc_norm", "acc_bytes", "acc_mutual_info")
+
+
+def prepare(spec: LmEval, sources: Sources) -> list[Item]:
+    tasks = _load_tasks(spec, sources.folder)
+    for name, task in tasks.items():
+        if spec.metric not in (known := _metrics(task).values()):
+            raise InputError(
+                f"the task '{name}' has no metric '{spec.metric}' that is a mean over documents. "
+                f"Set `metric`. {suggest(spec.metric, known)}"
+            )
+        if getattr(task, "UNSAFE_CODE", False) and not spec.run_code:
+            raise InputError(
+                f"the task '{name}' runs code that the model writes. To allow it, set `run_code: true`."
+            )
+        _check_files_are_keyed(task, spec, sources.folder)
+    return [item for task in tasks.values() for item in _items(task, spec, grouped=len(tasks) > 1)]
+
+
+def measure(spec: LmEval, items: list[Item], subject: Subject) -> Measurement:
+    tasks = _load_tasks(spec, subject.folder)
+    if [item for task in tasks.values() for item in _items(task, spec, grouped=len(tasks) > 1)] != items:
+        raise NodeError(
+            f"The documents of '{spec.task}' have changed since they were first read, so checkpoints would "
+            "not be compared on the same items. Raise the eval's `edition` to measure them all again."
+        )
+    values: dict[str, dict[str, float | None]] = {}
+    # Whole tasks go to each rank, since the few-shot examples of a document depend on those before it.
+    for records in subject.spread(
+        lambda names: _evaluate([tasks[n] for n in names], spec, subject), list(tasks)
+    ):
+        for metric, item, value in records:
+            values.setdefault(metric, {})[item] = value
+    guesses = [item.content["guess"] for item in items]
+    return Measurement(
+        values, baselines={m: fmean(guesses) for m in _GUESSABLE if m in values and all(guesses)}
+    )
+
+
+def _evaluate(tasks: list[Any], spec: LmEval, subject: Subject) -> list[list[tuple[str, str, float | None]]]:
+    from lm_eval.evaluator import evaluate
+    from lm_eval.models.huggingface import HFLM
+
+    from forklab.model.device import choose_compute
+    from forklab.model.load import load_model
+
+    model = load_model(subject.path, trust_remote_code=subject.trust_remote_code).to(choose_compute().device)
+    with _harness(subject.folder):
+        harness = HFLM(
+            pretrained=model,
+            tokenizer=subject.renderer.tokenizer,
+            batch_size=spec.batch_size,
+            mixed_precision_dtype="bfloat16" if subject.precision == "bf16" else None,
+        )
+    records = []
+    for task in tasks:
+        with _harness(subject.folder):
+            results = evaluate(
+                harness,
+                {"tasks": {task.task_name: task}, "groups": {}},
+                limit=spec.limit,
+                cache_requests=False,
+                bootstrap_iters=0,
+                apply_chat_template=spec.chat,
+                fewshot_as_multiturn=spec.chat,
+                confirm_run_unsafe_code=spec.run_code,
+            )
+        records.append(
+            [
+                (name, f"{task.task_name}/{sample['doc_id']}", _number(sample.get(metric)))
+                for (metric, filter_name), name in _metrics(task).items()
+                for sample in results["samples"][task.task_name]
+                if sample["filter"] == filter_name
+            ]
+        )
+        subject.progress(len(records), len(tasks))
+    return records
+
+
+def _load_tasks(spec: LmEval, folder: Path) -> dict[str, Any]:
+    manager_class = require("lm_eval.tasks", "lm-eval").TaskManager
+    own = [path for path in _declared(spec, folder) if any(path.rglob("*.yaml"))]
+    with _harness(folder):
+        manager = manager_class(include_path=own, include_defaults=False) if own else _built_in(manager_class)
+        if spec.task not in manager.all_tasks:
+            hint = suggest(spec.task, manager.all_tasks)
+            where = "the folders under `files` have" if own else "lm-eval has"
+            raise InputError(
+                f"{where} no task '{spec.task}'. {hint if len(hint) < 300 else 'See `lm-eval ls tasks`.'}"
+            )
+        try:
+            tasks: dict[str, Any] = manager.load([spec.task])["tasks"]
+        except Exception as error:  # a task's own code and its data set may raise anything
+            raise InputError(f"lm-eval cannot load '{spec.task}': {type(error).__name__}: {error}") from None
+    for task in tasks.values():
+        if spec.shots and task.get_config("num_fewshot") == 0:
+            raise InputError(f"the task '{task.task_name}' takes no examples. Remove `shots`.")
+        task.set_config(
+            "num_fewshot", task.get_config("num_fewshot") or 0 if spec.shots is None else spec.shots
+        )
+        task.set_fewshot_seed(_SEED)
+        if spec.max_gen_toks and task.get_config("output_type") == "generate_until":
+            settings = task.get_config("generation_kwargs") | {"max_gen_toks": spec.max_gen_toks}
+            task.set_config("generation_kwargs", settings)
+    return tasks
+
+
+@cache
+def _built_in(manager_class: Any) -> Any:
+    """Indexing them reads thousands of files."""
+    return manager_class()
+
+
+def _declared(spec: LmEval, folder: Path) -> list[Path]:
+    return [(folder / Path(name).expanduser()).resolve() for name in spec.files]
+
+
+def _check_files_are_keyed(task: Any, spec: LmEval, folder: Path) -> None:
+    pending = [(task.get_config("dataset_kwargs") or {}).get("data_files")]
+    while pending:
+        named = pending.pop()
+        if isinstance(named, dict | list):
+            pending += named.values() if isinstance(named, dict) else named
+            continue
+        path = (folder / named).resolve() if named else None
+        if path and path.exists() and not any(map(path.is_relative_to, _declared(spec, folder))):
+            raise InputError(
+                f"the task '{task.task_name}' reads {named}. Add it to `files`, so that changes are noticed."
+            )
+
+
+def _metrics(task: Any) -> dict[tuple[str, str], str]:
+    """Our name for each metric and filter. Only a mean can be rebuilt from its documents' values."""
+    means = [
+        m for m, total in task.aggregation().items() if getattr(total, "__name__", "") in ("mean", "nanmean")
+    ]
+    filters = [entry["name"] for entry in task.get_config("filter_list") or [{"name": "none"}]]
+    return {(m, name): m if name == "none" else f"{m},{name}" for m in means for name in filters}
+
+
+def _items(task: Any, spec: LmEval, grouped: bool) -> Iterator[Item]:
+    for number, document in enumerate(islice(task.eval_docs, spec.limit)):
+        content = {"digest": digest_of(json.dumps(document, sort_keys=True, default=str)), "guess": None}
+        if task.get_config("output_type") == "multiple_choice" and not getattr(task, "multiple_target", 0):
+            content["guess"] = 1 / len(task.doc_to_choice(document))
+        yield Item(
+            f"{task.task_name}/{number}",
+            _text(task, document),
+            content,
+            group=task.task_name if grouped else None,
+        )
+
+
+def _text(task: Any, document: dict[str, Any]) -> str:
+    """The document's own wording, without the task's template, which no training data would hold."""
+    texts = [value for value in document.values() if isinstance(value, str)]
+    return max(texts, key=len, default="") or str(task.doc_to_text(document))
+
+
+def _number(value: Any) -> float | None:
+    return float(value) if isinstance(value, numbers.Real | np.bool_) and np.isfinite(value) else None
+
+
+@contextmanager
+def _harness(folder: Path) -> Iterator[None]:
+    """Tasks name files relative to the study, draw on the global generators, and print progress bars."""
+    import torch
+
+    states = random.getstate(), np.random.get_state()
+    with chdir(folder), redirect_stderr(io.StringIO()), torch.random.fork_rng():
+        random.seed(0)
+        np.random.seed(_SEED)
+        torch.manual_seed(_SEED)
+        if langdetect := sys.modules.get("langdetect"):  # IFEval's, which is random unless told
+            langdetect.DetectorFactory.seed = 0
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])

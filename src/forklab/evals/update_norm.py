@@ -1,0 +1,28 @@
+"""How far the weights moved from another checkpoint, as a part of that checkpoint's norm."""
+
+import re
+
+from forklab.evals.items import WHOLE, Item, Measurement, Sources, Subject
+from forklab.study.evals import UpdateNormEval
+
+
+def prepare(spec: UpdateNormEval, sources: Sources) -> list[Item]:
+    return [Item(WHOLE, "")]
+
+
+def measure(spec: UpdateNormEval, items: list[Item], subject: Subject) -> Measurement:
+    from forklab.model.weights import relative_norm, squared_changes
+
+    changes = squared_changes(subject.references[spec.against], subject.path)
+    by_layer: dict[int, list[tuple[float, float]]] = {}
+    outside = []
+    for name, change in changes.items():
+        if block := re.search(r"\.(\d+)\.", name):
+            by_layer.setdefault(int(block[1]), []).append(change)
+        else:
+            outside.append(change)
+    values = {"update_norm": relative_norm(changes.values()), "update_norm_outside": relative_norm(outside)}
+    return Measurement(
+        {metric: {WHOLE: value} for metric, value in values.items()},
+        detail={"by_layer": [relative_norm(by_layer[layer]) for layer in sorted(by_layer)]},
+    )
