@@ -15,7 +15,7 @@ from forklab.curate import shards
 from forklab.curate.apply import apply_filter
 from forklab.curate.filter import Filter, save_filter
 from forklab.curate.pipeline import CascadeFilter
-from forklab.errors import InputError
+from forklab.errors import InputError, NodeError
 
 
 def make_corpus(path, count):
@@ -85,12 +85,22 @@ def test_stripes_of_one_file_resume_without_overlap(tmp_path, monkeypatch):
     assert sorted(row["id"] for side in shards.SIDES for row in written(out, side)) == list(range(len(rows)))
 
 
-def test_two_workers_share_a_file_and_lost_output_is_made_again(tmp_path):
+@pytest.mark.slow
+def test_two_workers_share_a_file(tmp_path):
     (corpus, rows), out = make_corpus(tmp_path / "corpus.jsonl", 101), tmp_path / "out"
     apply_filter(prose_filter()[0], corpus, out, workers=2)
     assert_sorted_exactly(out, rows)
+    assert len(list((out / "kept").iterdir())) == 2
+
+
+def test_only_lost_output_is_made_again(tmp_path, monkeypatch):
+    (_, rows), out = make_corpus(tmp_path / "all.jsonl", 60), tmp_path / "out"
+    corpus = [write_rows(tmp_path / f"{start}.jsonl", rows[start : start + 20]) for start in (0, 20, 40)]
+    monkeypatch.setattr("forklab.curate.apply._TASK_BYTES", 1)
+    apply_filter(prose_filter()[0], corpus, out)
     untouched = (out / "kept" / "00000.jsonl").stat().st_mtime_ns
     (out / "kept" / "00001.jsonl").unlink()
+    (out / "dropped" / "00002.jsonl").write_text("")
     apply_filter(prose_filter()[0], corpus, out)
     assert_sorted_exactly(out, rows)
     assert (out / "kept" / "00000.jsonl").stat().st_mtime_ns == untouched
@@ -148,3 +158,27 @@ def test_the_datatrove_step_keeps_what_the_filter_keeps():
     )
     expected = [text for text, reason in zip(texts, cascade.reasons(texts), strict=True) if reason is None]
     assert [document.text for document in kept] == expected != []
+
+
+SBATCH = """#!/bin/bash
+script=${@: -1}
+grep -q -- '--wait$' "$script" && grep -q -- '--partition=cpu$' "$script" || exit 1
+for task in $(seq 0 "$(sed -n 's/.*--array=0-\\([0-9]*\\).*/\\1/p' "$script")"); do
+    SLURM_NODELIST=a SLURM_ARRAY_TASK_ID=$task bash "$script" >&2 || exit 1
+done
+echo Submitted batch job 1
+"""
+
+
+@pytest.mark.slow
+def test_the_slurm_script_runs_under_a_stand_in_for_sbatch(tmp_path, monkeypatch):
+    commands = {"sbatch": SBATCH, "srun": '#!/bin/bash\nexec "${@: -2}"\n', "scontrol": "#!/bin/sh\necho a\n"}
+    for name, script in commands.items():
+        (tmp_path / name).write_text(script)
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    (corpus, rows), out = make_corpus(tmp_path / "corpus.jsonl", 41), tmp_path / "out"
+    with pytest.raises(NodeError, match="Slurm refused"):
+        apply_filter(prose_filter()[0], corpus, out, workers=2, executor="slurm")
+    apply_filter(prose_filter()[0], corpus, out, workers=2, executor="slurm", slurm={"partition": "cpu"})
+    assert_sorted_exactly(out, rows)

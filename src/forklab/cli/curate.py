@@ -70,6 +70,8 @@ def label(
         )
     if done.disputed + done.unreadable > done.in_scope + done.beyond:
         _note("warning: most documents got no label, so the rest are no fair sample. Use a stronger model.")
+    elif not (done.in_scope and done.beyond):
+        _note("warning: all the labels are the same. Check the rubric, or use a stronger model.")
 
 
 @app.command()

@@ -22,7 +22,7 @@ _PUNCTUATION = {
     "\n": "line",
     _START: "start",
 }
-_CACHED_PIECES, _CACHED_CHARACTERS = 100_000, 1_500_000
+_CACHED_PIECES, _CACHED_CHARACTERS = 60_000, 1_000_000
 
 # LittleLearner's regression of the age of acquisition on Zipf frequency, for words without a norm.
 AGE_INTERCEPT, AGE_SLOPE = 14.602716, -1.504689
