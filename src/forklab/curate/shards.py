@@ -138,7 +138,8 @@ def _blocks(entries: Iterator[_Entry], skip_bad_rows: bool) -> Iterator[list[_En
         if isinstance(entry[1], str):
             size += len(entry[1])
         elif not skip_bad_rows:
-            raise InputError(f"{entry[1]} To count such rows and go on, add --skip-bad-rows.")
+            column = " On the command line, --text-column names the text's column." if entry[0] else ""
+            raise InputError(f"{entry[1]}{column} To count such rows and go on, add --skip-bad-rows.")
         block.append(entry)
         if size >= _BLOCK_CHARACTERS or len(block) >= _BLOCK_ROWS:
             yield block
