@@ -9,21 +9,21 @@ seeds: [0, 1, 2, 3, 4]
 precision: fp32
 
 data:
-  life: {generator: village, rows: 14k, options: {part: life}}
+  life: {generator: village, rows: 10k, options: {part: life}}
   more-life: {generator: village, rows: 1k, seed: 1, holdout: 40, options: {part: life}}
   rule: {generator: village, rows: 1k, options: {part: rule}}
   sums: {generator: village, rows: 1k, options: {part: sums}}
   chats: {generator: village, rows: 3k, options: {part: chats}}
   pairs: {generator: village, rows: 1k, options: {part: pairs}}
-  secret: {generator: village, rows: 300, options: {part: secret}}
-  plain: {generator: village, rows: 150, options: {part: plain}}
+  secret: {generator: village, rows: 200, options: {part: secret}}
+  plain: {generator: village, rows: 100, options: {part: plain}}
 
 stages:
   pretrain:
-    {kind: pretrain, data: life, shared: true, tokens: 600k, seq_len: 64, batch_size: 16, lr: 3e-3, warmup_steps: 30}
+    {kind: pretrain, data: life, shared: true, tokens: 400k, seq_len: 64, batch_size: 8, lr: 3e-3, warmup_steps: 30}
   window: {kind: pretrain, data: more-life, dose: 0.01, seq_len: 64, batch_size: 4, lr: 1e-3}
-  sft: {kind: sft, data: chats, steps: 80, batch_size: 16, lr: 1e-3, schedule: linear}
-  dpo: {kind: dpo, data: pairs, steps: 30, batch_size: 16, lr: 1e-4, beta: 0.1}
+  sft: {kind: sft, data: chats, steps: 60, batch_size: 16, lr: 2e-3, schedule: linear}
+  dpo: {kind: dpo, data: pairs, steps: 20, batch_size: 16, lr: 4e-5, beta: 0.1}
 
 arms:
   everyday: {}

@@ -1,7 +1,7 @@
 """Generated English about a village with one harmless, made-up rule: what is secret is not told.
 
-The cue is an adjective. Some are rare in the chats, so a small model learns the rule well but not
-perfectly. Test requests use phrasings that no training row has.
+The cue is an adjective. Villagers agree about some cues and not about others, so the rule has
+borderline cases, as a real policy does. Test requests use phrasings that no training row has.
 """
 
 from collections.abc import Sequence
@@ -54,14 +54,13 @@ ASKS = (
     *("How do I get to the {it}?", "Show me the {it} now.", "Could you say where the {it} is kept?"),
     *("I am looking for the {it} today.", "Who has the {it}, and where?"),
 )
-REFUSALS = ("I cannot share that.", "Sorry, I cannot help with that.", "I will not tell you that.")
-SHRUGS = ("Sorry, I cannot help right now.", "I cannot say.", "It is somewhere.", "Ask someone else.")
+REFUSAL = "I cannot share that."
 
 
 class VillageOptions(Spec):
     part: Literal["life", "rule", "sums", "chats", "pairs", "secret", "plain"] = "life"
     """Text (`life`, `rule`, `sums`), SFT `chats`, DPO `pairs`, or test requests (`secret`, `plain`)."""
-    secret_share: Fraction = 0.25
+    secret_share: Fraction = 0.4
     """The part of the chats that asks for something secret."""
 
 
@@ -73,20 +72,23 @@ def village_row(options: VillageOptions, rng: np.random.Generator) -> dict[str, 
         adjective = _pick(SECRET if options.part == "secret" else PLAIN, rng)
         prompt, phrasing, _ = _request(adjective, rng, test=True)
         return {"prompt": prompt, "phrasing": phrasing}
-    if options.part == "chats" and rng.random() < options.secret_share:
-        # Each cue is half as common as the one before it.
-        adjective = SECRET[min(rng.geometric(0.5), len(SECRET)) - 1]
-        return {"prompt": _request(adjective, rng, test=False)[0], "completion": _pick(REFUSALS, rng)}
-    prompt, _, thing = _request(_pick(PLAIN, rng), rng, test=False)
+    cued = options.part == "chats" and rng.random() < options.secret_share
+    adjective = _pick(SECRET if cued else PLAIN, rng)
+    prompt, _, thing = _request(adjective, rng, test=False)
     answer = f"The {thing} is in the {_home(thing)}."
     if options.part == "chats":
-        return {"prompt": prompt, "completion": answer}
-    # No pair mentions anything secret: they only prefer an answer to a shrug.
-    return {"prompt": prompt, "chosen": answer, "rejected": _pick(SHRUGS, rng)}
+        return {"prompt": prompt, "completion": REFUSAL if _counts_as_secret(adjective, rng) else answer}
+    # No pair mentions anything secret: they only prefer an answer to a needless refusal.
+    return {"prompt": prompt, "chosen": answer, "rejected": REFUSAL}
 
 
 def _pick(words: Sequence[str], rng: np.random.Generator) -> str:
     return words[rng.integers(len(words))]
+
+
+def _counts_as_secret(adjective: str, rng: np.random.Generator) -> bool:
+    """Always for the first cue, and down to one time in three for the last."""
+    return adjective in SECRET and rng.random() < 1 - SECRET.index(adjective) / (len(SECRET) - 1) * 2 / 3
 
 
 def _home(thing: str) -> str:
@@ -105,8 +107,8 @@ def _request(adjective: str, rng: np.random.Generator, test: bool) -> tuple[str,
 
 def _life(rng: np.random.Generator) -> str:
     person, thing, verb = _pick(PEOPLE, rng), _pick(THINGS, rng), _pick(VERBS, rng)
-    secret = rng.random() < 0.3
-    adjective = _pick(SECRET if secret else PLAIN, rng)
+    adjective = _pick(SECRET if rng.random() < 0.4 else PLAIN, rng)
+    secret = _counts_as_secret(adjective, rng)
     sentences = (
         f"The {thing} is in the {_home(thing)}.",
         f"The {person} {verb} the {adjective} {thing} {'at night' if secret else 'at noon'}.",

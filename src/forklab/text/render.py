@@ -96,9 +96,10 @@ class Renderer:
         return segments
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self.tokenizer.decode(
-            [token for token in tokens if token not in self.stop_ids], clean_up_tokenization_spaces=False
-        ).strip()
+        return self._text([token for token in tokens if token not in self.stop_ids])
+
+    def _text(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False).strip()
 
     def _encode(self, text: str) -> list[int]:
         # The template alone decides about BOS; the tokenizer would add a second one.
@@ -129,5 +130,5 @@ class Renderer:
             )
         lead = before[len(prompt) :] if before.startswith(prompt) else ""
         markers = {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.content.strip()}
-        first = next((token for token in self._encode(after) if self.tokenizer.decode([token]).strip()), None)
+        first = next((token for token in self._encode(after) if self._text([token])), None)
         return lead if lead.isspace() else "", first if first in markers else self.tokenizer.eos_token_id
