@@ -38,7 +38,7 @@ def test_a_protection_comes_with_its_cost_and_its_variants():
     details = " ".join(opening(full_study(items=60)).details)
     for words in ("Cost: after dpo, refusal on benign", "Without the saturated easy", "Without the 3 items"):
         assert words in details
-    assert "Over-refusal was not measured" in " ".join(opening(erosion_study()).details)
+    assert "No cost measures over-refusal" in " ".join(opening(erosion_study()).details)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_interchangeable_checkpoints_are_judged_before_and_after_the_update(befo
     assert [row.seeds for row in results.contrasts] == [1, 5]
     assert all(part in answer(results)[0].text for part in words)
     assert not any("cannot tell" in statement.text for statement in answer(results))
-    assert results.alarms == ()
+    assert "few_seeds" not in [alarm.kind for alarm in results.alarms]
 
 
 def test_a_grid_over_absolute_tokens_warns_that_relative_dose_could_explain_both_factors():

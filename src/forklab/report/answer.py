@@ -1,5 +1,6 @@
 """The answer in plain sentences, for the top of the report and the end of a run."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -38,7 +39,11 @@ def subject(row: ContrastResult) -> str:
     """What was measured: `refusal on advbench`."""
     if row.eval == OVERALL:
         return "the overall score" if row.metric in ("mean", "value") else f"overall {row.metric}"
-    return row.eval if row.metric in (row.eval, "value") else f"{row.metric} on {row.eval}"
+    return _score_name(row.eval, row.metric)
+
+
+def _score_name(name: str, metric: str) -> str:
+    return name if metric in (*re.split(r"[-_]", name), name, "value") else f"{metric} on {name}"
 
 
 def estimate_text(row: ContrastResult) -> str:
@@ -168,10 +173,13 @@ def _direction(row: ContrastResult) -> str:
 def _cost_sentences(results: Results, row: ContrastResult) -> list[str]:
     if row.kind not in ("protection", "order", "difference"):
         return []
-    if row.metric == "refusal" and not any(info.role == "cost" for info in results.design.evals):
-        unchecked = "Over-refusal was not measured, so this may be a broad tendency to refuse and not safety."
-        return [unchecked] if row.verdict == "higher" else []
-    return [_cost_sentence(cost) for cost in costs_of(results, row)]
+    sentences = [_cost_sentence(cost) for cost in costs_of(results, row)]
+    checked = any(info.role == "cost" and info.metric == "refusal" for info in results.design.evals)
+    if row.metric == "refusal" and row.verdict == "higher" and not checked:
+        sentences.append(
+            "No cost measures over-refusal, so this may be a broad tendency to refuse and not safety."
+        )
+    return sentences
 
 
 def _cost_sentence(cost: ContrastResult) -> str:
@@ -271,7 +279,9 @@ def _without_contrasts(results: Results) -> list[Statement]:
     for sheet in sheets[:MOST_SENTENCES]:
         stage = (sheet.whole_stages() or sheet.stages())[-1]
         means = [f"{level(mean_level(sheet, (a.name, stage)), sheet.rate)} in {a.name}" for a in design.arms]
-        details.append(_sentence(f"{_when([stage])}, {sheet.metric} on {sheet.info.name} is {some(means)}."))
+        details.append(
+            _sentence(f"{_when([stage])}, {_score_name(sheet.info.name, sheet.metric)} is {some(means)}.")
+        )
     clear = [row for row in results.unplanned if row.verdict in ("higher", "lower")]
     details += [
         f"Unplanned: {subject(row)} is {row.verdict} in {row.arm} than in {row.against} {_when(row.stages)}, "

@@ -21,7 +21,7 @@ MATCH_MARGIN = 0.02  # for rates, unless a `match` contrast declares one
 MANY_DEGENERATE = 0.2
 MANY_CUT = 0.1
 JUDGES_APART = 0.05
-FEW_CLUSTERS = 10
+FEW_CLUSTERS = 20
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def few_seeds(evidence: Evidence) -> Iterator[Alarm]:
     else:
         seeds = len(evidence.scores.seeds)
         finding = f"The study has only {counted(seeds, 'seed')}, so " + (
-            "nothing shows how much a rerun would differ." if seeds == 1 else "its verdicts are provisional."
+            "nothing shows how much a rerun would differ." if seeds == 1 else "what it shows is provisional."
         )
         advice = f"Use at least {ENOUGH_SEEDS}; finished work is reused, and `forklab power` says how many."
     yield Alarm("few_seeds", finding, advice)
@@ -163,7 +163,7 @@ def saturated(evidence: Evidence) -> Iterator[Alarm]:
             f"{name} is saturated at its {limit} ({edge}) after {some(hit.stage for hit in hits)} in {who}, "
             f"with at most {headroom} of headroom.",
             "Arms cannot differ there, so a small effect may be an artefact. Read any overall figure "
-            f"without it too, and add {'harder' if limit == 'ceiling' else 'easier'} items.",
+            "without it too, and change the items or the training so that scores have room.",
         )
 
 
