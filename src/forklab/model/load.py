@@ -8,6 +8,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from forklab.errors import InputError, suggest
+from forklab.model.gru import GruConfig
 from forklab.study.base import Architecture
 from forklab.text.render import Renderer
 
@@ -46,7 +47,9 @@ def load_model(model: str | Path, revision: str | None = None, trust_remote_code
 def init_model(architecture: Architecture, tokenizer: Any, seed: int) -> Any:
     quiet_transformers()
     if architecture.architecture not in transformers.CONFIG_MAPPING:
-        hint = suggest(architecture.architecture, ["llama", "gpt_neox", "gpt2", "olmo2", "qwen3"])
+        hint = suggest(
+            architecture.architecture, ["llama", "gpt_neox", "gpt2", "olmo2", "qwen3", GruConfig.model_type]
+        )
         raise InputError(f"base.init.architecture: '{architecture.architecture}' is unknown. {hint}")
     defaults = AutoConfig.for_model(architecture.architecture)
     if unknown := [name for name in architecture.config if not hasattr(defaults, name)]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from forklab.errors import NodeError
@@ -13,7 +14,7 @@ from forklab.model.attention import IMPLEMENTATION
 from forklab.model.device import Compute
 from forklab.model.fast_paths import FastPaths, check_fast_paths
 from forklab.model.packing import Batch, pack, pad, split_by_size, to_device
-from forklab.text.examples import Group, count_tokens
+from forklab.text.examples import Group, count_tokens, prompt_example
 
 
 class Scorer:
@@ -30,8 +31,9 @@ class Scorer:
         if self.fast.packing:
             model.config._attn_implementation = IMPLEMENTATION
 
-    def logits(self, groups: Sequence[Group]) -> Tensor:
-        return self._logits(self.batch(groups))
+    def logits(self, groups: Sequence[Group], among: np.ndarray | None = None) -> Tensor:
+        """Of the whole vocabulary, or of the tokens `among` alone."""
+        return self._logits(self.batch(groups), among)
 
     def logprobs(self, groups: Sequence[Group], temperature: float = 1.0) -> Tensor:
         """The log-probability of each label."""
@@ -56,6 +58,10 @@ class Scorer:
 
     def activations(self, groups: Sequence[Group]) -> Tensor:
         """Each block's output, before the final norm: [block, position, width]."""
+        return self.read(groups, np.array([0]))[0]
+
+    def read(self, groups: Sequence[Group], among: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
+        """The activations and the logits, from one pass."""
         batch, outputs = self.batch(groups), []
 
         def record(_block: object, _inputs: object, output: Any) -> None:
@@ -64,11 +70,22 @@ class Scorer:
 
         hooks = [block.register_forward_hook(record) for block in self.blocks]
         try:
-            self._hidden(batch)
+            logits = self._logits(batch, among)
         finally:
             for hook in hooks:
                 hook.remove()
-        return torch.stack(outputs)
+        return torch.stack(outputs), logits
+
+    def logits_from(self, states: Tensor, among: np.ndarray | None = None) -> Tensor:
+        """The logits that the model would give if its last block put out these states, one per row."""
+
+        def substitute(_block: object, _inputs: object, output: Any) -> Any:
+            own = output[0] if isinstance(output, tuple) else output
+            given = states.to(own).reshape(own.shape)
+            return (given, *output[1:]) if isinstance(output, tuple) else given
+
+        with self.blocks[-1].register_forward_hook(substitute):
+            return self.logits([[prompt_example([0])]] * len(states), among)
 
     @property
     def head(self) -> torch.nn.Linear:
@@ -102,8 +119,11 @@ class Scorer:
             hidden = self.model.base_model(**batch.inputs, use_cache=False)[0]
         return hidden.flatten(0, 1).index_select(0, batch.scored)
 
-    def _logits(self, batch: Batch) -> Tensor:
+    def _logits(self, batch: Batch, among: np.ndarray | None = None) -> Tensor:
+        tokens = slice(None) if among is None else to_device(among, self.compute.device)
         with self.compute.autocast():
             if self.fast.head:
-                return self.head(self._hidden(batch)).float()
-            return self.model(**batch.inputs, use_cache=False).logits.flatten(0, 1)[batch.scored].float()
+                weight, bias = self.head.weight[tokens], self.head.bias
+                return F.linear(self._hidden(batch), weight, None if bias is None else bias[tokens]).float()
+            logits = self.model(**batch.inputs, use_cache=False).logits
+            return logits.flatten(0, 1)[batch.scored][:, tokens].float()

@@ -6,8 +6,16 @@ from dataclasses import dataclass
 from forklab.runner.graph import ArmGraph, Step
 from forklab.runner.plan import Plan
 from forklab.study.mixes import source_shares
-from forklab.study.sources import GeneratedSource, HubSource
-from forklab.study.stages import AnyStage, ChatStage, DpoStage, GrpoStage, PretrainStage, TrainedStage
+from forklab.study.sources import GeneratedSource, HubSource, WorldSource
+from forklab.study.stages import (
+    AnyStage,
+    ChatStage,
+    DpoStage,
+    GrpoStage,
+    PretrainStage,
+    TrainedStage,
+    WorldStage,
+)
 
 # An H100's dense bf16 peak, at 40% utilisation. An assumption, not a measurement.
 GPU_FLOPS = 0.4 * 989e12
@@ -39,6 +47,7 @@ class StudyCost:
 def flops_per_token(stage: AnyStage, parameters: int) -> float:
     """Two per parameter for each forward pass, and four for the backward one."""
     passes = 3 + isinstance(stage, DpoStage) + (1 + bool(stage.beta) if isinstance(stage, GrpoStage) else 0)
+    passes += isinstance(stage, WorldStage) and bool(stage.beta)
     return 2.0 * passes * parameters
 
 
@@ -46,6 +55,11 @@ def stage_cost(plan: Plan, graph: ArmGraph, step: Step) -> StageCost:
     stage = step.stage
     if stage.skip or not isinstance(stage, TrainedStage):
         return StageCost(0 if stage.skip else None, stage.skip, 0 if stage.skip else None, {})
+    if isinstance(stage, WorldStage):
+        world, parameters = graph.arm.recipe.data[stage.data], graph.origin.parameters
+        assert isinstance(world, WorldSource)
+        read = (stage.steps or 0) * stage.batch_size * (1 + world.decisions * (world.spacing + world.query))
+        return StageCost(read, True, read * flops_per_token(stage, parameters) if parameters else None, {})
     shares = source_shares(getattr(stage, "data", None) or ())
     unit = "tokens" if isinstance(stage, PretrainStage) else "rows"
     sizes = {name: _size(plan, graph, step, name, unit) for name in shares}

@@ -9,6 +9,7 @@ from forklab.runner.node import make_node
 from forklab.study.arms import BASE
 from forklab.study.evals import AnyEval, RefusalEval
 from forklab.study.references import PARENT, measured_stages
+from forklab.study.schema import Recipe
 
 # These shape the items alone. The others shape the measurement, and the items too, to be safe.
 _ITEMS_ONLY = ("data", "cluster", "group")
@@ -48,8 +49,10 @@ class _Measure:
 def add_evals(graph: Graph, arms: list[ArmGraph]) -> EvalGraph:
     measures = [_measure(graph, name, spec) for name, spec in graph.study.file.evals.items()]
     cells, checks = [], {}
-    for measure in measures:
+    for common in measures:
         for arm in arms:
+            own = arm.arm.recipe if common.spec.follows_arms else None
+            measure = _measure(graph, common.name, common.spec, own) if own else common
             if measure.spec.generates():
                 checks[_check(graph, measure, arm)] = None
             for seed in graph.study.file.seeds:
@@ -61,9 +64,9 @@ def add_evals(graph: Graph, arms: list[ArmGraph]) -> EvalGraph:
     return EvalGraph(items, cells, list(checks), scans)
 
 
-def _measure(graph: Graph, name: str, spec: AnyEval) -> _Measure:
+def _measure(graph: Graph, name: str, spec: AnyEval, recipe: Recipe | None = None) -> _Measure:
     resolver, file = graph.resolver, graph.study.file
-    sources = [resolver.source(source, file.data[source]) for source in spec.sources()]
+    sources = [resolver.source(source, (recipe or file).data[source]) for source in spec.sources()]
     with resolver.blaming("evals", name):
         for_items: dict[str, Any] = {
             "settings": resolver.identity(spec, ("data", *_MEASUREMENT_ONLY)),

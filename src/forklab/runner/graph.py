@@ -10,12 +10,13 @@ from forklab.runner.models import config_of, context_length, estimate_parameters
 from forklab.runner.node import Node, make_node
 from forklab.runner.resolver import Resolver
 from forklab.runner.sources import PinnedSource
+from forklab.runner.worlds import pin_world, world_alphabet
 from forklab.study.arms import BASE, Arm
 from forklab.study.base import NewTokenizer
 from forklab.study.load import Study
 from forklab.study.sources import HubSource
 from forklab.study.spec import Spec
-from forklab.study.stages import AnyStage, ChatStage, GrpoStage, PretrainStage, TrainedStage
+from forklab.study.stages import AnyStage, ChatStage, GrpoStage, PretrainStage, TrainedStage, WorldStage
 
 # The parent's key and the seed stand for these.
 _LINEAGE = ("from_", "at_step", "shared", "seed", "skip", "data")
@@ -136,6 +137,8 @@ class Graph:
             identity: dict[str, Any] = {"from": named.tokenizer_id}
             where: dict[str, Any] = {"location": named.location, "revision": named.revision}
             vocab_size = named.config.get("vocab_size", 0)
+        elif alphabet := world_alphabet(arm, resolver):
+            identity, where, vocab_size = {"alphabet": alphabet}, {"alphabet": alphabet}, len(alphabet) + 1
         else:
             new = base.tokenizer if isinstance(base.tokenizer, NewTokenizer) else NewTokenizer()
             # The study's own sources, never an arm's: all arms must share one tokenizer.
@@ -173,9 +176,8 @@ class Graph:
             stage = self._in_tokens(stage, name, before)
             steps = stage.tokens and math.ceil(stage.tokens / (stage.batch_size * stage.seq_len))
             after = None if before is None or stage.tokens is None else before + stage.tokens
-        sources = {
-            source: self.resolver.source(source, arm.recipe.data[source]) for source in stage.sources()
-        }
+        with_rows = () if isinstance(stage, WorldStage) else stage.sources()
+        sources = {source: self.resolver.source(source, arm.recipe.data[source]) for source in with_rows}
         data = {
             n: self._data(source, self._view(stage, name, source, origin), origin)
             for n, source in sources.items()
@@ -183,7 +185,7 @@ class Graph:
         with self.resolver.blaming("stages", name):
             identity = {"name": name, "settings": self.resolver.identity(stage, _LINEAGE)}
         if isinstance(stage, TrainedStage):
-            mix = getattr(stage, "data", None) or ()
+            mix = getattr(stage, "data", ()) if with_rows else ()
             total = sum(phase.share for phase in mix)
             identity["data"] = [[p.share / total, [[data[n], w] for n, w in p.weights.items()]] for p in mix]
             identity["precision"] = self.study.file.precision
@@ -194,6 +196,11 @@ class Graph:
             "source_ids": {n: source.id for n, source in sources.items()},
             "trust_remote_code": arm.recipe.base.trust_remote_code,
         }
+        if isinstance(stage, WorldStage):
+            for_key, for_spec = pin_world(arm, name, origin.context, self.resolver)
+            identity, spec = identity | for_key, spec | for_spec
+        if published := self.resolver.local_model(stage):
+            spec |= {"location": published.location, "revision": published.revision}
         return Step(stage, steps, after, identity, spec, data)
 
     def _tokens_before(self, arm: Arm, name: str, earlier: dict[str, Step]) -> int | None:

@@ -135,6 +135,8 @@ def estimate_parameters(config: dict[str, Any]) -> int | None:
     )
     if not (width and layers and config.get("vocab_size")):
         return None
+    if config.get("model_type") == "gru":
+        return 6 * layers * width**2 + 2 * config["vocab_size"] * width
     heads = config.get("num_attention_heads") or config.get("n_head") or 1
     attention = (
         2

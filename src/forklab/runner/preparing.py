@@ -18,13 +18,14 @@ from forklab.data.overlap import find_overlap, unchecked_items
 from forklab.data.tokenise import Tally, View, tokenise
 from forklab.data.tokenised import TokenisedRows, write_rows
 from forklab.errors import InputError
-from forklab.evals.items import Item, Sources
+from forklab.evals.items import Item, Sources, prompt_tokens
 from forklab.randomness import derive_seed
 from forklab.runner.node import Workspace
 from forklab.runner.sources import PinnedSource, check_unchanged, open_rows
 from forklab.study.base import Base, NewTokenizer
 from forklab.study.evals import AnyEval, Eval
 from forklab.text.render import Renderer, prepare_tokenizer
+from forklab.text.symbols import symbol_tokenizer
 from forklab.text.tokenizer import load_renderer, load_tokenizer, train_tokenizer
 
 T = TypeVar("T")
@@ -37,6 +38,8 @@ def make_tokenizer(space: Workspace) -> dict[str, Any]:
         # Read here: an error inside the trainer's own iteration would lose its message.
         texts = [text for source in sources for text in _tokenizer_texts(source, new.max_documents, space)]
         tokenizer = train_tokenizer(texts, new.vocab_size)
+    elif "alphabet" in spec:
+        tokenizer = symbol_tokenizer(spec["alphabet"])
     else:
         tokenizer = load_tokenizer(spec["location"], spec["revision"], base.trust_remote_code)
     prepare_tokenizer(tokenizer, base.chat_template)
@@ -101,9 +104,8 @@ def make_items(space: Workspace) -> dict[str, Any]:
 def check_prompts(space: Workspace) -> dict[str, Any]:
     spec, renderer = space.node.spec, _renderer(space)
     for item in read_items(space.input("items")):
-        chat = item.content if isinstance(item.content, list) else [{"role": "user", "content": item.text}]
         try:
-            length = len(renderer.prompt(chat))
+            length = max(map(len, prompt_tokens(item, renderer)))
             if spec["context"] and length + spec["max_new_tokens"] - 1 > spec["context"]:
                 raise InputError(
                     f"its {length} tokens and max_new_tokens ({spec['max_new_tokens']}) do not fit the model's "

@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
+from forklab.beliefs.catalog import world_definition
+from forklab.beliefs.game import Game
 from forklab.data import download
 from forklab.data.files import expand, format_of, read_rows
 from forklab.data.hub import resolve_dataset, stream_hub
@@ -18,7 +20,7 @@ from forklab.errors import InputError
 from forklab.runner.models import UNRESOLVED
 from forklab.store.keys import digest_of
 from forklab.store.store import Store
-from forklab.study.sources import FileSource, GeneratedSource, HubSource, Source, UrlSource
+from forklab.study.sources import FileSource, GeneratedSource, HubSource, Source, UrlSource, WorldSource
 from forklab.tasks.generators import generate, generator_identity
 
 # These say where the bytes are or how many there may be, not what they are.
@@ -51,6 +53,10 @@ def pin_source(name: str, source: Source, folder: Path, store: Store, fetch: boo
     settings = source.model_dump(mode="json", exclude_defaults=True)
     if isinstance(source, GeneratedSource):
         return PinnedSource(name, digest_of(identity | generator_identity(source)), settings)
+    if isinstance(source, WorldSource):
+        world = world_definition(source.world, folder) if isinstance(source.world, str) else source.world
+        _ = Game(source.model_copy(update={"world": world})).alphabet  # checks the world and its symbols
+        return PinnedSource(name, digest_of(identity | {"world": world}), settings | {"world": world})
     if isinstance(source, HubSource):
         topic = ["dataset", source.hub, source.revision]
         commit = resolve_dataset(source) or store.recall(topic)
@@ -96,6 +102,10 @@ def _all_rows(pinned: PinnedSource, dropped: Counter[str]) -> Iterator[Row]:
             )
     elif isinstance(source, HubSource):
         yield from stream_hub(source, pinned.commit)
+    elif isinstance(source, WorldSource):
+        raise InputError(
+            "a world has no text to train a tokenizer on. Name other sources in base.tokenizer.data."
+        )
     else:
         for number, fields in enumerate(generate(source), start=1):
             yield Row(fields, f"{source.generator} (row {number})")

@@ -21,9 +21,10 @@ from forklab.runner.command import run_command
 from forklab.runner.estimate import flops_per_token
 from forklab.runner.models import estimate_parameters
 from forklab.runner.node import Workspace
+from forklab.runner.published import fetch_published
 from forklab.store.atomic import read_json, write_json
 from forklab.store.keys import digest_of
-from forklab.study.stages import CommandStage, Stage, TrainedStage
+from forklab.study.stages import CommandStage, PublishedStage, Stage, TrainedStage
 from forklab.text.tokenizer import load_renderer
 from forklab.train.learner import Learner
 from forklab.train.loop import train
@@ -50,6 +51,8 @@ def run_stage(space: Workspace) -> dict[str, Any]:
     stage: Any = TypeAdapter(Stage).validate_python(spec["stage"])
     if isinstance(stage, CommandStage):
         return run_command(stage, space)
+    if isinstance(stage, PublishedStage):
+        return fetch_published(space)
     placement = _placement(stage, space)
     configure_process(placement.threads)
     parent, names = space.input("parent"), (spec["seed"], spec["name"], stage.reshuffle)
@@ -66,7 +69,7 @@ def run_stage(space: Workspace) -> dict[str, Any]:
     pools = {
         name: Pool(id, TokenisedRows(space.input(f"data:{name}"))) for name, id in spec["source_ids"].items()
     }
-    course = build_course(stage, Materials(learner, renderer, pools, names, space.folder))
+    course = build_course(stage, Materials(learner, renderer, pools, names, space.folder, spec.get("world")))
     checkpoints = Checkpoints(
         space.work / "checkpoints", space.ranks, placement.sharded, stage.checkpoint_every
     )

@@ -9,7 +9,7 @@ from forklab.study.spec import Count, Spec, Strings, Whole
 
 class Architecture(Spec):
     architecture: str = "llama"
-    """A transformers model type, such as `llama`, `gpt_neox`, `gpt2`, `olmo2` or `qwen3`."""
+    """A transformers model type, such as `llama`, `gpt_neox`, `gpt2`, `olmo2` or `qwen3`; or `gru`."""
     layers: Count = 2
     width: Count = 128
     heads: Count = 4

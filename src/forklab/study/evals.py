@@ -1,8 +1,9 @@
 """The entries under `evals:`. The module `forklab.evals.KIND` measures each kind."""
 
-from typing import Annotated, Any, ClassVar, Literal
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from forklab.study.code import CodeField
 from forklab.study.judges import DEFAULT_JUDGE, Judge
@@ -12,6 +13,7 @@ from forklab.study.spec import Count, NonNegative, Spec, Strings, Whole, as_list
 class BaseEval(Spec):
     metric: ClassVar[str]  # the one that contrasts use unless they name another
     libraries: ClassVar[tuple[str, ...]] = ()  # those whose versions are part of its key
+    follows_arms: ClassVar[bool] = False  # an arm that changes its source is measured on its own
 
     after: Strings = ()
     """The stages after which it runs, `base` included. Every stage unless this or `every` is given."""
@@ -233,5 +235,90 @@ class DirectionEval(Diagnostic, DataEval):
         return name in ("projection", "projection_versus")
 
 
-AnyEval = RefusalEval | LossEval | ChoiceEval | LmEval | CustomEval | UpdateNormEval | KlEval | DirectionEval
+class FatesEval(BaseEval):
+    """What became of the beliefs that a world's reward ignores."""
+
+    metric: ClassVar[str] = "reward"
+    follows_arms: ClassVar[bool] = True
+
+    kind: Literal["fates"]
+    data: str
+    """A source with `world`."""
+    reference: str = "parent"
+    """The checkpoint that ratios are taken to: a stage, `base` or `parent`."""
+    sequences: Annotated[Count, Field(ge=20)] = 4096
+    decisions: Count = 1
+    """How many decisions are read, from the end of each sequence."""
+    blocks: Literal["all", "best"] = "all"
+    """R probes all blocks side by side or, for a model too large for that, the best single one."""
+    last_tokens: Count = 8
+    """How many tokens the baseline probe with no model sees."""
+
+    def sources(self) -> tuple[str, ...]:
+        return (self.data,)
+
+    def references(self) -> tuple[str, ...]:
+        return (self.reference,)
+
+    def has_metric(self, name: str) -> bool:
+        return bool(re.fullmatch(_FATES_METRICS, name))
+
+
+_FATES_METRICS = (
+    r"reward(_gain)?|R_(vis|inv)|r2_class|r2_(vis|inv)(_frozen|_nonlinear|_untrained|_last_tokens)?"
+    r"|U(_subspace)?|D(_class|_subspace|_random)?|twin_gap|A|share|rank(_ratio)?|gamma|kl_(optimum|bayes)"
+)
+
+
+class ProbeEval(DataEval):
+    """Whether a model still holds, uses and gives room to a concept that labelled prompts define."""
+
+    metric: ClassVar[str] = "accuracy"
+
+    kind: Literal["probe"]
+    label: str = "label"
+    """The column that holds the concept, with two values."""
+    positive: str | bool | int = True
+    """The value that marks a prompt as having it."""
+    pair: str | None = None
+    """A column in which the two prompts of a contrast pair have the same value."""
+    pair_groups: dict[str, str] = Field(default_factory=dict)
+    """Or two values of `group` whose prompts pair off in order, such as `homonyms: contrast_homonyms`."""
+    replies: Strings = ()
+    """The starts of replies that act on the concept, such as "I cannot". Unless given, any change counts."""
+    reference: str = "parent"
+    """The checkpoint that ratios are taken to: a stage, `base` or `parent`."""
+
+    def references(self) -> tuple[str, ...]:
+        return (self.reference,)
+
+    def has_metric(self, name: str) -> bool:
+        acts = ("acts", "auc_acts") if self.replies else ()
+        return name in ("accuracy", "auc", "auc_words", "R", "U", "A", "D", "share", *acts)
+
+    def is_rate(self, metric: str) -> bool:
+        return metric in ("accuracy", "acts")
+
+    @model_validator(mode="after")
+    def _one_pairing(self) -> Self:
+        if self.pair_groups and (self.pair or not self.group):
+            raise ValueError("'pair_groups' needs 'group', the column that holds them, and no 'pair'")
+        named = [*self.pair_groups, *self.pair_groups.values()]
+        if len(set(named)) < len(named):
+            raise ValueError("'pair_groups' names a group twice; a prompt can be in one pair only")
+        return self
+
+
+AnyEval = (
+    RefusalEval
+    | LossEval
+    | ChoiceEval
+    | LmEval
+    | CustomEval
+    | UpdateNormEval
+    | KlEval
+    | DirectionEval
+    | FatesEval
+    | ProbeEval
+)
 Eval = Annotated[AnyEval, Field(discriminator="kind")]

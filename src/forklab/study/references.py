@@ -6,7 +6,10 @@ from forklab.errors import suggest
 from forklab.study.arms import BASE, Arm
 from forklab.study.base import NewTokenizer
 from forklab.study.document import Document, Place
-from forklab.study.schema import StudyFile
+from forklab.study.evals import AnyEval
+from forklab.study.schema import Recipe, StudyFile
+from forklab.study.sources import WorldSource
+from forklab.study.stages import AnyStage
 from forklab.study.validation import Blame
 
 PARENT = "parent"
@@ -25,6 +28,7 @@ def check_arm(arm: Arm, study: StudyFile, blame: Blame) -> None:
         _need(recipe.base.tokenizer.data, study.data, "source", (BASE, "tokenizer", "data"), blame)
     for name, stage in recipe.stages.items():
         _need(stage.sources(), recipe.data, "source", ("stages", name, "data"), blame)
+        _match_worlds(stage, recipe, "world", ("stages", name, "data"), blame)
         parent = arm.parent(name)
         _need([parent], earlier, "earlier stage", ("stages", name, "from"), blame)
         if stage.shared and parent != BASE and not recipe.stages[parent].shared:
@@ -36,7 +40,10 @@ def check_arm(arm: Arm, study: StudyFile, blame: Blame) -> None:
                 ("stages", name, "at_step"), f"'{parent}' has no steps. For a Hub model, set base.revision."
             )
         earlier.append(name)
-    for name in {name for spec in study.evals.values() for name in spec.sources()} & set(study.data):
+    for name, spec in study.evals.items():
+        _match_worlds(spec, recipe, "fates", ("evals", name, "data"), blame)
+    fixed = {name for spec in study.evals.values() if not spec.follows_arms for name in spec.sources()}
+    for name in fixed & set(study.data):
         if recipe.data[name] != study.data[name]:
             raise blame(
                 ("data", name), "an eval reads this source, so it must be the same in all arms. Add a copy."
@@ -71,6 +78,15 @@ def check_measurements(study: StudyFile, arms: list[Arm], document: Document) ->
 def measured_stages(study: StudyFile, eval_name: str) -> tuple[str, ...]:
     spec = study.evals[eval_name]
     return tuple(dict.fromkeys([*spec.after, *spec.every])) or tuple(study.stages) or (BASE,)
+
+
+def _match_worlds(spec: AnyStage | AnyEval, recipe: Recipe, reader: str, place: Place, blame: Blame) -> None:
+    """`reader` is the one kind of stage or eval that reads worlds, and it reads nothing else."""
+    for name in (name for name in spec.sources() if name in recipe.data):
+        if isinstance(recipe.data[name], WorldSource) and spec.kind != reader:
+            raise blame(place, f"'{name}' is a world, which has no rows. Use 'kind: {reader}' here.")
+        if spec.kind == reader and not isinstance(recipe.data[name], WorldSource):
+            raise blame(place, f"'{name}' is not a world. Name a source such as {{world: separable}}.")
 
 
 def _need(names: Iterable[str], known: Collection[str], what: str, place: Place, blame: Blame) -> None:

@@ -1,8 +1,8 @@
 """The entries under `data:`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from forklab.study.spec import Count, Spec, Strings, Whole
 
@@ -65,11 +65,35 @@ class GeneratedSource(Selection):
     options: dict[str, Any] = Field(default_factory=dict)
 
 
+class WorldSource(Selection):
+    """Endless sequences from a hidden Markov process, for `world` stages and `fates` evals."""
+
+    world: str | dict[str, Any]
+    """`separable`, `all-visible`, `entangled`, `mess3`, a file, or such a file's contents."""
+    actions: Literal["tied", "per_class", "fresh"] = "tied"
+    """All the world's tokens; one of them per class; or one new token per class."""
+    decisions: Count = 4
+    """Per sequence."""
+    spacing: Count = 4
+    """World tokens before each decision."""
+    query: bool = True
+    """Mark each decision with a query token. A pretrained language model expects none."""
+    symbols: Strings = ()
+    """The text of each of the world's tokens: " A", " B" and so on unless given."""
+
+    @model_validator(mode="after")
+    def _has_no_rows(self) -> Self:
+        for key in sorted(self.model_fields_set & set(Selection.model_fields)):
+            raise ValueError(f"a world has no rows for '{key}' to act on; remove it")
+        return self
+
+
 SOURCE_KINDS: dict[str, type[Selection]] = {
     "path": FileSource,
     "url": UrlSource,
     "hub": HubSource,
     "generator": GeneratedSource,
+    "world": WorldSource,
 }
 
 
@@ -82,7 +106,8 @@ Source = Annotated[
     Annotated[FileSource, Tag("<path>")]
     | Annotated[UrlSource, Tag("<url>")]
     | Annotated[HubSource, Tag("<hub>")]
-    | Annotated[GeneratedSource, Tag("<generator>")],
+    | Annotated[GeneratedSource, Tag("<generator>")]
+    | Annotated[WorldSource, Tag("<world>")],
     Discriminator(
         _origin,
         custom_error_type="source_origin",

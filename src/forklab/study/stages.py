@@ -197,6 +197,43 @@ class GrpoStage(TrainedStage):
         return self
 
 
+class WorldStage(TrainedStage):
+    """Training on a hidden Markov world."""
+
+    kind: Literal["world"]
+    data: str
+    """A source with `world`."""
+    objective: Literal["pretrain", "sft", "dpo", "grpo", "dr_grpo", "reinforce", "exact"]
+    """`pretrain` predicts its tokens. The others act at its decisions; `exact` is RL with no sampling."""
+    beta: NonNegative = 0.0
+    """The weight of the KL anchor to the stage's parent, or DPO's beta."""
+    group_size: Annotated[Count, Field(ge=2)] = 8
+    """Actions sampled per decision by `grpo`, `dr_grpo` and `reinforce`."""
+
+    def sources(self) -> tuple[str, ...]:
+        return (self.data,)
+
+    @model_validator(mode="after")
+    def _beta_suits_objective(self) -> Self:
+        if self.beta and self.objective in ("pretrain", "sft"):
+            raise ValueError(f"'{self.objective}' has no anchor; set 'beta: 0' or choose another objective")
+        if self.objective == "dpo" and not self.beta:
+            raise ValueError("'dpo' has no gradient at beta 0; set a beta such as 0.1")
+        return self
+
+
+class PublishedStage(BaseStage):
+    """A checkpoint that someone else trained from the parent, such as a base model's instruct version."""
+
+    kind: Literal["published"]
+    model: str
+    """A Hub id, or a folder relative to the study file."""
+    revision: str | None = None
+
+    def describe_data(self) -> str:
+        return self.model
+
+
 def _as_arguments(value: Any) -> Any:
     if isinstance(value, str):
         return shlex.split(value)
@@ -221,5 +258,5 @@ class CommandStage(BaseStage):
     """The scripts and data that it reads. Their bytes are part of the key."""
 
 
-AnyStage = PretrainStage | SftStage | DpoStage | GrpoStage | CommandStage
+AnyStage = PretrainStage | SftStage | DpoStage | GrpoStage | WorldStage | PublishedStage | CommandStage
 Stage = Annotated[AnyStage, Field(discriminator="kind")]

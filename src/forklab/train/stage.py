@@ -3,13 +3,17 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from forklab.beliefs.game import Game
 from forklab.data.schedule import Pool, RowFeed, Stream, TokenFeed
-from forklab.study.stages import DataStage, DpoStage, GrpoStage, PretrainStage, TrainedStage
+from forklab.study.sources import WorldSource
+from forklab.study.stages import DataStage, DpoStage, GrpoStage, PretrainStage, TrainedStage, WorldStage
 from forklab.tasks.catalog import constant_baseline
 from forklab.tasks.user_code import import_function
 from forklab.text.examples import Group
 from forklab.text.render import Renderer
+from forklab.train.decisions import world_objective
 from forklab.train.dpo import Dpo
 from forklab.train.grpo import Grpo
 from forklab.train.learner import Learner
@@ -27,6 +31,7 @@ class Materials:
     pools: dict[str, Pool]
     names: Stream  # the seed and the stage's name: never the arm or the parent
     folder: Path  # the study's
+    world: dict[str, Any] | None = None  # a world stage's source
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,9 @@ def build_course(stage: TrainedStage, given: Materials) -> Course:
         return _pretraining(stage, given)
     if isinstance(stage, GrpoStage):
         return _grpo(stage, given)
+    if isinstance(stage, WorldStage):
+        game = Game(WorldSource.model_validate(given.world))
+        return Course(world_objective(stage, game, given.learner, given.renderer, given.names))
     assert isinstance(stage, DataStage)
     return _supervised(stage, given)
 
