@@ -6,7 +6,16 @@ A section is a function of (records, results) that returns None when it has noth
 from collections.abc import Callable
 
 from forklab.report.blocks import Section
-from forklab.report.sections import completions, contrasts, curves, provenance, scores, study, sweeps
+from forklab.report.sections import (
+    completions,
+    contrasts,
+    curves,
+    diagnostics,
+    provenance,
+    scores,
+    study,
+    sweeps,
+)
 from forklab.stats.records import Records
 from forklab.stats.results import Results
 
@@ -19,6 +28,7 @@ SECTIONS: list[Callable[[Records, Results], Section | None]] = [
     scores.groups,
     curves.training,
     curves.during_training,
+    diagnostics.by_layer,
     completions.flips,
     completions.judging,
     provenance.provenance,
