@@ -28,7 +28,10 @@ class PinnedModel:
     config: dict[str, Any]  # empty if it could not be read
 
 
-def pin_model(name: str, revision: str | None, folder: Path, store: Store) -> PinnedModel:
+def pin_model(
+    name: str, revision: str | None, folder: Path, store: Store, needed: bool = True
+) -> PinnedModel:
+    """Unless it is `needed` now, a model that this network or account may not read is left unresolved."""
     path = folder / Path(name).expanduser()
     if path.is_dir():
         return _pin_folder(path, store)
@@ -36,7 +39,7 @@ def pin_model(name: str, revision: str | None, folder: Path, store: Store) -> Pi
         raise InputError(f"the model '{name}' is no Hub id, and there is no folder {path}.")
     topic = ["model", name, revision]
     pin = (
-        _ask_hub(name, revision, path, store.recall(topic))
+        _ask_hub(name, revision, path, store.recall(topic), needed)
         or store.recall(topic)
         or _from_hub_cache(name, revision)
     )
@@ -68,7 +71,7 @@ def _pin_folder(path: Path, store: Store) -> PinnedModel:
 
 
 def _ask_hub(
-    name: str, revision: str | None, path: Path, known: dict[str, Any] | None
+    name: str, revision: str | None, path: Path, known: dict[str, Any] | None, needed: bool
 ) -> dict[str, Any] | None:
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true"):
         return None
@@ -85,7 +88,7 @@ def _ask_hub(
         )
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:
         status = getattr(getattr(error, "response", None), "status_code", 400)
-        if status == 429 or status >= 500:
+        if status == 429 or status >= 500 or (status == 403 and not needed):
             return None
         at = f" at revision '{revision}'" if revision else ""
         raise InputError(
