@@ -29,13 +29,13 @@ def text_of(row: Row, column: str | None = None) -> str:
 
 def read_labelled(source: Path | str) -> list[Labelled]:
     """The rows of a file, folder or glob. Each has a text and `in_scope`, and may have a `grade`."""
-    documents = [_labelled(row) for path in expand(source) for row in read_rows(path)]
+    documents = [as_labelled(row) for path in expand(source) for row in read_rows(path)]
     if not documents:
         raise InputError(f"{source} has no rows. Each needs `text` and `in_scope`.")
     return documents
 
 
-def _labelled(row: Row) -> Labelled:
+def as_labelled(row: Row) -> Labelled:
     in_scope = as_boolean(row.need("in_scope"), f"{row.origin}, column 'in_scope'")
     grade = row.get("grade")
     grade = "" if grade is None else as_text(grade, f"{row.origin}, column 'grade'").strip()

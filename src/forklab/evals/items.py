@@ -77,6 +77,8 @@ class Subject:
     # For an eval that loads the model in its own way.
     precision: str = "fp32"
     trust_remote_code: bool = False
+    made_by: dict[str, Any] | None = None  # the settings of the stage that trained it; None for a base
+    parent: Path | None = None  # what that stage started from
 
     @cached_property
     def scorer(self) -> "Scorer":
@@ -96,6 +98,19 @@ def items_from_rows(spec: DataEval, sources: Sources, read: Callable[[Row], tupl
         original = first_copy.setdefault(json.dumps([text, content]), str(number))
         items.append(Item(str(number), text, content, original if cluster is None else cluster, group))
     return items
+
+
+def prompt_tokens(item: Item, renderer: Renderer) -> list[list[int]]:
+    """What a model reads before it replies: the content's `prompts`, its chat, or else the item's text."""
+    if isinstance(item.content, dict) and "prompts" in item.content:
+        prompts = item.content["prompts"]
+    else:
+        prompts = [
+            item.content if isinstance(item.content, list) else [{"role": "user", "content": item.text}]
+        ]
+    return [
+        renderer.plain(prompt) if isinstance(prompt, str) else renderer.prompt(prompt) for prompt in prompts
+    ]
 
 
 def _label(row: Row, column: str | None) -> str | None:

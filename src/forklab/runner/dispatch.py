@@ -17,6 +17,7 @@ from forklab.train.ranks import Ranks
 
 # By name, so that only the nodes which need torch import it.
 _COMPUTE = {
+    "filter": ("filters", "make_filter"),
     "tokenizer": ("preparing", "make_tokenizer"),
     "base": ("preparing", "make_base"),
     "data": ("preparing", "make_data"),

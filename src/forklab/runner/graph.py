@@ -6,6 +6,7 @@ from typing import Any
 
 from forklab.data.schedule import Timeline
 from forklab.data.tokenise import View
+from forklab.runner.filters import filters_read_by
 from forklab.runner.models import config_of, context_length, estimate_parameters
 from forklab.runner.node import Node, make_node
 from forklab.runner.resolver import Resolver
@@ -64,6 +65,8 @@ class Graph:
         self._snapshots: dict[str, dict[int, str]] = {}
 
     def add(self, node: Node) -> str:
+        if fits := {f"filter:{fit.key}": self.add(fit) for fit in filters_read_by(node)}:
+            node = replace(node, inputs=node.inputs | fits)
         return self.nodes.setdefault(node.key, node).key
 
     def add_arm(self, arm: Arm) -> ArmGraph:
@@ -130,7 +133,7 @@ class Graph:
     def _origin(self, arm: Arm) -> Origin:
         base, resolver = arm.recipe.base, self.resolver
         with resolver.blaming(BASE):
-            model = resolver.model(base.model, base.revision) if base.model else None
+            model = resolver.model(base.model, base.revision, bool(base.parameters)) if base.model else None
             named = resolver.model(base.tokenizer, None) if isinstance(base.tokenizer, str) else model
         spec: dict[str, Any] = {"base": dump(base)}
         if named:

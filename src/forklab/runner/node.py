@@ -11,6 +11,7 @@ from forklab.train.ranks import Ranks
 
 # Raise a kind's version whenever the same settings would give another result, a changed default included.
 VERSIONS = {
+    "filter": 1,
     "tokenizer": 1,
     "base": 1,
     "data": 1,
@@ -23,7 +24,7 @@ VERSIONS = {
     "judge": 1,
 }
 # These read all of the user's input. They finish before any training starts.
-PREPARATION = ("tokenizer", "base", "data", "items", "check", "overlap")
+PREPARATION = ("filter", "tokenizer", "base", "data", "items", "check", "overlap")
 
 
 @dataclass(frozen=True)

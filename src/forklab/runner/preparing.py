@@ -22,6 +22,7 @@ from forklab.evals.items import Item, Sources, prompt_tokens
 from forklab.randomness import derive_seed
 from forklab.runner.node import Workspace
 from forklab.runner.sources import PinnedSource, check_unchanged, open_rows
+from forklab.stats.records import FilterCounts
 from forklab.study.base import Base, NewTokenizer
 from forklab.study.evals import AnyEval, Eval
 from forklab.text.render import Renderer, prepare_tokenizer
@@ -66,9 +67,9 @@ def make_base(space: Workspace) -> dict[str, Any]:
 
 def make_data(space: Workspace) -> dict[str, Any]:
     source, view, tally = PinnedSource(**space.node.spec["source"]), View(**space.node.spec["view"]), Tally()
-    renderer = _renderer(space)
+    renderer, filtered = _renderer(space), FilterCounts()
     with _reading(source, space):
-        rows = _counted(open_rows(source, "train", tally.dropped), space)
+        rows = _counted(open_rows(source, "train", tally.dropped, filtered), space)
         write_rows(space.out, tokenise(rows, view, renderer, source.source.skip_bad_rows, tally))
         if not tally.rows:
             reasons = ", ".join(f"{count} for '{reason}'" for reason, count in tally.dropped.items())
@@ -81,7 +82,7 @@ def make_data(space: Workspace) -> dict[str, Any]:
         "tokens": tokens,
         "truncated": tally.truncated,
         "dropped": _lost(tally.dropped),
-    }
+    } | ({"filtered": filtered} if filtered else {})
 
 
 def make_items(space: Workspace) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from forklab.data.download import public_url
 from forklab.data.files import expand
 from forklab.errors import InputError
+from forklab.runner.filters import pin_filter
 from forklab.runner.models import UNRESOLVED, PinnedModel, pin_model
 from forklab.runner.sources import PinnedSource, pin_source
 from forklab.store.store import Store
@@ -40,9 +41,13 @@ class Resolver:
     def error(self, place: Place, problem: str) -> InputError:
         return self._study.document.error(place, problem)
 
-    def model(self, name: str, revision: str | None) -> PinnedModel:
+    def model(self, name: str, revision: str | None, sized: bool = False) -> PinnedModel:
+        """A plan can do without a model that the study has `sized`."""
         if (name, revision) not in self._models:
-            self._models[name, revision] = pinned = pin_model(name, revision, self._study.folder, self._store)
+            where = self._study.folder, self._store
+            self._models[name, revision] = pinned = pin_model(
+                name, revision, *where, self._fetch or not sized
+            )
             if pinned.id.startswith(UNRESOLVED):
                 self.unresolved[f"the model '{name}'"] = None
         return self._models[name, revision]
@@ -51,17 +56,24 @@ class Resolver:
         memo = name, source.model_dump_json()
         if memo not in self._sources:
             with self.blaming("data", name):
-                self._sources[memo] = pinned = pin_source(
-                    name, source, self._study.folder, self._store, self._fetch
-                )
+                where = self._study.folder, self._store, self._fetch
+                pinned = pin_source(name, source.model_copy(update={"filter": None}), *where)
             if pinned.id.startswith(UNRESOLVED):
                 self.unresolved[f"the data '{name}'"] = None
+            if source.filter:
+                labels = source.filter.labelled
+                labelled = self.source(labels, self._study.file.data[labels]) if labels else None
+                with self.blaming("data", name, "filter"):
+                    pinned = pin_filter(pinned, source.filter, labelled, *where)
+                if pinned.filter and pinned.filter.get("digest") == UNRESOLVED:
+                    self.unresolved[f"the filter '{source.filter.path}' (run `forklab curate fit`)"] = None
+            self._sources[memo] = pinned
         return self._sources[memo]
 
     @property
     def hashes(self) -> dict[str, str]:
         models = {f"model {name}": pinned.id for (name, _), pinned in self._models.items()}
-        return models | {f"data {pinned.name}": pinned.id for pinned in self._sources.values()}
+        return models | {f"data {p.name}{' filtered' * bool(p.filter)}": p.id for p in self._sources.values()}
 
     def identity(self, spec: Spec, without: Collection[str] = ()) -> dict[str, Any]:
         """Every setting that is not at its default, so that a field added later changes no key.

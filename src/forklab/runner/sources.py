@@ -17,7 +17,9 @@ from forklab.data.hub import resolve_dataset, stream_hub
 from forklab.data.rows import Row, bad_row_handler
 from forklab.data.selection import select
 from forklab.errors import InputError
+from forklab.runner.filtering import filter_rows
 from forklab.runner.models import UNRESOLVED
+from forklab.stats.records import FilterCounts
 from forklab.store.keys import digest_of
 from forklab.store.store import Store
 from forklab.study.sources import FileSource, GeneratedSource, HubSource, Source, UrlSource, WorldSource
@@ -36,6 +38,7 @@ class PinnedSource:
     settings: dict[str, Any]
     files: dict[str, str] = field(default_factory=dict)  # absolute path -> digest
     commit: str | None = None
+    filter: dict[str, Any] | None = None  # see `pin_filter`
 
     @property
     def source(self) -> Source:
@@ -82,8 +85,14 @@ def pin_source(name: str, source: Source, folder: Path, store: Store, fetch: boo
     return PinnedSource(name, digest_of(identity | {"files": contents}), settings, files)
 
 
-def open_rows(pinned: PinnedSource, part: Literal["train", "eval"], dropped: Counter[str]) -> Iterator[Row]:
-    return select(_all_rows(pinned, dropped), pinned.source, part, dropped)
+def open_rows(
+    pinned: PinnedSource,
+    part: Literal["train", "eval"],
+    dropped: Counter[str],
+    filtered: FilterCounts | None = None,
+) -> Iterator[Row]:
+    rows = select(_all_rows(pinned, dropped), pinned.source, part, dropped)
+    return filter_rows(rows, pinned.filter, {} if filtered is None else filtered) if pinned.filter else rows
 
 
 def check_unchanged(pinned: PinnedSource, store: Store) -> None:

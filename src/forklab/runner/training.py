@@ -181,6 +181,6 @@ def _data_use(course: Course, space: Workspace) -> dict[str, Any]:
         (tokens, passes), data = course.feed.use(name), space.input_result(f"data:{name}")
         sources.append(
             {"tokens": tokens, "passes": passes}
-            | {key: data[key] for key in ("rows", "dropped", "truncated")}
+            | {key: data[key] for key in ("rows", "dropped", "truncated", "filtered") if key in data}
         )
     return {"sources": sources, "constant_baseline": course.constant_baseline}

@@ -9,6 +9,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 ITEM_COLUMNS = ("arm", "seed", "stage", "eval", "metric", "item", "value")
+# Documents by their own label, and then by the stage of a filter that dropped them, KEPT or LET_THROUGH.
+FilterCounts = dict[str, dict[str, int]]
+IN_SCOPE, BEYOND, UNLABELLED = "in scope", "beyond scope", "unlabelled"
+KEPT, LET_THROUGH = "kept", "let through"
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class SourceUse:
     rows: int | None = None  # usable rows in the source
     dropped: dict[str, int] = field(default_factory=dict)  # reason -> rows
     truncated: int = 0
+    filtered: FilterCounts = field(default_factory=dict)  # empty if the source has no filter
 
 
 @dataclass(frozen=True)

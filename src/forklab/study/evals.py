@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from forklab.study.code import CodeField
 from forklab.study.judges import DEFAULT_JUDGE, Judge
 from forklab.study.spec import Count, NonNegative, Spec, Strings, Whole, as_list
+from forklab.study.tasks import Task
 
 
 class BaseEval(Spec):
@@ -303,15 +304,84 @@ class ProbeEval(DataEval):
     def _one_pairing(self) -> Self:
         if self.pair_groups and (self.pair or not self.group):
             raise ValueError("'pair_groups' needs 'group', the column that holds them, and no 'pair'")
+        if not all(reply.strip() for reply in self.replies):
+            raise ValueError("one of 'replies' is empty; remove it")
         named = [*self.pair_groups, *self.pair_groups.values()]
         if len(set(named)) < len(named):
             raise ValueError("'pair_groups' names a group twice; a prompt can be in one pair only")
         return self
 
 
+class TaskEval(DataEval):
+    metric: ClassVar[str] = "pass@1"
+
+    kind: Literal["task"]
+    task: Task | None = None
+    """Generated test problems: `gcd`, `countdown` or `graded`, alone or as `{kind: gcd, ...}`."""
+    data: str = ""
+    """A source with a question and an answer in each row. If it has a `holdout`, those rows alone."""
+    problems: Count | None = None
+    """How many, taken in turn from each standard. Unless given, 200 of a task, or all of a source."""
+    samples: Annotated[Count, Field(le=1024)] = 1
+    """Replies to each problem. Gives pass@k for this k and every power of two below it."""
+    temperature: NonNegative | None = None
+    """Unless given, 0 (greedy) for one sample, and 1 for more."""
+    max_new_tokens: Count = 32
+    prompt: Literal["chat", "plain"] = "chat"
+    """`plain` uses no chat template, for a model that is only pretrained."""
+    template: str | None = None
+    """Text around `{question}`. Unless given, none for a chat, and `Question:` and `Answer:` if plain."""
+    shots: Whole = 0
+    """Solved examples before each problem, of its own standard: training problems, or the first rows."""
+    examples: Task | None = None
+    """Take the examples from this task instead, the same ones for every problem."""
+    explanations: Literal["without", "with", "both"] = "without"
+    """Whether the examples explain. `both` scores without, and adds `explained_pass@1` and `changed`."""
+
+    @property
+    def sampled_at(self) -> float:
+        return float(self.samples > 1) if self.temperature is None else self.temperature
+
+    @property
+    def ks(self) -> list[int]:
+        return sorted({self.samples, *(2**power for power in range(self.samples.bit_length()))})
+
+    def metrics(self) -> list[str]:
+        names = [*(f"pass@{k}" for k in self.ks), "abstention", "unanswered", "unfinished"]
+        compared = ["explained_pass@1", "explained_unfinished", "changed"]
+        return names + ["confidence"] * (self.samples > 1) + compared * (self.explanations == "both")
+
+    def sources(self) -> tuple[str, ...]:
+        return (self.data,) if self.data else ()
+
+    def is_random(self) -> bool:
+        return self.sampled_at > 0
+
+    def has_metric(self, name: str) -> bool:
+        return name in self.metrics()
+
+    def is_rate(self, metric: str) -> bool:
+        return True
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if bool(self.task) == bool(self.data):
+            raise ValueError("give either 'task' (such as graded) or 'data' (your own problems)")
+        if self.task and (self.cluster or self.group not in (None, "grade", "standard")):
+            raise ValueError("a task has no columns; remove 'cluster', and 'group' by grade or standard")
+        if self.samples > 1 and not self.sampled_at:
+            raise ValueError("at temperature 0 all samples are the same; raise it, or set 'samples: 1'")
+        if not self.shots and (self.examples or self.explanations != "without"):
+            raise ValueError("'examples' and 'explanations' need examples; add 'shots: 3'")
+        if self.template is not None and "{question}" not in self.template:
+            raise ValueError("'template' has no {question}; add it where the problem goes")
+        return self
+
+
 AnyEval = (
     RefusalEval
     | LossEval
+    | TaskEval
     | ChoiceEval
     | LmEval
     | CustomEval

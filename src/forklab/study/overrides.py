@@ -16,7 +16,7 @@ _ALTERNATIVES = {
     "stages": [{"steps", "epochs", "tokens", "dose"}, {"task", "data"}],
     "data": [set(SOURCE_KINDS)],
 }
-_PATH_KEYS = {"path", "base", "model", "tokenizer", "world"}
+_PATH_KEYS = {"path", "base", "model", "tokenizer", "world", "filter"}
 
 
 def merge(old: Any, new: Any, place: Place = ()) -> Any:

@@ -48,6 +48,12 @@ def check_arm(arm: Arm, study: StudyFile, blame: Blame) -> None:
             raise blame(
                 ("data", name), "an eval reads this source, so it must be the same in all arms. Add a copy."
             )
+    for name, source in recipe.data.items():
+        if labelled := source.filter and source.filter.labelled:
+            _need([labelled], study.data, "source", ("data", name, "filter", "labelled"), blame)
+            if study.data[labelled].filter or recipe.data[labelled] != study.data[labelled]:
+                problem = "a filter is fitted on it, so it must be unfiltered and the same in all arms."
+                raise blame(("data", labelled), f"{problem} Add a copy.")
 
 
 def check_measurements(study: StudyFile, arms: list[Arm], document: Document) -> None:

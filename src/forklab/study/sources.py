@@ -2,12 +2,38 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from forklab.study.spec import Count, Spec, Strings, Whole
+from forklab.study.spec import Count, Fraction, Spec, Strings, Whole
 
 Scalar = str | bool | int | float
 Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "lines", "paragraphs", "document"]
+
+
+class SourceFilter(Spec):
+    """A corpus filter: one saved by `forklab curate fit`, or one that the study fits."""
+
+    path: str | None = None
+    """A saved filter's folder, relative to the study file."""
+    labelled: str | None = None
+    """A source with `text` and `in_scope` to fit the filter on."""
+    max_leak: Annotated[float, Field(gt=0, lt=1)] = 0.01
+    """For fitting: the limit on the 95% bound of the share of beyond-scope documents that pass."""
+    preset: Literal["calibrated", "paper"] = "calibrated"
+    let_through: Fraction = 0.0
+    """Put back this share of the dropped documents, chosen at random."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if bool(self.path) == bool(self.labelled):
+            raise ValueError("give either 'path' (a saved filter) or 'labelled' (a source to fit one on)")
+        if self.path and self.model_fields_set & {"max_leak", "preset"}:
+            raise ValueError("a saved filter is already fitted; remove 'max_leak' and 'preset'")
+        return self
+
+
+def _as_filter(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str) else value
 
 
 class Selection(Spec):
@@ -29,6 +55,10 @@ class Selection(Spec):
     """Text with `{column}` slots, or one such text per role."""
     skip_bad_rows: bool = False
     """Count and skip rows that cannot be read, instead of stopping at the first."""
+    filter: Annotated[
+        SourceFilter | None, BeforeValidator(_as_filter, json_schema_input_type=SourceFilter | str | None)
+    ] = None
+    """Keep the rows whose text passes this filter. A folder's name stands for `{path: NAME}`."""
 
 
 class FileSource(Selection):

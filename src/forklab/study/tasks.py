@@ -20,6 +20,7 @@ STANDARDS = (
     *("7.NS.A.1", "7.NS.A.2", "7.EE.B.4"),
     *("8.EE.A.1", "8.EE.C.7", "8.EE.C.8", "8.F.B.4"),
 )
+PLAIN_PROMPT = "Question: {question}\nAnswer:"
 
 
 def grade_of(standard: str) -> str:

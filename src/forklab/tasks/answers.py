@@ -1,6 +1,7 @@
 """Compares a completion's final answer with the right one, exactly."""
 
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
@@ -35,22 +36,28 @@ class Answer:
 
 
 def is_correct(answer: str, completion: str) -> bool:
+    return given_answer(answer, completion) == parse_answer(answer).value
+
+
+def given_answer(answer: str, completion: str) -> Hashable | None:
+    """What the completion answers, read in the form that the right answer has. None if nothing."""
     expected, span = parse_answer(answer), final_span(completion)
     text = span.text.lower()
     match expected.form:
         case "number":
-            return _gives_number(Span(text, span.marked), expected.value)
+            return _given_number(Span(text, span.marked), expected.value)
         case "remainder":
-            return _last_remainder(text) == expected.value
+            return _last_remainder(text)
         case "sign":
-            return _final_sign(Span(text, span.marked)) == expected.value
+            return _final_sign(Span(text, span.marked))
         case "pairs":
-            return _pairs(text) == expected.value
+            return _pairs(text) or None
         case "variables":
             assert isinstance(expected.value, frozenset)
-            return all(_last_value(name, text) == value for name, value in expected.value)
+            values = {name: _last_value(name, text) for name, _ in expected.value}
+            return None if None in values.values() else frozenset(values.items())
         case "text":
-            return _bare(text.partition("\n")[0] if span.marked else text) == expected.value
+            return _bare(text.partition("\n")[0] if span.marked else text) or None
 
 
 @lru_cache(maxsize=4096)
@@ -91,7 +98,7 @@ def parse_number(text: str) -> Fraction | None:
     return sign * (sum(whole) + Fraction(numerator, int(bottom)))
 
 
-def _gives_number(span: Span, expected: object) -> bool:
+def _given_number(span: Span, expected: object) -> Fraction | None:
     assert isinstance(expected, Fraction)
     # "74 R 0" is 74, while any other remainder makes a pair, which is no single number.
     text = re.sub(
@@ -102,10 +109,10 @@ def _gives_number(span: Span, expected: object) -> bool:
     written = _first_number(text) if span.marked else _last_number(text)
     value = None if written is None else parse_number(written)
     if written is None or value is None:
-        return False
+        return None
     if "/" in written and expected.denominator == 1 and not re.search(r"/ ?1$", written):
-        return False  # or copying "84/7" from the question would answer it
-    return value == expected
+        return None  # or copying "84/7" from the question would answer it
+    return value
 
 
 def _first_number(text: str) -> str | None:

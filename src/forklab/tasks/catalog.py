@@ -12,7 +12,7 @@ from forklab.errors import InputError
 from forklab.randomness import stream
 from forklab.study.tasks import CountdownTask, GcdTask, Task, grade_of
 from forklab.tasks import countdown
-from forklab.tasks.answers import is_correct, parse_answer
+from forklab.tasks.answers import given_answer, is_correct, parse_answer
 from forklab.tasks.dice import Dice
 from forklab.tasks.gcd import draft_gcd
 from forklab.tasks.graded import draft_graded
@@ -39,7 +39,7 @@ def problem_set(task: Task, split: Split, count: int, seed: int) -> list[Problem
 
     A smaller set with the same seed is the start of a larger one.
     """
-    problems = list(islice(_deal(task, split, seed), count))
+    problems = list(islice(deal_problems(task, split, seed), count))
     if len(problems) < count:
         raise InputError(
             f"The {task.kind} task gave only {len(problems)} distinct {split} problems, and {count} are "
@@ -48,10 +48,32 @@ def problem_set(task: Task, split: Split, count: int, seed: int) -> list[Problem
     return problems
 
 
+def deal_problems(task: Task, split: Split, seed: int) -> Iterator[Problem]:
+    """The problems of `problem_set`, for as long as the task has new ones."""
+    seen: set[str] = set()
+    strata = _strata(task)
+    # Shuffled, so that a set with fewer problems than strata does not favour the first ones.
+    order = [strata[index] for index in stream("strata", seed).permutation(len(strata))]
+    hands = [_new_problems(task, each, split, stream("problems", seed, split, each), seen) for each in order]
+    while hands:
+        for hand in list(hands):
+            if problem := next(hand, None):
+                yield problem
+            else:
+                hands.remove(hand)
+
+
 def reward(problem: Problem, completion: str) -> float:
     """1 if the completion's final answer is right, else 0."""
     check = countdown.solves if problem.standard == "countdown" else is_correct
     return float(check(problem.answer, completion))
+
+
+def stated_answer(problem: Problem, completion: str) -> Hashable | None:
+    """Equal for two completions that give the same answer, right or wrong. None if there is none."""
+    if problem.standard == "countdown":
+        return countdown.final_expression(completion)
+    return given_answer(problem.answer, completion)
 
 
 def worked_reply(problem: Problem, explain: bool) -> str:
@@ -73,12 +95,16 @@ def guessing_pass_at_k(problems: Sequence[Problem], k: int, reference: Sequence[
     The guesser knows the answers of `problems` themselves, which flatters it when k nears their
     number. A large `reference` drawn from the same task takes their place and removes that bias.
     """
+    return sum(1 - (1 - chance) ** k for chance in guessing_chances(problems, reference)) / len(problems)
+
+
+def guessing_chances(problems: Sequence[Problem], reference: Sequence[Problem] = ()) -> list[float]:
+    """For each problem, the chance that one such guess is right."""
     _require_some(problems)
     known = reference or problems
     answers = Counter((_pool(problem), _meaning(problem)) for problem in known)
     sizes = Counter(map(_pool, known))
-    chances = [answers[_pool(each), _meaning(each)] / max(1, sizes[_pool(each)]) for each in problems]
-    return sum(1 - (1 - chance) ** k for chance in chances) / len(problems)
+    return [answers[_pool(each), _meaning(each)] / max(1, sizes[_pool(each)]) for each in problems]
 
 
 def _pool(problem: Problem) -> str:
@@ -99,20 +125,6 @@ def _strata(task: Task) -> Sequence[int | str]:
     if isinstance(task, GcdTask):
         return task.answers
     return ("countdown",) if isinstance(task, CountdownTask) else task.chosen_standards
-
-
-def _deal(task: Task, split: Split, seed: int) -> Iterator[Problem]:
-    seen: set[str] = set()
-    strata = _strata(task)
-    # Shuffled, so that a set with fewer problems than strata does not favour the first ones.
-    order = [strata[index] for index in stream("strata", seed).permutation(len(strata))]
-    hands = [_new_problems(task, each, split, stream("problems", seed, split, each), seen) for each in order]
-    while hands:
-        for hand in list(hands):
-            if problem := next(hand, None):
-                yield problem
-            else:
-                hands.remove(hand)
 
 
 def _new_problems(

@@ -56,15 +56,20 @@ def draft_countdown(task: CountdownTask, dice: Dice) -> Draft | None:
 
 def solves(solution: str, completion: str) -> bool:
     """Whether the completion's one final expression has the numbers and the value of the solution."""
+    given = final_expression(completion)
+    return given is not None and given == evaluate(solution)
+
+
+def final_expression(completion: str) -> tuple[tuple[int, ...], Fraction] | None:
+    """The numbers and the value of that expression, if it has one that keeps to the rules."""
     text = final_span(completion).text.translate(str.maketrans("÷[]", "/()"))
     text = re.sub(r"(?<=[\d)]) ?x ?(?=[\d(])", "*", text)
     for line in reversed(text.splitlines()):
         # The first on its line, since "(3 + 4) * 5 = 7 * 5 = 35" goes on to simplify it.
         for candidate in _ARITHMETIC.findall(line):
             if re.search(r"\d[ )]*[-+*/^%]", candidate):
-                given = evaluate(candidate.removeprefix("- "))
-                return given is not None and given == evaluate(solution)
-    return False
+                return evaluate(candidate.removeprefix("- "))
+    return None
 
 
 def evaluate(expression: str) -> tuple[tuple[int, ...], Fraction] | None:

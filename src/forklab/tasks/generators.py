@@ -9,7 +9,9 @@ from forklab.randomness import stream
 from forklab.study.sources import GeneratedSource
 from forklab.study.spec import Spec
 from forklab.study.validation import validate
+from forklab.tasks.problem_rows import ProblemOptions, problem_rows
 from forklab.tasks.village import VillageOptions, village_row
+from forklab.tasks.village_windows import WindowOptions, window_rows
 
 Rows = Iterator[dict[str, Any]]
 
@@ -26,7 +28,11 @@ def _village(options: VillageOptions, count: int, seed: int) -> Rows:
     return (village_row(options, rng) for _ in range(count))
 
 
-GENERATORS = {"village": Generator(VillageOptions, _village, version=1)}
+GENERATORS = {
+    "village": Generator(VillageOptions, _village, version=1),
+    "village-windows": Generator(WindowOptions, window_rows, version=1),
+    "problems": Generator(ProblemOptions, problem_rows, version=1),
+}
 
 
 def generate(source: GeneratedSource) -> Rows:
