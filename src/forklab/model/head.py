@@ -41,17 +41,26 @@ class _Head:
         size = max(256, _CHUNK_LOGITS.get(self.hidden.device.type, _DEFAULT_CHUNK_LOGITS) // len(self.weight))
         return (slice(start, start + size) for start in range(0, len(self.hidden), size))
 
-    def logprobs(self, chunk: slice) -> Tensor:
+    def softmax(self, chunk: slice, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """All probabilities, and the labels' log-probabilities."""
         logits = torch.nn.functional.linear(self.hidden[chunk], self.weight, self.bias).float()
         if self.temperature != 1:
             logits /= self.temperature
-        return torch.log_softmax(logits, -1, out=logits)
+        # Measured from the likeliest token, whose probability cannot underflow. One pass of exp serves both.
+        below_top = logits.gather(1, labels)[:, 0] - logits.amax(1)
+        probabilities = torch.softmax(logits, -1, out=logits)
+        return probabilities, below_top + probabilities.amax(1).log()
 
     def add_gradient(
-        self, chunk: slice, logprobs: Tensor, labels: Tensor, scale: Tensor | None, needs: tuple[bool, ...]
+        self,
+        chunk: slice,
+        probabilities: Tensor,
+        labels: Tensor,
+        scale: Tensor | None,
+        needs: tuple[bool, ...],
     ) -> None:
-        """Gather the gradient of sum(-scale * logprob of label). Overwrites `logprobs`."""
-        error = logprobs.exp_().scatter_add_(1, labels, logprobs.new_full(labels.shape, -1.0))
+        """Gather the gradient of sum(-scale * logprob of label). Overwrites `probabilities`."""
+        error = probabilities.scatter_add_(1, labels, probabilities.new_full(labels.shape, -1.0))
         hidden = self.hidden[chunk]
         if needs[2]:
             grad = error.sum(0) if scale is None else scale[:, 0] @ error
@@ -81,9 +90,9 @@ class _CrossEntropy(torch.autograd.Function):
         head, loss = _Head(hidden, weight, bias), hidden.new_zeros((), dtype=torch.float32)
         with torch.autocast(hidden.device.type, enabled=False):
             for chunk in head.chunks():
-                logprobs = head.logprobs(chunk)
-                loss -= logprobs.gather(1, labels[chunk, None]).sum()
-                head.add_gradient(chunk, logprobs, labels[chunk, None], None, ctx.needs_input_grad)
+                probabilities, logprobs = head.softmax(chunk, labels[chunk, None])
+                loss -= logprobs.sum()
+                head.add_gradient(chunk, probabilities, labels[chunk, None], None, ctx.needs_input_grad)
         ctx.gradients = head.gradients()
         return loss
 
@@ -107,10 +116,10 @@ class _LabelLogprobs(torch.autograd.Function):
         head, picked, kept = _Head(hidden, weight, bias, temperature), [], []
         with torch.autocast(hidden.device.type, enabled=False):
             for chunk in head.chunks():
-                logprobs = head.logprobs(chunk)
-                picked.append(logprobs.gather(1, labels[chunk, None])[:, 0])
+                probabilities, logprobs = head.softmax(chunk, labels[chunk, None])
+                picked.append(logprobs)
                 if len(kept) < keep:
-                    kept.append(logprobs)
+                    kept.append(probabilities)
         ctx.save_for_backward(hidden, weight, bias, labels)
         ctx.kept, ctx.temperature = kept, temperature
         return torch.cat(picked)
@@ -121,6 +130,8 @@ class _LabelLogprobs(torch.autograd.Function):
         head, scale = _Head(hidden, weight, bias, ctx.temperature), grad[:, None] / -ctx.temperature
         with torch.autocast(hidden.device.type, enabled=False):
             for chunk in head.chunks():
-                logprobs = ctx.kept.pop(0) if ctx.kept else head.logprobs(chunk)
-                head.add_gradient(chunk, logprobs, labels[chunk, None], scale[chunk], ctx.needs_input_grad)
+                probabilities = ctx.kept.pop(0) if ctx.kept else head.softmax(chunk, labels[chunk, None])[0]
+                head.add_gradient(
+                    chunk, probabilities, labels[chunk, None], scale[chunk], ctx.needs_input_grad
+                )
         return *head.gradients(), None, None, None
