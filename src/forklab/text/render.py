@@ -5,6 +5,7 @@ never asked where a reply ends, so templates that rewrite earlier turns cannot m
 """
 
 import datetime
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ _DEFAULT_TEMPLATE = (
 )
 # Some templates print today's date, which would give one key different tokens on different days.
 _FIXED_DATE = datetime.date(2025, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _PROBE_REPLY = "Forklab0probe"
 
 
@@ -47,6 +49,8 @@ def prepare_tokenizer(tokenizer: Any, chat_template: str | None = None) -> None:
     elif chat_template == "default" or not tokenizer.chat_template:
         adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         tokenizer.chat_template = "{{ bos_token }}" * adds_bos + _DEFAULT_TEMPLATE
+    template = tokenizer.get_chat_template()
+    tokenizer.chat_template = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), template)
 
 
 class Renderer:
@@ -111,7 +115,6 @@ class Renderer:
                 list(messages),
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
-                strftime_now=_FIXED_DATE.strftime,
             )
         except TemplateError as error:
             raise InputError(
