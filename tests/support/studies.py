@@ -1,6 +1,8 @@
 """A study small enough to train in a test."""
 
 import json
+import sys
+import time
 
 from forklab.runner.api import plan, run
 from forklab.runner.dispatch import execute
@@ -92,3 +94,25 @@ def step_log(made, stage, arm=0, seed=0):
         json.loads(line)
         for line in (checkpoint(made, stage, arm, seed) / "log.jsonl").read_text().splitlines()
     ]
+
+
+def command(study, *arguments):
+    """The words of `forklab run` on the study, with the store and output beside it."""
+    places = ["--out", str(study.parent / "out"), "--store", str(study.parent / "store")]
+    return [sys.executable, "-m", "forklab", "run", str(study), *places, *arguments]
+
+
+def wait_for(condition, process, seconds=600):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+def stored_files(store):
+    """Every node's files by digest. The manifests themselves hold times, and are left out."""
+    nodes = {path.parent.name: json.loads(path.read_text()) for path in store.glob("nodes/*/node.json")}
+    return {
+        (key, name): file["sha256"] for key, node in nodes.items() for name, file in node["files"].items()
+    }

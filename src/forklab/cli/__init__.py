@@ -8,12 +8,15 @@ from forklab.cli import curate, store
 from forklab.cli.analyze import analyze
 from forklab.cli.decontaminate import decontaminate
 from forklab.cli.export import export
+from forklab.cli.gpu_check import gpu_check
 from forklab.cli.judge import judge
 from forklab.cli.plan import plan
 from forklab.cli.power import power
 from forklab.cli.report import report
 from forklab.cli.run import run
+from forklab.cli.status import status
 from forklab.cli.studies import init, list_studies, schema
+from forklab.cli.world import world
 from forklab.errors import InputError, NodeError
 
 app = typer.Typer(
@@ -22,7 +25,21 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run, plan, init, report, analyze, power, export, judge, decontaminate, schema):
+for command in (
+    run,
+    plan,
+    status,
+    init,
+    report,
+    analyze,
+    power,
+    export,
+    judge,
+    decontaminate,
+    world,
+    schema,
+    gpu_check,
+):
     app.command()(command)
 app.command("list")(list_studies)
 app.add_typer(curate.app, name="curate")
@@ -42,6 +59,6 @@ def main(args: list[str] | None = None) -> None:
         _stop("interrupted; run the same command to resume", 130)
 
 
-def _stop(message: str, status: int) -> None:
+def _stop(message: str, code: int) -> None:
     print(message, file=sys.stderr)
-    sys.exit(status)
+    sys.exit(code)

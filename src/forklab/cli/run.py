@@ -16,6 +16,7 @@ def run(
     settings: options.Settings = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="Nodes at once.", show_default="what fits")] = None,
     ranks: Annotated[int, typer.Option(min=1, help="Processes per node.")] = 1,
+    executor: Annotated[str, typer.Option(help="local or slurm.")] = "local",
     null: options.Null = False,
 ) -> None:
     """Train and measure a study, reusing all that is cached, and write its report."""
@@ -24,7 +25,9 @@ def run(
     from forklab.runner import api
 
     changes = options.parse_settings(settings)
-    results = api.run(study, out=out, store=store, set=changes, jobs=jobs, ranks=ranks, null=null)
+    results = api.run(
+        study, out=out, store=store, set=changes, jobs=jobs, ranks=ranks, executor=executor, null=null
+    )
 
     from forklab.report.terminal import print_summary
 

@@ -1,19 +1,23 @@
 """`forklab.run` and `forklab.plan`."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from forklab.errors import InputError
+from forklab.errors import InputError, suggest
 from forklab.runner.plan import Plan, make_plan
-from forklab.runner.study import run_study
+from forklab.runner.study import Execution, run_study
+from forklab.runner.torchrun import leading, under_torchrun
 from forklab.store.store import Store
 from forklab.study.load import StudyLike, load_study
 
 if TYPE_CHECKING:
     from forklab.stats.results import Results
+
+_EXECUTORS = ("local", "slurm")
 
 
 def run(
@@ -24,6 +28,7 @@ def run(
     set: Mapping[str, Any] | None = None,
     jobs: int | None = None,
     ranks: int = 1,
+    executor: str = "local",
     null: bool = False,
     quiet: bool = False,
 ) -> "Results":
@@ -34,12 +39,16 @@ def run(
     """
     if ranks < 1 or (jobs is not None and jobs < 1):
         raise InputError("jobs and ranks must be at least 1.")
+    if executor not in _EXECUTORS:
+        raise InputError(f"There is no executor '{executor}'. {suggest(executor, _EXECUTORS)}")
     loaded, console = (
         load_study(study, set, null),
         Console(stderr=True, quiet=quiet, markup=False, highlight=False),
     )
     folder = Path(out or Path("runs", loaded.file.name))
-    results = run_study(loaded, folder, Store(store), console, jobs, ranks)
+    execution = Execution(jobs=1) if under_torchrun() else Execution(executor, jobs, ranks)
+    with leading() if under_torchrun() else nullcontext():
+        results = run_study(loaded, folder, Store(store), console, execution)
     console.print(f"Report: {(folder / 'report.html').absolute()}", soft_wrap=True)
     return results
 

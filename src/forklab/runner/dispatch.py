@@ -43,9 +43,12 @@ def execute(job: Job, ranks: Ranks = Ranks()) -> Outcome:  # noqa: B008
         return Outcome("cached")
     except Exception as error:  # whatever went wrong, it stops this node alone
         outcome = _failure(error, job, store.work(node.key))
-        with suppress(OSError):
+        if ranks.leads:  # on a full disk, half a checkpoint is room that is needed
             shutil.rmtree(store.work(node.key) / "out", ignore_errors=True)
-            write_json(store.work(node.key) / "failure.json", asdict(outcome))
+        with suppress(OSError):
+            # The first rank to fail has the cause; the others only lose touch with it.
+            if not (store.work(node.key) / "failure.json").exists():
+                write_json(store.work(node.key) / "failure.json", asdict(outcome))
         return outcome
 
 
@@ -65,6 +68,7 @@ def _begin(job: Job, store: Store) -> bool:
     (work / "out").mkdir(parents=True)
     for name in ("failure.json", "progress.json"):
         (work / name).unlink(missing_ok=True)
+    write_json(work / "label.json", job.node.label)
     return True
 
 

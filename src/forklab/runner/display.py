@@ -33,7 +33,7 @@ class Display:
             yield
 
     def start(self, node: Node) -> None:
-        self._running[node.key] = node, time.monotonic()
+        self._running.setdefault(node.key, (node, time.monotonic()))
 
     def finish(self, node: Node, outcome: Outcome) -> None:
         seconds = time.monotonic() - self._running.pop(node.key, (node, time.monotonic()))[1]

@@ -20,8 +20,9 @@ class Frontier:
         self._ready = [self._entry(key) for key, needs in self._waits.items() if not needs]
         heapq.heapify(self._ready)
 
-    def take(self) -> Node | None:
-        if not self._ready or (self._unprepared and self._ready[0][0] > 0):
+    def take(self, training: bool = True) -> Node | None:
+        """A node whose inputs are done. Training and evals wait until all preparation is."""
+        if not self._ready or ((self._unprepared or not training) and self._ready[0][0] > 0):
             return None
         return self.nodes[heapq.heappop(self._ready)[-1]]
 

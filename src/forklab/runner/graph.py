@@ -32,6 +32,7 @@ class Origin:
     spec: dict[str, Any]
     parameters: int | None
     context: int | None
+    config: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,7 @@ class Graph:
             identity, config = {"init": resolver.identity(base.init)}, config_of(base.init, vocab_size)
         parameters = base.parameters or estimate_parameters(config)
         return Origin(
-            tokenizer, identity | {"tokenizer": tokenizer}, spec, parameters, context_length(config)
+            tokenizer, identity | {"tokenizer": tokenizer}, spec, parameters, context_length(config), config
         )
 
     def _step(self, arm: Arm, name: str, origin: Origin, earlier: dict[str, Step]) -> Step:

@@ -5,25 +5,28 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from forklab.runner.dispatch import execute
 from forklab.runner.display import Display
-from forklab.runner.frontier import Frontier
 from forklab.runner.machine import Sharing
 from forklab.runner.node import Job, Node, Outcome
 from forklab.runner.plan import Plan
 from forklab.runner.team import Team
+from forklab.runner.torchrun import lead, under_torchrun
 
 Finished = Callable[[Node, Outcome], None]
 
 
-def run_here(plan: Plan, frontier: Frontier, sharing: Sharing, display: Display, finished: Finished) -> None:
-    """`finished` must tell the frontier of each outcome."""
+def run_here(
+    plan: Plan, take: Callable[[], Node | None], sharing: Sharing, display: Display, finished: Finished
+) -> None:
+    """`take` gives a node that can start, if there is one, given all that `finished` was told."""
 
     def start(node: Node) -> Job:
         display.start(node)
         return Job(node, str(plan.store.root), str(plan.study.folder), sharing.threads)
 
-    if sharing.jobs == sharing.ranks == 1:
-        while node := frontier.take():
-            finished(node, execute(start(node)))
+    if under_torchrun() or sharing.jobs == sharing.ranks == 1:
+        compute = lead if under_torchrun() else execute
+        while node := take():
+            finished(node, compute(start(node)))
         return
 
     teams = [Team(sharing.ranks, sharing.threads, sharing.gpus_of(number)) for number in range(sharing.jobs)]
@@ -31,7 +34,7 @@ def run_here(plan: Plan, frontier: Frontier, sharing: Sharing, display: Display,
     with ThreadPoolExecutor(sharing.jobs) as pool:
         try:
             while True:
-                while idle and (node := frontier.take()):
+                while idle and (node := take()):
                     team = idle.pop()
                     busy[pool.submit(team.run, start(node))] = node, team
                 if not busy:

@@ -1,12 +1,14 @@
 """A whole run: plan, compute what is missing, and write the results."""
 
 from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from forklab.errors import InputError, require
+from forklab.errors import InputError
 from forklab.runner.command import check_program
 from forklab.runner.display import Display
 from forklab.runner.estimate import study_cost
@@ -16,6 +18,7 @@ from forklab.runner.machine import share_machine
 from forklab.runner.node import Node, Outcome
 from forklab.runner.plan import Plan, make_plan
 from forklab.runner.plan_view import disk_warning
+from forklab.runner.slurm import check_slurm, run_on_slurm
 from forklab.runner.tracking import tensorboard
 from forklab.store.store import Store
 from forklab.store.upkeep import keep_for, live_run, prune_weights
@@ -27,22 +30,30 @@ if TYPE_CHECKING:
     from forklab.stats.results import Results
 
 
-def run_study(
-    study: Study, out: Path, store: Store, console: Console, jobs: int | None = None, ranks: int = 1
-) -> "Results":
+@dataclass(frozen=True)
+class Execution:
+    executor: str = "local"
+    jobs: int | None = None
+    ranks: int = 1
+
+
+def run_study(study: Study, out: Path, store: Store, console: Console, execution: Execution) -> "Results":
+    if execution.executor == "slurm":
+        check_slurm()
     store.create()
     plan = make_plan(study, store, fetch=True)
     if plan.unresolved:
         raise InputError(
-            f"Cannot reach the Hub for {', '.join(plan.unresolved)}. Check the name and the network, or use local copies."
+            f"Cannot get {', '.join(plan.unresolved)} from the Hub. "
+            "Check the name and the network, or use local copies."
         )
     with live_run(store, plan.nodes) as run_name:
         _check_tools(plan)
         _make_folder(out)
-        # From the start, so that an interrupted run keeps what it finished, and the earlier results keep theirs.
+        # From the start, so that an interrupted run keeps what it finished.
         keep_for(store, out, plan.nodes, "unfinished")
         with tensorboard(plan, out / "tensorboard") if study.file.tensorboard else nullcontext():
-            outcomes = _compute(plan, console, jobs, ranks, run_name) if plan.pending else {}
+            outcomes = _compute(plan, console, execution, run_name) if plan.pending else {}
 
         # Late, so that their memory is not held, and their time not spent, before input is checked.
         from forklab.report.output import write_output
@@ -53,12 +64,17 @@ def run_study(
     return results
 
 
-def _compute(plan: Plan, console: Console, jobs: int | None, ranks: int, run_name: str) -> dict[str, Outcome]:
-    frontier, sharing = Frontier(plan.pending), share_machine(plan, jobs, ranks)
-    display = Display(console, plan.store, plan.pending)
-    console.print(
-        f"{plan.study.file.name}: computing {len(plan.pending)} of {len(plan.nodes)} nodes, {sharing.jobs} at a time"
+def _compute(plan: Plan, console: Console, execution: Execution, run_name: str) -> dict[str, Outcome]:
+    frontier, display = Frontier(plan.pending), Display(console, plan.store, plan.pending)
+    on_slurm = execution.executor == "slurm"
+    # A login node is shared, so the preparation there takes one process unless told otherwise.
+    sharing = (
+        share_machine(plan, execution.jobs or 1, 1)
+        if on_slurm
+        else share_machine(plan, execution.jobs, execution.ranks)
     )
+    how = "on Slurm; its jobs go on if this process ends" if on_slurm else f"{sharing.jobs} at a time"
+    console.print(f"{plan.study.file.name}: computing {len(plan.pending)} of {len(plan.nodes)} nodes, {how}")
     if warning := disk_warning(study_cost(plan)):
         console.print(warning)
 
@@ -72,7 +88,9 @@ def _compute(plan: Plan, console: Console, jobs: int | None, ranks: int, run_nam
                 prune_weights(plan.store, key, run_name)
 
     with display.showing():
-        run_here(plan, frontier, sharing, display, finished)
+        run_here(plan, partial(frontier.take, training=not on_slurm), sharing, display, finished)
+        if on_slurm:
+            run_on_slurm(plan, frontier, execution.ranks, display, finished)
     return frontier.outcomes
 
 
@@ -87,7 +105,9 @@ def _check_tools(plan: Plan) -> None:
                 if isinstance(stage, CommandStage):
                     check_program(stage, plan.study.folder)
                 if isinstance(stage, TrainedStage) and stage.lora:
-                    require("peft", "lora")
+                    from forklab.train.lora import check_lora
+
+                    check_lora(stage.lora, graph.origin.config)
                 if isinstance(stage, GrpoStage) and stage.reward:
                     import_function(stage.reward, plan.study.folder)
             except InputError as error:

@@ -9,7 +9,7 @@ import threading
 from dataclasses import asdict
 
 from forklab.runner.dispatch import execute
-from forklab.runner.node import Job
+from forklab.runner.node import Job, Node
 from forklab.train.ranks import Ranks, join_ranks
 
 
@@ -21,11 +21,15 @@ def serve() -> None:
     threading.Thread(target=_listen, args=(lines,), daemon=True).start()
     while True:
         job = Job.from_json(json.loads(lines.get()))
-        outcome = execute(job, _ranks() if job.node.spreads else Ranks())
+        outcome = execute(job, ranks_for(job.node))
         print(json.dumps(asdict(outcome)), file=answers, flush=True)
 
 
-def _ranks() -> Ranks:
+def ranks_for(node: Node) -> Ranks:
+    return all_ranks() if node.spreads else Ranks()
+
+
+def all_ranks() -> Ranks:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         return Ranks()
     from forklab.model.device import choose_compute

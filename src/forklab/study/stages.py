@@ -20,8 +20,11 @@ class Resources(Spec):
     """Per machine. One process runs on each."""
     machines: Count | None = None
     cpus: Count | None = None
+    """Per machine."""
     memory_gb: Count | None = None
+    """Per machine."""
     minutes: Count | None = None
+    """240 unless given. A job that reaches the limit queues again and resumes."""
     partition: str | None = None
     account: str | None = None
     slurm: dict[str, str | int] = Field(default_factory=dict)

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from forklab.errors import InputError, require
 from forklab.model.device import Compute
 from forklab.model.load import load_model, save_model
 from forklab.model.scorer import Scorer
 from forklab.study.stages import TrainedStage
 from forklab.text.render import Renderer
+from forklab.train.lora import add_lora
 from forklab.train.ranks import Ranks
 
 
@@ -46,7 +46,7 @@ class Learner:
         self.ranks, self.sharded = ranks, sharded
         self._load = partial(load_model, parent, trust_remote_code=trust_remote_code)
         self.policy = Scorer(self._load(), compute)
-        self._adapters = _add_lora(self.policy.model, stage, seed) if stage.lora else None
+        self._adapters = add_lora(self.policy.model, stage.lora, seed) if stage.lora else None
         if stage.train == "head":
             _train_head_only(self.policy)
         # A sharded model cannot be sampled at each rank's own pace, or saved. A whole copy does both.
@@ -125,25 +125,6 @@ def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
-
-
-def _add_lora(model: Any, stage: TrainedStage, seed: int) -> Any:
-    peft, lora = require("peft", "lora"), stage.lora
-    assert lora
-    head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
-    if any(head.endswith(name) or "embed" in name for name in lora.modules):
-        raise InputError(
-            "lora.modules names the head or the embeddings. Adapters go on the blocks' layers only."
-        )
-    config = peft.LoraConfig(
-        r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.modules) or "all-linear"
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        try:
-            return peft.get_peft_model(model, config).eval()
-        except ValueError as error:
-            raise InputError(f"lora.modules: {error}") from None
 
 
 def _train_head_only(scorer: Scorer) -> None:
