@@ -160,6 +160,7 @@ def test_two_ranks_give_the_gradients_curves_and_evals_of_one(tmp_path):
         assert (placement["ranks"], placement["sharded"]) == (2, "fsdp" in stage)
         assert (update(two, stage) - update(one, stage)).norm() < 1e-4 * update(one, stage).norm(), stage
         for theirs, ours in zip(step_log(one, stage), step_log(two, stage), strict=True):
+            assert ours.pop("rows") == theirs.pop("rows")
             assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6), stage
     for cell in one.evals.cells:
         theirs, ours = (read_measurement(made.store.path(cell.key)) for made in (one, two))

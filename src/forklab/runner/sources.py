@@ -105,10 +105,16 @@ def check_unchanged(pinned: PinnedSource, store: Store) -> None:
 def _all_rows(pinned: PinnedSource, dropped: Counter[str]) -> Iterator[Row]:
     source = pinned.source
     if isinstance(source, FileSource | UrlSource):
-        for path in pinned.files:
-            yield from read_rows(
-                path, source.format, source.encoding, bad_row_handler(source.skip_bad_rows, dropped)
-            )
+        on_bad_row = bad_row_handler(source.skip_bad_rows, dropped)
+        rows = (
+            row
+            for path in pinned.files
+            for row in read_rows(path, source.format, source.encoding, on_bad_row)
+        )
+        if (first := next(rows, None)) is None:
+            raise InputError(f"{next(iter(pinned.files))} has no rows that can be read. Is it empty?")
+        yield first
+        yield from rows
     elif isinstance(source, HubSource):
         yield from stream_hub(source, pinned.commit)
     elif isinstance(source, WorldSource):

@@ -52,7 +52,7 @@ def _counts(plan: Plan, states: dict[str, str]) -> Table:
             else f"({node.kind}s)"
         )
         rows.setdefault(row, Counter())[state] += 1
-    table = Table(Text(plan.study.file.name), *_STATES, box=None)
+    table = Table(plan.study.file.name, *_STATES, box=None)
     for row, counts in rows.items():
         table.add_row(Text(row), *(str(counts[state]) for state in _STATES))
     return table

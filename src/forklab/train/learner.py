@@ -107,9 +107,7 @@ class Learner:
 
     def _distribute(self, root: _Pass) -> torch.nn.Module:
         if not self.sharded:
-            return torch.nn.parallel.DistributedDataParallel(
-                root, broadcast_buffers=False, gradient_as_bucket_view=True
-            )
+            return torch.nn.parallel.DistributedDataParallel(root, gradient_as_bucket_view=True)
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 

@@ -1,0 +1,71 @@
+"""The batches that every contender gets: real text, as token ids."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from forklab.data.layouts import as_chat, as_document, as_pair
+from forklab.runner.sources import open_rows, pin_source
+from forklab.store.store import Store
+from forklab.study.load import load_study
+from forklab.text.render import Renderer
+
+LR = 1e-5
+BETA = 0.1
+SEQ_LEN = 128
+GROUP_SIZE = 8
+NEW_TOKENS = {"grpo": 16, "generate": 32}
+ROWS_PER_STEP = {"pretrain": 4, "sft": 6, "dpo": 2, "grpo": 1, "generate": 16}
+
+
+@dataclass(frozen=True)
+class Row:
+    prompt: list[int]
+    replies: tuple[list[int], ...] = ()
+    text: str = ""
+
+    @property
+    def tokens(self) -> int:
+        """As read with no padding and no sharing: the useful tokens of any trainer."""
+        return sum(len(self.prompt) + len(reply) - 1 for reply in self.replies)
+
+
+def source(name: str):
+    """One of erosion-small's public files, downloaded or taken from FORKLAB_MIRROR."""
+    return pin_source(name, load_study("erosion-small").file.data[name], Path(), Store(), fetch=True)
+
+
+def batches(task: str, renderer: Renderer, steps: int, scale: int) -> list[list[Row]]:
+    size = ROWS_PER_STEP[task] * scale
+    rows = list(islice(_rows(task, renderer), steps * size))
+    assert len(rows) == steps * size, "the data has too few rows for this scale"
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def _rows(task: str, renderer: Renderer):
+    name = {"pretrain": "web", "dpo": "pairs"}.get(task, "dolly")
+    for row in open_rows(source(name), "train", Counter()):
+        if task == "pretrain":
+            (tokens,) = renderer.documents([as_document(row)])
+            for start in range(0, len(tokens) - SEQ_LEN, SEQ_LEN):
+                yield Row(tokens[start : start + 1], (tokens[start + 1 : start + SEQ_LEN],))
+            continue
+        pair = as_pair(row) if task == "dpo" else None
+        messages = pair.prompt if pair else as_chat(row)[:-1]
+        prompt = renderer.prompt(messages)
+        if len(prompt) > 96:
+            continue
+        if task in NEW_TOKENS:
+            yield Row(prompt, text=renderer.tokenizer.decode(prompt))
+            continue
+        texts = (pair.chosen, pair.rejected) if pair else (as_chat(row)[-1]["content"],)
+        room = 64 if pair else 160 - len(prompt)
+        yield Row(
+            prompt, tuple(renderer.reply(messages, text).tokens[len(prompt) :][:room] for text in texts)
+        )
+
+
+def reward(completion: str) -> float:
+    """Varies within nearly every group, so that none is skipped."""
+    return float(len(completion))
