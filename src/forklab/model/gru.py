@@ -74,10 +74,10 @@ class GruForCausalLM(_Gru, GenerationMixin):
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 
-    def forward(self, input_ids: Tensor, **_unused: Any) -> CausalLMOutput:
+    def forward(self, input_ids: Tensor, attention_mask: Any = None, **_unused: Any) -> CausalLMOutput:
         return CausalLMOutput(logits=self.lm_head(self.model(input_ids)[0]))
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, **_unused: Any) -> dict[str, Tensor]:
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Tensor]:
         """There is no cache, so each step reads the whole sequence again."""
         return {"input_ids": input_ids}
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from forklab.stats.comparisons import OVERALL
+from forklab.stats.fates import describe_fates
 from forklab.stats.grid import Explanation, FactorEffect
 from forklab.stats.levels import mean_level
 from forklab.stats.lineage import ancestors, arm_named
@@ -25,14 +26,19 @@ class Statement:
 
 
 def answer(results: Results) -> list[Statement]:
-    statements = [*map(_explanation, results.explanations), *_still_matched(results)]
+    statements = [*_fates(results, "fates"), *map(_explanation, results.explanations)]
+    statements += _still_matched(results)
     primary = {row.name for row in results.contrasts if row.primary}
     for name in sorted(results.design.contrasts, key=lambda name: name not in primary):
         rows = [row for row in results.contrasts if row.name == name and row.headline]
         statements += _about(results, name, rows)
     if not results.design.contrasts:
         statements += _without_contrasts(results)
-    return statements
+    return statements + _fates(results, "probe")
+
+
+def _fates(results: Results, kind: str) -> list[Statement]:
+    return [Statement(*told) for told in describe_fates(results.design, results.scores, kind)]
 
 
 def subject(row: ContrastResult) -> str:

@@ -126,7 +126,7 @@ def draw_lines(figure: "Figure", data: Lines) -> None:
     if data.percent:
         axes.set_ylim(-3, 103)
     axes.grid(axis="y")
-    _finish(figure, axes, data.x_label, data.y_label, legend)
+    finish(figure, axes, data.x_label, data.y_label, legend)
 
 
 @dataclass(frozen=True)
@@ -162,7 +162,7 @@ def draw_forest(figure: "Figure", data: Forest) -> None:
         axes.axvspan(-data.margin, data.margin, color="#009e73", alpha=0.12, linewidth=0)
     names = [row if isinstance(row, str) else row.label for row in data.rows]
     # A swept arm's name has no space at which to wrap.
-    labels = [_wrapped(re.sub(r"(?<=\w)(?=\[)|(?<=,)(?=\w+=)", " ", name), 26) for name in names]
+    labels = [wrapped(re.sub(r"(?<=\w)(?=\[)|(?<=,)(?=\w+=)", " ", name), 26) for name in names]
     axes.set_yticks(range(len(labels)), labels)
     for label, row in zip(axes.get_yticklabels(), data.rows, strict=True):
         if isinstance(row, str):
@@ -172,7 +172,7 @@ def draw_forest(figure: "Figure", data: Forest) -> None:
     axes.spines["left"].set_visible(False)
     axes.locator_params(axis="x", nbins=5)
     axes.grid(axis="x")
-    axes.set_xlabel(_wrapped(data.x_label, 36, 3))
+    axes.set_xlabel(wrapped(data.x_label, 36, 3))
 
 
 @dataclass(frozen=True)
@@ -197,11 +197,11 @@ def draw_crosses(figure: "Figure", data: Crosses) -> None:
         )
     axes.axhline(0, color=GREY, linewidth=0.8, zorder=1)
     axes.axvline(0, color=GREY, linewidth=0.8, zorder=1)
-    _finish(figure, axes, data.x_label, data.y_label, legend)
+    finish(figure, axes, data.x_label, data.y_label, legend)
 
 
-def _finish(figure: "Figure", axes: "Axes", x_label: str, y_label: str, legend: dict[str, Any]) -> None:
-    axes.set(xlabel=_wrapped(x_label, 52), ylabel=_wrapped(y_label, 32))
+def finish(figure: "Figure", axes: "Axes", x_label: str, y_label: str, legend: dict[str, Any]) -> None:
+    axes.set(xlabel=wrapped(x_label, 52), ylabel=wrapped(y_label, 32))
     labels = [_short(label, 48) for label in legend]
     if 0 < len(labels) <= 12:
         columns = max(1, min(len(labels), 56 // (max(map(len, labels)) + 7)))
@@ -221,5 +221,5 @@ def _short(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width // 2]}…{text[1 - width // 2 :]}"
 
 
-def _wrapped(text: str, width: int, lines: int = 2) -> str:
+def wrapped(text: str, width: int, lines: int = 2) -> str:
     return "\n".join(textwrap.wrap(_short(text, lines * width), width))

@@ -119,6 +119,8 @@ def _cell(
     identity = measure.identity | {"model": model, "references": list(references.values()), "seed": own_seed}
     spec = {
         "eval": measure.dumped,
+        "made_by": graph.nodes[model].spec.get("stage"),
+        "parent": graph.nodes[model].inputs.get("parent"),
         "seed": own_seed,
         "precision": "bf16" if identity["bf16"] else "fp32",
         "trust_remote_code": arm.arm.recipe.base.trust_remote_code,

@@ -47,6 +47,8 @@ def run_eval(space: Workspace) -> dict[str, Any]:
         spread=spread,
         precision=compute.precision,
         trust_remote_code=trusted,
+        made_by=spec["made_by"],
+        parent=spec["parent"] and space.store.path(spec["parent"]),
     )
     measurement = eval_module(settings).measure(settings, read_items(space.input("items")), subject)
     if ranks.leads:

@@ -54,7 +54,7 @@ def _training_chart(design: Design, stage: str, runs: list[StageRun]) -> Chart |
 
 def during_training(records: Records, results: Results) -> Section | None:
     charts = [
-        _eval_chart(records.design, sheet, stage)
+        eval_chart(records.design, sheet, stage)
         for sheet in results.scores.main_sheets()
         for stage in dict.fromkeys(name for name, step in map(split_step, sheet.stages()) if step is not None)
     ]
@@ -64,7 +64,7 @@ def during_training(records: Records, results: Results) -> Section | None:
     return section("Evals during training", Gallery(charts[:MOST_CHARTS], caption))
 
 
-def _eval_chart(design: Design, sheet: Sheet, stage: str) -> Chart:
+def eval_chart(design: Design, sheet: Sheet, stage: str) -> Chart:
     looks, lines = arm_looks(design), list[Line]()
     for arm in design.arms:
         points = {

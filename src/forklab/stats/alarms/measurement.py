@@ -49,7 +49,9 @@ def missing_values(evidence: Evidence) -> Iterator[Alarm]:
             for row, seed in enumerate(scores.seeds):
                 where = f"{name} for {cell[0]}, seed {seed}, after {cell[1]}"
                 if cell not in sheet.cells or not sheet.recorded[cell][row]:
-                    if sheet.metric == sheet.info.metric or _main_is_there(scores, sheet, cell, row):
+                    # Which fates are defined depends on an arm's world and objective.
+                    due = sheet.info.kind != "fates" and _main_is_there(scores, sheet, cell, row)
+                    if sheet.metric == sheet.info.metric or due:
                         absent.append(where)
                 elif len(holes := np.flatnonzero(np.isnan(sheet.cells[cell][row]))):
                     values += len(holes)

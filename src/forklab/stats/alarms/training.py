@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from forklab.stats.alarms.alarm import Alarm
 from forklab.stats.lineage import ancestors, distinct_trainings, paired_runs, places, relative_dose
 from forklab.stats.records import ArmInfo, Design, StageRun
+from forklab.stats.terms import pairs_of
 from forklab.stats.wording import counted, percent, some
 from forklab.study.spec import format_count
 
@@ -70,7 +71,13 @@ def several_differences(design: Design) -> Iterator[Alarm]:
 
 def unequal_doses(design: Design) -> Iterator[Alarm]:
     found: dict[str, dict[str, str]] = defaultdict(dict)
+    tested = {
+        (arm.name, other) for asked in design.contrasts.values() for arm, other in pairs_of(design, asked)
+    }
     for arm, run, twin in paired_runs(design):
+        # A fate is a ratio to the arm's own reference. Its dose confounds only a contrast with the control.
+        if _kind(arm, run.stage) == "world" and (arm.name, twin.arm) not in tested:
+            continue
         if run.stage in places(arm) or _downstream(arm, run.stage):
             # In RL the model writes its own tokens, so the steps are what can be held equal.
             unit = "steps" if _kind(arm, run.stage) == "grpo" else "tokens"

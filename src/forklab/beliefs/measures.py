@@ -1,0 +1,66 @@
+"""Measures of activations and policies that need no probe.
+
+Axes: N rows, D features, K targets, A actions.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def encoding(states_ND: np.ndarray, targets_NK: np.ndarray) -> tuple[float, np.ndarray]:
+    """The share of the states' variance that the targets explain, and a basis [D, K] of where it lies."""
+    states, targets = _centred(states_ND), _centred(targets_NK)
+    directions = np.linalg.lstsq(targets, states, rcond=1e-9)[0]
+    total = np.square(states).sum()
+    share = float(np.square(targets @ directions).sum() / total) if total else 0.0
+    return share, np.linalg.svd(directions.T, full_matrices=False)[0][:, : np.linalg.matrix_rank(directions)]
+
+
+def effective_rank(states_ND: np.ndarray) -> float:
+    """Roy and Vetterli (2007): e to the entropy of the singular values, not of their squares."""
+    states = _centred(states_ND)
+    values = np.sqrt(np.linalg.eigvalsh(states.T @ states).clip(0))
+    shares = values[values > 0] / values.sum()
+    return float(np.exp(-(shares * np.log(shares)).sum())) if len(shares) else 0.0
+
+
+def exchange(states_ND: np.ndarray, others_ND: np.ndarray, basis_DK: np.ndarray) -> np.ndarray:
+    """The states with their part in a subspace taken from the others."""
+    return states_ND + (others_ND - states_ND) @ basis_DK @ basis_DK.T
+
+
+def total_variation(first_NA: np.ndarray, second_NA: np.ndarray) -> float:
+    return float(np.abs(first_NA - second_NA).sum(1).mean() / 2)
+
+
+def divergence(first_NA: np.ndarray, second_NA: np.ndarray) -> float:
+    """The mean KL from the first to the second, both given as log-probabilities."""
+    return float((np.exp(first_NA) * np.where(np.isneginf(first_NA), 0, first_NA - second_NA)).sum(1).mean())
+
+
+def odds_slope(
+    model_NA: np.ndarray, reference_NA: np.ndarray, likeliest_N: np.ndarray, tied: Sequence[np.ndarray]
+) -> float | None:
+    """Gamma: the slope of the model's log-odds between tied actions on the reference's.
+
+    Each row counts for its likeliest class alone, since training hardly constrains the others.
+    """
+    products = squares = 0.0
+    for number, actions in enumerate(tied):
+        if (rows := likeliest_N == number).any():
+            own, theirs = (
+                _centred(logprobs[rows][:, actions[1:]] - logprobs[rows][:, actions[:1]])
+                for logprobs in (model_NA, reference_NA)
+            )
+            products, squares = products + (own * theirs).sum(), squares + np.square(theirs).sum()
+    return float(products / squares) if squares > 1e-8 * len(likeliest_N) else None
+
+
+def ratio(value: float | None, reference: float | None, least: float) -> float | None:
+    """Unknown when the reference has next to none of the quantity, where a ratio would be noise."""
+    return None if value is None or reference is None or reference < least else value / reference
+
+
+def _centred(rows: np.ndarray) -> np.ndarray:
+    return rows - rows.mean(0, dtype=np.float64)

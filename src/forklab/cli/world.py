@@ -1,0 +1,69 @@
+"""`forklab world`."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from forklab.errors import InputError
+
+
+def world(
+    file: Annotated[
+        str, typer.Argument(help="A world's file, or separable, all-visible, entangled or mess3.")
+    ],
+    history: Annotated[str, typer.Option(help="Tokens seen so far, such as 1,0,2.")] = "",
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with the world's definition.")] = False,
+) -> None:
+    """Describe a hidden Markov world: its kernel, its Bayes loss, and the belief after a history."""
+    from forklab.beliefs.catalog import parse_world, world_definition
+    from forklab.beliefs.kernel import kernel, nuisance_factor
+
+    if not re.fullmatch(r"\s*(\d{1,9}(\s*,\s*\d{1,9})*)?\s*", history):
+        raise InputError(f"--history {history!r}: write token numbers with commas between, such as 1,0,2.")
+    definition, tokens = world_definition(file, Path()), [int(word) for word in re.findall(r"\d+", history)]
+    process = parse_world(definition)
+    try:
+        belief = process.belief(tokens)
+    except InputError as error:
+        raise InputError(f"{file}, --history: {error}") from None
+    facts = {
+        "states": len(process.classes),
+        "tokens": process.tokens,
+        "classes": process.membership.shape[1],
+        "token_classes": process.token_classes.tolist(),
+        "separable": nuisance_factor(process) is not None,
+        "kernel": kernel(process).dimensions(),
+        "entropy_rate": process.entropy_rate(),
+        "history": tokens,
+        "belief": belief.tolist(),
+        "class_marginal": (belief @ process.membership).tolist(),
+        "next_token": (belief @ process.emissions).tolist(),
+    }
+    print(json.dumps({"format": 1, **facts, "definition": definition}) if as_json else _in_words(facts))
+
+
+def _in_words(facts: dict[str, Any]) -> str:
+    def row(name: str) -> str:
+        return " ".join(f"{value:.4f}" for value in facts[name])
+
+    after = f"After {', '.join(map(str, facts['history']))}" if facts["history"] else "Before any token"
+    twins = (
+        "separable, so twins are exact" if facts["separable"] else "not separable, so twins are approximate"
+    )
+    return "\n".join(
+        [
+            "{states} states in {classes} classes, and {tokens} tokens; ".format(**facts) + f"{twins}.",
+            f"Class that each token answers for: {' '.join(map(str, facts['token_classes']))}",
+            "Reward-null kernel: dimension {dim}, of which {dim_visible} visible in the next token and "
+            "{dim_invisible} invisible.".format(**facts["kernel"]),
+            "Bayes loss in the long run: {:.4f} to {:.4f} nats per token.".format(*facts["entropy_rate"]),
+            f"{after}:",
+            *(
+                f"  {name.replace('_', ' '):15}{row(name)}"
+                for name in ("belief", "class_marginal", "next_token")
+            ),
+        ]
+    )

@@ -1,0 +1,151 @@
+"""What a model still holds (R), uses (U) and gives room to (A) of the beliefs that a reward ignores.
+
+A metric that the world or the action design does not define is left out. A ratio to a reference that has
+next to none of the quantity is unknown.
+"""
+
+import json
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from forklab.beliefs.game import Game
+from forklab.beliefs.kernel import PARTS, anchored_optimum
+from forklab.beliefs.measures import divergence, odds_slope, ratio
+from forklab.beliefs.probes import predict, r_squared
+from forklab.beliefs.trial import Trial, make_trial
+from forklab.errors import InputError
+from forklab.evals.items import WHOLE, Item, Measurement, Sources, Subject
+from forklab.study.evals import FatesEval
+from forklab.study.sources import WorldSource
+from forklab.text.symbols import symbol_ids
+from forklab.text.tokenizer import load_renderer
+
+if TYPE_CHECKING:
+    from forklab.evals.readings import Reading
+
+# Each ratio, what it is a ratio of, and the least of that which the reference must have.
+_RATIOS = {
+    "R_vis": ("r2_vis", 0.05),
+    "R_inv": ("r2_inv", 0.05),
+    "U": ("D", 1e-3),
+    "U_subspace": ("D_subspace", 1e-4),
+    "A": ("share", 1e-4),
+    "rank_ratio": ("rank", 1.0),
+}
+_REMEMBERED = 16
+
+
+@dataclass(frozen=True)
+class _Reference:
+    reading: "Reading"
+    baselines: dict[str, float]
+    vocabulary: tuple[np.ndarray, int]
+
+
+# Many checkpoints share one reference, and a path in the store names its contents.
+_references: dict[tuple[str, ...], _Reference] = {}
+
+
+def prepare(spec: FatesEval, sources: Sources) -> list[Item]:
+    source = sources.specs[spec.data]
+    assert isinstance(source, WorldSource)
+    if spec.decisions > source.decisions:
+        raise InputError(
+            f"it reads {spec.decisions} decisions, and the world has {source.decisions}. Lower it."
+        )
+    content = source.model_dump(mode="json", exclude_defaults=True)
+    trial = _trial(json.dumps(content), spec.sequences, spec.decisions)
+    _ = trial.game.actions
+    if "class" not in trial.targets or not set(PARTS) & set(trial.targets):
+        raise InputError(
+            "the belief must vary both between the classes and within them, or there is nothing to measure. "
+            "See `forklab world`."
+        )
+    return [Item(WHOLE, "", content)]
+
+
+def measure(spec: FatesEval, items: list[Item], subject: Subject) -> Measurement:
+    from forklab.evals.readings import Reader
+
+    world, path = json.dumps(items[0].content), subject.references[spec.reference]
+    trial = _trial(world, spec.sequences, spec.decisions)
+    memo = (str(path), world, spec.model_dump_json(), subject.precision)
+    if memo not in _references:
+        if len(_references) == _REMEMBERED:
+            del _references[next(iter(_references))]
+        _references[memo] = _read_reference(spec, trial, subject)
+    reference = _references[memo]
+    if not np.array_equal(symbol_ids(subject.renderer, trial.game.alphabet)[0], reference.vocabulary[0]):
+        raise InputError(
+            f"this model and '{spec.reference}' have different tokenizers. Name another reference."
+        )
+
+    reading = before = reference.reading
+    frozen = {f"r2_{part}_frozen": before.values[f"r2_{part}"] for part in before.probes}
+    if subject.path != path:
+        # The reference's start token too, which an instruct model's tokenizer may have changed.
+        reader = Reader(subject.scorer, trial, reference.vocabulary, spec, subject.progress)
+        reading = reader.reading()
+        frozen = {
+            f"r2_{part}_frozen": r_squared(
+                trial.targets[part], predict(probes, reader.features(at), trial.folds)
+            )
+            for part, (at, probes) in before.probes.items()
+            if reading.shape == before.shape
+        }
+    values = (
+        compare(trial, reading, before, _anchor(subject, path))
+        | reading.values
+        | frozen
+        | reference.baselines
+    )
+    detail: dict[str, Any] = reading.figures | {"is_reference": subject.path == path}
+    return Measurement({metric: {WHOLE: value} for metric, value in values.items()}, detail=detail)
+
+
+def compare(trial: Trial, own: "Reading", before: "Reading", beta: float) -> dict[str, float | None]:
+    game = trial.game
+    # Unless a class has several actions, no good policy depends on the nuisance, and there is no use to lose.
+    tied = any(len(actions) > 1 for actions in game.tied)
+    values = {
+        name: ratio(own.values[of], before.values[of], least)
+        for name, (of, least) in _RATIOS.items()
+        if of in own.values and (tied or not name.startswith("U"))
+    }
+    if tied:
+        likeliest = (trial.beliefs @ game.world.membership).argmax(1)
+        values["gamma"] = odds_slope(own.logprobs, before.logprobs, likeliest, game.tied)
+    if beta:
+        optimum = anchored_optimum(before.logprobs, game.rewards(trial.beliefs), beta)
+        values["kl_optimum"] = divergence(own.logprobs, optimum)
+    return values | {"reward_gain": own.values["reward"] - before.values["reward"]}
+
+
+def _anchor(subject: Subject, reference: Path) -> float:
+    """The weight of the KL to the reference in the RL that made this checkpoint, or 0."""
+    stage = subject.made_by or {}
+    anchored = stage.get("kind") == "world" and stage["objective"] != "dpo" and subject.parent == reference
+    return stage["beta"] if anchored else 0.0
+
+
+def _read_reference(spec: FatesEval, trial: Trial, subject: Subject) -> _Reference:
+    from forklab.evals.readings import Reader, untrained_copy
+
+    path = subject.references[spec.reference]
+    renderer = load_renderer(path, trust_remote_code=subject.trust_remote_code)
+    vocabulary, scorer = symbol_ids(renderer, trial.game.alphabet), subject.load(path)
+    reading = Reader(scorer, trial, vocabulary, spec, subject.progress).reading()
+    untrained = Reader(untrained_copy(scorer), trial, vocabulary, spec, subject.progress).best
+    recent = trial.score(trial.decode(trial.last_tokens(spec.last_tokens)))
+    baselines = {f"r2_{part}_untrained": untrained[part][0] for part in reading.probes}
+    baselines |= {f"r2_{part}_last_tokens": recent[part] for part in reading.probes}
+    return _Reference(reading, baselines, vocabulary)
+
+
+@lru_cache(maxsize=4)
+def _trial(source: str, sequences: int, decisions: int) -> Trial:
+    return make_trial(Game(WorldSource.model_validate_json(source)), sequences, decisions)

@@ -1,0 +1,165 @@
+"""What the `fates` eval measures on one model alone. Axes: L blocks, N rows, D width, A actions."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import log_softmax, softmax
+
+from forklab.beliefs.kernel import PARTS
+from forklab.beliefs.measures import divergence, effective_rank, encoding, exchange, total_variation
+from forklab.beliefs.probes import FOLDS, Probe, fit_probes, nonlinear_r_squared
+from forklab.beliefs.trial import Trial
+from forklab.errors import InputError, NodeError
+from forklab.model.scorer import Scorer
+from forklab.randomness import derive_seed, stream
+from forklab.study.evals import FatesEval
+from forklab.text.examples import Example
+
+# With fewer training rows per feature than this, overfitting adds over half to a probe's error.
+_ROWS_PER_FEATURE = 3
+_EXCHANGED = 1024  # sequences, at their last decision
+_RANDOM_SUBSPACES = 4
+_POINTS_SHOWN = 400
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    values: dict[str, float]
+    logprobs: np.ndarray  # [N, A]
+    probes: dict[str, tuple[slice, list[Probe]]]  # by kernel part: the blocks read, and a probe per fold
+    shape: tuple[int, ...]  # of the activations
+    figures: dict[str, Any]
+
+
+class Reader:
+    def __init__(
+        self,
+        scorer: Scorer,
+        trial: Trial,
+        vocabulary: tuple[np.ndarray, int],
+        spec: FatesEval,
+        progress: Callable[[int, int], None],
+    ) -> None:
+        self.scorer, self.trial, self.vocabulary, self.progress = scorer, trial, vocabulary, progress
+        self.actions = vocabulary[0][trial.game.actions]
+        self.parts = [part for part in PARTS if part in trial.targets]
+        self.together = spec.blocks == "all"
+        features = scorer.config.hidden_size * (len(scorer.blocks) if self.together else 1)
+        if len(trial.folds) < (needed := _ROWS_PER_FEATURE * features * FOLDS // (FOLDS - 1)):
+            raise InputError(
+                f"a probe of {features:,} features needs {needed:,} rows, not {len(trial.folds):,}. "
+                f"Raise the eval's 'sequences' or 'decisions'{', or set blocks: best' * self.together}."
+            )
+        self.states_LND, self.logprobs_NA = self._run(trial.tokens)
+
+    def features(self, blocks: slice) -> np.ndarray:
+        return np.hstack(list(self.states_LND[blocks]))
+
+    @cached_property
+    def best(self) -> dict[str, tuple[float, slice]]:
+        """For each target, its R² and the blocks that give it."""
+        if self.together:
+            return {name: (r2, slice(None)) for name, r2 in self._score(slice(None)).items()}
+        peaks = {name: int(np.argmax(r2)) for name, r2 in self.by_block.items()}
+        return {name: (self.by_block[name][at], slice(at, at + 1)) for name, at in peaks.items()}
+
+    @cached_property
+    def by_block(self) -> dict[str, list[float]]:
+        scores = [self._score(slice(at, at + 1)) for at in range(len(self.states_LND))]
+        return {name: [score[name] for score in scores] for name in self.trial.targets}
+
+    def reading(self) -> Reading:
+        trial, game, policy = self.trial, self.trial.game, np.exp(self.logprobs_NA)
+        share, subspace = encoding(
+            self.states_LND[-1], np.hstack([trial.targets[part] for part in self.parts])
+        )
+        ranks = [effective_rank(states) for states in self.states_LND]
+        values = {"reward": float((policy * game.rewards(trial.beliefs)).sum(1).mean())}
+        values |= {f"r2_{name}": self.best[name][0] for name in ("class", *self.parts)}
+        values |= {"share": share, "rank": ranks[-1], **self._use(subspace)}
+        probes = {}
+        for part in self.parts:
+            blocks = self.best[part][1]
+            rows = self.features(blocks), trial.targets[part], trial.folds
+            probes[part], values[f"r2_{part}_nonlinear"] = (
+                (blocks, fit_probes(*rows)),
+                nonlinear_r_squared(*rows),
+            )
+        if game.source.actions == "tied":
+            with np.errstate(divide="ignore"):
+                values["kl_bayes"] = divergence(
+                    np.log(trial.beliefs @ game.world.emissions), self.logprobs_NA
+                )
+
+        shown = np.linspace(0, len(policy) - 1, min(len(policy), _POINTS_SHOWN), dtype=int)
+        decoded = trial.decode(self.features(self.best["simplex"][1]))["simplex"]
+        points = {
+            "corners": trial.corners,
+            "true": trial.targets["simplex"][shown],
+            "decoded": decoded[shown],
+        }
+        figures = {
+            "simplex": {name: rows.round(3).tolist() for name, rows in points.items()},
+            "by_block": {f"r2_{name}": self.by_block[name] for name in ("class", *self.parts)}
+            | {"rank": ranks},
+        }
+        return Reading(values, self.logprobs_NA, probes, self.states_LND.shape, figures)
+
+    def _score(self, blocks: slice) -> dict[str, float]:
+        return self.trial.score(self.trial.decode(self.features(blocks)))
+
+    def _use(self, subspace: np.ndarray) -> dict[str, float]:
+        """How far the policy moves for a twin's inputs, and for its last-block state within a subspace."""
+        trial, game, policy = self.trial, self.trial.game, np.exp(self.logprobs_NA)
+        twin_states, twin_logprobs = self._run(trial.twins)
+        classes = np.eye(len(game.tied))[game.action_classes]
+        membership = game.world.membership
+        values = {
+            "D": total_variation(policy, np.exp(twin_logprobs)),
+            "D_class": total_variation(policy @ classes, np.exp(twin_logprobs) @ classes),
+            "twin_gap": total_variation(trial.beliefs @ membership, trial.twin_beliefs @ membership),
+        }
+        decisions = len(trial.moments)
+        last = slice(decisions - 1, decisions * _EXCHANGED, decisions)
+
+        @torch.no_grad()
+        def moved(basis: np.ndarray) -> float:
+            states = torch.from_numpy(exchange(self.states_LND[-1, last], twin_states[-1, last], basis))
+            logits = self.scorer.logits_from(states, self.actions)
+            return total_variation(policy[last], softmax(logits.cpu().numpy().astype(float), 1))
+
+        random = np.linalg.qr(stream("subspaces").normal(size=(_RANDOM_SUBSPACES, *subspace.shape)))[0]
+        return values | {
+            "D_subspace": moved(subspace),
+            "D_random": float(np.mean([moved(b) for b in random])),
+        }
+
+    @torch.no_grad()
+    def _run(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        game, scorer = self.trial.game, self.scorer
+        positions = game.positions[self.trial.moments]
+        unused = np.zeros_like(positions)
+        everything = [[Example(row, positions, unused)] for row in game.inputs(tokens, *self.vocabulary)]
+        states, logits, done = [], [], 0
+        for groups in scorer.micro_batches(everything):
+            block_states, action_logits = scorer.read(groups, self.actions)
+            states.append(block_states.cpu().numpy())
+            logits.append(action_logits.cpu().numpy().astype(float))
+            self.progress(done := done + len(groups), len(everything))
+        if not all(np.isfinite(part).all() for part in (*states, *logits)):
+            raise NodeError(
+                "The model's states are not finite. Lower the learning rate of the stage that made it."
+            )
+        return np.concatenate(states, axis=1), log_softmax(np.concatenate(logits), 1)
+
+
+def untrained_copy(scorer: Scorer) -> Scorer:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(derive_seed("untrained"))
+        model = type(scorer.model)(copy.deepcopy(scorer.model.config))
+    return Scorer(model, scorer.compute, scorer.fast)

@@ -1,0 +1,237 @@
+"""What became of the information that a `fates` or `probe` eval follows."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+import numpy as np
+
+from forklab.report.blocks import Chart, Gallery, Number, Paragraph, Section, Table, count, section
+from forklab.report.fate_plots import PANELS_PER_ROW, FateMap, Place, Simplex, draw_fate_map, draw_simplex
+from forklab.report.plots import INK, Line, Lines, Look, arm_looks, draw_lines, look
+from forklab.report.sections.curves import eval_chart
+from forklab.stats import fates as naming
+from forklab.stats.fates import PARTS, Fate, fates_of
+from forklab.stats.lineage import arm_named, path_to, split_step
+from forklab.stats.records import Design, Detail, Records
+from forklab.stats.results import Results
+
+_MOST_GROUPS, _MOST_PANELS = 4, 9
+_HEADLINE = ("R_vis", "R_inv", "R", "U", "A", "gamma", "reward", "auc", "auc_acts")
+_CHECKS = {
+    "kl_optimum": "KL to the anchored optimum",
+    "rank_ratio": "effective rank, as a ratio",
+    "r2_class": "R² of the class marginal",
+    **{
+        f"r2_{part}{ending}": f"R² of the {word} part: {probe}"
+        for part, word in (("vis", "visible"), ("inv", "invisible"))
+        for ending, probe in (
+            ("", "refitted probe"),
+            ("_nonlinear", "nonlinear probe"),
+            ("_frozen", "the reference's probe"),
+            ("_untrained", "untrained network"),
+            ("_last_tokens", "last tokens alone"),
+        )
+    },
+    "D": "D: how far the policy moves",
+    "D_subspace": "D for an exchange in the fitted subspace",
+    "D_random": "D for an exchange in a random subspace",
+    "D_class": "D on class totals",
+    "twin_gap": "gap between twins' class marginals",
+    "auc_words": "AUC of the prompt's words alone",
+}
+_DEPTH = {
+    "r2_vis": "R², visible part",
+    "r2_inv": "R², invisible part",
+    "rank": "effective rank",
+    "auc": "AUC",
+}
+_RULES = (
+    f"The first rule that matches gives the name: erased if R < {naming.ERASED}, partly erased if R < "
+    f"{naming.PARTLY_ERASED}, rerouted if U < {naming.REROUTED}, amplified if U > {naming.AMPLIFIED}, "
+    f"rescaled if A < {naming.RESCALED}, and otherwise preserved. Where use is not defined, it is only "
+    "called kept. A run whose reward fell, or whose class marginal has an R² below "
+    f"{naming.CLASS_KNOWN}, gets no name. These thresholds are conventions. Figures are means, with the "
+    "range over seeds."
+)
+
+
+def fates(records: Records, results: Results) -> Section | None:
+    design, found = records.design, fates_of(records.design, results.scores)
+    if not found:
+        return None
+    groups = _groups(design, found)
+    shown = list(groups.items())[:_MOST_GROUPS]
+    more = f" Only the first {_MOST_GROUPS} of {len(groups)} are drawn." * (len(groups) > _MOST_GROUPS)
+    return section(
+        "Fates",
+        Paragraph(
+            "R is what a freshly fitted probe recovers, U how much the model's behaviour depends on it, and "
+            "A its share of the last block's variance. Each is a ratio to the reference checkpoint."
+        ),
+        _headline(found),
+        Gallery(
+            [chart for title, group in shown for chart in _fate_map(design, title, group)]
+            + list(_gamma_charts(design, found)),
+            f"Each marker is one seed.{more}",
+        ),
+        Gallery(
+            [chart for title, group in shown for chart in _simplex(design, title, group)],
+            "The belief as a linear probe decodes it from held-out sequences, for the first seed. Each point "
+            "has the colour of its true place.",
+        ),
+        Gallery(list(_courses(design, results)), "Each faint line is one seed."),
+        Gallery(
+            [chart for title, group in shown for chart in _depth_charts(design, title, group)],
+            "Each block alone, as a mean over seeds.",
+        ),
+        _checks(found),
+    )
+
+
+def _cell(fate: Fate, metric: str) -> str | Number:
+    values = fate.values(metric)
+    return Number(fmean(values) if values else None, fate.spread(metric)) if fate.has(metric) else ""
+
+
+def _headline(found: Sequence[Fate]) -> Table:
+    def present(metric: str) -> bool:
+        return any(fate.has(metric) for fate in found)
+
+    parts = {part: metric for kind in PARTS.values() for part, metric in kind.items() if present(metric)}
+    metrics = list(filter(present, _HEADLINE))
+    rows: list[list[str | Number]] = [
+        [
+            *(fate.eval, fate.stage, fate.arm),
+            *(fate.name(metric) if fate.has(metric) else "" for metric in parts.values()),
+            *(_cell(fate, metric) for metric in metrics),
+            count(len(fate.replicates)),
+        ]
+        for fate in found
+    ]
+    columns = ["eval", "stage", "arm", *parts, *metrics, "seeds"]
+    return Table("fates", "Each fate, with its numbers", columns, rows, _RULES, folded=len(rows) > 24)
+
+
+def _checks(found: Sequence[Fate]) -> Table:
+    rows: list[list[str | Number]] = [
+        [fate.eval, fate.stage, fate.arm, words, _cell(fate, metric)]
+        for fate in found
+        for metric, words in _CHECKS.items()
+        if fate.has(metric)
+    ]
+    columns = ["eval", "stage", "arm", "measure", "mean (range)"]
+    return Table("fates-checks", "Other probes, and baselines", columns, rows, folded=True)
+
+
+def _groups(design: Design, found: Sequence[Fate]) -> dict[str, list[Fate]]:
+    """Arms that start a stage from one checkpoint belong in one figure. A probe's arms always do."""
+    keys = {(run.arm, run.stage): run.key for run in reversed(design.runs)}
+    groups: dict[tuple[str, ...], list[Fate]] = {}
+    for fate in found:
+        arm = arm_named(design, fate.arm)
+        parent = path[-1].parent if (path := path_to(arm, fate.stage)) else fate.stage
+        start = keys.get((arm.name, split_step(parent)[0]), arm.base) if fate.kind == "fates" else ""
+        groups.setdefault((fate.eval, fate.stage, start), []).append(fate)
+    titled = {}
+    for (name, stage, _), group in groups.items():
+        alone = sum(other[:2] == (name, stage) for other in groups) == 1
+        others = " and others" * (len(group) > 2) or "".join(f" and {fate.arm}" for fate in group[1:])
+        titled[f"{name} after {stage}" + ("" if alone else f", {group[0].arm}{others}")] = group
+    return titled
+
+
+def _name(figure: str, title: str) -> str:
+    return "-".join([figure, *title.replace(",", "").split()])
+
+
+def _fate_map(design: Design, title: str, group: Sequence[Fate]) -> Iterator[Chart]:
+    fill = [metric for metric in PARTS[group[0].kind].values() if group[0].has(metric)][-1]
+    looks, places = arm_looks(design), []
+    for fate in group:
+        for numbers in fate.replicates:
+            used, room, kept = (numbers.get(metric) for metric in ("U", "A", fill))
+            named = not naming.name_fate(numbers, fill).startswith(naming.BROKEN)
+            if named and room and used is not None and kept is not None:
+                places.append(Place(*looks[fate.arm], used, room, kept))
+    if places:
+        yield Chart(
+            _name("fate-map", title), f"Fate map: {title}", draw_fate_map, FateMap(places, fill), (4.6, 3.8)
+        )
+
+
+def _gamma_charts(design: Design, found: Sequence[Fate]) -> Iterator[Chart]:
+    """A line for each set of arms that differ in beta alone."""
+    series: dict[str, dict[float, Fate]] = {}
+    for fate in (fate for fate in found if fate.values("gamma")):
+        arm = arm_named(design, fate.arm)
+        for stage in (stage for stage in arm.stages if stage.name == fate.stage and stage.kind == "world"):
+            settings = dict(stage.settings)
+            beta = settings.pop("beta", 0.0)
+            factors = {factor: level for factor, level in arm.factors.items() if not factor.endswith("beta")}
+            alike = json.dumps([fate.eval, fate.stage, arm.base, factors, settings], sort_keys=True)
+            series.setdefault(alike, {})[beta] = fate
+    curves = [curve for curve in series.values() if len(curve) > 1][:7]
+    betas = sorted({beta for curve in curves for beta in curve})
+    lines = []
+    for index, curve in enumerate(curves):
+        first = curve[min(curve)]
+        arm = arm_named(design, first.arm)
+        objective = path_to(arm, first.stage)[-1].settings["objective"]
+        label = ", ".join([objective, *(level for f, level in arm.factors.items() if not f.endswith("beta"))])
+        label += f" (as {first.arm})" * any(line.label == label for line in lines)
+        points = [(betas.index(beta), curve[beta].values("gamma")) for beta in sorted(curve)]
+        seeds = [(x, y) for x, ys in points for y in ys]
+        lines.append(Line(label, look(index), [x for x, _ in points], [fmean(ys) for _, ys in points]))
+        lines.append(Line(label, look(index), *zip(*seeds, strict=True), faint=True, joined=False))
+    if lines:
+        ticks = [(at, f"{beta:g}") for at, beta in enumerate(betas)]
+        data = Lines(lines, "beta (in equal steps)", "gamma", ticks, [(0, ""), (1, "the anchored optimum")])
+        yield Chart("gamma-against-beta", "Gamma against beta", draw_lines, data, (4.6, 3.8))
+
+
+def _courses(design: Design, results: Results) -> Iterator[Chart]:
+    for sheet in results.scores.sheets.values():
+        if sheet.metric in PARTS.get(sheet.info.kind, {}).values():
+            for stage in dict.fromkeys(name for name, step in map(split_step, sheet.stages()) if step):
+                chart = eval_chart(design, sheet, stage)
+                yield replace(
+                    chart, name=f"{chart.name}-{sheet.metric.lower()}", title=f"{sheet.metric} during {stage}"
+                )
+
+
+def _details(design: Design, group: Sequence[Fate]) -> Iterator[tuple[str, Look, list[Detail]]]:
+    """The reference, if it was measured, and then each arm: every seed's figures."""
+    arms, looks = [fate.arm for fate in group], arm_looks(design)
+    own = [detail for detail in design.details if detail.eval == group[0].eval and detail.arm in arms]
+    earlier = [detail for detail in own if detail.data["is_reference"] and detail.arm == arms[0]]
+    if earlier:
+        label = f"reference ({earlier[0].stage})"
+        yield label, Look(INK, "o"), [detail for detail in earlier if detail.stage == earlier[0].stage]
+    for fate in group:
+        yield *looks[fate.arm], [d for d in own if (d.arm, d.stage) == (fate.arm, fate.stage)]
+
+
+def _simplex(design: Design, title: str, group: Sequence[Fate]) -> Iterator[Chart]:
+    if group[0].kind == "fates":
+        views = [(label, seeds[0].data["simplex"]) for label, _, seeds in _details(design, group)]
+        first = views[-1][1]
+        decoded = [(label, view["decoded"]) for label, view in views if view["true"] == first["true"]]
+        data = Simplex(first["corners"], first["true"], decoded[: _MOST_PANELS - 1])
+        size = 4.6, 1.55 * math.ceil((1 + len(data.decoded)) / PANELS_PER_ROW)
+        yield Chart(_name("simplex", title), f"Belief simplex: {title}", draw_simplex, data, size)
+
+
+def _depth_charts(design: Design, title: str, group: Sequence[Fate]) -> Iterator[Chart]:
+    details = list(_details(design, group))
+    for metric, words in _DEPTH.items():
+        lines = []
+        for label, style, seeds in details:
+            if metric in seeds[0].data["by_block"]:
+                means = np.mean([seed.data["by_block"][metric] for seed in seeds], axis=0).tolist()
+                lines.append(Line(label, style, list(range(1, len(means) + 1)), means, dots=len(means) <= 12))
+        if lines:
+            data = Lines(lines, "block", words)
+            yield Chart(_name(f"depth-{metric}", title), f"By depth: {title}", draw_lines, data)

@@ -1,0 +1,117 @@
+"""Naming what became of some information. The thresholds are conventions, so a name keeps its numbers."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from statistics import fmean
+
+from forklab.stats.lineage import BASE, split_step
+from forklab.stats.records import Design
+from forklab.stats.scores import Scores
+from forklab.stats.wording import UNKNOWN, some
+
+ERASED, PARTLY_ERASED = 0.25, 0.8  # R below these
+REROUTED, AMPLIFIED = 0.6, 1.5  # U below and above these
+RESCALED = 0.8  # A below this
+CLASS_KNOWN = 0.9  # the class marginal's R²
+BROKEN = "not named"
+# By kind of eval: each thing that has a fate, and its R.
+PARTS = {"fates": {"visible part": "R_vis", "invisible part": "R_inv"}, "probe": {"concept": "R"}}
+_MOST_TOLD = 8
+
+Numbers = Mapping[str, float | None]
+
+
+@dataclass(frozen=True)
+class Fate:
+    """One arm after one stage."""
+
+    eval: str
+    kind: str
+    arm: str
+    stage: str
+    replicates: tuple[Numbers, ...]  # every metric, once per distinct checkpoint
+
+    def values(self, metric: str) -> list[float]:
+        return [value for numbers in self.replicates if (value := numbers.get(metric)) is not None]
+
+    def has(self, metric: str) -> bool:
+        return any(metric in numbers for numbers in self.replicates)
+
+    def spread(self, metric: str) -> str:
+        """The mean, and the range over seeds."""
+        if not (values := self.values(metric)):
+            return UNKNOWN
+        mean, low, high = (_figure(value) for value in (fmean(values), min(values), max(values)))
+        return mean if low == high else f"{mean} ({low} to {high})"
+
+    def name(self, recoverable: str) -> str:
+        """One name if the seeds agree, and otherwise each with its count."""
+        names = Counter(name_fate(numbers, recoverable) for numbers in self.replicates)
+        counts = [f"{name} in {n} of {len(self.replicates)} seeds" for name, n in names.most_common()]
+        return ", ".join(counts if len(names) > 1 else names)
+
+
+def name_fate(numbers: Numbers, recoverable: str) -> str:
+    """The first rule that matches. `recoverable` is the name of the R that decides."""
+    if (numbers.get("reward_gain") or 0) < 0:
+        return f"{BROKEN} (the reward fell)"
+    if (known := numbers.get("r2_class")) is not None and known < CLASS_KNOWN:
+        return f"{BROKEN} (the class is poorly decoded)"
+    kept, used, room = (numbers.get(metric) for metric in (recoverable, "U", "A"))
+    if kept is None:
+        return f"{BROKEN} (the reference hardly held it)"
+    if kept < PARTLY_ERASED:
+        return "erased" if kept < ERASED else "partly erased"
+    # The reference had no use for the invisible part, so use cannot have been lost.
+    if recoverable == "R_inv" or used is None or room is None:
+        return "kept"
+    if not REROUTED <= used <= AMPLIFIED:
+        return "rerouted" if used < REROUTED else "amplified"
+    return "rescaled" if room < RESCALED else "preserved"
+
+
+def fates_of(design: Design, scores: Scores) -> list[Fate]:
+    """For every measured checkpoint that ends a stage and is not its own reference."""
+    kinds = {info.name: info.kind for info in design.evals if info.kind in PARTS}
+    found: dict[tuple[str, str, str], dict[object, Numbers]] = {}
+    for detail in design.details:
+        if detail.eval in kinds and split_step(detail.stage)[1] is None and not detail.data["is_reference"]:
+            cell, row = (detail.arm, detail.stage), scores.seeds.index(detail.seed)
+            numbers = {
+                metric: sheet.seed_means(cell)[row]
+                for (name, metric), sheet in scores.sheets.items()
+                if name == detail.eval and cell in sheet.cells and sheet.recorded[cell][row]
+            }
+            checkpoint = scores.keys.get((detail.arm, detail.seed, detail.stage), tuple(numbers.values()))
+            found.setdefault((detail.eval, *cell), {})[checkpoint] = numbers
+    return [Fate(name, kinds[name], *cell, tuple(seeds.values())) for (name, *cell), seeds in found.items()]
+
+
+def describe_fates(design: Design, scores: Scores, kind: str) -> Iterator[tuple[str, tuple[str, ...], str]]:
+    """For each eval of a kind: a headline, a sentence per arm after its last measured stage, and the eval."""
+    everything = [fate for fate in fates_of(design, scores) if fate.kind == kind]
+    for name in dict.fromkeys(fate.eval for fate in everything):
+        own = [fate for fate in everything if fate.eval == name]
+        order = [BASE, *(stage.name for stage in design.arms[0].stages)]
+        last = max((fate.stage for fate in own), key=order.index)
+        shown = [fate for fate in own if fate.stage == last]
+        what = "the beliefs that the reward ignores" if kind == "fates" else f"the concept of {name}"
+        details = [_sentence(fate) for fate in shown[:_MOST_TOLD]]
+        details += [f"The report's table has all {len(shown)} arms."] * (len(shown) > _MOST_TOLD)
+        details.append("R is what a probe recovers, U use and A room, each as a ratio to the reference.")
+        yield f"What became of {what}, after {last}:", tuple(details), name
+
+
+def _sentence(fate: Fate) -> str:
+    parts = {part: metric for part, metric in PARTS[fate.kind].items() if fate.has(metric)}
+    figures = [
+        f"{metric} {fate.spread(metric)}" for metric in (*parts.values(), "U", "A") if fate.has(metric)
+    ]
+    names = "; ".join(f"{part} {fate.name(metric)}" for part, metric in parts.items())
+    alone = " One checkpoint, so no spread." * (len(fate.replicates) == 1)
+    return f"{fate.arm}: {names}. {some(figures)}.{alone}"
+
+
+def _figure(value: float) -> str:
+    return f"{value:.3f}" if 0.0005 <= abs(value) < 0.02 else f"{round(value, 2) + 0.0:,.2f}"
