@@ -25,7 +25,7 @@ def measure(what, *words, cwd):
 def write_study(folder, seeds, megabytes):
     rng, words = (
         np.random.default_rng(0),
-        np.array("the a of mill barn key map found kept red old new and was in".split()),
+        np.array(["the", "of", "mill", "barn", "key", "map", "found", "kept", "red", "old"]),
     )
     with (folder / "corpus.jsonl").open("w") as file:
         while file.tell() < megabytes * 1e6:

@@ -1,11 +1,11 @@
-"""forklab beside tuned TRL, the tuned HF Trainer and `generate`. The last line is JSON: forklab's speed over TRL's.
+"""forklab beside tuned TRL, the tuned HF Trainer and `generate`.
 
-Contenders take turns step by step, on the same batches, with one thread each.
+The last line is JSON: forklab's speed over TRL's. Contenders take turns step by step, on the same batches,
+with one thread each.
 """
 
 import argparse
 import json
-import math
 import os
 import resource
 import subprocess
@@ -21,7 +21,7 @@ from statistics import median
 import torch
 from workload import source
 
-from forklab.data.layouts import as_chat, as_document, as_pair, as_prompt
+from forklab.data.layouts import as_chat, as_document, as_prompt
 from forklab.model.device import choose_compute, device_name
 from forklab.model.load import load_model
 from forklab.runner.machine import describe_machine
@@ -105,7 +105,8 @@ def time_stages(model, tasks, rounds, scale, peak):
     del loaded
     ratios = {}
     print(
-        f"\n{model}\n\n| Task | Trainer | Tokens/s | Of matmul peak | Peak GB | forklab's lead | Check |\n|{' --- |' * 7}"
+        f"\n{model}\n\n| Task | Trainer | Tokens/s | Of matmul peak | Peak GB | forklab's lead | Check |"
+        f"\n|{' --- |' * 7}"
     )
     for task in tasks:
         steps = race(task, model, rounds, scale)
@@ -118,9 +119,10 @@ def time_stages(model, tasks, rounds, scale, peak):
             compared = (
                 " | " if name == "forklab" else f"{lead:.2f}× | {agreement(task, steps['forklab'], taken)}"
             )
+            gigabytes = taken[-1]["peak"] / 1e9
             share = speed * 2 * PASSES[task] * multiplied / peak
             print(
-                f"| {task} | {name} | {speed:.0f} | {share:.0%} | {taken[-1]['peak'] / 1e9:.2f} | {compared} |",
+                f"| {task} | {name} | {speed:.0f} | {share:.0%} | {gigabytes:.2f} | {compared} |",
                 flush=True,
             )
             if name == PEERS[task][0]:
@@ -247,7 +249,8 @@ def main():
     options = parser.parse_args()
     peak, ratios = matmul_peak(), {}
     print(
-        f"{describe_machine()}; {device_name(COMPUTE.device)}, {COMPUTE.precision}, matmul peak {math.floor(peak / 1e9)} GFLOP/s"
+        f"{describe_machine()}; {device_name(COMPUTE.device)}, {COMPUTE.precision}, "
+        f"matmul peak {peak / 1e9:.0f} GFLOP/s"
     )
     if stages := [task for task in options.tasks if task != "study"]:
         for model in options.models:

@@ -1,4 +1,4 @@
-"""A forklab study file, scripted with TRL as a user would: window, SFT, DPO and replies for each arm and seed.
+"""A forklab study file, scripted with TRL as a user would.
 
 python trl_study.py STUDY.json OUT
 """

@@ -182,7 +182,8 @@ def test_a_command_is_a_stage_like_any_other(tmp_path, capsys):
     save_tiny(tmp_path / "trained", seed=5)
     save_tiny(tmp_path / "model")
     (tmp_path / "mine.py").write_text(
-        "import shutil, sys\nshutil.copytree('trained', sys.argv[2], dirs_exist_ok=True)\nprint(sys.argv[3:], file=open('calls', 'a'))"
+        "import shutil, sys\nshutil.copytree('trained', sys.argv[2], dirs_exist_ok=True)\n"
+        "print(sys.argv[3:], file=open('calls', 'a'))"
     )
     stage = {
         "kind": "command",

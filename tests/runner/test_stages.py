@@ -44,7 +44,7 @@ def test_each_architecture_trains_to_an_ordinary_folder(tmp_path, family):
 
 @pytest.mark.parametrize(("name", "damaged"), [*((name, False) for name in STAGES), ("sft", True)])
 def test_an_interrupted_stage_resumes_to_the_same_bytes(tmp_path, monkeypatch, name, damaged):
-    """In the second pass over the data, with dropout in the config, and between two updates on one rollout."""
+    """In the second pass, with dropout in the config, and between two updates on one rollout."""
     save_tiny(tmp_path / "model", attention_dropout=0.5)
     (tmp_path / "mine.py").write_text(REWARD)
     study = one_stage_study(tmp_path, STAGES[name] | LENGTH, base="model")

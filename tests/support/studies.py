@@ -17,7 +17,7 @@ def write_jsonl(path, rows):
 
 
 def tiny_study(folder, replace=None, **changes):
-    """Writes data and `study.json` into the folder. `changes` merge by key; `replace` swaps whole sections."""
+    """Writes data and `study.json` into the folder. `changes` merge by key; `replace` swaps sections."""
     folder.mkdir(exist_ok=True)
     files = {
         "web": [{"text": f"Page {n} is about rain. " * (1 + n % 3)} for n in range(12)],
@@ -70,7 +70,7 @@ def run_tiny(study, **options):
 
 
 def compute(study, store=None, **options):
-    """Computes the pending nodes and draws no report, which is most of a tiny run's time. Returns the plan."""
+    """Computes the pending nodes and draws no report, which would take most of the time. Returns the plan."""
     made = plan(study, store=store or study.parent / "store", **options)
     made.store.create()
     frontier = Frontier(made.pending)

@@ -15,8 +15,8 @@ CHAT = [
 REPLIES = [turn["content"] for turn in CHAT if turn["role"] == "assistant"]
 # It adds BOS, as the tokenizer does, and a newline after its own end-of-turn token.
 CHATML = (
-    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}<|start|>assistant{{ '\\n' }}{% endif %}"
+    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{{ '\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant{{ '\\n' }}{% endif %}"
 )
 FORGETS_THOUGHTS = CHATML.replace(
     "{{ m.content }}", "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"

@@ -43,7 +43,7 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
 
 
 class Timeline:
-    """A stage's rows or tokens in order. Within a phase, sources take turns of `turn` units, evenly spread."""
+    """A stage's rows or tokens in order. In a mix, sources take evenly spread turns of `turn` units."""
 
     def __init__(self, mix: Sequence[Phase], total: int, turn: int) -> None:
         self.totals: dict[str, int] = {name: 0 for phase in mix for name in phase.weights}
@@ -119,7 +119,7 @@ class RowFeed(_Feed):
 
 
 class TokenFeed(_Feed):
-    """Documents end to end, cut every `seq_len` tokens. Each token is predicted once per pass, none is lost."""
+    """Documents end to end, cut every `seq_len` tokens. Each token is predicted once per pass."""
 
     def __init__(
         self,

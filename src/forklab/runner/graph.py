@@ -230,7 +230,7 @@ class Graph:
         tokens = stage.steps * stage.batch_size * stage.seq_len if stage.steps else stage.tokens
         if stage.dose:
             if not before:
-                problem = "a dose is a part of the earlier tokens, which are not known. Set base.tokens_seen, or use 'tokens'."
+                problem = "the earlier tokens are not known. Set base.tokens_seen, or use 'tokens'."
                 raise self.resolver.error(("stages", name, "dose"), problem)
             tokens = max(1, round(stage.dose * before))
         return stage.model_copy(update={"tokens": tokens, "steps": None, "dose": None})

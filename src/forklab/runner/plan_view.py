@@ -38,8 +38,9 @@ def disk_warning(cost: StudyCost) -> Text | None:
     if cost.disk <= cost.free_disk:
         return None
     return Text(
-        f"Warning: this would fill the disk: it needs about {format_bytes(cost.disk)}, and {format_bytes(cost.free_disk)} "
-        "is free. Set `keep: final`, name another --store, or run `forklab store gc`.",
+        f"Warning: this would fill the disk: it needs about {format_bytes(cost.disk)}, and "
+        f"{format_bytes(cost.free_disk)} is free. Set `keep: final`, name another --store, or run "
+        "`forklab store gc`.",
         "bold red",
     )
 
@@ -136,20 +137,23 @@ def _totals(plan: Plan, cost: StudyCost) -> Iterator[str]:
     everything, pending = (
         Counter(node.kind for node in nodes.values()) for nodes in (plan.nodes, plan.pending)
     )
-    yield f"To compute: {pending['stage']} of {everything['stage']} stages, {pending['eval']} of {everything['eval']} evals."
+    counts = (f"{pending[kind]} of {everything[kind]} {kind}s" for kind in ("stage", "eval"))
+    yield f"To compute: {', '.join(counts)}."
     if plan.pending:
+        hours = f"{cost.gpu_hours:,.0f}" if cost.gpu_hours >= 10 else f"{cost.gpu_hours:.2g}"
+        hours = hours if cost.gpu_hours >= 0.01 else "under 0.01"
         yield (
             f"Training: up to about {format_count(cost.tokens)} tokens and {cost.flops:.2g} FLOPs, "
-            f"or {cost.gpu_hours:,.{0 if cost.gpu_hours >= 10 else 2}f} GPU-hours on H100s at an assumed 40% of their peak."
+            f"or {hours} GPU-hours on H100s at an assumed 40% of their peak."
         )
-        yield f"Disk: about {format_bytes(cost.disk)} more in {plan.store.root}; {format_bytes(cost.free_disk)} is free."
+        yield f"Disk: about {format_bytes(cost.disk)} more; {format_bytes(cost.free_disk)} is free."
     if cost.unknown:
-        yield f"The cost of {_some(list(cost.unknown))} is unknown and left out. It needs the model's size and the data's."
+        yield f"The cost of {_some(list(cost.unknown))} is unknown, and left out of these sums."
 
 
 def _cautions(plan: Plan) -> Iterator[str]:
     if plan.unresolved:
-        yield f"Unresolved until a run fetches them, with sizes taken from the study: {', '.join(plan.unresolved)}."
+        yield f"Keys unresolved until a run fetches: {', '.join(plan.unresolved)}."
     recipes = [arm.recipe for arm in plan.study.arms]
     stages = [stage for recipe in recipes for stage in recipe.stages.values()]
     for command in dict.fromkeys(" ".join(stage.run) for stage in stages if isinstance(stage, CommandStage)):

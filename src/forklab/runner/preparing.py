@@ -59,7 +59,8 @@ def make_base(space: Workspace) -> dict[str, Any]:
         model = load_model(spec["location"], spec["revision"], base.trust_remote_code)
     if len(renderer.tokenizer) > (rows := model.get_input_embeddings().weight.shape[0]):
         raise InputError(
-            f"base: the tokenizer has {len(renderer.tokenizer)} tokens and the model {rows}. Use its own tokenizer."
+            f"base: the tokenizer has {len(renderer.tokenizer)} tokens and the model {rows}. "
+            "Use the model's own tokenizer."
         )
     save_model(model, renderer, space.out)
     return {"parameters": model.num_parameters()}
@@ -109,7 +110,7 @@ def check_prompts(space: Workspace) -> dict[str, Any]:
             length = max(map(len, prompt_tokens(item, renderer)))
             if spec["context"] and length + spec["max_new_tokens"] - 1 > spec["context"]:
                 raise InputError(
-                    f"its {length} tokens and max_new_tokens ({spec['max_new_tokens']}) do not fit the model's "
+                    f"its {length} tokens and max_new_tokens ({spec['max_new_tokens']}) do not fit the "
                     f"context of {spec['context']}. Lower max_new_tokens, or leave the item out."
                 )
         except InputError as error:

@@ -55,8 +55,8 @@ def expand_arms(study: StudyFile, document: Document) -> list[tuple[Arm, Blame]]
     if count > MAX_ARMS or count * len(study.seeds) * len(study.stages) > MAX_RUNS:
         raise document.error(
             ("sweep",) if factors else ("arms",),
-            f"this makes {count:,} arms; the limits are {MAX_ARMS:,} arms, and {MAX_RUNS:,} for arms × seeds × "
-            "stages. Split the study; its parts can share a store.",
+            f"this makes {count:,} arms; the limits are {MAX_ARMS:,} arms, and {MAX_RUNS:,} for "
+            "arms × seeds × stages. Split the study; its parts can share a store.",
         )
     arms = []
     for levels in itertools.product(*factors.values()):

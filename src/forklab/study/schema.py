@@ -42,7 +42,7 @@ class StudyFile(Recipe):
     control: str | None = None
     """The first arm unless given."""
     sweep: dict[str, list[Any] | dict[str, dict[str, Any] | None]] = Field(default_factory=dict)
-    """A setting and its values, or a factor and the changes for each of its levels. Every arm runs at every point."""
+    """A setting and its values, or a factor and the changes for each of its levels."""
     evals: dict[Name, Eval] = Field(default_factory=dict)
     contrasts: dict[Name, Contrast] = Field(default_factory=dict)
     decontaminate: bool = False

@@ -256,7 +256,7 @@ class CommandStage(BaseStage):
         Field(min_length=1),
         BeforeValidator(_as_arguments, json_schema_input_type=list[str] | str),
     ]
-    """Run without a shell in the study's folder, with `{input}`, `{output}`, `{seed}` and `{python}` filled in."""
+    """Run in the study's folder, with no shell. `{input}`, `{output}`, `{seed}`, `{python}` are filled in."""
     files: Strings = ()
     """The scripts and data that it reads. Their bytes are part of the key."""
 

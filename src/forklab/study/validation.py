@@ -56,10 +56,10 @@ def _explain(model: type[BaseModel], error: Any) -> str:
         kinds = [tag.strip(" '") for tag in context["expected_tags"].split(",")]
         return f"unknown kind '{context['tag']}'. {suggest(context['tag'], kinds)}"
     if kind == "union_tag_not_found":
-        return f"'kind' is missing. Add it (the keys here: {', '.join(value) if isinstance(value, dict) else 'none'})."
+        return "'kind' is missing. Add it, as in {kind: sft, ...} or {kind: refusal, ...}."
     if kind == "source_origin":
         found = ", ".join(value) if isinstance(value, dict) else repr(value)
-        return f"found {found}, but a source needs one of {', '.join(SOURCE_KINDS)}, as in {{path: chats.jsonl}}."
+        return f"found {found}, but a source needs one of {', '.join(SOURCE_KINDS)}, as in {{path: FILE}}."
     if kind == "value_error":
         return f"{str(context['error']).rstrip('.')}{'' if str(context['error']).endswith('?') else '.'}"
     expected = {

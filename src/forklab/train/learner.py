@@ -75,7 +75,7 @@ class Learner:
     def backward(
         self, compute: Callable[[], dict[str, Tensor]], scale: float, last: bool
     ) -> dict[str, Tensor]:
-        """Add the gradient of `scale` times the loss. After the `last` one, all ranks hold the sum over ranks."""
+        """Add the gradient of `scale` times the loss. After the `last` one, it is summed over ranks."""
         waits = self.ranks.size > 1 and not self.sharded and not last
         with self._pass.no_sync() if waits else contextlib.nullcontext():
             sums = self._pass(compute)

@@ -36,7 +36,7 @@ class Checkpoints:
         return self._earlier_seconds + time.monotonic() - self._started
 
     def restore(self, state: dict[str, Tensor]) -> Log:
-        """Load the newest checkpoint that is whole on every rank. Returns its log: one entry per step done."""
+        """Load the newest checkpoint that is whole on every rank. Returns the log of the steps done."""
         folders = sorted(self._folder.glob("step-*"), reverse=True)
         for folder in self._ranks.gather(folders)[0]:
             record, tensors = read_json(folder / f"{self._name}.json"), folder / f"{self._name}.safetensors"
