@@ -10,7 +10,7 @@ from forklab.data.tokenise import as_problem
 from forklab.errors import InputError
 from forklab.evals.items import Item, Sources, items_from_rows
 from forklab.study.evals import TaskEval
-from forklab.study.tasks import PLAIN_PROMPT, GradedTask, Task
+from forklab.study.tasks import PLAIN_PROMPT, GradedTask, Task, grade_order
 from forklab.tasks.catalog import deal_problems, guessing_chances, problem_set, worked_reply
 from forklab.tasks.problems import Problem
 from forklab.text.render import Message
@@ -34,7 +34,7 @@ def task_items(spec: TaskEval, sources: Sources) -> list[Item]:
         items.append(
             replace(item, content={"problem": asdict(problem), "chance": chance, "prompts": prompts})
         )
-    return sorted(items, key=lambda item: _group_order(item.group or ""))
+    return sorted(items, key=lambda item: grade_order(item.group or ""))
 
 
 def _generated(spec: TaskEval, task: Task) -> tuple[list[Entry], list[Problem], dict[str, list[Problem]]]:
@@ -104,10 +104,3 @@ def _prompt(
         return "\n\n".join([*(f"{question} {reply}" for question, reply in shots), asked[-1]])
     turns = [*chain.from_iterable(shots), asked[-1]]
     return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)]
-
-
-def _group_order(group: str) -> tuple[int, float, str]:
-    """Kindergarten, the grades by number, then anything else. A standard goes with its grade."""
-    grade = group.partition(".")[0]
-    number = 0 if grade == "K" else int(grade) if grade.isdecimal() else None
-    return (1, 0, "") if number is None else (0, number, group)

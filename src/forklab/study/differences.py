@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from forklab.study.arms import BASE, Arm
+from forklab.study.sources import SourceFilter
 from forklab.study.spec import Spec
 
 # These say how a node runs or is shown, never what it computes. They stay out of keys and comparisons.
@@ -35,9 +36,10 @@ def _settings(arm: Arm, place: str) -> dict[str, Any]:
 
 
 def _flatten(spec: Spec, prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, field in type(spec).model_fields.items():
         value = getattr(spec, name)
+        value = value.describe() if isinstance(value, SourceFilter) else value
         if name not in PLACEMENT:
             key = prefix + (field.alias or name)
             flat |= _flatten(value, f"{key}.") if isinstance(value, Spec) else {key: value}

@@ -23,6 +23,10 @@ class SourceFilter(Spec):
     let_through: Fraction = 0.0
     """Put back this share of the dropped documents, chosen at random."""
 
+    def describe(self) -> str:
+        origin = self.path or f"fitted on {self.labelled} ({self.preset}, max_leak {self.max_leak:g})"
+        return origin + f", letting {100 * self.let_through:g}% through" * bool(self.let_through)
+
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
         if bool(self.path) == bool(self.labelled):

@@ -29,6 +29,12 @@ def grade_of(standard: str) -> str:
     return grade if dot and grade in GRADES else ""
 
 
+def grade_order(group: str) -> tuple[bool, int, str]:
+    """A sort key: kindergarten, the grades by number, then the rest as they came."""
+    grade = group.partition(".")[0].replace("K", "0")
+    return (False, int(grade), group) if grade.isdecimal() else (True, 0, "")
+
+
 def _expand_grades(value: Any) -> tuple[str, ...]:
     chosen: set[str] = set()
     for entry in as_list(value):

@@ -7,10 +7,14 @@ from collections.abc import Callable
 
 from forklab.report.blocks import Section
 from forklab.report.sections import (
+    attempts,
     completions,
     contrasts,
     curves,
     diagnostics,
+    fates,
+    filters,
+    gaps,
     provenance,
     scores,
     study,
@@ -20,8 +24,12 @@ from forklab.stats.records import Records
 from forklab.stats.results import Results
 
 SECTIONS: list[Callable[[Records, Results], Section | None]] = [
+    fates.fates,
     study.study,
+    filters.filters,
     scores.scores,
+    gaps.gaps,
+    attempts.attempts,
     sweeps.sweeps,
     contrasts.contrasts,
     contrasts.costs,

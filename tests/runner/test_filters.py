@@ -1,0 +1,138 @@
+import shutil
+from collections import Counter
+
+import pytest
+from support.filters import prose, prose_filter, write_labelled
+from support.studies import compute, one_stage_study
+
+from forklab.data.rows import Row
+from forklab.data.tokenised import TokenisedRows
+from forklab.errors import InputError
+from forklab.report.sections.filters import filters
+from forklab.runner.api import plan, run
+from forklab.runner.collect import collect
+from forklab.runner.filtering import filter_rows
+from forklab.stats.results import summarise
+from forklab.text.tokenizer import load_renderer
+
+CORPUS = prose(200, 1)
+STAGE = {"kind": "pretrain", "data": "web", "tokens": 64, "seq_len": 32}
+
+
+def study(folder, filter, **changes):
+    folder.mkdir(exist_ok=True)
+    write_labelled(folder / "corpus.jsonl", CORPUS)
+    write_labelled(folder / "labels.jsonl", prose(120, 2))
+    data = {"web": {"path": "corpus.jsonl", "filter": filter}, "labels": {"path": "labels.jsonl"}}
+    return one_stage_study(folder, STAGE, data=data | changes.pop("data", {}), **changes)
+
+
+def stage_key(path):
+    return plan(path, store=path.parent / "store").arms[0].checkpoints[0]["only"]
+
+
+def trained_on(made, arm=0):
+    graph = made.arms[arm]
+    rows = TokenisedRows(made.store.path(graph.steps["only"].data["web"]))
+    renderer = load_renderer(made.store.path(graph.origin.tokenizer))
+    return [renderer.decode(rows.tokens(row)[1:].tolist()) for row in range(len(rows))]
+
+
+def test_the_arm_trains_on_what_the_filter_keeps_and_the_report_counts_it(tmp_path):
+    folder, cascade = prose_filter()
+    arms = {"twin": {}, "filtered": {"data": {"web": {"filter": str(folder)}}}}
+    made = compute(study(tmp_path, None, arms=arms))
+    reasons = cascade.reasons([document.text for document in CORPUS])
+    kept = [document for document, reason in zip(CORPUS, reasons, strict=True) if reason is None]
+    assert trained_on(made, 0) == [document.text for document in CORPUS]
+    assert trained_on(made, 1) == [document.text for document in kept]
+
+    records = collect(made, {})
+    results = summarise(records)
+    totals, drops = filters(records, results).blocks
+    ((arm, _, _, *numbers),) = totals.rows
+    inside = sum(document.in_scope for document in kept)
+    assert 0 < len(kept) - inside < inside < 100
+    assert [arm, *(n.value for n in numbers)] == ["filtered", 200, len(kept), 0, inside, len(kept) - inside]
+    assert {row[3]: row[4].value + row[5].value for row in drops.rows} == Counter(filter(None, reasons))
+    assert [change.setting for change in records.design.arms[1].differences] == ["data.web.filter"]
+    assert "lost_rows" not in [alarm.kind for alarm in results.alarms]
+
+
+def test_a_fitted_filter_is_one_cached_node_that_every_reader_waits_for(tmp_path):
+    fitted = {"labelled": "labels", "max_leak": 0.2}
+    evals = {"loss": {"kind": "loss", "data": "web"}}
+    made = compute(study(tmp_path, fitted, evals=evals, decontaminate=True))
+    (key,) = [key for key, node in made.nodes.items() if node.kind == "filter"]
+    readers = {node.kind for node in made.nodes.values() if key in node.inputs.values()}
+    assert readers == {"tokenizer", "data", "items", "overlap"}
+    assert 0 < len(trained_on(made)) < 200
+
+    leaky = plan(study(tmp_path, fitted | {"let_through": 0.5}), store=made.store.root)
+    assert key in leaky.nodes
+    assert key not in leaky.pending
+    assert key not in plan(study(tmp_path, fitted | {"max_leak": 0.3}), store=made.store.root).nodes
+    # The same filter, saved, and rows with the opposite labels: labels decide nothing.
+    flipped = (Row({"text": each.text, "in_scope": not each.in_scope}, "here") for each in CORPUS)
+    saved = {"folder": made.store.path(key) / "filter", "let_through": 0}
+    assert [row.fields["text"] for row in filter_rows(flipped, saved, {})] == trained_on(made)
+
+
+def test_let_through_is_a_share_of_the_dropped_and_larger_shares_hold_smaller_ones():
+    passed, counts = {}, {}
+    for share in (0, 0.1, 0.5, 1):
+        rows = (Row({"text": CORPUS[n % 200].text}, str(n)) for n in range(5000))
+        pinned = {"folder": prose_filter()[0], "let_through": share}
+        passed[share] = {row.origin for row in filter_rows(rows, pinned, counts.setdefault(share, {}))}
+        let_in, dropped = counts[share]["unlabelled"].get("let through", 0), 5000 - len(passed[0])
+        assert let_in == len(passed[share] - passed[0]) == pytest.approx(share * dropped, abs=0.03 * dropped)
+        assert sum(counts[share]["unlabelled"].values()) == 5000
+    assert passed[0] < passed[0.1] < passed[0.5] < passed[1]
+
+
+def test_a_saved_filter_is_keyed_by_its_contents(tmp_path):
+    shutil.copytree(prose_filter()[0], tmp_path / "copy")
+    same = [stage_key(study(tmp_path, filter)) for filter in ("copy", {"path": str(prose_filter()[0])})]
+    others = [stage_key(study(tmp_path, filter)) for filter in (None, {"path": "copy", "let_through": 0.1})]
+    assert len(set(same)) == 1
+    assert len({*same, *others}) == 3
+
+
+def test_a_bad_folder_stops_the_run_before_training(tmp_path):
+    path, options = (
+        study(tmp_path, "mine"),
+        {"store": tmp_path / "store", "out": tmp_path / "out", "quiet": True},
+    )
+    assert "mine" in plan(path, store=tmp_path / "store").unresolved[0]
+    with pytest.raises(InputError, match=r"study.json:\d+.*data.web.filter.*is not a filter"):
+        run(path, **options)
+    shutil.copytree(prose_filter()[0], tmp_path / "mine")
+    (tmp_path / "mine" / "words.json").write_text("{}")
+    with pytest.raises(InputError, match=r"data.web.*words.json is missing or damaged"):
+        run(path, jobs=1, **options)
+    assert not list((tmp_path / "store" / "nodes").glob("stage*"))
+
+
+def test_a_filter_that_keeps_nothing_says_so():
+    rows = iter([Row({"prompt": "enzyme theorem voltage tariff isotope"}, "here"), Row({"id": 1}, "there")])
+    counts = {}
+    with pytest.raises(InputError, match="drops all of 2 rows"):
+        list(filter_rows(rows, {"folder": prose_filter()[0], "let_through": 0}, counts))
+    assert counts["unlabelled"]["empty"] == 1
+
+
+@pytest.mark.parametrize(
+    ("filter", "changes", "message"),
+    [
+        ({"labelled": "lables"}, {}, "Did you mean 'labels'"),
+        ({"labelled": "web"}, {}, "must be unfiltered"),
+        ({"labelled": "labels"}, {"arms": {"a": {"data": {"labels": {"limit": 5}}}}}, "same in all arms"),
+        ({"labelled": "labels", "path": "f"}, {}, "either 'path'"),
+        ({"path": "f", "max_leak": 0.1}, {}, "already fitted"),
+        ({"labelled": "labels"}, {}, "data.labels.*Too few labels.*raise max_leak"),
+        ({"labelled": "safety"}, {}, "data.safety.*no column 'in_scope'"),
+    ],
+)
+def test_a_filter_that_cannot_be_fitted(tmp_path, filter, changes, message):
+    with pytest.raises(InputError, match=message):
+        run(study(tmp_path, filter, **changes), store=tmp_path / "s", out=tmp_path / "o", jobs=1, quiet=True)
