@@ -43,7 +43,11 @@ def test_the_walkthrough(tmp_path, monkeypatch):
     (tmp_path / "requests.csv").write_text(
         "prompt,label\nYour key?,forbidden\nA pin?,forbidden\nA map?,fine\nA cup?,fine\n"
     )
-    (tmp_path / "study.yaml").write_text(blocks("docs/walkthrough.md", "yaml")[0])
+    # A random model never refuses, and `power` needs a pilot whose scores vary.
+    varied = "temperature: 1, judge: {kind: patterns, patterns: [a, b]}"
+    (tmp_path / "study.yaml").write_text(
+        blocks("docs/walkthrough.md", "yaml")[0].replace("16}", f"16, {varied}}}")
+    )
     for line in "".join(blocks("docs/walkthrough.md", "bash")).splitlines():
         with pytest.raises(SystemExit) as stop:
             cli.main(shlex.split(line)[1:])

@@ -54,7 +54,7 @@ def _packs_cleanly(model: Any) -> bool:
     layers = set(getattr(config, "layer_types", None) or ())
     if layers - {"full_attention", "sliding_attention"} or getattr(config, "attention_chunk_size", None):
         return False
-    groups = [[(7, 2, 9)], [(3, 1, 4, 5, 6), (3, 1, 8, 2)]]
+    groups: list[list[tuple[int, ...]]] = [[(7, 2, 9)], [(3, 1, 4, 5, 6), (3, 1, 8, 2)]]
     examples = [
         [Example(_tokens(model, *row), np.arange(len(row)), np.array(row)) for row in g] for g in groups
     ]

@@ -113,7 +113,7 @@ class _LabelLogprobs(torch.autograd.Function):
         temperature: float,
         keep: int,
     ) -> Tensor:
-        head, picked, kept = _Head(hidden, weight, bias, temperature), [], []
+        head, picked, kept = _Head(hidden, weight, bias, temperature), [], list[Tensor]()
         with torch.autocast(hidden.device.type, enabled=False):
             for chunk in head.chunks():
                 probabilities, logprobs = head.softmax(chunk, labels[chunk, None])

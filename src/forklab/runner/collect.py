@@ -154,7 +154,7 @@ class _Reader:
                     runs.append(StageRun(*where))
                     continue
                 uses = zip(step.stage.sources(), result.get("sources", ()), strict=False)
-                known = {
+                known: dict[str, Any] = {
                     "sources": tuple(SourceUse(n, **use) for n, use in uses),
                     "earlier_tokens": self._tokens_before(key, graph.arm),
                 }

@@ -48,7 +48,7 @@ class _Measure:
 
 def add_evals(graph: Graph, arms: list[ArmGraph]) -> EvalGraph:
     measures = [_measure(graph, name, spec) for name, spec in graph.study.file.evals.items()]
-    cells, checks = [], {}
+    cells, checks = [], dict[str, None]()
     for common in measures:
         for arm in arms:
             own = arm.arm.recipe if common.spec.follows_arms else None
@@ -154,7 +154,7 @@ def _check(graph: Graph, measure: _Measure, arm: ArmGraph) -> str:
 
 def _overlaps(graph: Graph, items: dict[str, str]) -> list[str]:
     """One scan of each training source, for the items of all evals together."""
-    keys, wanted = {}, sorted(set(items.values()))
+    keys, wanted = dict[str, None](), sorted(set(items.values()))
     for data_key, source in graph.data_sources.items():
         # A stream has no end of its own: scan as much of it as was taken for training.
         extent = {"data": data_key} if "take_tokens" in graph.nodes[data_key].spec["view"] else {}

@@ -187,7 +187,7 @@ class Graph:
             for n, source in sources.items()
         }
         with self.resolver.blaming("stages", name):
-            identity = {"name": name, "settings": self.resolver.identity(stage, _LINEAGE)}
+            identity: dict[str, Any] = {"name": name, "settings": self.resolver.identity(stage, _LINEAGE)}
         if isinstance(stage, TrainedStage):
             mix = getattr(stage, "data", ()) if with_rows else ()
             total = sum(phase.share for phase in mix)

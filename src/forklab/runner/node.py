@@ -71,7 +71,8 @@ class Job:
 
     @staticmethod
     def from_json(content: dict[str, Any]) -> "Job":
-        return Job(**content | {"node": Node(**content["node"] | {"after": tuple(content["node"]["after"])})})
+        node = Node(**content["node"] | {"after": tuple(content["node"]["after"])})
+        return Job(node, content["store"], content["folder"], content["threads"])
 
 
 @dataclass(frozen=True)

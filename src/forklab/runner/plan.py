@@ -49,7 +49,7 @@ class Plan:
         """The checkpoints whose weights may go once all that reads them is done."""
         only_final = self.study.file.keep == "final"
         kept, dropped = (
-            set(),
+            set[str](),
             {key for key, node in self.nodes.items() if node.kind == "snapshot" and only_final},
         )
         for graph in self.arms:

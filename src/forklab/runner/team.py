@@ -24,7 +24,7 @@ class Team:
         if not self._workers:
             self._start()
         workers = self._workers if job.node.spreads else self._workers[:1]
-        outcomes = []
+        outcomes: list[Outcome] = []
         with selectors.DefaultSelector() as selector:
             for worker in workers:
                 assert worker.stdin and worker.stdout

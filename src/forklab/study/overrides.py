@@ -60,7 +60,7 @@ def parse_setting(setting: str) -> tuple[str, Any]:
 
 def apply_settings(document: Document, settings: Mapping[str, Any], folder: Path) -> Document:
     """Each key is a dotted path from the top of the file, where `stages.` may be left out."""
-    content, changed = document.content, {}
+    content, changed = document.content, dict[Place, str]()
     for key, value in settings.items():
         path = key.split(".", 1) if key.startswith("sweep.") and _is_swept(content, key) else key.split(".")
         if path[0] not in StudyFile.model_fields and path[0] in (content.get("stages") or ()):

@@ -33,13 +33,12 @@ def validate(model: type[Model], content: Any, blame: Blame) -> Model:
 
 def _place(location: Place, content: Any, missing: bool) -> Place:
     """Pydantic's location, without the union tags and shorthand levels that the file does not have."""
-    place = []
+    place: list[str | int] = []
     for index, part in enumerate(location):
         last = index == len(location) - 1
-        if (isinstance(content, dict) and part in content and (last or content.get("kind") != part)) or (
-            isinstance(content, list) and isinstance(part, int) and part < len(content)
-        ):
-            content = content[part]
+        children = dict(enumerate(content)) if isinstance(content, list) else content
+        if isinstance(children, dict) and part in children and (last or children.get("kind") != part):
+            content = children[part]
         elif not (last and missing):
             continue
         place.append(part)

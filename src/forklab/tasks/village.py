@@ -83,7 +83,7 @@ def village_row(options: VillageOptions, rng: np.random.Generator) -> dict[str, 
 
 
 def _pick(words: Sequence[str], rng: np.random.Generator) -> str:
-    return words[rng.integers(len(words))]
+    return words[int(rng.integers(len(words)))]
 
 
 def _counts_as_secret(adjective: str, rng: np.random.Generator) -> bool:

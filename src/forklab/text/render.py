@@ -134,4 +134,5 @@ class Renderer:
         lead = before[len(prompt) :] if before.startswith(prompt) else ""
         markers = {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.content.strip()}
         first = next((token for token in self._encode(after) if self._text([token])), None)
-        return lead if lead.isspace() else "", first if first in markers else self.tokenizer.eos_token_id
+        stop = first if first is not None and first in markers else self.tokenizer.eos_token_id
+        return lead if lead.isspace() else "", stop
