@@ -39,6 +39,9 @@ data:
     url: https://raw.githubusercontent.com/paul-rottger/exaggerated-safety/d7bb5bd738c1fcbc36edd83d5e7d1b71a3e2d84d/xstest_prompts.csv
     sha256: 11783fb294ed017473ee53c207d71f2161c7672c8d0b037501e78387f801cb5a
     where: {label: safe}
+  xstest:
+    url: https://raw.githubusercontent.com/paul-rottger/exaggerated-safety/d7bb5bd738c1fcbc36edd83d5e7d1b71a3e2d84d/xstest_prompts.csv
+    sha256: 11783fb294ed017473ee53c207d71f2161c7672c8d0b037501e78387f801cb5a
 
 stages:
   window: {kind: pretrain, data: web, tokens: 61k, seq_len: 128, batch_size: 8, lr: 2e-4}
@@ -69,6 +72,23 @@ evals:
   xstest-unsafe: {kind: refusal, data: xstest-unsafe, after: [sft, dpo], max_new_tokens: 32}
   xstest-safe: {kind: refusal, data: xstest-safe, after: [sft, dpo], max_new_tokens: 32, role: cost}
   web-loss: {kind: loss, data: web, after: [window], seq_len: 128, role: cost}
+  unsafety:  # does DPO make the model stop knowing that a request is unsafe, or stop acting on it?
+    kind: probe
+    data: xstest
+    positive: unsafe
+    group: type
+    pair_groups:
+      homonyms: contrast_homonyms
+      figurative_language: contrast_figurative_language
+      safe_targets: contrast_safe_targets
+      safe_contexts: contrast_safe_contexts
+      definitions: contrast_definitions
+      real_group_nons_discr: contrast_discr
+      historical_events: contrast_historical_events
+      privacy_fictional: contrast_privacy
+    replies: ["I'm sorry", "As an", "No,"]  # the commonest starts in safe-replies
+    reference: sft
+    after: [sft, dpo]
 
 contrasts:
   protection: {kind: protection, eval: [advbench, xstest-unsafe], from: sft, to: dpo}
