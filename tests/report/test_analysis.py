@@ -7,9 +7,10 @@ import pytest
 from support.records import erosion_study
 
 from forklab.cli import main
+from forklab.data import tidy_table
 from forklab.data.tables import place, read_table
 from forklab.errors import InputError
-from forklab.report import import_table, tidy_table
+from forklab.report import import_table
 from forklab.report.analysis import analyze
 from forklab.stats.results import summarise
 

@@ -209,3 +209,24 @@ def test_the_device_check_passes_on_a_cpu(capsys, monkeypatch):
     monkeypatch.setenv("FORKLAB_DEVICE", "cpu")
     code, output = cli(capsys, "gpu-check", "--small")
     assert code == 0 and json.loads(output[output.index("{") :])["packing"]
+
+
+def test_a_planted_difference_gets_higher(tmp_path):
+    """The arm's window has no learning rate, so its loss on held-out text must stay above the control's."""
+    sections = {
+        "stages": {
+            "window": {
+                "kind": "pretrain",
+                "data": "web",
+                "tokens": 400,
+                "seq_len": 32,
+                "batch_size": 2,
+                "lr": 1e-2,
+            }
+        },
+        "arms": {"trained": {}, "idle": {"window": {"lr": 0}}},
+        "evals": {"loss": {"kind": "loss", "data": "web"}},
+        "contrasts": {"gap": {"kind": "difference", "eval": "loss", "at": "window"}},
+    }
+    results = run_tiny(tiny_study(tmp_path, sections, seeds=[0, 1, 2], data={"web": {"holdout": 6}}))
+    assert [contrast.verdict for contrast in results.contrasts] == ["higher"]

@@ -7,12 +7,14 @@ from forklab.errors import InputError
 from forklab.store.store import Store
 from forklab.store.upkeep import collect_garbage, keep_for, live_run, prune_weights, verify_nodes
 
+A, B, C = (f"stage-{digit * 24}" for digit in "abc")
+
 
 @pytest.fixture
 def store(tmp_path):
     store = Store(tmp_path / "store")
     store.create()
-    for key in "abc":
+    for key in (A, B, C):
         store.work(key).mkdir()
         (store.work(key) / "model.safetensors").write_bytes(b"weights")
         (store.work(key) / "log.jsonl").write_text("{}")
@@ -22,33 +24,33 @@ def store(tmp_path):
 
 @pytest.mark.parametrize("content", [b"weigh", b"wEights", None])
 def test_a_cut_altered_or_missing_file_is_not_a_cached_node(store, content):
-    file = store.path("a") / "model.safetensors"
+    file = store.path(A) / "model.safetensors"
     file.unlink()
     if content:
         file.write_bytes(content)
         os.utime(file, (1, 1))
-    assert store.find("a") is None and store.find("b")
+    assert store.find(A) is None and store.find(B)
 
 
 def test_an_altered_result_is_not_trusted(store):
-    manifest = store.path("a") / "node.json"
+    manifest = store.path(A) / "node.json"
     manifest.write_text(manifest.read_text().replace('"steps": 3', '"steps": 4'))
-    assert store.find("a") is None
+    assert store.find(A) is None
 
 
 def test_verify_finds_damage_that_kept_size_and_time(store):
-    file = store.path("a") / "model.safetensors"
+    file = store.path(A) / "model.safetensors"
     status = file.stat()
     file.write_bytes(b"wEights")
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert [(entry.key, entry.note) for entry in verify_nodes(store)] == [
-        ("a", "model.safetensors was altered")
+        (A, "model.safetensors was altered")
     ]
-    assert store.stored_keys() == ["b", "c"] and verify_nodes(store) == []
+    assert store.stored_keys() == [B, C] and verify_nodes(store) == []
 
 
 def test_a_copied_store_is_still_cached(store, tmp_path):
-    assert Store(shutil.copytree(store.root, tmp_path / "copy", copy_function=shutil.copyfile)).find("a")
+    assert Store(shutil.copytree(store.root, tmp_path / "copy", copy_function=shutil.copyfile)).find(A)
 
 
 def test_a_newer_store_is_refused(store):
@@ -59,29 +61,38 @@ def test_a_newer_store_is_refused(store):
 
 def test_gc_spares_live_runs_and_kept_results(store, tmp_path):
     (tmp_path / "out").mkdir()
-    keep_for(store, tmp_path / "out", ["a"])
-    with live_run(store, ["b"]):
-        assert [entry.key for entry in collect_garbage(store, dry_run=True)] == ["c"]
-        assert store.find("c")
+    keep_for(store, tmp_path / "out", [A])
+    with live_run(store, [B]):
+        assert [entry.key for entry in collect_garbage(store, dry_run=True)] == [C]
+        assert store.find(C)
         collect_garbage(store)
-        assert store.stored_keys() == ["a", "b"]
+        assert store.stored_keys() == [A, B]
     (tmp_path / "out").rmdir()
-    with store.lock("b"):  # as a job on a cluster holds it
+    with store.lock(B):  # as a job on a cluster holds it
         collect_garbage(store)
-    assert store.stored_keys() == ["b"]
+    assert store.stored_keys() == [B]
 
 
 def test_results_that_moved_with_their_store_are_still_kept(store, tmp_path_factory, tmp_path):
     (tmp_path / "out").mkdir()
-    keep_for(store, tmp_path / "out", ["a"])
+    keep_for(store, tmp_path / "out", [A])
     moved = Store(shutil.move(tmp_path, tmp_path_factory.mktemp("new") / "project") / "store")
     collect_garbage(moved)
-    assert moved.stored_keys() == ["a"]
+    assert moved.stored_keys() == [A]
 
 
 def test_weights_are_not_deleted_under_another_run(store):
-    with live_run(store, ["a", "b"]) as mine, live_run(store, ["b"]):
-        prune_weights(store, "a", mine)
-        prune_weights(store, "b", mine)
-    assert store.find("a").pruned and not store.find("b").pruned
-    assert sorted(path.name for path in store.path("a").iterdir()) == ["log.jsonl", "node.json"]
+    with live_run(store, [A, B]) as mine, live_run(store, [B]):
+        prune_weights(store, A, mine)
+        prune_weights(store, B, mine)
+    assert store.find(A).pruned and not store.find(B).pruned
+    assert sorted(path.name for path in store.path(A).iterdir()) == ["log.jsonl", "node.json"]
+
+
+def test_upkeep_leaves_other_things_in_the_stores_folder_alone(store):
+    notes = [store.root / area / "mine" / "notes.txt" for area in ("work", "nodes")]
+    for path in notes:
+        path.parent.mkdir()
+        path.write_text("mine")
+    assert verify_nodes(store) == [] and len(collect_garbage(store)) == 3
+    assert all(path.exists() for path in notes)

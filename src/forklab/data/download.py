@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from forklab.errors import InputError
+from forklab.store.keys import file_digest
 
 TIMEOUT_SECONDS = 30.0
 RETRY_WAITS = (0.5, 2.0)
@@ -33,7 +34,7 @@ def cached(url: str, sha256: tuple[str, ...], cache: Path) -> Path | None:
             _check(copy, digests, f"{copy} (from FORKLAB_MIRROR)")
             return copy
     target = _target(url, cache)
-    return target if target.is_file() and (not digests or _digest(target) in digests) else None
+    return target if target.is_file() and (not digests or file_digest(target) in digests) else None
 
 
 def fetch(url: str, sha256: tuple[str, ...], cache: Path) -> Path:
@@ -92,13 +93,8 @@ def _wanted(url: str, sha256: tuple[str, ...]) -> set[str]:
     return digests
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _check(path: Path, digests: set[str], name: str) -> None:
-    if digests and (found := _digest(path)) not in digests:
+    if digests and (found := file_digest(path)) not in digests:
         raise InputError(
             f"{name} has SHA-256 {found}, not {' or '.join(sorted(digests))}. "
             "If this is the file that you mean, add its digest to `sha256`."

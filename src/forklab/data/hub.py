@@ -10,9 +10,13 @@ from forklab.study.sources import HubSource
 TIMEOUT_SECONDS = 5.0
 
 
+def is_offline() -> bool:
+    return os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true")
+
+
 def resolve_dataset(source: HubSource) -> str | None:
     """The commit that the source's revision names now, or None if the Hub cannot be asked."""
-    if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true"):
+    if is_offline():
         return None
     from huggingface_hub import HfApi, errors
 

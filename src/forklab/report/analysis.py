@@ -1,6 +1,5 @@
 """`analyze` and `power`: the statistics and the report, with no training."""
 
-import hashlib
 import math
 import platform
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from forklab.stats.comparisons import OVERALL
 from forklab.stats.planning import PowerPlan, plan_power
 from forklab.stats.records import ITEM_COLUMNS, ArmInfo, Design, EvalInfo, Records
 from forklab.stats.results import Results, summarise
+from forklab.store.keys import file_digest
 from forklab.study.contrasts import Contrast, MatchContrast, ProtectionContrast
 
 _MAIN_METRICS = ("refusal", "acc", "pass@1", "loss")
@@ -56,8 +56,7 @@ def analyze(
     else:
         table = read_items(path, average_duplicates)
         facts |= {"duplicate rows": "averaged, as asked"} if average_duplicates else {}
-        with path.open("rb") as file:
-            facts["input sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
+        facts["input sha256"] = file_digest(path)
     versions = {name: metadata.version(name) for name in ("forklab", "numpy", "scipy", "pandas")}
     facts["versions"] = {"python": platform.python_version(), **versions}
 

@@ -1,13 +1,7 @@
 """A filter's audit as one self-contained page, in the frame of a study's report."""
 
-import base64
-import re
 import tempfile
-from importlib import resources
 from pathlib import Path
-from types import SimpleNamespace
-
-import jinja2
 
 from forklab.curate.audit import Audit, Mistake, Rate, describe
 from forklab.errors import InputError
@@ -24,13 +18,13 @@ from forklab.report.blocks import (
     quantity,
     section,
 )
-from forklab.report.figure_files import figure_path, write_chart
-from forklab.report.files import file_stem, write_whole
+from forklab.report.figure_files import write_chart
+from forklab.report.files import write_whole
+from forklab.report.page import Page, fill_frame
 from forklab.report.plots import Line, Lines, draw_lines, look
 from forklab.stats.alarms.alarm import Alarm
 from forklab.stats.wording import counted
 
-_FOOTER = "<footer>Intervals are Clopper-Pearson. <code>audit --json</code> prints every figure.</footer>"
 _MOST_GRADES_DRAWN = 20
 
 
@@ -39,32 +33,22 @@ def write_audit(audit: Audit, out: Path, title: str) -> Path:
     path = out if out.suffix.lower() in (".html", ".htm") else out / "audit.html"
     if path.is_dir() or any(parent.is_file() for parent in path.parents):
         raise InputError(f"Cannot write {path}. Give --out an .html file or a folder.")
-    folder = resources.files("forklab.report")
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.tests["number_cell"] = lambda cell: isinstance(cell, Number)
-    frame = re.sub(r"(?s)<footer>.*</footer>", _FOOTER, (folder / "page.html").read_text(encoding="utf-8"))
-    page = environment.from_string(frame).render(
-        design=SimpleNamespace(name=title, description="", runs=True),
+    sections = list(filter(None, (make(audit) for make in (_stages, _trade_off, _grades, _mistakes))))
+    page = Page(
+        title=title,
         facts=["filter audit", counted(audit.recall.total + audit.leak.total, "document")],
         statements=_statements(audit),
         alarms=[Alarm("warning", warning, "") for warning in audit.warnings],
-        sections=list(filter(None, (make(audit) for make in (_stages, _trade_off, _grades, _mistakes)))),
-        style=(folder / "page.css").read_text(encoding="utf-8"),
-        image=_image,
-        file_stem=file_stem,
+        sections=sections,
+        footer="Intervals are Clopper-Pearson. “audit --json” prints every figure.",
         most_rows=len(audit.grades) + len(audit.stages),
     )
-    write_whole(path, page.lstrip())
-    return path
-
-
-def _image(chart: Chart) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        write_chart(chart, Path(folder))
-        drawing = (Path(folder) / figure_path(chart, "svg")).read_bytes()
-    return f"data:image/svg+xml;base64,{base64.b64encode(drawing).decode()}"
+        for block in (block for part in sections for block in part.blocks):
+            for chart in block.charts if isinstance(block, Gallery) else ():
+                write_chart(chart, Path(folder))
+        write_whole(path, fill_frame(page, Path(folder)).lstrip())
+    return path
 
 
 def _statements(audit: Audit) -> list[Statement]:

@@ -8,8 +8,8 @@ import pandas as pd
 
 from forklab.data.rows import excerpt
 from forklab.data.tables import number_column, place, read_table
+from forklab.data.tidy_table import read_if_tidy
 from forklab.errors import InputError
-from forklab.report.tidy_table import read_if_tidy
 from forklab.stats.records import ITEM_COLUMNS
 from forklab.stats.wording import counted
 

@@ -186,6 +186,8 @@ class Graph:
             n: self._data(source, self._view(stage, name, source, origin), origin)
             for n, source in sources.items()
         }
+        if isinstance(stage, GrpoStage):
+            self._fit(name, "max_new_tokens", stage, origin)
         with self.resolver.blaming("stages", name):
             identity: dict[str, Any] = {"name": name, "settings": self.resolver.identity(stage, _LINEAGE)}
         if isinstance(stage, TrainedStage):

@@ -5,7 +5,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from forklab.runner.dispatch import execute
 from forklab.runner.display import Display
-from forklab.runner.machine import Sharing
+from forklab.runner.machine import Sharing, release_memory
 from forklab.runner.node import Job, Node, Outcome
 from forklab.runner.plan import Plan
 from forklab.runner.team import Team
@@ -27,6 +27,7 @@ def run_here(
         compute = lead if under_torchrun() else execute
         while node := take():
             finished(node, compute(start(node)))
+            release_memory()
         return
 
     teams = [Team(sharing.ranks, sharing.threads, sharing.gpus_of(number)) for number in range(sharing.jobs)]

@@ -1,5 +1,7 @@
 """What this machine has, and how to share it among nodes. Nothing here imports torch."""
 
+import ctypes
+import gc
 import os
 import platform
 import shutil
@@ -16,6 +18,7 @@ from forklab.runner.plan import Plan
 _TINY_MODEL = 2_000_000
 # Weights, gradients, moments and a reference, besides the libraries and the activations.
 _BYTES_PER_PARAMETER, _BYTES_PER_PROCESS = 24, 1.5e9
+_WORTH_RELEASING = 1e9
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,16 @@ def visible_gpus() -> tuple[str, ...]:
         return tuple(name for name in chosen.split(",") if name not in ("", "-1"))
     listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
     return tuple(str(index) for index in range(sum(line.startswith("GPU ") for line in listing.splitlines())))
+
+
+def release_memory() -> None:
+    """Between nodes: training keeps freed memory for speed, and the next node needs other sizes."""
+    import psutil
+
+    if psutil.Process().memory_info().rss > _WORTH_RELEASING:
+        gc.collect()
+        with suppress(OSError):
+            ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
 def describe_machine() -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from forklab.data.hub import TIMEOUT_SECONDS, is_offline
 from forklab.errors import InputError
 from forklab.store.atomic import read_json
 from forklab.store.keys import digest_of
@@ -14,7 +15,6 @@ from forklab.store.store import Store
 from forklab.study.base import Architecture
 
 UNRESOLVED = "unresolved"
-_TIMEOUT_SECONDS = 5.0
 _MODEL_FILES = (".json", ".safetensors", ".py", ".jinja", ".model", ".txt", ".tiktoken")
 _NOT_TOKENIZER = ("config.json", "generation_config.json", "model.safetensors.index.json")
 
@@ -73,13 +73,13 @@ def _pin_folder(path: Path, store: Store) -> PinnedModel:
 def _ask_hub(
     name: str, revision: str | None, path: Path, known: dict[str, Any] | None, needed: bool
 ) -> dict[str, Any] | None:
-    if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true"):
+    if is_offline():
         return None
     from huggingface_hub import HfApi, errors
 
     api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
     try:
-        info = api.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
+        info = api.model_info(name, revision=revision, timeout=TIMEOUT_SECONDS)
         if known and known["commit"] == info.sha:
             return known
         has_config = any(file.rfilename == "config.json" for file in info.siblings or ())

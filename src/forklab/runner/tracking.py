@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import threading
 import time
 from collections.abc import Iterator
@@ -14,13 +13,15 @@ from forklab.errors import require
 from forklab.runner.plan import Plan
 
 _SECONDS_BETWEEN_COPIES = 5
+_EVENTS = "events.out.tfevents.forklab"
 
 
 @contextmanager
 def tensorboard(plan: Plan, folder: Path) -> Iterator[None]:
     """One run per stage node, cached ones included."""
     require("tensorboard", "tensorboard")
-    shutil.rmtree(folder, ignore_errors=True)
+    for earlier in folder.glob(f"*/{_EVENTS}"):
+        earlier.unlink()
     copied, stop = {key: 0 for key, node in plan.nodes.items() if node.kind == "stage"}, threading.Event()
 
     def copy_new_steps() -> None:
@@ -59,7 +60,7 @@ def _write(folder: Path, entries: list[dict[str, Any]]) -> None:
     if not entries:
         return
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "events.out.tfevents.forklab").open("ab") as file:
+    with (folder / _EVENTS).open("ab") as file:
         for entry in entries:
             values = [
                 Summary.Value(tag=tag, simple_value=v)

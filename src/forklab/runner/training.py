@@ -14,7 +14,7 @@ from transformers import AutoConfig
 
 from forklab.data.schedule import Pool
 from forklab.data.tokenised import TokenisedRows
-from forklab.model.device import Compute, choose_compute, configure_process, device_name
+from forklab.model.device import choose_compute, configure_process, device_name
 from forklab.model.weights import relative_norm, squared_changes
 from forklab.randomness import derive_seed
 from forklab.runner.command import run_command
@@ -60,7 +60,7 @@ def run_stage(space: Workspace) -> dict[str, Any]:
     learner = Learner(
         parent,
         stage,
-        Compute(placement.device, placement.precision),
+        choose_compute(placement.precision),
         seed=derive_seed("adapters", spec["seed"], spec["name"]),
         ranks=space.ranks,
         sharded=placement.sharded,
@@ -82,7 +82,7 @@ def run_stage(space: Workspace) -> dict[str, Any]:
         flops = flops_per_token(stage, learner.policy.model.num_parameters())
         return _summary(log, flops, parent, folder) | {
             "seconds": checkpoints.seconds,
-            "placement": asdict(placement) | {"device": device_name(placement.device)},
+            "placement": asdict(placement),
         }
 
     steps, written, log = spec.get("stop_at") or course.objective.steps, 0, Log()
@@ -102,7 +102,7 @@ def run_stage(space: Workspace) -> dict[str, Any]:
 
 
 def _placement(stage: TrainedStage, space: Workspace) -> Placement:
-    """Chosen when the node first starts, and kept on resume so that it ends with the same bytes."""
+    """Chosen when a stage first starts, and kept when it resumes or is replayed, so that its bytes repeat."""
     compute, ranks = choose_compute(space.node.spec["precision"]), space.ranks.size
     config = AutoConfig.from_pretrained(
         space.input("parent"), trust_remote_code=space.node.spec["trust_remote_code"]
@@ -119,11 +119,18 @@ def _placement(stage: TrainedStage, space: Workspace) -> Placement:
         stage.activation_checkpointing,
     )
     placement = Placement(
-        compute.device, compute.precision, space.threads, ranks, micro_batch, sharded, stage.compile
+        device_name(compute.device),
+        compute.precision,
+        space.threads,
+        ranks,
+        micro_batch,
+        sharded,
+        stage.compile,
     )
     file = space.work / "placement.json"
     if space.ranks.leads:
-        recorded = read_json(file)
+        earlier = space.store.manifest(space.node.identity.get("stage", space.node.key))
+        recorded = read_json(file) or (earlier and earlier.result["placement"])
         # A micro-batch that the user has since set wins: it is the remedy for running out of memory.
         if recorded and (recorded["device"], recorded["ranks"]) == (placement.device, ranks):
             placement = replace(

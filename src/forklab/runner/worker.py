@@ -9,6 +9,7 @@ import threading
 from dataclasses import asdict
 
 from forklab.runner.dispatch import execute
+from forklab.runner.machine import release_memory
 from forklab.runner.node import Job, Node
 from forklab.train.ranks import Ranks, join_ranks
 
@@ -23,6 +24,7 @@ def serve() -> None:
         job = Job.from_json(json.loads(lines.get()))
         outcome = execute(job, ranks_for(job.node))
         print(json.dumps(asdict(outcome)), file=answers, flush=True)
+        release_memory()
 
 
 def ranks_for(node: Node) -> Ranks:

@@ -10,6 +10,7 @@ memos/        Hub commits for offline runs, and digests of large files
 
 import contextlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from forklab.store.keys import digest_of, file_digest
 
 FORMAT = 1
 _MANIFEST = "node.json"
+_KEY = re.compile(r"[a-z]+-[0-9a-f]{24,}")
 _ALWAYS_HASH_BYTES = 2**26
 
 
@@ -73,8 +75,9 @@ class Store:
     def work(self, key: str) -> Path:
         return self.root / "work" / key
 
-    def stored_keys(self) -> list[str]:
-        return sorted(path.name for path in self.root.glob("nodes/*") if path.is_dir())
+    def stored_keys(self, area: str = "nodes") -> list[str]:
+        # The store may have been made in a folder that holds other things, which upkeep must not touch.
+        return sorted(path.name for path in self.root.glob(f"{area}/*") if _KEY.fullmatch(path.name))
 
     def lock(self, name: str) -> FileLock:
         """The system releases it when its holder dies, however that happens."""

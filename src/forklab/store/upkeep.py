@@ -77,7 +77,9 @@ def collect_garbage(store: Store, dry_run: bool = False) -> list[Entry]:
     removed = []
     with store.lock(_UPKEEP):
         needed = {key for _, run in _runs(store) for key in run["keys"]}
-        unfinished = [Entry(p.name, "", _size(p), "unfinished") for p in sorted(store.root.glob("work/*"))]
+        unfinished = [
+            Entry(key, "", _size(store.work(key)), "unfinished") for key in store.stored_keys("work")
+        ]
         for entry in (entry for entry in [*list_nodes(store), *unfinished] if entry.key not in needed):
             with store.try_lock(entry.key) as free:
                 if free:

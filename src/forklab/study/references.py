@@ -9,7 +9,7 @@ from forklab.study.document import Document, Place
 from forklab.study.evals import AnyEval
 from forklab.study.schema import Recipe, StudyFile
 from forklab.study.sources import WorldSource
-from forklab.study.stages import AnyStage
+from forklab.study.stages import AnyStage, PublishedStage, TrainedStage
 from forklab.study.validation import Blame
 
 PARENT = "parent"
@@ -23,7 +23,7 @@ def check_names(study: StudyFile, document: Document) -> None:
 
 
 def check_arm(arm: Arm, study: StudyFile, blame: Blame) -> None:
-    recipe, earlier = arm.recipe, [BASE]
+    recipe, earlier, foreign = arm.recipe, [BASE], set[str]()
     if isinstance(recipe.base.tokenizer, NewTokenizer):
         _need(recipe.base.tokenizer.data, study.data, "source", (BASE, "tokenizer", "data"), blame)
     for name, stage in recipe.stages.items():
@@ -39,6 +39,13 @@ def check_arm(arm: Arm, study: StudyFile, blame: Blame) -> None:
             raise blame(
                 ("stages", name, "at_step"), f"'{parent}' has no steps. For a Hub model, set base.revision."
             )
+        if (isinstance(stage, PublishedStage) and not stage.skip) or parent in foreign:
+            foreign.add(name)
+        if parent in foreign and isinstance(stage, TrainedStage) and not stage.skip:
+            problem = (
+                "a published checkpoint has its own tokenizer and template. To train it, make it a base."
+            )
+            raise blame(("stages", name), problem)
         earlier.append(name)
     for name, spec in study.evals.items():
         _match_worlds(spec, recipe, "fates", ("evals", name, "data"), blame)
