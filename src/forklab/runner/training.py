@@ -102,7 +102,7 @@ def run_stage(space: Workspace) -> dict[str, Any]:
 
 
 def _placement(stage: TrainedStage, space: Workspace) -> Placement:
-    """Chosen when a stage first starts, and kept when it resumes or is replayed, so that its bytes repeat."""
+    """Chosen when a stage first starts, and kept when it resumes or replays, so its bytes repeat."""
     compute, ranks = choose_compute(space.node.spec["precision"]), space.ranks.size
     config = AutoConfig.from_pretrained(
         space.input("parent"), trust_remote_code=space.node.spec["trust_remote_code"]

@@ -43,7 +43,7 @@ def check_arm(arm: Arm, study: StudyFile, blame: Blame) -> None:
             foreign.add(name)
         if parent in foreign and isinstance(stage, TrainedStage) and not stage.skip:
             problem = (
-                "a published checkpoint has its own tokenizer and template. To train it, make it a base."
+                "a published checkpoint has its own tokenizer. To train it, make it a base."
             )
             raise blame(("stages", name), problem)
         earlier.append(name)
