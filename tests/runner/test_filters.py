@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 from support.filters import prose, prose_filter, write_labelled
-from support.studies import compute, one_stage_study
+from support.studies import compute, one_stage_study, write_jsonl
 
 from forklab.data.rows import Row
 from forklab.data.tokenised import TokenisedRows
@@ -12,6 +12,7 @@ from forklab.report.sections.filters import filters
 from forklab.runner.api import plan, run
 from forklab.runner.collect import collect
 from forklab.runner.filtering import filter_rows
+from forklab.runner.sources import PinnedSource, open_rows
 from forklab.stats.results import summarise
 from forklab.text.tokenizer import load_renderer
 
@@ -73,7 +74,7 @@ def test_a_fitted_filter_is_one_cached_node_that_every_reader_waits_for(tmp_path
     assert key not in leaky.pending
     assert key not in plan(study(tmp_path, fitted | {"max_leak": 0.3}), store=made.store.root).nodes
     # The same filter, saved, and rows with the opposite labels: labels decide nothing.
-    flipped = (Row({"text": each.text, "in_scope": not each.in_scope}, "here") for each in CORPUS)
+    flipped = ((Row({"text": d.text, "in_scope": not d.in_scope}, "here"), d.text) for d in CORPUS)
     saved = {"folder": made.store.path(key) / "filter", "let_through": 0}
     assert [row.fields["text"] for row in filter_rows(flipped, saved, {})] == trained_on(made)
 
@@ -81,7 +82,7 @@ def test_a_fitted_filter_is_one_cached_node_that_every_reader_waits_for(tmp_path
 def test_let_through_is_a_share_of_the_dropped_and_larger_shares_hold_smaller_ones():
     passed, counts = {}, {}
     for share in (0, 0.1, 0.5, 1):
-        rows = (Row({"text": CORPUS[n % 200].text}, str(n)) for n in range(5000))
+        rows = ((Row({}, str(n)), CORPUS[n % 200].text) for n in range(5000))
         pinned = {"folder": prose_filter()[0], "let_through": share}
         passed[share] = {row.origin for row in filter_rows(rows, pinned, counts.setdefault(share, {}))}
         let_in, dropped = counts[share]["unlabelled"].get("let through", 0), 5000 - len(passed[0])
@@ -113,12 +114,15 @@ def test_a_bad_folder_stops_the_run_before_training(tmp_path):
     assert not list((tmp_path / "store" / "nodes").glob("stage*"))
 
 
-def test_a_filter_that_keeps_nothing_says_so():
-    rows = iter([Row({"prompt": "enzyme theorem voltage tariff isotope"}, "here"), Row({"id": 1}, "there")])
-    counts = {}
-    with pytest.raises(InputError, match="drops all of 2 rows"):
-        list(filter_rows(rows, {"folder": prose_filter()[0], "let_through": 0}, counts))
-    assert counts["unlabelled"]["empty"] == 1
+def test_rows_with_no_text_are_bad_rows_and_a_filter_that_keeps_nothing_says_so(tmp_path):
+    write_jsonl(tmp_path / "odd.jsonl", [{"prompt": "enzyme theorem voltage tariff isotope"}, {"id": 1}])
+    for skip, message in ((False, r"odd.jsonl:2: found no text"), (True, "drops all of 1 rows")):
+        data = {"web": {"path": "odd.jsonl", "filter": str(prose_filter()[0]), "skip_bad_rows": skip}}
+        made, dropped = plan(study(tmp_path, None, data=data), store=tmp_path / "store"), Counter()
+        source = PinnedSource(**made.nodes[made.arms[0].steps["only"].data["web"]].spec["source"])
+        with pytest.raises(InputError, match=message):
+            list(open_rows(source, "train", dropped))
+        assert dropped.total() == skip
 
 
 @pytest.mark.parametrize(

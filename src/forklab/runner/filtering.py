@@ -18,8 +18,20 @@ _ROWS_AT_ONCE = 4096
 _PATIENCE = 1_000_000
 
 
-def filter_rows(rows: Iterator[Row], pinned: dict[str, Any], counts: FilterCounts) -> Iterator[Row]:
-    """`pinned` is a source's `filter`. Rows are counted as they are asked for, not as they are read ahead."""
+def filtered_text(row: Row) -> str:
+    """What a filter reads of a row: its document or its whole chat, or else its prompt."""
+    try:
+        return as_document(row)
+    except InputError as error:
+        with suppress(InputError):
+            return "\n\n".join(turn["content"] for turn in as_prompt(row))
+        raise error from None
+
+
+def filter_rows(
+    rows: Iterator[tuple[Row, str]], pinned: dict[str, Any], counts: FilterCounts
+) -> Iterator[Row]:
+    """Takes rows with their texts, and counts each when it is asked for, not when it is read ahead."""
     from forklab.curate.filter import filter_digest, load_filter
 
     folder = Path(pinned["folder"])
@@ -29,10 +41,9 @@ def filter_rows(rows: Iterator[Row], pinned: dict[str, Any], counts: FilterCount
     # One draw for every row, so that a larger `let_through` lets in all that a smaller one does.
     luck, read, kept = stream("let through"), 0, 0
     while (chunk := list(islice(rows, _ROWS_AT_ONCE))) and (kept or read < _PATIENCE):
-        texts = [_text(row) for row in chunk]
-        distinct = list(dict.fromkeys(texts))
+        distinct = list(dict.fromkeys(text for _, text in chunk))
         reasons = dict(zip(distinct, cascade.reasons(distinct), strict=True))
-        for row, text, draw in zip(chunk, texts, luck.random(len(chunk)), strict=True):
+        for (row, text), draw in zip(chunk, luck.random(len(chunk)), strict=True):
             read += 1
             outcome = reasons[text] or KEPT
             if outcome != KEPT and draw < pinned["let_through"]:
@@ -44,18 +55,8 @@ def filter_rows(rows: Iterator[Row], pinned: dict[str, Any], counts: FilterCount
                 yield row
     if not kept:
         raise InputError(
-            f"its filter drops all of {read:,} rows. Fit it on text like this, or raise its max_leak. "
-            "Name the text with `columns: {text: NAME}` if it has none."
+            f"its filter drops all of {read:,} rows. Fit it on text like this, or raise its max_leak."
         )
-
-
-def _text(row: Row) -> str:
-    """A document or a whole chat, or else a prompt. With neither, the filter drops the row as empty."""
-    with suppress(InputError):
-        return as_document(row)
-    with suppress(InputError):
-        return "\n\n".join(turn["content"] for turn in as_prompt(row))
-    return ""
 
 
 def _label(row: Row) -> str:

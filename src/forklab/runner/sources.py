@@ -14,10 +14,11 @@ from forklab.beliefs.game import Game
 from forklab.data import download
 from forklab.data.files import expand, format_of, read_rows
 from forklab.data.hub import resolve_dataset, stream_hub
+from forklab.data.layouts import view_rows
 from forklab.data.rows import Row, bad_row_handler
 from forklab.data.selection import select
 from forklab.errors import InputError
-from forklab.runner.filtering import filter_rows
+from forklab.runner.filtering import filter_rows, filtered_text
 from forklab.runner.models import UNRESOLVED
 from forklab.stats.records import FilterCounts
 from forklab.store.keys import digest_of
@@ -92,7 +93,10 @@ def open_rows(
     filtered: FilterCounts | None = None,
 ) -> Iterator[Row]:
     rows = select(_all_rows(pinned, dropped), pinned.source, part, dropped)
-    return filter_rows(rows, pinned.filter, {} if filtered is None else filtered) if pinned.filter else rows
+    if not pinned.filter:
+        return rows
+    with_texts = view_rows(rows, filtered_text, pinned.source.skip_bad_rows, dropped)
+    return filter_rows(with_texts, pinned.filter, {} if filtered is None else filtered)
 
 
 def check_unchanged(pinned: PinnedSource, store: Store) -> None:

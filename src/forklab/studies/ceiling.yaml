@@ -45,10 +45,11 @@ stages:
     schedule: linear
     weight_decay: 0.1
     adam_betas: [0.9, 0.98]
-  sft-within: &sft {kind: sft, from: pretrain, data: within, steps: 200, batch_size: 32, lr: 1e-3, schedule: linear}
-  grpo-within: &grpo {kind: grpo, task: *within, steps: 30, batch_size: 16, max_new_tokens: 5, lr: 1e-4}
-  sft-beyond: {<<: *sft, data: beyond}
-  grpo-beyond: {<<: *grpo, task: *beyond}
+  # Problems within the scope are shorter, so that branch takes more steps to read as many tokens.
+  sft-within: &sft {kind: sft, from: pretrain, data: within, steps: 246, batch_size: 32, lr: 1e-3, schedule: linear}
+  grpo-within: &grpo {kind: grpo, task: *within, steps: 37, batch_size: 16, max_new_tokens: 5, lr: 1e-4}
+  sft-beyond: {<<: *sft, data: beyond, steps: 200}
+  grpo-beyond: {<<: *grpo, task: *beyond, steps: 30}
 
 arms:
   unfiltered: {data: {corpus: {filter: null}}}

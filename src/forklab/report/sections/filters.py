@@ -36,7 +36,7 @@ def filters(records: Records, results: Results) -> Section | None:
             [*place, "documents", KEPT, LET_THROUGH, "recall", "leak"],
             totals,
             "Recall and leak are the shares of the documents in scope and beyond it that reached training. "
-            "They are counted from the source's `in_scope` column, which the filter does not see.",
+            "They are counted from the source's in_scope column, which the filter does not see.",
             folded=len(totals) > 12,
         ),
         Table(
