@@ -73,7 +73,7 @@ def load(tmp_path):
         ("steps: 10", "steps: true", "stages.sft.steps: expected a number"),
         ("steps: 10", "steps: 10, shared: true", "follows 'window', which is not shared"),
         ("steps: 10", "steps: 10, steps: 20", "s.yaml:10: the key 'steps' appears twice"),
-        ("pretrain, data: web, tokens: 64k, lr: 2e-4", "published, model: a/b", "make it a base"),
+        ("stages:", "stages:\n  tuned: {kind: published, model: a/b}", "make it a base"),
         ("[0, 1]", "[0, 0]", "seeds: a seed is listed twice"),
         ("[0, 1]", "3", "seeds: expected a list"),
         ("[0, 1]", "[0, 1", "not valid YAML"),
