@@ -194,7 +194,7 @@ def _harness(folder: Path) -> Iterator[None]:
     import torch
 
     states = random.getstate(), np.random.get_state()
-    with chdir(folder), redirect_stderr(io.StringIO()), torch.random.fork_rng():
+    with chdir(folder), redirect_stderr(io.StringIO()), torch.random.fork_rng(devices=[]):
         random.seed(0)
         np.random.seed(_SEED)
         torch.manual_seed(_SEED)

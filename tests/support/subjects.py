@@ -1,0 +1,42 @@
+"""Running one eval on a checkpoint, without a study around it."""
+
+import json
+from collections import Counter
+from dataclasses import asdict
+
+from forklab.data.rows import Row
+from forklab.evals.items import Item, Sources, Subject
+from forklab.model.device import Compute
+from forklab.model.load import load_model
+from forklab.model.scorer import Scorer
+from forklab.runner.preparing import eval_module, read_eval
+from forklab.study.sources import Selection
+from forklab.text.tokenizer import load_renderer
+
+
+def prepared(settings, folder=None, **rows):
+    """The items, as they come back from the store. Each keyword is a source's rows."""
+
+    def read(name):
+        return (Row(fields, f"{name}.jsonl:{n}") for n, fields in enumerate(rows[name], start=1))
+
+    spec = read_eval(settings)
+    items = eval_module(spec).prepare(
+        spec, Sources(dict.fromkeys(rows, Selection()), read, Counter(), folder)
+    )
+    return [Item(**json.loads(json.dumps(asdict(item)))) for item in items]
+
+
+def measured(settings, model, references=None, folder=None, **rows):
+    subject = Subject(
+        path=model,
+        load=lambda path: Scorer(load_model(path), Compute()),
+        renderer=load_renderer(model),
+        references=references or {},
+        seed=0,
+        folder=folder,
+        progress=lambda *_: None,
+        spread=lambda function, everything: function(everything),
+    )
+    spec = read_eval(settings)
+    return eval_module(spec).measure(spec, prepared(settings, folder, **rows), subject)
