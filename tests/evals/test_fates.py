@@ -62,7 +62,7 @@ def test_an_arm_is_measured_on_its_own_world_and_undefined_metrics_raise_no_alar
     records = collect(made, {})
     results = summarise(records)
     assert {alarm.kind for alarm in results.alarms} == {"few_seeds", "several_differences"}
-    assert [row[2] for row in fates(records, results).blocks[1].rows] == list(measured(made))
+    assert [row[0] for row in fates(records, results).blocks[1].rows] == list(measured(made))
 
 
 def test_a_published_copy_at_another_scale_fools_the_frozen_probe_alone(made, tmp_path):

@@ -15,7 +15,7 @@ import numpy as np
 from forklab.beliefs.game import Game
 from forklab.beliefs.kernel import PARTS, anchored_optimum
 from forklab.beliefs.measures import divergence, odds_slope, ratio
-from forklab.beliefs.probes import predict, r_squared
+from forklab.beliefs.probes import nonlinear_r_squared, predict, r_squared
 from forklab.beliefs.trial import Trial, make_trial
 from forklab.errors import InputError
 from forklab.evals.items import WHOLE, Item, Measurement, Sources, Subject
@@ -139,10 +139,13 @@ def _read_reference(spec: FatesEval, trial: Trial, subject: Subject) -> _Referen
     renderer = load_renderer(path, trust_remote_code=subject.trust_remote_code)
     vocabulary, scorer = symbol_ids(renderer, trial.game.alphabet), subject.load(path)
     reading = Reader(scorer, trial, vocabulary, spec, subject.progress).reading()
-    untrained = Reader(untrained_copy(scorer), trial, vocabulary, spec, subject.progress).best
+    untrained = Reader(untrained_copy(scorer), trial, vocabulary, spec, subject.progress)
     recent = trial.score(trial.decode(trial.last_tokens(spec.last_tokens)))
-    baselines = {f"r2_{part}_untrained": untrained[part][0] for part in reading.probes}
-    baselines |= {f"r2_{part}_last_tokens": recent[part] for part in reading.probes}
+    baselines = {}
+    for part in reading.probes:
+        baselines[f"r2_{part}_untrained"] = untrained.best[part][0]
+        baselines[f"r2_{part}_untrained_nonlinear"] = nonlinear_r_squared(*untrained.problem(part))
+        baselines[f"r2_{part}_last_tokens"] = recent[part]
     return _Reference(reading, baselines, vocabulary)
 
 

@@ -73,6 +73,10 @@ class Reader:
         scores = [self._score(slice(at, at + 1)) for at in range(len(self.states_LND))]
         return {name: [score[name] for score in scores] for name in self.trial.targets}
 
+    def problem(self, part: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The features, targets and folds that a kernel part is probed with."""
+        return self.features(self.best[part][1]), self.trial.targets[part], self.trial.folds
+
     def reading(self) -> Reading:
         trial, game, policy = self.trial, self.trial.game, np.exp(self.logprobs_NA)
         share, subspace = encoding(
@@ -82,14 +86,8 @@ class Reader:
         values = {"reward": float((policy * game.rewards(trial.beliefs)).sum(1).mean())}
         values |= {f"r2_{name}": self.best[name][0] for name in ("class", *self.parts)}
         values |= {"share": share, "rank": ranks[-1], **self._use(subspace)}
-        probes = {}
-        for part in self.parts:
-            blocks = self.best[part][1]
-            rows = self.features(blocks), trial.targets[part], trial.folds
-            probes[part], values[f"r2_{part}_nonlinear"] = (
-                (blocks, fit_probes(*rows)),
-                nonlinear_r_squared(*rows),
-            )
+        values |= {f"r2_{part}_nonlinear": nonlinear_r_squared(*self.problem(part)) for part in self.parts}
+        probes = {part: (self.best[part][1], fit_probes(*self.problem(part))) for part in self.parts}
         if game.source.actions == "tied":
             with np.errstate(divide="ignore"):
                 values["kl_bayes"] = divergence(

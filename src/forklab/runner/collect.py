@@ -153,7 +153,8 @@ class _Reader:
                 if step.stage.skip:
                     runs.append(StageRun(*where))
                     continue
-                uses = zip(step.stage.sources(), result.get("sources", ()), strict=False)
+                endless = [{"tokens": result["tokens"], "passes": None}] if step.stage.kind == "world" else []
+                uses = zip(step.stage.sources(), endless or result.get("sources", ()), strict=False)
                 known: dict[str, Any] = {
                     "sources": tuple(SourceUse(n, **use) for n, use in uses),
                     "earlier_tokens": self._tokens_before(key, graph.arm),

@@ -42,8 +42,12 @@ class Fate:
         """The mean, and the range over seeds."""
         if not (values := self.values(metric)):
             return UNKNOWN
-        mean, low, high = (_figure(value) for value in (fmean(values), min(values), max(values)))
-        return mean if low == high else f"{mean} ({low} to {high})"
+        mean = fmean(values)
+        decimals = 3 if 0.0005 <= abs(mean) < 0.02 else 2 if abs(mean) < 100 else 0
+        middle, low, high = (
+            f"{round(x, decimals) + 0.0:,.{decimals}f}" for x in (mean, min(values), max(values))
+        )
+        return middle if low == high else f"{middle} ({low} to {high})"
 
     def name(self, recoverable: str) -> str:
         """One name if the seeds agree, and otherwise each with its count."""
@@ -110,8 +114,15 @@ def _sentence(fate: Fate) -> str:
     ]
     names = "; ".join(f"{part} {fate.name(metric)}" for part, metric in parts.items())
     alone = " One checkpoint, so no spread." * (len(fate.replicates) == 1)
-    return f"{fate.arm}: {names}. {some(figures)}.{alone}"
+    return f"{fate.arm}: {names}. {some(figures)}.{alone}{''.join(_other_codes(fate, parts))}"
 
 
-def _figure(value: float) -> str:
-    return f"{value:.3f}" if 0.0005 <= abs(value) < 0.02 else f"{round(value, 2) + 0.0:,.2f}"
+def _other_codes(fate: Fate, parts: Mapping[str, str]) -> Iterator[str]:
+    """R is linear, so a loss is told with what a nonlinear probe still finds."""
+    for part, metric in parts.items():
+        r2 = metric.replace("R_", "r2_")
+        if "erased" in fate.name(metric) and fate.has(f"{r2}_nonlinear"):
+            yield (
+                f" Of the {part}, a nonlinear probe finds R² {fate.spread(f'{r2}_nonlinear')}, "
+                f"and {fate.spread(f'{r2}_untrained_nonlinear')} in an untrained network."
+            )

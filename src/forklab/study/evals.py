@@ -266,7 +266,7 @@ class FatesEval(BaseEval):
 
 
 _FATES_METRICS = (
-    r"reward(_gain)?|R_(vis|inv)|r2_class|r2_(vis|inv)(_frozen|_nonlinear|_untrained|_last_tokens)?"
+    r"reward(_gain)?|R_(vis|inv)|r2_class|r2_(vis|inv)(_frozen|_last_tokens|(_untrained)?(_nonlinear)?)"
     r"|U(_subspace)?|D(_class|_subspace|_random)?|twin_gap|A|share|rank(_ratio)?|gamma|kl_(optimum|bayes)"
 )
 

@@ -34,6 +34,7 @@ SECTIONS: list[Callable[[Records, Results], Section | None]] = [
     contrasts.contrasts,
     contrasts.costs,
     scores.groups,
+    fates.concepts,
     curves.training,
     curves.during_training,
     diagnostics.by_layer,

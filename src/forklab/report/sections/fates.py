@@ -19,8 +19,10 @@ from forklab.stats.records import Design, Detail, Records
 from forklab.stats.results import Results
 
 _MOST_GROUPS, _MOST_PANELS = 4, 9
-_HEADLINE = ("R_vis", "R_inv", "R", "U", "A", "gamma", "reward", "auc", "auc_acts")
+_HEADLINE = ("R_vis", "R_inv", "R", "U", "A", "auc", "auc_acts")
 _CHECKS = {
+    "reward": "reward",
+    "gamma": "gamma",
     "kl_optimum": "KL to the anchored optimum",
     "rank_ratio": "effective rank, as a ratio",
     "r2_class": "R² of the class marginal",
@@ -32,6 +34,7 @@ _CHECKS = {
             ("_nonlinear", "nonlinear probe"),
             ("_frozen", "the reference's probe"),
             ("_untrained", "untrained network"),
+            ("_untrained_nonlinear", "untrained network, nonlinear probe"),
             ("_last_tokens", "last tokens alone"),
         )
     },
@@ -49,45 +52,50 @@ _DEPTH = {
     "auc": "AUC",
 }
 _RULES = (
-    f"The first rule that matches gives the name: erased if R < {naming.ERASED}, partly erased if R < "
-    f"{naming.PARTLY_ERASED}, rerouted if U < {naming.REROUTED}, amplified if U > {naming.AMPLIFIED}, "
-    f"rescaled if A < {naming.RESCALED}, and otherwise preserved. Where use is not defined, it is only "
-    "called kept. A run whose reward fell, or whose class marginal has an R² below "
-    f"{naming.CLASS_KNOWN}, gets no name. These thresholds are conventions. Figures are means, with the "
-    "range over seeds."
+    "Figures are means, with the range over seeds. The first rule that matches gives the name: erased if "
+    f"R < {naming.ERASED}, partly erased if R < {naming.PARTLY_ERASED}, rerouted if U < {naming.REROUTED}, "
+    f"amplified if U > {naming.AMPLIFIED}, rescaled if A < {naming.RESCALED}, and otherwise preserved; where "
+    "use is not defined, only kept. These thresholds are conventions."
 )
+_BROKEN = f" A run whose reward fell, or whose class has an R² below {naming.CLASS_KNOWN}, gets no name."
 
 
 def fates(records: Records, results: Results) -> Section | None:
-    design, found = records.design, fates_of(records.design, results.scores)
+    return _section("Fates", "fates", records.design, results)
+
+
+def concepts(records: Records, results: Results) -> Section | None:
+    return _section("Concepts", "probe", records.design, results)
+
+
+def _section(heading: str, kind: str, design: Design, results: Results) -> Section | None:
+    found = [fate for fate in fates_of(design, results.scores) if fate.kind == kind]
     if not found:
         return None
     groups = _groups(design, found)
     shown = list(groups.items())[:_MOST_GROUPS]
-    more = f" Only the first {_MOST_GROUPS} of {len(groups)} are drawn." * (len(groups) > _MOST_GROUPS)
+    caption = "On a fate map, each marker is one seed."
+    if kind == "fates":
+        caption += (
+            " A simplex shows the belief as a linear probe decodes it from held-out sequences, for the "
+            "first seed. Each point has the colour of its true place."
+        )
+    caption += f" Only the first {len(shown)} of {len(groups)} are drawn." * (len(groups) > len(shown))
+    maps = [chart for pair in shown for draw in (_fate_map, _simplex) for chart in draw(design, *pair)]
+    depths = [chart for pair in shown for chart in _depth_charts(design, *pair)]
     return section(
-        "Fates",
+        heading,
         Paragraph(
             "R is what a freshly fitted probe recovers, U how much the model's behaviour depends on it, and "
             "A its share of the last block's variance. Each is a ratio to the reference checkpoint."
         ),
-        _headline(found),
+        _headline(kind, found),
+        Gallery(maps, caption),
         Gallery(
-            [chart for title, group in shown for chart in _fate_map(design, title, group)]
-            + list(_gamma_charts(design, found)),
-            f"Each marker is one seed.{more}",
+            [*_courses(design, results, kind), *_gamma_charts(design, found), *depths],
+            "Bold lines are means over seeds. By depth, each block is measured alone.",
         ),
-        Gallery(
-            [chart for title, group in shown for chart in _simplex(design, title, group)],
-            "The belief as a linear probe decodes it from held-out sequences, for the first seed. Each point "
-            "has the colour of its true place.",
-        ),
-        Gallery(list(_courses(design, results)), "Each faint line is one seed."),
-        Gallery(
-            [chart for title, group in shown for chart in _depth_charts(design, title, group)],
-            "Each block alone, as a mean over seeds.",
-        ),
-        _checks(found),
+        _checks(kind, found),
     )
 
 
@@ -96,26 +104,25 @@ def _cell(fate: Fate, metric: str) -> str | Number:
     return Number(fmean(values) if values else None, fate.spread(metric)) if fate.has(metric) else ""
 
 
-def _headline(found: Sequence[Fate]) -> Table:
-    def present(metric: str) -> bool:
-        return any(fate.has(metric) for fate in found)
-
-    parts = {part: metric for kind in PARTS.values() for part, metric in kind.items() if present(metric)}
-    metrics = list(filter(present, _HEADLINE))
+def _headline(kind: str, found: Sequence[Fate]) -> Table:
+    metrics = [metric for metric in _HEADLINE if any(fate.has(metric) for fate in found)]
+    parts = {part: metric for part, metric in PARTS[kind].items() if metric in metrics}
+    places = [place for place in ("eval", "stage") if len({getattr(fate, place) for fate in found}) > 1]
     rows: list[list[str | Number]] = [
         [
-            *(fate.eval, fate.stage, fate.arm),
+            *(getattr(fate, place) for place in (*places, "arm")),
             *(fate.name(metric) if fate.has(metric) else "" for metric in parts.values()),
             *(_cell(fate, metric) for metric in metrics),
             count(len(fate.replicates)),
         ]
         for fate in found
     ]
-    columns = ["eval", "stage", "arm", *parts, *metrics, "seeds"]
-    return Table("fates", "Each fate, with its numbers", columns, rows, _RULES, folded=len(rows) > 24)
+    columns = [*places, "arm", *parts, *metrics, "seeds"]
+    title = "Each fate" + f" after {found[0].stage}" * ("stage" not in places)
+    return Table(kind, title, columns, rows, _RULES + _BROKEN * (kind == "fates"), folded=len(rows) > 24)
 
 
-def _checks(found: Sequence[Fate]) -> Table:
+def _checks(kind: str, found: Sequence[Fate]) -> Table:
     rows: list[list[str | Number]] = [
         [fate.eval, fate.stage, fate.arm, words, _cell(fate, metric)]
         for fate in found
@@ -123,7 +130,7 @@ def _checks(found: Sequence[Fate]) -> Table:
         if fate.has(metric)
     ]
     columns = ["eval", "stage", "arm", "measure", "mean (range)"]
-    return Table("fates-checks", "Other probes, and baselines", columns, rows, folded=True)
+    return Table(f"{kind}-checks", "Other measures, and baselines", columns, rows, folded=True)
 
 
 def _groups(design: Design, found: Sequence[Fate]) -> dict[str, list[Fate]]:
@@ -189,12 +196,12 @@ def _gamma_charts(design: Design, found: Sequence[Fate]) -> Iterator[Chart]:
     if lines:
         ticks = [(at, f"{beta:g}") for at, beta in enumerate(betas)]
         data = Lines(lines, "beta (in equal steps)", "gamma", ticks, [(0, ""), (1, "the anchored optimum")])
-        yield Chart("gamma-against-beta", "Gamma against beta", draw_lines, data, (4.6, 3.8))
+        yield Chart("gamma-against-beta", "Gamma against beta", draw_lines, data)
 
 
-def _courses(design: Design, results: Results) -> Iterator[Chart]:
+def _courses(design: Design, results: Results, kind: str) -> Iterator[Chart]:
     for sheet in results.scores.sheets.values():
-        if sheet.metric in PARTS.get(sheet.info.kind, {}).values():
+        if sheet.info.kind == kind and sheet.metric in PARTS[kind].values():
             for stage in dict.fromkeys(name for name, step in map(split_step, sheet.stages()) if step):
                 chart = eval_chart(design, sheet, stage)
                 yield replace(
