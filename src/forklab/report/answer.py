@@ -70,7 +70,11 @@ def costs_of(results: Results, row: ContrastResult) -> list[ContrastResult]:
 def _about(results: Results, name: str, rows: Sequence[ContrastResult]) -> list[Statement]:
     if not rows:
         return [Statement("There is no second arm to compare with.", (), name, "inconclusive")]
-    if len(rows) <= MOST_SENTENCES:
+    # Several side questions with no answer would push the alarms off the first screens.
+    quiet = len(rows) > 2 and all(
+        row.verdict == "inconclusive" and row.estimate is not None and not row.primary for row in rows
+    )
+    if len(rows) <= MOST_SENTENCES and not quiet:
         return [_statement(results, row) for row in rows]
     by_verdict: dict[str, list[ContrastResult]] = {}
     for row in sorted(
@@ -191,6 +195,8 @@ def _cost_sentences(results: Results, row: ContrastResult) -> list[str]:
 def _cost_sentence(cost: ContrastResult) -> str:
     if cost.estimate is None:
         return f"Cost: {subject(cost)} could not be compared, since {cost.reason}."
+    if cost.interval and cost.interval.all_zero:
+        return f"Cost: {_when(cost.stages)}, no difference in {subject(cost)} was observed."
     adjusted = " after Holm's adjustment" * (cost.tests > 1)
     size = f"{subject(cost)} differs by {estimate_text(cost)}"
     return f"Cost: {_when(cost.stages)}, {size}, which is {cost.verdict}{adjusted}."
