@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -44,12 +45,29 @@ def device_name(device: str) -> str:
     return torch.cuda.get_device_name() if device == "cuda" else device
 
 
+@contextlib.contextmanager
+def repeatable_backward() -> Iterator[None]:
+    """Fused attention adds its gradients in a fixed order only when told to, and not when merely warned.
+
+    The strict mode stays off elsewhere, since it forbids the sampler's cumulative sums.
+    """
+    if not torch.is_deterministic_algorithms_warn_only_enabled():
+        yield
+        return
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+
 def configure_process(threads: int) -> None:
     torch.set_num_threads(threads)
     if torch.cuda.is_available():
         # Without these, one key would not give the same bytes twice.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.backends.cuda.enable_cudnn_sdp(False)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if sys.platform == "linux":
         # glibc gives large blocks back to the kernel, so that every step would fault its pages in again.

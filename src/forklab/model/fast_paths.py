@@ -1,6 +1,7 @@
 """Finding out, by trying them, which shortcuts give a model the same logits as its plain forward pass."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 
 from forklab.model.attention import IMPLEMENTATION
 from forklab.model.packing import pack
-from forklab.text.examples import Example
+from forklab.text.examples import Example, prompt_example
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,32 @@ def check_fast_paths(model: Any) -> FastPaths:
             head = _head_is_linear(model)
             _CHECKED[architecture] = FastPaths(packing=head and _packs_cleanly(model), head=head)
     return _CHECKED[architecture]
+
+
+@cache
+def ragged_kernel_agrees(device: str, heads: int, key_heads: int, dim: int, slides: bool) -> bool:
+    """Whether the variable-length kernel runs here, and gives the buckets' values and gradients."""
+    rows = [[[1] * 9], [[2] * 5 + [3] * 30, [2] * 5 + [4] * 2]]
+    groups = [[prompt_example(row) for row in group] for group in rows]
+
+    def results(ragged: bool) -> torch.Tensor:
+        batch, random = pack(groups, device, ragged=ragged), torch.Generator().manual_seed(0)
+        size = batch.inputs["input_ids"].shape[1]
+        parts = [
+            torch.randn(1, count, size, dim, generator=random).to(device).requires_grad_()
+            for count in (heads, key_heads, key_heads)
+        ]
+        output = batch.inputs["layout"].attend(None, *parts, 0.7 * dim**-0.5, 4 if slides else None).float()
+        gradients = torch.autograd.grad(output.square().sum(), parts)
+        return torch.cat([part.detach().flatten() for part in (output, *gradients)])
+
+    with torch.enable_grad():
+        try:
+            actual = results(ragged=True)
+        except Exception:  # no such kernel for this device, shape or version of torch
+            return False
+        expected = results(ragged=False)
+    return bool((actual - expected).norm() <= 0.03 * expected.norm())
 
 
 def _tokens(model: Any, *ids: int) -> np.ndarray:

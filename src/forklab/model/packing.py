@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from forklab.model.attention import PackedRows
+from forklab.model.varlen import RaggedRows
 from forklab.text.examples import Group
 
 Unit = TypeVar("Unit")
@@ -25,11 +26,11 @@ class Batch:
     rows: list[np.ndarray]  # for each example, where its tokens lie
 
 
-def pack(groups: Sequence[Group], device: str, share_prefixes: bool = True) -> Batch:
+def pack(groups: Sequence[Group], device: str, ragged: bool = False) -> Batch:
     tokens, positions, rows = [], [], []
     size = 0
     for group in groups:
-        shared, first = _common_start(group) if share_prefixes else 0, size
+        shared, first = _common_start(group), size
         for number, example in enumerate(group):
             skip = shared if number else 0
             fresh = len(example.inputs) - skip
@@ -40,7 +41,7 @@ def pack(groups: Sequence[Group], device: str, share_prefixes: bool = True) -> B
     inputs = {
         "input_ids": to_device(np.concatenate(tokens)[None], device),
         "position_ids": to_device(np.concatenate(positions)[None], device),
-        "layout": _bucket(rows, size, device),
+        "layout": _layout(rows, size, device, ragged),
     }
     return _batch(groups, inputs, rows, device)
 
@@ -91,9 +92,22 @@ def _common_start(group: Group) -> int:
     return int(np.argmin(np.append((starts == starts[0]).all(axis=0), False)))
 
 
-def _bucket(rows: list[np.ndarray], size: int, device: str) -> PackedRows:
+def _layout(rows: list[np.ndarray], size: int, device: str, ragged: bool) -> PackedRows | RaggedRows:
     if all(len(row) * len(rows) == size for row in rows):
         return PackedRows(((len(rows), len(rows[0])),), None, None)
+    return (_ragged if ragged else _bucket)(rows, size, device)
+
+
+def _ragged(rows: list[np.ndarray], size: int, device: str) -> RaggedRows:
+    ends = to_device(np.cumsum([0, *map(len, rows)], dtype=np.int32), device)
+    gather, longest = np.concatenate(rows), max(map(len, rows))
+    if len(gather) == size:
+        return RaggedRows(ends, longest, None, None)
+    owner = np.unique(gather, return_index=True)[1]
+    return RaggedRows(ends, longest, to_device(gather, device), to_device(owner, device))
+
+
+def _bucket(rows: list[np.ndarray], size: int, device: str) -> PackedRows:
     buckets: list[list[int]] = []
     gather, owner = [], np.empty(size, dtype=np.int64)
     slot = 0

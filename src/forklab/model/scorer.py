@@ -12,7 +12,7 @@ from forklab.errors import NodeError
 from forklab.model import head
 from forklab.model.attention import IMPLEMENTATION
 from forklab.model.device import Compute
-from forklab.model.fast_paths import FastPaths, check_fast_paths
+from forklab.model.fast_paths import FastPaths, check_fast_paths, ragged_kernel_agrees
 from forklab.model.packing import Batch, pack, pad, split_by_size, to_device
 from forklab.text.examples import Group, count_tokens, prompt_example
 
@@ -30,6 +30,7 @@ class Scorer:
         self.context: int | None = getattr(self.config, "max_position_embeddings", None)
         if self.fast.packing:
             model.config._attn_implementation = IMPLEMENTATION
+        self.ragged = self.fast.packing and compute.precision == "bf16" and self._has_ragged_kernel()
 
     def logits(self, groups: Sequence[Group], among: np.ndarray | None = None) -> Tensor:
         """Of the whole vocabulary, or of the tokens `among` alone."""
@@ -102,7 +103,8 @@ class Scorer:
 
     def batch(self, groups: Sequence[Group]) -> Batch:
         self.check_length(max(len(example.inputs) for group in groups for example in group))
-        return (pack if self.fast.packing else pad)(groups, self.compute.device)
+        device = self.compute.device
+        return pack(groups, device, ragged=self.ragged) if self.fast.packing else pad(groups, device)
 
     def check_length(self, tokens: int) -> None:
         if self.context and tokens > self.context:
@@ -113,6 +115,16 @@ class Scorer:
 
     def tensor(self, values: Sequence[float] | np.ndarray) -> Tensor:
         return to_device(np.asarray(values, dtype=np.float32), self.compute.device)
+
+    def _has_ragged_kernel(self) -> bool:
+        heads = self.config.num_attention_heads
+        return ragged_kernel_agrees(
+            self.compute.device,
+            heads,
+            getattr(self.config, "num_key_value_heads", None) or heads,
+            getattr(self.config, "head_dim", None) or self.config.hidden_size // heads,
+            bool(getattr(self.config, "sliding_window", None)),
+        )
 
     def _hidden(self, batch: Batch) -> Tensor:
         with self.compute.autocast():

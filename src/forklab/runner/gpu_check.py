@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from forklab.errors import require
-from forklab.model.device import Compute, configure_process, device_name
+from forklab.model.device import Compute, configure_process, device_name, repeatable_backward
 from forklab.model.load import load_model, quiet_transformers
 from forklab.model.sample import Sampling, sample
 from forklab.model.scorer import Scorer
@@ -57,6 +57,7 @@ def check_device(device: str, shape: Shape, peak_tflops: float) -> dict[str, Any
         result["fp32_gradient_error"] < 1e-3
         and result["bf16_gradient_error"] < 0.05
         and result["decoding_agrees"]
+        and result["repeats"]
     )
     rows = np.random.default_rng(0).integers(
         0, shape.vocab, (shape.steps, shape.batch_size, shape.seq_len + 1)
@@ -118,16 +119,28 @@ def _errors(device: str) -> dict[str, Any]:
     for example in (example for group in groups for example in group):
         logits = plain(torch.tensor(example.inputs)[None]).logits[0, example.positions]
         torch.nn.functional.cross_entropy(logits, torch.tensor(example.labels), reduction="sum").backward()
-    errors: dict[str, Any] = {}
-    for precision in ("bf16", "fp32"):
+
+    def trained(precision: str) -> Scorer:
         scorer = Scorer(_random_model(SMALL), Compute(device, precision))
-        ((scorer.cross_entropy(groups) - scorer.logprobs(groups).sum()) / 2).backward()
-        errors[f"{precision}_gradient_error"] = float(
-            (_gradient(scorer.model) - _gradient(plain)).norm() / _gradient(plain).norm()
-        )
+        loss = (scorer.cross_entropy(groups) - scorer.logprobs(groups).sum()) / 2
+        with repeatable_backward():
+            loss.backward()
+        return scorer
+
+    def error(scorer: Scorer) -> float:
+        return float((_gradient(scorer.model) - _gradient(plain)).norm() / _gradient(plain).norm())
+
+    full, half = trained("fp32"), trained("bf16")
     expected = [plain.generate(torch.tensor([p]), max_new_tokens=8)[0, len(p) :].tolist() for p in prompts]
-    decoded = [reply.tokens for reply in sample(scorer, prompts, Sampling(8, {0}))]
-    return errors | {"packing": scorer.fast.packing, "decoding_agrees": decoded == expected}
+    decoded = [reply.tokens for reply in sample(full, prompts, Sampling(8, {0}))]
+    return {
+        "fp32_gradient_error": error(full),
+        "bf16_gradient_error": error(half),
+        "repeats": torch.equal(_gradient(half.model), _gradient(trained("bf16").model)),
+        "decoding_agrees": decoded == expected,
+        "packing": half.fast.packing,
+        "variable_length_attention": half.ragged,
+    }
 
 
 def _gradient(model: Any) -> torch.Tensor:

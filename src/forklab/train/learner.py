@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from forklab.model.device import Compute
+from forklab.model.device import Compute, repeatable_backward
 from forklab.model.load import load_model, save_model
 from forklab.model.scorer import Scorer
 from forklab.study.stages import TrainedStage
@@ -80,7 +80,8 @@ class Learner:
         with self._pass.no_sync() if waits else contextlib.nullcontext():
             sums = self._pass(compute)
             # DDP and FSDP both average over ranks.
-            (sums["loss"] * (scale * self.ranks.size)).backward()
+            with repeatable_backward():
+                (sums["loss"] * (scale * self.ranks.size)).backward()
         return {name: value.detach() for name, value in sums.items()}
 
     def sampler(self) -> Scorer:
