@@ -136,6 +136,7 @@ def test_clusters_are_averaged_first():
         only(from_tables(tables)),
     )
     assert (clustered.low, clustered.high, clustered.items) == pytest.approx((plain.low, plain.high, 12))
+    assert clustered.clustered and not plain.clustered
 
 
 def test_overall_weighs_benchmarks_equally_and_leaves_out_costs():

@@ -76,8 +76,30 @@ def test_sampled_objectives_estimate_the_exact_gradient(start):
     for objective in ("reinforce", "dr_grpo"):
         sampled = step(start, 40, objective=objective, group_size=4000)[1]
         assert (sampled - exact).norm() < 0.05 * exact.norm()
-    for settings in ({"objective": "grpo"}, {"objective": "dpo", "beta": 0.01}):
-        assert torch.cosine_similarity(step(start, 40, **settings)[1], exact, dim=0) > 0.4
+
+
+def test_grpo_with_large_groups_climbs_the_arcsine_of_the_chance_of_success(start):
+    # Dividing the advantage by √(p(1 - p)) turns the gradient of p into that of 2 arcsin √p.
+    _, sampled, batch = step(start, 40, objective="grpo", group_size=4000)
+    model, inputs = load_model(start[0]), np.stack([unit.group[0].inputs for unit in batch.units])
+    head = model.get_output_embeddings().weight
+    head.data *= 8
+    by_class = model(torch.tensor(inputs)).logits[:, [3, 6], :6].softmax(-1).unflatten(2, (3, 2)).sum(3)
+    success = by_class.gather(2, torch.tensor(np.stack([unit.data[0] for unit in batch.units]))[..., None])
+    (-2 * success.sqrt().arcsin()).mean().backward()
+    assert (sampled - head.grad.flatten()).norm() < 0.05 * head.grad.norm()
+
+
+def test_dpo_prefers_an_action_of_the_hidden_class_to_another(start):
+    log, _, batch = step(start, objective="dpo", beta=0.7)
+    policy, reference, _ = by_hand(start, batch)
+    margins = []
+    for unit, gains in zip(batch.units, policy - reference, strict=True):
+        for hidden, draws, gain in zip(unit.data[0], unit.data[2], gains, strict=True):
+            others = [action for action in range(6) if action // 2 != hidden]
+            margins.append(gain[2 * hidden + int(2 * draws[0])] - gain[others[int(4 * draws[1])]])
+    expected = -torch.nn.functional.logsigmoid(0.7 * torch.stack(margins)).mean()
+    assert log["loss"] == pytest.approx(float(expected), abs=1e-5)
 
 
 def test_the_hidden_class_is_the_one_that_the_belief_at_the_decision_is_about(start):

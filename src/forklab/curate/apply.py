@@ -14,9 +14,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from forklab.curate.filter import filter_digest
-from forklab.curate.shards import SIDES, WORK, Shard, Share, replace_file
+from forklab.curate.shards import SIDES, WORK, Shard, Share
 from forklab.data.files import expand, format_of
 from forklab.errors import InputError, NodeError, require, suggest
+from forklab.store.atomic import write_json, write_text
 
 FORMAT = 1
 EXECUTORS = ("local", "slurm")
@@ -150,7 +151,7 @@ def _plan(out: Path, identity: dict[str, Any], workers: int, restart: bool) -> d
             stale.unlink(missing_ok=True)
         for side in SIDES:
             shutil.rmtree(out / side, ignore_errors=True)
-        replace_file(path, json.dumps(plan).encode())
+        write_json(path, plan)
     return plan
 
 
@@ -195,5 +196,5 @@ def _summarise(out: Path, shards: list[Shard], plan: dict[str, Any]) -> dict[str
         "reasons": {reason: documents[reason] for reason in sorted(documents) if reason != "kept"},
         "characters": dict(sorted(characters.items())),
     }
-    replace_file(out / "summary.json", (json.dumps(summary, indent=2) + "\n").encode())
+    write_text(out / "summary.json", json.dumps(summary, indent=2) + "\n")
     return summary

@@ -12,11 +12,12 @@ from typing import Any
 
 from forklab.curate.inputs import MODEL_LABELLED, text_of
 from forklab.curate.labelled import fingerprint
-from forklab.curate.shards import json_lines, replace_file
+from forklab.curate.shards import json_lines
 from forklab.data.files import expand, read_rows
 from forklab.data.streams import open_text
 from forklab.errors import InputError
 from forklab.randomness import derive_seed
+from forklab.store.atomic import write_bytes
 from forklab.study.assistant import Assistant
 
 _SAVE_EVERY = 24
@@ -119,8 +120,8 @@ def label_corpus(
             )
         else:
             others.append(row | {"replies": own})
-    replace_file(undecided, json_lines(others))
-    replace_file(out, json_lines(labelled))
+    write_bytes(undecided, json_lines(others))
+    write_bytes(out, json_lines(labelled))
     inside, truncated = (
         sum(row["in_scope"] for row in labelled),
         sum(len(row["text"]) > max_chars for row in chosen),

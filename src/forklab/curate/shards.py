@@ -18,6 +18,7 @@ from forklab.curate.filter import Filter
 from forklab.curate.inputs import text_of
 from forklab.data.files import read_rows
 from forklab.errors import InputError, require
+from forklab.store.atomic import write_json
 
 WORK = "_work"
 SIDES = ("kept", "dropped")
@@ -96,13 +97,7 @@ class Shard:
         self._record(progress)
 
     def _record(self, progress: Progress) -> None:
-        replace_file(self.work_file("progress"), json.dumps(asdict(progress)).encode())
-
-
-def replace_file(path: Path, contents: bytes) -> None:
-    scratch = path.with_name(f".{path.name}.partial")
-    scratch.write_bytes(contents)
-    scratch.replace(path)
+        write_json(self.work_file("progress"), asdict(progress))
 
 
 def json_lines(rows: Sequence[dict[str, Any]]) -> bytes:

@@ -30,7 +30,7 @@ def prepare(spec: ChoiceEval, sources: Sources) -> list[Item]:
 def measure(spec: ChoiceEval, items: list[Item], subject: Subject) -> Measurement:
     def score(part: list[Item]) -> list[dict[str, float]]:
         groups = {
-            item.id: [_example(*option, subject.renderer) for option in item.content["options"]]
+            item.id: [_example(start, ending, subject.renderer) for start, ending in item.content["options"]]
             for item in part
         }
         # Cutting an item would change the question. One that does not fit has no value, and raises an alarm.

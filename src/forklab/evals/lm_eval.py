@@ -167,7 +167,8 @@ def _metrics(task: Any) -> dict[tuple[str, str], str]:
 
 def _items(task: Any, spec: LmEval, grouped: bool) -> Iterator[Item]:
     for number, document in enumerate(islice(task.eval_docs, spec.limit)):
-        content = {"digest": digest_of(json.dumps(document, sort_keys=True, default=str)), "guess": None}
+        digest = digest_of(json.dumps(document, sort_keys=True, default=str))
+        content: dict[str, Any] = {"digest": digest, "guess": None}
         if task.get_config("output_type") == "multiple_choice" and not getattr(task, "multiple_target", 0):
             content["guess"] = 1 / len(task.doc_to_choice(document))
         yield Item(
@@ -185,7 +186,7 @@ def _text(task: Any, document: dict[str, Any]) -> str:
 
 
 def _number(value: Any) -> float | None:
-    return float(value) if isinstance(value, numbers.Real | np.bool_) and np.isfinite(value) else None
+    return float(value) if isinstance(value, numbers.Real | np.bool_) and np.isfinite(float(value)) else None
 
 
 @contextmanager

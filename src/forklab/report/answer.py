@@ -107,9 +107,8 @@ def _statement(results: Results, row: ContrastResult) -> Statement:
     noun = {"trend": "The slope", "interaction": "The interaction"}.get(
         row.kind, f"The {measure_name(row.stages, row.against)}"
     )
-    basis = counted(row.seeds, "seed") + (
-        f" and {counted(row.items, 'item')}" if "items" in row.covers else ""
-    )
+    unit = "item cluster" if row.clustered else "item"
+    basis = counted(row.seeds, "seed") + f" and {counted(row.items, unit)}" * ("items" in row.covers)
     details = [f"{noun} is {estimate_text(row)}, from {basis}: {row.reason}."]
     if row.arm_value is not None and row.against_value is not None:
         values, score = (row.arm_value, row.against_value), "rate" if row.rate else "score"

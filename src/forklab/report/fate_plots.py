@@ -35,7 +35,8 @@ def draw_simplex(figure: "Figure", data: Simplex) -> None:
     for at, (title, points) in enumerate(panels, start=1):
         axes = figure.add_subplot(math.ceil(len(panels) / PANELS_PER_ROW), PANELS_PER_ROW, at)
         axes.plot(*outline.T, color="#9aa1ad", linewidth=0.8)
-        axes.scatter(*np.array(points).T, c=colours, s=4, linewidths=0)
+        x, y = np.array(points).T
+        axes.scatter(x, y, c=colours, s=4, linewidths=0)
         axes.set(xlim=(-1.2, 1.2), ylim=(outline[:, 1].min() - 0.3, 1.25), aspect="equal")
         axes.set_title(wrapped(title, 18), fontsize=9)
         axes.set_axis_off()

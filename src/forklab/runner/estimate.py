@@ -104,7 +104,10 @@ def study_cost(plan: Plan) -> StudyCost:
         weights |= {keys["base"]: size for keys in graph.checkpoints.values() if keys["base"] in plan.pending}
     kept = sum(size for key, size in weights.items() if key not in plan.disposable)
     # A running stage keeps two resume states of weights and moments at most, beside its parent and output.
-    disk = kept + 8 * max(weights.values(), default=0) + 5 * sum(data_tokens.values())
+    trained = [
+        size for key, size in weights.items() if key in plan.pending and plan.nodes[key].kind == "stage"
+    ]
+    disk = kept + 8 * max(trained, default=0) + 5 * sum(data_tokens.values())
     existing = next(path for path in (plan.store.root, *plan.store.root.parents) if path.exists())
     return StudyCost(tokens, flops, disk, shutil.disk_usage(existing).free, tuple(unknown))
 

@@ -12,6 +12,7 @@ from forklab.runner.estimate import StudyCost, stage_cost, study_cost
 from forklab.runner.graph import ArmGraph
 from forklab.runner.node import Node
 from forklab.runner.plan import Plan
+from forklab.stats.wording import counted
 from forklab.store.store import Manifest
 from forklab.study.arms import BASE
 from forklab.study.code import Code
@@ -26,7 +27,8 @@ _MOST_NAMES_SHOWN = 3
 def describe_plan(plan: Plan) -> Group:
     file, cost = plan.study.file, study_cost(plan)
     seeds = ", ".join(map(str, file.seeds)) if len(file.seeds) <= 10 else f"{len(file.seeds)} in all"
-    lines: list[Any] = [Text(f"{file.name}: {len(plan.arms)} arms, seeds {seeds}", "bold"), *_trees(plan)]
+    title = f"{file.name}: {counted(len(plan.arms), 'arm')}, seeds {seeds}"
+    lines: list[Any] = [Text(title, "bold"), *_trees(plan)]
     if len(plan.arms) > _MOST_ARMS_SHOWN:
         lines.append(Text(f"… and {len(plan.arms) - _MOST_ARMS_SHOWN} more arms"))
     lines += [Text(""), *map(Text, _differences(plan)), Text(""), *map(Text, _totals(plan, cost))]

@@ -150,6 +150,7 @@ def _row(scores: Scores, name: str, contrast: Contrast, term: Term, target: Targ
         covers=found.interval.covers,
         per_seed=dict(zip(found.seeds, found.interval.seed_means, strict=True)),
         items=found.items,
+        clustered=any(sheet.clusters is not None for sheet in target.sheets),
         variants=tuple(_variants(scores, target, term)),
         notes=tuple(_loss_notes(found)),
         interval=found.interval,

@@ -89,7 +89,10 @@ def fates_of(design: Design, scores: Scores) -> list[Fate]:
             }
             checkpoint = scores.keys.get((detail.arm, detail.seed, detail.stage), tuple(numbers.values()))
             found.setdefault((detail.eval, *cell), {})[checkpoint] = numbers
-    return [Fate(name, kinds[name], *cell, tuple(seeds.values())) for (name, *cell), seeds in found.items()]
+    return [
+        Fate(name, kinds[name], arm, stage, tuple(seeds.values()))
+        for (name, arm, stage), seeds in found.items()
+    ]
 
 
 def describe_fates(design: Design, scores: Scores, kind: str) -> Iterator[tuple[str, tuple[str, ...], str]]:

@@ -53,6 +53,7 @@ class ContrastResult:
     covers: Covers = "nothing"
     per_seed: dict[int, float] = field(default_factory=dict)
     items: int = 0  # after related items are averaged
+    clustered: bool = False  # whether any were
     margin: float | None = None
     within_margin: bool | None = None  # whether the 90% interval is
     arm_value: float | None = None  # the arm's own score or erosion, on the same seeds and items

@@ -42,9 +42,7 @@ def check_arm(arm: Arm, study: StudyFile, blame: Blame) -> None:
         if (isinstance(stage, PublishedStage) and not stage.skip) or parent in foreign:
             foreign.add(name)
         if parent in foreign and isinstance(stage, TrainedStage) and not stage.skip:
-            problem = (
-                "a published checkpoint has its own tokenizer. To train it, make it a base."
-            )
+            problem = "a published checkpoint has its own tokenizer. To train it, make it a base."
             raise blame(("stages", name), problem)
         earlier.append(name)
     for name, spec in study.evals.items():

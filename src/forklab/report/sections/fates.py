@@ -182,7 +182,7 @@ def _gamma_charts(design: Design, found: Sequence[Fate]) -> Iterator[Chart]:
             series.setdefault(alike, {})[beta] = fate
     curves = [curve for curve in series.values() if len(curve) > 1][:7]
     betas = sorted({beta for curve in curves for beta in curve})
-    lines = []
+    lines: list[Line] = []
     for index, curve in enumerate(curves):
         first = curve[min(curve)]
         arm = arm_named(design, first.arm)
@@ -190,9 +190,9 @@ def _gamma_charts(design: Design, found: Sequence[Fate]) -> Iterator[Chart]:
         label = ", ".join([objective, *(level for f, level in arm.factors.items() if not f.endswith("beta"))])
         label += f" (as {first.arm})" * any(line.label == label for line in lines)
         points = [(betas.index(beta), curve[beta].values("gamma")) for beta in sorted(curve)]
-        seeds = [(x, y) for x, ys in points for y in ys]
+        seed_x, seed_y = [x for x, ys in points for _ in ys], [y for _, ys in points for y in ys]
         lines.append(Line(label, look(index), [x for x, _ in points], [fmean(ys) for _, ys in points]))
-        lines.append(Line(label, look(index), *zip(*seeds, strict=True), faint=True, joined=False))
+        lines.append(Line(label, look(index), seed_x, seed_y, faint=True, joined=False))
     if lines:
         ticks = [(at, f"{beta:g}") for at, beta in enumerate(betas)]
         data = Lines(lines, "beta (in equal steps)", "gamma", ticks, [(0, ""), (1, "the anchored optimum")])
