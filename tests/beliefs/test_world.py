@@ -200,3 +200,10 @@ def test_tied_actions_need_a_token_for_every_class():
     mute = {"T": [[[0.5, 0.5], [0.5, 0.5]]], "classes": [0, 1]}
     with pytest.raises(InputError, match="actions: fresh"):
         _ = Game(WorldSource(world=mute)).actions
+
+
+def test_classes_may_be_saved_as_whole_floats():
+    transitions = [[[0.5, 0.5], [0.5, 0.5]]]
+    assert parse_world({"T": transitions, "classes": [0.0, 1.0]}).classes.tolist() == [0, 1]
+    with pytest.raises(InputError, match="whole number"):
+        parse_world({"T": transitions, "classes": [0.0, 0.5]})

@@ -78,6 +78,7 @@ def load(tmp_path):
         ("[0, 1]", "3", "seeds: expected a list"),
         ("[0, 1]", "[0, 1", "not valid YAML"),
         ("  web: {path", "\tweb: {path", "s.yaml:5: not valid YAML"),
+        ("name: demo", "name:\xa0demo", "Line 1 has a no-break space"),
         ("demo", "../up", "name: '../up' cannot be a name"),
         ("  web: {}", "  ../up: {}", "'../up' cannot be a name"),
         ("demo", "!!python/object/apply:os.getcwd []", "is not allowed"),

@@ -104,6 +104,8 @@ def _transitions(value: Any) -> np.ndarray:
 
 def _labels(content: dict[str, Any], key: str, count: int, noun: str) -> list[int | str]:
     labels = content[key]
+    if isinstance(labels, list):  # as a numpy array of floats is saved
+        labels = [int(x) if isinstance(x, float) and x.is_integer() else x for x in labels]
     if not isinstance(labels, list) or len(labels) != count or {type(x) for x in labels} - {int, str}:
         raise InputError(
             f"'{key}' must list one whole number or name per {noun}, and 'T' has {count} {noun}s."

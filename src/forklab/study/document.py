@@ -57,6 +57,9 @@ def parse_document(text: str, name: str) -> Document:
         hint = "Check the brackets, quotes and indentation there."
         if mark.line < len(lines) and "\t" in lines[mark.line]:
             hint = "Indent with spaces, not tabs."
+        elif "\xa0" in text:
+            at = text.count("\n", 0, text.index("\xa0")) + 1
+            hint = f"Line {at} has a no-break space, which YAML does not take for a space. Retype it."
         raise InputError(f"{name}:{mark.line + 1}: not valid YAML: {error.problem}. {hint}") from None
     except (YAMLError, AssertionError, ValueError) as error:
         raise InputError(f"{name}: not valid YAML: {error}") from None
