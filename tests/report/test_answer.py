@@ -110,3 +110,11 @@ def test_a_grid_over_absolute_tokens_warns_that_relative_dose_could_explain_both
             tokens = size * fork // 10**5 if relative else size
             records = with_training(records, a.name, "window", tokens=tokens, earlier_tokens=fork)
         assert ("relative dose changes along both" in opening(records).details[-1]) != relative
+
+
+def test_a_cost_is_told_once():
+    records = full_study(items=60)
+    contrasts = records.design.contrasts
+    twice = with_design(records, contrasts=contrasts | {"again": next(iter(contrasts.values()))})
+    costs = [line for told in answer(summarise(twice)) for line in told.details if line.startswith("Cost:")]
+    assert costs and len(costs) == len(set(costs))

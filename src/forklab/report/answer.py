@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from forklab.stats.comparisons import OVERALL
 from forklab.stats.fates import describe_fates
@@ -34,7 +34,18 @@ def answer(results: Results) -> list[Statement]:
         statements += _about(results, name, rows)
     if not results.design.contrasts:
         statements += _without_contrasts(results)
-    return statements + _fates(results, "probe")
+    return _each_cost_once(statements) + _fates(results, "probe")
+
+
+def _each_cost_once(statements: Sequence[Statement]) -> list[Statement]:
+    told: set[str] = set()
+    shortened = []
+    for statement in statements:
+        shortened.append(replace(statement, details=tuple(d for d in statement.details if d not in told)))
+        told |= {
+            detail for detail in statement.details if detail.startswith("Cost:") and "interval" in detail
+        }
+    return shortened
 
 
 def _fates(results: Results, kind: str) -> list[Statement]:

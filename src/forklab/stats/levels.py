@@ -9,6 +9,7 @@ import numpy as np
 from forklab.stats.records import Design
 from forklab.stats.scores import Cell, Scores, Sheet, measure
 from forklab.stats.terms import cell_weights
+from forklab.study.tasks import grade_order
 
 SATURATED_WITHIN = 0.02
 
@@ -99,7 +100,7 @@ def groups_of(design: Design, scores: Scores) -> list[GroupResult]:
     return [
         result
         for sheet in scores.main_sheets()
-        for group in dict.fromkeys(sheet.info.groups.values())
+        for group in sorted(dict.fromkeys(sheet.info.groups.values()), key=grade_order)
         for result in _group_results(design, scores, sheet, group)
     ]
 

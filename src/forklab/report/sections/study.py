@@ -110,7 +110,8 @@ def _doses(design: Design) -> Table:
             count(training.tokens),
             _dose(training) if kinds.get((arm, stage)) == "pretrain" else "",
             Number(training.update_norm, number(training.update_norm)),
-            sources_text(training) or UNKNOWN,
+            sources_text(training)
+            or ("generated problems" if kinds.get((arm, stage)) == "grpo" else UNKNOWN),
         ]
         for (arm, stage), training in first.items()
     ]
