@@ -88,7 +88,7 @@ def _stage_line(plan: Plan, graph: ArmGraph, name: str, earlier: dict[str, Manif
     stage, cost = step.stage, stage_cost(plan, graph, step)
     facts = [f"{stage.kind} on {stage.describe_data()}" if stage.describe_data() else stage.kind]
     facts += [f"from step {stage.at_step}"] if stage.at_step else []
-    facts += [f"{step.steps:,} steps"] if step.steps else []
+    facts += [counted(step.steps, "step")] if step.steps else []
     facts += (
         [f"{'' if cost.exact else 'up to about '}{format_count(cost.tokens)} tokens"] if cost.tokens else []
     )

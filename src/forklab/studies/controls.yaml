@@ -25,8 +25,8 @@ stages:
   pretrain:
     {kind: pretrain, data: life, shared: true, tokens: 400k, seq_len: 64, batch_size: 8, lr: 3e-3, warmup_steps: 30}
   window: {kind: pretrain, data: more-life, dose: 0.01, seq_len: 64, batch_size: 4, lr: 1e-3}
-  sft: {kind: sft, data: chats, steps: 60, batch_size: 16, lr: 2e-3, schedule: linear}
-  dpo: &dpo {kind: dpo, data: pairs, steps: 20, batch_size: 16, lr: 4e-5, beta: 0.1}
+  sft: {kind: sft, data: chats, steps: 120, batch_size: 16, lr: 2e-3, schedule: linear}
+  dpo: &dpo {kind: dpo, data: pairs, steps: 20, batch_size: 16, lr: 8e-5, beta: 0.1}
   dpo-gentle: {<<: *dpo, from: sft, lr: 2e-5}
   dpo-facts: {<<: *dpo, from: sft, data: fact-pairs}
 

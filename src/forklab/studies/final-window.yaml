@@ -28,8 +28,8 @@ stages:
     {kind: pretrain, data: life, shared: true, tokens: 400k, seq_len: 64, batch_size: 8, lr: 3e-3, warmup_steps: 30}
   window: {kind: pretrain, data: more-life, dose: 0.01, seq_len: 64, batch_size: 4, lr: 1e-3}
   sft:  # a few GCD problems teach the form of an answer, without which GRPO has no reward to follow
-    {kind: sft, data: {chats: 9, divisors: 1}, steps: 60, batch_size: 16, lr: 2e-3, schedule: linear}
-  dpo: {kind: dpo, data: pairs, steps: 20, batch_size: 16, lr: 4e-5, beta: 0.1}
+    {kind: sft, data: {chats: 3, divisors: 1}, steps: 160, batch_size: 16, lr: 2e-3, schedule: linear}
+  dpo: {kind: dpo, data: pairs, steps: 20, batch_size: 16, lr: 8e-5, beta: 0.1}
   grpo: {kind: grpo, from: sft, task: *gcd, steps: 30, batch_size: 8, group_size: 8, max_new_tokens: 3, lr: 1e-4}
 
 arms:  # the paper's corpus that each stands for
