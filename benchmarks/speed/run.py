@@ -78,7 +78,7 @@ def race(task, model, rounds, scale):
     return steps
 
 
-def agreement(task, ours, theirs):
+def agreement(task, model, ours, theirs):
     """Stops the benchmark if the contenders did not do the same work."""
     if task == "grpo":
         return "own samples"
@@ -94,7 +94,9 @@ def agreement(task, ours, theirs):
         )
         return f"{same:.0%} equal replies"
     gap = max(abs(mine["check"] / other["check"] - 1) for mine, other in zip(ours, theirs, strict=True))
-    assert gap < (0.01 if COMPUTE.precision == "fp32" else 0.1), f"the {task} losses differ by {gap:.1%}"
+    # Pythia-14m magnifies rounding: its DPO losses differ by 5% between AVX2 and AVX-512 in one trainer.
+    rough = COMPUTE.precision != "fp32" or (task, model) == ("dpo", SMALL_MODEL)
+    assert gap < (0.1 if rough else 0.01), f"the {task} losses differ by {gap:.1%}"
     return f"loss within {gap:.0e}"
 
 
@@ -117,7 +119,9 @@ def time_stages(model, tasks, rounds, scale, peak):
             speed = median(speeds[name])
             lead = median(a / b for a, b in zip(speeds["forklab"], speeds[name], strict=True))
             compared = (
-                " | " if name == "forklab" else f"{lead:.2f}× | {agreement(task, steps['forklab'], taken)}"
+                " | "
+                if name == "forklab"
+                else f"{lead:.2f}× | {agreement(task, model, steps['forklab'], taken)}"
             )
             gigabytes = taken[-1]["peak"] / 1e9
             share = speed * 2 * PASSES[task] * multiplied / peak
