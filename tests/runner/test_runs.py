@@ -92,7 +92,8 @@ def test_init_copies_a_listed_study_and_overwrites_nothing(capsys, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     assert "quickstart" in cli(capsys, "list")[1]
     assert [cli(capsys, "init", "quickstart")[0] for _ in range(2)] == [0, 2]
-    assert "46 of 46 stages" in cli(capsys, "plan", "quickstart.yaml")[1]
+    plan = " ".join(cli(capsys, "plan", "quickstart.yaml")[1].split())
+    assert "46 of 46 stages" in plan and "a model this small will not come near" in plan
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from forklab.study.spec import format_bytes, format_count
 from forklab.study.stages import CommandStage
 
 _MOST_ARMS_SHOWN = 48
+_FILLS_A_GPU = 300_000_000  # parameters
 _MOST_NAMES_SHOWN = 3
 
 
@@ -33,15 +34,16 @@ def describe_plan(plan: Plan) -> Group:
         lines.append(Text(f"… and {len(plan.arms) - _MOST_ARMS_SHOWN} more arms"))
     lines += [Text(""), *map(Text, _differences(plan)), Text(""), *map(Text, _totals(plan, cost))]
     lines += [Text(line, "yellow") for line in _cautions(plan)]
-    return Group(*lines, *filter(None, [disk_warning(cost)]))
+    return Group(*lines, *filter(None, [disk_warning(plan, cost)]))
 
 
-def disk_warning(cost: StudyCost) -> Text | None:
+def disk_warning(plan: Plan, cost: StudyCost) -> Text | None:
     if cost.disk <= cost.free_disk:
         return None
+    keep = "" if plan.study.file.keep == "final" else ", set `keep: final`"
     return Text(
         f"Warning: this would fill the disk: it needs about {format_bytes(cost.disk)}, and "
-        f"{format_bytes(cost.free_disk)} is free. Set `keep: final`, name another --store, or run "
+        f"{format_bytes(cost.free_disk)} is free. Name another --store{keep}, or run "
         "`forklab store gc`.",
         "bold red",
     )
@@ -121,7 +123,7 @@ def _reason(plan: Plan, node: Node, earlier: dict[str, Manifest]) -> str:
         {**identity, **identity["settings"], "settings": None}
         for identity in (earlier[node.label].identity, node.identity)
     )
-    return f"{', '.join(name for name in old | new if old.get(name) != new.get(name))} changed"
+    return f"{_some([name for name in old | new if old.get(name) != new.get(name)])} changed"
 
 
 def _differences(plan: Plan) -> Iterator[str]:
@@ -142,15 +144,21 @@ def _totals(plan: Plan, cost: StudyCost) -> Iterator[str]:
     counts = (f"{pending[kind]} of {everything[kind]} {kind}s" for kind in ("stage", "eval"))
     yield f"To compute: {', '.join(counts)}."
     if plan.pending:
-        hours = f"{cost.gpu_hours:,.0f}" if cost.gpu_hours >= 10 else f"{cost.gpu_hours:.2g}"
-        hours = hours if cost.gpu_hours >= 0.01 else "under 0.01"
         yield (
             f"Training: up to about {format_count(cost.tokens)} tokens and {cost.flops:.2g} FLOPs, "
-            f"or {hours} GPU-hours on H100s at an assumed 40% of their peak."
+            f"or {_gpu_hours(plan, cost)}."
         )
         yield f"Disk: about {format_bytes(cost.disk)} more; {format_bytes(cost.free_disk)} is free."
     if cost.unknown:
         yield f"The cost of {_some(list(cost.unknown))} is unknown, and left out of these sums."
+
+
+def _gpu_hours(plan: Plan, cost: StudyCost) -> str:
+    hours = f"{cost.gpu_hours:,.0f}" if cost.gpu_hours >= 10 else f"{cost.gpu_hours:.2g}"
+    hours = hours if cost.gpu_hours >= 0.01 else "under 0.01"
+    small = all((graph.origin.parameters or _FILLS_A_GPU) < _FILLS_A_GPU for graph in plan.arms)
+    caveat = ", which a model this small will not come near" * small
+    return f"{hours} GPU-hours on H100s at an assumed 40% of their peak{caveat}"
 
 
 def _cautions(plan: Plan) -> Iterator[str]:

@@ -75,7 +75,7 @@ def _compute(plan: Plan, console: Console, execution: Execution, run_name: str) 
     )
     how = "on Slurm; its jobs go on if this process ends" if on_slurm else f"{sharing.jobs} at a time"
     console.print(f"{plan.study.file.name}: computing {len(plan.pending)} of {len(plan.nodes)} nodes, {how}")
-    if warning := disk_warning(study_cost(plan)):
+    if warning := disk_warning(plan, study_cost(plan)):
         console.print(warning)
 
     def finished(node: Node, outcome: Outcome) -> None:
