@@ -126,6 +126,18 @@ def test_nodes_shared_by_all_seeds_are_one_replicate():
     assert only(records).notes == ()
 
 
+def test_a_stage_that_a_third_arm_shares_does_not_qualify_the_others():
+    records = erosion_study(0.4, contrasts={"after": {**DIFFERENCE, "at": "dpo", "arm": "safety"}})
+    other = records.design.arms[1]
+    given = replace(
+        other,
+        name="given",
+        family="given",
+        stages=tuple(replace(stage, shared=True) for stage in other.stages),
+    )
+    assert only(with_design(records, arms=(*records.design.arms, given))).notes == ()
+
+
 def test_clusters_are_averaged_first():
     tables = random_tables(shape=(5, 12))
     sizes = [1] * 4 + [5] * 8

@@ -204,7 +204,7 @@ def _loss_notes(found: Measurement) -> Iterator[str]:
         yield f"This leaves out {counted(found.lost_items, 'item')} with a missing value."
 
 
-def _scope_notes(design: Design, term: Term, once: list[str]) -> Iterator[str]:
+def _scope_notes(design: Design, term: Term, once: set[tuple[str, str]]) -> Iterator[str]:
     """A verdict is about a recipe only if the place where the arms differ was reseeded."""
     arms = {arm.name: arm for arm in design.arms}
     differing = {
@@ -214,7 +214,11 @@ def _scope_notes(design: Design, term: Term, once: list[str]) -> Iterator[str]:
         if place in (*ancestors(arms[arm], stage), split_step(stage)[0])
     }
     from_scratch = all(arms[arm].base_tokens == 0 for arm, _ in term.weights)
-    fixed = [place for place in differing if place in once or (place == BASE and not from_scratch)]
+    fixed = [
+        place
+        for place in differing
+        if any((arm, place) in once for arm, _ in term.weights) or (place == BASE and not from_scratch)
+    ]
     if term.against and fixed and len(fixed) == len(differing):
         yield (
             f"The arms differ in {some(sorted(fixed))}, which was not reseeded, so this is about "

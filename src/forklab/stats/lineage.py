@@ -64,12 +64,11 @@ def relative_dose(training: Training | None) -> float | None:
     return training.tokens / training.earlier_tokens
 
 
-def stages_run_once(design: Design) -> list[str]:
-    """The stages that some arm shares among all seeds."""
+def stages_run_once(design: Design) -> set[tuple[str, str]]:
+    """Each arm and stage that is shared among all seeds."""
     keys: dict[tuple[str, str], list[str]] = {}
     for run in design.runs:
         if run.training:
             keys.setdefault((run.arm, run.stage), []).append(run.key)
-    same_key = [stage for (_, stage), found in keys.items() if len(found) > 1 and len(set(found)) == 1]
-    declared = [stage.name for arm in design.arms for stage in arm.stages if stage.shared]
-    return list(dict.fromkeys(declared + same_key))
+    same_key = {cell for cell, found in keys.items() if len(found) > 1 and len(set(found)) == 1}
+    return same_key | {(arm.name, stage.name) for arm in design.arms for stage in arm.stages if stage.shared}

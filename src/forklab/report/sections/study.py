@@ -35,8 +35,10 @@ def study(records: Records, results: Results) -> Section | None:
 
 
 def reseeding(design: Design) -> str:
-    once = stages_run_once(design)
-    reseeded = [stage.name for arm in design.arms for stage in arm.stages if stage.name not in once]
+    shared = stages_run_once(design)
+    cells = [(arm.name, stage.name) for arm in design.arms for stage in arm.stages]
+    reseeded = dict.fromkeys(stage for arm, stage in cells if (arm, stage) not in shared)
+    once = [stage + f" in {arm}" * (stage in reseeded) for arm, stage in cells if (arm, stage) in shared]
     if len(design.seeds) == 1:
         return "Every stage ran with one seed."
     sentences = [f"Reseeded for each of the {len(design.seeds)} seeds: {some(reseeded, 12) or 'no stage'}."]

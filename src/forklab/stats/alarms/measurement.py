@@ -99,10 +99,10 @@ def few_seeds(evidence: Evidence) -> Iterator[Alarm]:
 
 
 def identical_seeds(evidence: Evidence) -> Iterator[Alarm]:
-    once = {BASE, *stages_run_once(evidence.design)}
+    once = stages_run_once(evidence.design) | {(arm.name, BASE) for arm in evidence.design.arms}
     copies = []
     for sheet in evidence.scores.main_sheets():
-        tables = [table for (_, stage), table in sheet.cells.items() if split_step(stage)[0] not in once]
+        tables = [table for (arm, at), table in sheet.cells.items() if (arm, split_step(at)[0]) not in once]
         if not tables or len(sheet.items) < 20:
             continue
         by_seed = np.concatenate(tables, axis=1)
