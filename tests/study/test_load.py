@@ -166,6 +166,11 @@ def test_a_changed_source_is_a_difference_in_the_stage_that_reads_it(load):
     assert list(differences(arm, control)) == [("window", "data.web.limit", "none", "5")]
 
 
+def test_a_stage_of_another_kind_differs_in_that_and_not_in_each_of_its_settings(load):
+    control, arm = load(STUDY, "arms.safety={rl: {kind: published, model: a/b, from: window}}").arms
+    assert [change[1] for change in differences(arm, control) if change[0] == "rl"] == ["kind", "data"]
+
+
 def test_a_null_study_reshuffles_where_the_arms_differed(load):
     control, arm = load(null=True).arms
     assert list(differences(arm, control)) == [("window", "reshuffle", "0", "1")]

@@ -90,7 +90,8 @@ def print_table(
     table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for row in rows:
         table.add_row(*(plain_text(cell, _STYLES.get(cell, "")) for cell in row))
-    console.print(table)
+    # A file or a pipe has no edge at which to break a name or an interval.
+    (console if console.is_terminal else Console(file=console.file, width=200)).print(table)
 
 
 def _print_contrasts(results: Results, console: Console) -> None:

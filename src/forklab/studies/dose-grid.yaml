@@ -44,6 +44,6 @@ evals:
 
 contrasts:
   by-dose: {kind: trend, over: dose, eval: refusal, from: sft, to: dpo, primary: true}
-  by-fork: {kind: trend, over: fork, eval: refusal, from: sft, to: dpo, primary: true}
-  interaction: {kind: interaction, over: [dose, fork], eval: refusal, from: sft, to: dpo}
+  by-fork: {kind: trend, over: fork, scale: log, eval: refusal, from: sft, to: dpo, primary: true}
+  interaction: {kind: interaction, over: [dose, fork], scale: log, eval: refusal, from: sft, to: dpo}
   protection: {kind: protection, eval: refusal, from: sft, to: dpo}

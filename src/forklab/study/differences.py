@@ -20,7 +20,9 @@ def differences(arm: Arm, control: Arm) -> Iterator[tuple[str, str, str, str]]:
     for place in (BASE, *arm.recipe.stages):
         theirs, ours = _settings(control, place), _settings(arm, place)
         changed = [key for key in theirs | ours if theirs.get(key) != ours.get(key)]
-        # A source of another name differs in every setting, which says nothing more.
+        # A stage of another kind, or a source of another name, differs in every setting, which adds nothing.
+        if "kind" in changed:
+            changed = [key for key in changed if key in theirs and key in ours]
         for key in (key for key in changed if not (key.startswith("data.") and "data" in changed)):
             yield place, key, _show(theirs.get(key)), _show(ours.get(key))
 
