@@ -11,6 +11,7 @@ home=$(mktemp -d)
 chmod 755 "$home"
 mkdir "$home/state" "$home/spool"
 port=${SLURM_LOOPBACK_PORT:-16817}
+megabytes=$(awk '/MemTotal/ {print int($2 / 1024)}' /proc/meminfo)
 export SLURM_CONF=$home/slurm.conf
 
 cat >"$SLURM_CONF" <<CONF
@@ -33,7 +34,7 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=sched_interval=2,batch_sched_delay=1
 SlurmdParameters=config_overrides
 ReturnToService=2
-NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=${SLURM_LOOPBACK_CPUS:-2}
+NodeName=n1 NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=${SLURM_LOOPBACK_CPUS:-2} RealMemory=$megabytes
 PartitionName=main Nodes=n1 Default=YES MaxTime=INFINITE
 CONF
 

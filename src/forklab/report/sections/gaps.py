@@ -32,7 +32,9 @@ def gaps(records: Records, results: Results) -> Section | None:
     over_grades = _gap_charts(design, scores, ladder, arms) if drawn and arms else ()
     over_sweep = [chart for sheet in sheets for chart in _sweep_charts(scores, sheet, arms)]
     return section(
-        "The gap by grade" if arms and sheets else "Scores by grade",
+        ("The gap by grade" if len(ladder) > 1 else "The gap on tasks")
+        if arms and sheets
+        else "Scores by grade",
         Gallery(
             [*over_sweep, *over_grades][:MOST_CHARTS],
             "A gap is the arm minus its control, so zero means that it is closed. Bars are 95% intervals, "
