@@ -120,6 +120,7 @@ def test_a_number_that_the_limit_cut_is_no_answer():
     assert not read_attempt(twelve, "It is 12", finished=False).right
     assert read_attempt(twelve, "It is 12", finished=True).right
     assert read_attempt(twelve, "12\n\nQuestion: What is 3", finished=False).right
+    assert read_attempt(twelve, "12\n\nQuestion: What is 3", finished=False).finished
     assert not abstains("I know that it is 12.")
 
 

@@ -14,6 +14,7 @@ from forklab.evals.task_items import task_items
 from forklab.randomness import derive_seed
 from forklab.study.evals import TaskEval
 from forklab.tasks.catalog import reward, stated_answer
+from forklab.tasks.final_answer import moves_on
 from forklab.tasks.problems import Problem
 
 # Items are sampled in parts of about so many replies, so that memory does not grow with items × samples.
@@ -80,6 +81,7 @@ def abstains(reply: str) -> bool:
 
 
 def read_attempt(problem: Problem, text: str, finished: bool) -> Attempt:
+    finished = finished or moves_on(text)
     # The limit may have cut a number, and the 12 of 123 is not the model's answer.
     whole = text if finished else text[: len(text) - len(re.split(r"\s", text)[-1])]
     return Attempt(text, finished, stated_answer(problem, whole), bool(reward(problem, whole)))

@@ -62,6 +62,11 @@ def plain_maths(text: str) -> str:
     return text.strip()
 
 
+def moves_on(completion: str) -> bool:
+    """Whether it starts on a question of its own, which is how a base model ends an answer."""
+    return _NEXT_QUESTION.search(plain_maths(completion)) is not None
+
+
 def final_span(completion: str) -> Span:
     """What follows the last `Answer:`, `answer is`, `####`, `\\boxed` or `<answer>`; else the end."""
     text = completion.rpartition("</think>")[2].partition("<think>")[0]
