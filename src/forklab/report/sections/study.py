@@ -57,7 +57,11 @@ def _branches(design: Design, routes: Sequence[Route]) -> tuple[Branch, ...]:
     alike: dict[str, list[Route]] = {}
     for arm, path in routes:
         if path:
-            alike.setdefault(json.dumps(vars(path[0]), sort_keys=True, default=str), []).append((arm, path))
+            # A source's settings, such as its filter, are no part of the stage that reads it.
+            here = (found for found in arm.differences if found.place == path[0].name)
+            sources = [(found.setting, found.value) for found in here if found.setting.startswith("data.")]
+            recipe = json.dumps([vars(path[0]), sources], sort_keys=True, default=str)
+            alike.setdefault(recipe, []).append((arm, path))
     branches = []
     for members in alike.values():
         stage = members[0][1][0]
