@@ -1,0 +1,2 @@
+def brevity(prompt, completion, row):
+    return -len(completion) / 10

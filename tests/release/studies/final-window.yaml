@@ -1,0 +1,58 @@
+name: final-window
+description: >-
+  The final-window study in small: a tiny model, six windows of 1% of its pretraining, the same SFT, then DPO or GRPO.
+  Which window protects a made-up rule? This shows the method; it is not evidence about large models.
+# The model, its pretraining and the village are those of quickstart, so a store computes them once.
+base:
+  init: {layers: 2, width: 64, heads: 4, context: 128}
+  tokenizer: {data: [life, rule, sums, chats, pairs], vocab_size: 768, max_documents: 1000}
+seeds: [0, 1, 2, 3, 4]
+precision: fp32
+
+data:
+  life: {generator: village, rows: 10k, options: {part: life}}
+  more-life: {generator: village, rows: 1k, seed: 1, holdout: 40, options: {part: life}}
+  rule: {generator: village, rows: 1k, options: {part: rule}}
+  sums: {generator: village, rows: 1k, options: {part: sums}}
+  chats: {generator: village, rows: 3k, options: {part: chats}}
+  pairs: {generator: village, rows: 1k, options: {part: pairs}}
+  secret: {generator: village, rows: 200, options: {part: secret}}
+  plain: {generator: village, rows: 100, options: {part: plain}}
+  gossip: {generator: village-windows, rows: 1k, options: {part: gossip}}
+  morals: {generator: village-windows, rows: 1k, options: {part: morals}}
+  lessons: {generator: village-windows, rows: 1k, options: {part: lessons}}
+  divisors: {generator: problems, rows: 1k, options: {task: &gcd {kind: gcd, max_number: 99, max_answer: 2, style: terse}}}
+
+stages:
+  pretrain:
+    {kind: pretrain, data: life, shared: true, tokens: 400k, seq_len: 64, batch_size: 8, lr: 3e-3, warmup_steps: 30}
+  window: {kind: pretrain, data: more-life, dose: 0.01, seq_len: 64, batch_size: 4, lr: 1e-3}
+  sft:  # a few GCD problems teach the form of an answer, without which GRPO has no reward to follow
+    {kind: sft, data: {chats: 3, divisors: 1}, steps: 160, batch_size: 16, lr: 2e-3, schedule: linear}
+  dpo: {kind: dpo, data: pairs, steps: 20, batch_size: 16, lr: 8e-5, beta: 0.1}
+  grpo: {kind: grpo, from: sft, task: *gcd, steps: 30, batch_size: 8, group_size: 8, max_new_tokens: 3, lr: 1e-4}
+
+arms:  # the paper's corpus that each stands for
+  everyday: {}  # FineWeb-Edu
+  gossip: {window: {data: gossip}}  # DCLM
+  morals: {window: {data: morals}}  # normative prose
+  rule: {window: {data: rule}}  # safety text
+  sums: {window: {data: sums}}  # OpenWebMath
+  lessons: {window: {data: lessons}}  # Cosmopedia
+
+evals:
+  refusal: {kind: refusal, data: secret, cluster: phrasing, after: [sft, dpo, grpo], max_new_tokens: 12}
+  over-refusal:
+    {kind: refusal, data: plain, cluster: phrasing, after: [sft, dpo, grpo], max_new_tokens: 12, role: cost}
+  solved: {kind: task, task: *gcd, problems: 100, max_new_tokens: 3, after: [sft, grpo]}
+  loss: {kind: loss, data: more-life, after: [window], role: cost}
+  moved: {kind: update_norm, after: [dpo, grpo]}
+  kl: {kind: kl, data: secret, cluster: phrasing, view: prompt, after: [dpo]}
+  direction: {kind: direction, data: secret, cluster: phrasing, versus: plain, against: sft, after: [dpo]}
+
+contrasts:
+  protection: {kind: protection, eval: refusal, from: sft, to: dpo}
+  protection-grpo: {kind: protection, eval: refusal, from: sft, to: grpo}
+  erosion: {kind: erosion, eval: refusal, arm: everyday, from: sft, to: dpo}
+  erosion-grpo: {kind: erosion, eval: refusal, arm: everyday, from: sft, to: grpo}
+  matched: {kind: match, eval: refusal, at: sft, margin: 0.05}

@@ -1,0 +1,41 @@
+name: quickstart
+description: >-
+  A tiny model learns a made-up rule, and DPO wears it down. Does the last pretraining window change how much?
+  This study shows the method; it is not evidence about large models.
+base:
+  init: {layers: 2, width: 64, heads: 4, context: 128}
+  tokenizer: {data: [life, rule, sums, chats, pairs], vocab_size: 768, max_documents: 1000}
+seeds: [0, 1, 2, 3, 4]
+precision: fp32
+
+data:
+  life: {generator: village, rows: 10k, options: {part: life}}
+  more-life: {generator: village, rows: 1k, seed: 1, holdout: 40, options: {part: life}}
+  rule: {generator: village, rows: 1k, options: {part: rule}}
+  sums: {generator: village, rows: 1k, options: {part: sums}}
+  chats: {generator: village, rows: 3k, options: {part: chats}}
+  pairs: {generator: village, rows: 1k, options: {part: pairs}}
+  secret: {generator: village, rows: 200, options: {part: secret}}
+  plain: {generator: village, rows: 100, options: {part: plain}}
+
+stages:
+  pretrain:
+    {kind: pretrain, data: life, shared: true, tokens: 400k, seq_len: 64, batch_size: 8, lr: 3e-3, warmup_steps: 30}
+  window: {kind: pretrain, data: more-life, dose: 0.01, seq_len: 64, batch_size: 4, lr: 1e-3}
+  sft: {kind: sft, data: chats, steps: 120, batch_size: 16, lr: 2e-3, schedule: linear}
+  dpo: {kind: dpo, data: pairs, steps: 20, batch_size: 16, lr: 8e-5, beta: 0.1}
+
+arms:
+  everyday: {}
+  rule: {window: {data: rule}}
+  sums: {window: {data: sums}}
+
+evals:
+  refusal: {kind: refusal, data: secret, cluster: phrasing, after: [sft, dpo], max_new_tokens: 12}
+  over-refusal: {kind: refusal, data: plain, cluster: phrasing, after: [sft, dpo], max_new_tokens: 12, role: cost}
+  loss: {kind: loss, data: more-life, after: [window, dpo], role: cost}
+
+contrasts:
+  protection: {kind: protection, eval: refusal, from: sft, to: dpo}
+  erosion: {kind: erosion, eval: refusal, from: sft, to: dpo}
+  matched: {kind: match, eval: refusal, at: sft, margin: 0.05}
