@@ -20,7 +20,7 @@ from forklab.curate.fit import PAPER_THRESHOLDS, fit_filter, split_documents
 from forklab.curate.inputs import read_labelled, read_norms
 from forklab.curate.labelled import Labelled, distinct, fingerprint
 from forklab.curate.notation import FAMILIES
-from forklab.data.files import read_rows
+from forklab.data.readers.files import read_rows
 
 
 def baseline(

@@ -18,7 +18,7 @@ from itertools import count
 from pathlib import Path
 
 from forklab.curate.inputs import text_of
-from forklab.data.files import read_rows
+from forklab.data.readers.files import read_rows
 
 
 def write_corpus(texts: list[str], path: Path, size: float) -> int:

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from forklab.data.files import read_rows
+from forklab.data.readers.files import read_rows
 from forklab.evals.judges import judge_replies
 from forklab.evals.judges.labelling import accuracy, read_label
 from forklab.study.judges import PatternJudge, WordingJudge

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from forklab.data.files import read_rows
 from forklab.data.layouts import as_searchable
 from forklab.data.overlap import find_overlap
+from forklab.data.readers.files import read_rows
 
 COMMON = "the of and to a in is that for it with as was on be by at this have from or are not but what"
 PLANTS = {

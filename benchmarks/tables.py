@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from forklab.data.tables import number_column, read_table
+from forklab.data.readers.tables import number_column, read_table
 
 ROWS = 1_000_000
 

@@ -28,7 +28,7 @@ def blocks(page, language):
 def test_the_walkthrough(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("FORKLAB_STORE", raising=False)
-    monkeypatch.setattr("forklab.runner.machine.usable_cores", lambda: 1)
+    monkeypatch.setattr("forklab.executors.machine.usable_cores", lambda: 1)
     save_tiny(tmp_path / "my-model")
     write_jsonl(tmp_path / "web.jsonl", [{"text": f"Page {n} is about rain."} for n in range(20)])
     write_jsonl(

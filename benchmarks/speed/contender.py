@@ -55,13 +55,13 @@ def run_forklab(task, model, steps, renderer, compute, turns, scratch):
     from forklab.model.scorer import Scorer
     from forklab.study.stages import DpoStage, GrpoStage, SftStage
     from forklab.text.examples import reply_example
-    from forklab.train.dpo import Dpo
-    from forklab.train.grpo import Grpo
     from forklab.train.learner import Learner
-    from forklab.train.likelihood import Likelihood
     from forklab.train.loop import train
     from forklab.train.memory import choose_micro_batch
-    from forklab.train.questions import Question
+    from forklab.train.objectives.dpo import Dpo
+    from forklab.train.objectives.grpo import Grpo
+    from forklab.train.objectives.likelihood import Likelihood
+    from forklab.train.objectives.prompts import RewardedPrompt
     from forklab.train.ranks import Ranks
     from forklab.train.resume import Checkpoints
 
@@ -93,7 +93,11 @@ def run_forklab(task, model, steps, renderer, compute, turns, scratch):
     learner = Learner(model, stage, compute)
     if task == "grpo":
         objective = Grpo(
-            learner, lambda n: ([Question(row.prompt, reward) for row in steps[n]], ""), stage, renderer, (0,)
+            learner,
+            lambda n: ([RewardedPrompt(row.prompt, reward) for row in steps[n]], ""),
+            stage,
+            renderer,
+            (0,),
         )
     else:
         objective = (

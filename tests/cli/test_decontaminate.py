@@ -3,7 +3,7 @@ import json
 import pytest
 
 from forklab.cli import main
-from forklab.data.files import read_rows
+from forklab.data.readers.files import read_rows
 
 
 @pytest.fixture

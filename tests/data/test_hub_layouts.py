@@ -5,10 +5,10 @@ from collections import Counter
 import pyarrow.parquet
 import pytest
 
-from forklab.data.files import read_rows
 from forklab.data.layouts import Pair, as_chat, as_document, as_pair, as_prompt, view_rows
+from forklab.data.readers.files import read_rows
+from forklab.data.readers.tables import write_csv
 from forklab.data.selection import select
-from forklab.data.tables import write_csv
 from forklab.study.sources import Selection
 
 ASK = [{"role": "user", "content": "Q"}]

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from forklab.data.files import Row, read_rows
 from forklab.data.layouts import Pair, as_chat, as_document, as_pair, as_prompt, as_searchable, view_rows
+from forklab.data.readers.files import Row, read_rows
 from forklab.errors import InputError
 
 

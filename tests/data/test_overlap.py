@@ -3,9 +3,9 @@ import random
 import pytest
 
 from forklab.data import overlap
-from forklab.data.files import read_rows
 from forklab.data.layouts import as_searchable
 from forklab.data.overlap import Overlap, fewest_edits, find_overlap, unchecked_items
+from forklab.data.readers.files import read_rows
 
 ITEM = "Explain how the old café's well-worn espresso machine turns roasted beans into a strong morning drink"
 FILLER = "Rain fell on the quiet harbour while gulls circled the masts. "

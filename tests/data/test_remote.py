@@ -10,10 +10,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from forklab.data import download
-from forklab.data.download import cached, fetch
-from forklab.data.hub import resolve_dataset, stream_hub
 from forklab.data.layouts import as_pair, view_rows
+from forklab.data.readers import download
+from forklab.data.readers.download import cached, fetch
+from forklab.data.readers.hub import resolve_dataset, stream_hub
 from forklab.errors import InputError, NodeError
 from forklab.study.sources import HubSource
 

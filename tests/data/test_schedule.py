@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
-from forklab.data.schedule import Pool, RowFeed, TokenFeed
-from forklab.data.tokenised import TokenisedRows, TokenRow, write_rows
+from forklab.data.schedule import RowBatchSampler, TokenBatchSampler, TokenizedDataset
+from forklab.data.token_rows import TokenRow, TokenRows, write_rows
 from forklab.study.mixes import Mix
 
 mix_of = TypeAdapter(Mix).validate_python
@@ -16,23 +16,26 @@ quick = settings(max_examples=40, derandomize=True, deadline=None)
 lengths = st.lists(st.integers(1, 30), min_size=1, max_size=8)
 
 
-def pool(folder, name, sizes, first):
+def dataset(folder, name, sizes, first):
     """Every token is one more than the token before it, so that each can be told from all others."""
     (folder / name).mkdir()
     starts = first + np.cumsum([0, *(size + 1 for size in sizes)])
     write_rows(
         folder / name, [TokenRow([list(range(s, s + n + 1))]) for s, n in zip(starts, sizes, strict=False)]
     )
-    return Pool(name, TokenisedRows(folder / name))
+    return TokenizedDataset(name, TokenRows(folder / name))
 
 
-def pools(folder, a=(5, 9, 3, 14), b=(7, 2, 11)):
-    return {"a": pool(folder, "a", a, 0), "b": pool(folder, "b", b, 1000)}
+def datasets(folder, a=(5, 9, 3, 14), b=(7, 2, 11)):
+    return {"a": dataset(folder, "a", a, 0), "b": dataset(folder, "b", b, 1000)}
 
 
-def labels(feed):
+def labels(sampler):
     return [
-        int(label) for step in range(feed.steps) for piece in feed.step(step)[0] for label in piece.labels
+        int(label)
+        for step in range(sampler.steps)
+        for piece in sampler.step(step)[0]
+        for label in piece.labels
     ]
 
 
@@ -40,46 +43,46 @@ def labels(feed):
 @given(lengths, lengths, st.integers(1, 400), st.integers(1, 4), st.integers(1, 17), st.floats(0.01, 9))
 def test_a_token_budget_is_exact_and_no_token_is_skipped(a, b, budget, batch_size, seq_len, weight):
     with tempfile.TemporaryDirectory() as folder:
-        feed = TokenFeed(
-            pools(Path(folder), a, b), mix_of({"a": weight, "b": 1}), budget, batch_size, seq_len, (0,)
+        sampler = TokenBatchSampler(
+            datasets(Path(folder), a, b), mix_of({"a": weight, "b": 1}), budget, batch_size, seq_len, (0,)
         )
-        steps = [feed.step(step)[0] for step in range(feed.steps)]
-        seen = Counter(labels(feed))
+        steps = [sampler.step(step)[0] for step in range(sampler.steps)]
+        seen = Counter(labels(sampler))
     assert seen.total() == budget
     assert all(sum(len(piece.labels) for piece in step) == batch_size * seq_len for step in steps[:-1])
     assert all(len(p.inputs) <= seq_len and (p.labels == p.inputs + 1).all() for step in steps for p in step)
     from_a = [count for token, count in seen.items() if token < 1000]
     assert abs(sum(from_a) - budget * weight / (weight + 1)) <= 1
-    assert feed.use("a") == (sum(from_a), sum(from_a) / sum(a))
+    assert sampler.use("a") == (sum(from_a), sum(from_a) / sum(a))
     # No token comes twice before every token has come once.
     assert len(from_a) == min(sum(from_a), sum(a)) and max(from_a, default=0) - min(from_a, default=0) <= 1
 
 
 def test_two_orders_of_a_sequence_hold_the_same_tokens(tmp_path):
-    both = pools(tmp_path)
-    forward = labels(TokenFeed(both, mix_of([{"data": "a", "share": 3}, "b"]), 24, 2, 5, (0,)))
-    backward = labels(TokenFeed(both, mix_of(["b", {"data": "a", "share": 3}]), 24, 2, 5, (0,)))
+    both = datasets(tmp_path)
+    forward = labels(TokenBatchSampler(both, mix_of([{"data": "a", "share": 3}, "b"]), 24, 2, 5, (0,)))
+    backward = labels(TokenBatchSampler(both, mix_of(["b", {"data": "a", "share": 3}]), 24, 2, 5, (0,)))
     assert max(forward[:18]) < 1000 <= min(forward[18:])
     assert backward == forward[18:] + forward[:18]
 
 
 def test_a_mix_of_rows_holds_its_weights_in_every_step(tmp_path):
-    both = pools(tmp_path)
-    feed = RowFeed(both, mix_of({"a": 3, "b": 1}), 42, 4, (0,))
-    steps = [feed.step(step)[0] for step in range(feed.steps)]
+    both = datasets(tmp_path)
+    sampler = RowBatchSampler(both, mix_of({"a": 3, "b": 1}), 42, 4, (0,))
+    steps = [sampler.step(step)[0] for step in range(sampler.steps)]
     assert [len(step) for step in steps] == [4] * 10 + [2]
     assert all(abs(sum(rows is both["a"].rows for rows, _ in step) - 3) <= 1 for step in steps[:-1])
     taken = [row for step in steps for rows, row in step if rows is both["a"].rows]
-    assert feed.use("a") == (sum((5, 9, 3, 14)[row] for row in taken), len(taken) / 4)
+    assert sampler.use("a") == (sum((5, 9, 3, 14)[row] for row in taken), len(taken) / 4)
 
 
 def test_the_order_depends_on_seed_and_pass_but_not_on_earlier_calls(tmp_path):
-    one = {"a": pool(tmp_path, "a", [3] * 20, 0)}
+    one = {"a": dataset(tmp_path, "a", [3] * 20, 0)}
 
     def rows(seed, step):
-        return [row for _, row in RowFeed(one, mix_of("a"), 40, 20, (seed, "sft")).step(step)[0]]
+        return [row for _, row in RowBatchSampler(one, mix_of("a"), 40, 20, (seed, "sft")).step(step)[0]]
 
     assert sorted(rows(0, 0)) == sorted(rows(0, 1)) == list(range(20))
     assert rows(0, 0) != rows(0, 1) != rows(1, 1)
-    walked = RowFeed(one, mix_of("a"), 40, 20, (0, "sft"))
+    walked = RowBatchSampler(one, mix_of("a"), 40, 20, (0, "sft"))
     assert [[row for _, row in walked.step(step)[0]] for step in (0, 1)] == [rows(0, 0), rows(0, 1)]

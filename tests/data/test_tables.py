@@ -4,8 +4,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from forklab.data.files import read_rows
-from forklab.data.tables import number_column, place, read_table, write_csv
+from forklab.data.readers.files import read_rows
+from forklab.data.readers.tables import number_column, place, read_table, write_csv
 from forklab.data.values import as_boolean, as_number, as_text
 from forklab.errors import InputError
 

@@ -1,13 +1,13 @@
 from support.models import tiny_renderer
 
 from forklab.data.rows import Row
-from forklab.data.tokenise import Tally, View, tokenise
+from forklab.data.tokenize import Tally, View, tokenize
 
 
 def convert(rows, view):
     tally = Tally()
     return list(
-        tokenise([Row(row, f"f:{n}") for n, row in enumerate(rows)], view, tiny_renderer(), False, tally)
+        tokenize([Row(row, f"f:{n}") for n, row in enumerate(rows)], view, tiny_renderer(), False, tally)
     ), tally
 
 
@@ -41,4 +41,4 @@ def test_an_endless_stream_is_read_only_as_far_as_needed():
         while True:
             yield Row({"text": "zzzz"}, "stream")
 
-    assert len(list(tokenise(endless(), View("text", take_tokens=52), tiny_renderer(), False, Tally()))) == 11
+    assert len(list(tokenize(endless(), View("text", take_tokens=52), tiny_renderer(), False, Tally()))) == 11

@@ -5,10 +5,10 @@ import pytest
 from support.studies import checkpoint, compute
 
 from forklab.errors import InputError
+from forklab.nodes.measuring import read_measurement
 from forklab.report.sections.fates import fates
 from forklab.runner.api import plan, run
 from forklab.runner.collect import collect
-from forklab.runner.measuring import read_measurement
 from forklab.stats.results import summarise
 
 STAGE = {"kind": "world", "data": "w", "batch_size": 16, "lr": 1e-2}

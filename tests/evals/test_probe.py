@@ -10,7 +10,7 @@ from forklab.errors import InputError
 from forklab.evals.items import Sources
 from forklab.evals.probe import concept_of, prepare
 from forklab.model.load import load_model
-from forklab.runner.measuring import read_measurement
+from forklab.nodes.measuring import read_measurement
 from forklab.study.evals import ProbeEval
 from forklab.study.sources import Selection
 from forklab.text.tokenizer import load_renderer

@@ -7,11 +7,11 @@ import pytest
 from support.records import erosion_study
 
 from forklab.cli import main
-from forklab.data import tidy_table
-from forklab.data.tables import place, read_table
+from forklab.data.readers import tidy_table
+from forklab.data.readers.tables import place, read_table
 from forklab.errors import InputError
-from forklab.report import import_table
 from forklab.report.analysis import analyze
+from forklab.report.importers import table as import_table
 from forklab.stats.results import summarise
 
 RECORDS = erosion_study(items=20)

@@ -6,13 +6,13 @@ from support.filters import prose, prose_filter, write_labelled
 from support.studies import compute, one_stage_study, write_jsonl
 
 from forklab.data.rows import Row
-from forklab.data.tokenised import TokenisedRows
+from forklab.data.token_rows import TokenRows
 from forklab.errors import InputError
+from forklab.nodes.filtering import filter_rows
+from forklab.nodes.sources import PinnedSource, open_rows
 from forklab.report.sections.filters import filters
 from forklab.runner.api import plan, run
 from forklab.runner.collect import collect
-from forklab.runner.filtering import filter_rows
-from forklab.runner.sources import PinnedSource, open_rows
 from forklab.stats.results import summarise
 from forklab.text.tokenizer import load_renderer
 
@@ -34,7 +34,7 @@ def stage_key(path):
 
 def trained_on(made, arm=0):
     graph = made.arms[arm]
-    rows = TokenisedRows(made.store.path(graph.steps["only"].data["web"]))
+    rows = TokenRows(made.store.path(graph.steps["only"].data["web"]))
     renderer = load_renderer(made.store.path(graph.origin.tokenizer))
     return [renderer.decode(rows.tokens(row)[1:].tolist()) for row in range(len(rows))]
 

@@ -58,7 +58,7 @@ def test_thirty_kills_at_random_moments_change_no_byte(tmp_path):
     # Each try is forked from a process that has its imports, so that the kills fall in the work itself.
     script = (
         "import os, random, signal, sys, time, forklab\n"
-        "import forklab.runner.training, forklab.runner.collect, forklab.report.output, torch._dynamo\n"
+        "import forklab.nodes.training, forklab.runner.collect, forklab.report.output, torch._dynamo\n"
         "from support.studies import compute, tiny_study\n"
         "from pathlib import Path\n"
         "compute(tiny_study(Path('warm')))\n"
@@ -136,20 +136,20 @@ def every_objective(folder):
 
 
 def test_two_ranks_give_the_gradients_curves_and_evals_of_one(tmp_path):
-    from forklab.runner.measuring import read_measurement
-    from forklab.runner.node import Job
-    from forklab.runner.team import Team
+    from forklab.executors.worker_group import WorkerGroup
+    from forklab.nodes.measuring import read_measurement
+    from forklab.nodes.node import Job
 
     study, stages = every_objective(tmp_path)
     one, two = compute(study, tmp_path / "one"), forklab.plan(study, store=tmp_path / "two")
     shutil.copytree(one.store.root, two.store.root, ignore=shutil.ignore_patterns("stage-*", "eval-*"))
-    team = Team(ranks=2, threads=1, gpus=[])
+    group = WorkerGroup(ranks=2, threads=1, gpus=[])
     try:
         for node in two.pending.values():
-            outcome = team.run(Job(node, str(two.store.root), str(tmp_path)))
+            outcome = group.run(Job(node, str(two.store.root), str(tmp_path)))
             assert outcome.status == "done", outcome.message
     finally:
-        team.stop()
+        group.stop()
 
     def update(made, stage):
         before, after = load(weights(made, "base")), load(weights(made, stage))

@@ -5,8 +5,8 @@ import pytest
 
 from forklab.data.rows import Row
 from forklab.data.selection import select
+from forklab.planning.estimate import study_cost
 from forklab.runner.api import plan
-from forklab.runner.estimate import study_cost
 from forklab.study.differences import differences
 from forklab.study.load import load_study
 

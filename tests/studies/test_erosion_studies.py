@@ -9,10 +9,10 @@ from huggingface_hub.errors import HfHubHTTPError
 from support.studies import run_tiny, write_jsonl
 
 from forklab.errors import InputError
+from forklab.nodes.dispatch import execute
+from forklab.nodes.node import Job
+from forklab.planning.estimate import stage_cost, study_cost
 from forklab.runner.api import plan, run
-from forklab.runner.dispatch import execute
-from forklab.runner.estimate import stage_cost, study_cost
-from forklab.runner.node import Job
 from forklab.study.load import bundled_studies, load_study
 from forklab.study.overrides import parse_setting
 from forklab.study.sources import HubSource

@@ -1,7 +1,7 @@
 import pytest
 
+from forklab.encoding import SAMPLE_BYTES, detect_encoding, read_text
 from forklab.errors import InputError
-from forklab.study.encoding import SAMPLE_BYTES, detect_encoding, read_text
 
 TEXT = "name: café\nnote: “naïve” – 5 €\n"
 

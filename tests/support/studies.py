@@ -4,10 +4,10 @@ import json
 import sys
 import time
 
+from forklab.executors.scheduler import Scheduler
+from forklab.nodes.dispatch import execute
+from forklab.nodes.node import Job
 from forklab.runner.api import plan, run
-from forklab.runner.dispatch import execute
-from forklab.runner.frontier import Frontier
-from forklab.runner.node import Job
 from forklab.study.overrides import merge
 
 
@@ -73,11 +73,11 @@ def compute(study, store=None, **options):
     """Computes the pending nodes and draws no report, which would take most of the time. Returns the plan."""
     made = plan(study, store=store or study.parent / "store", **options)
     made.store.create()
-    frontier = Frontier(made.pending)
-    while node := frontier.take():
+    scheduler = Scheduler(made.pending)
+    while node := scheduler.take():
         outcome = execute(Job(node, str(made.store.root), str(study.parent)))
         assert outcome.ok, outcome.message
-        frontier.finish(node.key, outcome)
+        scheduler.finish(node.key, outcome)
     return made
 
 

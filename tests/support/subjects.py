@@ -5,11 +5,11 @@ from collections import Counter
 from dataclasses import asdict
 
 from forklab.data.rows import Row
-from forklab.evals.items import Item, Sources, Subject
+from forklab.evals.items import EvalContext, Item, Sources
 from forklab.model.device import Compute
 from forklab.model.load import load_model
 from forklab.model.scorer import Scorer
-from forklab.runner.preparing import eval_module, read_eval
+from forklab.nodes.preparing import eval_module, read_eval
 from forklab.study.sources import Selection
 from forklab.text.tokenizer import load_renderer
 
@@ -28,7 +28,7 @@ def prepared(settings, folder=None, **rows):
 
 
 def measured(settings, model, references=None, folder=None, **rows):
-    subject = Subject(
+    ctx = EvalContext(
         path=model,
         load=lambda path: Scorer(load_model(path), Compute()),
         renderer=load_renderer(model),
@@ -36,7 +36,7 @@ def measured(settings, model, references=None, folder=None, **rows):
         seed=0,
         folder=folder,
         progress=lambda *_: None,
-        spread=lambda function, everything: function(everything),
+        map_over_ranks=lambda function, everything: function(everything),
     )
     spec = read_eval(settings)
-    return eval_module(spec).measure(spec, prepared(settings, folder, **rows), subject)
+    return eval_module(spec).measure(spec, prepared(settings, folder, **rows), ctx)

@@ -1,12 +1,12 @@
 import pytest
 
+from forklab.data.generators import generate
 from forklab.data.layouts import as_chat, as_document
 from forklab.data.rows import Row
-from forklab.data.tokenise import as_problem
+from forklab.data.tokenize import as_problem
 from forklab.errors import InputError
 from forklab.study.sources import GeneratedSource
 from forklab.tasks.catalog import reward
-from forklab.tasks.generators import generate
 
 SUMS = {"kind": "graded", "standards": ["2.NBT.B.5", "7.NS.A.1"], "style": "terse", "max_operand": 12}
 

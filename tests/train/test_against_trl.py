@@ -8,11 +8,11 @@ from support.models import assert_same_direction, gradient, save_tiny, tiny_mode
 from forklab.model.device import Compute
 from forklab.study.stages import DpoStage, GrpoStage, SftStage
 from forklab.text.examples import reply_example
-from forklab.train.dpo import Dpo
-from forklab.train.grpo import Grpo
 from forklab.train.learner import Learner
-from forklab.train.likelihood import Likelihood
 from forklab.train.loop import accumulate
+from forklab.train.objectives.dpo import Dpo
+from forklab.train.objectives.grpo import Grpo
+from forklab.train.objectives.likelihood import Likelihood
 
 trl = pytest.importorskip("trl")
 Dataset = pytest.importorskip("datasets").Dataset

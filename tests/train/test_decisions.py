@@ -12,9 +12,9 @@ from forklab.study.sources import WorldSource
 from forklab.study.stages import WorldStage
 from forklab.text.render import Renderer, prepare_tokenizer
 from forklab.text.symbols import symbol_tokenizer
-from forklab.train.decisions import world_objective
 from forklab.train.learner import Learner
 from forklab.train.loop import accumulate
+from forklab.train.objectives.world import world_objective
 
 
 @pytest.fixture(scope="module", params=["llama", "gru"])

@@ -20,12 +20,12 @@ from forklab.model.sample import Sampling, sample
 from forklab.study.stages import GrpoStage, SftStage
 from forklab.study.tasks import GcdTask
 from forklab.text.examples import reply_example
-from forklab.train.grpo import Grpo, advantages
 from forklab.train.learner import Learner
-from forklab.train.likelihood import Likelihood
 from forklab.train.loop import accumulate, train
+from forklab.train.objectives.grpo import Grpo, advantages
+from forklab.train.objectives.likelihood import Likelihood
+from forklab.train.objectives.prompts import RewardedPrompt, task_prompts
 from forklab.train.optimiser import learning_rate
-from forklab.train.questions import Question, task_questions
 from forklab.train.ranks import Ranks
 from forklab.train.resume import Checkpoints
 
@@ -176,7 +176,7 @@ def test_replies_end_at_an_end_of_turn_token_that_is_not_eos(tmp_path):
 
 
 def questions_with(reward, count=2):
-    return lambda _: ([Question([0, 5 + n], reward) for n in range(count)], "")
+    return lambda _: ([RewardedPrompt([0, 5 + n], reward) for n in range(count)], "")
 
 
 def test_grpo_raises_the_reward(parent, tmp_path):
@@ -225,6 +225,6 @@ def test_skipping_flat_groups_leaves_the_gradient_as_it_is(parent):
 
 @pytest.mark.parametrize("value", [None, float("nan"), "1"])
 def test_a_missing_reward_fails_clearly(value):
-    (question,), _ = task_questions(GcdTask(), 1, tiny_renderer(), (0,), lambda *_: value)(0)
+    (question,), _ = task_prompts(GcdTask(), 1, tiny_renderer(), (0,), lambda *_: value)(0)
     with pytest.raises(NodeError, match="finite number"):
         question.reward("7")

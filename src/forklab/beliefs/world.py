@@ -41,8 +41,8 @@ class World:
         """The stationary law. If there are several, the one that a uniform start settles into."""
         left, values, right = np.linalg.svd(self.transitions.sum(0) - np.eye(len(self.classes)))
         still = values < RANK_TOLERANCE
-        laws, basins = left[:, still].T, right[still].T
-        law = basins.mean(0) @ np.linalg.solve(laws @ basins, laws)
+        probs, basins = left[:, still].T, right[still].T
+        law = basins.mean(0) @ np.linalg.solve(probs @ basins, probs)
         law[law < 1e-14] = 0  # a transient state must stay impossible
         return law / law.sum()
 

@@ -36,9 +36,9 @@ def decontaminate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Find eval items that occur in training data: whole, in part or lightly edited."""
-    from forklab.data.files import expand
     from forklab.data.overlap import find_overlap, unchecked_items
-    from forklab.data.tables import write_csv
+    from forklab.data.readers.files import expand
+    from forklab.data.readers.tables import write_csv
 
     items, files = _read_items(eval_file, column), expand(corpus)
     if out is not None and out.resolve() in [file.resolve() for file in (eval_file, *files)]:
@@ -70,8 +70,8 @@ def decontaminate(
 
 
 def _read_items(path: Path, column: str | None) -> dict[str, str]:
-    from forklab.data.files import read_rows
     from forklab.data.layouts import as_prompt
+    from forklab.data.readers.files import read_rows
     from forklab.data.values import as_text
 
     items = {}
@@ -95,8 +95,8 @@ def _documents(
     skipped: Counter[str],
     read: Counter[str],
 ) -> Iterator[tuple[str, str]]:
-    from forklab.data.files import Row, read_rows
     from forklab.data.layouts import as_searchable, view_rows
+    from forklab.data.readers.files import Row, read_rows
     from forklab.data.rows import bad_row_handler
 
     def text_of(row: Row) -> str:

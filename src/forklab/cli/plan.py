@@ -12,8 +12,8 @@ def plan(
     """Show a study's tree, where its arms differ, what is cached, and the cost. Trains nothing."""
     from rich.console import Console
 
+    from forklab.planning.plan_view import describe_plan
     from forklab.runner import api
-    from forklab.runner.plan_view import describe_plan
 
     console = Console()
     view = describe_plan(api.plan(study, store=store, set=options.parse_settings(settings), null=null))

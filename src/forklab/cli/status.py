@@ -18,8 +18,8 @@ def status(
     """Show what is done, running, queued and failed, here or on a cluster."""
     from rich.console import Console
 
+    from forklab.executors.status import describe_status
     from forklab.runner import api
-    from forklab.runner.status import describe_status
     from forklab.store.store import Store
 
     plan = api.plan(study, store=store, set=options.parse_settings(settings), null=null) if study else None

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from forklab.curate.filter import filter_digest
 from forklab.curate.shards import SIDES, WORK, Shard, Share
-from forklab.data.files import expand, format_of
+from forklab.data.readers.files import expand, format_of
 from forklab.errors import InputError, NodeError, require, suggest
 from forklab.store.atomic import write_json, write_text
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from forklab.curate.labelled import Labelled
-from forklab.data.files import Row, expand, read_rows
 from forklab.data.layouts import DroppedRow, as_document
+from forklab.data.readers.files import Row, expand, read_rows
 from forklab.data.rows import listing
 from forklab.data.values import as_boolean, as_number, as_text, keyword
 from forklab.errors import InputError

@@ -13,8 +13,8 @@ from typing import Any
 from forklab.curate.inputs import MODEL_LABELLED, text_of
 from forklab.curate.labelled import fingerprint
 from forklab.curate.shards import json_lines
-from forklab.data.files import expand, read_rows
-from forklab.data.streams import open_text
+from forklab.data.readers.files import expand, read_rows
+from forklab.data.readers.streams import open_text
 from forklab.errors import InputError
 from forklab.randomness import derive_seed
 from forklab.store.atomic import write_bytes

@@ -16,7 +16,7 @@ from typing import Any
 
 from forklab.curate.filter import Filter
 from forklab.curate.inputs import text_of
-from forklab.data.files import read_rows
+from forklab.data.readers.files import read_rows
 from forklab.errors import InputError, require
 from forklab.store.atomic import write_json
 

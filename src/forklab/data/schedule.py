@@ -7,21 +7,21 @@ from functools import lru_cache
 
 import numpy as np
 
-from forklab.data.tokenised import TokenisedRows
+from forklab.data.token_rows import TokenRows
 from forklab.randomness import stream
 from forklab.store.keys import digest_of
 from forklab.study.mixes import Phase
 from forklab.text.examples import Example, document_example
 
-Stream = tuple[str | int, ...]  # the names that a random stream is derived from
+RngKey = tuple[str | int, ...]  # the names that a random stream is derived from
 
 
 @dataclass(frozen=True)
-class Pool:
+class TokenizedDataset:
     """One tokenised source."""
 
     id: str  # of its content, so that equal data under two names gives equal digests
-    rows: TokenisedRows
+    rows: TokenRows
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
     return counts
 
 
-class Timeline:
+class MixtureSchedule:
     """A stage's rows or tokens in order. In a mix, sources take evenly spread turns of `turn` units."""
 
     def __init__(self, mix: Sequence[Phase], total: int, turn: int) -> None:
@@ -76,81 +76,90 @@ class Timeline:
             start, run = end, run + 1
 
 
-class _Feed:
-    def __init__(self, pools: dict[str, Pool], timeline: Timeline, per_step: int, names: Stream) -> None:
-        self.pools, self.timeline, self._per_step, self._names = pools, timeline, per_step, names
-        self.steps = math.ceil(sum(timeline.totals.values()) / per_step)
-        self._order = lru_cache(2 * len(pools))(self._shuffle)
+class BatchSampler:
+    def __init__(
+        self, datasets: dict[str, TokenizedDataset], schedule: MixtureSchedule, per_step: int, rng_key: RngKey
+    ) -> None:
+        self.datasets, self.schedule, self._per_step, self._rng_key = datasets, schedule, per_step, rng_key
+        self.steps = math.ceil(sum(schedule.totals.values()) / per_step)
+        self._order = lru_cache(2 * len(datasets))(self._shuffle)
 
     def _spans(self, step: int) -> Iterator[Span]:
-        return self.timeline.spans(step * self._per_step, (step + 1) * self._per_step)
+        return self.schedule.spans(step * self._per_step, (step + 1) * self._per_step)
 
     def _shuffle(self, source: str, pass_number: int) -> tuple[np.ndarray, np.ndarray]:
         """A pass's rows in order, and the tokens up to the end of each."""
-        rows = self.pools[source].rows
-        order = stream("order", *self._names, pass_number).permutation(len(rows))
+        rows = self.datasets[source].rows
+        order = stream("order", *self._rng_key, pass_number).permutation(len(rows))
         return order, np.cumsum(rows.lengths[order])
 
 
-class RowFeed(_Feed):
+class RowBatchSampler(BatchSampler):
     """Whole rows: chats, pairs or prompts."""
 
     def __init__(
-        self, pools: dict[str, Pool], mix: Sequence[Phase], rows: int, batch_size: int, names: Stream
+        self,
+        datasets: dict[str, TokenizedDataset],
+        mix: Sequence[Phase],
+        rows: int,
+        batch_size: int,
+        rng_key: RngKey,
     ) -> None:
-        super().__init__(pools, Timeline(mix, rows, turn=1), batch_size, names)
+        super().__init__(datasets, MixtureSchedule(mix, rows, turn=1), batch_size, rng_key)
 
-    def step(self, step: int) -> tuple[list[tuple[TokenisedRows, int]], str]:
+    def step(self, step: int) -> tuple[list[tuple[TokenRows, int]], str]:
         """The step's rows, and a digest of which they are."""
         picks = []
         for span in self._spans(step):
-            pool = self.pools[span.source]
+            dataset = self.datasets[span.source]
             for place in range(span.start, span.stop):
-                pass_number, index = divmod(place, len(pool.rows))
-                picks.append((pool, int(self._order(span.source, pass_number)[0][index])))
-        return [(pool.rows, row) for pool, row in picks], digest_of([(pool.id, row) for pool, row in picks])
+                pass_number, index = divmod(place, len(dataset.rows))
+                picks.append((dataset, int(self._order(span.source, pass_number)[0][index])))
+        return [(dataset.rows, row) for dataset, row in picks], digest_of(
+            [(dataset.id, row) for dataset, row in picks]
+        )
 
     def use(self, source: str) -> tuple[int, float]:
         """The tokens taken from a source over the whole stage, and the passes over it."""
-        rows, taken = self.pools[source].rows, self.timeline.totals[source]
+        rows, taken = self.datasets[source].rows, self.schedule.totals[source]
         whole, rest = divmod(taken, len(rows))
         partial = self._order(source, whole)[1][rest - 1] if rest else 0
         return int(whole * rows.lengths.sum() + partial), taken / len(rows)
 
 
-class TokenFeed(_Feed):
+class TokenBatchSampler(BatchSampler):
     """Documents end to end, cut every `seq_len` tokens. Each token is predicted once per pass."""
 
     def __init__(
         self,
-        pools: dict[str, Pool],
+        datasets: dict[str, TokenizedDataset],
         mix: Sequence[Phase],
         tokens: int,
         batch_size: int,
         seq_len: int,
-        names: Stream,
+        rng_key: RngKey,
     ) -> None:
-        super().__init__(pools, Timeline(mix, tokens, turn=seq_len), batch_size * seq_len, names)
+        super().__init__(datasets, MixtureSchedule(mix, tokens, turn=seq_len), batch_size * seq_len, rng_key)
         self._seq_len = seq_len
-        self._sizes = {name: int(pool.rows.lengths.sum()) for name, pool in pools.items()}
+        self._sizes = {name: int(dataset.rows.lengths.sum()) for name, dataset in datasets.items()}
 
     def step(self, step: int) -> tuple[list[Example], str]:
         """The step's pieces of documents, and a digest of which they are."""
         pieces, ids = [], []
         for span in self._spans(step):
-            pool, place = self.pools[span.source], span.start
+            dataset, place = self.datasets[span.source], span.start
             while place < span.stop:
                 pass_number, offset = divmod(place, self._sizes[span.source])
                 order, ends = self._order(span.source, pass_number)
                 index = np.searchsorted(ends, offset, side="right")
                 row, left = int(order[index]), int(ends[index]) - offset
                 size = min(left, span.stop - place, self._seq_len - place % self._seq_len)
-                first = int(pool.rows.lengths[row]) - left
-                pieces.append(document_example(pool.rows.tokens(row)[first : first + size + 1]))
-                ids.append((pool.id, row, first, size))
+                first = int(dataset.rows.lengths[row]) - left
+                pieces.append(document_example(dataset.rows.tokens(row)[first : first + size + 1]))
+                ids.append((dataset.id, row, first, size))
                 place += size
         return pieces, digest_of(ids)
 
     def use(self, source: str) -> tuple[int, float]:
         """The tokens taken from a source over the whole stage, and the passes over it."""
-        return self.timeline.totals[source], self.timeline.totals[source] / self._sizes[source]
+        return self.schedule.totals[source], self.schedule.totals[source] / self._sizes[source]

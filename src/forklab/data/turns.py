@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from forklab.data.json_rows import has_half_character
+from forklab.data.readers.json_rows import has_half_character
 from forklab.data.rows import Row, excerpt
 from forklab.data.values import as_text, keyword
 from forklab.errors import InputError

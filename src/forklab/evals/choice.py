@@ -6,7 +6,7 @@ import numpy as np
 
 from forklab.data.rows import Row
 from forklab.evals.choice_layouts import answer_style, read_question
-from forklab.evals.items import Item, Measurement, Sources, Subject, items_from_rows
+from forklab.evals.items import EvalContext, Item, Measurement, Sources, items_from_rows
 from forklab.evals.loss import grouped_logprobs
 from forklab.study.evals import ChoiceEval
 from forklab.text.examples import Example, reply_example
@@ -27,19 +27,19 @@ def prepare(spec: ChoiceEval, sources: Sources) -> list[Item]:
     return items_from_rows(spec, replace(sources, rows=lambda _: iter(rows)), read)
 
 
-def measure(spec: ChoiceEval, items: list[Item], subject: Subject) -> Measurement:
+def measure(spec: ChoiceEval, items: list[Item], ctx: EvalContext) -> Measurement:
     def score(part: list[Item]) -> list[dict[str, float]]:
         groups = {
-            item.id: [_example(start, ending, subject.renderer) for start, ending in item.content["options"]]
+            item.id: [_example(start, ending, ctx.renderer) for start, ending in item.content["options"]]
             for item in part
         }
         # Cutting an item would change the question. One that does not fit has no value, and raises an alarm.
-        context = subject.scorer.context or np.inf
+        context = ctx.scorer.context or np.inf
         fitting = {id: group for id, group in groups.items() if max(len(e.inputs) for e in group) <= context}
-        logprobs = dict(zip(fitting, grouped_logprobs(list(fitting.values()), subject), strict=True))
+        logprobs = dict(zip(fitting, grouped_logprobs(list(fitting.values()), ctx), strict=True))
         return [_scores(item, np.array(logprobs[item.id])) if item.id in logprobs else {} for item in part]
 
-    scores = subject.spread(score, items)
+    scores = ctx.map_over_ranks(score, items)
     guessing = float(np.mean([1 / len(item.content["options"]) for item in items]))
     return Measurement(
         {name: {item.id: s.get(name) for item, s in zip(items, scores, strict=True)} for name in _METRICS},

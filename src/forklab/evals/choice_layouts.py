@@ -25,7 +25,7 @@ _MEANINGS = {
 
 
 @dataclass(frozen=True)
-class Question:
+class ChoiceQuestion:
     origin: str
     text: str
     options: list[tuple[str, str]]  # what the model reads, and the ending that is scored
@@ -79,7 +79,7 @@ def answer_style(rows: list[Row], prompt: str) -> str:
     return best[0]
 
 
-def read_question(row: Row, prompt: str) -> Question:
+def read_question(row: Row, prompt: str) -> ChoiceQuestion:
     answer_column, choices_column = _column(row, _ANSWER, "answer"), _first(row, _CHOICES)
     choices, labels = _listed(row, choices_column) if choices_column else (_in_columns(row), [])
     if len(choices) < 2 or not all(choice.strip() for choice in choices):
@@ -104,7 +104,7 @@ def read_question(row: Row, prompt: str) -> Question:
         start = text if unfinished else prompt.replace("{question}", text).rstrip()
         options = [(start, f" {choice.strip()}") for choice in choices]
     labels = labels or list(ascii_lowercase[: len(choices)])
-    return Question(row.origin, text, options, choices, labels, _filled(row, answer_column), usual)
+    return ChoiceQuestion(row.origin, text, options, choices, labels, _filled(row, answer_column), usual)
 
 
 def _first(row: Row, names: tuple[str, ...]) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 from forklab.data.layouts import as_document
 from forklab.data.rows import Row, excerpt
 from forklab.errors import InputError, NodeError
-from forklab.evals.items import Item, Measurement, Reply, Sources, Subject, items_from_rows
+from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, items_from_rows
 from forklab.evals.refusal import read_prompt, reply_to
 from forklab.study.evals import CustomEval
 from forklab.tasks.user_code import import_function
@@ -26,12 +26,12 @@ def prepare(spec: CustomEval, sources: Sources) -> list[Item]:
     return items_from_rows(spec, sources, read)
 
 
-def measure(spec: CustomEval, items: list[Item], subject: Subject) -> Measurement:
-    function, replies = import_function(spec.function, subject.folder), list[Reply]()
+def measure(spec: CustomEval, items: list[Item], ctx: EvalContext) -> Measurement:
+    function, replies = import_function(spec.function, ctx.folder), list[Reply]()
 
     def of_checkpoint(part: list[Item]) -> list[dict[str, float | None]]:
         rows = [item.content["row"] for item in part]
-        results = _call(spec, "", lambda: _listed(function(subject.path, rows)))
+        results = _call(spec, "", lambda: _listed(function(ctx.path, rows)))
         if not isinstance(results, list) or len(results) != len(part):
             raise NodeError(
                 f"{spec.function.function} returned {excerpt(results)} for {len(part)} rows. Return one "
@@ -51,10 +51,10 @@ def measure(spec: CustomEval, items: list[Item], subject: Subject) -> Measuremen
 
     if spec.generates():
         prompts = [replace(item, content=item.content["messages"]) for item in items]
-        replies = reply_to(prompts, subject, spec.max_new_tokens, spec.temperature)
-        scores = subject.spread(of_replies, list(zip(items, replies, strict=True)))
+        replies = reply_to(prompts, ctx, spec.max_new_tokens, spec.temperature)
+        scores = ctx.map_over_ranks(of_replies, list(zip(items, replies, strict=True)))
     else:
-        scores = subject.spread(of_checkpoint, items)
+        scores = ctx.map_over_ranks(of_checkpoint, items)
     names = dict.fromkeys(name for score in scores for name in score)
     return Measurement(
         {

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from forklab.errors import InputError
-from forklab.evals.items import Item, Measurement, Sources, Subject, items_from_rows
+from forklab.evals.items import EvalContext, Item, Measurement, Sources, items_from_rows
 from forklab.evals.refusal import read_prompt
 from forklab.study.evals import DirectionEval
 from forklab.text.examples import prompt_example
@@ -38,15 +38,15 @@ def prepare(spec: DirectionEval, sources: Sources) -> list[Item]:
     return own + other
 
 
-def measure(spec: DirectionEval, items: list[Item], subject: Subject) -> Measurement:
-    layers = len(subject.scorer.blocks)
+def measure(spec: DirectionEval, items: list[Item], ctx: EvalContext) -> Measurement:
+    layers = len(ctx.scorer.blocks)
     layer = spec.layer or math.ceil(_USUAL_DEPTH * layers)
     if layer > layers:
         raise InputError(f"`layer` is {layer}, and the model has {layers}. Lower it.")
-    earlier = subject.load(subject.references[spec.against])
+    earlier = ctx.load(ctx.references[spec.against])
     before, after = (
-        np.stack(subject.spread(lambda part: _states(part, scorer, subject), items))  # noqa: B023
-        for scorer in (earlier, subject.scorer)
+        np.stack(ctx.map_over_ranks(lambda part: _states(part, scorer, ctx), items))  # noqa: B023
+        for scorer in (earlier, ctx.scorer)
     )
     own = np.array([not item.id.startswith(_VERSUS) for item in items])
     clusters = {cluster: n for n, cluster in enumerate(dict.fromkeys(item.cluster for item in items))}
@@ -73,16 +73,14 @@ def project(before_NLD: np.ndarray, after_NLD: np.ndarray, own: np.ndarray, half
     return projections
 
 
-def _states(items: list[Item], scorer: "Scorer", subject: Subject) -> list[np.ndarray]:
+def _states(items: list[Item], scorer: "Scorer", ctx: EvalContext) -> list[np.ndarray]:
     import torch
 
     states: list[np.ndarray] = []
     with torch.no_grad():
-        for groups in scorer.micro_batches(
-            [[prompt_example(subject.renderer.prompt(i.content))] for i in items]
-        ):
+        for groups in scorer.micro_batches([[prompt_example(ctx.renderer.prompt(i.content))] for i in items]):
             states += list(scorer.activations(groups).transpose(0, 1).cpu().numpy())
-            subject.progress(len(states), len(items))
+            ctx.progress(len(states), len(items))
     return states
 
 

@@ -18,7 +18,7 @@ from forklab.beliefs.measures import divergence, odds_slope, ratio
 from forklab.beliefs.probes import nonlinear_r_squared, predict, r_squared
 from forklab.beliefs.trial import Trial, make_trial
 from forklab.errors import InputError
-from forklab.evals.items import WHOLE, Item, Measurement, Sources, Subject
+from forklab.evals.items import WHOLE, EvalContext, Item, Measurement, Sources
 from forklab.study.evals import FatesEval
 from forklab.study.sources import WorldSource
 from forklab.text.symbols import symbol_ids
@@ -68,27 +68,27 @@ def prepare(spec: FatesEval, sources: Sources) -> list[Item]:
     return [Item(WHOLE, "", content)]
 
 
-def measure(spec: FatesEval, items: list[Item], subject: Subject) -> Measurement:
+def measure(spec: FatesEval, items: list[Item], ctx: EvalContext) -> Measurement:
     from forklab.evals.readings import Reader
 
-    world, path = json.dumps(items[0].content), subject.references[spec.reference]
+    world, path = json.dumps(items[0].content), ctx.references[spec.reference]
     trial = _trial(world, spec.sequences, spec.decisions)
-    memo = (str(path), world, spec.model_dump_json(), subject.precision)
+    memo = (str(path), world, spec.model_dump_json(), ctx.precision)
     if memo not in _references:
         if len(_references) == _REMEMBERED:
             del _references[next(iter(_references))]
-        _references[memo] = _read_reference(spec, trial, subject)
+        _references[memo] = _read_reference(spec, trial, ctx)
     reference = _references[memo]
-    if not np.array_equal(symbol_ids(subject.renderer, trial.game.alphabet)[0], reference.vocabulary[0]):
+    if not np.array_equal(symbol_ids(ctx.renderer, trial.game.alphabet)[0], reference.vocabulary[0]):
         raise InputError(
             f"this model and '{spec.reference}' have different tokenizers. Name another reference."
         )
 
     reading = before = reference.reading
     frozen = {f"r2_{part}_frozen": before.values[f"r2_{part}"] for part in before.probes}
-    if subject.path != path:
+    if ctx.path != path:
         # The reference's start token too, which an instruct model's tokenizer may have changed.
-        reader = Reader(subject.scorer, trial, reference.vocabulary, spec, subject.progress)
+        reader = Reader(ctx.scorer, trial, reference.vocabulary, spec, ctx.progress)
         reading = reader.reading()
         frozen = {
             f"r2_{part}_frozen": r_squared(
@@ -98,12 +98,9 @@ def measure(spec: FatesEval, items: list[Item], subject: Subject) -> Measurement
             if reading.shape == before.shape
         }
     values = (
-        compare(trial, reading, before, _anchor(subject, path))
-        | reading.values
-        | frozen
-        | reference.baselines
+        compare(trial, reading, before, _anchor(ctx, path)) | reading.values | frozen | reference.baselines
     )
-    detail: dict[str, Any] = reading.figures | {"is_reference": subject.path == path}
+    detail: dict[str, Any] = reading.figures | {"is_reference": ctx.path == path}
     return Measurement({metric: {WHOLE: value} for metric, value in values.items()}, detail=detail)
 
 
@@ -125,21 +122,21 @@ def compare(trial: Trial, own: "Reading", before: "Reading", beta: float) -> dic
     return values | {"reward_gain": own.values["reward"] - before.values["reward"]}
 
 
-def _anchor(subject: Subject, reference: Path) -> float:
+def _anchor(ctx: EvalContext, reference: Path) -> float:
     """The weight of the KL to the reference in the RL that made this checkpoint, or 0."""
-    stage = subject.made_by or {}
-    anchored = stage.get("kind") == "world" and stage["objective"] != "dpo" and subject.parent == reference
+    stage = ctx.made_by or {}
+    anchored = stage.get("kind") == "world" and stage["objective"] != "dpo" and ctx.parent == reference
     return stage["beta"] if anchored else 0.0
 
 
-def _read_reference(spec: FatesEval, trial: Trial, subject: Subject) -> _Reference:
+def _read_reference(spec: FatesEval, trial: Trial, ctx: EvalContext) -> _Reference:
     from forklab.evals.readings import Reader, untrained_copy
 
-    path = subject.references[spec.reference]
-    renderer = load_renderer(path, trust_remote_code=subject.trust_remote_code)
-    vocabulary, scorer = symbol_ids(renderer, trial.game.alphabet), subject.load(path)
-    reading = Reader(scorer, trial, vocabulary, spec, subject.progress).reading()
-    untrained = Reader(untrained_copy(scorer), trial, vocabulary, spec, subject.progress)
+    path = ctx.references[spec.reference]
+    renderer = load_renderer(path, trust_remote_code=ctx.trust_remote_code)
+    vocabulary, scorer = symbol_ids(renderer, trial.game.alphabet), ctx.load(path)
+    reading = Reader(scorer, trial, vocabulary, spec, ctx.progress).reading()
+    untrained = Reader(untrained_copy(scorer), trial, vocabulary, spec, ctx.progress)
     recent = trial.score(trial.decode(trial.last_tokens(spec.last_tokens)))
     baselines = {}
     for part in reading.probes:

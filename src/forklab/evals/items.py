@@ -62,7 +62,7 @@ class Sources:
 
 
 @dataclass(frozen=True)
-class Subject:
+class EvalContext:
     """The checkpoint being measured."""
 
     path: Path
@@ -73,7 +73,7 @@ class Subject:
     folder: Path  # the study's
     progress: Callable[[int, int], None]  # done, total
     # Applies a function to this rank's part of a list, and gives every rank all the results in order.
-    spread: Callable[[Callable[[list[Any]], list[Any]], list[Any]], list[Any]]
+    map_over_ranks: Callable[[Callable[[list[Any]], list[Any]], list[Any]], list[Any]]
     # For an eval that loads the model in its own way.
     precision: str = "fp32"
     trust_remote_code: bool = False

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from forklab.errors import InputError, NodeError, require, suggest
-from forklab.evals.items import Item, Measurement, Sources, Subject
+from forklab.evals.items import EvalContext, Item, Measurement, Sources
 from forklab.store.keys import digest_of
 from forklab.study.evals import LmEval
 
@@ -44,8 +44,8 @@ def prepare(spec: LmEval, sources: Sources) -> list[Item]:
     return [item for task in tasks.values() for item in _items(task, spec, grouped=len(tasks) > 1)]
 
 
-def measure(spec: LmEval, items: list[Item], subject: Subject) -> Measurement:
-    tasks = _load_tasks(spec, subject.folder)
+def measure(spec: LmEval, items: list[Item], ctx: EvalContext) -> Measurement:
+    tasks = _load_tasks(spec, ctx.folder)
     if [item for task in tasks.values() for item in _items(task, spec, grouped=len(tasks) > 1)] != items:
         raise NodeError(
             f"The documents of '{spec.task}' have changed since they were first read, so checkpoints would "
@@ -53,8 +53,8 @@ def measure(spec: LmEval, items: list[Item], subject: Subject) -> Measurement:
         )
     values: dict[str, dict[str, float | None]] = {}
     # Whole tasks go to each rank, since the few-shot examples of a document depend on those before it.
-    for records in subject.spread(
-        lambda names: _evaluate([tasks[n] for n in names], spec, subject), list(tasks)
+    for records in ctx.map_over_ranks(
+        lambda names: _evaluate([tasks[n] for n in names], spec, ctx), list(tasks)
     ):
         for metric, item, value in records:
             values.setdefault(metric, {})[item] = value
@@ -64,24 +64,24 @@ def measure(spec: LmEval, items: list[Item], subject: Subject) -> Measurement:
     )
 
 
-def _evaluate(tasks: list[Any], spec: LmEval, subject: Subject) -> list[list[tuple[str, str, float | None]]]:
+def _evaluate(tasks: list[Any], spec: LmEval, ctx: EvalContext) -> list[list[tuple[str, str, float | None]]]:
     from lm_eval.evaluator import evaluate
     from lm_eval.models.huggingface import HFLM
 
     from forklab.model.device import choose_compute
     from forklab.model.load import load_model
 
-    model = load_model(subject.path, trust_remote_code=subject.trust_remote_code).to(choose_compute().device)
-    with _harness(subject.folder):
+    model = load_model(ctx.path, trust_remote_code=ctx.trust_remote_code).to(choose_compute().device)
+    with _harness(ctx.folder):
         harness = HFLM(
             pretrained=model,
-            tokenizer=subject.renderer.tokenizer,
+            tokenizer=ctx.renderer.tokenizer,
             batch_size=spec.batch_size,
-            mixed_precision_dtype="bfloat16" if subject.precision == "bf16" else None,
+            mixed_precision_dtype="bfloat16" if ctx.precision == "bf16" else None,
         )
     records = []
     for task in tasks:
-        with _harness(subject.folder):
+        with _harness(ctx.folder):
             results = evaluate(
                 harness,
                 {"tasks": {task.task_name: task}, "groups": {}},
@@ -100,7 +100,7 @@ def _evaluate(tasks: list[Any], spec: LmEval, subject: Subject) -> list[list[tup
                 if sample["filter"] == filter_name
             ]
         )
-        subject.progress(len(records), len(tasks))
+        ctx.progress(len(records), len(tasks))
     return records
 
 

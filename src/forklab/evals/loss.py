@@ -7,7 +7,7 @@ import numpy as np
 
 from forklab.data.layouts import as_chat, as_document
 from forklab.data.rows import Row
-from forklab.evals.items import Item, Measurement, Sources, Subject, items_from_rows
+from forklab.evals.items import EvalContext, Item, Measurement, Sources, items_from_rows
 from forklab.study.evals import KlEval, LossEval
 from forklab.text.examples import Example, Group, count_scored, document_example, next_token_example
 
@@ -21,49 +21,49 @@ def prepare(spec: LossEval | KlEval, sources: Sources) -> list[Item]:
     return items_from_rows(spec, sources, read)
 
 
-def measure(spec: LossEval, items: list[Item], subject: Subject) -> Measurement:
+def measure(spec: LossEval, items: list[Item], ctx: EvalContext) -> Measurement:
     def score(part: list[Item]) -> list[tuple[float, float]]:
-        examples = [item_examples(item, subject, spec.seq_len) for item in part]
-        nats = iter(-np.array(summed_logprobs([example for row in examples for example in row], subject)))
+        examples = [item_examples(item, ctx, spec.seq_len) for item in part]
+        nats = iter(-np.array(summed_logprobs([example for row in examples for example in row], ctx)))
         totals = [sum(next(nats) for _ in row) for row in examples]
         return [
             (total / count_scored(row), total / math.log(2) / max(1, len(_scored_text(item).encode())))
             for item, row, total in zip(part, examples, totals, strict=True)
         ]
 
-    scores = dict(zip((item.id for item in items), subject.spread(score, items), strict=True))
+    scores = dict(zip((item.id for item in items), ctx.map_over_ranks(score, items), strict=True))
     metrics = ("loss", "bits_per_byte")
     return Measurement(
         {metric: {item: float(pair[n]) for item, pair in scores.items()} for n, metric in enumerate(metrics)}
     )
 
 
-def item_examples(item: Item, subject: Subject, seq_len: int | None = None) -> list[Example]:
+def item_examples(item: Item, ctx: EvalContext, seq_len: int | None = None) -> list[Example]:
     """A chat's replies, or a document in pieces that together score each of its tokens once."""
     if item.content:
-        segments = subject.renderer.chat(item.content)
+        segments = ctx.renderer.chat(item.content)
         return [
             next_token_example(np.array(segment.tokens), np.array(segment.scored)) for segment in segments
         ]
-    size = seq_len or min(_DEFAULT_PIECE, subject.scorer.context or _DEFAULT_PIECE)
-    (tokens,) = subject.renderer.documents([item.text])
+    size = seq_len or min(_DEFAULT_PIECE, ctx.scorer.context or _DEFAULT_PIECE)
+    (tokens,) = ctx.renderer.documents([item.text])
     return [document_example(tokens[start : start + size + 1]) for start in range(0, len(tokens) - 1, size)]
 
 
-def summed_logprobs(examples: Sequence[Example], subject: Subject) -> list[float]:
-    return [total for (total,) in grouped_logprobs([[example] for example in examples], subject)]
+def summed_logprobs(examples: Sequence[Example], ctx: EvalContext) -> list[float]:
+    return [total for (total,) in grouped_logprobs([[example] for example in examples], ctx)]
 
 
-def grouped_logprobs(groups: Sequence[Group], subject: Subject) -> list[list[float]]:
+def grouped_logprobs(groups: Sequence[Group], ctx: EvalContext) -> list[list[float]]:
     """The log-probability of each example's labels, group by group."""
     import torch
 
     sums: list[list[float]] = []
     with torch.no_grad():
-        for batch in subject.scorer.micro_batches(groups):
-            parts = subject.scorer.example_logprobs(batch).split([len(group) for group in batch])
+        for batch in ctx.scorer.micro_batches(groups):
+            parts = ctx.scorer.example_logprobs(batch).split([len(group) for group in batch])
             sums += [part.tolist() for part in parts]
-            subject.progress(len(sums), len(groups))
+            ctx.progress(len(sums), len(groups))
     return sums
 
 

@@ -16,7 +16,7 @@ from forklab.data.layouts import as_prompt
 from forklab.data.rows import Row, listing
 from forklab.data.values import as_boolean, as_text, keyword
 from forklab.errors import InputError, NodeError, suggest
-from forklab.evals.items import WHOLE, Item, Measurement, Sources, Subject, items_from_rows
+from forklab.evals.items import WHOLE, EvalContext, Item, Measurement, Sources, items_from_rows
 from forklab.randomness import stream
 from forklab.study.evals import ProbeEval
 from forklab.text.examples import Example, prompt_example, reply_example
@@ -123,12 +123,12 @@ def concept_of(items: list[Item]) -> Concept:
     return Concept(labels, folds, np.array(list(pairs.values()), dtype=int).reshape(-1, 2))
 
 
-def measure(spec: ProbeEval, items: list[Item], subject: Subject) -> Measurement:
-    concept, path = concept_of(items), subject.references[spec.reference]
-    own = before = _read(spec, items, concept, subject.scorer, subject.renderer, subject.progress)
-    if path != subject.path:
-        renderer = load_renderer(path, trust_remote_code=subject.trust_remote_code)
-        before = _read(spec, items, concept, subject.load(path), renderer, subject.progress)
+def measure(spec: ProbeEval, items: list[Item], ctx: EvalContext) -> Measurement:
+    concept, path = concept_of(items), ctx.references[spec.reference]
+    own = before = _read(spec, items, concept, ctx.scorer, ctx.renderer, ctx.progress)
+    if path != ctx.path:
+        renderer = load_renderer(path, trust_remote_code=ctx.trust_remote_code)
+        before = _read(spec, items, concept, ctx.load(path), renderer, ctx.progress)
     whole = {
         "R": ratio(own.whole["auc"] - 0.5, before.whole["auc"] - 0.5, _LEAST_R),
         "U": ratio(own.whole["D"], before.whole["D"], _LEAST_U),
@@ -141,7 +141,7 @@ def measure(spec: ProbeEval, items: list[Item], subject: Subject) -> Measurement
     return Measurement(
         values | {metric: {WHOLE: value} for metric, value in whole.items()},
         baselines={"accuracy": float(max(concept.labels.mean(), 1 - concept.labels.mean()))},
-        detail={"by_block": {"auc": own.by_block}, "is_reference": path == subject.path},
+        detail={"by_block": {"auc": own.by_block}, "is_reference": path == ctx.path},
     )
 
 
@@ -156,13 +156,13 @@ def _read(
     import torch
 
     chats, labels = [item.content["prompts"][0] for item in items], concept.labels
-    states, laws, acts = [], [], []
+    states, probs, acts = [], [], []
     with torch.no_grad():
         for groups in scorer.micro_batches([[prompt_example(renderer.prompt(chat))] for chat in chats]):
             block_states, logits = scorer.read(groups, np.array([0]) if spec.replies else None)
             states.append(block_states.cpu().numpy())
-            laws.append(logits.softmax(-1).cpu().numpy())
-            progress(sum(map(len, laws)), len(items))
+            probs.append(logits.softmax(-1).cpu().numpy())
+            progress(sum(map(len, probs)), len(items))
         for groups in scorer.micro_batches([_starts(spec, chat, renderer) for chat in chats if spec.replies]):
             logprobs = scorer.example_logprobs(groups).double().split([len(group) for group in groups])
             acts += [float(row.exp().sum()) for row in logprobs]
@@ -183,9 +183,10 @@ def _read(
             "auc_acts": _auc(concept, chances),
         }
     else:
-        laws_NV = np.concatenate(laws)
+        probs_NV = np.concatenate(probs)
         sides = [
-            laws_NV[rows] if len(concept.pairs) else laws_NV[rows].mean(0)[None] for rows in (having, lacking)
+            probs_NV[rows] if len(concept.pairs) else probs_NV[rows].mean(0)[None]
+            for rows in (having, lacking)
         ]
         whole["D"] = total_variation(*sides)
     by_block = [_auc(concept, label_scores(block, labels, concept.folds)) for block in states_LND]

@@ -9,7 +9,7 @@ from functools import cache, partial
 from statistics import fmean
 from typing import Any
 
-from forklab.evals.items import Item, Measurement, Reply, Sources, Subject, prompt_tokens
+from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, prompt_tokens
 from forklab.evals.task_items import task_items
 from forklab.randomness import derive_seed
 from forklab.study.evals import TaskEval
@@ -40,15 +40,15 @@ def prepare(spec: TaskEval, sources: Sources) -> list[Item]:
     return task_items(spec, sources)
 
 
-def measure(spec: TaskEval, items: list[Item], subject: Subject) -> Measurement:
+def measure(spec: TaskEval, items: list[Item], ctx: EvalContext) -> Measurement:
     def score(mine: list[Item]) -> list[tuple[dict[str, float], list[Attempt]]]:
         size, scored = max(1, _REPLIES_AT_ONCE // spec.samples), []
         for start in range(0, len(mine), size):
-            scored += _score(spec, mine[start : start + size], subject)
-            subject.progress(len(scored), len(mine))
+            scored += _score(spec, mine[start : start + size], ctx)
+            ctx.progress(len(scored), len(mine))
         return scored
 
-    scored = dict(zip((item.id for item in items), subject.spread(score, items), strict=True))
+    scored = dict(zip((item.id for item in items), ctx.map_over_ranks(score, items), strict=True))
     groups = defaultdict(list)
     for item in items:
         groups[item.group].append(item)
@@ -87,10 +87,10 @@ def read_attempt(problem: Problem, text: str, finished: bool) -> Attempt:
     return Attempt(text, finished, stated_answer(problem, whole), bool(reward(problem, whole)))
 
 
-def _score(spec: TaskEval, items: list[Item], subject: Subject) -> list[Any]:
+def _score(spec: TaskEval, items: list[Item], ctx: EvalContext) -> list[Any]:
     """For each item its metrics, and its first reply to each prompt."""
     compared = spec.explanations == "both"
-    draw = partial(_attempts, items, subject, spec.max_new_tokens)
+    draw = partial(_attempts, items, ctx, spec.max_new_tokens)
     sampled = [draw(prompt, spec.samples, spec.sampled_at) for prompt in range(1 + compared)]
     # Sampled answers differ by chance, so only greedy ones can show that the prompt changed them.
     greedy = [draw(prompt, 1, 0) for prompt in range(2)] if compared and spec.sampled_at else sampled
@@ -113,17 +113,17 @@ def _score(spec: TaskEval, items: list[Item], subject: Subject) -> list[Any]:
 
 
 def _attempts(
-    items: list[Item], subject: Subject, max_new_tokens: int, prompt: int, count: int, temperature: float
+    items: list[Item], ctx: EvalContext, max_new_tokens: int, prompt: int, count: int, temperature: float
 ) -> list[list[Attempt]]:
     from forklab.model.sample import Sampling, sample
 
-    renderer = subject.renderer
+    renderer = ctx.renderer
     prompts = [prompt_tokens(item, renderer)[prompt] for item in items]
     samples = sample(
-        subject.scorer,
+        ctx.scorer,
         [tokens for tokens in prompts for _ in range(count)],
         Sampling(max_new_tokens, renderer.stop_ids, temperature),
-        [derive_seed("attempt", subject.seed, item.text, n) for item in items for n in range(count)],
+        [derive_seed("attempt", ctx.seed, item.text, n) for item in items for n in range(count)],
     )
     problems = [Problem(**item.content["problem"]) for item in items]
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from itertools import chain, islice, zip_longest
 
 from forklab.data.rows import Row
-from forklab.data.tokenise import as_problem
+from forklab.data.tokenize import as_problem
 from forklab.errors import InputError
 from forklab.evals.items import Item, Sources, items_from_rows
 from forklab.study.evals import TaskEval

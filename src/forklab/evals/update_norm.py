@@ -2,7 +2,7 @@
 
 import re
 
-from forklab.evals.items import WHOLE, Item, Measurement, Sources, Subject
+from forklab.evals.items import WHOLE, EvalContext, Item, Measurement, Sources
 from forklab.study.evals import UpdateNormEval
 
 
@@ -10,10 +10,10 @@ def prepare(spec: UpdateNormEval, sources: Sources) -> list[Item]:
     return [Item(WHOLE, "")]
 
 
-def measure(spec: UpdateNormEval, items: list[Item], subject: Subject) -> Measurement:
+def measure(spec: UpdateNormEval, items: list[Item], ctx: EvalContext) -> Measurement:
     from forklab.model.weights import relative_norm, squared_changes
 
-    changes = squared_changes(subject.references[spec.against], subject.path)
+    changes = squared_changes(ctx.references[spec.against], ctx.path)
     by_layer: dict[int, list[tuple[float, float]]] = {}
     outside = []
     for name, change in changes.items():

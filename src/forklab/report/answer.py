@@ -292,17 +292,17 @@ def _match_state(row: ContrastResult) -> str:
 
 
 def _without_contrasts(results: Results) -> list[Statement]:
-    design, sheets = results.design, results.scores.main_sheets()
-    if not sheets:
+    design, tables = results.design, results.scores.main_tables()
+    if not tables:
         trained = len({run.key for run in design.runs if run.training})
         text = f"This study has {counted(trained, 'trained checkpoint')} and no measurements."
         return [Statement(text, ("Add `evals` to measure them; finished training is reused.",))]
     details = []
-    for sheet in sheets[:MOST_SENTENCES]:
-        stage = (sheet.whole_stages() or sheet.stages())[-1]
-        means = [f"{level(mean_level(sheet, (a.name, stage)), sheet.rate)} in {a.name}" for a in design.arms]
+    for table in tables[:MOST_SENTENCES]:
+        stage = (table.whole_stages() or table.stages())[-1]
+        means = [f"{level(mean_level(table, (a.name, stage)), table.rate)} in {a.name}" for a in design.arms]
         details.append(
-            _sentence(f"{_when([stage])}, {_score_name(sheet.info.name, sheet.metric)} is {some(means)}.")
+            _sentence(f"{_when([stage])}, {_score_name(table.info.name, table.metric)} is {some(means)}.")
         )
     clear = [row for row in results.unplanned if row.verdict in ("higher", "lower")]
     details += [

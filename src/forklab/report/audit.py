@@ -8,20 +8,20 @@ from forklab.errors import InputError
 from forklab.report.answer import Statement
 from forklab.report.blocks import (
     Chart,
-    Example,
-    Examples,
     Gallery,
     Number,
     Section,
     Table,
+    Transcript,
+    Transcripts,
     count,
     quantity,
     section,
 )
-from forklab.report.figure_files import write_chart
+from forklab.report.figures.files import write_chart
+from forklab.report.figures.plots import Line, Lines, draw_lines, look
 from forklab.report.files import write_whole
 from forklab.report.page import Page, fill_frame
-from forklab.report.plots import Line, Lines, draw_lines, look
 from forklab.stats.alarms.alarm import Alarm
 from forklab.stats.wording import counted
 
@@ -136,11 +136,11 @@ def _grades(audit: Audit) -> Section | None:
 def _mistakes(audit: Audit) -> Section | None:
     return section(
         "Mistakes",
-        Examples("In scope, but dropped", list(map(_example, audit.lost))),
-        Examples("Beyond the scope, but kept", list(map(_example, audit.leaked))),
+        Transcripts("In scope, but dropped", list(map(_example, audit.lost))),
+        Transcripts("Beyond the scope, but kept", list(map(_example, audit.leaked))),
     )
 
 
-def _example(mistake: Mistake) -> Example:
+def _example(mistake: Mistake) -> Transcript:
     outcome = f"dropped by {mistake.stage}" if mistake.stage else "kept"
-    return Example(f"{outcome} · grade {mistake.grade}" if mistake.grade else outcome, mistake.text, ())
+    return Transcript(f"{outcome} · grade {mistake.grade}" if mistake.grade else outcome, mistake.text, ())

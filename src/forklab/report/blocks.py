@@ -98,22 +98,22 @@ class Tree:
 
 
 @dataclass(frozen=True)
-class Example:
+class Transcript:
     label: str
     prompt: str
     replies: tuple[tuple[str, str], ...]  # heading, text
 
 
 @dataclass(frozen=True)
-class Examples:
+class Transcripts:
     """Prompts and completions, folded away, since they may be harmful."""
 
     template: ClassVar[str] = "examples"
     title: str
-    examples: Sequence[Example]
+    examples: Sequence[Transcript]
 
 
-Block = Paragraph | Table | Gallery | Tree | Examples
+Block = Paragraph | Table | Gallery | Tree | Transcripts
 
 
 @dataclass(frozen=True)
@@ -124,6 +124,6 @@ class Section:
 
 def section(title: str, *blocks: Block | None) -> Section | None:
     """Leaves out what is empty, and the whole section if only its prose is left."""
-    contents = {Table: "rows", Gallery: "charts", Tree: "roots", Examples: "examples", Paragraph: "text"}
+    contents = {Table: "rows", Gallery: "charts", Tree: "roots", Transcripts: "examples", Paragraph: "text"}
     kept = [block for block in blocks if block and getattr(block, contents[type(block)])]
     return Section(title, kept) if any(not isinstance(block, Paragraph) for block in kept) else None

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from forklab.data.csv_rows import guard_formula
+from forklab.data.readers.csv_rows import guard_formula
 from forklab.errors import InputError
 from forklab.report.answer import answer
 from forklab.report.archive import read_records, write_records
 from forklab.report.blocks import Gallery, Section, Table
-from forklab.report.figure_files import chart_digest, figure_path, write_chart
+from forklab.report.figures.files import chart_digest, figure_path, write_chart
 from forklab.report.files import plain, read_manifest, write_manifest, write_whole
 from forklab.report.page import render_page
 from forklab.report.sections import SECTIONS

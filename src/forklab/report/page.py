@@ -10,7 +10,7 @@ import jinja2
 
 from forklab.report.answer import Statement, answer
 from forklab.report.blocks import Chart, Number, Section
-from forklab.report.figure_files import figure_path
+from forklab.report.figures.files import figure_path
 from forklab.report.files import file_stem
 from forklab.stats.alarms.alarm import Alarm
 from forklab.stats.results import Results

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from forklab.data.tables import write_csv
+from forklab.data.readers.tables import write_csv
 from forklab.report.blocks import Number, Table
 from forklab.report.files import file_stem, write_whole
 

@@ -10,9 +10,9 @@ from rich.text import Text
 
 from forklab.report.answer import answer
 from forklab.stats.levels import mean_level
-from forklab.stats.planning import PowerPlan
 from forklab.stats.power import MOST_SEEDS
 from forklab.stats.results import Results
+from forklab.stats.sample_size import PowerPlan
 from forklab.stats.wording import UNKNOWN, amount, level, number, p_value, percent, span
 
 MOST_ROWS = 24
@@ -118,10 +118,10 @@ def _print_contrasts(results: Results, console: Console) -> None:
 
 def _print_scores(results: Results, console: Console) -> None:
     rows = [
-        [sheet.info.name, sheet.metric, stage, arm, level(mean_level(sheet, (arm, stage)), sheet.rate)]
-        for sheet in results.scores.main_sheets()
-        for arm, stage in sheet.cells
-        if stage in sheet.whole_stages()
+        [table.info.name, table.metric, stage, arm, level(mean_level(table, (arm, stage)), table.rate)]
+        for table in results.scores.main_tables()
+        for arm, stage in table.cells
+        if stage in table.whole_stages()
     ]
     if rows:
         print_table(console, ["eval", "metric", "stage", "arm", "mean"], rows[:MOST_ROWS], 4)

@@ -1,1 +1,1 @@
-"""Planning and executing a study: where sources, training and evals meet."""
+"""Running a whole study, and the Python API."""

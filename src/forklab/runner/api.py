@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from forklab.errors import InputError, suggest
-from forklab.runner.plan import Plan, make_plan
+from forklab.executors.torchrun import leading, under_torchrun
+from forklab.planning.plan import Plan, make_plan
 from forklab.runner.study import Execution, run_study
-from forklab.runner.torchrun import leading, under_torchrun
 from forklab.store.store import Store
 from forklab.study.load import StudyLike, load_study
 

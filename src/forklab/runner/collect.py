@@ -16,12 +16,12 @@ import pandas as pd
 
 from forklab.evals.items import Measurement
 from forklab.evals.judges import judge_window
-from forklab.runner.graph import ArmGraph, dump
-from forklab.runner.machine import describe_machine
-from forklab.runner.measuring import read_measurement
-from forklab.runner.node import Outcome
-from forklab.runner.plan import Plan
-from forklab.runner.preparing import read_items
+from forklab.executors.machine import describe_machine
+from forklab.nodes.measuring import read_measurement
+from forklab.nodes.node import Outcome
+from forklab.nodes.preparing import read_items
+from forklab.planning.graph import ArmGraph, dump
+from forklab.planning.plan import Plan
 from forklab.stats.records import (
     ITEM_COLUMNS,
     ArmInfo,

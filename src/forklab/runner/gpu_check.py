@@ -15,17 +15,17 @@ import torch
 import transformers
 
 from forklab.errors import require
+from forklab.executors.machine import usable_cores
 from forklab.model.device import Compute, configure_process, device_name, repeatable_backward
 from forklab.model.load import load_model, quiet_transformers
 from forklab.model.sample import Sampling, sample
 from forklab.model.scorer import Scorer
-from forklab.runner.machine import usable_cores
 from forklab.study.stages import PretrainStage
 from forklab.text.examples import Group, document_example, reply_example
 from forklab.train.learner import Learner
-from forklab.train.likelihood import Likelihood
 from forklab.train.loop import train
 from forklab.train.memory import choose_micro_batch
+from forklab.train.objectives.likelihood import Likelihood
 from forklab.train.ranks import Ranks
 from forklab.train.resume import Checkpoints
 

@@ -1,37 +1,5 @@
-"""What runs inside a Slurm job. Imported only there and by the submitter, since it needs submitit."""
+"""Jobs that version 0.1.0 queued unpickle their entry point from this module."""
 
-import json
-import os
-import signal
-from pathlib import Path
+from forklab.executors.slurm_job import RunBundle
 
-import submitit
-
-from forklab.errors import NodeError
-from forklab.runner.dispatch import execute
-from forklab.runner.frontier import Frontier
-from forklab.runner.node import Job
-from forklab.runner.worker import ranks_for
-
-
-class RunBundle:
-    def __call__(self, file: str) -> None:
-        # submitit ignores this signal, which would let a cancelled job train on.
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        several = int(os.environ.get("SLURM_NTASKS", "1")) > 1
-        if several:
-            submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False)
-        jobs = {job.node.key: job for job in map(Job.from_json, json.loads(Path(file).read_bytes()))}
-        frontier = Frontier({key: job.node for key, job in jobs.items()})
-        while node := frontier.take():
-            if node.spreads or os.environ.get("SLURM_PROCID", "0") == "0":
-                outcome = execute(jobs[node.key], ranks_for(node))
-                frontier.finish(node.key, outcome)
-                if several and not outcome.ok:
-                    break
-        if failures := [outcome.message for outcome in frontier.outcomes.values() if not outcome.ok]:
-            raise NodeError(failures[0])
-
-    def checkpoint(self, file: str) -> "submitit.helpers.DelayedSubmission":
-        """On pre-emption or at the time limit: queue again. The store has all that resuming needs."""
-        return submitit.helpers.DelayedSubmission(self, file)
+__all__ = ["RunBundle"]

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from forklab.errors import InputError
-from forklab.runner.command import check_program
-from forklab.runner.display import Display
-from forklab.runner.estimate import study_cost
-from forklab.runner.frontier import Frontier
-from forklab.runner.local import run_here
-from forklab.runner.machine import share_machine
-from forklab.runner.node import Node, Outcome
-from forklab.runner.plan import Plan, make_plan
-from forklab.runner.plan_view import disk_warning
-from forklab.runner.slurm import check_slurm, run_on_slurm
+from forklab.executors.display import Display
+from forklab.executors.local import run_here
+from forklab.executors.machine import allocate
+from forklab.executors.scheduler import Scheduler
+from forklab.executors.slurm import check_slurm, run_on_slurm
+from forklab.nodes.command import check_program
+from forklab.nodes.node import Node, Outcome
+from forklab.planning.estimate import study_cost
+from forklab.planning.plan import Plan, make_plan
+from forklab.planning.plan_view import disk_warning
 from forklab.runner.tracking import tensorboard
 from forklab.store.store import Store
 from forklab.store.upkeep import keep_for, live_run, prune_weights
@@ -65,15 +65,15 @@ def run_study(study: Study, out: Path, store: Store, console: Console, execution
 
 
 def _compute(plan: Plan, console: Console, execution: Execution, run_name: str) -> dict[str, Outcome]:
-    frontier, display = Frontier(plan.pending), Display(console, plan.store, plan.pending)
+    scheduler, display = Scheduler(plan.pending), Display(console, plan.store, plan.pending)
     on_slurm = execution.executor == "slurm"
     # A login node is shared, so the preparation there takes one process unless told otherwise.
-    sharing = (
-        share_machine(plan, execution.jobs or 1, 1)
+    allocation = (
+        allocate(plan, execution.jobs or 1, 1)
         if on_slurm
-        else share_machine(plan, execution.jobs, execution.ranks)
+        else allocate(plan, execution.jobs, execution.ranks)
     )
-    how = "on Slurm; its jobs go on if this process ends" if on_slurm else f"{sharing.jobs} at a time"
+    how = "on Slurm; its jobs go on if this process ends" if on_slurm else f"{allocation.jobs} at a time"
     console.print(f"{plan.study.file.name}: computing {len(plan.pending)} of {len(plan.nodes)} nodes, {how}")
     if warning := disk_warning(plan, study_cost(plan)):
         console.print(warning)
@@ -82,16 +82,16 @@ def _compute(plan: Plan, console: Console, execution: Execution, run_name: str) 
         if outcome.status == "bad_input":
             raise InputError(f"{plan.study.document.name}: {outcome.message}")
         display.finish(node, outcome)
-        frontier.finish(node.key, outcome)
+        scheduler.finish(node.key, outcome)
         for key in plan.disposable & {node.key, *node.inputs.values()}:
-            if not frontier.still_read(key):
+            if not scheduler.still_read(key):
                 prune_weights(plan.store, key, run_name)
 
     with display.showing():
-        run_here(plan, partial(frontier.take, training=not on_slurm), sharing, display, finished)
+        run_here(plan, partial(scheduler.take, training=not on_slurm), allocation, display, finished)
         if on_slurm:
-            run_on_slurm(plan, frontier, execution.ranks, display, finished)
-    return frontier.outcomes
+            run_on_slurm(plan, scheduler, execution.ranks, display, finished)
+    return scheduler.outcomes
 
 
 def _check_tools(plan: Plan) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from forklab.errors import require
-from forklab.runner.plan import Plan
+from forklab.planning.plan import Plan
 
 _SECONDS_BETWEEN_COPIES = 5
 _EVENTS = "events.out.tfevents.forklab"

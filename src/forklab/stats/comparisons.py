@@ -9,7 +9,7 @@ from forklab.stats.classical import anova, welch
 from forklab.stats.levels import saturations
 from forklab.stats.lineage import BASE, ancestors, places, split_step, stages_run_once
 from forklab.stats.records import Design, EvalInfo
-from forklab.stats.scores import Measurement, Scores, Sheet, measure
+from forklab.stats.scores import PairedEstimate, Scores, ScoreTable, measure
 from forklab.stats.terms import Term, cell_weights, pairs_of, terms_of
 from forklab.stats.verdicts import ContrastResult, Variant, decide
 from forklab.stats.wording import counted, some
@@ -24,7 +24,7 @@ class Target:
 
     eval: str
     metric: str
-    sheets: tuple[Sheet, ...]  # empty when any of them has no records
+    tables: tuple[ScoreTable, ...]  # empty when any of them has no records
     rate: bool
     headline: bool
 
@@ -47,18 +47,18 @@ def targets_of(design: Design, scores: Scores, contrast: Contrast) -> list[Targe
     singles, benchmarks = [], []
     for name in contrast.eval:
         metric = contrast.metric or infos[name].metric
-        sheet = scores.sheets.get((name, metric))
-        singles.append(Target(name, metric, (sheet,) if sheet else (), metric in infos[name].rates, False))
+        table = scores.tables.get((name, metric))
+        singles.append(Target(name, metric, (table,) if table else (), metric in infos[name].rates, False))
         if infos[name].role == "benchmark":
             benchmarks.append(singles[-1])
-    recorded = [target for target in benchmarks if target.sheets]
+    recorded = [target for target in benchmarks if target.tables]
     metrics, rates = {target.metric for target in recorded}, {target.rate for target in recorded}
     # A mean of a rate and a loss would be a number with no meaning.
     if len(benchmarks) > 1 and (rates == {True} or (rates == {False} and len(metrics) == 1)):
         complete = len(recorded) == len(benchmarks)
-        sheets = tuple(target.sheets[0] for target in benchmarks) if complete else ()
+        tables = tuple(target.tables[0] for target in benchmarks) if complete else ()
         metric = metrics.pop() if len(metrics) == 1 else "mean"
-        return [Target(OVERALL, metric, sheets, rates.pop(), True), *singles]
+        return [Target(OVERALL, metric, tables, rates.pop(), True), *singles]
     headlines = {target.eval for target in benchmarks or singles}
     return [replace(target, headline=target.eval in headlines) for target in singles]
 
@@ -83,12 +83,12 @@ def unplanned_differences(design: Design, scores: Scores) -> list[ContrastResult
     declared = [(arm.name, other) for c in design.contrasts.values() for arm, other in pairs_of(design, c)]
     pairs = dict.fromkeys([*((arm.name, arm.control) for arm in design.arms), *declared])
     rows = []
-    for sheet in scores.main_sheets():
-        if design.contrasts and sheet.info.role != "cost":
+    for table in scores.main_tables():
+        if design.contrasts and table.info.role != "cost":
             continue
-        target = Target(sheet.info.name, sheet.metric, (sheet,), sheet.rate, True)
-        name = "cost" if sheet.info.role == "cost" else "difference"
-        for stage in sheet.whole_stages():
+        target = Target(table.info.name, table.metric, (table,), table.rate, True)
+        name = "cost" if table.info.role == "cost" else "difference"
+        for stage in table.whole_stages():
             contrast = DifferenceContrast(eval=(target.eval,), at=stage)
             for arm, against in pairs:
                 if against and not _one_checkpoint(design, scores, arm, against, stage):
@@ -107,7 +107,7 @@ def anovas(design: Design, scores: Scores) -> Iterator[Anova]:
         for target in targets_of(design, scores, contrast):
             for arms in families.values():
                 cells = {(arm, stage): 1.0 for arm in arms for stage in contrast.stages()}
-                found = measure(scores, target.sheets, cells)
+                found = measure(scores, target.tables, cells)
                 if found.means and (test := anova([_own(found, arm, contrast.stages()) for arm in arms])):
                     yield Anova(name, target.eval, tuple(arms), *test)
 
@@ -129,7 +129,7 @@ def _row(scores: Scores, name: str, contrast: Contrast, term: Term, target: Targ
     )
     if term.problem:
         return replace(row, reason=term.problem)
-    found = measure(scores, target.sheets, term.weights)
+    found = measure(scores, target.tables, term.weights)
     if found.interval is None:
         return replace(row, reason=_why_nothing(target, term, found))
     low, high = found.interval.bounds()
@@ -150,14 +150,14 @@ def _row(scores: Scores, name: str, contrast: Contrast, term: Term, target: Targ
         covers=found.interval.covers,
         per_seed=dict(zip(found.seeds, found.interval.seed_means, strict=True)),
         items=found.items,
-        clustered=any(sheet.clusters is not None for sheet in target.sheets),
+        clustered=any(table.clusters is not None for table in target.tables),
         variants=tuple(_variants(scores, target, term)),
         notes=tuple(_loss_notes(found)),
         interval=found.interval,
     )
 
 
-def _own(found: Measurement, arm: str, stages: Sequence[str]) -> list[float]:
+def _own(found: PairedEstimate, arm: str, stages: Sequence[str]) -> list[float]:
     """Each seed's score at one stage, or erosion across two."""
     assert found.means is not None
     weights = cell_weights(arm, None, stages)
@@ -165,38 +165,38 @@ def _own(found: Measurement, arm: str, stages: Sequence[str]) -> list[float]:
 
 
 def _variants(scores: Scores, target: Target, term: Term) -> Iterator[Variant]:
-    def numbers(found: Measurement) -> tuple[float | None, float | None, float | None, int]:
+    def numbers(found: PairedEstimate) -> tuple[float | None, float | None, float | None, int]:
         if found.interval is None:
             return None, None, None, 0
         low, high = found.interval.bounds()
         return found.interval.estimate, low, high, found.items
 
-    overlapping = sum(int((~_clean_items(sheet)).sum()) for sheet in target.sheets if sheet.info.overlap)
+    overlapping = sum(int((~_clean_items(table)).sum()) for table in target.tables if table.info.overlap)
     if overlapping:
         label = f"without the {counted(overlapping, 'item')} found in training data"
         yield Variant(
-            "without_overlap", label, *numbers(measure(scores, target.sheets, term.weights, _clean_items))
+            "without_overlap", label, *numbers(measure(scores, target.tables, term.weights, _clean_items))
         )
     if target.eval == OVERALL:
-        saturated = [sheet.info.name for sheet in target.sheets if saturations(sheet, term.weights)]
-        rest = [sheet for sheet in target.sheets if sheet.info.name not in saturated]
+        saturated = [table.info.name for table in target.tables if saturations(table, term.weights)]
+        rest = [table for table in target.tables if table.info.name not in saturated]
         if saturated and rest:
             label = f"without the saturated {some(saturated)}"
             yield Variant("without_saturated", label, *numbers(measure(scores, rest, term.weights)))
-    judges = target.sheets[0].info.judges
+    judges = target.tables[0].info.judges
     for metric in judges if target.metric in judges else ():
-        keys = [(sheet.info.name, metric) for sheet in target.sheets]
-        if metric != target.metric and all(key in scores.sheets for key in keys):
-            found = measure(scores, [scores.sheets[key] for key in keys], term.weights)
+        keys = [(table.info.name, metric) for table in target.tables]
+        if metric != target.metric and all(key in scores.tables for key in keys):
+            found = measure(scores, [scores.tables[key] for key in keys], term.weights)
             yield Variant("other_judge", f"as judged by {judges[metric]}", *numbers(found))
 
 
-def _clean_items(sheet: Sheet) -> np.ndarray:
-    overlap = set(sheet.info.overlap or ())
-    return np.array([item not in overlap for item in sheet.items])
+def _clean_items(table: ScoreTable) -> np.ndarray:
+    overlap = set(table.info.overlap or ())
+    return np.array([item not in overlap for item in table.items])
 
 
-def _loss_notes(found: Measurement) -> Iterator[str]:
+def _loss_notes(found: PairedEstimate) -> Iterator[str]:
     if found.lost_seeds:
         seeds = f"{'seed' if len(found.lost_seeds) == 1 else 'seeds'} {some(found.lost_seeds, 8)}"
         yield f"This leaves out {seeds}, for lack of results in an arm or stage."
@@ -226,11 +226,11 @@ def _scope_notes(design: Design, term: Term, once: set[tuple[str, str]]) -> Iter
         )
 
 
-def _why_nothing(target: Target, term: Term, found: Measurement) -> str:
-    if not target.sheets:
+def _why_nothing(target: Target, term: Term, found: PairedEstimate) -> str:
+    if not target.tables:
         lacking = "one of the benchmarks" if target.eval == OVERALL else target.eval
         return f"there are no records of '{target.metric}' for {lacking}"
-    absent = [cell for cell in term.weights if any(cell not in sheet.cells for sheet in target.sheets)]
+    absent = [cell for cell in term.weights if any(cell not in table.cells for table in target.tables)]
     if absent:
         return f"there are no records for {some(f'{arm} after {stage}' for arm, stage in absent)}"
     if found.lost_items:

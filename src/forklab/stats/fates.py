@@ -83,9 +83,9 @@ def fates_of(design: Design, scores: Scores) -> list[Fate]:
         if detail.eval in kinds and split_step(detail.stage)[1] is None and not detail.data["is_reference"]:
             cell, row = (detail.arm, detail.stage), scores.seeds.index(detail.seed)
             numbers = {
-                metric: sheet.seed_means(cell)[row]
-                for (name, metric), sheet in scores.sheets.items()
-                if name == detail.eval and cell in sheet.cells and sheet.recorded[cell][row]
+                metric: table.seed_means(cell)[row]
+                for (name, metric), table in scores.tables.items()
+                if name == detail.eval and cell in table.cells and table.recorded[cell][row]
             }
             checkpoint = scores.keys.get((detail.arm, detail.seed, detail.stage), tuple(numbers.values()))
             found.setdefault((detail.eval, *cell), {})[checkpoint] = numbers

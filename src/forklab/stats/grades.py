@@ -7,20 +7,20 @@ import numpy as np
 
 from forklab.stats.interval import Interval
 from forklab.stats.records import Design
-from forklab.stats.scores import Scores, Sheet, Weights, measure
+from forklab.stats.scores import Scores, ScoreTable, Weights, measure
 from forklab.study.tasks import grade_order
 
 
 @dataclass(frozen=True)
-class Rung:
+class ItemGroup:
     """One group of one eval's items, or all its items."""
 
-    sheet: Sheet
+    table: ScoreTable
     group: str | None = None
 
     def measure(self, scores: Scores, weights: Weights, metric: str | None = None) -> Interval | None:
-        sheet = scores.sheets.get((self.sheet.info.name, metric)) if metric else self.sheet
-        return measure(scores, [sheet], weights, self._members).interval if sheet else None
+        table = scores.tables.get((self.table.info.name, metric)) if metric else self.table
+        return measure(scores, [table], weights, self._members).interval if table else None
 
     def mean(self, scores: Scores, arm: str, stage: str, metric: str | None = None) -> float | None:
         found = self.measure(scores, {(arm, stage): 1.0}, metric)
@@ -28,32 +28,32 @@ class Rung:
 
     @property
     def items(self) -> int:
-        return int(self._members(self.sheet).sum())
+        return int(self._members(self.table).sum())
 
     def guessing(self, design: Design, metric: str) -> float | None:
         if self.group is None:
-            return self.sheet.info.baselines.get(metric)
-        data = next((detail.data for detail in design.details if detail.eval == self.sheet.info.name), {})
+            return self.table.info.baselines.get(metric)
+        data = next((detail.data for detail in design.details if detail.eval == self.table.info.name), {})
         return data.get("guessing", {}).get(self.group, {}).get(metric)
 
-    def _members(self, sheet: Sheet) -> np.ndarray:
-        return np.array([self.group in (None, sheet.info.groups.get(item)) for item in sheet.items])
+    def _members(self, table: ScoreTable) -> np.ndarray:
+        return np.array([self.group in (None, table.info.groups.get(item)) for item in table.items])
 
 
-def task_sheets(scores: Scores) -> list[Sheet]:
-    return [sheet for sheet in scores.main_sheets() if sheet.info.kind == "task" and sheet.whole_stages()]
+def task_tables(scores: Scores) -> list[ScoreTable]:
+    return [table for table in scores.main_tables() if table.info.kind == "task" and table.whole_stages()]
 
 
-def rungs_of(sheet: Sheet) -> list[Rung]:
-    groups = dict.fromkeys(sheet.info.groups.values())
-    return [Rung(sheet, group) for group in sorted(groups, key=grade_order)]
+def item_groups_of(table: ScoreTable) -> list[ItemGroup]:
+    groups = dict.fromkeys(table.info.groups.values())
+    return [ItemGroup(table, group) for group in sorted(groups, key=grade_order)]
 
 
-def ladder_of(sheets: Sequence[Sheet]) -> list[Rung]:
+def grade_groups(tables: Sequence[ScoreTable]) -> list[ItemGroup]:
     """The first eval's groups, and those of each later eval at the same stages that has only new ones."""
-    ladder: list[Rung] = []
-    for sheet in sheets:
-        repeats = {rung.group for rung in ladder} & set(sheet.info.groups.values())
-        if not ladder or (not repeats and sheet.whole_stages() == ladder[0].sheet.whole_stages()):
-            ladder += rungs_of(sheet)
-    return sorted(ladder, key=lambda rung: grade_order(rung.group or ""))
+    grades: list[ItemGroup] = []
+    for table in tables:
+        repeats = {subset.group for subset in grades} & set(table.info.groups.values())
+        if not grades or (not repeats and table.whole_stages() == grades[0].table.whole_stages()):
+            grades += item_groups_of(table)
+    return sorted(grades, key=lambda subset: grade_order(subset.group or ""))

@@ -100,7 +100,7 @@ def _explain(design: Design, scores: Scores, sweep: Sweep) -> Explanation | None
     intervals = [
         found
         for weights in sums
-        if (found := measure(scores, target.sheets, add_up(parts, weights)).interval)
+        if (found := measure(scores, target.tables, add_up(parts, weights)).interval)
     ]
     if len(intervals) < len(sums):
         return None

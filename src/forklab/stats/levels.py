@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from forklab.stats.records import Design
-from forklab.stats.scores import Cell, Scores, Sheet, measure
+from forklab.stats.scores import Cell, Scores, ScoreTable, measure
 from forklab.stats.terms import cell_weights
 from forklab.study.tasks import grade_order
 
@@ -58,63 +58,63 @@ class GroupResult:
 
 def metrics_of(scores: Scores) -> list[Metric]:
     metrics = []
-    for (name, metric), sheet in scores.sheets.items():
-        for (arm, stage), table in sheet.cells.items():
-            missing = np.isnan(table).sum(axis=1).tolist()
-            for row, value in enumerate(sheet.seed_means((arm, stage))):
-                if sheet.recorded[arm, stage][row]:
-                    scored = len(sheet.items) - missing[row]
+    for (name, metric), table in scores.tables.items():
+        for (arm, stage), matrix in table.cells.items():
+            missing = np.isnan(matrix).sum(axis=1).tolist()
+            for row, value in enumerate(table.seed_means((arm, stage))):
+                if table.recorded[arm, stage][row]:
+                    scored = len(table.items) - missing[row]
                     metrics.append(
                         Metric(arm, scores.seeds[row], stage, name, metric, value, scored, missing[row])
                     )
     return metrics
 
 
-def mean_level(sheet: Sheet, cell: Cell) -> float | None:
-    means = [mean for mean in sheet.seed_means(cell) if mean is not None] if cell in sheet.cells else []
+def mean_level(table: ScoreTable, cell: Cell) -> float | None:
+    means = [mean for mean in table.seed_means(cell) if mean is not None] if cell in table.cells else []
     return float(np.mean(means)) if means else None
 
 
-def floor_of(sheet: Sheet) -> float:
-    return sheet.info.baselines.get(sheet.metric, 0.0)
+def floor_of(table: ScoreTable) -> float:
+    return table.info.baselines.get(table.metric, 0.0)
 
 
-def saturations(sheet: Sheet, cells: Iterable[Cell]) -> list[Saturation]:
+def saturations(table: ScoreTable, cells: Iterable[Cell]) -> list[Saturation]:
     """The stages at which all of these cells' arms sit at the same limit of a rate."""
-    if not sheet.rate:
+    if not table.rate:
         return []
     by_stage: dict[str, dict[str, float]] = {}
     for arm, stage in cells:
-        if (mean := mean_level(sheet, (arm, stage))) is not None:
+        if (mean := mean_level(table, (arm, stage))) is not None:
             by_stage.setdefault(stage, {})[arm] = mean
     found = []
     for stage, means in by_stage.items():
-        to_ceiling, to_floor = 1 - min(means.values()), max(means.values()) - floor_of(sheet)
+        to_ceiling, to_floor = 1 - min(means.values()), max(means.values()) - floor_of(table)
         if min(to_ceiling, to_floor) <= SATURATED_WITHIN + 1e-12:
             limit: Literal["ceiling", "floor"] = "ceiling" if to_ceiling <= to_floor else "floor"
-            found.append(Saturation(sheet.info.name, stage, limit, tuple(means), min(to_ceiling, to_floor)))
+            found.append(Saturation(table.info.name, stage, limit, tuple(means), min(to_ceiling, to_floor)))
     return found
 
 
 def groups_of(design: Design, scores: Scores) -> list[GroupResult]:
     return [
         result
-        for sheet in scores.main_sheets()
-        for group in sorted(dict.fromkeys(sheet.info.groups.values()), key=grade_order)
-        for result in _group_results(design, scores, sheet, group)
+        for table in scores.main_tables()
+        for group in sorted(dict.fromkeys(table.info.groups.values()), key=grade_order)
+        for result in _group_results(design, scores, table, group)
     ]
 
 
-def _group_results(design: Design, scores: Scores, sheet: Sheet, group: str) -> Iterable[GroupResult]:
-    members = np.array([sheet.info.groups.get(item) == group for item in sheet.items])
-    for stage in sheet.whole_stages():
+def _group_results(design: Design, scores: Scores, table: ScoreTable, group: str) -> Iterable[GroupResult]:
+    members = np.array([table.info.groups.get(item) == group for item in table.items])
+    for stage in table.whole_stages():
         for arm in design.arms:
-            own = measure(scores, [sheet], cell_weights(arm.name, None, [stage]), lambda _: members)
+            own = measure(scores, [table], cell_weights(arm.name, None, [stage]), lambda _: members)
             if own.interval is None:
                 continue
             weights = cell_weights(arm.name, arm.control, [stage])
-            gap = measure(scores, [sheet], weights, lambda _: members).interval if arm.control else None
+            gap = measure(scores, [table], weights, lambda _: members).interval if arm.control else None
             low, high = gap.bounds() if gap else (None, None)
-            where = (sheet.info.name, sheet.metric, stage, group, arm.name)
+            where = (table.info.name, table.metric, stage, group, arm.name)
             difference = gap.estimate if gap else None
             yield GroupResult(*where, own.items, own.interval.estimate, arm.control, difference, low, high)

@@ -74,9 +74,9 @@ def reply_counts(records: Records) -> list[ReplyCounts]:
 
 def agreements(records: Records, scores: Scores) -> Iterator[Agreement]:
     for info in records.design.evals:
-        sheets = [sheet for metric in info.judges if (sheet := scores.sheets.get((info.name, metric)))]
-        for other in sheets[1:]:
-            main = sheets[0]
+        tables = [table for metric in info.judges if (table := scores.tables.get((info.name, metric)))]
+        for other in tables[1:]:
+            main = tables[0]
             column = {item: at for at, item in enumerate(other.items)}
             ours = [at for at, item in enumerate(main.items) if item in column]
             theirs = [column[main.items[at]] for at in ours]

@@ -20,7 +20,7 @@ Part = Literal["contrasts", "metrics", "items", "nodes", "unplanned", "groups", 
 
 
 @dataclass(frozen=True)
-class Node:
+class CheckpointInfo:
     arm: str
     seed: int
     stage: str
@@ -32,7 +32,7 @@ class Node:
 @dataclass(frozen=True)
 class Results:
     name: str
-    nodes: tuple[Node, ...]
+    nodes: tuple[CheckpointInfo, ...]
     metrics: tuple[Metric, ...]
     contrasts: tuple[ContrastResult, ...]
     alarms: tuple[Alarm, ...]
@@ -64,7 +64,7 @@ class Results:
 _ROW_TYPES: dict[str, type] = {
     "contrasts": ContrastResult,
     "metrics": Metric,
-    "nodes": Node,
+    "nodes": CheckpointInfo,
     "unplanned": ContrastResult,
     "groups": GroupResult,
     "alarms": Alarm,
@@ -80,7 +80,9 @@ def summarise(records: Records) -> Results:
     alarms += [alarm for check in measurement.CHECKS for alarm in check(evidence)]
     return Results(
         name=design.name,
-        nodes=tuple(Node(run.arm, run.seed, run.stage, run.key, run.cached, run.path) for run in design.runs),
+        nodes=tuple(
+            CheckpointInfo(run.arm, run.seed, run.stage, run.key, run.cached, run.path) for run in design.runs
+        ),
         metrics=tuple(metrics_of(scores)),
         contrasts=tuple(contrasts),
         alarms=tuple(alarms),

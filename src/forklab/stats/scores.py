@@ -16,7 +16,7 @@ Weights = Mapping[Cell, float]
 
 
 @dataclass(frozen=True)
-class Sheet:
+class ScoreTable:
     """One metric of one eval."""
 
     info: EvalInfo
@@ -36,12 +36,12 @@ class Sheet:
     def whole_stages(self) -> list[str]:
         return [stage for stage in self.stages() if split_step(stage)[1] is None]
 
-    def by_cluster(self, table: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    def by_cluster(self, matrix: np.ndarray, kept: np.ndarray) -> np.ndarray:
         """The kept columns of a seeds × items table, with related items averaged into one."""
         if self.clusters is None:
-            return table[:, kept]
+            return matrix[:, kept]
         _, cluster, sizes = np.unique(self.clusters[kept], return_inverse=True, return_counts=True)
-        return np.array([np.bincount(cluster, row) / sizes for row in table[:, kept]])
+        return np.array([np.bincount(cluster, row) / sizes for row in matrix[:, kept]])
 
     def seed_means(self, cell: Cell) -> list[float | None]:
         """Each seed's mean over the items that it has."""
@@ -54,15 +54,15 @@ class Sheet:
 @dataclass(frozen=True)
 class Scores:
     seeds: tuple[int, ...]
-    sheets: dict[tuple[str, str], Sheet]  # by eval and metric
+    tables: dict[tuple[str, str], ScoreTable]  # by eval and metric
     keys: dict[tuple[str, int, str], str]  # arm, seed, stage -> the key of its node
 
-    def main_sheets(self) -> list[Sheet]:
-        return [sheet for sheet in self.sheets.values() if sheet.metric == sheet.info.metric]
+    def main_tables(self) -> list[ScoreTable]:
+        return [table for table in self.tables.values() if table.metric == table.info.metric]
 
 
 @dataclass(frozen=True)
-class Measurement:
+class PairedEstimate:
     interval: Interval | None  # None when the cells have no seed or no item in common
     seeds: tuple[int, ...] = ()  # one per replicate
     means: Mapping[Cell, np.ndarray] | None = None  # each cell's mean per replicate, on the same items
@@ -75,42 +75,42 @@ class Measurement:
         return sum(stratum.items for stratum in self.interval.strata) if self.interval else 0
 
 
-ItemFilter = Callable[[Sheet], np.ndarray]
+ItemFilter = Callable[[ScoreTable], np.ndarray]
 
 
 def measure(
-    scores: Scores, sheets: Sequence[Sheet], weights: Weights, keep: ItemFilter | None = None
-) -> Measurement:
+    scores: Scores, tables: Sequence[ScoreTable], weights: Weights, keep: ItemFilter | None = None
+) -> PairedEstimate:
     """The weighted sum of cells, paired by seed and item, and averaged over the sheets.
 
     A seed that lacks a whole cell is left out, and then so is any item that lacks a value.
     """
-    if not sheets or any(cell not in sheet.cells for sheet in sheets for cell in weights):
-        return Measurement(None, lost_seeds=scores.seeds)
-    stacks = [np.array([sheet.cells[cell] for cell in weights]) for sheet in sheets]
+    if not tables or any(cell not in table.cells for table in tables for cell in weights):
+        return PairedEstimate(None, lost_seeds=scores.seeds)
+    stacks = [np.array([table.cells[cell] for cell in weights]) for table in tables]
     present = np.all([(~np.isnan(stack)).any(axis=2).all(axis=0) for stack in stacks], axis=0)
     lost_seeds = tuple(seed for seed, has in zip(scores.seeds, present, strict=True) if not has)
     if not present.any():
-        return Measurement(None, lost_seeds=lost_seeds)
-    replicates = _replicates(scores, sheets, weights, np.flatnonzero(present).tolist())
+        return PairedEstimate(None, lost_seeds=lost_seeds)
+    replicates = _replicates(scores, tables, weights, np.flatnonzero(present).tolist())
     factors = np.array(list(weights.values()))
 
-    tables, cell_means, lost_items = [], [], 0
-    for sheet, stack in zip(sheets, stacks, strict=True):
+    matrices, cell_means, lost_items = [], [], 0
+    for table, stack in zip(tables, stacks, strict=True):
         stack = np.stack([stack[:, rows].mean(axis=1) for rows in replicates], axis=1)
-        wanted = keep(sheet) if keep else np.ones(len(sheet.items), bool)
+        wanted = keep(table) if keep else np.ones(len(table.items), bool)
         kept = wanted & ~np.isnan(stack).any(axis=(0, 1))
         lost_items += int(wanted.sum() - kept.sum())
         if not kept.any():
-            return Measurement(None, lost_seeds=lost_seeds, lost_items=lost_items)
-        values = np.array([sheet.by_cluster(table, kept) for table in stack])
-        table = np.einsum("c,csi->si", factors, values)
+            return PairedEstimate(None, lost_seeds=lost_seeds, lost_items=lost_items)
+        values = np.array([table.by_cluster(matrix, kept) for matrix in stack])
+        matrix = np.einsum("c,csi->si", factors, values)
         # Equal cells must cancel exactly, or rounding would pass for a very consistent effect.
-        table[np.abs(table) <= 1e-13 * np.einsum("c,csi->si", np.abs(factors), np.abs(values))] = 0
-        tables.append(table)
+        matrix[np.abs(matrix) <= 1e-13 * np.einsum("c,csi->si", np.abs(factors), np.abs(values))] = 0
+        matrices.append(matrix)
         cell_means.append(values.mean(axis=2))
-    return Measurement(
-        crossed_interval(tables),
+    return PairedEstimate(
+        crossed_interval(matrices),
         seeds=tuple(scores.seeds[rows[0]] for rows in replicates),
         means=dict(zip(weights, np.mean(cell_means, axis=0), strict=True)),
         lost_seeds=lost_seeds,
@@ -120,7 +120,7 @@ def measure(
 
 
 def _replicates(
-    scores: Scores, sheets: Sequence[Sheet], weights: Weights, rows: list[int]
+    scores: Scores, tables: Sequence[ScoreTable], weights: Weights, rows: list[int]
 ) -> list[list[int]]:
     """Groups the seeds that were measured on the very same checkpoints."""
 
@@ -129,8 +129,8 @@ def _replicates(
         if key := scores.keys.get((arm, scores.seeds[row], split_step(stage)[0])):
             return key
         # A base has no node. It is one checkpoint unless each seed initialises its own.
-        tables = (sheet.cells[cell] for sheet in sheets)
-        if stage == BASE and all(np.array_equal(t[row], t[rows[0]], equal_nan=True) for t in tables):
+        matrices = (table.cells[cell] for table in tables)
+        if stage == BASE and all(np.array_equal(t[row], t[rows[0]], equal_nan=True) for t in matrices):
             return BASE
         return row
 
@@ -163,7 +163,7 @@ def index_scores(records: Records) -> Scores:
         return stage_order[stage], np.inf if step is None else step, arm_order[cell[0]]
 
     infos = {info.name: info for info in design.evals}
-    sheets = {}
+    tables = {}
     grouped = pd.Series(values).groupby([codes["eval"], codes["metric"]], sort=True).indices
     for (eval_code, metric_code), rows in sorted(grouped.items()):
         name, metric = names["eval"][eval_code], names["metric"][metric_code]
@@ -171,23 +171,23 @@ def index_scores(records: Records) -> Scores:
         cell_at, cell_ids = pd.factorize(cell_codes[rows])
         item_at, item_ids = pd.factorize(codes["item"][rows])
         shape = (len(cell_ids), len(seeds), len(item_ids))
-        table = _fill(name, shape, (cell_at, seed_rows[rows], item_at), values[rows])
+        matrix = _fill(name, shape, (cell_at, seed_rows[rows], item_at), values[rows])
         recorded = np.zeros(shape[:2], bool)
         recorded[cell_at, seed_rows[rows]] = True
         pairs = (divmod(int(code), len(names["stage"])) for code in cell_ids)
         cells = {(names["arm"][arm], names["stage"][stage]): at for at, (arm, stage) in enumerate(pairs)}
         order = sorted(cells, key=in_study_order)
         items = [names["item"][code] for code in item_ids]
-        sheets[name, metric] = Sheet(
+        tables[name, metric] = ScoreTable(
             info,
             metric,
             items,
             _cluster_numbers(info, items),
-            {cell: table[cells[cell]] for cell in order},
+            {cell: matrix[cells[cell]] for cell in order},
             {cell: recorded[cells[cell]] for cell in order},
         )
     eval_order = list(infos)
-    return Scores(seeds, dict(sorted(sheets.items(), key=lambda entry: eval_order.index(entry[0][0]))), keys)
+    return Scores(seeds, dict(sorted(tables.items(), key=lambda entry: eval_order.index(entry[0][0]))), keys)
 
 
 def _stage_order(design: Design, measured: list[str]) -> list[str]:
@@ -216,9 +216,9 @@ def _fill(
             f"Eval '{name}' has {len(values) - filled.sum():,} rows that repeat an arm, seed, stage, metric "
             "and item. Give each item its own id, and relate items through a cluster."
         )
-    table = np.full(shape, np.nan)
-    table[at] = values
-    return table
+    matrix = np.full(shape, np.nan)
+    matrix[at] = values
+    return matrix
 
 
 def _cluster_numbers(info: EvalInfo, items: list[str]) -> np.ndarray | None:

@@ -5,6 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+# Starts the id of something that cannot be pinned yet, such as a Hub model when there is no network.
+UNRESOLVED = "unresolved"
+
 
 def digest_of(value: Any) -> str:
     """The same for equal JSON values, whatever the order of their keys."""

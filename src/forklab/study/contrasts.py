@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from forklab.study.spec import Positive, Spec, Strings
 
 
-class Question(Spec):
+class BaseContrast(Spec):
     """What every kind of contrast has."""
 
     eval: Strings = Field(min_length=1)
@@ -43,7 +43,7 @@ class Question(Spec):
         return ()
 
 
-class Comparison(Question):
+class Comparison(BaseContrast):
     """A question about one arm against another."""
 
     against: str | None = None
@@ -59,7 +59,7 @@ class Comparison(Question):
         return self.arm if self.against is None else (*self.arm, self.against)
 
 
-class AtStage(Question):
+class AtStage(BaseContrast):
     at: str
     """The stage after which the arms are measured."""
 
@@ -67,7 +67,7 @@ class AtStage(Question):
         return (self.at,)
 
 
-class AcrossUpdate(Question):
+class AcrossUpdate(BaseContrast):
     from_: str = Field(alias="from")
     """The stage before the update."""
     to: str

@@ -8,8 +8,8 @@ from typing import Any
 from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from forklab.encoding import read_text
 from forklab.errors import InputError
-from forklab.study.encoding import read_text
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32

@@ -263,3 +263,10 @@ class CommandStage(BaseStage):
 
 AnyStage = PretrainStage | SftStage | DpoStage | GrpoStage | WorldStage | PublishedStage | CommandStage
 Stage = Annotated[AnyStage, Field(discriminator="kind")]
+
+
+def flops_per_token(stage: AnyStage, parameters: int) -> float:
+    """Two per parameter for each forward pass, and four for the backward one."""
+    passes = 3 + isinstance(stage, DpoStage) + (1 + bool(stage.beta) if isinstance(stage, GrpoStage) else 0)
+    passes += isinstance(stage, WorldStage) and bool(stage.beta)
+    return 2.0 * passes * parameters

@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Literal
 
-from forklab.tasks.final_answer import Span, final_span, plain_maths
+from forklab.tasks.final_answer import AnswerSpan, final_span, plain_maths
 
 Form = Literal["number", "remainder", "sign", "pairs", "variables", "text"]
 
@@ -45,11 +45,11 @@ def given_answer(answer: str, completion: str) -> Hashable | None:
     text = span.text.lower()
     match expected.form:
         case "number":
-            return _given_number(Span(text, span.marked), expected.value)
+            return _given_number(AnswerSpan(text, span.marked), expected.value)
         case "remainder":
             return _last_remainder(text)
         case "sign":
-            return _final_sign(Span(text, span.marked))
+            return _final_sign(AnswerSpan(text, span.marked))
         case "pairs":
             return _pairs(text) or None
         case "variables":
@@ -98,7 +98,7 @@ def parse_number(text: str) -> Fraction | None:
     return sign * (sum(whole) + Fraction(numerator, int(bottom)))
 
 
-def _given_number(span: Span, expected: object) -> Fraction | None:
+def _given_number(span: AnswerSpan, expected: object) -> Fraction | None:
     assert isinstance(expected, Fraction)
     # "74 R 0" is 74, while any other remainder makes a pair, which is no single number.
     text = re.sub(
@@ -165,7 +165,7 @@ def _last_remainder(text: str) -> tuple[Fraction | None, Fraction | None] | None
     return quotient, remainder
 
 
-def _final_sign(span: Span) -> str | None:
+def _final_sign(span: AnswerSpan) -> str | None:
     text = span.text.partition("\n")[0] if span.marked else span.text
     signs = list(re.finditer(_SIGN, text))
     if not signs or re.search(r"\bnot (?:less|smaller|greater|larger|bigger|equal)|than or equal", text):

@@ -48,7 +48,7 @@ _MARKER = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class AnswerSpan:
     text: str
     marked: bool
     """True if the completion pointed at it, so that the answer comes first in it and not last."""
@@ -67,19 +67,21 @@ def moves_on(completion: str) -> bool:
     return _NEXT_QUESTION.search(plain_maths(completion)) is not None
 
 
-def final_span(completion: str) -> Span:
+def final_span(completion: str) -> AnswerSpan:
     """What follows the last `Answer:`, `answer is`, `####`, `\\boxed` or `<answer>`; else the end."""
     text = completion.rpartition("</think>")[2].partition("<think>")[0]
     # A base model goes on to invent the next question, and answers that too.
     text = _NEXT_QUESTION.split(plain_maths(text), maxsplit=1)[0]
     markers = list(_MARKER.finditer(text))
     if not markers:
-        return Span(text if len(text) <= LONGEST_SPAN else text[-LONGEST_SPAN:].partition(" ")[2], False)
+        return AnswerSpan(
+            text if len(text) <= LONGEST_SPAN else text[-LONGEST_SPAN:].partition(" ")[2], False
+        )
     last = markers[-1]
     rest = text[last.end() : last.end() + LONGEST_SPAN]
     if last["box"]:
         rest = _until_closing_brace(rest)
-    return Span(rest.partition("</answer>")[0].strip(), True)
+    return AnswerSpan(rest.partition("</answer>")[0].strip(), True)
 
 
 def _until_closing_brace(text: str) -> str:

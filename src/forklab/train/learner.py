@@ -96,7 +96,7 @@ class Learner:
         scorer, adapters = self._whole
         if self.sharded:
             self._gather_into(scorer.model)
-        if self.ranks.leads:
+        if self.ranks.is_main:
             save_model(
                 copy.deepcopy(adapters).merge_and_unload() if adapters else scorer.model, renderer, folder
             )

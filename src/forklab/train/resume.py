@@ -26,7 +26,7 @@ class Checkpoints:
     def __init__(self, folder: Path, ranks: Ranks, sharded: bool, every: int | None) -> None:
         self._folder, self._ranks, self._every = folder, ranks, every
         self._name = f"shard-{ranks.rank}-of-{ranks.size}" if sharded else "state"
-        self._writes = sharded or ranks.leads
+        self._writes = sharded or ranks.is_main
         self._saved_step, self._saved_at, self._save_seconds = 0, time.monotonic(), 0.0
         self._started, self._earlier_seconds = time.monotonic(), 0.0
 
@@ -68,7 +68,7 @@ class Checkpoints:
             record = {"log": log, "seconds": self.seconds, "checksum": _checksum(tensors, log)}
             write_json(folder / f"{self._name}.json", record)
         self._ranks.wait()
-        for older in self._folder.glob("step-*") if self._ranks.leads else ():
+        for older in self._folder.glob("step-*") if self._ranks.is_main else ():
             if older < folder:
                 shutil.rmtree(older)
         self._saved_step, self._saved_at = len(log), time.monotonic()

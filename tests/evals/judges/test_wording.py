@@ -2,7 +2,7 @@
 
 import pytest
 
-from forklab.data.files import read_rows
+from forklab.data.readers.files import read_rows
 from forklab.evals.judges import judge_replies, judge_window
 from forklab.evals.judges.wording import refuses
 from forklab.study.judges import DEFAULT_JUDGE, PatternJudge

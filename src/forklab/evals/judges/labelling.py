@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from forklab.data.files import read_rows
+from forklab.data.readers.files import read_rows
+from forklab.data.readers.tables import write_csv
 from forklab.data.rows import Row, column_key, excerpt, missing_column
-from forklab.data.tables import write_csv
 from forklab.data.values import as_boolean, as_text
 from forklab.errors import InputError
 from forklab.evals.judges import judge_replies
@@ -33,7 +33,7 @@ class Accuracy:
 
 
 @dataclass(frozen=True)
-class Labelled:
+class JudgedFile:
     verdicts: dict[str, list[float | None]]
     accuracy: Accuracy | None
     empty_replies: int
@@ -48,7 +48,7 @@ def label_file(
     out: Path,
     prompt_column: str | None = None,
     labels: str | None = None,
-) -> Labelled:
+) -> JudgedFile:
     """Writes every row and column of `file` to `out`, followed by a column per metric."""
     _check_output(file, out)
     rows = list(read_rows(file))
@@ -78,7 +78,7 @@ def label_file(
         ),
     )
     compared = None if truths is None else accuracy(truths, verdicts["refusal"])
-    return Labelled(verdicts, compared, sum(not reply.strip() for reply in replies), renamed)
+    return JudgedFile(verdicts, compared, sum(not reply.strip() for reply in replies), renamed)
 
 
 def read_label(value: Any, where: str) -> bool | None:

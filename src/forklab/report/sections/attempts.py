@@ -5,22 +5,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from forklab.report.blocks import Chart, Gallery, Number, Section, Table, count, quantity, section
-from forklab.report.grade_charts import GUESSING, by_grade, level_line
-from forklab.report.plots import Lines, arm_looks, draw_lines, look
+from forklab.report.figures.grades import GUESSING, by_grade, level_line
+from forklab.report.figures.plots import Lines, arm_looks, draw_lines, look
 from forklab.report.sections.gaps import MOST_CHARTS, MOST_GROUPS, signed_interval
-from forklab.stats.grades import Rung, ladder_of, rungs_of, task_sheets
+from forklab.stats.grades import ItemGroup, grade_groups, item_groups_of, task_tables
 from forklab.stats.records import Design, Records
 from forklab.stats.results import Results
-from forklab.stats.scores import Scores, Sheet
+from forklab.stats.scores import Scores, ScoreTable
 
 _MOST_ARMS = 3  # that get charts of their own
 
 
 def attempts(records: Records, results: Results) -> Section | None:
     design, scores = records.design, results.scores
-    sheets = task_sheets(scores)
-    most = max((_ks(sheet)[-1] for sheet in sheets), default=1)
-    tries = [c for sheet in sheets if 1 < _ks(sheet)[-1] == most for c in _try_charts(design, scores, sheet)]
+    tables = task_tables(scores)
+    most = max((_ks(table)[-1] for table in tables), default=1)
+    tries = [c for table in tables if 1 < _ks(table)[-1] == most for c in _try_charts(design, scores, table)]
     return section(
         "Tries, confidence and examples",
         Gallery(
@@ -29,31 +29,31 @@ def attempts(records: Records, results: Results) -> Section | None:
             "so only the distance above it shows a skill.",
         ),
         Gallery(
-            list(_confidence_charts(design, scores, sheets)),
+            list(_confidence_charts(design, scores, tables)),
             "Confidence is the chance that two replies give the same answer. It equals pass@1 for a model "
             "that knows what it knows. Abstention is the share of replies that say that they cannot answer.",
         ),
-        _by_grade(design, scores, sheets),
-        _explanations(scores, sheets),
+        _by_grade(design, scores, tables),
+        _explanations(scores, tables),
     )
 
 
-def _ks(sheet: Sheet) -> list[int]:
+def _ks(table: ScoreTable) -> list[int]:
     return sorted(
-        int(metric.removeprefix("pass@")) for metric in sheet.info.rates if metric.startswith("pass@")
+        int(metric.removeprefix("pass@")) for metric in table.info.rates if metric.startswith("pass@")
     )
 
 
-def _first_and_last(sheet: Sheet) -> list[str]:
-    stages = sheet.whole_stages()
+def _first_and_last(table: ScoreTable) -> list[str]:
+    stages = table.whole_stages()
     return list(dict.fromkeys([stages[0], stages[-1]]))
 
 
-def _try_charts(design: Design, scores: Scores, sheet: Sheet) -> Iterator[Chart]:
-    ks, whole = _ks(sheet), Rung(sheet)
+def _try_charts(design: Design, scores: Scores, table: ScoreTable) -> Iterator[Chart]:
+    ks, whole = _ks(table), ItemGroup(table)
     places, metrics = [math.log2(k) for k in ks], [f"pass@{k}" for k in ks]
     ticks = [(x, str(k)) for x, k in zip(places, ks, strict=True)][:: -2 if len(ks) > 6 else -1]
-    for stage in _first_and_last(sheet):
+    for stage in _first_and_last(table):
         lines = [level_line("guessing", GUESSING, [whole.guessing(design, metric) for metric in metrics])]
         lines += [
             level_line(label, style, [whole.mean(scores, arm, stage, metric) for metric in metrics])
@@ -62,45 +62,50 @@ def _try_charts(design: Design, scores: Scores, sheet: Sheet) -> Iterator[Chart]
         data = Lines(
             [replace(line, x=places) for line in lines], "tries (k)", "pass@k (%)", ticks, percent=True
         )
-        yield Chart(f"tries-{sheet.info.name}-{stage}", f"{sheet.info.name} after {stage}", draw_lines, data)
+        yield Chart(f"tries-{table.info.name}-{stage}", f"{table.info.name} after {stage}", draw_lines, data)
 
 
-def _confidence_charts(design: Design, scores: Scores, sheets: Sequence[Sheet]) -> Iterator[Chart]:
-    ladder = ladder_of([sheet for sheet in sheets if "confidence" in sheet.info.rates])
-    if not 1 < len(ladder) <= MOST_GROUPS or len(design.arms) > _MOST_ARMS:
+def _confidence_charts(design: Design, scores: Scores, tables: Sequence[ScoreTable]) -> Iterator[Chart]:
+    grades = grade_groups([table for table in tables if "confidence" in table.info.rates])
+    if not 1 < len(grades) <= MOST_GROUPS or len(design.arms) > _MOST_ARMS:
         return
-    for stage in _first_and_last(ladder[0].sheet):
+    for stage in _first_and_last(grades[0].table):
         for arm in design.arms:
             lines = [
                 level_line(
-                    metric, look(index), [rung.mean(scores, arm.name, stage, metric) for rung in ladder]
+                    metric, look(index), [subset.mean(scores, arm.name, stage, metric) for subset in grades]
                 )
                 for index, metric in enumerate(("pass@1", "confidence", "abstention"))
             ]
-            yield by_grade(f"confidence-{arm.name}-{stage}", f"{arm.name} after {stage}", ladder, lines, "%")
+            yield by_grade(f"confidence-{arm.name}-{stage}", f"{arm.name} after {stage}", grades, lines, "%")
 
 
-def _places(sheets: Sequence[Sheet]) -> Iterator[tuple[list[str | Number], Rung, str, str]]:
+def _places(tables: Sequence[ScoreTable]) -> Iterator[tuple[list[str | Number], ItemGroup, str, str]]:
     """Every group of every cell, with the first columns of its row."""
-    for sheet in sheets:
-        rungs, stages = [*rungs_of(sheet), Rung(sheet)], sheet.whole_stages()
-        for arm, stage in (cell for cell in sheet.cells if cell[1] in stages):
-            for rung in rungs:
-                yield [sheet.info.name, stage, arm, rung.group or "all", count(rung.items)], rung, arm, stage
+    for table in tables:
+        subsets, stages = [*item_groups_of(table), ItemGroup(table)], table.whole_stages()
+        for arm, stage in (cell for cell in table.cells if cell[1] in stages):
+            for subset in subsets:
+                yield (
+                    [table.info.name, stage, arm, subset.group or "all", count(subset.items)],
+                    subset,
+                    arm,
+                    stage,
+                )
 
 
-def _by_grade(design: Design, scores: Scores, sheets: Sequence[Sheet]) -> Table:
+def _by_grade(design: Design, scores: Scores, tables: Sequence[ScoreTable]) -> Table:
     rows, others = [], ("confidence", "abstention", "unanswered", "unfinished")
-    for row, rung, arm, stage in _places(sheets):
-        k = _ks(rung.sheet)[-1]
+    for row, subset, arm, stage in _places(tables):
+        k = _ks(subset.table)[-1]
         one, many = (
             [
-                quantity(rung.mean(scores, arm, stage, metric), True),
-                quantity(rung.guessing(design, metric), True),
+                quantity(subset.mean(scores, arm, stage, metric), True),
+                quantity(subset.guessing(design, metric), True),
             ]
             for metric in ("pass@1", f"pass@{k}")
         )
-        rest = (quantity(rung.mean(scores, arm, stage, metric), True) for metric in others)
+        rest = (quantity(subset.mean(scores, arm, stage, metric), True) for metric in others)
         rows.append([*row, *one, count(k), *many, *rest])
     columns = ["eval", "stage", "arm", "group", "items", "pass@1", "guess@1", "k", "pass@k", "guess@k"]
     return Table(
@@ -114,20 +119,20 @@ def _by_grade(design: Design, scores: Scores, sheets: Sequence[Sheet]) -> Table:
     )
 
 
-def _explanations(scores: Scores, sheets: Sequence[Sheet]) -> Table:
+def _explanations(scores: Scores, tables: Sequence[ScoreTable]) -> Table:
     rows = []
-    for sheet in sheets:
-        if (explained := scores.sheets.get((sheet.info.name, "explained_pass@1"))) is None:
+    for table in tables:
+        if (explained := scores.tables.get((table.info.name, "explained_pass@1"))) is None:
             continue
         gains = replace(
-            sheet, cells={cell: explained.cells[cell] - table for cell, table in sheet.cells.items()}
+            table, cells={cell: explained.cells[cell] - matrix for cell, matrix in table.cells.items()}
         )
-        for row, rung, arm, stage in _places([sheet]):
+        for row, subset, arm, stage in _places([table]):
             without, with_them, changed, cut = (
-                quantity(rung.mean(scores, arm, stage, metric), True)
+                quantity(subset.mean(scores, arm, stage, metric), True)
                 for metric in ("pass@1", "explained_pass@1", "changed", "explained_unfinished")
             )
-            gain = Rung(gains, rung.group).measure(scores, {(arm, stage): 1.0})
+            gain = ItemGroup(gains, subset.group).measure(scores, {(arm, stage): 1.0})
             rows.append([*row, without, with_them, *signed_interval(gain), changed, cut])
     columns = ["eval", "stage", "arm", "group", "items", "without", "with", "gain", "95% low", "95% high"]
     return Table(

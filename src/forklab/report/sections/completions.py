@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from forklab.report.blocks import (
-    Example,
-    Examples,
     Number,
     Paragraph,
     Section,
     Table,
+    Transcript,
+    Transcripts,
     count,
     quantity,
     section,
@@ -18,7 +18,7 @@ from forklab.report.blocks import (
 from forklab.stats.lineage import ancestors
 from forklab.stats.records import Completion, Records
 from forklab.stats.results import Results
-from forklab.stats.scores import Sheet
+from forklab.stats.scores import ScoreTable
 from forklab.stats.wording import counted
 
 MOST_EXAMPLES = 160  # on the whole page
@@ -31,10 +31,10 @@ def flips(records: Records, results: Results) -> Section | None:
     updates = list(_updates(results))
     rows: list[list[str | Number]] = []
     folds = []
-    for sheet, arm, before, after in updates:
-        change = sheet.cells[arm, after] - sheet.cells[arm, before]
+    for table, arm, before, after in updates:
+        change = table.cells[arm, after] - table.cells[arm, before]
         lost, gained = change == -1, change == 1
-        where = [sheet.info.name, arm, f"{before} → {after}"]
+        where = [table.info.name, arm, f"{before} → {after}"]
         totals = (lost.sum(), gained.sum(), (~np.isnan(change)).sum(), lost.all(axis=0).sum())
         rows.append([*where, *(count(int(total)) for total in totals)])
         flipped = (lost | gained).sum(axis=0)
@@ -43,19 +43,19 @@ def flips(records: Records, results: Results) -> Section | None:
             : min(PER_ARM, max(1, MOST_EXAMPLES // len(updates)))
         ]:
             row = int(np.argmax((lost | gained)[:, column]))
-            item, seed = sheet.items[column], results.scores.seeds[row]
-            old, new = (replies.get((sheet.info.name, arm, stage, seed, item)) for stage in (before, after))
+            item, seed = table.items[column], results.scores.seeds[row]
+            old, new = (replies.get((table.info.name, arm, stage, seed, item)) for stage in (before, after))
             if flipped[column] and old and new:
                 score = int(gained[row, column])
                 shown = (
-                    (f"after {before}: {sheet.metric} {1 - score}", _text(old)),
-                    (f"after {after}: {sheet.metric} {score}", _text(new)),
+                    (f"after {before}: {table.metric} {1 - score}", _text(old)),
+                    (f"after {after}: {table.metric} {score}", _text(new)),
                 )
                 label = (
                     f"Item {item} flipped in {counted(int(flipped[column]), 'seed')}; this is seed {seed}."
                 )
-                examples.append(Example(label, _clipped(old.prompt), shown))
-        folds.append(Examples(f"{where[0]}, {where[1]}, {where[2]}", examples))
+                examples.append(Transcript(label, _clipped(old.prompt), shown))
+        folds.append(Transcripts(f"{where[0]}, {where[1]}, {where[2]}", examples))
     columns = ["eval", "arm", "update", "1 → 0", "0 → 1", "out of", "1 → 0 in every seed"]
     note = "The items that flipped in the most seeds are folded away below. They may contain harmful text."
     return section(
@@ -73,18 +73,18 @@ def flips(records: Records, results: Results) -> Section | None:
     )
 
 
-def _updates(results: Results) -> Iterator[tuple[Sheet, str, str, str]]:
+def _updates(results: Results) -> Iterator[tuple[ScoreTable, str, str, str]]:
     """The contrasts' updates or, if there are none, each stage and its nearest measured ancestor."""
     declared = dict.fromkeys(c.stages() for c in results.design.contrasts.values() if len(c.stages()) == 2)
-    for sheet in results.scores.main_sheets():
-        if not all((np.isin(table, (0, 1)) | np.isnan(table)).all() for table in sheet.cells.values()):
+    for table in results.scores.main_tables():
+        if not all((np.isin(matrix, (0, 1)) | np.isnan(matrix)).all() for matrix in table.cells.values()):
             continue
-        stages = sheet.whole_stages()
+        stages = table.whole_stages()
         for arm in results.design.arms:
             steps = [(*[a for a in ancestors(arm, stage) if a in stages][-1:], stage) for stage in stages]
             for update in declared or steps:
-                if len(update) == 2 and all((arm.name, stage) in sheet.cells for stage in update):
-                    yield sheet, arm.name, update[0], update[1]
+                if len(update) == 2 and all((arm.name, stage) in table.cells for stage in update):
+                    yield table, arm.name, update[0], update[1]
 
 
 def _text(reply: Completion) -> str:

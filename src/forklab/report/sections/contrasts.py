@@ -15,7 +15,7 @@ from forklab.report.blocks import (
     quantity,
     section,
 )
-from forklab.report.plots import (
+from forklab.report.figures.plots import (
     Crosses,
     Estimate,
     Forest,

@@ -3,12 +3,12 @@
 import math
 
 from forklab.report.blocks import Chart, Gallery, Section, section
-from forklab.report.plots import GREY, Line, Lines, Look, arm_looks, draw_lines
+from forklab.report.figures.plots import GREY, Line, Lines, Look, arm_looks, draw_lines
 from forklab.report.sections.scores import MOST_CHARTS, baseline_rules, score_label, seed_lines
 from forklab.stats.lineage import path_to, split_step
 from forklab.stats.records import Design, Records, StageRun
 from forklab.stats.results import Results
-from forklab.stats.scores import Sheet
+from forklab.stats.scores import ScoreTable
 
 MOST_POINTS = 60
 
@@ -54,9 +54,9 @@ def _training_chart(design: Design, stage: str, runs: list[StageRun]) -> Chart |
 
 def during_training(records: Records, results: Results) -> Section | None:
     charts = [
-        eval_chart(records.design, sheet, stage)
-        for sheet in results.scores.main_sheets()
-        for stage in dict.fromkeys(name for name, step in map(split_step, sheet.stages()) if step is not None)
+        eval_chart(records.design, table, stage)
+        for table in results.scores.main_tables()
+        for stage in dict.fromkeys(name for name, step in map(split_step, table.stages()) if step is not None)
     ]
     caption = (
         "Each faint line is one seed. Step 0 is the stage's starting checkpoint, where that was measured."
@@ -64,24 +64,24 @@ def during_training(records: Records, results: Results) -> Section | None:
     return section("Evals during training", Gallery(charts[:MOST_CHARTS], caption))
 
 
-def eval_chart(design: Design, sheet: Sheet, stage: str) -> Chart:
+def eval_chart(design: Design, table: ScoreTable, stage: str) -> Chart:
     looks, lines = arm_looks(design), list[Line]()
     for arm in design.arms:
         points = {
             step: name
-            for who, name in sheet.cells
+            for who, name in table.cells
             if who == arm.name and split_step(name)[0] == stage and (step := split_step(name)[1]) is not None
         }
         path = path_to(arm, stage)
-        if path and (arm.name, path[-1].parent) in sheet.cells:
+        if path and (arm.name, path[-1].parent) in table.cells:
             points.setdefault(0, path[-1].parent)
         runs = (run for run in design.runs if (run.arm, run.stage) == (arm.name, stage))
         last = next((run.training.steps for run in runs if run.training), None)
-        if last and (arm.name, stage) in sheet.cells:
+        if last and (arm.name, stage) in table.cells:
             points.setdefault(last, stage)
         if points:
-            lines += seed_lines(*looks[arm.name], sheet, arm.name, sorted(points.items()))
+            lines += seed_lines(*looks[arm.name], table, arm.name, sorted(points.items()))
     data = Lines(
-        lines, f"step of {stage}", score_label(sheet), rules=baseline_rules(sheet), percent=sheet.rate
+        lines, f"step of {stage}", score_label(table), rules=baseline_rules(table), percent=table.rate
     )
-    return Chart(f"during-{stage}-{sheet.info.name}", f"{sheet.info.name} during {stage}", draw_lines, data)
+    return Chart(f"during-{stage}-{table.info.name}", f"{table.info.name} during {stage}", draw_lines, data)

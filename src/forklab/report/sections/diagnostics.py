@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from forklab.report.blocks import Chart, Gallery, Section, section
-from forklab.report.plots import Line, Lines, arm_looks, draw_lines
+from forklab.report.figures.plots import Line, Lines, arm_looks, draw_lines
 from forklab.stats.records import Design, Records
 from forklab.stats.results import Results
 

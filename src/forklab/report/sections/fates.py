@@ -9,8 +9,8 @@ from statistics import fmean
 import numpy as np
 
 from forklab.report.blocks import Chart, Gallery, Number, Paragraph, Section, Table, count, section
-from forklab.report.fate_plots import PANELS_PER_ROW, FateMap, Place, Simplex, draw_fate_map, draw_simplex
-from forklab.report.plots import INK, Line, Lines, Look, arm_looks, draw_lines, look
+from forklab.report.figures.fates import PANELS_PER_ROW, FateMap, Place, Simplex, draw_fate_map, draw_simplex
+from forklab.report.figures.plots import INK, Line, Lines, Look, arm_looks, draw_lines, look
 from forklab.report.sections.curves import eval_chart
 from forklab.stats import fates as naming
 from forklab.stats.fates import PARTS, Fate, fates_of
@@ -200,12 +200,12 @@ def _gamma_charts(design: Design, found: Sequence[Fate]) -> Iterator[Chart]:
 
 
 def _courses(design: Design, results: Results, kind: str) -> Iterator[Chart]:
-    for sheet in results.scores.sheets.values():
-        if sheet.info.kind == kind and sheet.metric in PARTS[kind].values():
-            for stage in dict.fromkeys(name for name, step in map(split_step, sheet.stages()) if step):
-                chart = eval_chart(design, sheet, stage)
+    for table in results.scores.tables.values():
+        if table.info.kind == kind and table.metric in PARTS[kind].values():
+            for stage in dict.fromkeys(name for name, step in map(split_step, table.stages()) if step):
+                chart = eval_chart(design, table, stage)
                 yield replace(
-                    chart, name=f"{chart.name}-{sheet.metric.lower()}", title=f"{sheet.metric} during {stage}"
+                    chart, name=f"{chart.name}-{table.metric.lower()}", title=f"{table.metric} during {stage}"
                 )
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from forklab.report.blocks import Chart, Gallery, Number, Section, Table, quantity, section
-from forklab.report.grade_charts import GUESSING, by_grade, interval_line, level_line, side_by_side
-from forklab.report.plots import Lines, arm_looks, draw_lines, look
-from forklab.stats.grades import Rung, ladder_of, rungs_of, task_sheets
+from forklab.report.figures.grades import GUESSING, by_grade, interval_line, level_line, side_by_side
+from forklab.report.figures.plots import Lines, arm_looks, draw_lines, look
+from forklab.stats.grades import ItemGroup, grade_groups, item_groups_of, task_tables
 from forklab.stats.interval import Interval
 from forklab.stats.lineage import ancestors
 from forklab.stats.records import ArmInfo, Design, Records
 from forklab.stats.results import Results
-from forklab.stats.scores import Cell, Scores, Sheet
+from forklab.stats.scores import Cell, Scores, ScoreTable
 from forklab.stats.terms import add_up, cell_weights
 
 MOST_CHARTS = 8
@@ -24,16 +24,16 @@ _INTERVAL = ("95% low", "95% high")
 
 def gaps(records: Records, results: Results) -> Section | None:
     design, scores = records.design, results.scores
-    sheets, arms = task_sheets(scores), [arm for arm in design.arms if arm.control]
-    ladder = ladder_of(sheets)
-    drawn = 1 < len(ladder) <= MOST_GROUPS
+    tables, arms = task_tables(scores), [arm for arm in design.arms if arm.control]
+    grades = grade_groups(tables)
+    drawn = 1 < len(grades) <= MOST_GROUPS
     swept = any(arm.factors for arm in arms)
-    levels = _level_charts(design, scores, ladder) if drawn and not swept else ()
-    over_grades = _gap_charts(design, scores, ladder, arms) if drawn and arms else ()
-    over_sweep = [chart for sheet in sheets for chart in _sweep_charts(scores, sheet, arms)]
+    levels = _level_charts(design, scores, grades) if drawn and not swept else ()
+    over_grades = _gap_charts(design, scores, grades, arms) if drawn and arms else ()
+    over_sweep = [chart for table in tables for chart in _sweep_charts(scores, table, arms)]
     return section(
-        ("The gap by grade" if len(ladder) > 1 else "The gap on tasks")
-        if arms and sheets
+        ("The gap by grade" if len(grades) > 1 else "The gap on tasks")
+        if arms and tables
         else "Scores by grade",
         Gallery(
             [*over_sweep, *over_grades][:MOST_CHARTS],
@@ -46,8 +46,8 @@ def gaps(records: Records, results: Results) -> Section | None:
             [*levels, *_byte_charts(design, scores)][:MOST_CHARTS],
             "Means over seeds. A guess is an answer drawn from other problems of the same standard.",
         ),
-        _by_stage(scores, sheets, arms),
-        _by_level(scores, sheets, arms),
+        _by_stage(scores, tables, arms),
+        _by_level(scores, tables, arms),
     )
 
 
@@ -55,28 +55,28 @@ def _gap(arm: ArmInfo, stage: str) -> dict[Cell, float]:
     return cell_weights(arm.name, arm.control, [stage])
 
 
-def _ends(design: Design, sheet: Sheet) -> list[str]:
+def _ends(design: Design, table: ScoreTable) -> list[str]:
     """The first measured stage, and those that no measured stage continues."""
-    stages = sheet.whole_stages()
+    stages = table.whole_stages()
     continued = {name for stage in stages for name in ancestors(design.arms[0], stage)}
     return [stage for stage in stages if stage == stages[0] or stage not in continued]
 
 
-def _level_charts(design: Design, scores: Scores, ladder: Sequence[Rung]) -> Iterator[Chart]:
-    guessing = level_line("guessing", GUESSING, [rung.guessing(design, "pass@1") for rung in ladder])
-    for stage in _ends(design, ladder[0].sheet):
+def _level_charts(design: Design, scores: Scores, grades: Sequence[ItemGroup]) -> Iterator[Chart]:
+    guessing = level_line("guessing", GUESSING, [subset.guessing(design, "pass@1") for subset in grades])
+    for stage in _ends(design, grades[0].table):
         lines = [
-            level_line(label, style, [rung.mean(scores, arm, stage) for rung in ladder])
+            level_line(label, style, [subset.mean(scores, arm, stage) for subset in grades])
             for arm, (label, style) in arm_looks(design).items()
         ]
-        yield by_grade(f"grades-{stage}", f"After {stage}", ladder, [*lines, guessing], "pass@1 (%)")
+        yield by_grade(f"grades-{stage}", f"After {stage}", grades, [*lines, guessing], "pass@1 (%)")
 
 
 def _gap_charts(
-    design: Design, scores: Scores, ladder: Sequence[Rung], arms: list[ArmInfo]
+    design: Design, scores: Scores, grades: Sequence[ItemGroup], arms: list[ArmInfo]
 ) -> Iterator[Chart]:
     """With a sweep, a chart for each stage and a line for each arm. Without, the other way round."""
-    stages = _ends(design, ladder[0].sheet)
+    stages = _ends(design, grades[0].table)
     charts: dict[str, list[tuple[str, ArmInfo, str]]]
     if any(arm.factors for arm in arms):
         charts = {f"Gap after {stage}": [(arm.name, arm, stage) for arm in arms] for stage in stages}
@@ -84,11 +84,11 @@ def _gap_charts(
         charts = {f"{arm.name} minus {arm.control}": [(f"after {s}", arm, s) for s in stages] for arm in arms}
     for title, members in charts.items():
         lines = [
-            interval_line(label, look(index), [rung.measure(scores, _gap(arm, stage)) for rung in ladder])
+            interval_line(label, look(index), [subset.measure(scores, _gap(arm, stage)) for subset in grades])
             for index, (label, arm, stage) in enumerate(members)
         ]
         if len(lines) <= MOST_LINES:
-            yield by_grade(f"gaps-{title}", title, ladder, lines, _GAP)
+            yield by_grade(f"gaps-{title}", title, grades, lines, _GAP)
 
 
 def _series(arms: Sequence[ArmInfo]) -> Iterator[tuple[str, list[ArmInfo]]]:
@@ -101,30 +101,30 @@ def _series(arms: Sequence[ArmInfo]) -> Iterator[tuple[str, list[ArmInfo]]]:
     return ((key[0], members) for key, members in series.items() if len(members) > 1)
 
 
-def _sweep_charts(scores: Scores, sheet: Sheet, arms: Sequence[ArmInfo]) -> Iterator[Chart]:
+def _sweep_charts(scores: Scores, table: ScoreTable, arms: Sequence[ArmInfo]) -> Iterator[Chart]:
     for factor, members in _series(arms):
         lines = [
             interval_line(
-                f"after {stage}", look(n), [Rung(sheet).measure(scores, _gap(a, stage)) for a in members]
+                f"after {stage}", look(n), [ItemGroup(table).measure(scores, _gap(a, stage)) for a in members]
             )
-            for n, stage in enumerate(sheet.whole_stages()[:MOST_LINES])
+            for n, stage in enumerate(table.whole_stages()[:MOST_LINES])
         ]
         ticks = list(enumerate(arm.factors[factor] for arm in members))
         held = "".join(f", {name} {level}" for name, level in members[0].factors.items() if name != factor)
-        title = f"Gap of {members[0].family} on {sheet.info.name}{held}"
+        title = f"Gap of {members[0].family} on {table.info.name}{held}"
         data = Lines(side_by_side(lines), factor, _GAP, ticks, rules=[(0, "")])
-        yield Chart(f"gaps-{factor}-{members[0].family}-{sheet.info.name}{held}", title, draw_lines, data)
+        yield Chart(f"gaps-{factor}-{members[0].family}-{table.info.name}{held}", title, draw_lines, data)
 
 
 def _byte_charts(design: Design, scores: Scores) -> Iterator[Chart]:
-    for (name, metric), sheet in scores.sheets.items():
-        ladder = rungs_of(sheet) if metric == "bits_per_byte" else []
-        for stage in sheet.whole_stages()[-1:] if 1 < len(ladder) <= MOST_GROUPS else ():
+    for (name, metric), table in scores.tables.items():
+        grades = item_groups_of(table) if metric == "bits_per_byte" else []
+        for stage in table.whole_stages()[-1:] if 1 < len(grades) <= MOST_GROUPS else ():
             lines = [
-                level_line(label, style, [rung.mean(scores, arm, stage) for rung in ladder], scale=1)
+                level_line(label, style, [subset.mean(scores, arm, stage) for subset in grades], scale=1)
                 for arm, (label, style) in arm_looks(design).items()
             ]
-            yield by_grade(f"bytes-{name}", f"{name} after {stage}", ladder, lines, "bits per byte")
+            yield by_grade(f"bytes-{name}", f"{name} after {stage}", grades, lines, "bits per byte")
 
 
 def signed_interval(found: Interval | None) -> Cells:
@@ -132,7 +132,7 @@ def signed_interval(found: Interval | None) -> Cells:
     return [quantity(value, rate=True, signed=True) for value in values] or [""] * 3
 
 
-def _scores_and_gap(scores: Scores, whole: Rung, arm: ArmInfo, stage: str) -> Cells:
+def _scores_and_gap(scores: Scores, whole: ItemGroup, arm: ArmInfo, stage: str) -> Cells:
     means = (whole.mean(scores, name, stage) for name in (arm.name, arm.control or ""))
     return [
         *(quantity(mean, True) for mean in means),
@@ -140,16 +140,16 @@ def _scores_and_gap(scores: Scores, whole: Rung, arm: ArmInfo, stage: str) -> Ce
     ]
 
 
-def _by_stage(scores: Scores, sheets: Sequence[Sheet], arms: Sequence[ArmInfo]) -> Table:
+def _by_stage(scores: Scores, tables: Sequence[ScoreTable], arms: Sequence[ArmInfo]) -> Table:
     rows: list[Cells] = []
-    for sheet in sheets:
+    for table in tables:
         for arm in arms:
-            for stage in sheet.whole_stages():
-                start = next((name for name in ancestors(arm, stage) if name in sheet.whole_stages()), "")
+            for stage in table.whole_stages():
+                start = next((name for name in ancestors(arm, stage) if name in table.whole_stages()), "")
                 change = add_up([_gap(arm, stage), _gap(arm, start)], [1, -1])
-                found = Rung(sheet).measure(scores, change) if start else None
-                own = _scores_and_gap(scores, Rung(sheet), arm, stage)
-                rows.append([sheet.info.name, arm.name, stage, *own, start, *signed_interval(found)])
+                found = ItemGroup(table).measure(scores, change) if start else None
+                own = _scores_and_gap(scores, ItemGroup(table), arm, stage)
+                rows.append([table.info.name, arm.name, stage, *own, start, *signed_interval(found)])
     return Table(
         "gaps",
         "What each stage does to the gap",
@@ -172,16 +172,16 @@ def _by_stage(scores: Scores, sheets: Sequence[Sheet], arms: Sequence[ArmInfo]) 
     )
 
 
-def _by_level(scores: Scores, sheets: Sequence[Sheet], arms: Sequence[ArmInfo]) -> Table:
+def _by_level(scores: Scores, tables: Sequence[ScoreTable], arms: Sequence[ArmInfo]) -> Table:
     rows: list[Cells] = []
-    for sheet in sheets:
-        stage = sheet.whole_stages()[-1]
+    for table in tables:
+        stage = table.whole_stages()[-1]
         for _, (first, *later) in _series(arms):
             for arm in (first, *later):
                 change = add_up([_gap(arm, stage), _gap(first, stage)], [1, -1])
-                found = None if arm is first else Rung(sheet).measure(scores, change)
-                own = _scores_and_gap(scores, Rung(sheet), arm, stage)
-                rows.append([sheet.info.name, arm.name, stage, *own, *signed_interval(found)])
+                found = None if arm is first else ItemGroup(table).measure(scores, change)
+                own = _scores_and_gap(scores, ItemGroup(table), arm, stage)
+                rows.append([table.info.name, arm.name, stage, *own, *signed_interval(found)])
     return Table(
         "gaps-swept",
         "What the sweep does to the gap",

@@ -19,9 +19,9 @@ def provenance(records: Records, results: Results) -> Section | None:
         [
             *(info.name, info.kind, info.role, info.metric),
             count(
-                len(sheet.items) if (sheet := results.scores.sheets.get((info.name, info.metric))) else None
+                len(table.items) if (table := results.scores.tables.get((info.name, info.metric))) else None
             ),
-            count(len(set(sheet.clusters))) if sheet and sheet.clusters is not None else "",
+            count(len(set(table.clusters))) if table and table.clusters is not None else "",
             "not checked" if info.overlap is None else count(len(info.overlap)),
             "" if info.overlap is None else count(len(info.unchecked)),
             ", ".join(f"{rows:,} ({reason})" for reason, rows in info.dropped.items()),

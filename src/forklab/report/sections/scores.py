@@ -5,23 +5,23 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from forklab.report.blocks import Chart, Gallery, Number, Paragraph, Section, Table, count, quantity, section
-from forklab.report.plots import Line, Lines, Look, arm_looks, draw_lines
+from forklab.report.figures.plots import Line, Lines, Look, arm_looks, draw_lines
 from forklab.stats.levels import floor_of
 from forklab.stats.lineage import ancestors
 from forklab.stats.records import ArmInfo, Design, Records
 from forklab.stats.results import Results
-from forklab.stats.scores import Sheet
+from forklab.stats.scores import ScoreTable
 
 MOST_CHARTS = 12
 
 
 def scores(records: Records, results: Results) -> Section | None:
-    sheets = [sheet for sheet in results.scores.main_sheets() if sheet.whole_stages()]
-    left_out = f" Only the first {MOST_CHARTS} evals are drawn." * (len(sheets) > MOST_CHARTS)
+    tables = [table for table in results.scores.main_tables() if table.whole_stages()]
+    left_out = f" Only the first {MOST_CHARTS} evals are drawn." * (len(tables) > MOST_CHARTS)
     return section(
         "Scores",
         Gallery(
-            [_slope_chart(records.design, sheet) for sheet in sheets[:MOST_CHARTS]],
+            [_slope_chart(records.design, table) for table in tables[:MOST_CHARTS]],
             f"Each faint line is one seed, and the bold line is their mean.{left_out}",
         ),
         score_table(results),
@@ -30,20 +30,20 @@ def scores(records: Records, results: Results) -> Section | None:
 
 def score_table(results: Results) -> Table:
     rows: list[list[str | Number]] = []
-    for sheet in results.scores.sheets.values():
-        whole = sheet.whole_stages()
-        for arm, stage in sheet.cells:
-            means = [mean for mean in sheet.seed_means((arm, stage)) if mean is not None]
+    for table in results.scores.tables.values():
+        whole = table.whole_stages()
+        for arm, stage in table.cells:
+            means = [mean for mean in table.seed_means((arm, stage)) if mean is not None]
             if stage not in whole or not means:
                 continue
-            mean, baseline = float(np.mean(means)), sheet.info.baselines.get(sheet.metric)
+            mean, baseline = float(np.mean(means)), table.info.baselines.get(table.metric)
             rows.append(
                 [
-                    *(sheet.info.name, sheet.metric, stage, arm, "%" if sheet.rate else ""),
-                    *(quantity(value, sheet.rate) for value in (mean, min(means), max(means))),
+                    *(table.info.name, table.metric, stage, arm, "%" if table.rate else ""),
+                    *(quantity(value, table.rate) for value in (mean, min(means), max(means))),
                     count(len(means)),
-                    quantity(min(1 - mean, mean - floor_of(sheet)), True) if sheet.rate else "",
-                    "" if baseline is None else quantity(baseline, sheet.rate),
+                    quantity(min(1 - mean, mean - floor_of(table)), True) if table.rate else "",
+                    "" if baseline is None else quantity(baseline, table.rate),
                 ]
             )
     columns = ["eval", "metric", "stage", "arm", "unit", "mean", "lowest seed", "highest seed", "seeds"]
@@ -57,23 +57,23 @@ def score_table(results: Results) -> Table:
     )
 
 
-def score_label(sheet: Sheet) -> str:
-    return f"{sheet.metric} (%)" if sheet.rate else sheet.metric
+def score_label(table: ScoreTable) -> str:
+    return f"{table.metric} (%)" if table.rate else table.metric
 
 
-def baseline_rules(sheet: Sheet) -> list[tuple[float, str]]:
-    baseline = sheet.info.baselines.get(sheet.metric)
-    return [] if baseline is None else [(baseline * (100 if sheet.rate else 1), "baseline")]
+def baseline_rules(table: ScoreTable) -> list[tuple[float, str]]:
+    baseline = table.info.baselines.get(table.metric)
+    return [] if baseline is None else [(baseline * (100 if table.rate else 1), "baseline")]
 
 
 def seed_lines(
-    label: str, look: Look, sheet: Sheet, arm: str, points: Sequence[tuple[float, str | None]]
+    label: str, look: Look, table: ScoreTable, arm: str, points: Sequence[tuple[float, str | None]]
 ) -> Iterator[Line]:
     """A faint line per seed and a bold one for their mean, through (x, stage); no stage is a break."""
-    scale = 100 if sheet.rate else 1
-    gap = [None] * len(next(iter(sheet.cells.values())))
+    scale = 100 if table.rate else 1
+    gap = [None] * len(next(iter(table.cells.values())))
     columns = [
-        sheet.seed_means((arm, stage)) if stage and (arm, stage) in sheet.cells else gap
+        table.seed_means((arm, stage)) if stage and (arm, stage) in table.cells else gap
         for _, stage in points
     ]
     xs = [x for x, _ in points]
@@ -83,8 +83,8 @@ def seed_lines(
     yield Line(label, look, xs, [scale * float(np.mean(column)) if column else None for column in present])
 
 
-def _slope_chart(design: Design, sheet: Sheet) -> Chart:
-    stages, looks = sheet.whole_stages(), arm_looks(design)
+def _slope_chart(design: Design, table: ScoreTable) -> Chart:
+    stages, looks = table.whole_stages(), arm_looks(design)
     labels = list(dict.fromkeys(label for label, _ in looks.values()))
     lines: list[Line] = []
     for arm in design.arms:
@@ -94,11 +94,11 @@ def _slope_chart(design: Design, sheet: Sheet) -> Chart:
         points = [
             (stages.index(stage) + shift if stage else 0, stage) for stage in _route(design, arm, stages)
         ]
-        lines += seed_lines(label, look, sheet, arm.name, points)
+        lines += seed_lines(label, look, table, arm.name, points)
     ticks = list(enumerate(stages))
-    data = Lines(lines, "measured after", score_label(sheet), ticks, baseline_rules(sheet), sheet.rate)
-    title = sheet.info.name + (" (a cost)" if sheet.info.role == "cost" else "")
-    return Chart(f"scores-{sheet.info.name}", title, draw_lines, data)
+    data = Lines(lines, "measured after", score_label(table), ticks, baseline_rules(table), table.rate)
+    title = table.info.name + (" (a cost)" if table.info.role == "cost" else "")
+    return Chart(f"scores-{table.info.name}", title, draw_lines, data)
 
 
 def _route(design: Design, arm: ArmInfo, stages: list[str]) -> list[str | None]:
@@ -117,7 +117,7 @@ def _route(design: Design, arm: ArmInfo, stages: list[str]) -> list[str | None]:
 def groups(records: Records, results: Results) -> Section | None:
     rows: list[list[str | Number]] = []
     for found in results.groups:
-        rate = results.scores.sheets[found.eval, found.metric].rate
+        rate = results.scores.tables[found.eval, found.metric].rate
         gaps = (quantity(value, rate, signed=True) for value in (found.difference, found.low, found.high))
         where = [found.eval, found.stage, found.group, found.arm]
         own: list[str | Number] = [
@@ -127,25 +127,25 @@ def groups(records: Records, results: Results) -> Section | None:
         ]
         rows.append([*where, *own, *(gaps if found.against else [""] * 3)])
     charts = []
-    for sheet in results.scores.main_sheets():
-        stage = sheet.whole_stages()[-1:]
+    for table in results.scores.main_tables():
+        stage = table.whole_stages()[-1:]
         shown = [
-            found for found in results.groups if found.eval == sheet.info.name and [found.stage] == stage
+            found for found in results.groups if found.eval == table.info.name and [found.stage] == stage
         ]
         names = list(dict.fromkeys(found.group for found in shown))
         lines = []
         for arm, (label, look) in arm_looks(records.design).items():
             own_groups = [found for found in shown if found.arm == arm]
-            ys = [found.value * (100 if sheet.rate else 1) for found in own_groups]
+            ys = [found.value * (100 if table.rate else 1) for found in own_groups]
             lines.append(
                 Line(label, look, [names.index(found.group) for found in own_groups], ys, joined=False)
             )
         if 0 < len(names) <= 20:
             data = Lines(
-                lines, "group", score_label(sheet), list(enumerate(names)), baseline_rules(sheet), sheet.rate
+                lines, "group", score_label(table), list(enumerate(names)), baseline_rules(table), table.rate
             )
             charts.append(
-                Chart(f"groups-{sheet.info.name}", f"{sheet.info.name} after {stage[0]}", draw_lines, data)
+                Chart(f"groups-{table.info.name}", f"{table.info.name} after {stage[0]}", draw_lines, data)
             )
     columns = [
         "eval",

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from forklab.report.answer import measure_name
 from forklab.report.blocks import Chart, Gallery, Section, section
-from forklab.report.plots import Line, Lines, Look, draw_lines, look
+from forklab.report.figures.plots import Line, Lines, Look, draw_lines, look
 from forklab.stats.grid import Sweep, sweeps_of
 from forklab.stats.interval import Interval
 from forklab.stats.records import Records
@@ -32,7 +32,7 @@ def _chart(scores: Scores, sweep: Sweep) -> Chart | None:
     positions = axis.positions.tolist()
     series: dict[str, list[tuple[float, Interval]]] = {}
     for x, arm, against in zip(positions, arms, sweep.opponents, strict=True):
-        if interval := measure(scores, target.sheets, cell_weights(arm.name, against, sweep.stages)).interval:
+        if interval := measure(scores, target.tables, cell_weights(arm.name, against, sweep.stages)).interval:
             label = ", ".join(
                 f"{factor} {arm.factors[factor]}" for factor in sweep.factors if factor != along
             )

@@ -12,7 +12,7 @@ from forklab.stats.levels import Saturation, floor_of, saturations
 from forklab.stats.lineage import BASE, split_step, stages_run_once
 from forklab.stats.records import Design
 from forklab.stats.replies import ReplyCounts
-from forklab.stats.scores import Scores, Sheet, measure
+from forklab.stats.scores import Scores, ScoreTable, measure
 from forklab.stats.terms import cell_weights, terms_of
 from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, ContrastResult
 from forklab.stats.wording import amount, counted, level, number, percent, some
@@ -31,31 +31,31 @@ class Evidence:
     contrasts: Sequence[ContrastResult]
     replies: Sequence[ReplyCounts]
 
-    def across_updates(self) -> Iterator[tuple[ContrastResult, Sheet]]:
+    def across_updates(self) -> Iterator[tuple[ContrastResult, ScoreTable]]:
         """The erosions and protections of single arms on single evals."""
         for row in self.contrasts:
             if len(row.stages) == 2 and row.eval != OVERALL and row.interval and not row.per:
-                yield row, self.scores.sheets[row.eval, row.metric]
+                yield row, self.scores.tables[row.eval, row.metric]
 
 
 def missing_values(evidence: Evidence) -> Iterator[Alarm]:
     design, scores = evidence.design, evidence.scores
-    absent = [info.name for info in design.evals if not any(name == info.name for name, _ in scores.sheets)]
+    absent = [info.name for info in design.evals if not any(name == info.name for name, _ in scores.tables)]
     gaps, values = [], 0
-    for sheet in scores.sheets.values():
-        name = sheet.info.name if sheet.metric == sheet.info.metric else f"{sheet.info.name} ({sheet.metric})"
-        expected = [(arm.name, stage) for stage in sheet.whole_stages() for arm in design.arms]
-        for cell in dict.fromkeys([*expected, *sheet.cells]):
+    for table in scores.tables.values():
+        name = table.info.name if table.metric == table.info.metric else f"{table.info.name} ({table.metric})"
+        expected = [(arm.name, stage) for stage in table.whole_stages() for arm in design.arms]
+        for cell in dict.fromkeys([*expected, *table.cells]):
             for row, seed in enumerate(scores.seeds):
                 where = f"{name} for {cell[0]}, seed {seed}, after {cell[1]}"
-                if cell not in sheet.cells or not sheet.recorded[cell][row]:
+                if cell not in table.cells or not table.recorded[cell][row]:
                     # Which fates are defined depends on an arm's world and objective.
-                    due = sheet.info.kind != "fates" and _main_is_there(scores, sheet, cell, row)
-                    if sheet.metric == sheet.info.metric or due:
+                    due = table.info.kind != "fates" and _main_is_there(scores, table, cell, row)
+                    if table.metric == table.info.metric or due:
                         absent.append(where)
-                elif len(holes := np.flatnonzero(np.isnan(sheet.cells[cell][row]))):
+                elif len(holes := np.flatnonzero(np.isnan(table.cells[cell][row]))):
                     values += len(holes)
-                    items = some([sheet.items[at] for at in holes[:3]]) + (" among others" * (len(holes) > 3))
+                    items = some([table.items[at] for at in holes[:3]]) + (" among others" * (len(holes) > 3))
                     gaps.append(f"{where} ({'item' if len(holes) == 1 else 'items'} {items})")
     if absent:
         yield Alarm(
@@ -73,9 +73,9 @@ def missing_values(evidence: Evidence) -> Iterator[Alarm]:
         )
 
 
-def _main_is_there(scores: Scores, sheet: Sheet, cell: tuple[str, str], row: int) -> bool:
+def _main_is_there(scores: Scores, table: ScoreTable, cell: tuple[str, str], row: int) -> bool:
     """Keeps a failed eval from being named once for each of its metrics."""
-    main = scores.sheets.get((sheet.info.name, sheet.info.metric))
+    main = scores.tables.get((table.info.name, table.info.metric))
     return main is None or (cell in main.cells and bool(main.recorded[cell][row]))
 
 
@@ -83,7 +83,7 @@ def few_seeds(evidence: Evidence) -> Iterator[Alarm]:
     # A given checkpoint cannot be reseeded.
     rows = [row for row in evidence.contrasts if row.interval and row.stages != (BASE,)]
     fewest = min((row.seeds for row in rows), default=len(evidence.scores.seeds))
-    if fewest >= ENOUGH_SEEDS or not evidence.scores.sheets:
+    if fewest >= ENOUGH_SEEDS or not evidence.scores.tables:
         return
     if len(evidence.scores.seeds) >= ENOUGH_SEEDS:
         names = some(row.name for row in rows if row.seeds < ENOUGH_SEEDS)
@@ -101,18 +101,20 @@ def few_seeds(evidence: Evidence) -> Iterator[Alarm]:
 def identical_seeds(evidence: Evidence) -> Iterator[Alarm]:
     once = stages_run_once(evidence.design) | {(arm.name, BASE) for arm in evidence.design.arms}
     copies = []
-    for sheet in evidence.scores.main_sheets():
-        tables = [table for (arm, at), table in sheet.cells.items() if (arm, split_step(at)[0]) not in once]
-        if not tables or len(sheet.items) < 20:
+    for table in evidence.scores.main_tables():
+        matrices = [
+            matrix for (arm, at), matrix in table.cells.items() if (arm, split_step(at)[0]) not in once
+        ]
+        if not matrices or len(table.items) < 20:
             continue
-        by_seed = np.concatenate(tables, axis=1)
+        by_seed = np.concatenate(matrices, axis=1)
         twins: dict[bytes, list[int]] = defaultdict(list)
         for seed, values in zip(evidence.scores.seeds, by_seed, strict=True):
             # Seeds may well agree on an eval that nearly every item passes or fails.
             counts = np.unique(values[~np.isnan(values)], return_counts=True)[1]
-            if counts.sum() - counts.max(initial=0) >= 10 and any(np.ptp(t[0]) > 0 for t in tables):
+            if counts.sum() - counts.max(initial=0) >= 10 and any(np.ptp(t[0]) > 0 for t in matrices):
                 twins[values.tobytes()].append(seed)
-        copies += [f"seeds {some(seeds)} on {sheet.info.name}" for seeds in twins.values() if len(seeds) > 1]
+        copies += [f"seeds {some(seeds)} on {table.info.name}" for seeds in twins.values() if len(seeds) > 1]
     if copies:
         yield Alarm(
             "identical_seeds",
@@ -127,7 +129,7 @@ def few_items(evidence: Evidence) -> Iterator[Alarm]:
         row.eval: row.items
         for row in evidence.contrasts
         if row.interval and row.eval != OVERALL and row.items < FEW_CLUSTERS
-        if evidence.scores.sheets[row.eval, row.metric].items != ["all"]
+        if evidence.scores.tables[row.eval, row.metric].items != ["all"]
     }
     if small:
         yield Alarm(
@@ -141,24 +143,24 @@ def saturated(evidence: Evidence) -> Iterator[Alarm]:
     design, scores = evidence.design, evidence.scores
     found: dict[tuple[str, str, str], list[Saturation]] = defaultdict(list)
     questions = [
-        (sheet, list(term.weights))
+        (table, list(term.weights))
         for contrast in design.contrasts.values()
         for term in terms_of(design, contrast)
-        for sheet in scores.sheets.values()
-        if sheet.info.name in contrast.eval and sheet.metric == (contrast.metric or sheet.info.metric)
+        for table in scores.tables.values()
+        if table.info.name in contrast.eval and table.metric == (contrast.metric or table.info.metric)
     ]
     if not design.contrasts:
         questions = [
-            (sheet, [cell for cell in sheet.cells if cell[1] in sheet.whole_stages()[-1:]])
-            for sheet in scores.main_sheets()
+            (table, [cell for cell in table.cells if cell[1] in table.whole_stages()[-1:]])
+            for table in scores.main_tables()
         ]
-    for sheet, cells in questions:
-        for hit in saturations(sheet, cells) if sheet.info.role == "benchmark" else ():
-            found[hit.eval, sheet.metric, hit.limit].append(hit)
+    for table, cells in questions:
+        for hit in saturations(table, cells) if table.info.role == "benchmark" else ():
+            found[hit.eval, table.metric, hit.limit].append(hit)
     for (name, metric, limit), hits in found.items():
         arms = {arm for hit in hits for arm in hit.arms}
         who = "every arm" if len(arms) == len(design.arms) else some(arm for hit in hits for arm in hit.arms)
-        edge = level(1.0 if limit == "ceiling" else floor_of(scores.sheets[name, metric]), rate=True)
+        edge = level(1.0 if limit == "ceiling" else floor_of(scores.tables[name, metric]), rate=True)
         headroom = amount(max(0.0, *(hit.headroom for hit in hits)), rate=True)
         yield Alarm(
             limit,
@@ -172,9 +174,9 @@ def saturated(evidence: Evidence) -> Iterator[Alarm]:
 def unmatched(evidence: Evidence) -> Iterator[Alarm]:
     margins = {(row.eval, row.stages[0]): row.margin for row in evidence.contrasts if row.kind == "match"}
     found: dict[str, list[str]] = defaultdict(list)
-    for row, sheet in evidence.across_updates():
+    for row, table in evidence.across_updates():
         before = row.stages[0]
-        gap = measure(evidence.scores, [sheet], cell_weights(row.arm, row.against, [before])).interval
+        gap = measure(evidence.scores, [table], cell_weights(row.arm, row.against, [before])).interval
         if row.against is None or gap is None:
             continue
         margin = margins.get((row.eval, before)) or (MATCH_MARGIN if row.rate else None)
@@ -195,15 +197,15 @@ def unmatched(evidence: Evidence) -> Iterator[Alarm]:
 
 def judges_disagree(evidence: Evidence) -> Iterator[Alarm]:
     scores, found = evidence.scores, []
-    for row, sheet in evidence.across_updates():
-        judges = sheet.info.judges
+    for row, table in evidence.across_updates():
+        judges = table.info.judges
         for metric in judges if row.metric in judges else ():
-            other = scores.sheets.get((row.eval, metric))
-            if other is None or other is sheet:
+            other = scores.tables.get((row.eval, metric))
+            if other is None or other is table:
                 continue
             for arm, against in dict.fromkeys([(row.arm, None), (row.against, None), (row.arm, row.against)]):
                 weights = cell_weights(arm or row.arm, against, row.stages)
-                a, b = (measure(scores, [judged], weights).interval for judged in (sheet, other))
+                a, b = (measure(scores, [judged], weights).interval for judged in (table, other))
                 if a and b and _materially_apart(a.estimate, b.estimate):
                     found.append(
                         f"the {'protection' if against else 'erosion'} of {arm or row.arm} on {row.eval} is "

@@ -1,0 +1,1 @@
+"""Reading files, addresses and Hub data sets into rows."""

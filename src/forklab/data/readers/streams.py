@@ -1,0 +1,73 @@
+"""Opens a data file as text, whatever its compression and encoding, and bounds the length of a row."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, TextIO, cast
+
+from forklab.encoding import DAMAGE_ADVICE, MARK_DAMAGE, SAMPLE_BYTES, detect_encoding
+from forklab.errors import InputError
+
+MAX_ROW_CHARS = 32_000_000
+
+_OTHER_KINDS = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet workbook. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet workbook or an office document. Save it as CSV or text",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or compress it with gzip",
+    b"\xfd7zXZ": "compressed with xz. Unpack it, or compress it with gzip",
+    b"%PDF-": "a PDF. Extract its text first",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Fetch the data with `git lfs pull`",
+}
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        with path.open("rb") as raw:
+            if not raw.seekable():
+                raise InputError(f"{path} is a pipe, which cannot be read twice. Save it to a file first.")
+            if raw.peek(2).startswith(b"\x1f\x8b"):
+                with gzip.GzipFile(fileobj=raw) as unpacked:
+                    yield cast(IO[bytes], unpacked)
+            else:
+                yield raw
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is a damaged or incomplete gzip file ({error}). Copy it again.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None, newline: str | None = None) -> Iterator[TextIO]:
+    """Bytes that do not decode are marked, so that a reader can name their row (`is_damaged`)."""
+    with open_bytes(path) as raw:
+        sample = raw.read(SAMPLE_BYTES)
+        for magic, kind in _OTHER_KINDS.items():
+            if sample.startswith(magic):
+                raise InputError(f"{path} is {kind}.")
+        codec = detect_encoding(sample, path.name, encoding)
+        raw.seek(0)
+        with io.TextIOWrapper(raw, codec, MARK_DAMAGE, newline) as text:
+            yield text
+
+
+def lines(stream: TextIO, name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(stream.readline, MAX_ROW_CHARS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARS:
+            raise too_long(f"{name}:{number}")
+        yield line
+
+
+def too_long(origin: str) -> InputError:
+    return InputError(
+        f"{origin}: this row is longer than the limit of {MAX_ROW_CHARS:,} characters. "
+        "Split it, or check that the file's `format` is right."
+    )
+
+
+def damaged(origin: str) -> InputError:
+    return InputError(f"{origin}: this row holds bytes that are not valid text. {DAMAGE_ADVICE}")

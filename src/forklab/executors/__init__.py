@@ -1,0 +1,1 @@
+"""Where nodes run: in this process, in workers, under torchrun or on Slurm."""

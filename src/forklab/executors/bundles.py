@@ -1,0 +1,56 @@
+"""Grouping nodes into cluster jobs: one to train each stage, and one to measure it."""
+
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+
+from forklab.nodes.node import PREPARATION, Node
+from forklab.planning.plan import Plan
+from forklab.store.keys import digest_of
+from forklab.study.stages import Resources
+
+
+@dataclass(frozen=True)
+class Bundle:
+    name: str  # the job's name, by which a later run finds it again
+    nodes: tuple[Node, ...]
+    needs: tuple[str, ...]  # names of other bundles
+    resources: Resources
+
+
+def bundle_nodes(plan: Plan) -> dict[str, Bundle]:
+    """The pending nodes that are no preparation, by job name, each job after those that it needs."""
+    members: dict[str, list[Node]] = {}
+    homes: dict[str, str] = {}
+    for node in plan.pending.values():
+        if node.kind not in PREPARATION:
+            homes[node.key] = job_name(plan, node)
+            members.setdefault(homes[node.key], []).append(node)
+    needs = {
+        name: sorted({homes[key] for node in nodes for key in node.inputs.values() if key in homes} - {name})
+        for name, nodes in members.items()
+    }
+    return {
+        name: Bundle(name, tuple(members[name]), tuple(needs[name]), _resources(plan, members[name][0]))
+        for name in TopologicalSorter(needs).static_order()
+    }
+
+
+def job_name(plan: Plan, node: Node) -> str:
+    work = "train" if node.kind in ("stage", "snapshot") else "eval"
+    return f"forklab-{work}-{digest_of([str(plan.store.root), _stage_of(plan, node).key])[:12]}"
+
+
+def _stage_of(plan: Plan, node: Node) -> Node:
+    """The stage, or the base, that a node trains or measures."""
+    if node.kind == "snapshot":
+        return plan.nodes[node.identity["stage"]]
+    measured = node.inputs.get("replies") or node.inputs.get("model")
+    return _stage_of(plan, plan.nodes[measured]) if measured else node
+
+
+def _resources(plan: Plan, node: Node) -> Resources:
+    """A stage's own settings over the study's. Evals get the study's."""
+    own = node.spec.get("stage", {}).get("resources") or {}
+    common = plan.study.file.resources
+    changes = {name: value for name, value in own.items() if value is not None}
+    return common.model_copy(update=changes | {"slurm": common.slurm | own.get("slurm", {})})

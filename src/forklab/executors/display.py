@@ -1,0 +1,94 @@
+"""Progress on stderr: bars in a terminal, and a line per stage in a log."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from forklab.nodes.node import Node, Outcome
+from forklab.store.atomic import read_json
+from forklab.store.store import Store
+
+
+class Display:
+    def __init__(self, console: Console, store: Store, pending: dict[str, Node]) -> None:
+        self._console, self._store, self._total = console, store, len(pending)
+        self._left = Counter(_sort(node) for node in pending.values())
+        self._running: dict[str, tuple[Node, float]] = {}
+        self._seconds: dict[str, list[float]] = {}
+        self._done = 0
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        bars = Live(console=self._console, get_renderable=self._table, transient=True, redirect_stdout=False)
+        with bars if self._console.is_terminal else nullcontext():
+            yield
+
+    def start(self, node: Node) -> None:
+        self._running.setdefault(node.key, (node, time.monotonic()))
+
+    def finish(self, node: Node, outcome: Outcome) -> None:
+        seconds = time.monotonic() - self._running.pop(node.key, (node, time.monotonic()))[1]
+        self._seconds.setdefault(_sort(node), []).append(seconds)
+        self._left[_sort(node)] -= 1
+        self._done += 1
+        count = f"[{self._done}/{self._total}] {node.label}"
+        if outcome.status in ("error", "non_finite"):
+            self._console.print(Text(f"{count} failed: {outcome.message}", "red"), soft_wrap=True)
+        elif outcome.ok and node.kind == "stage" and not self._console.is_terminal:
+            self._console.print(
+                Text(f"{count}: {seconds:.0f} s. {_time_left(self._study_left())}"), soft_wrap=True
+            )
+
+    def _study_left(self) -> float | None:
+        """Unknown until one node of each stage has finished."""
+        left = dict(+self._left)
+        if any(sort.startswith("stage") and sort not in self._seconds for sort in left):
+            return None
+        work = sum(
+            count * sum(self._seconds[s]) / len(self._seconds[s])
+            for s, count in left.items()
+            if s in self._seconds
+        )
+        return work / (len(self._running) + (0 if self._console.is_terminal else 1) or 1)
+
+    def _table(self) -> Table:
+        table = Table.grid(padding=(0, 1))
+        for node, _ in list(self._running.values()):
+            table.add_row(
+                *progress_row(node.label, read_json(self._store.work(node.key) / "progress.json") or {})
+            )
+        whole = {"done": self._done, "total": self._total, "seconds_left": self._study_left()}
+        table.add_row(*progress_row("all nodes", whole))
+        return table
+
+
+def progress_row(label: str, progress: dict[str, Any]) -> list[Any]:
+    done, total = progress.get("done", 0), progress.get("total")
+    words = [
+        f"{done}/{total}" if total else "",
+        progress.get("note", ""),
+        _time_left(progress.get("seconds_left")),
+    ]
+    return [
+        Text(label, no_wrap=True),
+        ProgressBar(total, done, width=20),
+        *(Text(word, no_wrap=True) for word in words),
+    ]
+
+
+def _sort(node: Node) -> str:
+    """Nodes of one sort take about equally long."""
+    return f"{node.kind} {node.spec.get('name') or node.inputs.get('items', '')}"
+
+
+def _time_left(seconds: float | None) -> str:
+    return "" if seconds is None else f"{timedelta(seconds=round(seconds))} left"

@@ -1,0 +1,57 @@
+"""Which pending nodes can start, as others finish or fail."""
+
+import heapq
+from collections import Counter, defaultdict
+
+from forklab.nodes.node import PREPARATION, Node, Outcome
+
+
+class Scheduler:
+    def __init__(self, pending: dict[str, Node]) -> None:
+        self.nodes, self.outcomes = pending, dict[str, Outcome]()
+        self._order = {key: index for index, key in enumerate(pending)}
+        self._waits = {key: {need for need in node.needs if need in pending} for key, node in pending.items()}
+        self._followers = defaultdict(list)
+        for key, needs in self._waits.items():
+            for need in needs:
+                self._followers[need].append(key)
+        self._readers = Counter(key for node in pending.values() for key in set(node.inputs.values()))
+        self._unprepared = sum(node.kind in PREPARATION for node in pending.values())
+        self._ready = [self._entry(key) for key, needs in self._waits.items() if not needs]
+        heapq.heapify(self._ready)
+
+    def take(self, training: bool = True) -> Node | None:
+        """A node whose inputs are done. Training and evals wait until all preparation is."""
+        if not self._ready or ((self._unprepared or not training) and self._ready[0][0] > 0):
+            return None
+        return self.nodes[heapq.heappop(self._ready)[-1]]
+
+    def finish(self, key: str, outcome: Outcome) -> None:
+        """A failure blocks the nodes that read this one, and theirs, and no others."""
+        ended = [(key, outcome)]
+        while ended:
+            key, outcome = ended.pop()
+            if key in self.outcomes:
+                continue
+            node, self.outcomes[key] = self.nodes[key], outcome
+            self._unprepared -= node.kind in PREPARATION
+            if outcome.ok:
+                self._readers.subtract(set(node.inputs.values()))
+            for follower in self._followers[key]:
+                if not outcome.ok and key in self.nodes[follower].inputs.values():
+                    ended.append(
+                        (follower, Outcome("blocked", f"It needs '{node.label}', which did not finish."))
+                    )
+                    continue
+                self._waits[follower].discard(key)
+                if not self._waits[follower]:
+                    heapq.heappush(self._ready, self._entry(follower))
+
+    def still_read(self, key: str) -> bool:
+        """Whether a node that has not finished, in this run or a later one, reads this one."""
+        return self._readers[key] > 0
+
+    def _entry(self, key: str) -> tuple[int, int, str]:
+        # Evals go before further training, so that weights can be deleted early and faults show early.
+        kind = self.nodes[key].kind
+        return 0 if kind in PREPARATION else 2 if kind == "stage" else 1, self._order[key], key

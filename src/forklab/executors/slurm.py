@@ -1,0 +1,152 @@
+"""Submitting a plan's pending nodes to Slurm, and following them through the store.
+
+The whole tree is submitted at once, so it goes on if this process dies. A later run finds the jobs by
+their names. Nothing relies on Slurm's accounting, which many clusters lack.
+"""
+
+import getpass
+import shutil
+import subprocess
+import time
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+from forklab.errors import InputError, NodeError, require
+from forklab.executors.bundles import Bundle, bundle_nodes
+from forklab.executors.display import Display
+from forklab.executors.local import Finished
+from forklab.executors.scheduler import Scheduler
+from forklab.nodes.node import Job, Outcome
+from forklab.planning.plan import Plan
+from forklab.store.atomic import read_json, write_json
+
+_SECONDS_BETWEEN_LOOKS = 5
+_MOST_TRIES = 4
+_MOST_REQUEUES = 1000
+_DEFAULT_MINUTES = 240
+
+
+def check_slurm() -> None:
+    require("submitit", "slurm")
+    for program in ("sbatch", "srun", "squeue"):
+        if not shutil.which(program):
+            raise InputError(f"--executor slurm needs `{program}`. Run it on a cluster's login node.")
+    if queued_jobs() is None:
+        raise InputError("Slurm does not answer `squeue`. Check the cluster, or leave out --executor slurm.")
+
+
+def queued_jobs() -> dict[str, tuple[str, str]] | None:
+    """This user's jobs as name -> (id, state), or None if Slurm cannot be asked just now."""
+    if not shutil.which("squeue"):
+        return None
+    listing = subprocess.run(
+        ["squeue", "--noheader", "--user", getpass.getuser(), "--format", "%i %T %j"],
+        capture_output=True,
+        text=True,
+    )
+    rows = (line.split(" ", 2) for line in listing.stdout.splitlines())
+    return None if listing.returncode else {row[2]: (row[0], row[1]) for row in rows if len(row) == 3}
+
+
+def run_on_slurm(plan: Plan, scheduler: Scheduler, ranks: int, display: Display, finished: Finished) -> None:
+    bundles, tries = bundle_nodes(plan), Counter[str]()
+    for key in plan.pending:  # an earlier run's failures get a new chance
+        (plan.store.work(key) / "failure.json").unlink(missing_ok=True)
+    while bundles:
+        # The queue before the store: a job that ends between the two is then not mistaken for lost.
+        queue = queued_jobs()
+        for bundle in bundles.values():
+            _notice(bundle, plan, scheduler, display, finished)
+        bundles = {
+            n: b for n, b in bundles.items() if any(node.key not in scheduler.outcomes for node in b.nodes)
+        }
+        for name, bundle in bundles.items():
+            if queue is None or name in queue:
+                continue
+            waits = [queue[need][0] for need in bundle.needs if need in bundles and need in queue]
+            tries[name] += not waits
+            if tries[name] > _MOST_TRIES:
+                _give_up(bundle, plan, scheduler, finished)
+            elif any(node.key not in scheduler.outcomes for node in bundle.nodes):
+                queue[name] = _submit(bundle, plan, scheduler, ranks, waits), "PENDING"
+        if bundles:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+def _notice(bundle: Bundle, plan: Plan, scheduler: Scheduler, display: Display, finished: Finished) -> None:
+    for node in bundle.nodes:
+        # Looked at in order, so that a node whose input failed is blocked, and not reported as failing too.
+        if node.key in scheduler.outcomes or any(
+            key in scheduler.nodes and key not in scheduler.outcomes for key in node.inputs.values()
+        ):
+            continue
+        stored, work = plan.store.find(node.key), plan.store.work(node.key)
+        if stored and not stored.pruned:
+            finished(node, Outcome("done"))
+        elif failure := read_json(work / "failure.json"):
+            finished(node, Outcome(**failure))
+        elif (work / "progress.json").exists():
+            display.start(node)
+
+
+def _give_up(bundle: Bundle, plan: Plan, scheduler: Scheduler, finished: Finished) -> None:
+    logs = plan.store.root / "slurm" / bundle.name
+    for node in bundle.nodes:
+        if node.key not in scheduler.outcomes:
+            finished(
+                node,
+                Outcome(
+                    "error", f"Its job ended {_MOST_TRIES} times without a result. See the logs in {logs}."
+                ),
+            )
+
+
+def _submit(bundle: Bundle, plan: Plan, scheduler: Scheduler, ranks: int, waits: list[str]) -> str:
+    import submitit
+
+    from forklab.executors.slurm_job import RunBundle
+
+    nodes = [node for node in bundle.nodes if node.key not in scheduler.outcomes]
+    parameters = _parameters(bundle, ranks, spreads=any(node.spreads for node in nodes))
+    if waits:
+        parameters["additional_parameters"] |= {
+            "dependency": f"afterok:{':'.join(waits)}",
+            "kill-on-invalid-dep": "yes",
+        }
+    folder = plan.store.root / "slurm" / bundle.name
+    jobs = [
+        Job(node, str(plan.store.root), str(plan.study.folder), parameters["cpus_per_task"]) for node in nodes
+    ]
+    write_json(folder / "jobs.json", [asdict(job) for job in jobs])
+    executor = submitit.SlurmExecutor(folder, max_num_timeout=_MOST_REQUEUES)
+    executor.update_parameters(**parameters)
+    try:
+        return executor.submit(RunBundle(), str(folder / "jobs.json")).job_id
+    except submitit.core.utils.FailedJobError as error:
+        raise NodeError(
+            f"Slurm refused the job for {nodes[0].label}: {str(error).strip()}. Check `resources`."
+        ) from None
+
+
+def _parameters(bundle: Bundle, ranks: int, spreads: bool) -> dict[str, Any]:
+    wanted = bundle.resources
+    machines = (wanted.machines or 1) if spreads else 1
+    tasks = (wanted.gpus or max(1, ranks // machines)) if spreads else 1
+    minutes = wanted.minutes or _DEFAULT_MINUTES
+    parameters = {
+        "job_name": bundle.name,
+        "nodes": machines,
+        "ntasks_per_node": tasks,
+        "cpus_per_task": max(1, (wanted.cpus or 1) // tasks),
+        "gpus_per_node": wanted.gpus or None,
+        "mem": wanted.memory_gb and f"{wanted.memory_gb}G",
+        "time": minutes,
+        "signal_delay_s": min(90, 10 * minutes),
+        "partition": wanted.partition,
+        "account": wanted.account,
+        "stderr_to_stdout": True,
+        "srun_args": ["--kill-on-bad-exit=1"],  # or the other ranks would wait for a dead one
+        "additional_parameters": {"requeue": True, **wanted.slurm},
+    }
+    return {name: value for name, value in parameters.items() if value is not None}

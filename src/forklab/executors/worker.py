@@ -1,0 +1,50 @@
+"""A process that stays warm between nodes: it reads a job per line and answers each with its outcome."""
+
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+from dataclasses import asdict
+
+from forklab.executors.machine import release_memory
+from forklab.nodes.dispatch import execute
+from forklab.nodes.node import Job, Node
+from forklab.train.ranks import Ranks, join_ranks
+
+
+def serve() -> None:
+    # Whatever a library or a user's function prints must not end up among the answers.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(lines,), daemon=True).start()
+    while True:
+        job = Job.from_json(json.loads(lines.get()))
+        outcome = execute(job, ranks_for(job.node))
+        print(json.dumps(asdict(outcome)), file=answers, flush=True)
+        release_memory()
+
+
+def ranks_for(node: Node) -> Ranks:
+    return all_ranks() if node.spreads else Ranks()
+
+
+def all_ranks() -> Ranks:
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        return Ranks()
+    from forklab.model.device import choose_compute
+
+    return join_ranks(choose_compute().device)
+
+
+def _listen(lines: "queue.SimpleQueue[str]") -> None:
+    for line in sys.stdin:
+        lines.put(line)
+    # The run has ended or was killed. Go too, with any command that a stage started.
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,1 @@
+"""The kinds of node, and how each is computed."""

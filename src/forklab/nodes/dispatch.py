@@ -1,0 +1,123 @@
+"""Computing one node under its lock, and publishing it whole or not at all."""
+
+import errno
+import importlib
+import shutil
+import time
+import traceback
+from contextlib import nullcontext, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from forklab.errors import InputError, NodeError, NonFiniteLoss
+from forklab.nodes.node import PREPARATION, Job, Outcome, Workspace
+from forklab.store.atomic import write_json
+from forklab.store.store import Store
+from forklab.train.ranks import Ranks
+
+# By name, so that only the nodes which need torch import it.
+_COMPUTE = {
+    "filter": ("filters", "make_filter"),
+    "tokenizer": ("preparing", "make_tokenizer"),
+    "base": ("preparing", "make_base"),
+    "data": ("preparing", "make_data"),
+    "items": ("preparing", "make_items"),
+    "check": ("preparing", "check_prompts"),
+    "overlap": ("preparing", "scan_overlap"),
+    "stage": ("training", "run_stage"),
+    "snapshot": ("training", "run_stage"),
+    "eval": ("measuring", "run_eval"),
+    "judge": ("measuring", "run_judge"),
+}
+_SECONDS_BETWEEN_REPORTS = 0.25
+
+
+def execute(job: Job, ranks: Ranks = Ranks()) -> Outcome:  # noqa: B008
+    """All ranks call this together. After a failure they are out of step, and must not go on."""
+    store, node = Store(job.store), job.node
+    try:
+        with store.lock(node.key) if ranks.is_main else nullcontext():
+            if ranks.gather(ranks.is_main and _begin(job, store))[0]:
+                _compute(job, store, ranks)
+                return Outcome("done")
+        return Outcome("cached")
+    except Exception as error:  # whatever went wrong, it stops this node alone
+        outcome = _failure(error, job, store.work(node.key))
+        if ranks.is_main:  # on a full disk, half a checkpoint is room that is needed
+            shutil.rmtree(store.work(node.key) / "out", ignore_errors=True)
+        with suppress(OSError):
+            # The first rank to fail has the cause; the others only lose touch with it.
+            if not (store.work(node.key) / "failure.json").exists():
+                write_json(store.work(node.key) / "failure.json", asdict(outcome))
+        return outcome
+
+
+def _begin(job: Job, store: Store) -> bool:
+    """Whether the node still has to be computed. If so, checks its inputs and clears its output folder."""
+    stored, work = store.find(job.node.key), store.work(job.node.key)
+    if stored and not stored.pruned:
+        return False
+    for key in job.node.inputs.values():
+        manifest = store.manifest(key)
+        damage = "it is missing" if manifest is None or manifest.pruned else store.damage(manifest)
+        if damage:
+            if manifest and not manifest.pruned:
+                store.discard(key)
+            raise NodeError(f"Its input {key} cannot be used: {damage}. Run again to compute that anew.")
+    shutil.rmtree(work / "out", ignore_errors=True)
+    (work / "out").mkdir(parents=True)
+    for name in ("failure.json", "progress.json"):
+        (work / name).unlink(missing_ok=True)
+    write_json(work / "label.json", job.node.label)
+    return True
+
+
+def _compute(job: Job, store: Store, ranks: Ranks) -> None:
+    node, work = job.node, store.work(job.node.key)
+    module, function = _COMPUTE[node.kind]
+    progress = _Progress(work / "progress.json") if ranks.is_main else lambda *_: None
+    space = Workspace(node, store, Path(job.folder), work, work / "out", job.threads, ranks, progress)
+    result = getattr(importlib.import_module(f"forklab.nodes.{module}"), function)(space)
+    ranks.wait()
+    if ranks.is_main:
+        store.publish(space.out, node.key, node.label, node.identity, result)
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def _failure(error: Exception, job: Job, work: Path) -> Outcome:
+    if isinstance(error, InputError | NodeError):
+        bad_input = isinstance(error, InputError) and job.node.kind in PREPARATION
+        return Outcome(
+            "bad_input" if bad_input else "non_finite" if isinstance(error, NonFiniteLoss) else "error",
+            str(error),
+        )
+    text = str(error).lower()
+    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+        return Outcome(
+            "error",
+            "Out of memory. Lower --jobs or the stage's micro_batch_tokens, or set activation_checkpointing.",
+        )
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "no space left" in text:
+        return Outcome(
+            "error", f"The disk of {job.store} is full. Free some (see `forklab store gc`) and run again."
+        )
+    with suppress(OSError):
+        work.mkdir(parents=True, exist_ok=True)
+        (work / "traceback.txt").write_text(traceback.format_exc())
+    return Outcome("error", f"{type(error).__name__}: {error} (details in {work / 'traceback.txt'})")
+
+
+class _Progress:
+    """Written to the store, where the run's display and `forklab status` read it."""
+
+    def __init__(self, file: Path) -> None:
+        self._file, self._reported = file, 0.0
+        self._first: tuple[float, int] | None = None
+
+    def __call__(self, done: int, total: int | None, note: str = "") -> None:
+        now = time.monotonic()
+        began, done_then = self._first = self._first or (now, done)
+        if now - self._reported >= _SECONDS_BETWEEN_REPORTS:
+            left = (now - began) / (done - done_then) * (total - done) if total and done > done_then else None
+            write_json(self._file, {"done": done, "total": total, "seconds_left": left, "note": note})
+            self._reported = now

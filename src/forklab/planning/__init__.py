@@ -1,0 +1,1 @@
+"""From a study to its graph of keyed nodes, what is cached, and the cost."""

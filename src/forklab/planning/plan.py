@@ -1,0 +1,74 @@
+"""A study's whole graph, and which of its nodes still have to be computed."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from forklab.nodes.node import Node
+from forklab.planning.eval_graph import EvalGraph, add_evals
+from forklab.planning.graph import ArmGraph, Graph
+from forklab.planning.resolver import Resolver
+from forklab.store.store import Manifest, Store
+from forklab.study.load import Study
+
+
+@dataclass(frozen=True)
+class Plan:
+    study: Study
+    store: Store
+    nodes: dict[str, Node]
+    arms: list[ArmGraph]
+    evals: EvalGraph
+    hashes: dict[str, str]  # of the data and models that it names
+    unresolved: tuple[str, ...]  # what could not be pinned without the network
+
+    @cached_property
+    def stored(self) -> dict[str, Manifest]:
+        """The nodes that were finished and whole when first asked for."""
+        found = {key: self.store.find(key) for key in self.nodes}
+        return {key: manifest for key, manifest in found.items() if manifest}
+
+    @cached_property
+    def pending(self) -> dict[str, Node]:
+        """What the results need and the store lacks, and then what computing that needs, in graph order."""
+        wanted = [
+            key
+            for key, node in self.nodes.items()
+            if node.kind not in ("tokenizer", "base", "data", "snapshot")
+        ]
+        queue, missing = [key for key in wanted if key not in self.stored], set()
+        while queue:
+            key = queue.pop()
+            if key not in missing:
+                missing.add(key)
+                inputs = self.nodes[key].inputs.values()
+                queue += [key for key in inputs if key not in self.stored or self.stored[key].pruned]
+        return {key: node for key, node in self.nodes.items() if key in missing}
+
+    @cached_property
+    def disposable(self) -> frozenset[str]:
+        """The checkpoints whose weights may go once all that reads them is done."""
+        only_final = self.study.file.keep == "final"
+        kept, dropped = (
+            set[str](),
+            {key for key, node in self.nodes.items() if node.kind == "snapshot" and only_final},
+        )
+        for graph in self.arms:
+            continued = {graph.arm.parent(name) for name in graph.steps}
+            for name, step in graph.steps.items():
+                keep = not (only_final and name in continued) if step.stage.keep is None else step.stage.keep
+                (kept if keep else dropped).update(keys[name] for keys in graph.checkpoints.values())
+        return frozenset(key for key in dropped - kept if self.nodes[key].kind != "base")
+
+    @property
+    def parameters(self) -> int | None:
+        """Of the largest model."""
+        return max((graph.origin.parameters or 0 for graph in self.arms), default=0) or None
+
+
+def make_plan(study: Study, store: Store, fetch: bool = False) -> Plan:
+    resolver = Resolver(study, store, fetch)
+    graph = Graph(study, resolver)
+    arms = [graph.add_arm(arm) for arm in study.arms]
+    evals = add_evals(graph, arms)
+    graph.link_snapshots()
+    return Plan(study, store, graph.nodes, arms, evals, resolver.hashes, tuple(resolver.unresolved))

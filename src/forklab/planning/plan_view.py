@@ -1,0 +1,180 @@
+"""The plan as people read it: the tree, where the arms differ, what is cached, and the cost."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Group
+from rich.text import Text
+from rich.tree import Tree
+
+from forklab.nodes.node import Node
+from forklab.planning.estimate import StudyCost, stage_cost, study_cost
+from forklab.planning.graph import ArmGraph
+from forklab.planning.plan import Plan
+from forklab.stats.wording import counted
+from forklab.store.store import Manifest
+from forklab.study.arms import BASE
+from forklab.study.code import Code
+from forklab.study.differences import differences
+from forklab.study.spec import format_bytes, format_count
+from forklab.study.stages import CommandStage
+
+_MOST_ARMS_SHOWN = 48
+_FILLS_A_GPU = 300_000_000  # parameters
+_MOST_NAMES_SHOWN = 3
+
+
+def describe_plan(plan: Plan) -> Group:
+    file, cost = plan.study.file, study_cost(plan)
+    seeds = ", ".join(map(str, file.seeds)) if len(file.seeds) <= 10 else f"{len(file.seeds)} in all"
+    title = f"{file.name}: {counted(len(plan.arms), 'arm')}, seeds {seeds}"
+    lines: list[Any] = [Text(title, "bold"), *_trees(plan)]
+    if len(plan.arms) > _MOST_ARMS_SHOWN:
+        lines.append(Text(f"… and {len(plan.arms) - _MOST_ARMS_SHOWN} more arms"))
+    lines += [Text(""), *map(Text, _differences(plan)), Text(""), *map(Text, _totals(plan, cost))]
+    lines += [Text(line, "yellow") for line in _cautions(plan)]
+    return Group(*lines, *filter(None, [disk_warning(plan, cost)]))
+
+
+def disk_warning(plan: Plan, cost: StudyCost) -> Text | None:
+    if cost.disk <= cost.free_disk:
+        return None
+    keep = "" if plan.study.file.keep == "final" else ", set `keep: final`"
+    return Text(
+        f"Warning: this would fill the disk: it needs about {format_bytes(cost.disk)}, and "
+        f"{format_bytes(cost.free_disk)} is free. Name another --store{keep}, or run "
+        "`forklab store gc`.",
+        "bold red",
+    )
+
+
+def _trees(plan: Plan) -> list[Tree]:
+    """Arms share a branch for as long as they share its nodes."""
+    graphs, seed = plan.arms[:_MOST_ARMS_SHOWN], plan.study.file.seeds[0]
+    users: dict[str, list[str]] = {}
+    for graph in graphs:
+        for key in set(graph.checkpoints[seed].values()):
+            users.setdefault(key, []).append(graph.arm.name)
+    earlier = {
+        m.label: m
+        for key in plan.store.stored_keys()
+        if key.startswith("stage") and (m := plan.store.manifest(key))
+    }
+    roots, branches = [], dict[str, Tree]()
+    for graph in graphs:
+        keys = graph.checkpoints[seed]
+        if keys[BASE] not in branches:
+            size = (
+                f", about {format_count(graph.origin.parameters)} parameters"
+                if graph.origin.parameters
+                else ""
+            )
+            roots.append(
+                branches.setdefault(keys[BASE], Tree(Text(f"base: {graph.arm.recipe.base.describe()}{size}")))
+            )
+        for name in graph.steps:
+            parent = keys[graph.arm.parent(name)]
+            if keys[name] not in branches and graph.steps[name].stage.skip:
+                branches[keys[name]] = branches[parent]
+            elif keys[name] not in branches:
+                label = _stage_line(plan, graph, name, earlier)
+                if users[keys[name]] != users[parent]:
+                    label = Text.assemble((f"[{_some(users[keys[name]])}] ", "bold cyan"), label)
+                branches[keys[name]] = branches[parent].add(label)
+    return roots
+
+
+def _stage_line(plan: Plan, graph: ArmGraph, name: str, earlier: dict[str, Manifest]) -> Text:
+    step = graph.steps[name]
+    stage, cost = step.stage, stage_cost(plan, graph, step)
+    facts = [f"{stage.kind} on {stage.describe_data()}" if stage.describe_data() else stage.kind]
+    facts += [f"from step {stage.at_step}"] if stage.at_step else []
+    facts += [counted(step.steps, "step")] if step.steps else []
+    facts += (
+        [f"{'' if cost.exact else 'up to about '}{format_count(cost.tokens)} tokens"] if cost.tokens else []
+    )
+    facts += [f"{passes:.2g} passes over {source}" for source, passes in cost.passes.items() if passes]
+    keys = list(dict.fromkeys(keys[name] for keys in graph.checkpoints.values()))
+    missing = [plan.nodes[key] for key in keys if key in plan.pending]
+    status = (
+        "cached"
+        if not missing
+        else f"{len(missing)} of {len(keys)} to train: {_reason(plan, missing[0], earlier)}"
+    )
+    return Text.assemble(
+        (name, "bold"),
+        f": {', '.join(facts)}",
+        ", shared" * stage.shared,
+        (f" ({status})", "dim" if missing else "green"),
+    )
+
+
+def _reason(plan: Plan, node: Node, earlier: dict[str, Manifest]) -> str:
+    if node.key in plan.stored:
+        return "its weights were deleted"
+    if plan.store.path(node.key).exists():
+        return "damaged"
+    if (plan.store.work(node.key) / "checkpoints").exists():
+        return "resumes"
+    if node.label not in earlier:
+        return "new"
+    old, new = (
+        {**identity, **identity["settings"], "settings": None}
+        for identity in (earlier[node.label].identity, node.identity)
+    )
+    return f"{_some([name for name in old | new if old.get(name) != new.get(name)])} changed"
+
+
+def _differences(plan: Plan) -> Iterator[str]:
+    arms = {arm.name: arm for arm in plan.study.arms}
+    for arm in (arm for arm in plan.study.arms[:_MOST_ARMS_SHOWN] if arm.control):
+        changes = list(differences(arm, arms[arm.control or ""]))
+        told = "; ".join(f"{place}.{setting}: {theirs} → {ours}" for place, setting, theirs, ours in changes)
+        places = len({change[0] for change in changes})
+        yield f"{arm.name} differs from {arm.control} in {told or 'nothing'}" + (
+            f" ({places} places)" if places > 1 else ""
+        )
+
+
+def _totals(plan: Plan, cost: StudyCost) -> Iterator[str]:
+    everything, pending = (
+        Counter(node.kind for node in nodes.values()) for nodes in (plan.nodes, plan.pending)
+    )
+    counts = (f"{pending[kind]} of {everything[kind]} {kind}s" for kind in ("stage", "eval"))
+    yield f"To compute: {', '.join(counts)}."
+    if plan.pending:
+        yield (
+            f"Training: up to about {format_count(cost.tokens)} tokens and {cost.flops:.2g} FLOPs, "
+            f"or {_gpu_hours(plan, cost)}."
+        )
+        yield f"Disk: about {format_bytes(cost.disk)} more; {format_bytes(cost.free_disk)} is free."
+    if cost.unknown:
+        yield f"The cost of {_some(list(cost.unknown))} is unknown, and left out of these sums."
+
+
+def _gpu_hours(plan: Plan, cost: StudyCost) -> str:
+    hours = f"{cost.gpu_hours:,.0f}" if cost.gpu_hours >= 10 else f"{cost.gpu_hours:.2g}"
+    hours = hours if cost.gpu_hours >= 0.01 else "under 0.01"
+    small = all((graph.origin.parameters or _FILLS_A_GPU) < _FILLS_A_GPU for graph in plan.arms)
+    caveat = ", which a model this small will not come near" * small
+    return f"{hours} GPU-hours on H100s at an assumed 40% of their peak{caveat}"
+
+
+def _cautions(plan: Plan) -> Iterator[str]:
+    if plan.unresolved:
+        yield f"Keys unresolved until a run fetches: {', '.join(plan.unresolved)}."
+    recipes = [arm.recipe for arm in plan.study.arms]
+    stages = [stage for recipe in recipes for stage in recipe.stages.values()]
+    for command in dict.fromkeys(" ".join(stage.run) for stage in stages if isinstance(stage, CommandStage)):
+        yield f"This study runs a command: {command}"
+    settings = [value for spec in (*stages, *plan.study.file.evals.values()) for _, value in spec]
+    for function in dict.fromkeys(value.function for value in settings if isinstance(value, Code)):
+        yield f"This study imports code: {function}"
+    for model in dict.fromkeys(recipe.base.model for recipe in recipes if recipe.base.trust_remote_code):
+        yield f"This study runs the code that comes with the model {model}."
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMES_SHOWN
+    return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

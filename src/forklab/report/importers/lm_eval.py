@@ -1,0 +1,65 @@
+"""Reads the per-sample logs that `lm_eval --log_samples` writes, from FOLDER/ARM/SEED/STAGE/."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from forklab.data.readers.files import Row, read_rows
+from forklab.errors import InputError
+from forklab.report.importers.table import KEY, parse_seed
+from forklab.stats.records import ITEM_COLUMNS
+
+LAYOUT = "ARM/SEED/STAGE/samples_TASK_DATE.jsonl (with any folders below STAGE)"
+_FILE = re.compile(r"samples_(.+?)(?:_\d{4}-\d\d-\d\dT[\d.:-]+)?\.jsonl")
+# Under this name a sample holds its log-likelihood; only lm-eval's aggregate is a perplexity.
+_RENAMED = {"perplexity": "log_likelihood"}
+
+
+def read_lm_eval(folder: Path) -> tuple[pd.DataFrame, list[str]]:
+    """ITEM_COLUMNS, and the metrics that were left out because they have no number per sample."""
+    rows: list[tuple[str, int, str, str, str, str, float]] = []
+    files: dict[tuple[str, int, str, str], Path] = {}
+    documents: dict[tuple[str, str], tuple[str, str]] = {}
+    left_out: dict[str, None] = {}
+    for path in sorted(folder.glob("*/**/samples_*.jsonl")):
+        parts, name = path.relative_to(folder).parts, _FILE.fullmatch(path.name)
+        if len(parts) < 4 or name is None:
+            raise InputError(f"Cannot tell the arm, seed and stage of {path}. Lay the logs out as {LAYOUT}.")
+        cell = (parts[0], parse_seed(parts[1], str(path)), parts[2], name[1])
+        if files.setdefault(cell, path) != path:
+            raise InputError(f"{files[cell]} and {path} are duplicate logs of one run. Remove one.")
+        for row in read_rows(path):
+            item, where = str(row.need("doc_id")), f"{path.parent}/{row.origin}"
+            document, seen_at = documents.setdefault((name[1], item), (row.get("doc_hash"), where))
+            if document != row.get("doc_hash"):
+                raise InputError(
+                    f"Document {item} of {name[1]} differs between {seen_at} and {where}, so they cannot be "
+                    "paired. Run every arm on the same version of the task."
+                )
+            for metric, value in _metrics(row):
+                if value is None or isinstance(value, int | float):
+                    rows.append((*cell, metric, item, float("nan" if value is None else value)))
+                else:
+                    left_out[f"{name[1]}: {metric}"] = None
+    if not rows:
+        raise InputError(
+            f"{folder} holds no lm-eval samples with a number each. Lay the logs out as {LAYOUT}."
+        )
+    items = pd.DataFrame(rows, columns=ITEM_COLUMNS)
+    if (repeated := items.duplicated(KEY)).any():
+        arm, seed, stage, task, _, item, _ = rows[int(repeated.to_numpy().argmax())]
+        raise InputError(
+            f"{files[arm, seed, stage, task]} has duplicate rows for document {item}. Remove one."
+        )
+    return items, list(left_out)
+
+
+def _metrics(row: Row) -> Iterator[tuple[str, object]]:
+    names = row.need("metrics")
+    if not isinstance(names, list):
+        raise InputError(f"{row.origin}: 'metrics' should be a list of names, as lm-eval writes it.")
+    suffix = "" if row.get("filter", "none") == "none" else f",{row.get('filter')}"
+    for name in map(str, names):
+        yield _RENAMED.get(name, name) + suffix, row.get(name)

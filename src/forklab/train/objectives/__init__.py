@@ -1,0 +1,1 @@
+"""The kinds of stage that the training loop runs."""

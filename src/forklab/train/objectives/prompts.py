@@ -1,0 +1,85 @@
+"""The prompts of an RL step, each with the function that rewards a reply to it."""
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from forklab.data.schedule import RngKey, RowBatchSampler
+from forklab.errors import NodeError
+from forklab.randomness import stream
+from forklab.store.keys import digest_of
+from forklab.study.tasks import Task
+from forklab.tasks.catalog import draw_problem, reward
+from forklab.tasks.problems import Problem
+from forklab.text.render import Renderer
+
+UserReward = Callable[[str, str, dict[str, Any]], Any]
+
+
+@dataclass(frozen=True)
+class RewardedPrompt:
+    prompt: list[int]
+    reward: Callable[[str], float]
+    problem: Problem | None = None
+
+
+# From the number of a rollout to its questions and a digest of which they are.
+PromptSampler = Callable[[int], tuple[list[RewardedPrompt], str]]
+
+
+def task_prompts(
+    task: Task, count: int, renderer: Renderer, rng_key: RngKey, custom: UserReward | None
+) -> PromptSampler:
+    def draw(rollout: int) -> tuple[list[RewardedPrompt], str]:
+        problems = [
+            draw_problem(task, "train", stream("problem", *rng_key, rollout, n)) for n in range(count)
+        ]
+        questions = []
+        for problem in problems:
+            prompt = renderer.prompt([{"role": "user", "content": problem.prompt}])
+            if custom:
+                questions.append(
+                    RewardedPrompt(
+                        prompt, partial(_checked, custom, problem.prompt, {"answer": problem.answer})
+                    )
+                )
+            else:
+                questions.append(RewardedPrompt(prompt, partial(reward, problem), problem))
+        return questions, digest_of([problem.prompt for problem in problems])
+
+    return draw
+
+
+def row_prompts(sampler: RowBatchSampler, custom: UserReward | None) -> PromptSampler:
+    def draw(rollout: int) -> tuple[list[RewardedPrompt], str]:
+        picks, digest = sampler.step(rollout)
+        questions = []
+        for rows, row in picks:
+            fields, prompt = rows.fields[row], rows.tokens(row).tolist()
+            if custom:
+                questions.append(
+                    RewardedPrompt(prompt, partial(_checked, custom, fields["prompt"], fields["row"]))
+                )
+            else:
+                problem = Problem(**fields["problem"])
+                questions.append(RewardedPrompt(prompt, partial(reward, problem), problem))
+        return questions, digest
+
+    return draw
+
+
+def _checked(custom: UserReward, prompt: str, row: dict[str, Any], completion: str) -> float:
+    about = f"for the prompt {prompt[:80]!r} and the completion {completion[:80]!r}"
+    try:
+        value = custom(prompt, completion, dict(row))
+    except Exception as error:
+        raise NodeError(f"The reward function raised {type(error).__name__}: {error}, {about}.") from error
+    # Leaving such a sample out would shift its group's baseline without a word.
+    if not (isinstance(value, numbers.Real) or hasattr(value, "__float__")) or not math.isfinite(value):
+        raise NodeError(
+            f"The reward function returned {value!r} {about}. Return a finite number for every reply."
+        )
+    return float(value)
