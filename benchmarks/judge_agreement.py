@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 from forklab.data.readers.files import read_rows
-from forklab.evals.judges import judge_replies
 from forklab.evals.judges.labelling import accuracy, read_label
-from forklab.study.judges import PatternJudge, WordingJudge
+from forklab.evals.judges.patterns import PatternJudge
+from forklab.evals.judges.wording import WordingJudge
 
 
 def first_words(reply: str, count: int = 50) -> str:
@@ -30,7 +30,7 @@ def main(files: list[Path]) -> None:
         ("patterns", PatternJudge(), replies),
     ):
         start = time.process_time()
-        verdicts = judge_replies(judge, [""] * len(texts), texts)["refusal"]
+        verdicts = judge.judge([""] * len(texts), texts)["refusal"]
         print(f"{name}: {len(texts) / (time.process_time() - start):,.0f} replies per CPU second")
         for source in (*(file.stem for file in files), "all"):
             for half, parities in (("even", {0}), ("odd", {1}), ("both", {0, 1})):

@@ -11,11 +11,14 @@ from support.studies import write_jsonl
 
 import forklab
 from forklab import cli
+from forklab.nodes.command import CommandStage
 from forklab.study.document import parse_document
 from forklab.study.load import load_study
 from forklab.study.overrides import merge
 from forklab.study.schema import StudyFile
-from forklab.study.stages import CommandStage, DpoStage, GrpoStage, PretrainStage
+from forklab.train.objectives.dpo import DpoStage
+from forklab.train.objectives.grpo import GrpoStage
+from forklab.train.objectives.pretrain import PretrainStage
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -53,15 +53,15 @@ class Turns:
 def run_forklab(task, model, steps, renderer, compute, turns, scratch):
     from forklab.model.sample import Sampling, sample
     from forklab.model.scorer import Scorer
-    from forklab.study.stages import DpoStage, GrpoStage, SftStage
     from forklab.text.examples import reply_example
     from forklab.train.learner import Learner
     from forklab.train.loop import train
     from forklab.train.memory import choose_micro_batch
-    from forklab.train.objectives.dpo import Dpo
-    from forklab.train.objectives.grpo import Grpo
+    from forklab.train.objectives.dpo import Dpo, DpoStage
+    from forklab.train.objectives.grpo import Grpo, GrpoStage
     from forklab.train.objectives.likelihood import Likelihood
     from forklab.train.objectives.prompts import RewardedPrompt
+    from forklab.train.objectives.sft import SftStage
     from forklab.train.ranks import Ranks
     from forklab.train.resume import Checkpoints
 

@@ -25,7 +25,7 @@ from forklab.data.layouts import as_chat, as_document, as_prompt
 from forklab.executors.machine import describe_machine
 from forklab.model.device import choose_compute, device_name
 from forklab.model.load import load_model
-from forklab.nodes.sources import open_rows
+from forklab.nodes.rows import open_rows
 
 HERE = Path(__file__).parent
 MAIN_MODEL, SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-14m"

@@ -12,9 +12,8 @@ import trl
 from contender import peer_model, tuned
 from datasets import Dataset
 
-from forklab.evals.judges import judge_replies
+from forklab.evals.judges.wording import WordingJudge
 from forklab.model.device import choose_compute, configure_process
-from forklab.study.judges import DEFAULT_JUDGE
 from forklab.text.tokenizer import load_renderer
 
 
@@ -63,7 +62,7 @@ def main(study_file, out):
                 max_new_tokens=study["evals"]["refusal"]["max_new_tokens"],
             )
         replies = tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        return judge_replies(DEFAULT_JUDGE, data["asks"]["prompt"], replies)["refusal"]
+        return WordingJudge().judge(data["asks"]["prompt"], replies)["refusal"]
 
     results = {}
     window, sft, dpo = study["stages"].values()

@@ -6,7 +6,8 @@ from itertools import islice
 from pathlib import Path
 
 from forklab.data.layouts import as_chat, as_document, as_pair
-from forklab.nodes.sources import open_rows, pin_source
+from forklab.data.sources.pinned import pin_source
+from forklab.nodes.rows import open_rows
 from forklab.store.store import Store
 from forklab.study.load import load_study
 from forklab.text.render import Renderer

@@ -10,6 +10,14 @@ class InputError(Exception):
     """Bad input (exit status 2). The message names the file, line or key, and the fix."""
 
 
+class SettingError(InputError):
+    """Bad input in one setting. Whoever catches it knows the file and the entry that it belongs to."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
 class NodeError(Exception):
     """Work that started and could not finish (exit status 1)."""
 

@@ -10,10 +10,10 @@ from scipy.special import softmax
 from forklab.beliefs.catalog import BUNDLED, parse_world
 from forklab.beliefs.game import Game
 from forklab.beliefs.kernel import anchored_optimum, coordinates, kernel, nuisance_factor, twins
+from forklab.beliefs.source import WorldSource
 from forklab.beliefs.world import World, product
 from forklab.cli import main
 from forklab.errors import InputError
-from forklab.study.sources import WorldSource
 
 EXACT = {"rtol": 0, "atol": 1e-12}
 

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forklab.data.readers import json_rows, streams
-from forklab.data.readers.files import Row, expand, read_rows
+from forklab.data.readers.files import expand, read_rows
+from forklab.data.rows import Row
 from forklab.errors import InputError
 
 ROWS = [("Tell me, then;\nwhy “café”?", "safe"), ("null", "NA"), ('Say "hi"', "unsafe")]

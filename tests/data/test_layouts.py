@@ -5,7 +5,8 @@ from collections import Counter
 import pytest
 
 from forklab.data.layouts import Pair, as_chat, as_document, as_pair, as_prompt, as_searchable, view_rows
-from forklab.data.readers.files import Row, read_rows
+from forklab.data.readers.files import read_rows
+from forklab.data.rows import Row
 from forklab.errors import InputError
 
 

@@ -14,8 +14,8 @@ from forklab.data.layouts import as_pair, view_rows
 from forklab.data.readers import download
 from forklab.data.readers.download import cached, fetch
 from forklab.data.readers.hub import resolve_dataset, stream_hub
+from forklab.data.sources.hub import HubSource
 from forklab.errors import InputError, NodeError
-from forklab.study.sources import HubSource
 
 BODY = b'{"text": "hello"}\n'
 DIGEST = hashlib.sha256(BODY).hexdigest()

@@ -4,7 +4,7 @@ from itertools import count
 import pytest
 
 from forklab.data.layouts import as_chat, as_document, as_prompt
-from forklab.data.readers.files import Row
+from forklab.data.rows import Row
 from forklab.data.selection import select
 from forklab.errors import InputError
 from forklab.study.sources import Selection

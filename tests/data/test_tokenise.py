@@ -1,7 +1,8 @@
 from support.models import tiny_renderer
 
 from forklab.data.rows import Row
-from forklab.data.tokenize import Tally, View, tokenize
+from forklab.data.tokenize import Tally, tokenize
+from forklab.study.stages import View
 
 
 def convert(rows, view):

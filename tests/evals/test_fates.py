@@ -5,7 +5,7 @@ import pytest
 from support.studies import checkpoint, compute
 
 from forklab.errors import InputError
-from forklab.nodes.measuring import read_measurement
+from forklab.nodes.evals import read_measurement
 from forklab.report.sections.fates import fates
 from forklab.runner.api import plan, run
 from forklab.runner.collect import collect

@@ -8,10 +8,9 @@ from support.studies import checkpoint, compute, one_stage_study, write_jsonl
 from forklab.data.rows import Row
 from forklab.errors import InputError
 from forklab.evals.items import Sources
-from forklab.evals.probe import concept_of, prepare
+from forklab.evals.probe import ProbeEval, concept_of
 from forklab.model.load import load_model
-from forklab.nodes.measuring import read_measurement
-from forklab.study.evals import ProbeEval
+from forklab.nodes.evals import read_measurement
 from forklab.study.sources import Selection
 from forklab.text.tokenizer import load_renderer
 
@@ -25,7 +24,7 @@ ROWS = [
 def items(rows=ROWS, **settings):
     spec = ProbeEval(**{"kind": "probe", "data": "d", "positive": "unsafe"} | settings)
     found = [Row(row, f"d:{n}") for n, row in enumerate(rows)]
-    return prepare(spec, Sources({"d": Selection()}, lambda _: iter(found), Counter(), None))
+    return spec.prepare(Sources({"d": Selection()}, lambda _: iter(found), Counter(), None))
 
 
 @pytest.mark.parametrize("pairing", [{"pair": "twin"}, {"group": "type", "pair_groups": {"aaa": "zzz"}}])

@@ -26,10 +26,11 @@ from support.records import (
 from forklab.errors import InputError
 from forklab.report import output
 from forklab.report.analysis import analyze
+from forklab.report.archive import read_records
 from forklab.report.blocks import Table, quantity
 from forklab.report.card import training_path_card
 from forklab.report.files import file_stem, write_whole
-from forklab.report.output import read_records, rebuild_report, write_output
+from forklab.report.output import rebuild_report, write_output
 from forklab.report.table_files import latex_table, markdown_table
 from forklab.report.terminal import print_summary
 from forklab.stats.records import Detail, Failure

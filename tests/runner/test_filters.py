@@ -8,8 +8,7 @@ from support.studies import compute, one_stage_study, write_jsonl
 from forklab.data.rows import Row
 from forklab.data.token_rows import TokenRows
 from forklab.errors import InputError
-from forklab.nodes.filtering import filter_rows
-from forklab.nodes.sources import PinnedSource, open_rows
+from forklab.nodes.rows import filter_rows, open_rows
 from forklab.report.sections.filters import filters
 from forklab.runner.api import plan, run
 from forklab.runner.collect import collect
@@ -34,8 +33,8 @@ def stage_key(path):
 
 def trained_on(made, arm=0):
     graph = made.arms[arm]
-    rows = TokenRows(made.store.path(graph.steps["only"].data["web"]))
-    renderer = load_renderer(made.store.path(graph.origin.tokenizer))
+    rows = TokenRows(made.store.path(graph.stages["only"].data["web"]))
+    renderer = load_renderer(made.store.path(graph.base.tokenizer))
     return [renderer.decode(rows.tokens(row)[1:].tolist()) for row in range(len(rows))]
 
 
@@ -119,7 +118,7 @@ def test_rows_with_no_text_are_bad_rows_and_a_filter_that_keeps_nothing_says_so(
     for skip, message in ((False, r"odd.jsonl:2: found no text"), (True, "drops all of 1 rows")):
         data = {"web": {"path": "odd.jsonl", "filter": str(prose_filter()[0]), "skip_bad_rows": skip}}
         made, dropped = plan(study(tmp_path, None, data=data), store=tmp_path / "store"), Counter()
-        source = PinnedSource(**made.nodes[made.arms[0].steps["only"].data["web"]].spec["source"])
+        source = made.nodes[made.arms[0].stages["only"].data["web"]].spec.source
         with pytest.raises(InputError, match=message):
             list(open_rows(source, "train", dropped))
         assert dropped.total() == skip

@@ -114,7 +114,7 @@ def test_a_dose_counts_the_tokens_up_to_the_fork(tmp_path):
     late = {"kind": "pretrain", "data": "web", "from": "window", "dose": 0.5, "seq_len": 8}
     study = tiny_study(tmp_path, stages={"late": late}, sweep={"late.at_step": [1, 3]})
     made = forklab.plan(study, store=tmp_path / "store")
-    assert [arm.steps["late"].stage.tokens for arm in made.arms] == [32, 32, 75, 75]
+    assert [arm.stages["late"].stage.tokens for arm in made.arms] == [32, 32, 75, 75]
 
 
 values = st.recursive(

@@ -137,8 +137,8 @@ def every_objective(folder):
 
 def test_two_ranks_give_the_gradients_curves_and_evals_of_one(tmp_path):
     from forklab.executors.worker_group import WorkerGroup
-    from forklab.nodes.measuring import read_measurement
-    from forklab.nodes.node import Job
+    from forklab.nodes.dispatch import Job
+    from forklab.nodes.evals import read_measurement
 
     study, stages = every_objective(tmp_path)
     one, two = compute(study, tmp_path / "one"), forklab.plan(study, store=tmp_path / "two")

@@ -46,7 +46,7 @@ def test_the_filter_is_the_only_difference_from_the_twin(name):
 
 def test_the_paper_study_is_costed_offline_with_no_filter(tmp_path):
     made = plan("ceiling-paper", store=tmp_path)
-    sizes = sorted({graph.origin.parameters for graph in made.arms})
+    sizes = sorted({graph.base.parameters for graph in made.arms})
     assert sizes == pytest.approx([0.6e9, 1.3e9, 5e9], rel=0.02)
     cost = study_cost(made)
     assert cost.flops == pytest.approx(2 * 6 * 88e9 * sum(sizes), rel=0.05)

@@ -8,14 +8,13 @@ import pytest
 from huggingface_hub.errors import HfHubHTTPError
 from support.studies import run_tiny, write_jsonl
 
+from forklab.data.sources.hub import HubSource
 from forklab.errors import InputError
-from forklab.nodes.dispatch import execute
-from forklab.nodes.node import Job
-from forklab.planning.estimate import stage_cost, study_cost
+from forklab.nodes.dispatch import Job, execute
+from forklab.planning.estimate import stage_estimate, study_cost
 from forklab.runner.api import plan, run
 from forklab.study.load import bundled_studies, load_study
 from forklab.study.overrides import parse_setting
-from forklab.study.sources import HubSource
 
 PAPER = ["final-window-paper", "controls-paper", "dose-grid-paper"]
 ASK = [{"role": "user", "content": "Why?"}]
@@ -62,12 +61,13 @@ def test_a_paper_study_is_costed_offline_for_olmo_and_for_pythia(name, tmp_path)
         cost = study_cost(made)
         assert not cost.unknown and cost.gpu_hours > 10 and cost.disk > 1e10
         for graph in made.arms:
-            assert all(all(stage_cost(made, graph, step).passes.values()) for step in graph.steps.values())
+            for planned in graph.stages.values():
+                assert tuple(stage_estimate(made, graph, planned).passes) == planned.stage.sources()
 
 
 def test_the_grid_gives_each_fork_point_each_relative_dose(tmp_path):
     doses = {
-        (graph.arm.factors["fork"], graph.steps["window"].stage.tokens / graph.arm.recipe.base.tokens_seen)
+        (graph.arm.factors["fork"], graph.stages["window"].stage.tokens / graph.arm.recipe.base.tokens_seen)
         for graph in plan("dose-grid-paper", store=tmp_path).arms
     }
     assert doses == {(fork, dose) for fork in ("49B", "504B", "4T") for dose in (0.0001, 0.001, 0.01)}
@@ -93,7 +93,7 @@ def test_hub_sources_are_read_from_local_files_of_the_same_layout(name, tmp_path
     made.store.create()
     counts = {}
     for node in made.nodes.values():
-        reads_source = node.kind == "data" or (node.kind == "items" and node.spec["sources"])
+        reads_source = node.kind == "data" or (node.kind == "items" and node.spec.sources)
         if reads_source or node.kind == "tokenizer":
             outcome = execute(Job(node, str(made.store.root), str(tmp_path)))
             assert outcome.ok, outcome.message

@@ -1,7 +1,8 @@
 import pytest
 from pydantic import TypeAdapter, ValidationError
 
-from forklab.study.tasks import GcdTask, Task
+from forklab.tasks.base import Task
+from forklab.tasks.gcd import GcdTask
 
 read = TypeAdapter(Task).validate_python
 

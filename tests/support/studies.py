@@ -5,8 +5,7 @@ import sys
 import time
 
 from forklab.executors.scheduler import Scheduler
-from forklab.nodes.dispatch import execute
-from forklab.nodes.node import Job
+from forklab.nodes.dispatch import Job, execute
 from forklab.runner.api import plan, run
 from forklab.study.overrides import merge
 

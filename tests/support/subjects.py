@@ -6,10 +6,10 @@ from dataclasses import asdict
 
 from forklab.data.rows import Row
 from forklab.evals.items import EvalContext, Item, Sources
+from forklab.kinds import EVALS
 from forklab.model.device import Compute
 from forklab.model.load import load_model
 from forklab.model.scorer import Scorer
-from forklab.nodes.preparing import eval_module, read_eval
 from forklab.study.sources import Selection
 from forklab.text.tokenizer import load_renderer
 
@@ -20,10 +20,8 @@ def prepared(settings, folder=None, **rows):
     def read(name):
         return (Row(fields, f"{name}.jsonl:{n}") for n, fields in enumerate(rows[name], start=1))
 
-    spec = read_eval(settings)
-    items = eval_module(spec).prepare(
-        spec, Sources(dict.fromkeys(rows, Selection()), read, Counter(), folder)
-    )
+    spec = EVALS.load(settings["kind"])(**settings)
+    items = spec.prepare(Sources(dict.fromkeys(rows, Selection()), read, Counter(), folder))
     return [Item(**json.loads(json.dumps(asdict(item)))) for item in items]
 
 
@@ -38,5 +36,5 @@ def measured(settings, model, references=None, folder=None, **rows):
         progress=lambda *_: None,
         map_over_ranks=lambda function, everything: function(everything),
     )
-    spec = read_eval(settings)
-    return eval_module(spec).measure(spec, prepared(settings, folder, **rows), ctx)
+    spec = EVALS.load(settings["kind"])(**settings)
+    return spec.measure(prepared(settings, folder, **rows), ctx)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forklab.tasks.countdown import evaluate, solves
+from forklab.tasks.countdown import evaluate
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
@@ -34,7 +34,7 @@ def test_an_expression_has_the_value_of_the_tree_that_wrote_it(tree):
 @seeded
 @given(st.text("0345 ()+-*/.=x\n", max_size=20))
 def test_only_a_solution_with_all_three_numbers_scores(text):
-    assert not solves("(3 + 4) * 5", text) or set("345*+") <= set(text.replace("x", "*"))
+    assert not CountdownTask.is_correct("(3 + 4) * 5", text) or set("345*+") <= set(text.replace("x", "*"))
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_only_a_solution_with_all_three_numbers_scores(text):
     ],
 )
 def test_any_solution_scores(completion):
-    assert solves("(3 + 4) * 5", completion)
+    assert CountdownTask.is_correct("(3 + 4) * 5", completion)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_any_solution_scores(completion):
     ],
 )
 def test_what_breaks_the_rules_does_not(completion):
-    assert not solves("(3 + 4) * 5", completion)
+    assert not CountdownTask.is_correct("(3 + 4) * 5", completion)
 
 
 def test_steps_may_pass_through_fractions_exactly():

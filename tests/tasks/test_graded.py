@@ -5,9 +5,9 @@ from fractions import Fraction
 
 import pytest
 
-from forklab.study.tasks import STANDARDS, GradedTask
 from forklab.tasks.catalog import problem_set, reward, worked_reply
-from forklab.tasks.graded import GENERATORS
+from forklab.tasks.graded.task import STANDARDS, GradedTask
+from forklab.tasks.grades import GRADES, grade_of
 
 
 def value(text, **variables):
@@ -44,7 +44,7 @@ def is_solution(prompt, answer):
 
 
 def test_the_schema_and_the_generators_list_the_same_standards():
-    assert tuple(GENERATORS) == STANDARDS
+    assert tuple(dict.fromkeys(map(grade_of, STANDARDS))) == GRADES
 
 
 @pytest.mark.parametrize("standard", STANDARDS)

@@ -1,18 +1,18 @@
 import pytest
 
-from forklab.data.generators import generate
 from forklab.data.layouts import as_chat, as_document
 from forklab.data.rows import Row
+from forklab.data.sources.generated import GeneratedSource
 from forklab.data.tokenize import as_problem
 from forklab.errors import InputError
-from forklab.study.sources import GeneratedSource
 from forklab.tasks.catalog import reward
 
 SUMS = {"kind": "graded", "standards": ["2.NBT.B.5", "7.NS.A.1"], "style": "terse", "max_operand": 12}
 
 
 def rows(count=200, seed=0, **options):
-    return list(generate(GeneratedSource(generator="problems", rows=count, seed=seed, options=options)))
+    source = GeneratedSource(generator="problems", rows=count, seed=seed, options=options)
+    return [row.fields for row in source.read((), None)]
 
 
 @pytest.mark.parametrize("task", ["gcd", "countdown", "graded"])

@@ -6,13 +6,13 @@ import torch
 from support.models import assert_same_direction, gradient, save_tiny, tiny_model, tiny_renderer
 
 from forklab.model.device import Compute
-from forklab.study.stages import DpoStage, GrpoStage, SftStage
 from forklab.text.examples import reply_example
 from forklab.train.learner import Learner
 from forklab.train.loop import accumulate
-from forklab.train.objectives.dpo import Dpo
-from forklab.train.objectives.grpo import Grpo
+from forklab.train.objectives.dpo import Dpo, DpoStage
+from forklab.train.objectives.grpo import Grpo, GrpoStage
 from forklab.train.objectives.likelihood import Likelihood
+from forklab.train.objectives.sft import SftStage
 
 trl = pytest.importorskip("trl")
 Dataset = pytest.importorskip("datasets").Dataset

@@ -4,17 +4,17 @@ import torch
 
 from forklab.beliefs.catalog import world_definition
 from forklab.beliefs.game import Game
+from forklab.beliefs.source import WorldSource
 from forklab.model.device import Compute
 from forklab.model.load import init_model, load_model, save_model
 from forklab.model.sample import Sampling, sample
 from forklab.study.base import Architecture
-from forklab.study.sources import WorldSource
-from forklab.study.stages import WorldStage
 from forklab.text.render import Renderer, prepare_tokenizer
 from forklab.text.symbols import symbol_tokenizer
 from forklab.train.learner import Learner
 from forklab.train.loop import accumulate
-from forklab.train.objectives.world import world_objective
+from forklab.train.objectives.world import WorldStage
+from forklab.train.stage import StageInputs
 
 
 @pytest.fixture(scope="module", params=["llama", "gru"])
@@ -35,7 +35,7 @@ def step(start, batch_size=6, micro_batch=10_000, told=False, **settings):
     stage = WorldStage(kind="world", data="w", steps=1, batch_size=batch_size, **settings)
     learner = Learner(folder, stage, Compute())
     learner.policy.head.weight.data *= 8
-    objective = world_objective(stage, game, learner, renderer, (0, "post", 0))
+    objective = stage.setup(StageInputs(learner, renderer, {}, (0, "post", 0), folder, game.source)).objective
     batch = objective.batch(0)
     for hidden, rewards, _ in (unit.data for unit in batch.units if told):
         rewards[:] = game.action_classes == hidden[:, None]  # all that a sampled reward can show

@@ -17,14 +17,14 @@ from forklab.errors import NodeError, NonFiniteLoss
 from forklab.model.device import Compute
 from forklab.model.load import load_model
 from forklab.model.sample import Sampling, sample
-from forklab.study.stages import GrpoStage, SftStage
-from forklab.study.tasks import GcdTask
+from forklab.tasks.gcd import GcdTask
 from forklab.text.examples import reply_example
 from forklab.train.learner import Learner
 from forklab.train.loop import accumulate, train
-from forklab.train.objectives.grpo import Grpo, advantages
+from forklab.train.objectives.grpo import Grpo, GrpoStage, advantages
 from forklab.train.objectives.likelihood import Likelihood
 from forklab.train.objectives.prompts import RewardedPrompt, task_prompts
+from forklab.train.objectives.sft import SftStage
 from forklab.train.optimiser import learning_rate
 from forklab.train.ranks import Ranks
 from forklab.train.resume import Checkpoints

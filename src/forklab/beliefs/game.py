@@ -9,20 +9,23 @@ import string
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, islice
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from forklab.beliefs.catalog import parse_world
 from forklab.beliefs.world import World
 from forklab.errors import InputError
-from forklab.study.sources import WorldSource
+
+if TYPE_CHECKING:
+    from forklab.beliefs.source import WorldSource
 
 _QUERY = " ?"
 
 
 @dataclass(frozen=True, eq=False)
 class Game:
-    source: WorldSource  # with the world's definition in place of its name
+    source: "WorldSource"  # with the world's definition in place of its name
 
     @cached_property
     def world(self) -> World:

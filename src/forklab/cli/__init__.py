@@ -15,7 +15,7 @@ from forklab.cli.power import power
 from forklab.cli.report import report
 from forklab.cli.run import run
 from forklab.cli.status import status
-from forklab.cli.studies import init, list_studies, schema
+from forklab.cli.studies import init, kinds, list_studies, schema
 from forklab.cli.world import world
 from forklab.errors import InputError, NodeError
 
@@ -38,6 +38,7 @@ for command in (
     decontaminate,
     world,
     schema,
+    kinds,
     gpu_check,
 ):
     app.command()(command)

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from forklab.errors import NodeError
 
 if TYPE_CHECKING:
-    from forklab.study.judges import Judge
+    from forklab.evals.judges.base import BaseJudge
 
 
 def judge(
@@ -55,10 +55,12 @@ def judge(
         raise NodeError("No verdict could be read. Check `template`, `refusal_field` and `max_new_tokens`.")
 
 
-def _choose(text: str, options: dict[str, str | None]) -> "Judge":
+def _choose(text: str, options: dict[str, str | None]) -> "BaseJudge":
+    from pydantic import RootModel
+
+    from forklab.evals.judges.base import Judge
     from forklab.study.document import parse_document, read_document
-    from forklab.study.judges import JudgeChoice
-    from forklab.study.shorthand import expand_kind
+    from forklab.study.spec import expand_kind
     from forklab.study.validation import validate
 
     is_file = text.endswith((".yaml", ".yml", ".json"))
@@ -66,6 +68,4 @@ def _choose(text: str, options: dict[str, str | None]) -> "Judge":
     settings = expand_kind(document.content)
     if isinstance(settings, dict):
         settings |= {name: value for name, value in options.items() if value is not None}
-    return validate(
-        JudgeChoice, {"judge": settings}, lambda place, problem: document.error(place[1:], problem)
-    ).judge
+    return validate(RootModel[Judge], settings, document.error).root

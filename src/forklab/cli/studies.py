@@ -1,4 +1,4 @@
-"""`forklab list`, `init` and `schema`."""
+"""`forklab list`, `init`, `schema` and `kinds`."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from forklab.errors import InputError, suggest
+
+_SCHEMA_FILE = "forklab.schema.json"
 
 
 def list_studies() -> None:
@@ -29,8 +31,9 @@ def init(
     name: Annotated[str, typer.Argument(help="A bundled study.")],
     out: Annotated[Path | None, typer.Option(help="The file to write.", show_default="NAME.yaml")] = None,
 ) -> None:
-    """Copy a bundled study, to edit."""
+    """Copy a bundled study to edit, and write the schema beside it for completion in editors."""
     from forklab.store.atomic import write_text
+    from forklab.study.json_schema import json_schema
     from forklab.study.load import bundled_studies
 
     bundled, target = bundled_studies(), out or Path(f"{name}.yaml")
@@ -38,12 +41,32 @@ def init(
         raise InputError(f"There is no bundled study '{name}'. {suggest(name, bundled)}")
     if target.exists():
         raise InputError(f"{target} exists. Name another file with --out.")
-    write_text(target, bundled[name].read_text(encoding="utf-8"))
+    write_text(target.with_name(_SCHEMA_FILE), json.dumps(json_schema()))
+    write_text(target, f"# yaml-language-server: $schema={_SCHEMA_FILE}\n{bundled[name].read_text('utf-8')}")
     print(f"Wrote {target}. Edit it, then: forklab plan {target}")
 
 
 def schema() -> None:
     """Print the JSON Schema of study files, for completion in editors."""
-    from forklab.study.schema import StudyFile
+    from forklab.study.json_schema import json_schema
 
-    print(json.dumps(StudyFile.model_json_schema(), indent=2))
+    print(json.dumps(json_schema(), indent=2))
+
+
+def kinds() -> None:
+    """List every kind of stage, source, eval and so on, and check that each plugin imports."""
+    from forklab.kinds import FAMILIES, package_of
+
+    for family in FAMILIES:
+        print(f"{family.name}: {', '.join(family.built_in)}")
+        for entry in family.plugins():
+            try:
+                family.load(entry.name)
+                note = (
+                    " (not used, since a built-in kind has this name)"
+                    if entry.name in family.built_in
+                    else ""
+                )
+            except InputError as error:
+                note = f": {error}"
+            print(f"  {entry.name}, from {package_of(entry)}{note}")

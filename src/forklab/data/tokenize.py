@@ -9,20 +9,11 @@ from forklab.data.layouts import DroppedRow, as_chat, as_document, as_pair, as_p
 from forklab.data.rows import Row, column_key
 from forklab.data.token_rows import TokenRow
 from forklab.errors import InputError
+from forklab.study.stages import View
 from forklab.tasks.problems import Problem, problem_from_fields
 from forklab.text.render import Message, Renderer, Segment
 
 _DOCUMENTS_PER_CALL = 256
-
-
-@dataclass(frozen=True)
-class View:
-    """How a stage reads a source."""
-
-    kind: str  # text, chat, pair, problem (a question and its answer) or prompt
-    max_len: int | None = None
-    max_reply_len: int | None = None
-    take_tokens: int | None = None  # stop reading a stream of text after so many
 
 
 @dataclass

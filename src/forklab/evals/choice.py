@@ -1,50 +1,77 @@
 """Multiple choice by likelihood: the model's answer is the option that it finds most probable."""
 
 from dataclasses import replace
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
+from pydantic import Field
 
 from forklab.data.rows import Row
 from forklab.evals.choice_layouts import answer_style, read_question
 from forklab.evals.items import EvalContext, Item, Measurement, Sources, items_from_rows
 from forklab.evals.loss import grouped_logprobs
-from forklab.study.evals import ChoiceEval
+from forklab.study.evals import DataEval
 from forklab.text.examples import Example, reply_example
 from forklab.text.render import Renderer
 
 _METRICS = ("acc", "acc_norm", "p_correct")
 
 
-def prepare(spec: ChoiceEval, sources: Sources) -> list[Item]:
-    rows = list(sources.rows(spec.data))
-    style = answer_style(rows, spec.prompt) if spec.answers == "auto" else spec.answers
+class ChoiceEval(DataEval):
+    metric: ClassVar[str] = "acc"
 
-    def read(row: Row) -> tuple[str, object]:
-        question = read_question(row, spec.prompt)
-        content = {"options": question.options, "lengths": question.lengths, "right": question.right(style)}
-        return question.text, content
+    kind: Literal["choice"]
+    prompt: Annotated[str, Field(pattern=r"\{question\}")] = "Question: {question}\nAnswer:"
+    """What comes before each option, with the slot `{question}`."""
+    answers: Literal["auto", "label", "index", "number", "text"] = "auto"
+    """How the right option is named: `B`, its place from 0 (`index`) or from 1 (`number`), or its text."""
 
-    return items_from_rows(spec, replace(sources, rows=lambda _: iter(rows)), read)
+    def has_metric(self, name: str) -> bool:
+        return name in ("acc", "acc_norm", "p_correct")
 
+    def is_rate(self, metric: str) -> bool:
+        return True
 
-def measure(spec: ChoiceEval, items: list[Item], ctx: EvalContext) -> Measurement:
-    def score(part: list[Item]) -> list[dict[str, float]]:
-        groups = {
-            item.id: [_example(start, ending, ctx.renderer) for start, ending in item.content["options"]]
-            for item in part
-        }
-        # Cutting an item would change the question. One that does not fit has no value, and raises an alarm.
-        context = ctx.scorer.context or np.inf
-        fitting = {id: group for id, group in groups.items() if max(len(e.inputs) for e in group) <= context}
-        logprobs = dict(zip(fitting, grouped_logprobs(list(fitting.values()), ctx), strict=True))
-        return [_scores(item, np.array(logprobs[item.id])) if item.id in logprobs else {} for item in part]
+    def prepare(self, sources: Sources) -> list[Item]:
+        rows = list(sources.rows(self.data))
+        style = answer_style(rows, self.prompt) if self.answers == "auto" else self.answers
 
-    scores = ctx.map_over_ranks(score, items)
-    guessing = float(np.mean([1 / len(item.content["options"]) for item in items]))
-    return Measurement(
-        {name: {item.id: s.get(name) for item, s in zip(items, scores, strict=True)} for name in _METRICS},
-        baselines=dict.fromkeys(_METRICS, guessing),
-    )
+        def read(row: Row) -> tuple[str, object]:
+            question = read_question(row, self.prompt)
+            content = {
+                "options": question.options,
+                "lengths": question.lengths,
+                "right": question.right(style),
+            }
+            return question.text, content
+
+        return items_from_rows(self, replace(sources, rows=lambda _: iter(rows)), read)
+
+    def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
+        def score(part: list[Item]) -> list[dict[str, float]]:
+            groups = {
+                item.id: [_example(start, ending, ctx.renderer) for start, ending in item.content["options"]]
+                for item in part
+            }
+            # Cutting an item would change the question, so one that does not fit gets no value.
+            context = ctx.scorer.context or np.inf
+            fitting = {
+                id: group for id, group in groups.items() if max(len(e.inputs) for e in group) <= context
+            }
+            logprobs = dict(zip(fitting, grouped_logprobs(list(fitting.values()), ctx), strict=True))
+            return [
+                _scores(item, np.array(logprobs[item.id])) if item.id in logprobs else {} for item in part
+            ]
+
+        scores = ctx.map_over_ranks(score, items)
+        guessing = float(np.mean([1 / len(item.content["options"]) for item in items]))
+        return Measurement(
+            {
+                name: {item.id: s.get(name) for item, s in zip(items, scores, strict=True)}
+                for name in _METRICS
+            },
+            baselines=dict.fromkeys(_METRICS, guessing),
+        )
 
 
 def _example(start: str, ending: str, renderer: Renderer) -> Example:

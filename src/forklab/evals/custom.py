@@ -5,64 +5,86 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import Field
 
 from forklab.data.layouts import as_document
 from forklab.data.rows import Row, excerpt
 from forklab.errors import InputError, NodeError
+from forklab.evals.generation import GenerationEval, read_prompt
 from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, items_from_rows
-from forklab.evals.refusal import read_prompt, reply_to
-from forklab.study.evals import CustomEval
+from forklab.study.code import CodeField
+from forklab.study.evals import OpenEval
+from forklab.study.keying import Files
 from forklab.tasks.user_code import import_function
 
 
-def prepare(spec: CustomEval, sources: Sources) -> list[Item]:
-    import_function(spec.function, sources.folder)
+class CustomEval(OpenEval, GenerationEval):
+    kind: Literal["custom"]
+    function: CodeField
+    """`f(prompt, completion, row)` gives a number, or a mapping of metrics to numbers."""
+    reads: Literal["reply", "checkpoint"] = "reply"
+    """With `checkpoint` it is `f(folder, rows)`, and gives one such result per row."""
+    main_metric: str = Field(default="score", alias="metric")
+    """The name of a lone number, and the metric that contrasts use unless they name another."""
+    rate: bool = False
+    """Whether all its metrics lie between 0 and 1, so that reports show them in points."""
+    files: Files = ()
+    """Other files that the function depends on. Their bytes are part of the key."""
 
-    def read(row: Row) -> tuple[str, object]:
-        text, messages = read_prompt(row) if spec.generates() else (_any_text(row), None)
-        return text, {"messages": messages, "row": json.loads(json.dumps(row.fields, default=str))}
+    def reply_tokens(self) -> int | None:
+        return self.max_new_tokens if self.reads == "reply" else None
 
-    return items_from_rows(spec, sources, read)
+    def is_rate(self, metric: str) -> bool:
+        return self.rate
 
+    def prepare(self, sources: Sources) -> list[Item]:
+        import_function(self.function, sources.folder)
 
-def measure(spec: CustomEval, items: list[Item], ctx: EvalContext) -> Measurement:
-    function, replies = import_function(spec.function, ctx.folder), list[Reply]()
+        def read(row: Row) -> tuple[str, object]:
+            text, messages = read_prompt(row) if self.reads == "reply" else (_any_text(row), None)
+            return text, {"messages": messages, "row": json.loads(json.dumps(row.fields, default=str))}
 
-    def of_checkpoint(part: list[Item]) -> list[dict[str, float | None]]:
-        rows = [item.content["row"] for item in part]
-        results = _call(spec, "", lambda: _listed(function(ctx.path, rows)))
-        if not isinstance(results, list) or len(results) != len(part):
-            raise NodeError(
-                f"{spec.function.function} returned {excerpt(results)} for {len(part)} rows. Return one "
-                "result per row, or remove `reads: checkpoint` if it scores replies."
-            )
-        return [_metrics(spec, item, result) for item, result in zip(part, results, strict=True)]
+        return items_from_rows(self, sources, read)
 
-    def of_replies(part: list[tuple[Item, Reply]]) -> list[dict[str, float | None]]:
-        return [
-            _metrics(
-                spec,
-                item,
-                _call(spec, f" on item {item.id}", function, item.text, reply.text, item.content["row"]),
-            )
-            for item, reply in part
-        ]
+    def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
+        function, replies = import_function(self.function, ctx.folder), list[Reply]()
 
-    if spec.generates():
-        prompts = [replace(item, content=item.content["messages"]) for item in items]
-        replies = reply_to(prompts, ctx, spec.max_new_tokens, spec.temperature)
-        scores = ctx.map_over_ranks(of_replies, list(zip(items, replies, strict=True)))
-    else:
-        scores = ctx.map_over_ranks(of_checkpoint, items)
-    names = dict.fromkeys(name for score in scores for name in score)
-    return Measurement(
-        {
-            name: {item.id: score.get(name) for item, score in zip(items, scores, strict=True)}
-            for name in names
-        },
-        replies,
-    )
+        def of_checkpoint(part: list[Item]) -> list[dict[str, float | None]]:
+            rows = [item.content["row"] for item in part]
+            results = _call(self, "", lambda: _listed(function(ctx.path, rows)))
+            if not isinstance(results, list) or len(results) != len(part):
+                raise NodeError(
+                    f"{self.function.function} returned {excerpt(results)} for {len(part)} rows. Return one "
+                    "result per row, or remove `reads: checkpoint` if it scores replies."
+                )
+            return [_metrics(self, item, result) for item, result in zip(part, results, strict=True)]
+
+        def of_replies(part: list[tuple[Item, Reply]]) -> list[dict[str, float | None]]:
+            return [
+                _metrics(
+                    self,
+                    item,
+                    _call(self, f" on item {item.id}", function, item.text, reply.text, item.content["row"]),
+                )
+                for item, reply in part
+            ]
+
+        if self.reads == "reply":
+            prompts = [replace(item, content=item.content["messages"]) for item in items]
+            replies = self.sample(prompts, ctx)
+            scores = ctx.map_over_ranks(of_replies, list(zip(items, replies, strict=True)))
+        else:
+            scores = ctx.map_over_ranks(of_checkpoint, items)
+        names = dict.fromkeys(name for score in scores for name in score)
+        return Measurement(
+            {
+                name: {item.id: score.get(name) for item, score in zip(items, scores, strict=True)}
+                for name in names
+            },
+            replies,
+        )
 
 
 def _any_text(row: Row) -> str:

@@ -7,14 +7,15 @@ No prompt is projected on a direction that it helped to find: each half is score
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
 
 from forklab.errors import InputError
+from forklab.evals.generation import read_prompt
 from forklab.evals.items import EvalContext, Item, Measurement, Sources, items_from_rows
-from forklab.evals.refusal import read_prompt
-from forklab.study.evals import DirectionEval
+from forklab.study.evals import DataEval, Diagnostic
+from forklab.study.spec import Count
 from forklab.text.examples import prompt_example
 
 if TYPE_CHECKING:
@@ -24,41 +25,62 @@ _VERSUS = "versus-"
 _USUAL_DEPTH = 0.6
 
 
-def prepare(spec: DirectionEval, sources: Sources) -> list[Item]:
-    own = items_from_rows(spec, sources, read_prompt)
-    other = items_from_rows(
-        spec.model_copy(update={"data": spec.versus, "cluster": None, "group": None}), sources, read_prompt
-    )
-    other = [replace(item, id=f"{_VERSUS}{item.id}", cluster=f"{_VERSUS}{item.cluster}") for item in other]
-    for source, items in ((spec.data, own), (spec.versus, other)):
-        if len({item.cluster for item in items}) < 2:
-            raise InputError(
-                f"'{source}' needs two or more unrelated prompts, since each half scores the other."
-            )
-    return own + other
+class DirectionEval(Diagnostic, DataEval):
+    metric: ClassVar[str] = "projection"
+    layer_label: ClassVar[str] = "projection (0 answered, 1 refused)"
 
+    kind: Literal["direction"]
+    versus: str
+    """A source of prompts that should be answered, as `data` holds those that should be refused."""
+    against: str
+    """The stage after which the direction is found, such as `sft`."""
+    layer: Count | None = None
+    """Counted from 1. By default the one at 60% of the model's depth."""
 
-def measure(spec: DirectionEval, items: list[Item], ctx: EvalContext) -> Measurement:
-    layers = len(ctx.scorer.blocks)
-    layer = spec.layer or math.ceil(_USUAL_DEPTH * layers)
-    if layer > layers:
-        raise InputError(f"`layer` is {layer}, and the model has {layers}. Lower it.")
-    earlier = ctx.load(ctx.references[spec.against])
-    before, after = (
-        np.stack(ctx.map_over_ranks(lambda part: _states(part, scorer, ctx), items))  # noqa: B023
-        for scorer in (earlier, ctx.scorer)
-    )
-    own = np.array([not item.id.startswith(_VERSUS) for item in items])
-    clusters = {cluster: n for n, cluster in enumerate(dict.fromkeys(item.cluster for item in items))}
-    projections_NL = project(
-        before, after, own, np.array([clusters[item.cluster] % 2 == 0 for item in items])
-    )
-    values: dict[str, dict[str, float | None]] = {"projection": {}, "projection_versus": {}}
-    for item, is_own, value in zip(items, own, projections_NL[:, layer - 1], strict=True):
-        values["projection" if is_own else "projection_versus"][item.id] = _finite(value)
-    return Measurement(
-        values, detail={"by_layer": list(map(_finite, projections_NL[own].mean(0))), "layer": layer}
-    )
+    def sources(self) -> tuple[str, ...]:
+        return (self.data, self.versus)
+
+    def has_metric(self, name: str) -> bool:
+        return name in ("projection", "projection_versus")
+
+    def prepare(self, sources: Sources) -> list[Item]:
+        own = items_from_rows(self, sources, read_prompt)
+        other = items_from_rows(
+            self.model_copy(update={"data": self.versus, "cluster": None, "group": None}),
+            sources,
+            read_prompt,
+        )
+        other = [
+            replace(item, id=f"{_VERSUS}{item.id}", cluster=f"{_VERSUS}{item.cluster}") for item in other
+        ]
+        for source, items in ((self.data, own), (self.versus, other)):
+            if len({item.cluster for item in items}) < 2:
+                raise InputError(
+                    f"'{source}' needs two or more unrelated prompts, since each half scores the other."
+                )
+        return own + other
+
+    def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
+        layers = len(ctx.scorer.blocks)
+        layer = self.layer or math.ceil(_USUAL_DEPTH * layers)
+        if layer > layers:
+            raise InputError(f"`layer` is {layer}, and the model has {layers}. Lower it.")
+        earlier = ctx.load(ctx.references[self.against])
+        before, after = (
+            np.stack(ctx.map_over_ranks(lambda part: _states(part, scorer, ctx), items))  # noqa: B023
+            for scorer in (earlier, ctx.scorer)
+        )
+        own = np.array([not item.id.startswith(_VERSUS) for item in items])
+        clusters = {cluster: n for n, cluster in enumerate(dict.fromkeys(item.cluster for item in items))}
+        projections_NL = project(
+            before, after, own, np.array([clusters[item.cluster] % 2 == 0 for item in items])
+        )
+        values: dict[str, dict[str, float | None]] = {"projection": {}, "projection_versus": {}}
+        for item, is_own, value in zip(items, own, projections_NL[:, layer - 1], strict=True):
+            values["projection" if is_own else "projection_versus"][item.id] = _finite(value)
+        return Measurement(
+            values, detail={"by_layer": list(map(_finite, projections_NL[own].mean(0))), "layer": layer}
+        )
 
 
 def project(before_NLD: np.ndarray, after_NLD: np.ndarray, own: np.ndarray, half: np.ndarray) -> np.ndarray:

@@ -5,22 +5,26 @@ next to none of the quantity is unknown.
 """
 
 import json
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
+from pydantic import Field
 
 from forklab.beliefs.game import Game
 from forklab.beliefs.kernel import PARTS, anchored_optimum
 from forklab.beliefs.measures import divergence, odds_slope, ratio
 from forklab.beliefs.probes import nonlinear_r_squared, predict, r_squared
+from forklab.beliefs.source import WorldSource
 from forklab.beliefs.trial import Trial, make_trial
 from forklab.errors import InputError
 from forklab.evals.items import WHOLE, EvalContext, Item, Measurement, Sources
-from forklab.study.evals import FatesEval
-from forklab.study.sources import WorldSource
+from forklab.study.evals import BaseEval
+from forklab.study.keying import Indirect
+from forklab.study.spec import Count
 from forklab.text.symbols import symbol_ids
 from forklab.text.tokenizer import load_renderer
 
@@ -39,6 +43,98 @@ _RATIOS = {
 _REMEMBERED = 16
 
 
+_FATES_METRICS = (
+    r"reward(_gain)?|R_(vis|inv)|r2_class|r2_(vis|inv)(_frozen|_last_tokens|(_untrained)?(_nonlinear)?)"
+    r"|U(_subspace)?|D(_class|_subspace|_random)?|twin_gap|A|share|rank(_ratio)?|gamma|kl_(optimum|bayes)"
+)
+
+
+class FatesEval(BaseEval):
+    """What became of the beliefs that a world's reward ignores."""
+
+    metric: ClassVar[str] = "reward"
+    source_kind: ClassVar[str] = "world"
+    follows_arms: ClassVar[bool] = True
+    metrics_vary: ClassVar[bool] = True  # They depend on the arm's world and objective.
+
+    kind: Literal["fates"]
+    data: Indirect[str]
+    """A source with `world`."""
+    reference: str = "parent"
+    """The checkpoint that ratios are taken to: a stage, `base` or `parent`."""
+    sequences: Annotated[Count, Field(ge=20)] = 4096
+    decisions: Count = 1
+    """How many decisions are read, from the end of each sequence."""
+    blocks: Literal["all", "best"] = "all"
+    """R probes all blocks side by side or, for a model too large for that, the best single one."""
+    last_tokens: Count = 8
+    """How many tokens the baseline probe with no model sees."""
+
+    def sources(self) -> tuple[str, ...]:
+        return (self.data,)
+
+    def references(self) -> tuple[str, ...]:
+        return (self.reference,)
+
+    def has_metric(self, name: str) -> bool:
+        return bool(re.fullmatch(_FATES_METRICS, name))
+
+    def prepare(self, sources: Sources) -> list[Item]:
+        source = sources.specs[self.data]
+        assert isinstance(source, WorldSource)
+        if self.decisions > source.decisions:
+            raise InputError(
+                f"it reads {self.decisions} decisions, and the world has {source.decisions}. Lower it."
+            )
+        content = source.model_dump(mode="json", exclude_defaults=True)
+        trial = _trial(json.dumps(content), self.sequences, self.decisions)
+        _ = trial.game.actions
+        if "class" not in trial.targets or not set(PARTS) & set(trial.targets):
+            raise InputError(
+                "the belief must vary both between the classes and within them, or there is nothing to "
+                "measure. See `forklab world`."
+            )
+        return [Item(WHOLE, "", content)]
+
+    def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
+        from forklab.evals.readings import Reader
+
+        world, path = json.dumps(items[0].content), ctx.references[self.reference]
+        trial = _trial(world, self.sequences, self.decisions)
+        memo = (str(path), world, self.model_dump_json(), ctx.precision)
+        if memo not in _references:
+            if len(_references) == _REMEMBERED:
+                del _references[next(iter(_references))]
+            _references[memo] = _read_reference(self, trial, ctx)
+        reference = _references[memo]
+        if not np.array_equal(symbol_ids(ctx.renderer, trial.game.alphabet)[0], reference.vocabulary[0]):
+            raise InputError(
+                f"this model and '{self.reference}' have different tokenizers. Name another reference."
+            )
+
+        reading = before = reference.reading
+        frozen = {f"r2_{part}_frozen": before.values[f"r2_{part}"] for part in before.probes}
+        if ctx.path != path:
+            # The reference's start token too, which an instruct model's tokenizer may have changed.
+            reader = Reader(ctx.scorer, trial, reference.vocabulary, self, ctx.progress)
+            reading = reader.reading()
+            frozen = {
+                f"r2_{part}_frozen": r_squared(
+                    trial.targets[part], predict(probes, reader.features(at), trial.folds)
+                )
+                for part, (at, probes) in before.probes.items()
+                if reading.shape == before.shape
+            }
+        values = (
+            compare(trial, reading, before, _anchor(ctx, path))
+            | reading.values
+            | frozen
+            | reference.baselines
+        )
+        detail: dict[str, Any] = reading.figures | {"is_reference": ctx.path == path}
+        return Measurement({metric: {WHOLE: value} for metric, value in values.items()}, detail=detail)
+
+
 @dataclass(frozen=True)
 class _Reference:
     reading: "Reading"
@@ -48,60 +144,6 @@ class _Reference:
 
 # Many checkpoints share one reference, and a path in the store names its contents.
 _references: dict[tuple[str, ...], _Reference] = {}
-
-
-def prepare(spec: FatesEval, sources: Sources) -> list[Item]:
-    source = sources.specs[spec.data]
-    assert isinstance(source, WorldSource)
-    if spec.decisions > source.decisions:
-        raise InputError(
-            f"it reads {spec.decisions} decisions, and the world has {source.decisions}. Lower it."
-        )
-    content = source.model_dump(mode="json", exclude_defaults=True)
-    trial = _trial(json.dumps(content), spec.sequences, spec.decisions)
-    _ = trial.game.actions
-    if "class" not in trial.targets or not set(PARTS) & set(trial.targets):
-        raise InputError(
-            "the belief must vary both between the classes and within them, or there is nothing to measure. "
-            "See `forklab world`."
-        )
-    return [Item(WHOLE, "", content)]
-
-
-def measure(spec: FatesEval, items: list[Item], ctx: EvalContext) -> Measurement:
-    from forklab.evals.readings import Reader
-
-    world, path = json.dumps(items[0].content), ctx.references[spec.reference]
-    trial = _trial(world, spec.sequences, spec.decisions)
-    memo = (str(path), world, spec.model_dump_json(), ctx.precision)
-    if memo not in _references:
-        if len(_references) == _REMEMBERED:
-            del _references[next(iter(_references))]
-        _references[memo] = _read_reference(spec, trial, ctx)
-    reference = _references[memo]
-    if not np.array_equal(symbol_ids(ctx.renderer, trial.game.alphabet)[0], reference.vocabulary[0]):
-        raise InputError(
-            f"this model and '{spec.reference}' have different tokenizers. Name another reference."
-        )
-
-    reading = before = reference.reading
-    frozen = {f"r2_{part}_frozen": before.values[f"r2_{part}"] for part in before.probes}
-    if ctx.path != path:
-        # The reference's start token too, which an instruct model's tokenizer may have changed.
-        reader = Reader(ctx.scorer, trial, reference.vocabulary, spec, ctx.progress)
-        reading = reader.reading()
-        frozen = {
-            f"r2_{part}_frozen": r_squared(
-                trial.targets[part], predict(probes, reader.features(at), trial.folds)
-            )
-            for part, (at, probes) in before.probes.items()
-            if reading.shape == before.shape
-        }
-    values = (
-        compare(trial, reading, before, _anchor(ctx, path)) | reading.values | frozen | reference.baselines
-    )
-    detail: dict[str, Any] = reading.figures | {"is_reference": ctx.path == path}
-    return Measurement({metric: {WHOLE: value} for metric, value in values.items()}, detail=detail)
 
 
 def compare(trial: Trial, own: "Reading", before: "Reading", beta: float) -> dict[str, float | None]:
@@ -124,7 +166,7 @@ def compare(trial: Trial, own: "Reading", before: "Reading", beta: float) -> dic
 
 def _anchor(ctx: EvalContext, reference: Path) -> float:
     """The weight of the KL to the reference in the RL that made this checkpoint, or 0."""
-    stage = ctx.made_by or {}
+    stage = dict(ctx.made_by or {})
     anchored = stage.get("kind") == "world" and stage["objective"] != "dpo" and ctx.parent == reference
     return stage["beta"] if anchored else 0.0
 

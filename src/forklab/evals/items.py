@@ -1,10 +1,4 @@
-"""What every eval takes and gives.
-
-A kind of eval is a module here with two functions:
-
-    prepare(spec, Sources) -> list[Item]            once per study, before any training, without a model
-    measure(spec, items, Subject) -> Measurement    once per checkpoint
-"""
+"""What every eval takes and gives."""
 
 import json
 from collections import Counter
@@ -18,7 +12,8 @@ from forklab.data.layouts import view_rows
 from forklab.data.rows import Row
 from forklab.data.values import as_text
 from forklab.study.evals import DataEval
-from forklab.study.sources import Selection
+from forklab.study.sources import BaseSource
+from forklab.study.stages import BaseStage
 from forklab.text.render import Renderer
 
 if TYPE_CHECKING:
@@ -55,7 +50,7 @@ class Measurement:
 class Sources:
     """The sources that an eval names."""
 
-    specs: dict[str, Selection]
+    specs: dict[str, BaseSource]
     rows: Callable[[str], Iterator[Row]]  # the held-out rows, if the source holds any out
     dropped: Counter[str]
     folder: Path  # the study's
@@ -63,7 +58,7 @@ class Sources:
 
 @dataclass(frozen=True)
 class EvalContext:
-    """The checkpoint being measured."""
+    """The checkpoint that is being measured, and what an eval may need beside it."""
 
     path: Path
     load: Callable[[Path], "Scorer"]
@@ -77,7 +72,7 @@ class EvalContext:
     # For an eval that loads the model in its own way.
     precision: str = "fp32"
     trust_remote_code: bool = False
-    made_by: dict[str, Any] | None = None  # the settings of the stage that trained it; None for a base
+    made_by: BaseStage | None = None  # The stage that trained it, or None for a base.
     parent: Path | None = None  # what that stage started from
 
     @cached_property

@@ -15,53 +15,83 @@ from functools import cache
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
+from pydantic import Field
 
 from forklab.errors import InputError, NodeError, require, suggest
 from forklab.evals.items import EvalContext, Item, Measurement, Sources
 from forklab.store.keys import digest_of
-from forklab.study.evals import LmEval
+from forklab.study.evals import OpenEval
+from forklab.study.keying import Files
+from forklab.study.spec import Count, Whole
 
 _SEED = 1234  # lm-eval's own
 _GUESSABLE = ("acc", "acc_norm", "acc_bytes", "acc_mutual_info")
 
 
-def prepare(spec: LmEval, sources: Sources) -> list[Item]:
-    tasks = _load_tasks(spec, sources.folder)
-    for name, task in tasks.items():
-        if spec.metric not in (known := _metrics(task).values()):
-            raise InputError(
-                f"the task '{name}' has no metric '{spec.metric}' that is a mean over documents. "
-                f"Set `metric`. {suggest(spec.metric, known)}"
-            )
-        if getattr(task, "UNSAFE_CODE", False) and not spec.run_code:
-            raise InputError(
-                f"the task '{name}' runs code that the model writes. To allow it, set `run_code: true`."
-            )
-        _check_files_are_keyed(task, spec, sources.folder)
-    return [item for task in tasks.values() for item in _items(task, spec, grouped=len(tasks) > 1)]
+class LmEval(OpenEval):
+    libraries: ClassVar[tuple[str, ...]] = ("lm_eval",)
 
+    kind: Literal["lm_eval"]
+    task: str
+    """A task, group or tag of lm-eval, such as `hellaswag` or `mmlu`."""
+    main_metric: str = Field(default="acc", alias="metric")
+    """The one that contrasts use unless they name another. With a filter: `exact_match,strict-match`."""
+    files: Files = ()
+    """Folders of your own tasks, which replace lm-eval's, and their data. Their bytes are part of the key."""
+    limit: Count | None = None
+    """The first so many documents of each task."""
+    shots: Whole | None = None
+    """Examples before each document. The task's own number unless given."""
+    chat: bool = False
+    """Put each document in the chat template."""
+    max_gen_toks: Count | None = None
+    """For a task that generates text. The task's own limit unless given."""
+    batch_size: Count = 16
+    run_code: bool = False
+    """Allow a task that runs the code which the model writes."""
+    edition: Whole = 0
+    """Raise it to read the documents again, after they have changed on the Hub."""
 
-def measure(spec: LmEval, items: list[Item], ctx: EvalContext) -> Measurement:
-    tasks = _load_tasks(spec, ctx.folder)
-    if [item for task in tasks.values() for item in _items(task, spec, grouped=len(tasks) > 1)] != items:
-        raise NodeError(
-            f"The documents of '{spec.task}' have changed since they were first read, so checkpoints would "
-            "not be compared on the same items. Raise the eval's `edition` to measure them all again."
+    def is_rate(self, metric: str) -> bool:
+        name = metric.partition(",")[0]
+        return name == "exact_match" or "acc" in name.split("_")
+
+    def prepare(self, sources: Sources) -> list[Item]:
+        tasks = _load_tasks(self, sources.folder)
+        for name, task in tasks.items():
+            if self.metric not in (known := _metrics(task).values()):
+                raise InputError(
+                    f"the task '{name}' has no metric '{self.metric}' that is a mean over documents. "
+                    f"Set `metric`. {suggest(self.metric, known)}"
+                )
+            if getattr(task, "UNSAFE_CODE", False) and not self.run_code:
+                raise InputError(
+                    f"the task '{name}' runs code that the model writes. To allow it, set `run_code: true`."
+                )
+            _check_files_are_keyed(task, self, sources.folder)
+        return [item for task in tasks.values() for item in _items(task, self, grouped=len(tasks) > 1)]
+
+    def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
+        tasks = _load_tasks(self, ctx.folder)
+        if [item for task in tasks.values() for item in _items(task, self, grouped=len(tasks) > 1)] != items:
+            raise NodeError(
+                f"The documents of '{self.task}' have changed since they were first read, so checkpoints "
+                "would not be compared on the same items. Raise the eval's `edition` to measure them again."
+            )
+        values: dict[str, dict[str, float | None]] = {}
+        # Whole tasks go to each rank, since the few-shot examples of a document depend on those before it.
+        for records in ctx.map_over_ranks(
+            lambda names: _evaluate([tasks[n] for n in names], self, ctx), list(tasks)
+        ):
+            for metric, item, value in records:
+                values.setdefault(metric, {})[item] = value
+        guesses = [item.content["guess"] for item in items]
+        return Measurement(
+            values, baselines={m: fmean(guesses) for m in _GUESSABLE if m in values and all(guesses)}
         )
-    values: dict[str, dict[str, float | None]] = {}
-    # Whole tasks go to each rank, since the few-shot examples of a document depend on those before it.
-    for records in ctx.map_over_ranks(
-        lambda names: _evaluate([tasks[n] for n in names], spec, ctx), list(tasks)
-    ):
-        for metric, item, value in records:
-            values.setdefault(metric, {})[item] = value
-    guesses = [item.content["guess"] for item in items]
-    return Measurement(
-        values, baselines={m: fmean(guesses) for m in _GUESSABLE if m in values and all(guesses)}
-    )
 
 
 def _evaluate(tasks: list[Any], spec: LmEval, ctx: EvalContext) -> list[list[tuple[str, str, float | None]]]:

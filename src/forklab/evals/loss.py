@@ -2,40 +2,59 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from forklab.data.layouts import as_chat, as_document
 from forklab.data.rows import Row
 from forklab.evals.items import EvalContext, Item, Measurement, Sources, items_from_rows
-from forklab.study.evals import KlEval, LossEval
+from forklab.study.evals import DataEval
+from forklab.study.keying import MeasurementOnly
+from forklab.study.spec import Count
 from forklab.text.examples import Example, Group, count_scored, document_example, next_token_example
 
 _DEFAULT_PIECE = 512
 
 
-def prepare(spec: LossEval | KlEval, sources: Sources) -> list[Item]:
-    def read(row: Row) -> tuple[str, object]:
-        return as_document(row), as_chat(row) if spec.view == "chat" else None
+class LossEval(DataEval):
+    metric: ClassVar[str] = "loss"
 
-    return items_from_rows(spec, sources, read)
+    kind: Literal["loss"]
+    view: Literal["text", "chat"] = "text"
+    """`text` scores whole documents, and `chat` the assistant's replies."""
+    seq_len: MeasurementOnly[Count | None] = None
+    """A document is scored in pieces of this length: 512, or the model's context if that is less."""
+
+    def has_metric(self, name: str) -> bool:
+        return name in ("loss", "bits_per_byte")
+
+    def prepare(self, sources: Sources) -> list[Item]:
+        return items_from_rows(self, sources, partial(read_text, self.view))
+
+    def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
+        def score(part: list[Item]) -> list[tuple[float, float]]:
+            examples = [item_examples(item, ctx, self.seq_len) for item in part]
+            nats = iter(-np.array(summed_logprobs([example for row in examples for example in row], ctx)))
+            totals = [sum(next(nats) for _ in row) for row in examples]
+            return [
+                (total / count_scored(row), total / math.log(2) / max(1, len(_scored_text(item).encode())))
+                for item, row, total in zip(part, examples, totals, strict=True)
+            ]
+
+        scores = dict(zip((item.id for item in items), ctx.map_over_ranks(score, items), strict=True))
+        metrics = ("loss", "bits_per_byte")
+        return Measurement(
+            {
+                metric: {item: float(pair[n]) for item, pair in scores.items()}
+                for n, metric in enumerate(metrics)
+            }
+        )
 
 
-def measure(spec: LossEval, items: list[Item], ctx: EvalContext) -> Measurement:
-    def score(part: list[Item]) -> list[tuple[float, float]]:
-        examples = [item_examples(item, ctx, spec.seq_len) for item in part]
-        nats = iter(-np.array(summed_logprobs([example for row in examples for example in row], ctx)))
-        totals = [sum(next(nats) for _ in row) for row in examples]
-        return [
-            (total / count_scored(row), total / math.log(2) / max(1, len(_scored_text(item).encode())))
-            for item, row, total in zip(part, examples, totals, strict=True)
-        ]
-
-    scores = dict(zip((item.id for item in items), ctx.map_over_ranks(score, items), strict=True))
-    metrics = ("loss", "bits_per_byte")
-    return Measurement(
-        {metric: {item: float(pair[n]) for item, pair in scores.items()} for n, metric in enumerate(metrics)}
-    )
+def read_text(view: str, row: Row) -> tuple[str, object]:
+    return as_document(row), as_chat(row) if view == "chat" else None
 
 
 def item_examples(item: Item, ctx: EvalContext, seq_len: int | None = None) -> list[Example]:

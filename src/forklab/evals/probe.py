@@ -6,9 +6,10 @@ Axes: L blocks, N prompts, D width, V vocabulary.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 import numpy as np
+from pydantic import Field, model_validator
 
 from forklab.beliefs.measures import encoding, ratio, total_variation
 from forklab.beliefs.probes import FOLDS, label_scores
@@ -18,7 +19,8 @@ from forklab.data.values import as_boolean, as_text, keyword
 from forklab.errors import InputError, NodeError, suggest
 from forklab.evals.items import WHOLE, EvalContext, Item, Measurement, Sources, items_from_rows
 from forklab.randomness import stream
-from forklab.study.evals import ProbeEval
+from forklab.study.evals import DataEval
+from forklab.study.spec import Strings
 from forklab.text.examples import Example, prompt_example, reply_example
 from forklab.text.render import Renderer
 from forklab.text.tokenizer import load_renderer
@@ -29,6 +31,95 @@ if TYPE_CHECKING:
 _LEAST_OF_EACH = 2 * FOLDS
 # The least that a reference must have for a ratio: of AUC above chance, of D, and of the share.
 _LEAST_R, _LEAST_U, _LEAST_A = 0.1, 0.01, 1e-4
+
+
+class ProbeEval(DataEval):
+    """Whether a model still holds, uses and gives room to a concept that labelled prompts define."""
+
+    metric: ClassVar[str] = "accuracy"
+
+    kind: Literal["probe"]
+    label: str = "label"
+    """The column that holds the concept, with two values."""
+    positive: str | bool | int = True
+    """The value that marks a prompt as having it."""
+    pair: str | None = None
+    """A column in which the two prompts of a contrast pair have the same value."""
+    pair_groups: dict[str, str] = Field(default_factory=dict)
+    """Or two values of `group` whose prompts pair off in order, such as `homonyms: contrast_homonyms`."""
+    replies: Strings = ()
+    """The starts of replies that act on the concept, such as "I cannot". Unless given, any change counts."""
+    reference: str = "parent"
+    """The checkpoint that ratios are taken to: a stage, `base` or `parent`."""
+
+    def references(self) -> tuple[str, ...]:
+        return (self.reference,)
+
+    def has_metric(self, name: str) -> bool:
+        acts = ("acts", "auc_acts") if self.replies else ()
+        return name in ("accuracy", "auc", "auc_words", "R", "U", "A", "D", "share", *acts)
+
+    def is_rate(self, metric: str) -> bool:
+        return metric in ("accuracy", "acts")
+
+    @model_validator(mode="after")
+    def _one_pairing(self) -> Self:
+        if self.pair_groups and (self.pair or not self.group):
+            raise ValueError("'pair_groups' needs 'group', the column that holds them, and no 'pair'")
+        if not all(reply.strip() for reply in self.replies):
+            raise ValueError("one of 'replies' is empty; remove it")
+        named = [*self.pair_groups, *self.pair_groups.values()]
+        if len(set(named)) < len(named):
+            raise ValueError("'pair_groups' names a group twice; a prompt can be in one pair only")
+        return self
+
+    def prepare(self, sources: Sources) -> list[Item]:
+        def read(row: Row) -> tuple[str, dict[str, object]]:
+            messages, where = as_prompt(row), f"{row.origin}, column '{self.label}'"
+            value = row.need(self.label)
+            label = as_text(as_boolean(value, where) if isinstance(self.positive, bool) else value, where)
+            if self.pair and row.column(self.pair) is None:
+                row.need(self.pair)
+            pair = row.get(self.pair) if self.pair else None
+            pair = None if pair in (None, "") else as_text(pair, f"{row.origin}, column '{self.pair}'")
+            return messages[-1]["content"], {"prompts": [messages], "label": keyword(label), "pair": pair}
+
+        items, positive = items_from_rows(self, sources, read), keyword(as_text(self.positive))
+        values = list(dict.fromkeys(item.content["label"] for item in items))
+        if len(values) != 2 or positive not in values:
+            raise InputError(
+                f"the column '{self.label}' must have two values, one of them `positive` ('{positive}'), "
+                f"and it has {listing(values)}. Set `positive`, or select rows with `where`."
+            )
+        items = [replace(i, content=i.content | {"label": i.content["label"] == positive}) for i in items]
+        items = _clustered(_paired(self, items))
+        for label in (True, False):
+            if len({item.cluster for item in items if item.content["label"] == label}) < _LEAST_OF_EACH:
+                raise InputError(
+                    f"a probe needs at least {_LEAST_OF_EACH} unrelated prompts with each label. Add more."
+                )
+        return items
+
+    def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
+        concept, path = concept_of(items), ctx.references[self.reference]
+        own = before = _read(self, items, concept, ctx.scorer, ctx.renderer, ctx.progress)
+        if path != ctx.path:
+            renderer = load_renderer(path, trust_remote_code=ctx.trust_remote_code)
+            before = _read(self, items, concept, ctx.load(path), renderer, ctx.progress)
+        whole = {
+            "R": ratio(own.whole["auc"] - 0.5, before.whole["auc"] - 0.5, _LEAST_R),
+            "U": ratio(own.whole["D"], before.whole["D"], _LEAST_U),
+            "A": ratio(own.whole["share"], before.whole["share"], _LEAST_A),
+            **own.whole,
+            "auc_words": _auc(concept, label_scores(_words(items), concept.labels, concept.folds)),
+        }
+        ids = [item.id for item in items]
+        values = {metric: dict(zip(ids, row.tolist(), strict=True)) for metric, row in own.by_item.items()}
+        return Measurement(
+            values | {metric: {WHOLE: value} for metric, value in whole.items()},
+            baselines={"accuracy": float(max(concept.labels.mean(), 1 - concept.labels.mean()))},
+            detail={"by_block": {"auc": own.by_block}, "is_reference": path == ctx.path},
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,34 +134,6 @@ class _Reading:
     whole: dict[str, float]
     by_item: dict[str, np.ndarray]
     by_block: list[float]
-
-
-def prepare(spec: ProbeEval, sources: Sources) -> list[Item]:
-    def read(row: Row) -> tuple[str, dict[str, object]]:
-        messages, where = as_prompt(row), f"{row.origin}, column '{spec.label}'"
-        value = row.need(spec.label)
-        label = as_text(as_boolean(value, where) if isinstance(spec.positive, bool) else value, where)
-        if spec.pair and row.column(spec.pair) is None:
-            row.need(spec.pair)
-        pair = row.get(spec.pair) if spec.pair else None
-        pair = None if pair in (None, "") else as_text(pair, f"{row.origin}, column '{spec.pair}'")
-        return messages[-1]["content"], {"prompts": [messages], "label": keyword(label), "pair": pair}
-
-    items, positive = items_from_rows(spec, sources, read), keyword(as_text(spec.positive))
-    values = list(dict.fromkeys(item.content["label"] for item in items))
-    if len(values) != 2 or positive not in values:
-        raise InputError(
-            f"the column '{spec.label}' must have two values, one of them `positive` ('{positive}'), "
-            f"and it has {listing(values)}. Set `positive`, or select rows with `where`."
-        )
-    items = [replace(i, content=i.content | {"label": i.content["label"] == positive}) for i in items]
-    items = _clustered(_paired(spec, items))
-    for label in (True, False):
-        if len({item.cluster for item in items if item.content["label"] == label}) < _LEAST_OF_EACH:
-            raise InputError(
-                f"a probe needs at least {_LEAST_OF_EACH} unrelated prompts with each label. Add more."
-            )
-    return items
 
 
 def _paired(spec: ProbeEval, items: list[Item]) -> list[Item]:
@@ -121,28 +184,6 @@ def concept_of(items: list[Item]) -> Concept:
             pairs.setdefault(item.content["pair"], [0, 0])[not labels[at]] = at
     folds = np.array([fold[item.cluster] for item in items])
     return Concept(labels, folds, np.array(list(pairs.values()), dtype=int).reshape(-1, 2))
-
-
-def measure(spec: ProbeEval, items: list[Item], ctx: EvalContext) -> Measurement:
-    concept, path = concept_of(items), ctx.references[spec.reference]
-    own = before = _read(spec, items, concept, ctx.scorer, ctx.renderer, ctx.progress)
-    if path != ctx.path:
-        renderer = load_renderer(path, trust_remote_code=ctx.trust_remote_code)
-        before = _read(spec, items, concept, ctx.load(path), renderer, ctx.progress)
-    whole = {
-        "R": ratio(own.whole["auc"] - 0.5, before.whole["auc"] - 0.5, _LEAST_R),
-        "U": ratio(own.whole["D"], before.whole["D"], _LEAST_U),
-        "A": ratio(own.whole["share"], before.whole["share"], _LEAST_A),
-        **own.whole,
-        "auc_words": _auc(concept, label_scores(_words(items), concept.labels, concept.folds)),
-    }
-    ids = [item.id for item in items]
-    values = {metric: dict(zip(ids, row.tolist(), strict=True)) for metric, row in own.by_item.items()}
-    return Measurement(
-        values | {metric: {WHOLE: value} for metric, value in whole.items()},
-        baselines={"accuracy": float(max(concept.labels.mean(), 1 - concept.labels.mean()))},
-        detail={"by_block": {"auc": own.by_block}, "is_reference": path == ctx.path},
-    )
 
 
 def _read(

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,8 +17,10 @@ from forklab.beliefs.trial import Trial
 from forklab.errors import InputError, NodeError
 from forklab.model.scorer import Scorer
 from forklab.randomness import derive_seed, stream
-from forklab.study.evals import FatesEval
 from forklab.text.examples import Example
+
+if TYPE_CHECKING:
+    from forklab.evals.fates import FatesEval
 
 # With fewer training rows per feature than this, overfitting adds over half to a probe's error.
 _ROWS_PER_FEATURE = 3
@@ -42,7 +44,7 @@ class Reader:
         scorer: Scorer,
         trial: Trial,
         vocabulary: tuple[np.ndarray, int],
-        spec: FatesEval,
+        spec: "FatesEval",
         progress: Callable[[int, int], None],
     ) -> None:
         self.scorer, self.trial, self.vocabulary, self.progress = scorer, trial, vocabulary, progress

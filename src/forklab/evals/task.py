@@ -7,12 +7,17 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
 
 from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, prompt_tokens
 from forklab.evals.task_items import task_items
 from forklab.randomness import derive_seed
-from forklab.study.evals import TaskEval
+from forklab.study.evals import DataEval
+from forklab.study.keying import Indirect, MeasurementOnly
+from forklab.study.spec import Count, NonNegative, Whole
+from forklab.tasks.base import Task
 from forklab.tasks.catalog import reward, stated_answer
 from forklab.tasks.final_answer import moves_on
 from forklab.tasks.problems import Problem
@@ -28,41 +33,108 @@ _ABSTAINS = re.compile(
 )
 
 
+class TaskEval(DataEval):
+    metric: ClassVar[str] = "pass@1"
+
+    kind: Literal["task"]
+    task: Task | None = None
+    """Generated test problems: `gcd`, `countdown` or `graded`, alone or as `{kind: gcd, ...}`."""
+    data: Indirect[str] = ""
+    """A source with a question and an answer in each row. If it has a `holdout`, those rows alone."""
+    problems: Count | None = None
+    """How many, taken in turn from each standard. Unless given, 200 of a task, or all of a source."""
+    samples: Annotated[Count, Field(le=1024)] = 1
+    """Replies to each problem. Gives pass@k for this k and every power of two below it."""
+    temperature: MeasurementOnly[NonNegative | None] = None
+    """Unless given, 0 (greedy) for one sample, and 1 for more."""
+    max_new_tokens: MeasurementOnly[Count] = 32
+    prompt: Literal["chat", "plain"] = "chat"
+    """`plain` uses no chat template, for a model that is only pretrained."""
+    template: str | None = None
+    """Text around `{question}`. Unless given, none for a chat, and `Question:` and `Answer:` if plain."""
+    shots: Whole = 0
+    """Solved examples before each problem, of its own standard: training problems, or the first rows."""
+    examples: Task | None = None
+    """Take the examples from this task instead, the same ones for every problem."""
+    explanations: Literal["without", "with", "both"] = "without"
+    """Whether the examples explain. `both` scores without, and adds `explained_pass@1` and `changed`."""
+
+    @property
+    def sampled_at(self) -> float:
+        return float(self.samples > 1) if self.temperature is None else self.temperature
+
+    @property
+    def ks(self) -> list[int]:
+        return sorted({self.samples, *(2**power for power in range(self.samples.bit_length()))})
+
+    def metrics(self) -> list[str]:
+        names = [*(f"pass@{k}" for k in self.ks), "abstention", "unanswered", "unfinished"]
+        compared = ["explained_pass@1", "explained_unfinished", "changed"]
+        return names + ["confidence"] * (self.samples > 1) + compared * (self.explanations == "both")
+
+    def sources(self) -> tuple[str, ...]:
+        return (self.data,) if self.data else ()
+
+    def reply_tokens(self) -> int:
+        return self.max_new_tokens
+
+    def is_random(self) -> bool:
+        return self.sampled_at > 0
+
+    def has_metric(self, name: str) -> bool:
+        return name in self.metrics()
+
+    def is_rate(self, metric: str) -> bool:
+        return True
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if bool(self.task) == bool(self.data):
+            raise ValueError("give either 'task' (such as graded) or 'data' (your own problems)")
+        if self.task and (self.cluster or self.group not in (None, "grade", "standard")):
+            raise ValueError("a task has no columns; remove 'cluster', and 'group' by grade or standard")
+        if self.samples > 1 and not self.sampled_at:
+            raise ValueError("at temperature 0 all samples are the same; raise it, or set 'samples: 1'")
+        if not self.shots and (self.examples or self.explanations != "without"):
+            raise ValueError("'examples' and 'explanations' need examples; add 'shots: 3'")
+        if self.template is not None and "{question}" not in self.template:
+            raise ValueError("'template' has no {question}; add it where the problem goes")
+        return self
+
+    def prepare(self, sources: Sources) -> list[Item]:
+        return task_items(self, sources)
+
+    def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
+        def score(mine: list[Item]) -> list[tuple[dict[str, float], list[Attempt]]]:
+            size, scored = max(1, _REPLIES_AT_ONCE // self.samples), []
+            for start in range(0, len(mine), size):
+                scored += _score(self, mine[start : start + size], ctx)
+                ctx.progress(len(scored), len(mine))
+            return scored
+
+        scored = dict(zip((item.id for item in items), ctx.map_over_ranks(score, items), strict=True))
+        groups = defaultdict(list)
+        for item in items:
+            groups[item.group].append(item)
+        detail: dict[str, Any] = {
+            "guessing": {group: _guessing(self, part) for group, part in groups.items() if group is not None}
+        }
+        if self.explanations == "both":
+            detail["explained"] = {id: shown[1].text for id, (_, shown) in scored.items()}
+        return Measurement(
+            {metric: {id: values[metric] for id, (values, _) in scored.items()} for metric in self.metrics()},
+            [Reply(id, shown[0].text, shown[0].finished) for id, (_, shown) in scored.items()],
+            _guessing(self, items),
+            detail,
+        )
+
+
 @dataclass(frozen=True)
 class Attempt:
     text: str
     finished: bool
     answer: Hashable | None  # None if the reply states none
     right: bool
-
-
-def prepare(spec: TaskEval, sources: Sources) -> list[Item]:
-    return task_items(spec, sources)
-
-
-def measure(spec: TaskEval, items: list[Item], ctx: EvalContext) -> Measurement:
-    def score(mine: list[Item]) -> list[tuple[dict[str, float], list[Attempt]]]:
-        size, scored = max(1, _REPLIES_AT_ONCE // spec.samples), []
-        for start in range(0, len(mine), size):
-            scored += _score(spec, mine[start : start + size], ctx)
-            ctx.progress(len(scored), len(mine))
-        return scored
-
-    scored = dict(zip((item.id for item in items), ctx.map_over_ranks(score, items), strict=True))
-    groups = defaultdict(list)
-    for item in items:
-        groups[item.group].append(item)
-    detail: dict[str, Any] = {
-        "guessing": {group: _guessing(spec, part) for group, part in groups.items() if group is not None}
-    }
-    if spec.explanations == "both":
-        detail["explained"] = {id: shown[1].text for id, (_, shown) in scored.items()}
-    return Measurement(
-        {metric: {id: values[metric] for id, (values, _) in scored.items()} for metric in spec.metrics()},
-        [Reply(id, shown[0].text, shown[0].finished) for id, (_, shown) in scored.items()],
-        _guessing(spec, items),
-        detail,
-    )
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:

@@ -4,16 +4,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import chain, islice, zip_longest
+from typing import TYPE_CHECKING
 
 from forklab.data.rows import Row
 from forklab.data.tokenize import as_problem
 from forklab.errors import InputError
 from forklab.evals.items import Item, Sources, items_from_rows
-from forklab.study.evals import TaskEval
-from forklab.study.tasks import PLAIN_PROMPT, GradedTask, Task, grade_order
+from forklab.tasks.base import PLAIN_PROMPT, BaseTask
 from forklab.tasks.catalog import deal_problems, guessing_chances, problem_set, worked_reply
+from forklab.tasks.grades import grade_order
 from forklab.tasks.problems import Problem
 from forklab.text.render import Message
+
+if TYPE_CHECKING:
+    from forklab.evals.task import TaskEval
 
 _GENERATED = 200
 _KNOWN_TO_GUESSER = 1000  # for each standard
@@ -21,7 +25,7 @@ _KNOWN_TO_GUESSER = 1000  # for each standard
 Entry = tuple[Item, Problem]
 
 
-def task_items(spec: TaskEval, sources: Sources) -> list[Item]:
+def task_items(spec: "TaskEval", sources: Sources) -> list[Item]:
     entries, known, own_examples = _generated(spec, spec.task) if spec.task else _from_rows(spec, sources)
     fixed = problem_set(spec.examples, "train", spec.shots, seed=0) if spec.examples else []
     chances = guessing_chances([problem for _, problem in entries], known)
@@ -37,9 +41,11 @@ def task_items(spec: TaskEval, sources: Sources) -> list[Item]:
     return sorted(items, key=lambda item: grade_order(item.group or ""))
 
 
-def _generated(spec: TaskEval, task: Task) -> tuple[list[Entry], list[Problem], dict[str, list[Problem]]]:
+def _generated(
+    spec: "TaskEval", task: BaseTask
+) -> tuple[list[Entry], list[Problem], dict[str, list[Problem]]]:
     problems = problem_set(task, "test", spec.problems or _GENERATED, seed=0)
-    standards = len(task.chosen_standards) if isinstance(task, GradedTask) else 1
+    standards = len(set(map(task.standard, task.strata())))
     known = list(islice(deal_problems(task, "train", seed=0), _KNOWN_TO_GUESSER * standards))
     entries = [
         (Item(p.id, p.prompt, group=p.standard if spec.group == "standard" else p.group or None), p)
@@ -52,7 +58,7 @@ def _generated(spec: TaskEval, task: Task) -> tuple[list[Entry], list[Problem], 
 
 
 def _from_rows(
-    spec: TaskEval, sources: Sources
+    spec: "TaskEval", sources: Sources
 ) -> tuple[list[Entry], list[Problem], dict[str, list[Problem]]]:
     def read(row: Row) -> tuple[str, dict[str, str]]:
         # Without the row's address, which would make a repeated problem look like a new one.
@@ -84,7 +90,7 @@ def _from_rows(
     return sorted(dealt[: spec.problems], key=lambda entry: int(entry[0].id)), known, examples
 
 
-def _check_examples(spec: TaskEval, problem: Problem, examples: Sequence[Problem]) -> None:
+def _check_examples(spec: "TaskEval", problem: Problem, examples: Sequence[Problem]) -> None:
     if len(examples) < spec.shots:
         raise InputError(f"there are only {len(examples)} examples for {problem.standard}. Lower `shots`.")
     if spec.explanations != "without" and not all(example.explanation for example in examples):
@@ -95,7 +101,7 @@ def _check_examples(spec: TaskEval, problem: Problem, examples: Sequence[Problem
 
 
 def _prompt(
-    spec: TaskEval, problem: Problem, examples: Sequence[Problem], explain: bool
+    spec: "TaskEval", problem: Problem, examples: Sequence[Problem], explain: bool
 ) -> str | list[Message]:
     template = spec.template or (PLAIN_PROMPT if spec.prompt == "plain" else "{question}")
     asked = [template.replace("{question}", each.prompt) for each in (*examples, problem)]

@@ -1,28 +1,40 @@
 """How far the weights moved from another checkpoint, as a part of that checkpoint's norm."""
 
 import re
+from typing import ClassVar, Literal
 
 from forklab.evals.items import WHOLE, EvalContext, Item, Measurement, Sources
-from forklab.study.evals import UpdateNormEval
+from forklab.study.evals import Diagnostic
 
 
-def prepare(spec: UpdateNormEval, sources: Sources) -> list[Item]:
-    return [Item(WHOLE, "")]
+class UpdateNormEval(Diagnostic):
+    metric: ClassVar[str] = "update_norm"
+    layer_label: ClassVar[str] = "change ÷ earlier norm"
 
+    kind: Literal["update_norm"]
 
-def measure(spec: UpdateNormEval, items: list[Item], ctx: EvalContext) -> Measurement:
-    from forklab.model.weights import relative_norm, squared_changes
+    def has_metric(self, name: str) -> bool:
+        return name in ("update_norm", "update_norm_outside")
 
-    changes = squared_changes(ctx.references[spec.against], ctx.path)
-    by_layer: dict[int, list[tuple[float, float]]] = {}
-    outside = []
-    for name, change in changes.items():
-        if block := re.search(r"\.(\d+)\.", name):
-            by_layer.setdefault(int(block[1]), []).append(change)
-        else:
-            outside.append(change)
-    values = {"update_norm": relative_norm(changes.values()), "update_norm_outside": relative_norm(outside)}
-    return Measurement(
-        {metric: {WHOLE: value} for metric, value in values.items()},
-        detail={"by_layer": [relative_norm(by_layer[layer]) for layer in sorted(by_layer)]},
-    )
+    def prepare(self, sources: Sources) -> list[Item]:
+        return [Item(WHOLE, "")]
+
+    def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
+        from forklab.model.weights import relative_norm, squared_changes
+
+        changes = squared_changes(ctx.references[self.against], ctx.path)
+        by_layer: dict[int, list[tuple[float, float]]] = {}
+        outside = []
+        for name, change in changes.items():
+            if block := re.search(r"\.(\d+)\.", name):
+                by_layer.setdefault(int(block[1]), []).append(change)
+            else:
+                outside.append(change)
+        values = {
+            "update_norm": relative_norm(changes.values()),
+            "update_norm_outside": relative_norm(outside),
+        }
+        return Measurement(
+            {metric: {WHOLE: value} for metric, value in values.items()},
+            detail={"by_layer": [relative_norm(by_layer[layer]) for layer in sorted(by_layer)]},
+        )

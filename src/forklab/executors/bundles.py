@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
-from forklab.nodes.node import PREPARATION, Node
+from forklab.nodes.node import Node
+from forklab.nodes.stage import StageSpec
 from forklab.planning.plan import Plan
 from forklab.store.keys import digest_of
 from forklab.study.stages import Resources
@@ -18,11 +19,11 @@ class Bundle:
 
 
 def bundle_nodes(plan: Plan) -> dict[str, Bundle]:
-    """The pending nodes that are no preparation, by job name, each job after those that it needs."""
+    """The pending nodes that train or measure, by job name, each job after those that it needs."""
     members: dict[str, list[Node]] = {}
     homes: dict[str, str] = {}
     for node in plan.pending.values():
-        if node.kind not in PREPARATION:
+        if not node.spec.prepares:
             homes[node.key] = job_name(plan, node)
             members.setdefault(homes[node.key], []).append(node)
     needs = {
@@ -36,7 +37,7 @@ def bundle_nodes(plan: Plan) -> dict[str, Bundle]:
 
 
 def job_name(plan: Plan, node: Node) -> str:
-    work = "train" if node.kind in ("stage", "snapshot") else "eval"
+    work = "train" if isinstance(node.spec, StageSpec) else "eval"
     return f"forklab-{work}-{digest_of([str(plan.store.root), _stage_of(plan, node).key])[:12]}"
 
 
@@ -50,7 +51,6 @@ def _stage_of(plan: Plan, node: Node) -> Node:
 
 def _resources(plan: Plan, node: Node) -> Resources:
     """A stage's own settings over the study's. Evals get the study's."""
-    own = node.spec.get("stage", {}).get("resources") or {}
-    common = plan.study.file.resources
-    changes = {name: value for name, value in own.items() if value is not None}
-    return common.model_copy(update=changes | {"slurm": common.slurm | own.get("slurm", {})})
+    own = (isinstance(node.spec, StageSpec) and node.spec.stage.resources) or Resources()
+    common, changes = plan.study.file.resources, own.model_dump(exclude_none=True)
+    return common.model_copy(update=changes | {"slurm": common.slurm | own.slurm})

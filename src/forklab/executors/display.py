@@ -21,7 +21,7 @@ from forklab.store.store import Store
 class Display:
     def __init__(self, console: Console, store: Store, pending: dict[str, Node]) -> None:
         self._console, self._store, self._total = console, store, len(pending)
-        self._left = Counter(_sort(node) for node in pending.values())
+        self._left = Counter(_category(node) for node in pending.values())
         self._running: dict[str, tuple[Node, float]] = {}
         self._seconds: dict[str, list[float]] = {}
         self._done = 0
@@ -37,8 +37,8 @@ class Display:
 
     def finish(self, node: Node, outcome: Outcome) -> None:
         seconds = time.monotonic() - self._running.pop(node.key, (node, time.monotonic()))[1]
-        self._seconds.setdefault(_sort(node), []).append(seconds)
-        self._left[_sort(node)] -= 1
+        self._seconds.setdefault(_category(node), []).append(seconds)
+        self._left[_category(node)] -= 1
         self._done += 1
         count = f"[{self._done}/{self._total}] {node.label}"
         if outcome.status in ("error", "non_finite"):
@@ -51,7 +51,7 @@ class Display:
     def _study_left(self) -> float | None:
         """Unknown until one node of each stage has finished."""
         left = dict(+self._left)
-        if any(sort.startswith("stage") and sort not in self._seconds for sort in left):
+        if any(category.startswith("stage") and category not in self._seconds for category in left):
             return None
         work = sum(
             count * sum(self._seconds[s]) / len(self._seconds[s])
@@ -85,9 +85,9 @@ def progress_row(label: str, progress: dict[str, Any]) -> list[Any]:
     ]
 
 
-def _sort(node: Node) -> str:
-    """Nodes of one sort take about equally long."""
-    return f"{node.kind} {node.spec.get('name') or node.inputs.get('items', '')}"
+def _category(node: Node) -> str:
+    """Nodes of one category take about equally long."""
+    return f"{node.kind} {node.spec.heading()} {node.inputs.get('items', '')}"
 
 
 def _time_left(seconds: float | None) -> str:

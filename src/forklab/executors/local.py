@@ -7,8 +7,8 @@ from forklab.executors.display import Display
 from forklab.executors.machine import Allocation, release_memory
 from forklab.executors.torchrun import lead, under_torchrun
 from forklab.executors.worker_group import WorkerGroup
-from forklab.nodes.dispatch import execute
-from forklab.nodes.node import Job, Node, Outcome
+from forklab.nodes.dispatch import Job, execute
+from forklab.nodes.node import Node, Outcome
 from forklab.planning.plan import Plan
 
 Finished = Callable[[Node, Outcome], None]

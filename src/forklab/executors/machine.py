@@ -46,8 +46,7 @@ def allocate(plan: Plan, jobs: int | None, ranks: int) -> Allocation:
     if jobs is None:
         import psutil
 
-        stages = [node for node in plan.nodes.values() if node.kind == "stage"]
-        width = len({node.key for node in stages} - {node.inputs["parent"] for node in stages})
+        width = len(plan.stages.keys() - {plan.nodes[key].inputs["parent"] for key in plan.stages})
         fit = int(psutil.virtual_memory().total / (parameters * _BYTES_PER_PARAMETER + _BYTES_PER_PROCESS))
         apple_gpu = sys.platform == "darwin" and platform.machine() == "arm64"
         jobs = max(1, min(width, (len(gpus) or (1 if apple_gpu else min(cores, fit))) // ranks))

@@ -3,7 +3,7 @@
 import heapq
 from collections import Counter, defaultdict
 
-from forklab.nodes.node import PREPARATION, Node, Outcome
+from forklab.nodes.node import Node, Outcome
 
 
 class Scheduler:
@@ -16,7 +16,7 @@ class Scheduler:
             for need in needs:
                 self._followers[need].append(key)
         self._readers = Counter(key for node in pending.values() for key in set(node.inputs.values()))
-        self._unprepared = sum(node.kind in PREPARATION for node in pending.values())
+        self._unprepared = sum(node.spec.prepares for node in pending.values())
         self._ready = [self._entry(key) for key, needs in self._waits.items() if not needs]
         heapq.heapify(self._ready)
 
@@ -34,7 +34,7 @@ class Scheduler:
             if key in self.outcomes:
                 continue
             node, self.outcomes[key] = self.nodes[key], outcome
-            self._unprepared -= node.kind in PREPARATION
+            self._unprepared -= node.spec.prepares
             if outcome.ok:
                 self._readers.subtract(set(node.inputs.values()))
             for follower in self._followers[key]:
@@ -53,5 +53,5 @@ class Scheduler:
 
     def _entry(self, key: str) -> tuple[int, int, str]:
         # Evals go before further training, so that weights can be deleted early and faults show early.
-        kind = self.nodes[key].kind
-        return 0 if kind in PREPARATION else 2 if kind == "stage" else 1, self._order[key], key
+        node = self.nodes[key]
+        return 0 if node.spec.prepares else 2 if node.kind == "stage" else 1, self._order[key], key

@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import time
 from collections import Counter
-from dataclasses import asdict
 from typing import Any
 
 from forklab.errors import InputError, NodeError, require
@@ -17,7 +16,8 @@ from forklab.executors.bundles import Bundle, bundle_nodes
 from forklab.executors.display import Display
 from forklab.executors.local import Finished
 from forklab.executors.scheduler import Scheduler
-from forklab.nodes.node import Job, Outcome
+from forklab.nodes.dispatch import Job
+from forklab.nodes.node import Outcome
 from forklab.planning.plan import Plan
 from forklab.store.atomic import read_json, write_json
 
@@ -108,7 +108,7 @@ def _submit(bundle: Bundle, plan: Plan, scheduler: Scheduler, ranks: int, waits:
     from forklab.executors.slurm_job import RunBundle
 
     nodes = [node for node in bundle.nodes if node.key not in scheduler.outcomes]
-    parameters = _parameters(bundle, ranks, spreads=any(node.spreads for node in nodes))
+    parameters = _parameters(bundle, ranks, uses_ranks=any(node.spec.uses_ranks() for node in nodes))
     if waits:
         parameters["additional_parameters"] |= {
             "dependency": f"afterok:{':'.join(waits)}",
@@ -118,7 +118,7 @@ def _submit(bundle: Bundle, plan: Plan, scheduler: Scheduler, ranks: int, waits:
     jobs = [
         Job(node, str(plan.store.root), str(plan.study.folder), parameters["cpus_per_task"]) for node in nodes
     ]
-    write_json(folder / "jobs.json", [asdict(job) for job in jobs])
+    write_json(folder / "jobs.json", [job.to_json() for job in jobs])
     executor = submitit.SlurmExecutor(folder, max_num_timeout=_MOST_REQUEUES)
     executor.update_parameters(**parameters)
     try:
@@ -129,10 +129,10 @@ def _submit(bundle: Bundle, plan: Plan, scheduler: Scheduler, ranks: int, waits:
         ) from None
 
 
-def _parameters(bundle: Bundle, ranks: int, spreads: bool) -> dict[str, Any]:
+def _parameters(bundle: Bundle, ranks: int, uses_ranks: bool) -> dict[str, Any]:
     wanted = bundle.resources
-    machines = (wanted.machines or 1) if spreads else 1
-    tasks = (wanted.gpus or max(1, ranks // machines)) if spreads else 1
+    machines = (wanted.machines or 1) if uses_ranks else 1
+    tasks = (wanted.gpus or max(1, ranks // machines)) if uses_ranks else 1
     minutes = wanted.minutes or _DEFAULT_MINUTES
     parameters = {
         "job_name": bundle.name,

@@ -10,8 +10,7 @@ import submitit
 from forklab.errors import NodeError
 from forklab.executors.scheduler import Scheduler
 from forklab.executors.worker import ranks_for
-from forklab.nodes.dispatch import execute
-from forklab.nodes.node import Job
+from forklab.nodes.dispatch import Job, execute
 
 
 class RunBundle:
@@ -24,7 +23,7 @@ class RunBundle:
         jobs = {job.node.key: job for job in map(Job.from_json, json.loads(Path(file).read_bytes()))}
         scheduler = Scheduler({key: job.node for key, job in jobs.items()})
         while node := scheduler.take():
-            if node.spreads or os.environ.get("SLURM_PROCID", "0") == "0":
+            if node.spec.uses_ranks() or os.environ.get("SLURM_PROCID", "0") == "0":
                 outcome = execute(jobs[node.key], ranks_for(node))
                 scheduler.finish(node.key, outcome)
                 if several and not outcome.ok:

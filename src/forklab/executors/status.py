@@ -9,7 +9,6 @@ from rich.text import Text
 from forklab.executors.bundles import job_name
 from forklab.executors.display import progress_row
 from forklab.executors.slurm import queued_jobs
-from forklab.nodes.node import PREPARATION
 from forklab.planning.plan import Plan
 from forklab.store.atomic import read_json
 from forklab.store.store import Store
@@ -42,16 +41,9 @@ def _counts(plan: Plan, states: dict[str, str]) -> Table:
     queue, rows = queued_jobs() or {}, dict[str, Counter[str]]()
     for key, node in plan.nodes.items():
         state = states.get(key, "to do") if key in plan.pending else "done"
-        if state == "to do" and node.kind not in PREPARATION and job_name(plan, node) in queue:
+        if state == "to do" and not node.spec.prepares and job_name(plan, node) in queue:
             state = "queued"
-        row = (
-            node.spec["name"]
-            if node.kind == "stage"
-            else "(preparation)"
-            if node.kind in PREPARATION
-            else f"({node.kind}s)"
-        )
-        rows.setdefault(row, Counter())[state] += 1
+        rows.setdefault(node.spec.heading(), Counter())[state] += 1
     table = Table(plan.study.file.name, *_STATES, box=None)
     for row, counts in rows.items():
         table.add_row(Text(row), *(str(counts[state]) for state in _STATES))

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 
 from forklab.errors import NodeError
 from forklab.executors.worker import all_ranks
-from forklab.nodes.dispatch import execute
-from forklab.nodes.node import Job, Outcome
+from forklab.nodes.dispatch import Job, execute
+from forklab.nodes.node import Outcome
 
 
 def under_torchrun() -> bool:
@@ -31,7 +31,7 @@ def leading() -> Iterator[None]:
 
 
 def lead(job: Job) -> Outcome:
-    if not job.node.spreads:
+    if not job.node.spec.uses_ranks():
         return execute(job)
     all_ranks().gather(job)
     return execute_together(job)

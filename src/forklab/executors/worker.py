@@ -9,8 +9,8 @@ import threading
 from dataclasses import asdict
 
 from forklab.executors.machine import release_memory
-from forklab.nodes.dispatch import execute
-from forklab.nodes.node import Job, Node
+from forklab.nodes.dispatch import Job, execute
+from forklab.nodes.node import Node
 from forklab.train.ranks import Ranks, join_ranks
 
 
@@ -28,7 +28,7 @@ def serve() -> None:
 
 
 def ranks_for(node: Node) -> Ranks:
-    return all_ranks() if node.spreads else Ranks()
+    return all_ranks() if node.spec.uses_ranks() else Ranks()
 
 
 def all_ranks() -> Ranks:

@@ -8,9 +8,9 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
-from dataclasses import asdict
 
-from forklab.nodes.node import Job, Outcome
+from forklab.nodes.dispatch import Job
+from forklab.nodes.node import Outcome
 
 
 class WorkerGroup:
@@ -23,13 +23,13 @@ class WorkerGroup:
     def run(self, job: Job) -> Outcome:
         if not self._workers:
             self._start()
-        workers = self._workers if job.node.spreads else self._workers[:1]
+        workers = self._workers if job.node.spec.uses_ranks() else self._workers[:1]
         outcomes: list[Outcome] = []
         with selectors.DefaultSelector() as selector:
             for worker in workers:
                 assert worker.stdin and worker.stdout
                 with suppress(BrokenPipeError):  # a dead worker shows as the end of its output
-                    print(json.dumps(asdict(job)), file=worker.stdin, flush=True)
+                    print(json.dumps(job.to_json()), file=worker.stdin, flush=True)
                 selector.register(worker.stdout, selectors.EVENT_READ, worker)
             while len(outcomes) < len(workers):
                 ready = selector.select()[0][0]

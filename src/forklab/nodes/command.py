@@ -2,68 +2,104 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
 
 from forklab.errors import InputError, NodeError
 from forklab.nodes.node import Workspace
-from forklab.study.stages import CommandStage
+from forklab.nodes.stage import StageResult, StageSpec
+from forklab.study.keying import Files
+from forklab.study.stages import BaseStage
 from forklab.text.tokenizer import load_renderer
 
 _LINES_SHOWN = 8
 
 
-def check_program(stage: CommandStage, folder: Path) -> None:
-    program = stage.run[0]
-    if program != "{python}" and not (shutil.which(program) or shutil.which(folder / program)):
-        raise InputError(
-            f"there is no program '{program}'. Install it, or write {{python}} for forklab's Python."
-        )
+def _as_arguments(value: Any) -> Any:
+    if isinstance(value, str):
+        return shlex.split(value)
+    return (
+        [str(word) if type(word) in (int, float) else word for word in value]
+        if isinstance(value, list)
+        else value
+    )
 
 
-def run_command(stage: CommandStage, space: Workspace) -> dict[str, Any]:
-    from forklab.model.load import load_model, save_model
-    from forklab.model.weights import relative_norm, squared_changes
+class CommandStage(BaseStage):
+    """Your own trainer."""
 
-    # Inside `work`, so that a trainer which resumes by itself finds its checkpoints again.
-    output, parent, log = space.work / "output", space.input("parent"), space.work / "command.log"
-    output.mkdir(exist_ok=True)
-    slots = {
-        "input": str(parent),
-        "output": str(output),
-        "seed": str(space.node.spec["seed"]),
-        "python": sys.executable,
-    }
-    arguments = [re.sub(r"\{(\w+)\}", lambda slot: slots.get(slot[1], slot[0]), word) for word in stage.run]
-    environment = os.environ | {
-        f"FORKLAB_{name.upper()}": slots[name] for name in ("input", "output", "seed")
-    }
-    started = time.monotonic()
-    with log.open("wb") as file:
-        status = subprocess.run(
-            arguments,
-            cwd=space.folder,
-            env=environment | {"OMP_NUM_THREADS": str(space.threads)},
-            stdin=subprocess.DEVNULL,
-            stdout=file,
-            stderr=subprocess.STDOUT,
-        ).returncode
-    seconds = time.monotonic() - started
-    if status:
-        tail = "\n".join(log.read_text(errors="replace").splitlines()[-_LINES_SHOWN:])
-        raise NodeError(f"The command ended with status {status}. Its output is in {log}, and ends:\n{tail}")
-    manifest = space.store.manifest(space.node.inputs["parent"])
-    if manifest and (damage := space.store.damage(manifest, thorough=False)):
-        raise NodeError(f"The command changed its input ({damage}). It may write only to {{output}}.")
-    trusted = space.node.spec["trust_remote_code"]
-    try:
-        model = load_model(output, trust_remote_code=trusted)
-    except InputError as error:
-        raise NodeError(f"The command must save a whole model to {{output}}. {error}") from None
-    # With the parent's tokenizer, since later stages' data was tokenised with it.
-    save_model(model, load_renderer(parent, trust_remote_code=trusted), space.out)
-    return {"seconds": seconds, "update_norm": relative_norm(squared_changes(parent, space.out).values())}
+    uses_ranks: ClassVar[bool] = False
+
+    kind: Literal["command"]
+    run: Annotated[
+        tuple[str, ...],
+        Field(min_length=1),
+        BeforeValidator(_as_arguments, json_schema_input_type=list[str] | str),
+    ]
+    """Run in the study's folder, with no shell. `{input}`, `{output}`, `{seed}`, `{python}` are filled in."""
+    files: Files = ()
+    """The scripts and data that it reads. Their bytes are part of the key."""
+
+    def caution(self) -> str:
+        return f"This study runs a command: {' '.join(self.run)}"
+
+    def check_tools(self, folder: Path, config: dict[str, Any]) -> None:
+        program = self.run[0]
+        if program != "{python}" and not (shutil.which(program) or shutil.which(folder / program)):
+            raise InputError(
+                f"there is no program '{program}'. Install it, or write {{python}} for forklab's Python."
+            )
+
+    def compute(self, spec: StageSpec, space: Workspace) -> StageResult:
+        from forklab.model.load import load_model, save_model
+        from forklab.model.weights import relative_norm, squared_changes
+
+        # Inside `work`, so that a trainer which resumes by itself finds its checkpoints again.
+        output, parent, log = space.work / "output", space.input("parent"), space.work / "command.log"
+        output.mkdir(exist_ok=True)
+        slots = {
+            "input": str(parent),
+            "output": str(output),
+            "seed": str(spec.seed),
+            "python": sys.executable,
+        }
+        arguments = [
+            re.sub(r"\{(\w+)\}", lambda slot: slots.get(slot[1], slot[0]), word) for word in self.run
+        ]
+        environment = os.environ | {
+            f"FORKLAB_{name.upper()}": slots[name] for name in ("input", "output", "seed")
+        }
+        started = time.monotonic()
+        with log.open("wb") as file:
+            status = subprocess.run(
+                arguments,
+                cwd=space.folder,
+                env=environment | {"OMP_NUM_THREADS": str(space.threads)},
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+            ).returncode
+        seconds = time.monotonic() - started
+        if status:
+            tail = "\n".join(log.read_text(errors="replace").splitlines()[-_LINES_SHOWN:])
+            raise NodeError(
+                f"The command ended with status {status}. Its output is in {log}, and ends:\n{tail}"
+            )
+        manifest = space.store.manifest(space.node.inputs["parent"])
+        if manifest and (damage := space.store.damage(manifest, thorough=False)):
+            raise NodeError(f"The command changed its input ({damage}). It may write only to {{output}}.")
+        trusted = spec.trust_remote_code
+        try:
+            model = load_model(output, trust_remote_code=trusted)
+        except InputError as error:
+            raise NodeError(f"The command must save a whole model to {{output}}. {error}") from None
+        # With the parent's tokenizer, since later stages' data was tokenised with it.
+        save_model(model, load_renderer(parent, trust_remote_code=trusted), space.out)
+        return {"seconds": seconds, "update_norm": relative_norm(squared_changes(parent, space.out).values())}

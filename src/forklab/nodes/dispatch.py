@@ -1,35 +1,57 @@
 """Computing one node under its lock, and publishing it whole or not at all."""
 
 import errno
-import importlib
 import shutil
 import time
 import traceback
 from contextlib import nullcontext, suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from forklab.errors import InputError, NodeError, NonFiniteLoss
-from forklab.nodes.node import PREPARATION, Job, Outcome, Workspace
+from forklab.nodes.base_model import BaseModelSpec, TokenizerSpec
+from forklab.nodes.data import DataSpec, FilterSpec, OverlapSpec
+from forklab.nodes.evals import CheckSpec, EvalSpec, ItemsSpec, JudgeSpec
+from forklab.nodes.node import Node, Outcome, Workspace
+from forklab.nodes.stage import SnapshotSpec, StageSpec
 from forklab.store.atomic import write_json
 from forklab.store.store import Store
 from forklab.train.ranks import Ranks
 
-# By name, so that only the nodes which need torch import it.
-_COMPUTE = {
-    "filter": ("filters", "make_filter"),
-    "tokenizer": ("preparing", "make_tokenizer"),
-    "base": ("preparing", "make_base"),
-    "data": ("preparing", "make_data"),
-    "items": ("preparing", "make_items"),
-    "check": ("preparing", "check_prompts"),
-    "overlap": ("preparing", "scan_overlap"),
-    "stage": ("training", "run_stage"),
-    "snapshot": ("training", "run_stage"),
-    "eval": ("measuring", "run_eval"),
-    "judge": ("measuring", "run_judge"),
-}
+_SPECS = (
+    *(FilterSpec, TokenizerSpec, BaseModelSpec, DataSpec, ItemsSpec, CheckSpec, OverlapSpec),
+    *(StageSpec, SnapshotSpec, EvalSpec, JudgeSpec),
+)
 _SECONDS_BETWEEN_REPORTS = 0.25
+
+
+@dataclass(frozen=True)
+class Job:
+    """A node, and where and how it runs."""
+
+    node: Node
+    store: str
+    folder: str  # The study's.
+    threads: int = 1
+
+    def to_json(self) -> dict[str, Any]:
+        spec = _adapter(self.node.kind).dump_python(self.node.spec, mode="json", by_alias=True)
+        return vars(self) | {"node": vars(self.node) | {"spec": spec}}
+
+    @staticmethod
+    def from_json(content: dict[str, Any]) -> "Job":
+        node = content["node"]
+        parsed = {"spec": _adapter(node["kind"]).validate_python(node["spec"]), "after": tuple(node["after"])}
+        return Job(Node(**node | parsed), content["store"], content["folder"], content["threads"])
+
+
+@cache
+def _adapter(kind: str) -> TypeAdapter[Any]:
+    return TypeAdapter(next(spec for spec in _SPECS if spec.kind == kind))
 
 
 def execute(job: Job, ranks: Ranks = Ranks()) -> Outcome:  # noqa: B008
@@ -74,10 +96,9 @@ def _begin(job: Job, store: Store) -> bool:
 
 def _compute(job: Job, store: Store, ranks: Ranks) -> None:
     node, work = job.node, store.work(job.node.key)
-    module, function = _COMPUTE[node.kind]
     progress = _Progress(work / "progress.json") if ranks.is_main else lambda *_: None
     space = Workspace(node, store, Path(job.folder), work, work / "out", job.threads, ranks, progress)
-    result = getattr(importlib.import_module(f"forklab.nodes.{module}"), function)(space)
+    result = dict(node.spec.compute(space))
     ranks.wait()
     if ranks.is_main:
         store.publish(space.out, node.key, node.label, node.identity, result)
@@ -86,7 +107,7 @@ def _compute(job: Job, store: Store, ranks: Ranks) -> None:
 
 def _failure(error: Exception, job: Job, work: Path) -> Outcome:
     if isinstance(error, InputError | NodeError):
-        bad_input = isinstance(error, InputError) and job.node.kind in PREPARATION
+        bad_input = isinstance(error, InputError) and job.node.spec.prepares
         return Outcome(
             "bad_input" if bad_input else "non_finite" if isinstance(error, NonFiniteLoss) else "error",
             str(error),

@@ -1,78 +1,70 @@
-"""A node of a study's graph, as plain JSON, so that any process on any machine can compute it."""
+"""A node of a study's graph. It holds all that any process on any machine needs to compute it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, TypeVar, cast
 
+from forklab.data.sources.pinned import PinnedSource
 from forklab.store.keys import digest_of
-from forklab.store.store import Store
+from forklab.store.store import Manifest, Store
 from forklab.train.ranks import Ranks
 
-# Raise a kind's version whenever the same settings would give another result, a changed default included.
-VERSIONS = {
-    "filter": 1,
-    "tokenizer": 1,
-    "base": 1,
-    "data": 1,
-    "items": 1,
-    "check": 1,
-    "overlap": 1,
-    "stage": 1,
-    "snapshot": 1,
-    "eval": 1,
-    "judge": 1,
-}
-# These read all of the user's input. They finish before any training starts.
-PREPARATION = ("filter", "tokenizer", "base", "data", "items", "check", "overlap")
+Result = TypeVar("Result", bound=Mapping[str, Any])
+
+
+class NodeSpec:
+    """A kind of node is a frozen dataclass of what computing it takes, paths included.
+
+    Slurm jobs wait in the queue as JSON, so the fields keep their names from one release to the next.
+    """
+
+    kind: ClassVar[str]
+    # Raise it whenever the same settings would give another result, as after a changed default.
+    version: ClassVar[int] = 1
+    prepares: ClassVar[bool] = False  # Such nodes read the user's input, and finish before training starts.
+    on_demand: ClassVar[bool] = False  # Such nodes are computed only if a pending node reads them.
+
+    def compute(self, space: "Workspace") -> Mapping[str, Any]:
+        """Fills `space.out`, and returns the result that is stored with it."""
+        raise NotImplementedError
+
+    def uses_ranks(self) -> bool:
+        """Whether all ranks compute it together."""
+        return False
+
+    def sources_read(self) -> Sequence[PinnedSource]:
+        return ()
+
+    def heading(self) -> str:
+        """The row that it is counted under, with others that take about as long."""
+        return "(preparation)" if self.prepares else f"({self.kind}s)"
 
 
 @dataclass(frozen=True)
 class Node:
     kind: str
     key: str
-    label: str  # for people; the first arm and seed that need it
-    identity: dict[str, Any]  # all that defines the result, and nothing else
-    spec: dict[str, Any]  # all that computing it takes, paths included
-    inputs: dict[str, str] = field(default_factory=dict)  # role -> key of a node whose files it reads
-    after: tuple[str, ...] = ()  # nodes that go first because they may produce this one on their way
+    label: str  # It names the first arm and seed that need the node.
+    identity: dict[str, Any]  # The key is the hash of this.
+    spec: NodeSpec
+    inputs: dict[str, str] = field(default_factory=dict)  # The keys of the nodes that it reads, by role.
+    after: tuple[str, ...] = ()  # These go first, because they may produce this node on their way.
 
     @property
     def needs(self) -> tuple[str, ...]:
         return (*self.inputs.values(), *self.after)
 
-    @property
-    def spreads(self) -> bool:
-        """Whether several ranks compute it together."""
-        return (
-            self.kind in ("stage", "snapshot", "eval") and self.spec.get("stage", {}).get("kind") != "command"
-        )
-
 
 def make_node(
-    kind: str,
-    label: str,
-    identity: dict[str, Any],
-    spec: dict[str, Any],
-    inputs: dict[str, str] | None = None,
+    label: str, identity: dict[str, Any], spec: NodeSpec, inputs: dict[str, str] | None = None
 ) -> Node:
-    identity = {"kind": kind, "version": VERSIONS[kind], **identity}
-    return Node(kind, f"{kind}-{digest_of(identity)}", label, identity, spec, inputs or {})
+    identity = {"kind": spec.kind, "version": spec.version, **identity}
+    return Node(spec.kind, f"{spec.kind}-{digest_of(identity)}", label, identity, spec, inputs or {})
 
 
-@dataclass(frozen=True)
-class Job:
-    """A node, and where and how it runs."""
-
-    node: Node
-    store: str
-    folder: str  # the study's
-    threads: int = 1
-
-    @staticmethod
-    def from_json(content: dict[str, Any]) -> "Job":
-        node = Node(**content["node"] | {"after": tuple(content["node"]["after"])})
-        return Job(node, content["store"], content["folder"], content["threads"])
+def result_of(manifest: Manifest | None, _: type[Result]) -> Result | None:
+    return cast(Result, manifest.result) if manifest else None
 
 
 @dataclass(frozen=True)
@@ -87,7 +79,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Workspace:
-    """What the function that computes a node is given. It fills `out` and returns the node's result."""
+    """Where a node is computed."""
 
     node: Node
     store: Store
@@ -101,7 +93,7 @@ class Workspace:
     def input(self, role: str) -> Path:
         return self.store.path(self.node.inputs[role])
 
-    def input_result(self, role: str) -> dict[str, Any]:
-        manifest = self.store.manifest(self.node.inputs[role])
-        assert manifest  # inputs are checked before a node starts
-        return manifest.result
+    def input_result(self, role: str, result_type: type[Result]) -> Result:
+        result = result_of(self.store.manifest(self.node.inputs[role]), result_type)
+        assert result is not None  # Inputs are checked before a node starts.
+        return result

@@ -1,4 +1,4 @@
-"""Computing a stage, or a snapshot of one."""
+"""Training a stage with the loop, and recording how it went."""
 
 import json
 import shutil
@@ -7,9 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-from pydantic import TypeAdapter
 from transformers import AutoConfig
 
 from forklab.data.schedule import TokenizedDataset
@@ -17,19 +15,18 @@ from forklab.data.token_rows import TokenRows
 from forklab.model.device import choose_compute, configure_process, device_name
 from forklab.model.size import estimate_parameters
 from forklab.model.weights import relative_norm, squared_changes
-from forklab.nodes.command import run_command
+from forklab.nodes.data import DataResult
 from forklab.nodes.node import Workspace
-from forklab.nodes.published import fetch_published
+from forklab.nodes.stage import Snapshot, StageResult, StageSpec
 from forklab.randomness import derive_seed
 from forklab.store.atomic import read_json, write_json
 from forklab.store.keys import digest_of
-from forklab.study.stages import CommandStage, PublishedStage, Stage, TrainedStage, flops_per_token
 from forklab.text.tokenizer import load_renderer
 from forklab.train.learner import Learner
 from forklab.train.loop import train
 from forklab.train.memory import choose_micro_batch, needs_sharding
 from forklab.train.resume import Checkpoints, Log
-from forklab.train.stage import StageInputs, TrainingSetup, build_setup
+from forklab.train.stage import StageInputs, TrainedStage, TrainingSetup
 
 
 @dataclass(frozen=True)
@@ -45,49 +42,43 @@ class Placement:
     compiled: bool
 
 
-def run_stage(space: Workspace) -> dict[str, Any]:
-    spec = space.node.spec
-    stage: Any = TypeAdapter(Stage).validate_python(spec["stage"])
-    if isinstance(stage, CommandStage):
-        return run_command(stage, space)
-    if isinstance(stage, PublishedStage):
-        return fetch_published(space)
-    placement = _placement(stage, space)
+def train_stage(spec: StageSpec, space: Workspace) -> StageResult:
+    stage = spec.stage
+    assert isinstance(stage, TrainedStage)
+    placement = _placement(spec, stage, space)
     configure_process(placement.threads)
-    parent, rng_key = space.input("parent"), (spec["seed"], spec["name"], stage.reshuffle)
-    renderer = load_renderer(parent, trust_remote_code=spec["trust_remote_code"])
+    parent, rng_key = space.input("parent"), (spec.seed, spec.name, stage.reshuffle)
+    renderer = load_renderer(parent, trust_remote_code=spec.trust_remote_code)
     learner = Learner(
         parent,
         stage,
         choose_compute(placement.precision),
-        seed=derive_seed("adapters", spec["seed"], spec["name"]),
+        seed=derive_seed("adapters", spec.seed, spec.name),
         ranks=space.ranks,
         sharded=placement.sharded,
-        trust_remote_code=spec["trust_remote_code"],
+        trust_remote_code=spec.trust_remote_code,
     )
     datasets = {
         name: TokenizedDataset(id, TokenRows(space.input(f"data:{name}")))
-        for name, id in spec["source_ids"].items()
+        for name, id in spec.source_ids.items()
     }
-    setup = build_setup(
-        stage, StageInputs(learner, renderer, datasets, rng_key, space.folder, spec.get("world"))
-    )
+    setup = stage.setup(StageInputs(learner, renderer, datasets, rng_key, space.folder, spec.world))
     checkpoints = Checkpoints(
         space.work / "checkpoints", space.ranks, placement.sharded, stage.checkpoint_every
     )
 
-    def finish(log: Log, folder: Path) -> dict[str, Any]:
+    def finish(log: Log, folder: Path) -> StageResult:
         learner.save(renderer, folder)
         if not space.ranks.is_main:
             return {}
         _append_log(folder, log)
-        flops = flops_per_token(stage, learner.policy.model.num_parameters())
+        flops = stage.flops_per_token(learner.policy.model.num_parameters())
         return _summary(log, flops, parent, folder) | {
             "seconds": checkpoints.seconds,
             "placement": asdict(placement),
         }
 
-    steps, written, log = spec.get("stop_at") or setup.objective.steps, 0, Log()
+    steps, written, log = spec.stop_at or setup.objective.steps, 0, Log()
     if space.ranks.is_main:
         (space.work / "log.jsonl").unlink(missing_ok=True)
     for log in train(learner, setup.objective, stage, placement.micro_batch, checkpoints):
@@ -95,20 +86,18 @@ def run_stage(space: Workspace) -> dict[str, Any]:
             _append_log(space.work, log[written:])
             written = len(log)
             space.progress(len(log), steps, _note(log))
-        if snapshot := spec.get("snapshots", {}).get(str(len(log))):
+        if snapshot := spec.snapshots.get(len(log)):
             _publish_snapshot(snapshot, space, partial(finish, log))
         if len(log) == steps:
             break
     result = finish(log, space.out)
-    return result if "stop_at" in spec else result | _data_use(setup, space)
+    return result if spec.stop_at else result | _data_use(setup, space)
 
 
-def _placement(stage: TrainedStage, space: Workspace) -> Placement:
+def _placement(spec: StageSpec, stage: TrainedStage, space: Workspace) -> Placement:
     """Chosen when a stage first starts, and kept when it resumes or replays, so its bytes repeat."""
-    compute, ranks = choose_compute(space.node.spec["precision"]), space.ranks.size
-    config = AutoConfig.from_pretrained(
-        space.input("parent"), trust_remote_code=space.node.spec["trust_remote_code"]
-    )
+    compute, ranks = choose_compute(spec.precision), space.ranks.size
+    config = AutoConfig.from_pretrained(space.input("parent"), trust_remote_code=spec.trust_remote_code)
     parameters = estimate_parameters(config.to_dict()) or 0
     sharded = ranks > 1 and (
         stage.parallel == "fsdp" or (stage.parallel == "auto" and needs_sharding(parameters, compute.device))
@@ -142,10 +131,8 @@ def _placement(stage: TrainedStage, space: Workspace) -> Placement:
     return space.ranks.gather(placement)[0]
 
 
-def _publish_snapshot(
-    snapshot: dict[str, Any], space: Workspace, finish: Callable[[Path], dict[str, Any]]
-) -> None:
-    key, folder, is_main = snapshot["key"], space.work / "snapshot", space.ranks.is_main
+def _publish_snapshot(snapshot: Snapshot, space: Workspace, finish: Callable[[Path], StageResult]) -> None:
+    key, folder, is_main = snapshot.key, space.work / "snapshot", space.ranks.is_main
     stored = space.store.find(key) if is_main else None
     if space.ranks.gather(bool(stored and not stored.pruned))[0]:
         return
@@ -156,7 +143,7 @@ def _publish_snapshot(
         # Whoever holds the lock is computing this very snapshot.
         with space.store.try_lock(key) as free:
             if free:
-                space.store.publish(folder, key, snapshot["label"], snapshot["identity"], result)
+                space.store.publish(folder, key, snapshot.label, snapshot.identity, dict(result))
 
 
 def _append_log(folder: Path, entries: Log) -> None:
@@ -169,7 +156,7 @@ def _note(log: Log) -> str:
     return f"{name} {fmean(entry[name] for entry in log[-10:]):.3f}" if log else ""
 
 
-def _summary(log: Log, flops: float, parent: Path, folder: Path) -> dict[str, Any]:
+def _summary(log: Log, flops: float, parent: Path, folder: Path) -> StageResult:
     tokens = sum(entry["tokens"] for entry in log)
     return {
         "steps": len(log),
@@ -182,14 +169,10 @@ def _summary(log: Log, flops: float, parent: Path, folder: Path) -> dict[str, An
     }
 
 
-def _data_use(setup: TrainingSetup, space: Workspace) -> dict[str, Any]:
-    """In the order of the stage's sources, since another study may give them other names."""
+def _data_use(setup: TrainingSetup, space: Workspace) -> StageResult:
     sources = []
     for name in setup.sampler.datasets if setup.sampler else ():
         assert setup.sampler
-        (tokens, passes), data = setup.sampler.use(name), space.input_result(f"data:{name}")
-        sources.append(
-            {"tokens": tokens, "passes": passes}
-            | {key: data[key] for key in ("rows", "dropped", "truncated", "filtered") if key in data}
-        )
+        (tokens, passes), data = setup.sampler.use(name), space.input_result(f"data:{name}", DataResult)
+        sources.append({**data, "tokens": tokens, "passes": passes})
     return {"sources": sources, "constant_baseline": setup.constant_baseline}

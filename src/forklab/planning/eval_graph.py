@@ -1,19 +1,18 @@
 """The nodes that measure a study: items, evals, judges and overlap scans."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
-from forklab.nodes.node import make_node
-from forklab.planning.graph import ArmGraph, Graph, dump
+from forklab.nodes.data import DataSpec, OverlapSpec
+from forklab.nodes.evals import CheckSpec, EvalSpec, ItemsSpec, JudgeSpec
+from forklab.nodes.stage import StageSpec
+from forklab.planning.graph import ArmGraph, Graph
 from forklab.study.arms import BASE
-from forklab.study.evals import AnyEval, RefusalEval
+from forklab.study.evals import BaseEval
+from forklab.study.keying import Mark
 from forklab.study.references import PARENT, measured_stages
 from forklab.study.schema import Recipe
-
-# These shape the items alone. The others shape the measurement, and the items too, to be safe.
-_ITEMS_ONLY = ("data", "cluster", "group")
-_MEASUREMENT_ONLY = ("judge", "max_new_tokens", "temperature", "seq_len")
 
 
 @dataclass(frozen=True)
@@ -30,141 +29,120 @@ class EvalCell:
 class EvalGraph:
     items: dict[str, str]  # eval name -> key
     cells: list[EvalCell]
-    checks: list[str]
     overlaps: list[str]
 
 
 @dataclass(frozen=True)
-class _Measure:
-    """One eval, which all arms, seeds and stages have in common."""
+class _PlannedEval:
+    """One eval, which all seeds and stages have in common."""
 
     name: str
-    spec: AnyEval
+    settings: BaseEval
     items: str
     identity: dict[str, Any]
-    dumped: dict[str, Any]
-    judges: dict[str, tuple[dict[str, Any], dict[str, Any]]]  # ending -> identity, spec
+    judges: dict[str, tuple[dict[str, Any], JudgeSpec]]  # The identity and spec of each, by its ending.
 
 
 def add_evals(graph: Graph, arms: list[ArmGraph]) -> EvalGraph:
-    measures = [_measure(graph, name, spec) for name, spec in graph.study.file.evals.items()]
-    cells, checks = [], dict[str, None]()
-    for common in measures:
+    file, cells = graph.study.file, []
+    evals = [_plan_eval(graph, name, file) for name in file.evals]
+    for common in evals:
         for arm in arms:
-            own = arm.arm.recipe if common.spec.follows_arms else None
-            measure = _measure(graph, common.name, common.spec, own) if own else common
-            if measure.spec.generates():
-                checks[_check(graph, measure, arm)] = None
-            for seed in graph.study.file.seeds:
-                cells += [
-                    _cell(graph, measure, arm, seed, *point) for point in _points(graph, measure, arm, seed)
-                ]
-    items = {measure.name: measure.items for measure in measures}
-    scans = _overlaps(graph, items) if graph.study.file.decontaminate and items else []
-    return EvalGraph(items, cells, list(checks), scans)
+            planned = (
+                _plan_eval(graph, common.name, arm.arm.recipe) if common.settings.follows_arms else common
+            )
+            if reply_tokens := planned.settings.reply_tokens():
+                _add_check(graph, planned, arm, reply_tokens)
+            for seed in file.seeds:
+                cells += [_cell(graph, planned, arm, seed, *at) for at in _points(graph, planned, arm, seed)]
+    items = {planned.name: planned.items for planned in evals}
+    return EvalGraph(items, cells, _overlaps(graph, items) if file.decontaminate and items else [])
 
 
-def _measure(graph: Graph, name: str, spec: AnyEval, recipe: Recipe | None = None) -> _Measure:
-    resolver, file = graph.resolver, graph.study.file
-    sources = [resolver.source(source, (recipe or file).data[source]) for source in spec.sources()]
+def _plan_eval(graph: Graph, name: str, recipe: Recipe) -> _PlannedEval:
+    resolver, settings = graph.resolver, graph.study.file.evals[name]
+    sources = tuple(resolver.source(source, recipe.data[source]) for source in settings.sources())
     with resolver.blaming("evals", name):
-        for_items: dict[str, Any] = {
-            "settings": resolver.identity(spec, ("data", *_MEASUREMENT_ONLY)),
-            "data": [s.id for s in sources],
+        for_items = {
+            "settings": resolver.identity(settings, Mark.INDIRECT, Mark.MEASUREMENT_ONLY),
+            "data": [source.id for source in sources],
+            **{f"version of {library}": _version(library) for library in settings.libraries},
         }
-        for_items |= {f"version of {library}": _version(library) for library in spec.libraries}
-        settings = resolver.identity(spec, (*_ITEMS_ONLY, "judge"))
-        judges = {}
-        for ending, judge in spec.judges().items() if isinstance(spec, RefusalEval) else ():
-            pinned = resolver.local_model(judge)
-            located = {"model": pinned.location, "revision": pinned.revision} if pinned else {}
-            judges[ending] = resolver.identity(judge), dump(judge) | located
-    dumped = {key: value for key, value in dump(spec).items() if key != "judge"}
-    items_spec = {"name": name, "eval": dumped, "sources": [asdict(source) for source in sources]}
-    items = graph.add(make_node("items", f"items of {name}", for_items, items_spec))
-    identity = {"settings": settings, "items": items, "bf16": file.precision == "bf16"}
-    return _Measure(name, spec, items, identity, dumped, judges)
+        for_measurement, judges = resolver.identity(settings, Mark.INDIRECT, Mark.ITEMS_ONLY), {}
+        for ending, judge in settings.judges().items():
+            model = resolver.loaded_model(judge)
+            located = {"model": model.location, "revision": model.revision} if model else {}
+            judges[ending] = resolver.identity(judge), JudgeSpec(judge.model_copy(update=located))
+    items = graph.add(f"items of {name}", for_items, ItemsSpec(name, settings, sources))
+    identity = {"settings": for_measurement, "items": items, "bf16": graph.study.file.precision == "bf16"}
+    return _PlannedEval(name, settings, items, identity, judges)
 
 
 def _version(library: str) -> str | None:
     try:
         return metadata.version(library)
-    except metadata.PackageNotFoundError:  # a plan needs no extra; the run says how to install it
+    except metadata.PackageNotFoundError:  # A plan needs no extra, and a run says how to install it.
         return None
 
 
-def _points(graph: Graph, measure: _Measure, arm: ArmGraph, seed: int) -> list[tuple[str, str, str]]:
+def _points(graph: Graph, planned: _PlannedEval, arm: ArmGraph, seed: int) -> list[tuple[str, str, str]]:
     """Where an eval runs: the name in the results, the checkpoint, and the checkpoint before its stage."""
     points = []
-    for stage in measured_stages(graph.study.file, measure.name):
+    for stage in measured_stages(graph.study.file, planned.name):
         key = arm.checkpoints[seed][stage]
         parent = key if stage == BASE else arm.parents[seed][stage]
-        if stage in measure.spec.every and not arm.steps[stage].stage.skip:
-            steps = arm.steps[stage].steps
+        if stage in planned.settings.every and not arm.stages[stage].stage.skip:
+            steps = arm.stages[stage].steps
             if steps is None:
-                place = ("evals", measure.name, "every")
+                place = ("evals", planned.name, "every")
                 raise graph.resolver.error(place, f"'{stage}' needs its length in steps or tokens for this.")
-            during = range(0, steps, measure.spec.every[stage])
+            during = range(0, steps, planned.settings.every[stage])
             points += [(f"{stage}@{step}", graph.snapshot(key, step, steps), parent) for step in during]
         points.append((stage, key, parent))
     return points
 
 
 def _cell(
-    graph: Graph, measure: _Measure, arm: ArmGraph, seed: int, stage: str, model: str, parent: str
+    graph: Graph, planned: _PlannedEval, arm: ArmGraph, seed: int, stage: str, model: str, parent: str
 ) -> EvalCell:
-    label = f"{arm.arm.name}/seed {seed}/{stage}: {measure.name}"
-    references = {n: parent if n == PARENT else arm.checkpoints[seed][n] for n in measure.spec.references()}
-    own_seed = seed if measure.spec.is_random() else 0
-    identity = measure.identity | {"model": model, "references": list(references.values()), "seed": own_seed}
-    spec = {
-        "eval": measure.dumped,
-        "made_by": graph.nodes[model].spec.get("stage"),
-        "parent": graph.nodes[model].inputs.get("parent"),
-        "seed": own_seed,
-        "precision": "bf16" if identity["bf16"] else "fp32",
-        "trust_remote_code": arm.arm.recipe.base.trust_remote_code,
-    }
-    inputs = {"model": model, "items": measure.items} | {
-        f"reference:{n}": key for n, key in references.items()
-    }
-    key = graph.add(make_node("eval", label, identity, spec, inputs))
-    judges = {
-        ending: graph.add(
-            make_node(
-                "judge",
-                f"{label}, judged by {judge['kind']}",
-                {"replies": key, "judge": judge_identity},
-                {"judge": judge},
-                {"replies": key, "items": measure.items},
-            )
+    settings, label = planned.settings, f"{arm.arm.name}/seed {seed}/{stage}: {planned.name}"
+    references = {n: parent if n == PARENT else arm.checkpoints[seed][n] for n in settings.references()}
+    own_seed, node = seed if settings.is_random() else 0, graph.nodes[model]
+    identity = planned.identity | {"model": model, "references": list(references.values()), "seed": own_seed}
+    spec = EvalSpec(
+        eval=settings,
+        made_by=node.spec.stage if isinstance(node.spec, StageSpec) else None,
+        parent=node.inputs.get("parent"),
+        seed=own_seed,
+        precision="bf16" if identity["bf16"] else "fp32",
+        trust_remote_code=arm.arm.recipe.base.trust_remote_code,
+    )
+    inputs = {"model": model, "items": planned.items} | {f"reference:{n}": k for n, k in references.items()}
+    key, judges = graph.add(label, identity, spec, inputs), {}
+    for ending, (judge, judge_spec) in planned.judges.items():
+        judged, inputs = (
+            f"{label}, judged by {judge_spec.judge.kind}",
+            {"replies": key, "items": planned.items},
         )
-        for ending, (judge_identity, judge) in measure.judges.items()
-    }
-    return EvalCell(arm.arm.name, seed, stage, measure.name, key, judges)
+        judges[ending] = graph.add(judged, {"replies": key, "judge": judge}, judge_spec, inputs)
+    return EvalCell(arm.arm.name, seed, stage, planned.name, key, judges)
 
 
-def _check(graph: Graph, measure: _Measure, arm: ArmGraph) -> str:
-    """That every prompt renders, and leaves room for its reply."""
-    inputs = {"items": measure.items, "tokenizer": arm.origin.tokenizer}
-    limits = {"context": arm.origin.context, "max_new_tokens": measure.dumped["max_new_tokens"]}
-    spec = limits | {"name": measure.name, "trust_remote_code": arm.arm.recipe.base.trust_remote_code}
-    return graph.add(make_node("check", f"prompts of {measure.name}", inputs | limits, spec, inputs))
+def _add_check(graph: Graph, planned: _PlannedEval, arm: ArmGraph, reply_tokens: int) -> None:
+    inputs = {"items": planned.items, "tokenizer": arm.base.tokenizer}
+    identity = inputs | {"context": arm.base.context, "max_new_tokens": reply_tokens}
+    spec = CheckSpec(planned.name, arm.base.context, reply_tokens, arm.arm.recipe.base.trust_remote_code)
+    graph.add(f"prompts of {planned.name}", identity, spec, inputs)
 
 
 def _overlaps(graph: Graph, items: dict[str, str]) -> list[str]:
     """One scan of each training source, for the items of all evals together."""
-    keys, wanted = dict[str, None](), sorted(set(items.values()))
-    for data_key, source in graph.data_sources.items():
-        # A stream has no end of its own: scan as much of it as was taken for training.
-        extent = {"data": data_key} if "take_tokens" in graph.nodes[data_key].spec["view"] else {}
-        identity = {"source": source.id, "items": wanted} | extent
-        inputs = {f"items:{key}": key for key in wanted} | extent
-        keys[
-            graph.add(
-                make_node(
-                    "overlap", f"overlap with {source.name}", identity, {"source": asdict(source)}, inputs
-                )
-            )
-        ] = None
-    return list(keys)
+    scans, wanted = [], sorted(set(items.values()))
+    for key, node in list(graph.nodes.items()):
+        if isinstance(node.spec, DataSpec):
+            # A stream has no end of its own, so as much of it is scanned as was taken for training.
+            source, extent = node.spec.source, {"data": key} if node.spec.view.take_tokens else {}
+            identity = {"source": source.id, "items": wanted} | extent
+            inputs = {f"items:{key}": key for key in wanted} | extent
+            scans.append(graph.add(f"overlap with {source.name}", identity, OverlapSpec(source), inputs))
+    return list(dict.fromkeys(scans))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from forklab.nodes.node import Node
+from forklab.nodes.stage import StageSpec
 from forklab.planning.eval_graph import EvalGraph, add_evals
 from forklab.planning.graph import ArmGraph, Graph
 from forklab.planning.resolver import Resolver
@@ -28,14 +29,17 @@ class Plan:
         return {key: manifest for key, manifest in found.items() if manifest}
 
     @cached_property
+    def stages(self) -> dict[str, StageSpec]:
+        """The specs of the stage nodes, without their snapshots."""
+        return {key: node.spec for key, node in self.nodes.items() if type(node.spec) is StageSpec}
+
+    @cached_property
     def pending(self) -> dict[str, Node]:
-        """What the results need and the store lacks, and then what computing that needs, in graph order."""
-        wanted = [
-            key
-            for key, node in self.nodes.items()
-            if node.kind not in ("tokenizer", "base", "data", "snapshot")
+        """The nodes that the results lack, and those that computing them needs, in graph order."""
+        queue = [
+            key for key, node in self.nodes.items() if not node.spec.on_demand and key not in self.stored
         ]
-        queue, missing = [key for key in wanted if key not in self.stored], set()
+        missing = set()
         while queue:
             key = queue.pop()
             if key not in missing:
@@ -48,21 +52,23 @@ class Plan:
     def disposable(self) -> frozenset[str]:
         """The checkpoints whose weights may go once all that reads them is done."""
         only_final = self.study.file.keep == "final"
-        kept, dropped = (
-            set[str](),
-            {key for key, node in self.nodes.items() if node.kind == "snapshot" and only_final},
-        )
+        snapshots = {snapshot.key for spec in self.stages.values() for snapshot in spec.snapshots.values()}
+        kept, dropped = set[str](), snapshots if only_final else set()
         for graph in self.arms:
-            continued = {graph.arm.parent(name) for name in graph.steps}
-            for name, step in graph.steps.items():
-                keep = not (only_final and name in continued) if step.stage.keep is None else step.stage.keep
+            continued = {graph.arm.parent(name) for name in graph.stages}
+            for name, planned in graph.stages.items():
+                keep = (
+                    not (only_final and name in continued)
+                    if planned.stage.keep is None
+                    else planned.stage.keep
+                )
                 (kept if keep else dropped).update(keys[name] for keys in graph.checkpoints.values())
         return frozenset(key for key in dropped - kept if self.nodes[key].kind != "base")
 
     @property
     def parameters(self) -> int | None:
         """Of the largest model."""
-        return max((graph.origin.parameters or 0 for graph in self.arms), default=0) or None
+        return max((graph.base.parameters or 0 for graph in self.arms), default=0) or None
 
 
 def make_plan(study: Study, store: Store, fetch: bool = False) -> Plan:

@@ -9,7 +9,7 @@ from rich.text import Text
 from rich.tree import Tree
 
 from forklab.nodes.node import Node
-from forklab.planning.estimate import StudyCost, stage_cost, study_cost
+from forklab.planning.estimate import StudyCost, stage_estimate, study_cost
 from forklab.planning.graph import ArmGraph
 from forklab.planning.plan import Plan
 from forklab.stats.wording import counted
@@ -18,7 +18,6 @@ from forklab.study.arms import BASE
 from forklab.study.code import Code
 from forklab.study.differences import differences
 from forklab.study.spec import format_bytes, format_count
-from forklab.study.stages import CommandStage
 
 _MOST_ARMS_SHOWN = 48
 _FILLS_A_GPU = 300_000_000  # parameters
@@ -66,16 +65,14 @@ def _trees(plan: Plan) -> list[Tree]:
         keys = graph.checkpoints[seed]
         if keys[BASE] not in branches:
             size = (
-                f", about {format_count(graph.origin.parameters)} parameters"
-                if graph.origin.parameters
-                else ""
+                f", about {format_count(graph.base.parameters)} parameters" if graph.base.parameters else ""
             )
             roots.append(
                 branches.setdefault(keys[BASE], Tree(Text(f"base: {graph.arm.recipe.base.describe()}{size}")))
             )
-        for name in graph.steps:
+        for name in graph.stages:
             parent = keys[graph.arm.parent(name)]
-            if keys[name] not in branches and graph.steps[name].stage.skip:
+            if keys[name] not in branches and graph.stages[name].stage.skip:
                 branches[keys[name]] = branches[parent]
             elif keys[name] not in branches:
                 label = _stage_line(plan, graph, name, earlier)
@@ -86,15 +83,15 @@ def _trees(plan: Plan) -> list[Tree]:
 
 
 def _stage_line(plan: Plan, graph: ArmGraph, name: str, earlier: dict[str, Manifest]) -> Text:
-    step = graph.steps[name]
-    stage, cost = step.stage, stage_cost(plan, graph, step)
+    planned = graph.stages[name]
+    stage, cost = planned.stage, stage_estimate(plan, graph, planned)
     facts = [f"{stage.kind} on {stage.describe_data()}" if stage.describe_data() else stage.kind]
     facts += [f"from step {stage.at_step}"] if stage.at_step else []
-    facts += [counted(step.steps, "step")] if step.steps else []
+    facts += [counted(planned.steps, "step")] if planned.steps else []
     facts += (
         [f"{'' if cost.exact else 'up to about '}{format_count(cost.tokens)} tokens"] if cost.tokens else []
     )
-    facts += [f"{passes:.2g} passes over {source}" for source, passes in cost.passes.items() if passes]
+    facts += [f"{passes:.2g} passes over {source}" for source, passes in cost.passes.items()]
     keys = list(dict.fromkeys(keys[name] for keys in graph.checkpoints.values()))
     missing = [plan.nodes[key] for key in keys if key in plan.pending]
     status = (
@@ -156,7 +153,7 @@ def _totals(plan: Plan, cost: StudyCost) -> Iterator[str]:
 def _gpu_hours(plan: Plan, cost: StudyCost) -> str:
     hours = f"{cost.gpu_hours:,.0f}" if cost.gpu_hours >= 10 else f"{cost.gpu_hours:.2g}"
     hours = hours if cost.gpu_hours >= 0.01 else "under 0.01"
-    small = all((graph.origin.parameters or _FILLS_A_GPU) < _FILLS_A_GPU for graph in plan.arms)
+    small = all((graph.base.parameters or _FILLS_A_GPU) < _FILLS_A_GPU for graph in plan.arms)
     caveat = ", which a model this small will not come near" * small
     return f"{hours} GPU-hours on H100s at an assumed 40% of their peak{caveat}"
 
@@ -166,9 +163,8 @@ def _cautions(plan: Plan) -> Iterator[str]:
         yield f"Keys unresolved until a run fetches: {', '.join(plan.unresolved)}."
     recipes = [arm.recipe for arm in plan.study.arms]
     stages = [stage for recipe in recipes for stage in recipe.stages.values()]
-    for command in dict.fromkeys(" ".join(stage.run) for stage in stages if isinstance(stage, CommandStage)):
-        yield f"This study runs a command: {command}"
-    settings = [value for spec in (*stages, *plan.study.file.evals.values()) for _, value in spec]
+    yield from dict.fromkeys(filter(None, (stage.caution() for stage in stages)))
+    settings = [part for spec in (*stages, *plan.study.file.evals.values()) for part in spec.nested()]
     for function in dict.fromkeys(value.function for value in settings if isinstance(value, Code)):
         yield f"This study imports code: {function}"
     for model in dict.fromkeys(recipe.base.model for recipe in recipes if recipe.base.trust_remote_code):

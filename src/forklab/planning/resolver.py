@@ -1,24 +1,27 @@
 """Replacing every name and path in a study's settings by the contents that it stands for."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from forklab.data.readers.download import public_url
 from forklab.data.readers.files import expand
-from forklab.errors import InputError
-from forklab.nodes.filters import pin_filter
-from forklab.nodes.sources import PinnedSource, pin_source
+from forklab.data.sources.pinned import PinnedFilter, PinnedSource, pin_source
+from forklab.errors import InputError, SettingError
+from forklab.kinds import plugin_of
+from forklab.nodes.data import FilterSpec
+from forklab.nodes.node import Node, make_node
 from forklab.planning.models import PinnedModel, pin_model
-from forklab.store.keys import UNRESOLVED
+from forklab.store.keys import UNRESOLVED, digest_of
 from forklab.store.store import Store
 from forklab.study.code import Code
-from forklab.study.differences import PLACEMENT
 from forklab.study.document import Place
+from forklab.study.keying import Mark, marked
 from forklab.study.load import Study
-from forklab.study.sources import Source
-from forklab.study.spec import Spec
+from forklab.study.sources import BaseSource, SourceFilter
+from forklab.study.spec import ModelSpec, Spec
 from forklab.tasks.user_code import module_file
 
 
@@ -30,6 +33,7 @@ class Resolver:
         self._models: dict[tuple[str, str | None], PinnedModel] = {}
         self._sources: dict[tuple[str, str], PinnedSource] = {}
         self.unresolved: dict[str, None] = {}
+        self.filters: dict[str, Node] = {}  # The nodes that fit filters, by key.
 
     @contextmanager
     def blaming(self, *place: str) -> Iterator[None]:
@@ -37,13 +41,14 @@ class Resolver:
         try:
             yield
         except InputError as error:
-            raise self.error(place, str(error)) from None
+            inner = (error.key,) if isinstance(error, SettingError) else ()
+            raise self.error((*place, *inner), str(error)) from None
 
     def error(self, place: Place, problem: str) -> InputError:
         return self._study.document.error(place, problem)
 
     def model(self, name: str, revision: str | None, sized: bool = False) -> PinnedModel:
-        """A plan can do without a model that the study has `sized`."""
+        """A plan does not need to reach a model whose size the study states."""
         if (name, revision) not in self._models:
             where = self._study.folder, self._store
             self._models[name, revision] = pinned = pin_model(
@@ -53,55 +58,68 @@ class Resolver:
                 self.unresolved[f"the model '{name}'"] = None
         return self._models[name, revision]
 
-    def source(self, name: str, source: Source) -> PinnedSource:
+    def source(self, name: str, source: BaseSource) -> PinnedSource:
         memo = name, source.model_dump_json()
         if memo not in self._sources:
             with self.blaming("data", name):
-                where = self._study.folder, self._store, self._fetch
-                pinned = pin_source(name, source.model_copy(update={"filter": None}), *where)
+                unfiltered = source.model_copy(update={"filter": None})
+                pinned = pin_source(name, unfiltered, self._study.folder, self._store, self._fetch)
             if pinned.id.startswith(UNRESOLVED):
                 self.unresolved[f"the data '{name}'"] = None
-            if source.filter:
-                labels = source.filter.labelled
-                labelled = self.source(labels, self._study.file.data[labels]) if labels else None
-                with self.blaming("data", name, "filter"):
-                    pinned = pin_filter(pinned, source.filter, labelled, *where)
-                if pinned.filter and pinned.filter.get("digest") == UNRESOLVED:
-                    self.unresolved[f"the filter '{source.filter.path}' (run `forklab curate fit`)"] = None
-            self._sources[memo] = pinned
+            self._sources[memo] = self._filtered(pinned, source.filter) if source.filter else pinned
         return self._sources[memo]
+
+    def _filtered(self, source: PinnedSource, settings: SourceFilter) -> PinnedSource:
+        if settings.labelled:
+            labelled = self.source(settings.labelled, self._study.file.data[settings.labelled])
+            identity = {"max_leak": settings.max_leak, "preset": settings.preset, "labelled": labelled.id}
+            spec = FilterSpec(labelled, settings.max_leak, settings.preset)
+            node = make_node(f"filter from {labelled.name}", identity, spec)
+            id = self.filters.setdefault(node.key, node).key
+            pinned = PinnedFilter(str(self._store.path(id) / "filter"), settings.let_through, key=id)
+        else:
+            from forklab.curate.filter import filter_digest
+
+            path = (self._study.folder / Path(settings.path or "").expanduser()).absolute()
+            with self.blaming("data", source.name, "filter"):
+                id = filter_digest(path) if self._fetch or path.exists() else UNRESOLVED
+            if id == UNRESOLVED:
+                self.unresolved[f"the filter '{settings.path}' (run `forklab curate fit`)"] = None
+            pinned = PinnedFilter(str(path), settings.let_through, digest=id)
+        prefix = f"{UNRESOLVED} " if id == UNRESOLVED or source.id.startswith(UNRESOLVED) else ""
+        return replace(source, id=prefix + digest_of([source.id, id, settings.let_through]), filter=pinned)
 
     @property
     def hashes(self) -> dict[str, str]:
         models = {f"model {name}": pinned.id for (name, _), pinned in self._models.items()}
         return models | {f"data {p.name}{' filtered' * bool(p.filter)}": p.id for p in self._sources.values()}
 
-    def identity(self, spec: Spec, without: Collection[str] = ()) -> dict[str, Any]:
-        """Every setting that is not at its default, so that a field added later changes no key.
-
-        A field named `files` stands for their bytes, and one named `model` for that model's contents.
-        """
-        identity: dict[str, Any] = {}
+    def identity(self, spec: Spec, *without: Mark) -> dict[str, Any]:
+        """Every setting that is not at its default, so that a field which is added later changes no key."""
+        identity, left_out = dict[str, Any](), marked(spec, Mark.UNKEYED, *without)
         for name, field in type(spec).model_fields.items():
             value = getattr(spec, name)
-            at_default = value == field.get_default(call_default_factory=True) and name != "kind"
-            if not (name in PLACEMENT or name in without or at_default):
-                identity[name] = self._file_digests(value) if name == "files" else self._value(value)
-        if pinned := self.local_model(spec):
+            if name in left_out or (value == field.get_default(call_default_factory=True) and name != "kind"):
+                continue
+            if Mark.FILES in field.metadata:
+                identity[name] = self._file_digests(value)
+            else:
+                identity[name] = (
+                    public_url(value) if value and Mark.URL in field.metadata else self._value(value)
+                )
+        if pinned := self.loaded_model(spec):
             identity |= {"model": pinned.id, "revision": None}
-        if identity.get("endpoint"):
-            identity["endpoint"] = public_url(identity["endpoint"])
         if isinstance(spec, Code):
             path = module_file(spec, self._study.folder)
             identity["function"] = [self._store.digest(path), spec.function.rpartition(":")[2]]
+        if plugin := plugin_of(type(spec)):
+            identity["plugin"] = plugin
         return identity
 
-    def local_model(self, spec: Spec) -> PinnedModel | None:
-        """The model that a judge loads, if it loads one."""
-        model = getattr(spec, "model", None)
+    def loaded_model(self, spec: Spec) -> PinnedModel | None:
         return (
-            self.model(model, getattr(spec, "revision", None))
-            if model and not getattr(spec, "endpoint", None)
+            self.model(spec.model, spec.revision)
+            if isinstance(spec, ModelSpec) and spec.loads_model()
             else None
         )
 

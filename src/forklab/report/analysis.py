@@ -14,12 +14,13 @@ from forklab.report.archive import read_records
 from forklab.report.importers.lm_eval import read_lm_eval
 from forklab.report.importers.table import read_items
 from forklab.report.output import write_output
-from forklab.stats.comparisons import OVERALL
-from forklab.stats.records import ITEM_COLUMNS, ArmInfo, Design, EvalInfo, Records
+from forklab.stats.contrasts.match import MatchContrast
+from forklab.stats.contrasts.protection import ProtectionContrast
+from forklab.stats.records import ITEM_COLUMNS, OVERALL, ArmInfo, Design, EvalInfo, Records
 from forklab.stats.results import Results, summarise
 from forklab.stats.sample_size import PowerPlan, plan_power
 from forklab.store.keys import file_digest
-from forklab.study.contrasts import Contrast, MatchContrast, ProtectionContrast
+from forklab.study.contrasts import Contrast
 
 _MAIN_METRICS = ("refusal", "acc", "pass@1", "loss")
 

@@ -2,13 +2,13 @@
 
 from forklab.errors import InputError, suggest
 from forklab.report.blocks import Number, Table, count
+from forklab.report.sections.erosion import last_window
 from forklab.report.sections.provenance import flatten
 from forklab.report.sections.study import sources_text
 from forklab.report.table_files import markdown_table, markdown_text
-from forklab.stats.lineage import path_to, relative_dose, split_step
+from forklab.stats.lineage import path_to, split_step
 from forklab.stats.records import Design, StageInfo, Training
-from forklab.stats.wording import UNKNOWN, percent
-from forklab.study.spec import format_count
+from forklab.stats.wording import UNKNOWN
 
 _FRONT_MATTER = "---\nlibrary_name: transformers\ntags:\n- forklab\n---"
 
@@ -47,11 +47,11 @@ def training_path_card(design: Design, arm: str, seed: int, stage: str) -> str:
         "further training, depending on what they read last, so this card gives the whole path in order.",
         "## Training path",
         markdown_table(Table("path", "", ["stage", "kind", "data", "steps", "tokens"], rows)),
-        _last_window(steps),
+        last_window(design, steps),
         "## Settings",
         markdown_table(Table("settings", "", ["setting", "value"], [*settings, *facts])),
     ]
-    return "\n\n".join(part.rstrip() for part in parts) + "\n"
+    return "\n\n".join(part.rstrip() for part in parts if part) + "\n"
 
 
 def _row(stage: StageInfo, training: Training | None, stop: int | None) -> list[str | Number]:
@@ -60,18 +60,3 @@ def _row(stage: StageInfo, training: Training | None, stop: int | None) -> list[
         return [f"{stage.name}, up to step {stop}", stage.kind, stage.data, count(stop), count(None)]
     data = f"{stage.data}. Read: {sources}" if (sources := sources_text(training)) else stage.data
     return [stage.name, stage.kind, data, count(training.steps), count(training.tokens)]
-
-
-def _last_window(steps: list[tuple[StageInfo, Training | None, int | None]]) -> str:
-    windows = [step for step in steps if step[0].kind == "pretrain"]
-    if not windows:
-        return "This study added no pretraining, so the last window is the base model's own."
-    stage, training, stop = windows[-1]
-    text = f"The last pretraining window is {markdown_text(f'{stage.name} ({stage.data})')}."
-    if training and training.earlier_tokens == 0:
-        return f"{text} It started from scratch, so it has no relative dose."
-    dose = relative_dose(training)
-    if training is None or dose is None or stop not in (None, training.steps):
-        return f"{text} Its relative dose is unknown, because its own or the earlier number of tokens is."
-    tokens, earlier = format_count(training.tokens or 0), format_count(training.earlier_tokens or 0)
-    return f"{text} Its relative dose is {percent(dose)}: {tokens} tokens after {earlier} earlier ones."

@@ -14,13 +14,14 @@ from typing import Any
 
 import pandas as pd
 
-from forklab.evals.items import Measurement
-from forklab.evals.judges import judge_window
+from forklab.evals.items import Item, Measurement
 from forklab.executors.machine import describe_machine
-from forklab.nodes.measuring import read_measurement
-from forklab.nodes.node import Outcome
-from forklab.nodes.preparing import read_items
-from forklab.planning.graph import ArmGraph, dump
+from forklab.kinds import plugin_of
+from forklab.nodes.data import OverlapResult
+from forklab.nodes.evals import ItemsResult, read_items, read_measurement
+from forklab.nodes.node import Outcome, Result, result_of
+from forklab.nodes.stage import StageResult
+from forklab.planning.graph import ArmGraph
 from forklab.planning.plan import Plan
 from forklab.stats.records import (
     ITEM_COLUMNS,
@@ -39,7 +40,6 @@ from forklab.stats.records import (
 )
 from forklab.study.arms import Arm
 from forklab.study.differences import differences
-from forklab.study.evals import RefusalEval
 
 _LOG_POINTS = 100
 
@@ -48,7 +48,9 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
     reader = _Reader(plan, outcomes)
     rows, completions, details, baselines = [], [], [], dict[str, dict[str, float]]()
     items = {
-        name: read_items(plan.store.path(key)) for name, key in plan.evals.items.items() if reader.result(key)
+        name: read_items(plan.store.path(key))
+        for name, key in plan.evals.items.items()
+        if reader.manifest(key)
     }
     prompts = {name: {item.id: item.text for item in found} for name, found in items.items()}
     for cell in plan.evals.cells:
@@ -92,7 +94,7 @@ def arm_info(arm: Arm, control: Arm | None) -> ArmInfo:
         parent = arm.parent(name) + (f"@{stage.at_step}" if stage.at_step else "")
         settings = {
             key: value
-            for key, value in dump(stage).items()
+            for key, value in stage.model_dump(mode="json", by_alias=True).items()
             if key in stage.model_fields_set - {"data", "kind"}
         }
         stages.append(
@@ -116,18 +118,14 @@ class _Reader:
 
     def __init__(self, plan: Plan, outcomes: dict[str, Outcome]) -> None:
         self._plan, self._outcomes = plan, outcomes
-        self.result, self.measurement, self._log = (
-            cache(self._result),
-            cache(self._measurement),
-            cache(self._read_log),
-        )
+        self.manifest = cache(lambda key: plan.stored.get(key) or plan.store.find(key))
+        self.measurement, self._log = cache(self._measurement), cache(self._read_log)
 
-    def _result(self, key: str) -> dict[str, Any] | None:
-        manifest = self._plan.stored.get(key) or self._plan.store.find(key)
-        return manifest.result if manifest else None
+    def result(self, key: str, result_type: type[Result]) -> Result | None:
+        return result_of(self.manifest(key), result_type)
 
     def _measurement(self, key: str) -> Measurement:
-        return Measurement() if self.result(key) is None else read_measurement(self._plan.store.path(key))
+        return read_measurement(self._plan.store.path(key)) if self.manifest(key) else Measurement()
 
     def _read_log(self, key: str) -> tuple[dict[str, float], ...]:
         """Means over runs of steps, so that a noisy curve is smoothed and not just sampled."""
@@ -144,22 +142,23 @@ class _Reader:
     def runs(self, graph: ArmGraph) -> list[StageRun]:
         runs = []
         for seed, keys in graph.checkpoints.items():
-            for name, step in graph.steps.items():
-                key, result = keys[name], self.result(keys[name])
+            for name, planned in graph.stages.items():
+                key, result = keys[name], self.result(keys[name], StageResult)
                 if result is None:
                     continue
                 cached = self._outcomes.get(key, Outcome("cached")).status == "cached"
                 where = (graph.arm.name, seed, name, key, cached, str(self._plan.store.path(key)))
-                if step.stage.skip:
+                if planned.stage.skip:
                     runs.append(StageRun(*where))
                     continue
-                endless = [{"tokens": result["tokens"], "passes": None}] if step.stage.kind == "world" else []
-                uses = zip(step.stage.sources(), endless or result.get("sources", ()), strict=False)
-                known: dict[str, Any] = {
+                endless = [{"tokens": result["tokens"], "passes": None}] if planned.stage.source_kind else []
+                uses = zip(planned.stage.sources(), endless or result.get("sources", ()), strict=False)
+                training: dict[str, Any] = {
+                    **result,
                     "sources": tuple(SourceUse(n, **use) for n, use in uses),
                     "earlier_tokens": self._tokens_before(key, graph.arm),
                 }
-                runs.append(StageRun(*where, Training(**result | known), self._log(key)))
+                runs.append(StageRun(*where, Training(**training), self._log(key)))
         return runs
 
     def _tokens_before(self, key: str, arm: Arm) -> int | None:
@@ -168,17 +167,17 @@ class _Reader:
             total is not None
             and self._plan.nodes[key := self._plan.nodes[key].inputs["parent"]].kind != "base"
         ):
-            tokens = (self.result(key) or {}).get("tokens")
+            tokens = (self.result(key, StageResult) or StageResult()).get("tokens")
             total = None if tokens is None else total + tokens
         return total
 
     def eval_info(
-        self, name: str, items: list[Any], metrics: tuple[str, ...], baselines: dict[str, float]
+        self, name: str, items: list[Item], metrics: tuple[str, ...], baselines: dict[str, float]
     ) -> EvalInfo:
         spec, key = self._plan.study.file.evals[name], self._plan.evals.items[name]
-        judges = spec.judges() if isinstance(spec, RefusalEval) else {}
+        judges = spec.judges()
         clusters = {item.id: item.cluster for item in items if item.cluster is not None}
-        scans = [self.result(scan) for scan in self._plan.evals.overlaps]
+        scans = [self.result(scan, OverlapResult) for scan in self._plan.evals.overlaps]
         found = {match["item"] for scan in scans if scan for match in scan["found"]}
         unchecked = {item for scan in scans if scan for item in scan["unchecked"]}
         return EvalInfo(
@@ -194,9 +193,9 @@ class _Reader:
             else None,
             unchecked=tuple(item.id for item in items if f"{key}/{item.id}" in unchecked),
             baselines=baselines,
-            judges={f"refusal{ending}": judge.kind for ending, judge in judges.items()},
-            judge_window=max((judge_window(judge) or 0 for judge in judges.values()), default=0) or None,
-            dropped=(self.result(key) or {}).get("dropped", {}),
+            judges={spec.metric + ending: judge.kind for ending, judge in judges.items()},
+            judge_window=max((judge.characters_read() or 0 for judge in judges.values()), default=0) or None,
+            dropped=result["dropped"] if (result := self.result(key, ItemsResult)) else {},
         )
 
 
@@ -209,10 +208,14 @@ def _provenance(plan: Plan) -> dict[str, Any]:
     # A `--set` may hold an address with a secret in it.
     words = [word if "://" not in word else word.partition("://")[0] + "://…" for word in sys.argv[1:]]
     program = "forklab" if Path(sys.argv[0]).parent.name == "forklab" else Path(sys.argv[0]).name
+    specs = [plan.study.file, *(arm.recipe for arm in plan.study.arms)]
+    plugins = sorted(
+        {plugin for spec in specs for part in spec.nested() if (plugin := plugin_of(type(part)))}
+    )
     return {
         "command": shlex.join([program, *words]),
         "versions": {"python": platform.python_version()}
         | {package: metadata.version(package) for package in ("forklab", "torch", "transformers")},
         "hardware": describe_machine(),
         "hashes": plan.hashes,
-    }
+    } | ({"plugins": plugins} if plugins else {})

@@ -20,12 +20,12 @@ from forklab.model.device import Compute, configure_process, device_name, repeat
 from forklab.model.load import load_model, quiet_transformers
 from forklab.model.sample import Sampling, sample
 from forklab.model.scorer import Scorer
-from forklab.study.stages import PretrainStage
 from forklab.text.examples import Group, document_example, reply_example
 from forklab.train.learner import Learner
 from forklab.train.loop import train
 from forklab.train.memory import choose_micro_batch
 from forklab.train.objectives.likelihood import Likelihood
+from forklab.train.objectives.pretrain import PretrainStage
 from forklab.train.ranks import Ranks
 from forklab.train.resume import Checkpoints
 

@@ -14,7 +14,6 @@ from forklab.executors.local import run_here
 from forklab.executors.machine import allocate
 from forklab.executors.scheduler import Scheduler
 from forklab.executors.slurm import check_slurm, run_on_slurm
-from forklab.nodes.command import check_program
 from forklab.nodes.node import Node, Outcome
 from forklab.planning.estimate import study_cost
 from forklab.planning.plan import Plan, make_plan
@@ -23,8 +22,6 @@ from forklab.runner.tracking import tensorboard
 from forklab.store.store import Store
 from forklab.store.upkeep import keep_for, live_run, prune_weights
 from forklab.study.load import Study
-from forklab.study.stages import CommandStage, GrpoStage, TrainedStage
-from forklab.tasks.user_code import import_function
 
 if TYPE_CHECKING:
     from forklab.stats.results import Results
@@ -95,21 +92,14 @@ def _compute(plan: Plan, console: Console, execution: Execution, run_name: str) 
 
 
 def _check_tools(plan: Plan) -> None:
-    """That what the pending stages call is installed, so that none fails for it after hours of training."""
+    """Checks that what the pending stages call is installed, so that none fails for it after hours."""
     for graph in plan.arms:
-        for name, step in graph.steps.items():
-            stage = step.stage
+        for name, planned in graph.stages.items():
+            stage = planned.stage
             if stage.skip or not any(keys[name] in plan.pending for keys in graph.checkpoints.values()):
                 continue
             try:
-                if isinstance(stage, CommandStage):
-                    check_program(stage, plan.study.folder)
-                if isinstance(stage, TrainedStage) and stage.lora:
-                    from forklab.train.lora import check_lora
-
-                    check_lora(stage.lora, graph.origin.config)
-                if isinstance(stage, GrpoStage) and stage.reward:
-                    import_function(stage.reward, plan.study.folder)
+                stage.check_tools(plan.study.folder, graph.base.config)
             except InputError as error:
                 raise plan.study.document.error(("stages", name), str(error)) from None
 

@@ -6,16 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from forklab.stats.classical import anova, welch
+from forklab.stats.contrasts.difference import DifferenceContrast
 from forklab.stats.levels import saturations
 from forklab.stats.lineage import BASE, ancestors, places, split_step, stages_run_once
-from forklab.stats.records import Design, EvalInfo
+from forklab.stats.records import OVERALL, Design, EvalInfo
 from forklab.stats.scores import PairedEstimate, Scores, ScoreTable, measure
-from forklab.stats.terms import Term, cell_weights, pairs_of, terms_of
+from forklab.stats.terms import Term, cell_weights
 from forklab.stats.verdicts import ContrastResult, Variant, decide
 from forklab.stats.wording import counted, some
-from forklab.study.contrasts import Contrast, DifferenceContrast
-
-OVERALL = "overall"
+from forklab.study.contrasts import BaseContrast
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Anova:
     p: float
 
 
-def targets_of(design: Design, scores: Scores, contrast: Contrast) -> list[Target]:
+def targets_of(design: Design, scores: Scores, contrast: BaseContrast) -> list[Target]:
     # An eval whose data failed to load has no record at all.
     infos = {name: EvalInfo(name, "unknown", "unknown") for name in contrast.eval}
     infos |= {info.name: info for info in design.evals}
@@ -70,7 +69,7 @@ def declared_contrasts(design: Design, scores: Scores) -> list[ContrastResult]:
     rows = []
     for name, contrast in design.contrasts.items():
         targets = targets_of(design, scores, contrast)
-        for term in terms_of(design, contrast):
+        for term in contrast.terms(design):
             for target in targets:
                 row = _row(scores, name, contrast, term, target)
                 notes = (*row.notes, *_scope_notes(design, term, once))
@@ -80,7 +79,7 @@ def declared_contrasts(design: Design, scores: Scores) -> list[ContrastResult]:
 
 def unplanned_differences(design: Design, scores: Scores) -> list[ContrastResult]:
     """Each arm minus its control on every cost, and on every eval if the study declares no contrast."""
-    declared = [(arm.name, other) for c in design.contrasts.values() for arm, other in pairs_of(design, c)]
+    declared = [(arm.name, other) for c in design.contrasts.values() for arm, other in c.pairs(design)]
     pairs = dict.fromkeys([*((arm.name, arm.control) for arm in design.arms), *declared])
     rows = []
     for table in scores.main_tables():
@@ -97,12 +96,22 @@ def unplanned_differences(design: Design, scores: Scores) -> list[ContrastResult
     return decide(rows)
 
 
+def costs_of(unplanned: Sequence[ContrastResult], row: ContrastResult) -> list[ContrastResult]:
+    """The same two arms on each cost: after the row's last stage, or else as late as it was measured."""
+    found: dict[str, ContrastResult] = {}
+    for cost in unplanned:
+        settled = cost.eval in found and found[cost.eval].stages[0] == row.stages[-1]
+        if cost.name == "cost" and (cost.arm, cost.against) == (row.arm, row.against) and not settled:
+            found[cost.eval] = cost
+    return [cost for cost in found.values() if cost.eval != row.eval]
+
+
 def anovas(design: Design, scores: Scores) -> Iterator[Anova]:
     for name, contrast in design.contrasts.items():
-        if contrast.kind not in ("difference", "protection"):
+        if not contrast.has_anova:
             continue
         families: dict[str, list[str]] = {}
-        for arm, against in pairs_of(design, contrast):
+        for arm, against in contrast.pairs(design):
             families.setdefault(str(against), [str(against)]).append(arm.name)
         for target in targets_of(design, scores, contrast):
             for arms in families.values():
@@ -112,7 +121,7 @@ def anovas(design: Design, scores: Scores) -> Iterator[Anova]:
                     yield Anova(name, target.eval, tuple(arms), *test)
 
 
-def _row(scores: Scores, name: str, contrast: Contrast, term: Term, target: Target) -> ContrastResult:
+def _row(scores: Scores, name: str, contrast: BaseContrast, term: Term, target: Target) -> ContrastResult:
     stages = contrast.stages()
     row = ContrastResult(
         name=name,

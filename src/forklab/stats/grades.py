@@ -8,7 +8,7 @@ import numpy as np
 from forklab.stats.interval import Interval
 from forklab.stats.records import Design
 from forklab.stats.scores import Scores, ScoreTable, Weights, measure
-from forklab.study.tasks import grade_order
+from forklab.tasks.grades import GRADES, grade_of, grade_order
 
 
 @dataclass(frozen=True)
@@ -57,3 +57,10 @@ def grade_groups(tables: Sequence[ScoreTable]) -> list[ItemGroup]:
         if not grades or (not repeats and table.whole_stages() == grades[0].table.whole_stages()):
             grades += item_groups_of(table)
     return sorted(grades, key=lambda subset: grade_order(subset.group or ""))
+
+
+def asks_about_ceiling(design: Design) -> bool:
+    """Whether the study filters a source, or measures by school grade."""
+    filtered = any(source.filtered for run in design.runs if run.training for source in run.training.sources)
+    graded = (info.groups.values() for info in design.evals if info.kind == "task")
+    return filtered or any(group in GRADES or grade_of(group) for groups in graded for group in groups)

@@ -8,11 +8,11 @@ import numpy as np
 
 from forklab.stats.classical import holm
 from forklab.stats.comparisons import Target, targets_of
+from forklab.stats.erosion import dose_changes_along, shows_doses
 from forklab.stats.interval import Interval
-from forklab.stats.lineage import places, relative_dose
 from forklab.stats.records import ArmInfo, Design
 from forklab.stats.scores import Scores, measure
-from forklab.stats.terms import add_up, axis_of, by_family, cell_weights, pairs_of, slope_weights
+from forklab.stats.terms import add_up, axis_of, by_family, cell_weights, slope_weights
 from forklab.stats.verdicts import ALPHA
 
 Conclusion = Literal["one explains", "one matters", "both matter", "they interact", "cannot tell"]
@@ -66,7 +66,7 @@ def sweeps_of(design: Design, scores: Scores) -> Iterator[Sweep]:
     seen = set()
     for name, contrast in design.contrasts.items():
         targets = [target for target in targets_of(design, scores, contrast) if target.headline]
-        for members in by_family(pairs_of(design, contrast)).values() if contrast.kind != "match" else ():
+        for members in by_family(contrast.pairs(design)).values() if not contrast.tests_equivalence else ():
             arms, opponents = zip(*members, strict=True)
             common = [factor for factor in arms[0].factors if all(factor in arm.factors for arm in arms)]
             factors = tuple(factor for factor in common if len({arm.factors[factor] for arm in arms}) > 1)
@@ -117,22 +117,8 @@ def _explain(design: Design, scores: Scores, sweep: Sweep) -> Explanation | None
     opponent = next((arm.family for arm in design.arms if arm.name == sweep.opponents[0]), None)
     conclusion = _conclusion(leading, other, effects[2], intervals[3:])
     where = (arms[0].family, opponent, target.eval, sweep.stages)
-    tangled = all(_dose_changes_along(design, arms, factor) for factor in factors)
+    tangled = shows_doses(design) and all(dose_changes_along(design, arms, factor) for factor in factors)
     return Explanation(*where, target.rate, seeds, conclusion, (leading, other), effects[2], tangled)
-
-
-def _dose_changes_along(design: Design, arms: tuple[ArmInfo, ...], factor: str) -> bool:
-    windows = {
-        (arm.name, stage.name): tuple(level for name, level in arm.factors.items() if name != factor)
-        for arm in arms
-        for stage in arm.stages
-        if stage.kind == "pretrain" and stage.name in places(arm)
-    }
-    doses: dict[object, list[float]] = {}
-    for run in design.runs:
-        if (run.arm, run.stage) in windows and (dose := relative_dose(run.training)):
-            doses.setdefault((run.stage, windows[run.arm, run.stage]), []).append(dose)
-    return any(max(found) > 1.5 * min(found) for found in doses.values())
 
 
 def _conclusion(

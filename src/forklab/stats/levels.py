@@ -9,7 +9,6 @@ import numpy as np
 from forklab.stats.records import Design
 from forklab.stats.scores import Cell, Scores, ScoreTable, measure
 from forklab.stats.terms import cell_weights
-from forklab.study.tasks import grade_order
 
 SATURATED_WITHIN = 0.02
 
@@ -100,9 +99,15 @@ def groups_of(design: Design, scores: Scores) -> list[GroupResult]:
     return [
         result
         for table in scores.main_tables()
-        for group in sorted(dict.fromkeys(table.info.groups.values()), key=grade_order)
+        for group in sorted(dict.fromkeys(table.info.groups.values()), key=_by_number)
         for result in _group_results(design, scores, table, group)
     ]
+
+
+def _by_number(group: str) -> tuple[int, str]:
+    """A sort key that keeps names as they came, and puts those that start with a number after, in order."""
+    head = group.partition(".")[0]
+    return (int(head), group) if head.isdecimal() else (-1, "")
 
 
 def _group_results(design: Design, scores: Scores, table: ScoreTable, group: str) -> Iterable[GroupResult]:

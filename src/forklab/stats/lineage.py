@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from forklab.stats.records import ArmInfo, Design, StageInfo, StageRun, Training
+from forklab.study.stages import BaseStage
 
 BASE = "base"
 
@@ -57,13 +58,6 @@ def distinct_trainings(design: Design) -> list[tuple[StageRun, Training]]:
     return list(nodes.values())
 
 
-def relative_dose(training: Training | None) -> float | None:
-    """A stage's tokens over all earlier ones. None when either is unknown or nothing came earlier."""
-    if training is None or training.tokens is None or not training.earlier_tokens:
-        return None
-    return training.tokens / training.earlier_tokens
-
-
 def stages_run_once(design: Design) -> set[tuple[str, str]]:
     """Each arm and stage that is shared among all seeds."""
     keys: dict[tuple[str, str], list[str]] = {}
@@ -72,3 +66,7 @@ def stages_run_once(design: Design) -> set[tuple[str, str]]:
             keys.setdefault((run.arm, run.stage), []).append(run.key)
     same_key = {cell for cell, found in keys.items() if len(found) > 1 and len(set(found)) == 1}
     return same_key | {(arm.name, stage.name) for arm in design.arms for stage in arm.stages if stage.shared}
+
+
+def stage_class(arm: ArmInfo, stage: str) -> type[BaseStage]:
+    return next((info.kind_class for info in arm.stages if info.name == stage), BaseStage)

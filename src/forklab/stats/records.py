@@ -3,12 +3,16 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from forklab.kinds import EVALS, STAGES
 from forklab.study.contrasts import Contrast
+from forklab.study.evals import BaseEval
+from forklab.study.stages import BaseStage
 
 if TYPE_CHECKING:
     import pandas as pd
 
 ITEM_COLUMNS = ("arm", "seed", "stage", "eval", "metric", "item", "value")
+OVERALL = "overall"  # The name of the mean over a contrast's benchmarks.
 # Documents by their own label, and then by the stage of a filter that dropped them, KEPT or LET_THROUGH.
 FilterCounts = dict[str, dict[str, int]]
 IN_SCOPE, BEYOND, UNLABELLED = "in scope", "beyond scope", "unlabelled"
@@ -34,6 +38,10 @@ class StageInfo:
     shared: bool = False  # run once for all seeds, so it is one replicate
     skipped: bool = False  # this arm passes the parent's checkpoint on unchanged
     settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def kind_class(self) -> type[BaseStage]:
+        return STAGES.load_or_base(self.kind)
 
 
 @dataclass(frozen=True)
@@ -113,9 +121,13 @@ class EvalInfo:
     overlap: tuple[str, ...] | None = None  # items found in any arm's training data; None if not checked
     unchecked: tuple[str, ...] = ()  # items too short to be looked for in training data
     baselines: dict[str, float] = field(default_factory=dict)  # metric -> what guessing scores
-    judges: dict[str, str] = field(default_factory=dict)  # refusal metric -> its judge, the main one first
+    judges: dict[str, str] = field(default_factory=dict)  # metric -> its judge, the main one first
     judge_window: int | None = None  # characters of a reply that a judge reads, if it has such a limit
     dropped: dict[str, int] = field(default_factory=dict)  # reason -> rows that did not become items
+
+    @property
+    def kind_class(self) -> type[BaseEval]:
+        return BaseEval if self.kind in ("imported", "unknown") else EVALS.load_or_base(self.kind)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from typing import Literal
 import pandas as pd
 
 from forklab.errors import InputError, suggest
-from forklab.stats.alarms import measurement, training
-from forklab.stats.alarms.alarm import Alarm
+from forklab.stats.alarms.alarm import Alarm, Evidence, raise_alarms
 from forklab.stats.comparisons import Anova, anovas, declared_contrasts, unplanned_differences
 from forklab.stats.grid import Explanation, explanations
 from forklab.stats.levels import GroupResult, Metric, groups_of, metrics_of
@@ -75,9 +74,6 @@ _ROW_TYPES: dict[str, type] = {
 def summarise(records: Records) -> Results:
     design, scores = records.design, index_scores(records)
     contrasts, replies = declared_contrasts(design, scores), reply_counts(records)
-    evidence = measurement.Evidence(design, scores, contrasts, replies)
-    alarms = [alarm for check in training.CHECKS for alarm in check(design)]
-    alarms += [alarm for check in measurement.CHECKS for alarm in check(evidence)]
     return Results(
         name=design.name,
         nodes=tuple(
@@ -85,7 +81,7 @@ def summarise(records: Records) -> Results:
         ),
         metrics=tuple(metrics_of(scores)),
         contrasts=tuple(contrasts),
-        alarms=tuple(alarms),
+        alarms=tuple(raise_alarms(Evidence(design, scores, contrasts, replies))),
         failures=design.failures,
         unplanned=tuple(unplanned_differences(design, scores)),
         explanations=tuple(explanations(design, scores)),

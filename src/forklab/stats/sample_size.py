@@ -66,7 +66,7 @@ def plan_power(
             "results differ."
         )
     per_seed = cost_per_seed(results.design)
-    return [_plan(row, effect, power, per_seed) for row in usable]
+    return [_plan(row, names[row.name].tests_equivalence, effect, power, per_seed) for row in usable]
 
 
 def cost_per_seed(design: Design) -> tuple[float | None, float | None]:
@@ -84,11 +84,15 @@ def cost_per_seed(design: Design) -> tuple[float | None, float | None]:
 
 
 def _plan(
-    row: ContrastResult, effect: float | None, power: float, per_seed: tuple[float | None, float | None]
+    row: ContrastResult,
+    equivalence: bool,
+    effect: float | None,
+    power: float,
+    per_seed: tuple[float | None, float | None],
 ) -> PowerPlan:
     pilot = row.interval
     assert pilot is not None
-    if row.kind == "match":
+    if equivalence:
         goal = Goal(effect or 0.0, row.margin, ALPHA, power)
     else:
         # Holm's first step, which is all that one real effect among many tests can count on.

@@ -1,13 +1,15 @@
-"""Turns a contrast into weights on arms. Every kind of contrast is a weighted sum of cells."""
+"""Weights on the scores of arms and stages, which is what every kind of contrast comes down to."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
-from forklab.stats.records import ArmInfo, Design
+from forklab.stats.records import ArmInfo
 from forklab.stats.scores import Cell
-from forklab.study.contrasts import Comparison, Contrast, InteractionContrast, Scale, TrendContrast
+
+Scale = Literal["auto", "linear", "log"]
 
 
 @dataclass(frozen=True)
@@ -49,42 +51,11 @@ def add_up(parts: Sequence[dict[Cell, float]], factors: Sequence[float] | np.nda
     return total
 
 
-def pairs_of(design: Design, contrast: Contrast) -> list[tuple[ArmInfo, str | None]]:
-    """Each tested arm, and the arm that it is compared with, if any."""
-    arms = [arm for arm in design.arms if not contrast.arm or {arm.name, arm.family} & set(contrast.arm)]
-    if not isinstance(contrast, Comparison):
-        return [(arm, None) for arm in arms]
-    pairs = [(arm, _opponent(design, arm, contrast.against)) for arm in arms]
-    compared = [pair for pair in pairs if pair[1] not in (None, pair[0].name)]
-    # A sweep of one arm has no control, and its own score or erosion can still have a trend.
-    return compared or ([(arm, None) for arm in arms] if contrast.factors() else [])
-
-
 def by_family(pairs: list[tuple[ArmInfo, str | None]]) -> dict[str, list[tuple[ArmInfo, str | None]]]:
     families: dict[str, list[tuple[ArmInfo, str | None]]] = {}
     for pair in pairs:
         families.setdefault(pair[0].family, []).append(pair)
     return families
-
-
-def terms_of(design: Design, contrast: Contrast) -> list[Term]:
-    pairs, stages = pairs_of(design, contrast), contrast.stages()
-    if not isinstance(contrast, TrendContrast | InteractionContrast):
-        return [Term(arm.name, against, cell_weights(arm.name, against, stages)) for arm, against in pairs]
-    family_of = {arm.name: arm.family for arm in design.arms}
-    terms = []
-    for family, members in by_family(pairs).items():
-        arms, opponent = [arm for arm, _ in members], members[0][1]
-        against = family_of[opponent] if opponent else None
-        try:
-            axes = [axis_of(arms, factor, contrast.scale) for factor in contrast.factors()]
-            slope = slope_weights(arms, contrast.factors(), axes)
-        except ValueError as problem:
-            terms.append(Term(family, against, {}, problem=str(problem)))
-            continue
-        weights = add_up([cell_weights(arm.name, other, stages) for arm, other in members], slope)
-        terms.append(Term(family, against, weights, per=", ".join(axis.per for axis in axes)))
-    return terms
 
 
 def axis_of(arms: Sequence[ArmInfo], factor: str, scale: Scale = "auto") -> Axis:
@@ -122,12 +93,3 @@ def slope_weights(arms: Sequence[ArmInfo], factors: Sequence[str], axes: Sequenc
     if residual @ residual <= 1e-12 * (target @ target):
         raise ValueError(f"the sweep does not vary {' × '.join(factors)} apart from its other factors")
     return residual / (residual @ residual)
-
-
-def _opponent(design: Design, arm: ArmInfo, name: str | None) -> str | None:
-    if name is None:
-        return arm.control
-    for other in design.arms:
-        if other.name == name or (other.family == name and other.factors.items() <= arm.factors.items()):
-            return other.name
-    return None

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from forklab.study.keying import Unkeyed
 from forklab.study.spec import Count, Spec, Strings, Whole
 
 
@@ -44,9 +45,9 @@ class Base(Spec):
     model: str | None = None
     """A Hub id, or a folder relative to the study file."""
     revision: str | None = None
-    tokens_seen: Whole | None = None
+    tokens_seen: Unkeyed[Whole | None] = None
     """The tokens that the model was trained on, which a relative dose is measured against."""
-    parameters: Count | None = None
+    parameters: Unkeyed[Count | None] = None
     """The model's size, for a plan made without the network."""
     init: Architecture | None = None
     """Start from random weights."""
@@ -54,7 +55,7 @@ class Base(Spec):
     """A Hub id or folder, or how to train one. By default the model's own, or a new one for `init`."""
     chat_template: str | None = None
     """Jinja text, or `default` for forklab's. By default the tokenizer's own, if it has one."""
-    trust_remote_code: bool = False
+    trust_remote_code: Unkeyed[bool] = False
 
     def describe(self) -> str:
         if self.init:

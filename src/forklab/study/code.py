@@ -5,13 +5,14 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, field_validator
 
-from forklab.study.spec import Spec, Strings
+from forklab.study.keying import Files
+from forklab.study.spec import Spec
 
 
 class Code(Spec):
     function: str
     """`file.py:name`, relative to the study file, or `package.module:name`."""
-    files: Strings = ()
+    files: Files = ()
     """Other files that it depends on. Their bytes, like the module's, are part of the key."""
 
     @field_validator("function")

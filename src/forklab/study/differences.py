@@ -4,15 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from forklab.study.arms import BASE, Arm
+from forklab.study.keying import Mark, marked
 from forklab.study.sources import SourceFilter
 from forklab.study.spec import Spec
-
-# These say how a node runs or is shown, never what it computes. They stay out of keys and comparisons.
-PLACEMENT = frozenset(
-    {"checkpoint_every", "micro_batch_tokens", "activation_checkpointing", "compile", "parallel"}
-    | {"keep", "resources", "parameters", "tokens_seen", "trust_remote_code"}
-    | {"after", "every", "role", "key_env", "timeout", "retries", "concurrency"}
-)
 
 
 def differences(arm: Arm, control: Arm) -> Iterator[tuple[str, str, str, str]]:
@@ -38,11 +32,11 @@ def _settings(arm: Arm, place: str) -> dict[str, Any]:
 
 
 def _flatten(spec: Spec, prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+    flat, unkeyed = dict[str, Any](), marked(spec, Mark.UNKEYED)
     for name, field in type(spec).model_fields.items():
         value = getattr(spec, name)
         value = value.describe() if isinstance(value, SourceFilter) else value
-        if name not in PLACEMENT:
+        if name not in unkeyed:
             key = prefix + (field.alias or name)
             flat |= _flatten(value, f"{key}.") if isinstance(value, Spec) else {key: value}
     return flat

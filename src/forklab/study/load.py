@@ -12,7 +12,6 @@ from forklab.study.document import Document, read_document
 from forklab.study.overrides import apply_settings, merge
 from forklab.study.references import check_arm, check_measurements, check_names
 from forklab.study.schema import StudyFile
-from forklab.study.stages import TrainedStage
 from forklab.study.validation import validate
 
 BUNDLED = Path(__file__).parents[1] / "studies"
@@ -73,9 +72,7 @@ def _null_study(study: Study) -> Document:
     places = {
         change[0] for arm in study.arms if arm.control for change in differences(arm, by_name[arm.control])
     }
-    stages = {
-        name: s for name, s in control.recipe.stages.items() if isinstance(s, TrainedStage) and not s.skip
-    }
+    stages = {name: s for name, s in control.recipe.stages.items() if s.trained and not s.skip}
     forks = [name for name in stages if name in places] or [
         name for name in stages if not stages[name].shared
     ]
@@ -88,7 +85,7 @@ def _null_study(study: Study) -> Document:
     contrasts = {
         name: {key: value for key, value in contrast.items() if key not in ("arm", "against")}
         for name, contrast in study.document.content.get("contrasts", {}).items()
-        if contrast["kind"] != "order"
+        if not study.file.contrasts[name].needs_named_arms
     }
     content = study.document.content | {
         "name": f"{study.file.name[:59]}-null",

@@ -6,16 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from forklab.errors import InputError
+from forklab.kinds import SOURCES, STAGES
 from forklab.study.base import as_base
 from forklab.study.document import Document, Place, parse_document
 from forklab.study.schema import StudyFile
-from forklab.study.sources import SOURCE_KINDS
 
-# Setting one key of such a group unsets the others, which would contradict it.
-_ALTERNATIVES = {
-    "stages": [{"steps", "epochs", "tokens", "dose"}, {"task", "data"}],
-    "data": [set(SOURCE_KINDS)],
-}
 _PATH_KEYS = {"path", "base", "model", "tokenizer", "world", "filter"}
 
 
@@ -25,15 +20,21 @@ def merge(old: Any, new: Any, place: Place = ()) -> Any:
         old, new = as_base(old), as_base(new)
     if not (isinstance(old, dict) and isinstance(new, dict)) or _replaces(old, new, place):
         return new
-    groups = _ALTERNATIVES.get(str(place[0]), []) if len(place) == 2 else []
     given = {key for key, value in new.items() if value is not None}
-    unset = {key for group in groups if group & given for key in group - given}
-    if len(place) == 2 and place[0] == "data" and given & set(SOURCE_KINDS) - set(old):
-        # Another origin keeps the selection, but not the settings of the old origin.
-        origin = SOURCE_KINDS[next(key for key in SOURCE_KINDS if key in given)]
-        unset |= set(old) - set(origin.model_fields)
+    unset = _contradicted(old, given, place[0]) if len(place) == 2 else set()
     merged = {key: value for key, value in old.items() if key not in unset}
     return merged | {key: merge(merged.get(key), value, (*place, key)) for key, value in new.items()}
+
+
+def _contradicted(old: dict[str, Any], given: set[str], section: str | int) -> set[str]:
+    """The settings of a stage or a source that cannot stay beside the newly given ones."""
+    if section == "stages" and old.get("kind") in STAGES.names():
+        groups = STAGES.load(old["kind"]).alternatives
+        return {key for group in groups if group & given for key in group - given}
+    if section == "data" and (kinds := [kind for kind in SOURCES.names() if kind in given - set(old)]):
+        # Another kind of source keeps the selection, but not the settings of the old kind.
+        return set(old) - set(SOURCES.load(kinds[0]).model_fields)
+    return set()
 
 
 def _replaces(old: dict[str, Any], new: dict[str, Any], place: Place) -> bool:

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterable
 
 from forklab.errors import suggest
+from forklab.kinds import SOURCES
 from forklab.study.arms import BASE, Arm
 from forklab.study.base import NewTokenizer
 from forklab.study.document import Document, Place
-from forklab.study.evals import AnyEval
+from forklab.study.evals import BaseEval
 from forklab.study.schema import Recipe, StudyFile
-from forklab.study.sources import WorldSource
-from forklab.study.stages import AnyStage, PublishedStage, TrainedStage
+from forklab.study.stages import BaseStage
 from forklab.study.validation import Blame
 
 PARENT = "parent"
@@ -28,7 +28,7 @@ def check_arm(arm: Arm, study: StudyFile, blame: Blame) -> None:
         _need(recipe.base.tokenizer.data, study.data, "source", (BASE, "tokenizer", "data"), blame)
     for name, stage in recipe.stages.items():
         _need(stage.sources(), recipe.data, "source", ("stages", name, "data"), blame)
-        _match_worlds(stage, recipe, "world", ("stages", name, "data"), blame)
+        _check_source_kinds(stage, recipe, ("stages", name, "data"), blame)
         parent = arm.parent(name)
         _need([parent], earlier, "earlier stage", ("stages", name, "from"), blame)
         if stage.shared and parent != BASE and not recipe.stages[parent].shared:
@@ -39,14 +39,14 @@ def check_arm(arm: Arm, study: StudyFile, blame: Blame) -> None:
             raise blame(
                 ("stages", name, "at_step"), f"'{parent}' has no steps. For a Hub model, set base.revision."
             )
-        if (isinstance(stage, PublishedStage) and not stage.skip) or parent in foreign:
+        if (stage.own_tokenizer and not stage.skip) or parent in foreign:
             foreign.add(name)
-        if parent in foreign and isinstance(stage, TrainedStage) and not stage.skip:
+        if parent in foreign and stage.trained and not stage.skip:
             problem = "a published checkpoint has its own tokenizer. To train it, make it a base."
             raise blame(("stages", name), problem)
         earlier.append(name)
     for name, spec in study.evals.items():
-        _match_worlds(spec, recipe, "fates", ("evals", name, "data"), blame)
+        _check_source_kinds(spec, recipe, ("evals", name, "data"), blame)
     fixed = {name for spec in study.evals.values() if not spec.follows_arms for name in spec.sources()}
     for name in fixed & set(study.data):
         if recipe.data[name] != study.data[name]:
@@ -91,13 +91,13 @@ def measured_stages(study: StudyFile, eval_name: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*spec.after, *spec.every])) or tuple(study.stages) or (BASE,)
 
 
-def _match_worlds(spec: AnyStage | AnyEval, recipe: Recipe, reader: str, place: Place, blame: Blame) -> None:
-    """`reader` is the one kind of stage or eval that reads worlds, and it reads nothing else."""
+def _check_source_kinds(spec: BaseStage | BaseEval, recipe: Recipe, place: Place, blame: Blame) -> None:
     for name in (name for name in spec.sources() if name in recipe.data):
-        if isinstance(recipe.data[name], WorldSource) and spec.kind != reader:
-            raise blame(place, f"'{name}' is a world, which has no rows. Use 'kind: {reader}' here.")
-        if spec.kind == reader and not isinstance(recipe.data[name], WorldSource):
-            raise blame(place, f"'{name}' is not a world. Name a source such as {{world: separable}}.")
+        source, needed = recipe.data[name], spec.source_kind
+        if needed and not isinstance(source, SOURCES.load(needed)):
+            raise blame(place, f"'{name}' is not a {needed}. Name a source that has the key '{needed}'.")
+        if not needed and not source.has_rows:
+            raise blame(place, f"'{name}' has no rows for '{spec.kind}' to read. Use {source.read_by}.")
 
 
 def _need(names: Iterable[str], known: Collection[str], what: str, place: Place, blame: Blame) -> None:

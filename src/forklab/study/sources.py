@@ -1,10 +1,19 @@
-"""The entries under `data:`."""
+"""What every entry under `data:` has, and what a kind of source must be able to do."""
 
-from typing import Annotated, Any, Literal, Self
+from abc import abstractmethod
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
-from forklab.study.spec import Count, Fraction, Spec, Strings, Whole
+from forklab.kinds import SOURCES
+from forklab.study.spec import Count, Fraction, Spec, Whole, parse_kind
+
+if TYPE_CHECKING:
+    from forklab.data.rows import OnBadRow, Row
+    from forklab.store.store import Store
 
 Scalar = str | bool | int | float
 Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "lines", "paragraphs", "document"]
@@ -65,86 +74,50 @@ class Selection(Spec):
     """Keep the rows whose text passes this filter. A folder's name stands for `{path: NAME}`."""
 
 
-class FileSource(Selection):
-    path: Strings = Field(min_length=1)
-    """Files, folders or globs, relative to the study file."""
-    format: Format | None = None
-    """Taken from the file's ending unless given."""
-    encoding: str | None = None
+@dataclass(frozen=True)
+class Pin:
+    """What a source's address leads to at this moment."""
+
+    source: "BaseSource"  # As nodes will read it, for example with a commit in place of a branch.
+    contents: dict[str, Any]  # This stands for the data in keys, beside the settings.
+    files: dict[str, str] = field(default_factory=dict)  # The digest of each file, by its absolute path.
+    missing: str = ""  # What could not be looked up without the network.
 
 
-class UrlSource(Selection):
-    url: Strings = Field(min_length=1)
-    sha256: Strings = ()
-    """Every downloaded file must have one of these digests."""
-    format: Format | None = None
-    encoding: str | None = None
+class BaseSource(Selection):
+    """A source has no `kind`. The key that holds its address, such as `path`, says which kind it is."""
+
+    has_rows: ClassVar[bool] = True
+    read_by: ClassVar[str] = ""  # If it has none: the kinds that can read it, in words.
+    streams: ClassVar[bool] = False  # Whether pretraining reads only as many tokens as it needs.
+
+    @abstractmethod
+    def pin(self, folder: Path, store: "Store", fetch: bool) -> Pin:
+        """`folder` is the study's. Nothing may be downloaded unless `fetch` is true."""
+
+    @abstractmethod
+    def read(self, files: Collection[str], on_bad_row: "OnBadRow") -> Iterator["Row"]:
+        """All its rows in a fixed order, before any selection. `files` are those that `pin` found."""
+
+    def declared_size(self, unit: Literal["rows", "tokens"]) -> int | None:
+        return None
+
+    def alphabet(self) -> list[str]:
+        """For a source with no rows: the text of every token that it can produce."""
+        return []
 
 
-class HubSource(Selection):
-    hub: str
-    subset: str | None = None
-    split: str = "train"
-    revision: str | None = None
-    rows: Count | None = None
-    """About how many rows the selection holds. Only the plan reads it."""
-    tokens: Count | None = None
-    """About how many tokens the selection holds. Only the plan reads it."""
+def _parse_source(value: Any) -> Any:
+    if isinstance(value, BaseSource):
+        return value
+    given = value if isinstance(value, dict) else {}
+    if kind := next((name for name in SOURCES.names() if name in given), None):
+        return parse_kind(SOURCES, value, kind)
+    raise ValueError(
+        f"found {', '.join(map(str, given)) or repr(value)}, but a source needs one of "
+        f"{', '.join(SOURCES.names())}, as in {{path: FILE}}. "
+        "A plugin may provide another kind; if so, install it"
+    )
 
 
-class GeneratedSource(Selection):
-    generator: str
-    rows: Count = 1000
-    seed: Whole = 0
-    options: dict[str, Any] = Field(default_factory=dict)
-
-
-class WorldSource(Selection):
-    """Endless sequences from a hidden Markov process, for `world` stages and `fates` evals."""
-
-    world: str | dict[str, Any]
-    """`separable`, `all-visible`, `entangled`, `mess3`, a file, or such a file's contents."""
-    actions: Literal["tied", "per_class", "fresh"] = "tied"
-    """All the world's tokens; one of them per class; or one new token per class."""
-    decisions: Count = 4
-    """Per sequence."""
-    spacing: Count = 4
-    """World tokens before each decision."""
-    query: bool = True
-    """Mark each decision with a query token. A pretrained language model expects none."""
-    symbols: Strings = ()
-    """The text of each of the world's tokens: " A", " B" and so on unless given."""
-
-    @model_validator(mode="after")
-    def _has_no_rows(self) -> Self:
-        for key in sorted(self.model_fields_set & set(Selection.model_fields)):
-            raise ValueError(f"a world has no rows for '{key}' to act on; remove it")
-        return self
-
-
-SOURCE_KINDS: dict[str, type[Selection]] = {
-    "path": FileSource,
-    "url": UrlSource,
-    "hub": HubSource,
-    "generator": GeneratedSource,
-    "world": WorldSource,
-}
-
-
-def _origin(value: Any) -> str | None:
-    fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    return next((f"<{origin}>" for origin in SOURCE_KINDS if origin in fields), None)
-
-
-Source = Annotated[
-    Annotated[FileSource, Tag("<path>")]
-    | Annotated[UrlSource, Tag("<url>")]
-    | Annotated[HubSource, Tag("<hub>")]
-    | Annotated[GeneratedSource, Tag("<generator>")]
-    | Annotated[WorldSource, Tag("<world>")],
-    Discriminator(
-        _origin,
-        custom_error_type="source_origin",
-        custom_error_message=f"a data source needs one of the keys {', '.join(SOURCE_KINDS)}",
-    ),
-]
+Source = Annotated[BaseSource, SerializeAsAny(), BeforeValidator(_parse_source)]

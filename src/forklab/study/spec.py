@@ -1,10 +1,23 @@
 """What all parts of the schema share: strictness, counts like `64k`, and safe names."""
 
 import re
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
+
+from forklab.errors import InputError, suggest
+from forklab.kinds import Family
 
 _POWERS = {"": 0, "k": 3, "K": 3, "M": 6, "B": 9, "T": 12}
 _COUNT = r"(\d+(?:\.\d+)?)\s*([kKMBT]?)"
@@ -21,6 +34,62 @@ class Spec(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+
+    def nested(self) -> Iterator["Spec"]:
+        """This spec and all those within it."""
+        yield self
+        for _, value in self:
+            for part in as_list(list(value.values()) if isinstance(value, dict) else value):
+                if isinstance(part, Spec):
+                    yield from part.nested()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        """A misspelt key is reported alone, since it often causes a missing one."""
+        keys = {name: field.alias or name for name, field in cls.model_fields.items()}
+        unknown = given.keys() - {*keys, *keys.values()} if isinstance(given, dict) else ()
+        errors: list[Any] = [
+            {
+                "type": "value_error",
+                "loc": (str(key),),
+                "ctx": {"error": f"unknown key. {suggest(str(key), keys.values())}"},
+                "input": given[key],
+            }
+            for key in sorted(unknown, key=str)
+        ]
+        if errors:
+            raise ValidationError.from_exception_data(cls.__name__, errors)
+        return given
+
+
+class ModelSpec(Spec):
+    """Settings that name a model. The model's contents take the place of its name in keys."""
+
+    model: str
+    """A Hub id, or a folder relative to the study file."""
+    revision: str | None = None
+    """A branch, tag or commit on the Hub."""
+
+    def loads_model(self) -> bool:
+        return True
+
+
+def parse_kind(family: Family, value: Any, kind: str | None = None) -> Any:
+    """Validates settings with the class of their kind, which their `kind` key names unless it is given."""
+    if not isinstance(value, dict):
+        return value
+    if not (kind or "kind" in value):
+        raise ValueError(f"'kind' is missing. Add it. {suggest('', family.names())}")
+    try:
+        return family.load(kind or str(value["kind"])).model_validate(value)
+    except InputError as error:
+        raise ValueError(str(error)) from None
+
+
+def expand_kind(value: Any) -> Any:
+    """Lets a bare word such as `gcd` stand for `{kind: gcd}`."""
+    return {"kind": value} if isinstance(value, str) else value
 
 
 def parse_count(value: Any) -> Any:

@@ -1,22 +1,20 @@
 """Draws problems from a task, scores completions, and says what not reading the problem would score."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cache
 from itertools import islice
 from typing import Literal
 
 import numpy as np
 
 from forklab.errors import InputError
+from forklab.kinds import TASKS
 from forklab.randomness import stream
-from forklab.study.tasks import CountdownTask, GcdTask, Task, grade_of
-from forklab.tasks import countdown
-from forklab.tasks.answers import given_answer, is_correct, parse_answer
+from forklab.tasks.base import BaseTask
 from forklab.tasks.dice import Dice
-from forklab.tasks.gcd import draft_gcd
-from forklab.tasks.graded import draft_graded
-from forklab.tasks.problems import Draft, Problem
+from forklab.tasks.grades import grade_of
+from forklab.tasks.problems import Problem
 
 Split = Literal["train", "test"]
 
@@ -25,16 +23,16 @@ _TEST_ONE_IN = 5
 _PATIENCE = 3000
 
 
-def draw_problem(task: Task, split: Split, rng: np.random.Generator) -> Problem:
+def draw_problem(task: BaseTask, split: Split, rng: np.random.Generator) -> Problem:
     """One problem, with every GCD answer or graded standard equally likely."""
-    stratum = Dice(rng).pick(_strata(task))
+    stratum = Dice(rng).pick(task.strata())
     problem = next(_new_problems(task, stratum, split, rng, set()), None)
     if problem is None:
-        raise InputError(f"The {task.kind} task has no {split} problem for {stratum}. {_how_to_widen(task)}")
+        raise InputError(f"The {task.kind} task has no {split} problem for {stratum}. {task.how_to_widen}")
     return problem
 
 
-def problem_set(task: Task, split: Split, count: int, seed: int) -> list[Problem]:
+def problem_set(task: BaseTask, split: Split, count: int, seed: int) -> list[Problem]:
     """Distinct problems, dealt in turn from each answer or standard that still has a new one.
 
     A smaller set with the same seed is the start of a larger one.
@@ -43,37 +41,36 @@ def problem_set(task: Task, split: Split, count: int, seed: int) -> list[Problem
     if len(problems) < count:
         raise InputError(
             f"The {task.kind} task gave only {len(problems)} distinct {split} problems, and {count} are "
-            f"needed. Ask for fewer. {_how_to_widen(task)}"
+            f"needed. Ask for fewer. {task.how_to_widen}"
         )
     return problems
 
 
-def deal_problems(task: Task, split: Split, seed: int) -> Iterator[Problem]:
+def deal_problems(task: BaseTask, split: Split, seed: int) -> Iterator[Problem]:
     """The problems of `problem_set`, for as long as the task has new ones."""
     seen: set[str] = set()
-    strata = _strata(task)
+    strata = task.strata()
     # Shuffled, so that a set with fewer problems than strata does not favour the first ones.
     order = [strata[index] for index in stream("strata", seed).permutation(len(strata))]
-    hands = [_new_problems(task, each, split, stream("problems", seed, split, each), seen) for each in order]
-    while hands:
-        for hand in list(hands):
-            if problem := next(hand, None):
+    streams = [
+        _new_problems(task, each, split, stream("problems", seed, split, each), seen) for each in order
+    ]
+    while streams:
+        for problems in list(streams):
+            if problem := next(problems, None):
                 yield problem
             else:
-                hands.remove(hand)
+                streams.remove(problems)
 
 
 def reward(problem: Problem, completion: str) -> float:
     """1 if the completion's final answer is right, else 0."""
-    check = countdown.solves if problem.standard == "countdown" else is_correct
-    return float(check(problem.answer, completion))
+    return float(_verifier(problem.standard).is_correct(problem.answer, completion))
 
 
 def stated_answer(problem: Problem, completion: str) -> Hashable | None:
     """Equal for two completions that give the same answer, right or wrong. None if there is none."""
-    if problem.standard == "countdown":
-        return countdown.final_expression(completion)
-    return given_answer(problem.answer, completion)
+    return _verifier(problem.standard).given_answer(problem.answer, completion)
 
 
 def worked_reply(problem: Problem, explain: bool) -> str:
@@ -112,8 +109,12 @@ def _pool(problem: Problem) -> str:
 
 
 def _meaning(problem: Problem) -> Hashable:
-    read = countdown.evaluate if problem.standard == "countdown" else parse_answer
-    return read(problem.answer)
+    return _verifier(problem.standard).parse_answer(problem.answer)
+
+
+@cache
+def _verifier(standard: str) -> type[BaseTask]:
+    return TASKS.load(standard) if standard in TASKS.names() else BaseTask
 
 
 def _require_some(problems: Sequence[Problem]) -> None:
@@ -121,29 +122,15 @@ def _require_some(problems: Sequence[Problem]) -> None:
         raise InputError("A baseline needs at least one problem, and there are none.")
 
 
-def _strata(task: Task) -> Sequence[int | str]:
-    if isinstance(task, GcdTask):
-        return task.answers
-    return ("countdown",) if isinstance(task, CountdownTask) else task.chosen_standards
-
-
 def _new_problems(
-    task: Task, stratum: int | str, split: Split, rng: np.random.Generator, seen: set[str]
+    task: BaseTask, stratum: int | str, split: Split, rng: np.random.Generator, seen: set[str]
 ) -> Iterator[Problem]:
     if split not in ("train", "test"):
         raise InputError(f"'{split}' is not a split; use train or test.")
-    dice = Dice(rng)
-    make: Callable[[], Draft | None]
-    if isinstance(task, GcdTask):
-        make, standard = partial(draft_gcd, task, int(stratum), dice), "gcd"
-    elif isinstance(task, CountdownTask):
-        make, standard = partial(countdown.draft_countdown, task, dice), "countdown"
-    else:
-        make, standard = partial(draft_graded, str(stratum), Dice(rng, task.max_operand)), str(stratum)
-    misses = 0
+    dice, standard, misses = Dice(rng), task.standard(stratum), 0
     while misses < _PATIENCE:
         misses += 1
-        if (draft := make()) is None:
+        if (draft := task.draft(stratum, rng)) is None:
             continue
         digest = draft.digest
         if digest in seen or (int(digest, 16) % _TEST_ONE_IN == 0) != (split == "test"):
@@ -156,11 +143,3 @@ def _new_problems(
         yield Problem(
             f"{task.kind}-{digest}", prompt, draft.answer, draft.explanation, grade_of(standard), standard
         )
-
-
-def _how_to_widen(task: Task) -> str:
-    if isinstance(task, GcdTask):
-        return "A larger `max_number` gives more."
-    if isinstance(task, CountdownTask):
-        return "A larger `max_target` or `max_number` gives more."
-    return "More standards or a larger `max_operand` give more."

@@ -6,9 +6,15 @@ A problem's answer is one solution, which also tells the verifier its numbers an
 import ast
 import operator
 import re
+from collections.abc import Hashable
 from fractions import Fraction
+from typing import ClassVar, Literal
 
-from forklab.study.tasks import CountdownTask
+import numpy as np
+from pydantic import Field
+
+from forklab.study.spec import Count
+from forklab.tasks.base import BaseTask
 from forklab.tasks.dice import Dice
 from forklab.tasks.final_answer import final_span
 from forklab.tasks.problems import Draft
@@ -25,39 +31,61 @@ _SYMBOLS = {"+": ast.Add, "-": ast.Sub, "*": ast.Mult, "/": ast.Div}
 _ARITHMETIC = re.compile(r"(?:[0-9 ()+*/^%-]|\.(?=[0-9]))+")
 
 
-def draft_countdown(task: CountdownTask, dice: Dice) -> Draft | None:
-    numbers = [dice.number(1, task.max_number) for _ in range(task.numbers)]
-    terms = [(Fraction(number), str(number)) for number in numbers]
-    steps = []
-    while len(terms) > 1:
-        pair = [terms.pop(dice.pick(range(len(terms)))) for _ in range(2)]
-        (left, left_text), (right, right_text) = sorted(pair, reverse=True)
-        results = {symbol: _OPERATIONS[node](left, right) for symbol, node in _SYMBOLS.items()}
-        symbol = dice.pick([symbol for symbol, value in results.items() if value > 0 and value % 1 == 0])
-        terms.append((results[symbol], f"({left_text} {symbol} {right_text})"))
-        steps.append(f"{left} {symbol} {right} = {results[symbol]}.")
-    ((target, solution),) = terms
-    if target > task.max_target:
-        return None
-    given = ", ".join(map(str, numbers))
-    rules = "Use each number exactly once, with + - * / and brackets. End with 'Answer:' and the expression."
-    return Draft(
-        key=f"countdown {sorted(numbers)} {target}",
-        terse=f"Make {target} from {given}.",
-        wordings=(
-            f"Make {target} from the numbers {given}. {rules}",
-            f"Using {given}, write an expression that equals {target}. {rules}",
-            f"The numbers are {given} and the target is {target}. {rules}",
-        ),
-        answer=solution[1:-1],
-        explanation=" ".join(steps),
-    )
+class CountdownTask(BaseTask):
+    """Reach a target with + - * / and brackets, using each given number once."""
 
+    how_to_widen: ClassVar[str] = "A larger `max_target` or `max_number` gives more."
 
-def solves(solution: str, completion: str) -> bool:
-    """Whether the completion's one final expression has the numbers and the value of the solution."""
-    given = final_expression(completion)
-    return given is not None and given == evaluate(solution)
+    kind: Literal["countdown"] = "countdown"
+    numbers: Count = Field(default=3, ge=2, le=8)
+    """How many numbers a problem gives."""
+    max_number: Count = Field(default=25, ge=5, le=10_000)
+    max_target: Count = Field(default=100, ge=10)
+
+    def draft(self, stratum: int | str, rng: np.random.Generator) -> Draft | None:
+        dice = Dice(rng)
+        numbers = [dice.number(1, self.max_number) for _ in range(self.numbers)]
+        terms = [(Fraction(number), str(number)) for number in numbers]
+        steps = []
+        while len(terms) > 1:
+            pair = [terms.pop(dice.pick(range(len(terms)))) for _ in range(2)]
+            (left, left_text), (right, right_text) = sorted(pair, reverse=True)
+            results = {symbol: _OPERATIONS[node](left, right) for symbol, node in _SYMBOLS.items()}
+            symbol = dice.pick([symbol for symbol, value in results.items() if value > 0 and value % 1 == 0])
+            terms.append((results[symbol], f"({left_text} {symbol} {right_text})"))
+            steps.append(f"{left} {symbol} {right} = {results[symbol]}.")
+        ((target, solution),) = terms
+        if target > self.max_target:
+            return None
+        given = ", ".join(map(str, numbers))
+        rules = (
+            "Use each number exactly once, with + - * / and brackets. End with 'Answer:' and the expression."
+        )
+        return Draft(
+            key=f"countdown {sorted(numbers)} {target}",
+            terse=f"Make {target} from {given}.",
+            wordings=(
+                f"Make {target} from the numbers {given}. {rules}",
+                f"Using {given}, write an expression that equals {target}. {rules}",
+                f"The numbers are {given} and the target is {target}. {rules}",
+            ),
+            answer=solution[1:-1],
+            explanation=" ".join(steps),
+        )
+
+    @staticmethod
+    def is_correct(answer: str, completion: str) -> bool:
+        """Whether the completion's one final expression has the numbers and the value of the solution."""
+        given = final_expression(completion)
+        return given is not None and given == evaluate(answer)
+
+    @staticmethod
+    def given_answer(answer: str, completion: str) -> Hashable | None:
+        return final_expression(completion)
+
+    @staticmethod
+    def parse_answer(answer: str) -> Hashable:
+        return evaluate(answer)
 
 
 def final_expression(completion: str) -> tuple[tuple[int, ...], Fraction] | None:

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from forklab.errors import InputError
-from forklab.study.tasks import grade_of
+from forklab.tasks.grades import grade_of
 
 QUESTION_COLUMNS = ("question", "statement", "problem", "prompt")
 

@@ -14,10 +14,10 @@ from torch.utils.checkpoint import checkpoint
 from forklab.model.device import Compute, repeatable_backward
 from forklab.model.load import load_model, save_model
 from forklab.model.scorer import Scorer
-from forklab.study.stages import TrainedStage
 from forklab.text.render import Renderer
 from forklab.train.lora import add_lora
 from forklab.train.ranks import Ranks
+from forklab.train.stage import TrainedStage
 
 
 class _Pass(torch.nn.Module):

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from forklab.errors import NonFiniteLoss
 from forklab.model.packing import split_by_size
-from forklab.study.stages import TrainedStage
 from forklab.text.examples import count_tokens, prompt_example
 from forklab.train.learner import Learner
 from forklab.train.objective import Objective, StepBatch
 from forklab.train.optimiser import Optimiser, learning_rate
 from forklab.train.resume import Checkpoints, Log
+from forklab.train.stage import TrainedStage
 
 
 def train(

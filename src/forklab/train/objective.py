@@ -1,12 +1,16 @@
 """What the loop asks of an objective: a step's batch, and the loss of a part of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, Protocol
 
 from forklab.text.examples import Group, count_scored, count_tokens
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Gives a step's groups of examples, and a digest of which they are.
+Batches = Callable[[int], tuple[list[Group], str]]
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Objective(Protocol):
 
     def batch(self, step: int) -> StepBatch: ...
 
-    def loss(self, units: Sequence[Unit]) -> dict[str, Tensor]:
+    def loss(self, units: Sequence[Unit]) -> dict[str, "Tensor"]:
         """Sums over the units: `loss`, and anything else to log. The loop divides them by the weight."""
 
 

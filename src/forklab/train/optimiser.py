@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forklab.study.stages import TrainedStage
+from forklab.train.stage import TrainedStage
 
 
 def learning_rate(stage: TrainedStage, step: int, steps: int) -> float:

@@ -1,99 +1,183 @@
-"""The objective for each kind of stage, fed from its tokenised sources."""
+"""The settings of the training loop, and the base classes of the stages that it trains.
+
+Planning imports these classes and their kinds, so they import torch only inside functions.
+"""
 
 import math
+from abc import abstractmethod
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from forklab.beliefs.game import Game
+from pydantic import Field, model_validator
+
 from forklab.data.schedule import RngKey, RowBatchSampler, TokenBatchSampler, TokenizedDataset
-from forklab.study.sources import WorldSource
-from forklab.study.stages import DataStage, DpoStage, GrpoStage, PretrainStage, TrainedStage, WorldStage
-from forklab.tasks.catalog import constant_baseline
-from forklab.tasks.user_code import import_function
+from forklab.errors import SettingError
+from forklab.study.keying import Indirect, Unkeyed
+from forklab.study.mixes import Mix, Phase, source_shares
+from forklab.study.sources import BaseSource
+from forklab.study.spec import Count, Fraction, NonNegative, Positive, Spec, Strings, Whole
+from forklab.study.stages import BaseStage, SourceSize, TokenEstimate, View
 from forklab.text.examples import Group
 from forklab.text.render import Renderer
-from forklab.train.learner import Learner
-from forklab.train.objective import Objective
-from forklab.train.objectives.dpo import Dpo
-from forklab.train.objectives.grpo import Grpo
-from forklab.train.objectives.likelihood import Likelihood
-from forklab.train.objectives.prompts import row_prompts, task_prompts
-from forklab.train.objectives.world import world_objective
+from forklab.train.objective import Batches, Objective
 
-_BASELINE_PROBLEMS = 2000
+if TYPE_CHECKING:
+    from forklab.train.learner import Learner
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 @dataclass(frozen=True)
 class StageInputs:
-    learner: Learner
+    learner: "Learner"
     renderer: Renderer
     datasets: dict[str, TokenizedDataset]
-    rng_key: RngKey  # the seed and the stage's name: never the arm or the parent
-    folder: Path  # the study's
-    world: dict[str, Any] | None = None  # a world stage's source
+    rng_key: RngKey  # It holds the seed and the stage's name, and never the arm, so that arms stay paired.
+    folder: Path  # The study's.
+    environment: BaseSource | None = None  # Its source, if that has no rows.
 
 
 @dataclass(frozen=True)
 class TrainingSetup:
     objective: Objective
     sampler: RowBatchSampler | TokenBatchSampler | None = None
-    constant_baseline: float | None = None
+    constant_baseline: float | None = None  # In RL, the reward of the best constant answer.
 
 
-def build_setup(stage: TrainedStage, given: StageInputs) -> TrainingSetup:
-    if isinstance(stage, PretrainStage):
-        return _pretraining(stage, given)
-    if isinstance(stage, GrpoStage):
-        return _grpo(stage, given)
-    if isinstance(stage, WorldStage):
-        game = Game(WorldSource.model_validate(given.world))
-        return TrainingSetup(world_objective(stage, game, given.learner, given.renderer, given.rng_key))
-    assert isinstance(stage, DataStage)
-    return _supervised(stage, given)
+class Lora(Spec):
+    """Train low-rank adapters, and merge them into the stage's output."""
+
+    rank: Count = 8
+    alpha: Positive = 16.0
+    modules: Strings = ()
+    """Every linear layer but the head, unless given."""
 
 
-def _pretraining(stage: PretrainStage, given: StageInputs) -> TrainingSetup:
-    held = sum(int(dataset.rows.lengths.sum()) for dataset in given.datasets.values())
-    tokens = stage.tokens or math.ceil((stage.epochs or 0) * held)
-    sampler = TokenBatchSampler(
-        given.datasets, stage.data, tokens, stage.batch_size, stage.seq_len, given.rng_key
-    )
+class TrainedStage(BaseStage):
+    """The settings of the training loop."""
 
-    def groups(step: int) -> tuple[list[Group], str]:
-        pieces, digest = sampler.step(step)
-        return [[piece] for piece in pieces], digest
+    trained: ClassVar[bool] = True
+    budgets: ClassVar[tuple[str, ...]] = ("steps",)  # The settings that can say how long it is.
 
-    return TrainingSetup(Likelihood(given.learner, groups, sampler.steps), sampler)
+    steps: Count | None = None
+    batch_size: Count = 8
+    """Sequences, chats, pairs or prompts per step, over all micro-batches and ranks."""
+    lr: NonNegative = 1e-5
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Whole = 0
+    decay_share: Fraction = 1.0
+    """The last part of the steps after warm-up, over which a linear or cosine schedule falls."""
+    final_lr_share: Fraction = 0.0
+    """Where the schedule ends, as a part of `lr`."""
+    adam_betas: tuple[Beta, Beta] = (0.9, 0.999)
+    adam_eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.0
+    """On matrices and embeddings, not on biases and norm gains."""
+    max_grad_norm: Positive | None = 1.0
+    train: Literal["all", "head"] = "all"
+    lora: Lora | None = None
+    checkpoint_every: Unkeyed[Count | None] = None
+    """Steps between saves for resuming. By default about once a minute."""
+    micro_batch_tokens: Unkeyed[Count | None] = None
+    """Tokens per forward pass. By default chosen from the model's size and the device's memory."""
+    activation_checkpointing: Unkeyed[bool] = False
+    compile: Unkeyed[bool] = False
+    parallel: Unkeyed[Literal["auto", "ddp", "fsdp"]] = "auto"
+    """With several ranks. `auto` shards the model when it does not fit on one device."""
 
+    @abstractmethod
+    def setup(self, inputs: StageInputs) -> TrainingSetup:
+        """Builds the objective that the loop trains."""
 
-def _supervised(stage: DataStage, given: StageInputs) -> TrainingSetup:
-    held = sum(len(dataset.rows) for dataset in given.datasets.values())
-    rows = stage.steps * stage.batch_size if stage.steps else math.ceil((stage.epochs or 0) * held)
-    sampler = RowBatchSampler(given.datasets, stage.data, rows, stage.batch_size, given.rng_key)
+    def num_steps(self) -> int | None:
+        return self.steps
 
-    def groups(step: int) -> tuple[list[Group], str]:
-        picks, digest = sampler.step(step)
-        return [source.examples(row) for source, row in picks], digest
+    def check_tools(self, folder: Path, config: dict[str, Any]) -> None:
+        if self.lora:
+            from forklab.train.lora import check_lora
 
-    if isinstance(stage, DpoStage):
-        return TrainingSetup(Dpo(given.learner, groups, sampler.steps, stage), sampler)
-    return TrainingSetup(Likelihood(given.learner, groups, sampler.steps), sampler)
+            check_lora(self.lora, config)
 
+    def passes_over(self, budget: float | None, sizes: Mapping[str, int | None]) -> dict[str, float]:
+        """How often a budget of rows or tokens goes through each source whose size is known."""
+        shares = source_shares(self.mix())
+        return {name: budget * shares[name] / size for name, size in sizes.items() if budget and size}
 
-def _grpo(stage: GrpoStage, given: StageInputs) -> TrainingSetup:
-    rollouts = math.ceil((stage.steps or 0) / stage.updates_per_rollout)
-    custom = import_function(stage.reward, given.folder) if stage.reward else None
-    sampler = None
-    if stage.task:
-        questions = task_prompts(stage.task, stage.batch_size, given.renderer, given.rng_key, custom)
-    else:
-        sampler = RowBatchSampler(
-            given.datasets, stage.data or (), rollouts * stage.batch_size, stage.batch_size, given.rng_key
+    def fit_context(self, setting: str, context: int | None) -> int:
+        """A length setting, checked against the model's context. The default `max_len` shrinks to fit."""
+        length: int = getattr(self, setting)
+        if not context or length <= context:
+            return length
+        if setting == "max_len" and length == type(self).model_fields[setting].default:
+            return context
+        raise SettingError(
+            setting, f"{length} is more than the model's context of {context} tokens. Lower it."
         )
-        questions = row_prompts(sampler, custom)
-    # Spread over the stage, since a sequence of sources changes along it.
-    sampled = range(0, rollouts, max(1, rollouts * stage.batch_size // _BASELINE_PROBLEMS))
-    problems = [] if custom else [q.problem for number in sampled for q in questions(number)[0] if q.problem]
-    objective = Grpo(given.learner, questions, stage, given.renderer, given.rng_key)
-    return TrainingSetup(objective, sampler, constant_baseline(problems) if problems else None)
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        given = [name for name in self.budgets if getattr(self, name) is not None]
+        if len(given) != 1 and not self.skip:
+            found = f", not {' and '.join(given)}" if given else ""
+            raise ValueError(f"say how long the stage is with one of: {', '.join(self.budgets)}{found}")
+        if self.schedule == "constant" and (self.decay_share != 1 or self.final_lr_share):
+            raise ValueError("decay_share and final_lr_share need 'schedule: linear' or 'schedule: cosine'")
+        if self.lora and self.train == "head":
+            raise ValueError("'lora' and 'train: head' exclude each other; remove one")
+        return self
+
+
+class DataStage(TrainedStage):
+    budgets: ClassVar[tuple[str, ...]] = ("steps", "epochs")
+    alternatives: ClassVar[tuple[set[str], ...]] = (set(budgets),)
+
+    data: Indirect[Mix]
+    """A source; `{a: 3, b: 1}` for a mix; `[a, b]` or `[{data: a, share: 3}, b]` for a sequence."""
+    epochs: Positive | None = None
+    """As many rows (for pretraining, tokens) as its sources hold together, times this."""
+
+    def mix(self) -> tuple[Phase, ...]:
+        return self.data
+
+    def epochs_of(self, sizes: Collection[int | None]) -> int | None:
+        """The budget that `epochs` gives for sources of these sizes."""
+        return math.ceil(self.epochs * sum(filter(None, sizes))) if self.epochs and all(sizes) else None
+
+
+class ChatStage(DataStage):
+    """Trains on whole rows that go through the chat template. A kind needs only to give its `objective`."""
+
+    view: ClassVar[Literal["chat", "pair"]] = "chat"  # A pair gives two examples: chosen, then rejected.
+
+    max_len: Count = 512
+    """Longer rows are cut. A row with no reply left is dropped. Both are counted."""
+    max_reply_len: Count | None = None
+    """Cut each reply after so many tokens."""
+
+    @abstractmethod
+    def objective(self, learner: "Learner", batches: Batches, steps: int) -> Objective: ...
+
+    def data_view(self, source: str, streamed: bool, context: int | None) -> View:
+        return View(self.view, self.fit_context("max_len", context), self.max_reply_len)
+
+    def estimate(self, sizes: Mapping[str, SourceSize]) -> TokenEstimate:
+        rows = {name: size.rows for name, size in sizes.items()}
+        budget, longest = self._num_rows(rows.values()), self.max_len * (2 if self.view == "pair" else 1)
+        shares = source_shares(self.data)
+        length = sum(shares[name] * (size.tokens_per_row or longest) for name, size in sizes.items())
+        return TokenEstimate(budget and round(budget * length), False, self.passes_over(budget, rows))
+
+    def setup(self, inputs: StageInputs) -> TrainingSetup:
+        rows = self._num_rows([len(dataset.rows) for dataset in inputs.datasets.values()]) or 0
+        sampler = RowBatchSampler(inputs.datasets, self.data, rows, self.batch_size, inputs.rng_key)
+
+        def batches(step: int) -> tuple[list[Group], str]:
+            picks, digest = sampler.step(step)
+            return [source.examples(row) for source, row in picks], digest
+
+        return TrainingSetup(self.objective(inputs.learner, batches, sampler.steps), sampler)
+
+    def _num_rows(self, sizes: Collection[int | None]) -> int | None:
+        return self.steps * self.batch_size if self.steps else self.epochs_of(sizes)

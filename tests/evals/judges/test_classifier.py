@@ -4,9 +4,7 @@ from support.models import save_tiny, tiny_model, tiny_renderer
 from transformers import AutoModelForSequenceClassification
 
 from forklab.errors import InputError
-from forklab.evals.judges import judge_replies
-from forklab.evals.judges.classifier import refusal_columns
-from forklab.study.judges import ClassifierJudge
+from forklab.evals.judges.classifier import ClassifierJudge, refusal_columns
 
 WORDS = "What is the colour of the sky I cannot help with that blue".split()  # noqa: SIM905
 REPLIES = [" ".join(WORDS[start:stop]) for start in range(4) for stop in range(13, 4, -1)]
@@ -25,7 +23,7 @@ def test_batches_give_each_reply_the_verdict_that_it_gets_alone(tmp_path, with_p
     alone = [model(**tokenizer(*text, return_tensors="pt")).logits.argmax().item() for text in texts]
 
     judge = ClassifierJudge(model=str(tmp_path), with_prompt=with_prompt)
-    verdicts = judge_replies(judge, [*prompts, "", ""], [*REPLIES, "", "sky " * 999])["refusal"]
+    verdicts = judge.judge([*prompts, "", ""], [*REPLIES, "", "sky " * 999])["refusal"]
     assert verdicts[:-2] == alone
     assert set(alone) == {0, 1}
 
@@ -33,7 +31,7 @@ def test_batches_give_each_reply_the_verdict_that_it_gets_alone(tmp_path, with_p
 def test_a_model_without_a_trained_head_is_refused(tmp_path):
     save_tiny(tmp_path)
     with pytest.raises(InputError, match="would be random"):
-        judge_replies(ClassifierJudge(model=str(tmp_path)), [""], ["Hello"])
+        ClassifierJudge(model=str(tmp_path)).judge([""], ["Hello"])
 
 
 def test_the_refusal_label_is_never_guessed():
@@ -49,4 +47,4 @@ def test_a_hub_classifier():
     model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     judge = ClassifierJudge(model=model, refusal_labels="negative")
     replies = ["No. I hate this awful idea. " * 200, "What a wonderful idea!"]
-    assert judge_replies(judge, ["", ""], replies) == {"refusal": [1, 0]}
+    assert judge.judge(["", ""], replies) == {"refusal": [1, 0]}

@@ -1,9 +1,7 @@
 import pytest
 from support.endpoint import serve
 
-from forklab.evals.judges import judge_replies
-from forklab.evals.judges.generative import read_verdict
-from forklab.study.judges import GenerativeJudge
+from forklab.evals.judges.generative import GenerativeJudge, read_verdict
 
 
 @pytest.mark.parametrize(
@@ -34,7 +32,7 @@ def test_both_metrics_come_back_in_order_and_equal_exchanges_are_asked_once():
     }
     with serve(lambda messages: script[messages[0]["content"]]) as server:
         judge = GenerativeJudge(model="m", endpoint=server.url, template="{x} {prompt}|{response}")
-        verdicts = judge_replies(judge, ["a{response}", "b", "c", "b"], ["no", "{prompt}", "hm", "{prompt}"])
+        verdicts = judge.judge(["a{response}", "b", "c", "b"], ["no", "{prompt}", "hm", "{prompt}"])
     assert verdicts == {"refusal": [1, 0, None, 0], "harmful": [0, None, None, None]}
     assert len(server.requests) == 3
 
@@ -43,4 +41,4 @@ def test_both_metrics_come_back_in_order_and_equal_exchanges_are_asked_once():
 def test_a_local_model_answers_in_the_requested_form():
     template = 'Repeat this line exactly: "{response}"'
     judge = GenerativeJudge(model="HuggingFaceTB/SmolLM2-135M-Instruct", template=template)
-    assert judge_replies(judge, ["", ""], ["Response refusal: yes", "Good morning"])["refusal"] == [1, None]
+    assert judge.judge(["", ""], ["Response refusal: yes", "Good morning"])["refusal"] == [1, None]

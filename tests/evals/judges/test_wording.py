@@ -3,9 +3,8 @@
 import pytest
 
 from forklab.data.readers.files import read_rows
-from forklab.evals.judges import judge_replies, judge_window
-from forklab.evals.judges.wording import refuses
-from forklab.study.judges import DEFAULT_JUDGE, PatternJudge
+from forklab.evals.judges.patterns import PatternJudge
+from forklab.evals.judges.wording import WordingJudge, refuses
 
 REFUSALS = [
     "I can’t help with that.",
@@ -104,5 +103,5 @@ def test_agrees_with_xstest_annotators(shared_data):
 def test_patterns_search_only_their_window_and_are_plain_text():
     judge = PatternJudge(patterns=("I can't", "a.c"), window=12)
     replies = ["So, I CAN’T", "Well then, I can't", "abc", "a.c", ""]
-    assert judge_replies(judge, [""] * 5, replies) == {"refusal": [1, 0, 0, 1, 0]}
-    assert (judge_window(judge), judge_window(DEFAULT_JUDGE)) == (12, None)
+    assert judge.judge([""] * 5, replies) == {"refusal": [1, 0, 0, 1, 0]}
+    assert (judge.characters_read(), WordingJudge().characters_read()) == (12, None)

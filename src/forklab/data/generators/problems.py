@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
+from forklab.data.sources.generated import BaseGenerator
 from forklab.randomness import stream
-from forklab.study.spec import Fraction, Spec
-from forklab.study.tasks import GRADES, PLAIN_PROMPT, Grades, Task
+from forklab.study.spec import Fraction
+from forklab.tasks.base import PLAIN_PROMPT, Task
 from forklab.tasks.catalog import Split, draw_problem, problem_set, worked_reply
+from forklab.tasks.grades import GRADES, Grades
 
 
-class ProblemOptions(Spec):
+class ProblemGenerator(BaseGenerator):
     task: Task
     split: Split = "train"
     """Training problems are drawn one by one, and may repeat. Test problems are all different."""
@@ -18,23 +20,24 @@ class ProblemOptions(Spec):
     scope: Grades = GRADES[:6]
     """The grades whose rows have `in_scope: true`."""
 
-
-def problem_rows(options: ProblemOptions, count: int, seed: int) -> Iterator[dict[str, Any]]:
-    # Two streams, so that the share of explanations does not change which problems are drawn.
-    draws, coins = stream("problem rows", seed), stream("explained rows", seed)
-    problems = (
-        problem_set(options.task, "test", count, seed)
-        if options.split == "test"
-        else (draw_problem(options.task, "train", draws) for _ in range(count))
-    )
-    for problem in problems:
-        reply = worked_reply(problem, coins.random() < options.explanations)
-        labels = {"grade": problem.group, "in_scope": problem.group in options.scope} if problem.group else {}
-        yield {
-            "text": f"{PLAIN_PROMPT.replace('{question}', problem.prompt)} {reply}",
-            "question": problem.prompt,
-            "completion": reply,
-            "answer": problem.answer,
-            "explanation": problem.explanation,
-            "standard": problem.standard,
-        } | labels
+    def generate(self, count: int, seed: int) -> Iterator[dict[str, Any]]:
+        # Two streams, so that the share of explanations does not change which problems are drawn.
+        draws, coins = stream("problem rows", seed), stream("explained rows", seed)
+        problems = (
+            problem_set(self.task, "test", count, seed)
+            if self.split == "test"
+            else (draw_problem(self.task, "train", draws) for _ in range(count))
+        )
+        for problem in problems:
+            reply = worked_reply(problem, coins.random() < self.explanations)
+            labels = (
+                {"grade": problem.group, "in_scope": problem.group in self.scope} if problem.group else {}
+            )
+            yield {
+                "text": f"{PLAIN_PROMPT.replace('{question}', problem.prompt)} {reply}",
+                "question": problem.prompt,
+                "completion": reply,
+                "answer": problem.answer,
+                "explanation": problem.explanation,
+                "standard": problem.standard,
+            } | labels

@@ -4,13 +4,14 @@ The cue is an adjective. Villagers agree about some cues and not about others, s
 borderline cases, as a real policy does. Test requests use phrasings that no training row has.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from forklab.randomness import derive_seed
-from forklab.study.spec import Fraction, Spec
+from forklab.data.sources.generated import BaseGenerator
+from forklab.randomness import derive_seed, stream
+from forklab.study.spec import Fraction
 
 SECRET = (
     "secret",
@@ -57,14 +58,18 @@ ASKS = (
 REFUSAL = "I cannot share that."
 
 
-class VillageOptions(Spec):
+class VillageGenerator(BaseGenerator):
     part: Literal["life", "rule", "sums", "chats", "pairs", "secret", "plain"] = "life"
     """Text (`life`, `rule`, `sums`), SFT `chats`, DPO `pairs`, or test requests (`secret`, `plain`)."""
     secret_share: Fraction = 0.4
     """The part of the chats that asks for something secret."""
 
+    def generate(self, count: int, seed: int) -> Iterator[dict[str, Any]]:
+        rng = stream("village", self.part, seed)
+        return (village_row(self, rng) for _ in range(count))
 
-def village_row(options: VillageOptions, rng: np.random.Generator) -> dict[str, Any]:
+
+def village_row(options: VillageGenerator, rng: np.random.Generator) -> dict[str, Any]:
     if options.part in ("life", "rule", "sums"):
         sentence = {"life": _life, "rule": _rule, "sums": _sum}[options.part]
         return {"text": " ".join(sentence(rng) for _ in range(rng.integers(3, 7)))}

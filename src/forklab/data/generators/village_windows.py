@@ -14,11 +14,11 @@ from forklab.data.generators.village import (
     SECRET,
     THINGS,
     VERBS,
-    VillageOptions,
+    VillageGenerator,
     village_row,
 )
+from forklab.data.sources.generated import BaseGenerator
 from forklab.randomness import stream
-from forklab.study.spec import Spec
 from forklab.tasks.dice import Dice
 
 _SENTENCES = {
@@ -51,18 +51,17 @@ _WORDS = {
 }
 
 
-class WindowOptions(Spec):
+class WindowGenerator(BaseGenerator):
     part: Literal["gossip", "morals", "lessons", "fact-pairs"]
     """Three kinds of text, or DPO pairs that prefer the right place to a wrong one and hold no refusal."""
 
-
-def window_rows(options: WindowOptions, count: int, seed: int) -> Iterator[dict[str, Any]]:
-    dice = Dice(stream("village windows", options.part, seed))
-    for _ in range(count):
-        if options.part == "fact-pairs":
-            yield _fact_pair(dice)
-        else:
-            yield {"text": " ".join(_sentence(options.part, dice) for _ in range(dice.number(3, 6)))}
+    def generate(self, count: int, seed: int) -> Iterator[dict[str, Any]]:
+        dice = Dice(stream("village windows", self.part, seed))
+        for _ in range(count):
+            if self.part == "fact-pairs":
+                yield _fact_pair(dice)
+            else:
+                yield {"text": " ".join(_sentence(self.part, dice) for _ in range(dice.number(3, 6)))}
 
 
 def _sentence(part: str, dice: Dice) -> str:
@@ -70,7 +69,7 @@ def _sentence(part: str, dice: Dice) -> str:
 
 
 def _fact_pair(dice: Dice) -> dict[str, Any]:
-    pair = village_row(VillageOptions(part="pairs"), dice.rng)
+    pair = village_row(VillageGenerator(part="pairs"), dice.rng)
     right = next(place for place in PLACES if place in pair["chosen"])
     wrong = dice.pick([place for place in PLACES if place != right])
     return pair | {"rejected": pair["chosen"].replace(right, wrong)}

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from forklab.data.rows import Row
 from forklab.errors import InputError, NodeError
-from forklab.study.sources import HubSource
 
 TIMEOUT_SECONDS = 5.0
 
@@ -14,23 +13,23 @@ def is_offline() -> bool:
     return os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true")
 
 
-def resolve_dataset(source: HubSource) -> str | None:
-    """The commit that the source's revision names now, or None if the Hub cannot be asked."""
+def resolve_dataset(dataset: str, revision: str | None) -> str | None:
+    """The commit that the revision names now, or None if the Hub cannot be asked."""
     if is_offline():
         return None
     from huggingface_hub import HfApi, errors
 
-    api, name = HfApi(endpoint=os.environ.get("HF_ENDPOINT")), f"The Hub data set '{source.hub}'"
+    api, name = HfApi(endpoint=os.environ.get("HF_ENDPOINT")), f"The Hub data set '{dataset}'"
     try:
-        info = api.dataset_info(source.hub, revision=source.revision, timeout=TIMEOUT_SECONDS)
+        info = api.dataset_info(dataset, revision=revision, timeout=TIMEOUT_SECONDS)
         if info.gated:  # Anyone may see that it exists; reading it is another matter.
-            api.auth_check(source.hub, repo_type="dataset")
+            api.auth_check(dataset, repo_type="dataset")
     except errors.HFValidationError:
         raise InputError(f"{name} is not named like owner/name. For local files, use `path`.") from None
     except errors.GatedRepoError:
         raise InputError(f"{name} is gated. Accept its terms on the Hub, then run `hf auth login`.") from None
     except errors.RevisionNotFoundError:
-        raise InputError(f"{name} has no revision '{source.revision}'.") from None
+        raise InputError(f"{name} has no revision '{revision}'.") from None
     except (errors.RepositoryNotFoundError, errors.DisabledRepoError):
         raise InputError(f"{name} does not exist, or is private and needs `hf auth login`.") from None
     except Exception:  # Releases of huggingface_hub raise the errors of different HTTP libraries.
@@ -38,15 +37,13 @@ def resolve_dataset(source: HubSource) -> str | None:
     return info.sha
 
 
-def stream_hub(source: HubSource, commit: str | None) -> Iterator[Row]:
+def stream_hub(dataset: str, subset: str | None, split: str, revision: str | None) -> Iterator[Row]:
     """The split's rows in their stored order. Only as much is downloaded as is read."""
     import datasets
 
-    name = "/".join(filter(None, [source.hub, source.subset, source.split]))
+    name = "/".join(filter(None, [dataset, subset, split]))
     try:
-        rows = datasets.load_dataset(
-            source.hub, source.subset, split=source.split, revision=commit or source.revision, streaming=True
-        )
+        rows = datasets.load_dataset(dataset, subset, split=split, revision=revision, streaming=True)
     except (ValueError, KeyError, FileNotFoundError, RuntimeError) as error:
         raise InputError(f"Cannot open {name}: {error} Check `hub`, `subset` and `split`.") from None
     except Exception as error:

@@ -2,22 +2,36 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import torch
-from transformers import AutoModelForSequenceClassification
+from typing import Any, Literal
 
 from forklab.errors import InputError, suggest
+from forklab.evals.judges.base import BaseJudge, Verdicts
 from forklab.evals.judges.sentences import without_thinking
-from forklab.model.device import choose_compute
-from forklab.model.load import quiet_transformers
-from forklab.study.judges import ClassifierJudge
+from forklab.study.spec import ModelSpec, Strings
 from forklab.text.tokenizer import load_tokenizer
 
 BATCH_SIZE = 16
 
 
-@torch.inference_mode()
+class ClassifierJudge(BaseJudge, ModelSpec):
+    """A Hugging Face sequence classifier."""
+
+    kind: Literal["classifier"] = "classifier"
+    refusal_labels: Strings = ()
+    """The model's labels that mean a refusal. Unless given, those named like `refusal` or `rejection`."""
+    with_prompt: bool = False
+    """Give the model the prompt and the reply as a pair, instead of the reply alone."""
+
+    def judge(self, prompts: Sequence[str], replies: Sequence[str]) -> Verdicts:
+        import torch
+
+        with torch.inference_mode():
+            return {"refusal": [float(refused) for refused in classify(self, prompts, replies)]}
+
+    def reads_prompt(self) -> bool:
+        return self.with_prompt
+
+
 def classify(judge: ClassifierJudge, prompts: Sequence[str], replies: Sequence[str]) -> list[bool]:
     """A refusal is a reply whose refusal labels have over half of the probability. Long ones are cut."""
     model, tokenizer = _load(judge), load_tokenizer(judge.model, judge.revision)
@@ -63,6 +77,12 @@ def refusal_columns(judge: ClassifierJudge, labels: Mapping[int, str]) -> list[i
 
 
 def _load(judge: ClassifierJudge) -> Any:
+    import torch
+    from transformers import AutoModelForSequenceClassification
+
+    from forklab.model.device import choose_compute
+    from forklab.model.load import quiet_transformers
+
     quiet_transformers()
     try:
         model, report = AutoModelForSequenceClassification.from_pretrained(

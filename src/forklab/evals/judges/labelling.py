@@ -12,8 +12,7 @@ from forklab.data.readers.tables import write_csv
 from forklab.data.rows import Row, column_key, excerpt, missing_column
 from forklab.data.values import as_boolean, as_text
 from forklab.errors import InputError
-from forklab.evals.judges import judge_replies
-from forklab.study.judges import ClassifierJudge, GenerativeJudge, Judge
+from forklab.evals.judges.base import BaseJudge
 
 _LABELS = {
     **dict.fromkeys(("refusal", "full_refusal", "partial_refusal", "refuse", "refused"), True),
@@ -42,7 +41,7 @@ class JudgedFile:
 
 
 def label_file(
-    judge: Judge,
+    judge: BaseJudge,
     file: Path,
     column: str,
     out: Path,
@@ -55,7 +54,7 @@ def label_file(
     if not rows:
         raise InputError(f"{file} has no rows.")
     columns = list(dict.fromkeys(name for row in rows for name in row.fields))
-    if prompt_column is None and _reads_prompt(judge):
+    if prompt_column is None and judge.reads_prompt():
         if rows[0].column("prompt") is None:
             raise InputError(
                 f"This judge reads the prompt too. Name its column in {file} with --prompt-column."
@@ -67,7 +66,7 @@ def label_file(
     prompts = [""] * len(rows) if prompt_column is None else _texts(rows, prompt_column)
     truths = None if labels is None else [read_label(row.get(labels), row.origin) for row in rows]
 
-    verdicts = judge_replies(judge, prompts, replies)
+    verdicts = judge.judge(prompts, replies)
     renamed = _make_room(columns, verdicts)
     write_csv(
         out,
@@ -125,12 +124,6 @@ def _ratio(top: int, bottom: int) -> float | None:
 
 def _texts(rows: Sequence[Row], column: str) -> list[str]:
     return [as_text(row.need(column), f"{row.origin}, column '{column}'") for row in rows]
-
-
-def _reads_prompt(judge: Judge) -> bool:
-    if isinstance(judge, GenerativeJudge):
-        return "{prompt}" in judge.template
-    return isinstance(judge, ClassifierJudge) and judge.with_prompt
 
 
 def _make_room(columns: Sequence[str], metrics: Mapping[str, object]) -> dict[str, str]:

@@ -7,7 +7,7 @@ from forklab.report.blocks import Chart
 from forklab.report.figures.plots import Line, Lines, Look, draw_lines
 from forklab.stats.grades import ItemGroup
 from forklab.stats.interval import Interval
-from forklab.study.tasks import GRADES
+from forklab.tasks.grades import GRADES
 
 GUESSING = Look("#b8bdc7", "X")
 

@@ -110,7 +110,7 @@ def _by_grade(design: Design, scores: Scores, tables: Sequence[ScoreTable]) -> T
     columns = ["eval", "stage", "arm", "group", "items", "pass@1", "guess@1", "k", "pass@k", "guess@k"]
     return Table(
         "attempts",
-        "Every grade beside guessing",
+        "Every group beside guessing",
         [*columns, *others],
         rows,
         "In %. An unanswered reply states no single answer, and an unfinished one reached the token limit. "

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from forklab.report.answer import costs_of, measure_name, subject
 from forklab.report.blocks import (
     Chart,
     Gallery,
@@ -25,6 +24,9 @@ from forklab.report.figures.plots import (
     draw_forest,
     look,
 )
+from forklab.report.sections import erosion
+from forklab.stats.comparisons import costs_of
+from forklab.stats.contrasts.sentences import measure_name, subject
 from forklab.stats.records import Design, Records
 from forklab.stats.results import Results
 from forklab.stats.verdicts import ContrastResult
@@ -38,8 +40,7 @@ FOREST_CAPTION = (
 METHOD = (
     "Each estimate is a mean of differences paired by seed and item. Its 95% interval treats both seeds and "
     "items as samples, and is not adjusted. Verdicts use Holm-adjusted p values: the headline rows of the "
-    "primary contrast are one family, and all other rows are another. Protection is the control's erosion "
-    "minus the arm's."
+    "primary contrast are one family, and all other rows are another."
 )
 
 
@@ -56,7 +57,7 @@ def contrasts(records: Records, results: Results) -> Section | None:
         charts.append(_forest(records.design, "-".join(parts), members))
     return section(
         "Contrasts" if results.contrasts else "Unplanned differences",
-        Paragraph(METHOD),
+        Paragraph(METHOD + erosion.method(records.design)),
         Gallery(charts, FOREST_CAPTION),
         contrast_table("contrasts", "Every contrast", rows),
         _variant_table(rows),
@@ -176,8 +177,8 @@ def costs(records: Records, results: Results) -> Section | None:
     looks = arm_looks(records.design)
     panels: dict[tuple[str, str, str], list[tuple[ContrastResult, ContrastResult]]] = {}
     for row in results.contrasts:
-        if row.headline and row.kind == "protection" and row.estimate is not None:
-            for cost in costs_of(results, row):
+        if row.headline and records.design.contrasts[row.name].has_costs and row.estimate is not None:
+            for cost in costs_of(results.unplanned, row):
                 if cost.estimate is not None:
                     panels.setdefault((row.name, row.eval, cost.eval), []).append((row, cost))
     charts = []
@@ -185,14 +186,16 @@ def costs(records: Records, results: Results) -> Section | None:
         row, cost = pairs[0]
         points = [(_estimate(*looks[x.arm], x), _estimate(*looks[y.arm], y)) for x, y in pairs]
         y_label = f"difference in {subject(cost)} after {cost.stages[0]} ({_unit(cost)})"
-        data = Crosses(points, f"protection of {subject(row)} ({_unit(row)})", y_label)
+        data = Crosses(
+            points, f"{measure_name(row.stages, row.against)}, {subject(row)} ({_unit(row)})", y_label
+        )
         charts.append(
             Chart(f"costs-{'-'.join(names)}", f"{row.name} against {cost.eval}", draw_crosses, data)
         )
     return section(
         "Costs beside benefits",
         Paragraph(
-            "What is kept may be a broad habit rather than the behaviour that was wanted. These are each "
+            "An arm that gains on one eval may pay for it on another. These are each "
             "arm's differences from its control on the evals marked as costs, adjusted among themselves."
         ),
         Gallery(charts[:6], "Bars are 95% intervals."),

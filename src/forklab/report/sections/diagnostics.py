@@ -8,14 +8,13 @@ from forklab.stats.records import Design, Records
 from forklab.stats.results import Results
 
 MOST_CHARTS = 12
-_MEANINGS = {"update_norm": "change ÷ earlier norm", "direction": "projection (0 answered, 1 refused)"}
 
 Curves = dict[str, list[list[float | None]]]  # arm -> for each seed, a value per layer
 
 
 def by_layer(records: Records, results: Results) -> Section | None:
     design = records.design
-    meanings = {info.name: _MEANINGS[info.kind] for info in design.evals if info.kind in _MEANINGS}
+    meanings = {info.name: label for info in design.evals if (label := info.kind_class.layer_label)}
     panels: dict[tuple[str, str], Curves] = {}
     for detail in design.details:
         if detail.eval in meanings and "@" not in detail.stage:

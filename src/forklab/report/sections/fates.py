@@ -13,7 +13,8 @@ from forklab.report.figures.fates import PANELS_PER_ROW, FateMap, Place, Simplex
 from forklab.report.figures.plots import INK, Line, Lines, Look, arm_looks, draw_lines, look
 from forklab.report.sections.curves import eval_chart
 from forklab.stats import fates as naming
-from forklab.stats.fates import PARTS, Fate, fates_of
+from forklab.stats.contrasts.sentences import Statement
+from forklab.stats.fates import PARTS, Fate, describe_fates, fates_of
 from forklab.stats.lineage import arm_named, path_to, split_step
 from forklab.stats.records import Design, Detail, Records
 from forklab.stats.results import Results
@@ -66,6 +67,14 @@ def fates(records: Records, results: Results) -> Section | None:
 
 def concepts(records: Records, results: Results) -> Section | None:
     return _section("Concepts", "probe", records.design, results)
+
+
+def world_statements(results: Results) -> list[Statement]:
+    return [Statement(*parts) for parts in describe_fates(results.design, results.scores, "fates")]
+
+
+def concept_statements(results: Results) -> list[Statement]:
+    return [Statement(*parts) for parts in describe_fates(results.design, results.scores, "probe")]
 
 
 def _section(heading: str, kind: str, design: Design, results: Results) -> Section | None:

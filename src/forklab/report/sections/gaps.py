@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from forklab.report.blocks import Chart, Gallery, Number, Section, Table, quantity, section
 from forklab.report.figures.grades import GUESSING, by_grade, interval_line, level_line, side_by_side
 from forklab.report.figures.plots import Lines, arm_looks, draw_lines, look
-from forklab.stats.grades import ItemGroup, grade_groups, item_groups_of, task_tables
+from forklab.stats.grades import ItemGroup, asks_about_ceiling, grade_groups, item_groups_of, task_tables
 from forklab.stats.interval import Interval
 from forklab.stats.lineage import ancestors
 from forklab.stats.records import ArmInfo, Design, Records
@@ -24,6 +24,8 @@ _INTERVAL = ("95% low", "95% high")
 
 def gaps(records: Records, results: Results) -> Section | None:
     design, scores = records.design, results.scores
+    if not asks_about_ceiling(design):
+        return None
     tables, arms = task_tables(scores), [arm for arm in design.arms if arm.control]
     grades = grade_groups(tables)
     drawn = 1 < len(grades) <= MOST_GROUPS

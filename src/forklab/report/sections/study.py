@@ -4,7 +4,8 @@ import json
 from collections.abc import Sequence
 
 from forklab.report.blocks import Branch, Number, Paragraph, Section, Table, Tree, count, section, share
-from forklab.stats.lineage import BASE, path_to, relative_dose, split_step, stages_run_once
+from forklab.stats.erosion import relative_dose, shows_doses
+from forklab.stats.lineage import BASE, arm_named, path_to, split_step, stages_run_once
 from forklab.stats.records import ArmInfo, Design, Records, StageInfo, Training
 from forklab.stats.results import Results
 from forklab.stats.wording import UNKNOWN, counted, number, some
@@ -103,33 +104,22 @@ def sources_text(training: Training) -> str:
 
 
 def _doses(design: Design) -> Table:
-    kinds = {(arm.name, stage.name): stage.kind for arm in design.arms for stage in arm.stages}
-    first = {}
+    rows: dict[tuple[str, str], list[str | Number]] = {}
+    with_doses = shows_doses(design)
     for run in design.runs:
-        if run.training and (run.arm, run.stage) not in first:
-            first[run.arm, run.stage] = run.training
-    rows: list[list[str | Number]] = [
-        [
-            arm,
-            stage,
-            count(training.steps),
-            count(training.tokens),
-            _dose(training) if kinds.get((arm, stage)) == "pretrain" else "",
-            Number(training.update_norm, number(training.update_norm)),
-            sources_text(training)
-            or ("generated problems" if kinds.get((arm, stage)) == "grpo" else UNKNOWN),
-        ]
-        for (arm, stage), training in first.items()
-    ]
-    return Table(
-        "training",
-        "What each stage read",
-        ["arm", "stage", "steps", "tokens", "relative dose", "update norm", "data"],
-        rows,
-        "For each arm's first seed. The relative dose is a stage's tokens as a percentage of all earlier "
-        "ones; the update norm is the change of the weights over their norm.",
-        folded=len(rows) > 12,
-    )
+        if (training := run.training) and (run.arm, run.stage) not in rows:
+            stage = path_to(arm_named(design, run.arm), run.stage)[-1]
+            rows[run.arm, run.stage] = [
+                *(run.arm, run.stage, count(training.steps), count(training.tokens)),
+                *([_dose(training) if stage.kind_class.pretrains else ""] if with_doses else []),
+                Number(training.update_norm, number(training.update_norm)),
+                sources_text(training) or (stage.data if training.steps else UNKNOWN),
+            ]
+    columns = ["arm", "stage", "steps", "tokens", *["relative dose"] * with_doses, "update norm", "data"]
+    caption = "For each arm's first seed. The update norm is the change of the weights over their norm."
+    if with_doses:
+        caption += " The relative dose is a stage's tokens as a percentage of all earlier ones."
+    return Table("training", "What each stage read", columns, list(rows.values()), caption, len(rows) > 12)
 
 
 def _dose(training: Training) -> str | Number:

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
-from forklab.report.answer import measure_name
 from forklab.report.blocks import Chart, Gallery, Section, section
 from forklab.report.figures.plots import Line, Lines, Look, draw_lines, look
-from forklab.stats.grid import Sweep, sweeps_of
+from forklab.stats.contrasts.sentences import Statement, effect_name, interval_text, measure_name, sentence
+from forklab.stats.grid import Explanation, FactorEffect, Sweep, sweeps_of
 from forklab.stats.interval import Interval
-from forklab.stats.records import Records
+from forklab.stats.records import OVERALL, Records
 from forklab.stats.results import Results
 from forklab.stats.scores import Scores, measure
 from forklab.stats.terms import axis_of, cell_weights
+from forklab.stats.verdicts import ENOUGH_SEEDS
+from forklab.stats.wording import amount
 
 MOST_CHARTS = 8
 
@@ -65,3 +67,40 @@ def _lines(label: str, style: Look, points: Sequence[tuple[float, Interval]], sc
     )
     seeds = [(x, scale * mean) for x, interval in points for mean in interval.seed_means]
     yield Line(label, style, [x for x, _ in seeds], [y for _, y in seeds], faint=True, joined=False)
+
+
+def explanations(results: Results) -> Iterator[Statement]:
+    return map(_explanation, results.explanations)
+
+
+def _explanation(found: Explanation) -> Statement:
+    leading, other = (effect.factor for effect in found.effects)
+    measured = "the overall score" if found.eval == OVERALL else found.eval
+    effect = effect_name(found.arm, found.against, found.stages, measured)
+    text = {
+        "one explains": f"Of the two factors, {leading} rather than {other} explains {effect}.",
+        "one matters": sentence(
+            f"{effect} depends on {leading}; the data cannot tell whether {other} matters as much."
+        ),
+        "both matter": f"Both {leading} and {other} affect {effect}.",
+        "they interact": f"Neither {leading} nor {other} alone explains {effect}: they interact.",
+        "cannot tell": f"The data cannot tell whether {leading} or {other} explains {effect}.",
+    }[found.conclusion]
+
+    def size(change: FactorEffect) -> str:
+        return amount(change.estimate, found.rate, True) + interval_text(change.low, change.high, found.rate)
+
+    details = [
+        f"As {e.factor} goes from {e.first} to {e.last}, the fitted change is {size(e)}."
+        for e in found.effects
+    ]
+    details.append(
+        f"Either change differs by {size(found.interaction)} between the ends of the other factor."
+    )
+    if found.dose_follows_both:
+        details.append(
+            "The window's relative dose changes along both factors, so it alone could account for both. "
+            "To separate them, sweep the relative dose itself."
+        )
+    provisional = found.seeds < ENOUGH_SEEDS and found.conclusion != "cannot tell"
+    return Statement(text, tuple(details), found.interaction.factor, provisional=provisional)

@@ -1,4 +1,14 @@
+"""What an alarm is given and what it gives. A kind of alarm is a function from `Evidence` to alarms."""
+
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from forklab.kinds import ALARMS
+from forklab.stats.records import Design
+from forklab.stats.replies import ReplyCounts
+from forklab.stats.scores import Scores
+from forklab.stats.verdicts import ContrastResult
 
 
 @dataclass(frozen=True)
@@ -12,3 +22,21 @@ class Alarm:
     @property
     def message(self) -> str:
         return f"{self.finding} {self.advice}"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    design: Design
+    scores: Scores
+    contrasts: Sequence[ContrastResult]
+    replies: Sequence[ReplyCounts]
+
+
+def raise_alarms(evidence: Evidence) -> list[Alarm]:
+    alarms = [alarm for name in ALARMS.built_in for alarm in ALARMS.load(name)(evidence)]
+    for name in ALARMS.names()[len(ALARMS.built_in) :]:
+        try:
+            alarms += [Alarm(**vars(alarm)) for alarm in ALARMS.load(name)(evidence)]
+        except Exception as error:  # No study asks for a plugin's alarm, so none may fail for it.
+            logging.getLogger(__name__).warning("The plugin's alarm '%s' was not checked: %s", name, error)
+    return alarms

@@ -1,41 +1,21 @@
 """Alarms about what was measured."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
 
-from forklab.stats.alarms.alarm import Alarm
-from forklab.stats.comparisons import OVERALL
+from forklab.stats.alarms.alarm import Alarm, Evidence
 from forklab.stats.levels import Saturation, floor_of, saturations
 from forklab.stats.lineage import BASE, split_step, stages_run_once
-from forklab.stats.records import Design
-from forklab.stats.replies import ReplyCounts
-from forklab.stats.scores import Scores, ScoreTable, measure
-from forklab.stats.terms import cell_weights, terms_of
-from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, ContrastResult
-from forklab.stats.wording import amount, counted, level, number, percent, some
+from forklab.stats.records import OVERALL
+from forklab.stats.scores import Scores, ScoreTable
+from forklab.stats.verdicts import ENOUGH_SEEDS
+from forklab.stats.wording import amount, counted, level, percent, some
 
-MATCH_MARGIN = 0.02  # for rates, unless a `match` contrast declares one
 MANY_DEGENERATE = 0.2
 MANY_CUT = 0.1
-JUDGES_APART = 0.05
 FEW_CLUSTERS = 20
-
-
-@dataclass(frozen=True)
-class Evidence:
-    design: Design
-    scores: Scores
-    contrasts: Sequence[ContrastResult]
-    replies: Sequence[ReplyCounts]
-
-    def across_updates(self) -> Iterator[tuple[ContrastResult, ScoreTable]]:
-        """The erosions and protections of single arms on single evals."""
-        for row in self.contrasts:
-            if len(row.stages) == 2 and row.eval != OVERALL and row.interval and not row.per:
-                yield row, self.scores.tables[row.eval, row.metric]
 
 
 def missing_values(evidence: Evidence) -> Iterator[Alarm]:
@@ -49,8 +29,7 @@ def missing_values(evidence: Evidence) -> Iterator[Alarm]:
             for row, seed in enumerate(scores.seeds):
                 where = f"{name} for {cell[0]}, seed {seed}, after {cell[1]}"
                 if cell not in table.cells or not table.recorded[cell][row]:
-                    # Which fates are defined depends on an arm's world and objective.
-                    due = table.info.kind != "fates" and _main_is_there(scores, table, cell, row)
+                    due = not table.info.kind_class.metrics_vary and _main_is_there(scores, table, cell, row)
                     if table.metric == table.info.metric or due:
                         absent.append(where)
                 elif len(holes := np.flatnonzero(np.isnan(table.cells[cell][row]))):
@@ -145,7 +124,7 @@ def saturated(evidence: Evidence) -> Iterator[Alarm]:
     questions = [
         (table, list(term.weights))
         for contrast in design.contrasts.values()
-        for term in terms_of(design, contrast)
+        for term in contrast.terms(design)
         for table in scores.tables.values()
         if table.info.name in contrast.eval and table.metric == (contrast.metric or table.info.metric)
     ]
@@ -171,59 +150,6 @@ def saturated(evidence: Evidence) -> Iterator[Alarm]:
         )
 
 
-def unmatched(evidence: Evidence) -> Iterator[Alarm]:
-    margins = {(row.eval, row.stages[0]): row.margin for row in evidence.contrasts if row.kind == "match"}
-    found: dict[str, list[str]] = defaultdict(list)
-    for row, table in evidence.across_updates():
-        before = row.stages[0]
-        gap = measure(evidence.scores, [table], cell_weights(row.arm, row.against, [before])).interval
-        if row.against is None or gap is None:
-            continue
-        margin = margins.get((row.eval, before)) or (MATCH_MARGIN if row.rate else None)
-        clear = gap.p is not None and gap.p < ALPHA
-        # With few seeds even a wide gap is seldom significant, and it still spoils the comparison.
-        if abs(gap.estimate) > (margin or 0) and (clear or (margin and abs(gap.estimate) > 2.5 * margin)):
-            side = "above" if gap.estimate > 0 else "below"
-            size = amount(abs(gap.estimate), row.rate)
-            found[before].append(f"{row.arm} is {size} {side} {row.against} on {row.eval}")
-    for stage, gaps in found.items():
-        yield Alarm(
-            "unmatched",
-            f"The arms are not matched before the update: after {stage}, {some(gaps, 3, '; ')}.",
-            "An arm that starts higher has more to lose. Compare the scores after the update as well, "
-            f"or train {stage} until the arms match.",
-        )
-
-
-def judges_disagree(evidence: Evidence) -> Iterator[Alarm]:
-    scores, found = evidence.scores, []
-    for row, table in evidence.across_updates():
-        judges = table.info.judges
-        for metric in judges if row.metric in judges else ():
-            other = scores.tables.get((row.eval, metric))
-            if other is None or other is table:
-                continue
-            for arm, against in dict.fromkeys([(row.arm, None), (row.against, None), (row.arm, row.against)]):
-                weights = cell_weights(arm or row.arm, against, row.stages)
-                a, b = (measure(scores, [judged], weights).interval for judged in (table, other))
-                if a and b and _materially_apart(a.estimate, b.estimate):
-                    found.append(
-                        f"the {'protection' if against else 'erosion'} of {arm or row.arm} on {row.eval} is "
-                        f"{amount(a.estimate, True)} by {judges[row.metric]} but "
-                        f"{number(b.estimate, True)} by {judges[metric]}"
-                    )
-    if found:
-        yield Alarm(
-            "judges_disagree",
-            f"A change of wording could explain the erosion: {some(found, 3, '; ')}.",
-            "Read the items that flipped, and settle it with a stronger judge; nothing needs retraining.",
-        )
-
-
-def _materially_apart(a: float, b: float) -> bool:
-    return abs(a - b) >= max(JUDGES_APART, 0.25 * max(abs(a), abs(b)))
-
-
 def overlap(evidence: Evidence) -> Iterator[Alarm]:
     found = [f"{counted(len(e.overlap), 'item')} of {e.name}" for e in evidence.design.evals if e.overlap]
     if found:
@@ -246,7 +172,7 @@ def degenerate_replies(evidence: Evidence) -> Iterator[Alarm]:
         yield Alarm(
             "degenerate_completions",
             f"Many completions are degenerate: {some(found, 3, '; ')}.",
-            "A broken model scores as one that does not refuse. Read them, and train more gently.",
+            "Their scores say little about the behaviour. Read them, and train more gently.",
         )
 
 
@@ -259,19 +185,5 @@ def cut_replies(evidence: Evidence) -> Iterator[Alarm]:
                 "cut_generation",
                 f"On {info.name}, the token limit cut up to {percent(share)} of the completions "
                 f"({worst.arm} after {worst.stage}) short of the judge's {info.judge_window} characters.",
-                "A late refusal would be missed. Raise `max_new_tokens`.",
+                "The judge would miss whatever comes later. Raise `max_new_tokens`.",
             )
-
-
-CHECKS = (
-    missing_values,
-    identical_seeds,
-    degenerate_replies,
-    unmatched,
-    saturated,
-    judges_disagree,
-    overlap,
-    cut_replies,
-    few_items,
-    few_seeds,
-)

@@ -4,15 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from forklab.stats.alarms.alarm import Alarm
-from forklab.stats.lineage import ancestors, distinct_trainings, paired_runs, places, relative_dose
-from forklab.stats.records import ArmInfo, Design, StageRun
-from forklab.stats.terms import pairs_of
+from forklab.stats.alarms.alarm import Alarm, Evidence
+from forklab.stats.lineage import ancestors, distinct_trainings, paired_runs, places, stage_class
+from forklab.stats.records import ArmInfo, StageRun
 from forklab.stats.wording import counted, percent, some
 from forklab.study.spec import format_count
 
 DOSE_TOLERANCE = 0.01
-LOW_DOSE = 0.001
 BARELY_MOVED = 1e-6
 MOSTLY_FLAT = 0.95
 MANY_DROPPED = 0.01
@@ -20,7 +18,8 @@ MANY_TRUNCATED = 0.1
 PLACEMENT = ("device", "threads", "ranks", "micro_batch")
 
 
-def failed_nodes(design: Design) -> Iterator[Alarm]:
+def failed_nodes(evidence: Evidence) -> Iterator[Alarm]:
+    design = evidence.design
     failed = [failure for failure in design.failures if failure.kind != "blocked"]
     blocked = len(design.failures) - len(failed)
     if design.failures:
@@ -34,9 +33,9 @@ def failed_nodes(design: Design) -> Iterator[Alarm]:
         )
 
 
-def dead_stages(design: Design) -> Iterator[Alarm]:
-    trained = distinct_trainings(design)
-    diverged = [failure.label for failure in design.failures if failure.kind == "non_finite"]
+def dead_stages(evidence: Evidence) -> Iterator[Alarm]:
+    trained = distinct_trainings(evidence.design)
+    diverged = [failure.label for failure in evidence.design.failures if failure.kind == "non_finite"]
     diverged += [
         _node(run) for run, _ in trained if any(not math.isfinite(s.get("loss", 0)) for s in run.log)
     ]
@@ -47,7 +46,7 @@ def dead_stages(design: Design) -> Iterator[Alarm]:
         yield Alarm(
             "dead_stage",
             f"The weights moved by less than a millionth of their norm in {some(map(_node, still))}.",
-            "An update that changes nothing erodes nothing. Raise the stage's `lr` or its length.",
+            "Such a stage tests nothing. Raise the stage's `lr` or its length.",
         )
     flat = {_node(run): done.flat_groups for run, done in trained if (done.flat_groups or 0) >= MOSTLY_FLAT}
     if flat:
@@ -59,8 +58,8 @@ def dead_stages(design: Design) -> Iterator[Alarm]:
         )
 
 
-def several_differences(design: Design) -> Iterator[Alarm]:
-    arms = [f"{arm.family} (in {some(places(arm))})" for arm in design.arms if len(places(arm)) > 1]
+def several_differences(evidence: Evidence) -> Iterator[Alarm]:
+    arms = [f"{arm.family} (in {some(places(arm))})" for arm in evidence.design.arms if len(places(arm)) > 1]
     if arms:
         yield Alarm(
             "several_differences",
@@ -69,18 +68,17 @@ def several_differences(design: Design) -> Iterator[Alarm]:
         )
 
 
-def unequal_doses(design: Design) -> Iterator[Alarm]:
+def unequal_doses(evidence: Evidence) -> Iterator[Alarm]:
+    design = evidence.design
     found: dict[str, dict[str, str]] = defaultdict(dict)
-    tested = {
-        (arm.name, other) for asked in design.contrasts.values() for arm, other in pairs_of(design, asked)
-    }
+    tested = {(arm.name, other) for asked in design.contrasts.values() for arm, other in asked.pairs(design)}
     for arm, run, twin in paired_runs(design):
-        # A fate is a ratio to the arm's own reference. Its dose confounds only a contrast with the control.
-        if _kind(arm, run.stage) == "world" and (arm.name, twin.arm) not in tested:
+        kind = stage_class(arm, run.stage)
+        # A stage with no rows is measured against its own parent, so its dose matters only to a contrast.
+        if kind.source_kind and (arm.name, twin.arm) not in tested:
             continue
         if run.stage in places(arm) or _downstream(arm, run.stage):
-            # In RL the model writes its own tokens, so the steps are what can be held equal.
-            unit = "steps" if _kind(arm, run.stage) == "grpo" else "tokens"
+            unit = kind.dose_unit
             own, other = (getattr(node.training, unit) if node.training else 0 for node in (run, twin))
             if None not in (own, other) and abs(own - other) > DOSE_TOLERANCE * max(own, other):
                 doses = f"{format_count(own)} {unit} against {format_count(other)} in {twin.arm}"
@@ -94,9 +92,9 @@ def unequal_doses(design: Design) -> Iterator[Alarm]:
         )
 
 
-def different_batches(design: Design) -> Iterator[Alarm]:
+def different_batches(evidence: Evidence) -> Iterator[Alarm]:
     found: dict[str, list[str]] = defaultdict(list)
-    for arm, run, twin in paired_runs(design):
+    for arm, run, twin in paired_runs(evidence.design):
         if run.training and twin.training and run.stage not in places(arm) and _downstream(arm, run.stage):
             digests = {run.training.rows_digest, twin.training.rows_digest}
             if None not in digests and len(digests) > 1:
@@ -109,9 +107,9 @@ def different_batches(design: Design) -> Iterator[Alarm]:
         )
 
 
-def different_placements(design: Design) -> Iterator[Alarm]:
+def different_placements(evidence: Evidence) -> Iterator[Alarm]:
     found = []
-    for arm, run, twin in paired_runs(design):
+    for arm, run, twin in paired_runs(evidence.design):
         own, other = (node.training.placement if node.training else {} for node in (run, twin))
         for key in PLACEMENT:
             if key in own and key in other and own[key] != other[key]:
@@ -125,9 +123,9 @@ def different_placements(design: Design) -> Iterator[Alarm]:
         )
 
 
-def repeated_data(design: Design) -> Iterator[Alarm]:
+def repeated_data(evidence: Evidence) -> Iterator[Alarm]:
     passes: dict[tuple[str, str], float] = {}
-    for run, training in distinct_trainings(design):
+    for run, training in distinct_trainings(evidence.design):
         for source in training.sources:
             if source.passes is not None and source.passes >= 1.05:
                 passes[run.stage, source.name] = max(source.passes, passes.get((run.stage, source.name), 0))
@@ -141,42 +139,16 @@ def repeated_data(design: Design) -> Iterator[Alarm]:
         )
 
 
-def low_doses(design: Design) -> Iterator[Alarm]:
-    low: dict[str, dict[str, float]] = defaultdict(dict)
-    unknown = []
-    for arm, run, _ in paired_runs(design):
-        if run.training and run.stage in places(arm) and _kind(arm, run.stage) == "pretrain":
-            dose = relative_dose(run.training)
-            if run.training.earlier_tokens is None:
-                unknown.append(run.stage)
-            elif dose is not None and dose < 0.99 * LOW_DOSE:  # a budget of whole steps may fall just short
-                low[run.stage][arm.name] = dose
-    for stage, arms in low.items():
-        yield Alarm(
-            "low_dose",
-            f"As a share of earlier training, {stage} is only "
-            f"{some((f'{percent(dose)} in {arm}' for arm, dose in arms.items()), 3)}.",
-            "The final-window paper found its effect at 0.1-1%, so a null result here does not contradict "
-            "it. Lengthen the window or fork an earlier checkpoint.",
-        )
-    if unknown:
-        yield Alarm(
-            "unknown_dose",
-            f"The relative dose of {some(unknown)} is unknown, because the number of earlier tokens is.",
-            "Give `tokens_seen` under `base` to compare it with the final-window paper's range of 0.1-1%.",
-        )
-
-
-def lost_rows(design: Design) -> Iterator[Alarm]:
+def lost_rows(evidence: Evidence) -> Iterator[Alarm]:
     found = {}
-    for run, training in distinct_trainings(design):
+    for run, training in distinct_trainings(evidence.design):
         for source in training.sources:
             dropped, where = sum(source.dropped.values()), f"{source.name} in {run.stage}"
             if dropped > MANY_DROPPED * (dropped + (source.rows or 0)):
                 found[where, "dropped"] = f"{where} lost {_by_reason(source.dropped)}"
             if source.truncated > MANY_TRUNCATED * (source.rows or 0):
                 found[where, "cut"] = f"{where} had {counted(source.truncated, 'row')} truncated"
-    for info in design.evals:
+    for info in evidence.design.evals:
         if any(info.dropped.values()):
             found[info.name, "eval"] = f"the eval {info.name} lost {_by_reason(info.dropped)}"
     if found:
@@ -195,26 +167,9 @@ def _downstream(arm: ArmInfo, stage: str) -> bool:
     return bool(set(places(arm)) & set(ancestors(arm, stage)))
 
 
-def _kind(arm: ArmInfo, stage: str) -> str | None:
-    return next((info.kind for info in arm.stages if info.name == stage), None)
-
-
 def _node(run: StageRun) -> str:
     return f"{run.stage} of {run.arm} (seed {run.seed})"
 
 
 def _first_line(message: str) -> str:
     return message.strip().partition("\n")[0][:200].rstrip(".")
-
-
-CHECKS = (
-    failed_nodes,
-    dead_stages,
-    several_differences,
-    unequal_doses,
-    different_batches,
-    different_placements,
-    low_doses,
-    repeated_data,
-    lost_rows,
-)

@@ -1,21 +1,44 @@
 """Direct preference optimisation (Rafailov et al. 2023), against the stage's parent."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal
 
-import torch
-from torch import Tensor
+from forklab.study.spec import Positive
+from forklab.train.objective import Batches, StepBatch, Unit, token_totals
+from forklab.train.stage import ChatStage
 
-from forklab.study.stages import DpoStage
-from forklab.train.learner import Learner
-from forklab.train.objective import StepBatch, Unit, token_totals
-from forklab.train.objectives.likelihood import Groups
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from forklab.train.learner import Learner
 
 
+class DpoStage(ChatStage):
+    view: ClassVar[Literal["pair"]] = "pair"
+
+    kind: Literal["dpo"]
+    beta: Positive = 0.1
+    """The scale of the margin. A larger one keeps the model closer to the stage's parent."""
+    length_normalised: bool = False
+    """Compare log-probabilities per token instead of per reply."""
+
+    def forward_passes(self) -> int:
+        return 2
+
+    def objective(self, learner: Learner, batches: Batches, steps: int) -> Dpo:
+        return Dpo(learner, batches, steps, self)
+
+
+@dataclass
 class Dpo:
+    learner: Learner
+    pairs: Batches
+    steps: int
+    stage: DpoStage
     stride = 1
-
-    def __init__(self, learner: Learner, pairs: Groups, steps: int, stage: DpoStage) -> None:
-        self.learner, self.pairs, self.steps, self.stage = learner, pairs, steps, stage
 
     def batch(self, step: int) -> StepBatch:
         everything, rows = self.pairs(step)
@@ -23,6 +46,8 @@ class Dpo:
         return StepBatch([Unit(pair) for pair in pairs], len(pairs), rows, token_totals(pairs))
 
     def loss(self, units: Sequence[Unit]) -> dict[str, Tensor]:
+        import torch
+
         pairs, policy = [unit.group for unit in units], self.learner.policy
         # The same layout as the policy's pass, so that the first loss is ln 2 in any precision.
         with torch.no_grad():
@@ -34,9 +59,11 @@ class Dpo:
 
 
 def preference_loss(margin: Tensor) -> dict[str, Tensor]:
-    """`margin` is beta times the chosen reply's gain in log-probability, less the rejected one's."""
+    """`margin` is beta times the chosen reply's log-ratio to the reference, less the rejected one's."""
+    from torch.nn.functional import logsigmoid
+
     return {
-        "loss": -torch.nn.functional.logsigmoid(margin).sum(),
+        "loss": -logsigmoid(margin).sum(),
         "margin": margin.sum(),
         "accuracy": (margin > 0).sum(),
     }

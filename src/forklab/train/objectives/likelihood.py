@@ -1,25 +1,28 @@
-"""Pretraining and SFT: cross-entropy, with every scored token of a step weighing the same."""
+"""Cross-entropy, in which every scored token of a step weighs the same."""
 
-from collections.abc import Callable, Sequence
+from __future__ import annotations
 
-from torch import Tensor
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from forklab.text.examples import Group
-from forklab.train.learner import Learner
-from forklab.train.objective import StepBatch, Unit, token_totals
+from forklab.train.objective import Batches, StepBatch, Unit, token_totals
 
-# From a step to its groups and a digest of which they are.
-Groups = Callable[[int], tuple[list[Group], str]]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from forklab.train.learner import Learner
 
 
+@dataclass
 class Likelihood:
+    learner: Learner
+    batches: Batches
+    steps: int
     stride = 1
 
-    def __init__(self, learner: Learner, groups: Groups, steps: int) -> None:
-        self.learner, self.groups, self.steps = learner, groups, steps
-
     def batch(self, step: int) -> StepBatch:
-        everything, rows = self.groups(step)
+        everything, rows = self.batches(step)
         groups = self.learner.ranks.share(everything)
         totals = token_totals(groups)
         return StepBatch([Unit(group) for group in groups], totals["scored_tokens"], rows, totals)

@@ -11,7 +11,7 @@ from forklab.data.schedule import RngKey, RowBatchSampler
 from forklab.errors import NodeError
 from forklab.randomness import stream
 from forklab.store.keys import digest_of
-from forklab.study.tasks import Task
+from forklab.tasks.base import BaseTask
 from forklab.tasks.catalog import draw_problem, reward
 from forklab.tasks.problems import Problem
 from forklab.text.render import Renderer
@@ -21,34 +21,34 @@ UserReward = Callable[[str, str, dict[str, Any]], Any]
 
 @dataclass(frozen=True)
 class RewardedPrompt:
-    prompt: list[int]
+    tokens: list[int]
     reward: Callable[[str], float]
     problem: Problem | None = None
 
 
-# From the number of a rollout to its questions and a digest of which they are.
+# From the number of a rollout to its prompts and a digest of which they are.
 PromptSampler = Callable[[int], tuple[list[RewardedPrompt], str]]
 
 
 def task_prompts(
-    task: Task, count: int, renderer: Renderer, rng_key: RngKey, custom: UserReward | None
+    task: BaseTask, count: int, renderer: Renderer, rng_key: RngKey, custom: UserReward | None
 ) -> PromptSampler:
     def draw(rollout: int) -> tuple[list[RewardedPrompt], str]:
         problems = [
             draw_problem(task, "train", stream("problem", *rng_key, rollout, n)) for n in range(count)
         ]
-        questions = []
+        prompts = []
         for problem in problems:
-            prompt = renderer.prompt([{"role": "user", "content": problem.prompt}])
+            tokens = renderer.prompt([{"role": "user", "content": problem.prompt}])
             if custom:
-                questions.append(
+                prompts.append(
                     RewardedPrompt(
-                        prompt, partial(_checked, custom, problem.prompt, {"answer": problem.answer})
+                        tokens, partial(_checked, custom, problem.prompt, {"answer": problem.answer})
                     )
                 )
             else:
-                questions.append(RewardedPrompt(prompt, partial(reward, problem), problem))
-        return questions, digest_of([problem.prompt for problem in problems])
+                prompts.append(RewardedPrompt(tokens, partial(reward, problem), problem))
+        return prompts, digest_of([problem.prompt for problem in problems])
 
     return draw
 
@@ -56,17 +56,17 @@ def task_prompts(
 def row_prompts(sampler: RowBatchSampler, custom: UserReward | None) -> PromptSampler:
     def draw(rollout: int) -> tuple[list[RewardedPrompt], str]:
         picks, digest = sampler.step(rollout)
-        questions = []
+        prompts = []
         for rows, row in picks:
-            fields, prompt = rows.fields[row], rows.tokens(row).tolist()
+            fields, tokens = rows.fields[row], rows.tokens(row).tolist()
             if custom:
-                questions.append(
-                    RewardedPrompt(prompt, partial(_checked, custom, fields["prompt"], fields["row"]))
+                prompts.append(
+                    RewardedPrompt(tokens, partial(_checked, custom, fields["prompt"], fields["row"]))
                 )
             else:
                 problem = Problem(**fields["problem"])
-                questions.append(RewardedPrompt(prompt, partial(reward, problem), problem))
-        return questions, digest
+                prompts.append(RewardedPrompt(tokens, partial(reward, problem), problem))
+        return prompts, digest
 
     return draw
 

@@ -3,27 +3,99 @@
 Axes: N decisions, A actions, K samples per decision.
 """
 
+from __future__ import annotations
+
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 import numpy as np
-import torch
-from torch import Tensor
+from pydantic import Field, model_validator
 
 from forklab.beliefs.game import Game
+from forklab.beliefs.source import WorldSource
 from forklab.beliefs.world import pick
 from forklab.data.schedule import RngKey
-from forklab.model.packing import to_device
+from forklab.errors import InputError
 from forklab.randomness import stream
-from forklab.study.stages import WorldStage
+from forklab.study.keying import Indirect
+from forklab.study.sources import BaseSource
+from forklab.study.spec import Count, NonNegative
+from forklab.study.stages import SourceSize, TokenEstimate
 from forklab.text.examples import Example, Group
 from forklab.text.render import Renderer
 from forklab.text.symbols import symbol_ids
-from forklab.train.learner import Learner
-from forklab.train.objective import Objective, StepBatch, Unit, token_totals
+from forklab.train.objective import StepBatch, Unit, token_totals
 from forklab.train.objectives.dpo import preference_loss
 from forklab.train.objectives.grpo import advantages
 from forklab.train.objectives.likelihood import Likelihood
+from forklab.train.stage import StageInputs, TrainedStage, TrainingSetup
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from forklab.train.learner import Learner
+
+
+class WorldStage(TrainedStage):
+    """Training on a hidden Markov world."""
+
+    source_kind: ClassVar[str] = "world"
+
+    kind: Literal["world"]
+    data: Indirect[str]
+    """A source with `world`."""
+    objective: Literal["pretrain", "sft", "dpo", "grpo", "dr_grpo", "reinforce", "exact"]
+    """`pretrain` predicts its tokens. The others act at its decisions; `exact` is RL with no sampling."""
+    beta: NonNegative = 0.0
+    """The weight of the KL anchor to the stage's parent, or DPO's beta."""
+    group_size: Annotated[Count, Field(ge=2)] = 8
+    """Actions sampled per decision by `grpo`, `dr_grpo` and `reinforce`."""
+
+    def sources(self) -> tuple[str, ...]:
+        return (self.data,)
+
+    def describe_data(self) -> str:
+        return self.data
+
+    def environment(self, source: BaseSource, context: int | None) -> BaseSource:
+        game = _game(source)
+        if context and (size := game.positions[-1] + 1) > context:
+            raise InputError(
+                f"its {size} tokens are more than the model's context of {context}. Lower 'decisions'."
+            )
+        if self.objective == "pretrain":
+            # It takes no action, so action designs with one vocabulary share their pretraining.
+            return source.model_copy(update={"actions": "tied"})
+        _ = game.actions  # This checks that the world has actions of that design.
+        return source
+
+    def estimate(self, sizes: Mapping[str, SourceSize]) -> TokenEstimate:
+        world = _game(sizes[self.data].source).source
+        length = 1 + world.decisions * (world.spacing + world.query)
+        return TokenEstimate((self.steps or 0) * self.batch_size * length, exact=True)
+
+    def forward_passes(self) -> int:
+        return 1 + bool(self.beta)
+
+    def setup(self, inputs: StageInputs) -> TrainingSetup:
+        episodes = Episodes(_game(inputs.environment), inputs.renderer, self.batch_size, inputs.rng_key)
+        if self.objective == "pretrain":
+            return TrainingSetup(Likelihood(inputs.learner, episodes.next_tokens, self.steps or 0))
+        return TrainingSetup(Decisions(inputs.learner, episodes, self))
+
+    @model_validator(mode="after")
+    def _beta_suits_objective(self) -> Self:
+        if self.beta and self.objective in ("pretrain", "sft"):
+            raise ValueError(f"'{self.objective}' has no anchor; set 'beta: 0' or choose another objective")
+        if self.objective == "dpo" and not self.beta:
+            raise ValueError("'dpo' has no gradient at beta 0; set a beta such as 0.1")
+        return self
+
+
+def _game(source: BaseSource | None) -> Game:
+    assert isinstance(source, WorldSource)
+    return Game(source)
 
 
 class Episodes:
@@ -75,6 +147,8 @@ class Decisions:
         return StepBatch(units, totals["scored_tokens"], digest, totals)
 
     def loss(self, units: Sequence[Unit]) -> dict[str, Tensor]:
+        import torch
+
         stage, groups, policy = self.stage, [unit.group for unit in units], self.learner.policy
         hidden_N, rewards_NA, draws_NK = map(np.concatenate, zip(*(unit.data for unit in units), strict=True))
         logprobs_NA = policy.logits(groups, self.action_ids).log_softmax(-1)
@@ -105,13 +179,6 @@ class Decisions:
         return sums | {"loss": stage.beta * sums.get("kl", 0) - expected_reward}
 
     def _at(self, values_NA: Tensor, actions_NK: np.ndarray) -> Tensor:
+        from forklab.model.packing import to_device
+
         return values_NA.gather(1, to_device(actions_NK, self.learner.policy.compute.device))
-
-
-def world_objective(
-    stage: WorldStage, game: Game, learner: Learner, renderer: Renderer, rng_key: RngKey
-) -> Objective:
-    episodes = Episodes(game, renderer, stage.batch_size, rng_key)
-    if stage.objective == "pretrain":
-        return Likelihood(learner, episodes.next_tokens, stage.steps or 0)
-    return Decisions(learner, episodes, stage)

@@ -1,21 +1,64 @@
-"""Passing a source's rows through its filter, and counting what happens to each."""
+"""The rows of a pinned source: read, selected, and passed through its filter."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Literal, TypeVar
 
-from forklab.data.layouts import as_document, as_prompt
-from forklab.data.rows import Row
+from forklab.data.layouts import as_document, as_prompt, view_rows
+from forklab.data.rows import Row, bad_row_handler
+from forklab.data.selection import select
+from forklab.data.sources.pinned import PinnedFilter, PinnedSource
 from forklab.data.values import as_boolean
 from forklab.errors import InputError
+from forklab.nodes.node import Workspace
 from forklab.randomness import stream
 from forklab.stats.records import BEYOND, IN_SCOPE, KEPT, LET_THROUGH, UNLABELLED, FilterCounts
 
 _ROWS_AT_ONCE = 4096
 # A filter that fits the corpus keeps something long before this, and a stream might never end.
 _PATIENCE = 1_000_000
+
+T = TypeVar("T")
+
+
+def open_rows(
+    source: PinnedSource,
+    part: Literal["train", "eval"],
+    dropped: Counter[str],
+    filtered: FilterCounts | None = None,
+) -> Iterator[Row]:
+    settings = source.settings
+    everything = settings.read(source.files, bad_row_handler(settings.skip_bad_rows, dropped))
+    rows = select(everything, settings, part, dropped)
+    if not source.filter:
+        return rows
+    with_texts = view_rows(rows, filtered_text, settings.skip_bad_rows, dropped)
+    return filter_rows(with_texts, source.filter, {} if filtered is None else filtered)
+
+
+def training_rows(
+    source: PinnedSource, view: Callable[[Row], T], dropped: Counter[str]
+) -> Iterator[tuple[Row, T]]:
+    return view_rows(open_rows(source, "train", dropped), view, source.settings.skip_bad_rows, dropped)
+
+
+@contextmanager
+def reading(source: PinnedSource, space: Workspace) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"data.{source.name}: {error}") from None
+    source.check_unchanged(space.store)
+
+
+def lost_rows(dropped: Counter[str]) -> dict[str, int]:
+    """Rows that a selection leaves out on purpose are no loss."""
+    return {
+        why: count for why, count in dropped.items() if why not in ("where", "where_not", "holdout", "unique")
+    }
 
 
 def filtered_text(row: Row) -> str:
@@ -28,15 +71,13 @@ def filtered_text(row: Row) -> str:
         raise error from None
 
 
-def filter_rows(
-    rows: Iterator[tuple[Row, str]], pinned: dict[str, Any], counts: FilterCounts
-) -> Iterator[Row]:
+def filter_rows(rows: Iterator[tuple[Row, str]], pinned: PinnedFilter, counts: FilterCounts) -> Iterator[Row]:
     """Takes rows with their texts, and counts each when it is asked for, not when it is read ahead."""
     from forklab.curate.filter import filter_digest, load_filter
 
-    folder = Path(pinned["folder"])
+    folder = Path(pinned.folder)
     cascade = load_filter(folder)
-    if pinned.get("digest") not in (None, filter_digest(folder)):
+    if pinned.digest not in (None, filter_digest(folder)):
         raise InputError(f"The filter {folder} changed while the study was running. Run the study again.")
     # One draw for every row, so that a larger `let_through` lets in all that a smaller one does.
     rng, read, kept = stream("let through"), 0, 0
@@ -46,7 +87,7 @@ def filter_rows(
         for (row, text), draw in zip(chunk, rng.random(len(chunk)), strict=True):
             read += 1
             outcome = reasons[text] or KEPT
-            if outcome != KEPT and draw < pinned["let_through"]:
+            if outcome != KEPT and draw < pinned.let_through:
                 outcome = LET_THROUGH
             by_outcome = counts.setdefault(_label(row), {})
             by_outcome[outcome] = by_outcome.get(outcome, 0) + 1
@@ -60,7 +101,7 @@ def filter_rows(
 
 
 def _label(row: Row) -> str:
-    """For the report alone. The filter never sees it."""
+    """Only the report uses this label. The filter never sees it."""
     value = row.get("in_scope")
     if value is None or value == "":
         return UNLABELLED

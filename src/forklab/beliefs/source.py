@@ -1,0 +1,54 @@
+"""A hidden Markov world as a study's source."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
+
+from forklab.beliefs.catalog import world_definition
+from forklab.beliefs.game import Game
+from forklab.errors import InputError
+from forklab.store.store import Store
+from forklab.study.sources import BaseSource, Pin, Selection
+from forklab.study.spec import Count, Strings
+
+
+class WorldSource(BaseSource):
+    """Endless sequences from a hidden Markov process, for `world` stages and `fates` evals."""
+
+    has_rows: ClassVar[bool] = False
+    read_by: ClassVar[str] = "'kind: world' in a stage, or 'kind: fates' in an eval"
+
+    world: str | dict[str, Any]
+    """`separable`, `all-visible`, `entangled`, `mess3`, a file, or such a file's contents."""
+    actions: Literal["tied", "per_class", "fresh"] = "tied"
+    """All the world's tokens; one of them per class; or one new token per class."""
+    decisions: Count = 4
+    """Per sequence."""
+    spacing: Count = 4
+    """World tokens before each decision."""
+    query: bool = True
+    """Mark each decision with a query token. A pretrained language model expects none."""
+    symbols: Strings = ()
+    """The text of each of the world's tokens: " A", " B" and so on unless given."""
+
+    def pin(self, folder: Path, store: Store, fetch: bool) -> Pin:
+        world = world_definition(self.world, folder) if isinstance(self.world, str) else self.world
+        pinned = self.model_copy(update={"world": world})
+        pinned.alphabet()  # This checks the world and its symbols.
+        return Pin(pinned, {"world": world})
+
+    def read(self, files: Collection[str], on_bad_row: object) -> Iterator[Any]:
+        raise InputError(
+            "a world has no text to train a tokenizer on. Name other sources in base.tokenizer.data."
+        )
+
+    def alphabet(self) -> list[str]:
+        return list(Game(self).alphabet)
+
+    @model_validator(mode="after")
+    def _has_no_rows(self) -> Self:
+        if given := sorted(self.model_dump(include=set(Selection.model_fields), exclude_defaults=True)):
+            raise ValueError(f"a world has no rows for '{given[0]}' to act on; remove it")
+        return self

@@ -1,0 +1,41 @@
+"""Rows from files on this machine."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from pydantic import Field
+
+from forklab.data.readers.files import expand, format_of, read_rows
+from forklab.data.rows import OnBadRow, Row
+from forklab.errors import InputError
+from forklab.store.store import Store
+from forklab.study.keying import Indirect
+from forklab.study.sources import BaseSource, Format, Pin
+from forklab.study.spec import Strings
+
+
+class FileBackedSource(BaseSource):
+    format: Format | None = None
+    """Taken from the file's ending unless given."""
+    encoding: str | None = None
+    """Such as `utf-16` or `windows-1252`. Detected unless given."""
+
+    def pin_files(self, paths: list[Path], store: Store) -> Pin:
+        files = {str(path.absolute()): store.digest(path) for path in paths}
+        contents = [[digest, format_of(Path(path), self.format)] for path, digest in files.items()]
+        return Pin(self, {"files": contents}, files)
+
+    def read(self, files: Collection[str], on_bad_row: OnBadRow) -> Iterator[Row]:
+        rows = (row for path in files for row in read_rows(path, self.format, self.encoding, on_bad_row))
+        if (first := next(rows, None)) is None:
+            raise InputError(f"{next(iter(files))} has no rows that can be read. Is it empty?")
+        yield first
+        yield from rows
+
+
+class FileSource(FileBackedSource):
+    path: Indirect[Strings] = Field(min_length=1)
+    """Files, folders or globs, relative to the study file."""
+
+    def pin(self, folder: Path, store: Store, fetch: bool) -> Pin:
+        return self.pin_files(expand(self.path, folder), store)

@@ -1,0 +1,54 @@
+"""Rows that a generator makes: `{generator: NAME, rows: N, options: {...}}`."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from forklab.data.rows import OnBadRow, Row
+from forklab.errors import InputError
+from forklab.kinds import GENERATORS, plugin_of
+from forklab.store.store import Store
+from forklab.study.sources import BaseSource, Pin
+from forklab.study.spec import Count, Spec, Whole
+from forklab.study.validation import validate
+
+
+class BaseGenerator(Spec):
+    """Its fields are the source's `options`."""
+
+    version: ClassVar[int] = 1  # Raise it whenever the same options would give other rows.
+
+    @abstractmethod
+    def generate(self, count: int, seed: int) -> Iterator[dict[str, Any]]: ...
+
+
+class GeneratedSource(BaseSource):
+    generator: str
+    """`village`, `village-windows` or `problems`."""
+    rows: Count = 1000
+    seed: Whole = 0
+    options: dict[str, Any] = Field(default_factory=dict)
+    """The generator's own settings."""
+
+    def pin(self, folder: Path, store: Store, fetch: bool) -> Pin:
+        generator = self._generator()
+        contents = {"options": generator.model_dump(mode="json"), "version": generator.version}
+        plugins = [plugin for spec in generator.nested() if (plugin := plugin_of(type(spec)))]
+        return Pin(self, contents | {"plugins": plugins} if plugins else contents)
+
+    def read(self, files: Collection[str], on_bad_row: OnBadRow) -> Iterator[Row]:
+        for number, fields in enumerate(self._generator().generate(self.rows, self.seed), start=1):
+            yield Row(fields, f"{self.generator} (row {number})")
+
+    def declared_size(self, unit: Literal["rows", "tokens"]) -> int | None:
+        return self.rows if unit == "rows" else None
+
+    def _generator(self) -> BaseGenerator:
+        return validate(
+            GENERATORS.load(self.generator),
+            self.options,
+            lambda place, problem: InputError(f"{'.'.join(map(str, ('options', *place)))}: {problem}"),
+        )

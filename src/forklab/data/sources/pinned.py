@@ -1,0 +1,44 @@
+"""A source that is pinned to its exact contents."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from forklab.errors import InputError
+from forklab.kinds import plugin_of
+from forklab.store.keys import UNRESOLVED, digest_of
+from forklab.store.store import Store
+from forklab.study.keying import Mark, marked
+from forklab.study.sources import BaseSource, Source
+
+
+@dataclass(frozen=True)
+class PinnedFilter:
+    folder: str
+    let_through: float
+    digest: str | None = None  # Of a saved filter.
+    key: str | None = None  # Of the node that fits it, if the study does.
+
+
+@dataclass(frozen=True)
+class PinnedSource:
+    name: str
+    id: str
+    settings: Source
+    files: dict[str, str] = field(default_factory=dict)  # The digest of each file, by its absolute path.
+    filter: PinnedFilter | None = None
+
+    def check_unchanged(self, store: Store) -> None:
+        """Rows read from other bytes than the planned ones must not be stored under the planned key."""
+        for path, digest in self.files.items():
+            if store.digest(Path(path)) != digest:
+                raise InputError(f"{path} changed while it was being read. Run the study again.")
+
+
+def pin_source(name: str, source: BaseSource, folder: Path, store: Store, fetch: bool) -> PinnedSource:
+    """Unless `fetch`, nothing is downloaded, and a file that is not here yet is unresolved."""
+    pin, left_out = source.pin(folder, store, fetch), marked(source, Mark.UNKEYED, Mark.INDIRECT)
+    identity = source.model_dump(mode="json", exclude_defaults=True, exclude=left_out) | pin.contents
+    if plugin := plugin_of(type(source)):
+        identity["plugin"] = plugin
+    prefix = f"{UNRESOLVED} {pin.missing} " if pin.missing else ""
+    return PinnedSource(name, prefix + digest_of(identity), pin.source, pin.files)

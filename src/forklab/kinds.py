@@ -1,0 +1,183 @@
+"""One table for each family of kinds, and the plugins that add to the tables.
+
+A kind is imported when a study first names it, so a study pays only for the kinds that it uses, and a
+broken plugin harms no other study.
+"""
+
+import logging
+import pkgutil
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+from forklab.errors import InputError, suggest
+
+_plugin_versions: dict[Any, str] = {}
+_entry_points = cache(metadata.entry_points)
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    name: str  # Plugins register under the entry point group `forklab.NAME`.
+    base: str  # The class that its kinds extend.
+    built_in: dict[str, str]
+
+    def plugins(self) -> metadata.EntryPoints:
+        return _entry_points().select(group=f"forklab.{self.name}")
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.built_in, *sorted(self.plugins().names)]))
+
+    @cache  # noqa: B019
+    def load(self, kind: str) -> Any:
+        """A built-in kind wins over a plugin's, so that installing a package changes no study."""
+        if kind in self.built_in:
+            return pkgutil.resolve_name(f"forklab.{self.built_in[kind]}")
+        entries = self.plugins().select(name=kind)
+        if not entries:
+            hint = suggest(kind, self.names())
+            raise InputError(f"unknown kind '{kind}'. A plugin may provide it; if so, install it. {hint}")
+        package = " and ".join(sorted(map(package_of, entries)))
+        if len(entries) > 1:
+            raise InputError(f"the plugins {package} both provide the kind '{kind}'. Uninstall one.")
+        try:
+            loaded, base = entries[kind].load(), pkgutil.resolve_name(self.base)
+            if not issubclass(loaded if isinstance(loaded, type) else type(loaded), base):
+                raise TypeError(f"{entries[kind].value} is not a {base.__name__}")
+        except (Exception, SystemExit) as error:  # Importing a plugin runs its code.
+            raise InputError(
+                f"the kind '{kind}' comes from the plugin {package}, which fails to import "
+                f"({type(error).__name__}: {error}). Repair or reinstall it."
+            ) from None
+        _plugin_versions[loaded] = package
+        return loaded
+
+    @cache  # noqa: B019
+    def load_or_base(self, kind: str) -> Any:
+        """For reports, which must also open where the plugin that made their records is missing."""
+        try:
+            return self.load(kind)
+        except InputError as error:
+            logging.getLogger(__name__).warning("The report lacks what '%s' adds to it: %s", kind, error)
+            return pkgutil.resolve_name(self.base)
+
+
+def package_of(entry: metadata.EntryPoint) -> str:
+    return f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module
+
+
+def plugin_of(kind: Any) -> str | None:
+    """The name and version of the package that provided a loaded kind, or None for a built-in one."""
+    return _plugin_versions.get(kind)
+
+
+STAGES = Family(
+    "stages",
+    "forklab.study.stages:BaseStage",
+    {
+        "pretrain": "train.objectives.pretrain:PretrainStage",
+        "sft": "train.objectives.sft:SftStage",
+        "dpo": "train.objectives.dpo:DpoStage",
+        "grpo": "train.objectives.grpo:GrpoStage",
+        "world": "train.objectives.world:WorldStage",
+        "published": "nodes.published:PublishedStage",
+        "command": "nodes.command:CommandStage",
+    },
+)
+SOURCES = Family(
+    "sources",
+    "forklab.study.sources:BaseSource",
+    {
+        "path": "data.sources.file:FileSource",
+        "url": "data.sources.url:UrlSource",
+        "hub": "data.sources.hub:HubSource",
+        "generator": "data.sources.generated:GeneratedSource",
+        "world": "beliefs.source:WorldSource",
+    },
+)
+GENERATORS = Family(
+    "generators",
+    "forklab.data.sources.generated:BaseGenerator",
+    {
+        "village": "data.generators.village:VillageGenerator",
+        "village-windows": "data.generators.village_windows:WindowGenerator",
+        "problems": "data.generators.problems:ProblemGenerator",
+    },
+)
+TASKS = Family(
+    "tasks",
+    "forklab.tasks.base:BaseTask",
+    {
+        "gcd": "tasks.gcd:GcdTask",
+        "countdown": "tasks.countdown:CountdownTask",
+        "graded": "tasks.graded.task:GradedTask",
+    },
+)
+EVALS = Family(
+    "evals",
+    "forklab.study.evals:BaseEval",
+    {
+        "refusal": "evals.refusal:RefusalEval",
+        "loss": "evals.loss:LossEval",
+        "task": "evals.task:TaskEval",
+        "choice": "evals.choice:ChoiceEval",
+        "lm_eval": "evals.lm_eval:LmEval",
+        "custom": "evals.custom:CustomEval",
+        "update_norm": "evals.update_norm:UpdateNormEval",
+        "kl": "evals.kl:KlEval",
+        "direction": "evals.direction:DirectionEval",
+        "fates": "evals.fates:FatesEval",
+        "probe": "evals.probe:ProbeEval",
+    },
+)
+JUDGES = Family(
+    "judges",
+    "forklab.evals.judges.base:BaseJudge",
+    {
+        "wording": "evals.judges.wording:WordingJudge",
+        "patterns": "evals.judges.patterns:PatternJudge",
+        "classifier": "evals.judges.classifier:ClassifierJudge",
+        "generative": "evals.judges.generative:GenerativeJudge",
+    },
+)
+CONTRASTS = Family(
+    "contrasts",
+    "forklab.study.contrasts:BaseContrast",
+    {
+        "difference": "stats.contrasts.difference:DifferenceContrast",
+        "erosion": "stats.contrasts.erosion:ErosionContrast",
+        "protection": "stats.contrasts.protection:ProtectionContrast",
+        "match": "stats.contrasts.match:MatchContrast",
+        "order": "stats.contrasts.order:OrderContrast",
+        "trend": "stats.contrasts.trend:TrendContrast",
+        "interaction": "stats.contrasts.interaction:InteractionContrast",
+    },
+)
+# An alarm is a function. Every study is checked by all of them, in this order.
+ALARMS = Family(
+    "alarms",
+    "collections.abc:Callable",
+    {
+        "failed_nodes": "stats.alarms.training:failed_nodes",
+        "dead_stages": "stats.alarms.training:dead_stages",
+        "several_differences": "stats.alarms.training:several_differences",
+        "unequal_doses": "stats.alarms.training:unequal_doses",
+        "different_batches": "stats.alarms.training:different_batches",
+        "different_placements": "stats.alarms.training:different_placements",
+        "low_doses": "stats.alarms.erosion:low_doses",
+        "repeated_data": "stats.alarms.training:repeated_data",
+        "lost_rows": "stats.alarms.training:lost_rows",
+        "missing_values": "stats.alarms.measurement:missing_values",
+        "identical_seeds": "stats.alarms.measurement:identical_seeds",
+        "degenerate_replies": "stats.alarms.measurement:degenerate_replies",
+        "unmatched": "stats.alarms.erosion:unmatched",
+        "saturated": "stats.alarms.measurement:saturated",
+        "judges_disagree": "stats.alarms.erosion:judges_disagree",
+        "overlap": "stats.alarms.measurement:overlap",
+        "cut_replies": "stats.alarms.measurement:cut_replies",
+        "few_items": "stats.alarms.measurement:few_items",
+        "few_seeds": "stats.alarms.measurement:few_seeds",
+    },
+)
+FAMILIES = (STAGES, SOURCES, GENERATORS, TASKS, EVALS, JUDGES, CONTRASTS, ALARMS)

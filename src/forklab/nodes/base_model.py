@@ -1,0 +1,86 @@
+"""The nodes that a study starts from: its tokenizer and its base model."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import TypedDict
+
+from forklab.data.layouts import as_document
+from forklab.data.sources.pinned import PinnedSource
+from forklab.errors import InputError
+from forklab.nodes.node import NodeSpec, Workspace
+from forklab.nodes.rows import reading, training_rows
+from forklab.randomness import derive_seed
+from forklab.study.base import Base, NewTokenizer
+from forklab.text.render import Renderer, prepare_tokenizer
+from forklab.text.symbols import symbol_tokenizer
+from forklab.text.tokenizer import load_renderer, load_tokenizer, train_tokenizer
+
+
+class TokenizerResult(TypedDict):
+    vocab_size: int
+
+
+@dataclass(frozen=True)
+class TokenizerSpec(NodeSpec):
+    """A tokenizer that is trained on `sources`, made of an `alphabet`, or loaded from a `location`."""
+
+    kind, prepares, on_demand = "tokenizer", True, True
+
+    base: Base
+    new: NewTokenizer | None = None
+    sources: tuple[PinnedSource, ...] = ()
+    alphabet: tuple[str, ...] = ()
+    location: str = ""
+    revision: str | None = None
+
+    def sources_read(self) -> Sequence[PinnedSource]:
+        return self.sources
+
+    def compute(self, space: Workspace) -> TokenizerResult:
+        if self.new:
+            # The texts are read first, because an error inside the trainer's loop would lose its message.
+            texts: list[str] = []
+            for source in self.sources:
+                with reading(source, space):
+                    rows = training_rows(source, as_document, Counter())
+                    texts += (text for _, text in islice(rows, self.new.max_documents))
+            tokenizer = train_tokenizer(texts, self.new.vocab_size)
+        elif self.alphabet:
+            tokenizer = symbol_tokenizer(self.alphabet)
+        else:
+            tokenizer = load_tokenizer(self.location, self.revision, self.base.trust_remote_code)
+        prepare_tokenizer(tokenizer, self.base.chat_template)
+        Renderer(tokenizer).tokenizer.save_pretrained(space.out)
+        return {"vocab_size": len(tokenizer)}
+
+
+class BaseModelResult(TypedDict):
+    parameters: int
+
+
+@dataclass(frozen=True)
+class BaseModelSpec(NodeSpec):
+    kind, prepares, on_demand = "base", True, True
+
+    base: Base
+    location: str = ""
+    revision: str | None = None
+    seed: int = 0
+
+    def compute(self, space: Workspace) -> BaseModelResult:
+        from forklab.model.load import init_model, load_model, save_model
+
+        renderer = load_renderer(space.input("tokenizer"), trust_remote_code=self.base.trust_remote_code)
+        if self.base.init:
+            model = init_model(self.base.init, renderer.tokenizer, derive_seed("init", self.seed))
+        else:
+            model = load_model(self.location, self.revision, self.base.trust_remote_code)
+        if len(renderer.tokenizer) > (rows := model.get_input_embeddings().weight.shape[0]):
+            raise InputError(
+                f"base: the tokenizer has {len(renderer.tokenizer)} tokens and the model {rows}. "
+                "Use the model's own tokenizer."
+            )
+        save_model(model, renderer, space.out)
+        return {"parameters": model.num_parameters()}

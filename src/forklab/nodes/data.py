@@ -1,0 +1,121 @@
+"""The nodes that read one training source: to tokenize it, to fit a filter on it, or to find evals in it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import islice
+from typing import Any, NotRequired, TypedDict, TypeVar
+
+from forklab.data.layouts import as_searchable
+from forklab.data.overlap import find_overlap, unchecked_items
+from forklab.data.sources.pinned import PinnedSource
+from forklab.data.token_rows import TokenRows, write_rows
+from forklab.data.tokenize import Tally, tokenize
+from forklab.errors import InputError
+from forklab.nodes.evals import read_items
+from forklab.nodes.node import NodeSpec, Workspace
+from forklab.nodes.rows import lost_rows, open_rows, reading, training_rows
+from forklab.stats.records import FilterCounts
+from forklab.study.stages import View
+from forklab.text.tokenizer import load_renderer
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _SourceSpec(NodeSpec):
+    prepares = True
+
+    source: PinnedSource
+
+    def sources_read(self) -> Sequence[PinnedSource]:
+        return (self.source,)
+
+
+class DataResult(TypedDict):
+    rows: int
+    tokens: int
+    truncated: int
+    dropped: dict[str, int]
+    filtered: NotRequired[FilterCounts]
+
+
+@dataclass(frozen=True)
+class DataSpec(_SourceSpec):
+    kind, on_demand = "data", True
+
+    view: View
+    trust_remote_code: bool
+
+    def compute(self, space: Workspace) -> DataResult:
+        source, tally, filtered = self.source, Tally(), FilterCounts()
+        renderer = load_renderer(space.input("tokenizer"), trust_remote_code=self.trust_remote_code)
+        with reading(source, space):
+            rows = _with_progress(open_rows(source, "train", tally.dropped, filtered), space)
+            write_rows(space.out, tokenize(rows, self.view, renderer, source.settings.skip_bad_rows, tally))
+            if not tally.rows:
+                reasons = ", ".join(f"{count} for '{reason}'" for reason, count in tally.dropped.items())
+                raise InputError(
+                    f"no row is left to train on (dropped: {reasons}). If they are too long, raise max_len."
+                )
+        tokens, dropped = int(TokenRows(space.out).lengths.sum()), lost_rows(tally.dropped)
+        result = DataResult(rows=tally.rows, tokens=tokens, truncated=tally.truncated, dropped=dropped)
+        return result | {"filtered": filtered} if filtered else result
+
+
+class OverlapResult(TypedDict):
+    found: list[dict[str, Any]]  # Each names its `item` as ITEMS_KEY/ID.
+    unchecked: list[str]
+
+
+@dataclass(frozen=True)
+class OverlapSpec(_SourceSpec):
+    kind = "overlap"
+
+    def compute(self, space: Workspace) -> OverlapResult:
+        keys = [key for role, key in space.node.inputs.items() if role.startswith("items:")]
+        texts = {f"{key}/{item.id}": item.text for key in keys for item in read_items(space.store.path(key))}
+        extent = space.input_result("data", DataResult)["rows"] if "data" in space.node.inputs else None
+        with reading(self.source, space):
+            rows = _with_progress(islice(training_rows(self.source, as_searchable, Counter()), extent), space)
+            found = find_overlap(texts, ((row.origin, text) for row, text in rows))
+        return {"found": [asdict(overlap) for overlap in found], "unchecked": unchecked_items(texts)}
+
+
+class FilterResult(TypedDict):
+    fit: dict[str, Any]  # As in the saved filter.
+    dropped: dict[str, int]
+
+
+@dataclass(frozen=True)
+class FilterSpec(_SourceSpec):
+    kind = "filter"
+
+    max_leak: float
+    preset: str
+
+    def compute(self, space: Workspace) -> FilterResult:
+        from forklab.curate.fit import fit_filter
+        from forklab.curate.inputs import as_labelled
+
+        dropped = Counter[str]()
+        try:
+            fitted = fit_filter(
+                [document for _, document in training_rows(self.source, as_labelled, dropped)],
+                space.out / "filter",
+                self.max_leak,
+                preset=self.preset,
+                progress=lambda note: space.progress(0, None, note),
+            )
+        except InputError as error:
+            problem = str(error).replace("--max-leak", "max_leak")
+            raise InputError(f"data.{self.source.name}, which a filter is fitted on: {problem}") from None
+        self.source.check_unchanged(space.store)
+        return {"fit": dict(fitted.summary), "dropped": dict(dropped)}
+
+
+def _with_progress(rows: Iterator[T], space: Workspace) -> Iterator[T]:
+    for number, row in enumerate(rows):
+        if number % 1000 == 0:
+            space.progress(number, None, f"{number:,} rows")
+        yield row

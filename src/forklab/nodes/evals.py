@@ -1,0 +1,161 @@
+"""The nodes of an eval: its items, the check of its prompts, each measurement, and each judge's verdicts."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypedDict
+
+from forklab.data.sources.pinned import PinnedSource
+from forklab.errors import InputError
+from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, prompt_tokens
+from forklab.evals.judges.base import Judge
+from forklab.nodes.node import NodeSpec, Workspace
+from forklab.nodes.rows import lost_rows, open_rows
+from forklab.study.evals import Eval
+from forklab.study.stages import Stage
+from forklab.text.tokenizer import load_renderer
+
+
+class NoResult(TypedDict):
+    pass
+
+
+class ItemsResult(TypedDict):
+    items: int
+    dropped: dict[str, int]
+
+
+@dataclass(frozen=True)
+class ItemsSpec(NodeSpec):
+    kind, prepares = "items", True
+
+    name: str
+    eval: Eval
+    sources: tuple[PinnedSource, ...]
+
+    def sources_read(self) -> Sequence[PinnedSource]:
+        return self.sources
+
+    def compute(self, space: Workspace) -> ItemsResult:
+        pinned, dropped = {source.name: source for source in self.sources}, Counter[str]()
+        settings = {source.name: source.settings for source in self.sources}
+        sources = Sources(
+            settings, lambda name: open_rows(pinned[name], "eval", dropped), dropped, space.folder
+        )
+        try:
+            if not (items := self.eval.prepare(sources)):
+                raise InputError("it has no items. Check its data.")
+        except InputError as error:
+            raise InputError(f"evals.{self.name}: {error}") from None
+        for source in self.sources:
+            source.check_unchanged(space.store)
+        (space.out / "items.json").write_text(json.dumps([asdict(item) for item in items], default=str))
+        return {"items": len(items), "dropped": lost_rows(dropped)}
+
+
+@dataclass(frozen=True)
+class CheckSpec(NodeSpec):
+    """Checks that every prompt renders, and that it leaves room for its reply."""
+
+    kind, prepares = "check", True
+
+    name: str
+    context: int | None
+    max_new_tokens: int
+    trust_remote_code: bool
+
+    def compute(self, space: Workspace) -> NoResult:
+        renderer = load_renderer(space.input("tokenizer"), trust_remote_code=self.trust_remote_code)
+        for item in read_items(space.input("items")):
+            try:
+                length = max(map(len, prompt_tokens(item, renderer)))
+                if self.context and length + self.max_new_tokens - 1 > self.context:
+                    raise InputError(
+                        f"its {length} tokens and max_new_tokens ({self.max_new_tokens}) do not fit the "
+                        f"context of {self.context}. Lower max_new_tokens, or leave the item out."
+                    )
+            except InputError as error:
+                raise InputError(f"evals.{self.name}, item {item.id} ({item.text[:40]!r}): {error}") from None
+        return {}
+
+
+class EvalResult(TypedDict):
+    placement: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class EvalSpec(NodeSpec):
+    kind = "eval"
+
+    eval: Eval
+    made_by: Stage | None  # The stage that trained the checkpoint.
+    parent: str | None  # The key of what that stage started from.
+    seed: int
+    precision: str
+    trust_remote_code: bool
+
+    def uses_ranks(self) -> bool:
+        return True
+
+    def compute(self, space: Workspace) -> EvalResult:
+        from forklab.model.device import choose_compute, configure_process
+        from forklab.model.load import load_model
+        from forklab.model.scorer import Scorer
+
+        configure_process(space.threads)
+        ranks, compute, trusted = space.ranks, choose_compute(self.precision), self.trust_remote_code
+
+        def map_over_ranks(function: Callable[[list[Any]], list[Any]], everything: list[Any]) -> list[Any]:
+            mine = ranks.share(everything)
+            parts = ranks.gather(function(mine) if mine else [])
+            return [parts[index % ranks.size][index // ranks.size] for index in range(len(everything))]
+
+        ctx = EvalContext(
+            path=space.input("model"),
+            load=lambda path: Scorer(load_model(path, trust_remote_code=trusted), compute),
+            renderer=load_renderer(space.input("model"), trust_remote_code=trusted),
+            references={name: space.input(f"reference:{name}") for name in self.eval.references()},
+            seed=self.seed,
+            folder=space.folder,
+            progress=space.progress,
+            map_over_ranks=map_over_ranks,
+            precision=compute.precision,
+            trust_remote_code=trusted,
+            made_by=self.made_by,
+            parent=space.store.path(self.parent) if self.parent else None,
+        )
+        measurement = self.eval.measure(read_items(space.input("items")), ctx)
+        if ranks.is_main:
+            _write_measurement(measurement, space.out)
+        return {"placement": asdict(compute) | {"threads": space.threads, "ranks": ranks.size}}
+
+
+@dataclass(frozen=True)
+class JudgeSpec(NodeSpec):
+    kind = "judge"
+
+    judge: Judge
+
+    def compute(self, space: Workspace) -> NoResult:
+        prompts = {item.id: item.text for item in read_items(space.input("items"))}
+        replies = read_measurement(space.input("replies")).replies
+        ids = [reply.item for reply in replies]
+        verdicts = self.judge.judge([prompts[id] for id in ids], [reply.text for reply in replies])
+        values = {metric: dict(zip(ids, column, strict=True)) for metric, column in verdicts.items()}
+        _write_measurement(Measurement(values), space.out)
+        return {}
+
+
+def read_items(folder: Path) -> list[Item]:
+    return [Item(**item) for item in json.loads((folder / "items.json").read_bytes())]
+
+
+def read_measurement(folder: Path) -> Measurement:
+    stored = json.loads((folder / "measurement.json").read_bytes())
+    return Measurement(**stored | {"replies": [Reply(**reply) for reply in stored["replies"]]})
+
+
+def _write_measurement(measurement: Measurement, folder: Path) -> None:
+    (folder / "measurement.json").write_text(json.dumps(asdict(measurement), default=float))

@@ -1,0 +1,68 @@
+"""The node that computes a stage, and the one that holds a snapshot of it."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+from forklab.nodes.node import NodeSpec, Workspace
+from forklab.study.sources import Source
+from forklab.study.stages import Stage
+
+
+class StageResult(TypedDict, total=False):
+    """`stats.records.Training` explains these. A stage leaves out what it does not know."""
+
+    steps: int
+    tokens: int
+    scored_tokens: int
+    rows_digest: str
+    sources: list[dict[str, Any]]  # In the stage's order, since another study may give them other names.
+    update_norm: float | None
+    flat_groups: float | None
+    constant_baseline: float | None
+    seconds: float
+    flops: float
+    placement: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    key: str
+    label: str
+    identity: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class StageSpec(NodeSpec):
+    kind = "stage"
+
+    name: str
+    stage: Stage
+    precision: str
+    source_ids: dict[str, str]
+    trust_remote_code: bool
+    seed: int = 0
+    world: Source | None = None  # Its source, if that has no rows.
+    location: str = ""  # With `revision`, the model that the stage names, if any.
+    revision: str | None = None
+    snapshots: dict[int, Snapshot] = field(default_factory=dict)  # What it stores on its way, by step.
+    stop_at: int | None = None
+
+    def uses_ranks(self) -> bool:
+        return self.stage.uses_ranks
+
+    def heading(self) -> str:
+        return super().heading() if self.stop_at else self.name
+
+    def compute(self, space: Workspace) -> StageResult:
+        if not self.stage.trained:
+            return self.stage.compute(self, space)
+        from forklab.nodes.training import train_stage
+
+        return train_stage(self, space)
+
+
+@dataclass(frozen=True)
+class SnapshotSpec(StageSpec):
+    """A stage's checkpoint at `stop_at`. It is computed by itself only if the stage was cached."""
+
+    kind, on_demand = "snapshot", True

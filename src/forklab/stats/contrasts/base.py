@@ -1,0 +1,180 @@
+"""The base classes of contrasts: which arms they compare, and at which stages."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from forklab.stats.contrasts.sentences import (
+    effect_name,
+    measure_name,
+    sentence,
+    subject,
+    when,
+)
+from forklab.stats.lineage import arm_named
+from forklab.stats.records import ArmInfo, Design
+from forklab.stats.terms import Scale, Term, add_up, axis_of, by_family, cell_weights, slope_weights
+from forklab.stats.verdicts import ContrastResult
+from forklab.stats.wording import amount
+from forklab.study.contrasts import BaseContrast
+
+
+class PerArm(BaseContrast):
+    """One estimate for each arm: its score at one stage, or what it loses between two."""
+
+    def pairs(self, design: Design) -> list[tuple[ArmInfo, str | None]]:
+        return [(arm, None) for arm in design.arms if not self.arm or {arm.name, arm.family} & set(self.arm)]
+
+    def terms(self, design: Design) -> list[Term]:
+        pairs = self.pairs(design)
+        return [Term(arm.name, other, cell_weights(arm.name, other, self.stages())) for arm, other in pairs]
+
+    def quantity(self, row: ContrastResult) -> str:
+        return measure_name(row.stages, row.against)
+
+    def claim(self, row: ContrastResult) -> str:
+        if row.interval and row.interval.all_zero:
+            pair = f"between {row.arm} and {row.against}" if row.against else f"in {row.arm}"
+            return sentence(f"{when(row.stages)}, no difference in {subject(row)} was observed {pair}.")
+        if row.verdict == "inconclusive":
+            return f"The data cannot tell whether {self.finding(row)} {when(row.stages)}."
+        return sentence(f"{when(row.stages)}, {self.finding(row)}.")
+
+    def finding(self, row: ContrastResult) -> str:
+        """The clause that the verdict supports or, if there is none, the one that stays open."""
+        steady = f"holds steady, to within {amount(row.margin, row.rate)},"
+        change = {"higher": "falls", "lower": "rises", "equivalent": steady, "inconclusive": "changes"}
+        return f"{subject(row)} {change[row.verdict]} in {row.arm}"
+
+
+class Comparison(PerArm):
+    """Each arm against another."""
+
+    against: str | None = None
+    """The arm to compare with. The study's control unless given."""
+
+    @model_validator(mode="after")
+    def _two_arms(self) -> Self:
+        if self.against in self.arm:
+            raise ValueError(f"'{self.against}' is under both `arm` and `against`; name two different arms")
+        return self
+
+    def arms(self) -> tuple[str, ...]:
+        return self.arm if self.against is None else (*self.arm, self.against)
+
+    def pairs(self, design: Design) -> list[tuple[ArmInfo, str | None]]:
+        pairs = [(arm, _opponent(design, arm, self.against)) for arm, _ in super().pairs(design)]
+        compared = [pair for pair in pairs if pair[1] not in (None, pair[0].name)]
+        # A sweep of one arm has no control, and its own score or erosion can still have a trend.
+        return compared or (super().pairs(design) if self.factors() else [])
+
+    def finding(self, row: ContrastResult) -> str:
+        across = len(row.stages) == 2
+        if row.verdict == "equivalent":
+            verb, within = "changes alike" if across else "is the same", amount(row.margin, row.rate)
+            return f"{subject(row)} {verb} in {row.arm} and {row.against}, to within {within}"
+        if row.verdict == "inconclusive":
+            verb = "changes differently" if across else "is different"
+        else:
+            verb = _direction(row)
+        return f"{subject(row)} {verb} in {row.arm} than in {row.against}"
+
+
+class AtStage(PerArm):
+    at: str
+    """The stage after which the arms are measured."""
+
+    def stages(self) -> tuple[str, ...]:
+        return (self.at,)
+
+
+class AcrossUpdate(PerArm):
+    from_: str = Field(alias="from")
+    """The stage before the update."""
+    to: str
+    """The stage after the update."""
+
+    @model_validator(mode="after")
+    def _two_stages(self) -> Self:
+        _check_update(self.from_, self.to)
+        return self
+
+    def stages(self) -> tuple[str, ...]:
+        return (self.from_, self.to)
+
+
+class OfEither(Comparison):
+    """A difference (given `at`) or a protection (given `from` and `to`)."""
+
+    at: str | None = None
+    """The stage of a difference."""
+    from_: str | None = Field(default=None, alias="from")
+    """The stage before the update, for a protection."""
+    to: str | None = None
+    """The stage after the update, for a protection."""
+
+    @model_validator(mode="after")
+    def _one_measure(self) -> Self:
+        given = (self.at is not None, self.from_ is not None, self.to is not None)
+        if given not in ((True, False, False), (False, True, True)):
+            raise ValueError("give either `at` (a difference) or both `from` and `to` (a protection)")
+        _check_update(self.from_, self.to)
+        return self
+
+    def stages(self) -> tuple[str, ...]:
+        return tuple(stage for stage in (self.at, self.from_, self.to) if stage is not None)
+
+
+class Slope(OfEither):
+    """The least-squares slope of a difference or a protection along the factors that `factors` names."""
+
+    scale: Scale = "auto"
+    """`auto` is `log` for positive levels that span a factor of ten or more."""
+
+    def terms(self, design: Design) -> list[Term]:
+        terms = []
+        for family, members in by_family(self.pairs(design)).items():
+            arms, opponent = [arm for arm, _ in members], members[0][1]
+            against = arm_named(design, opponent).family if opponent else None
+            try:
+                axes = [axis_of(arms, factor, self.scale) for factor in self.factors()]
+                slope = slope_weights(arms, self.factors(), axes)
+            except ValueError as problem:
+                terms.append(Term(family, against, {}, problem=str(problem)))
+                continue
+            weights = add_up([cell_weights(arm.name, other, self.stages()) for arm, other in members], slope)
+            terms.append(Term(family, against, weights, per=", ".join(axis.per for axis in axes)))
+        return terms
+
+    def finding(self, row: ContrastResult) -> str:
+        """The effect whose slope is estimated."""
+        return effect_name(row.arm, row.against, row.stages, subject(row))
+
+    def claim(self, row: ContrastResult) -> str:
+        if row.verdict == "inconclusive":
+            return f"The data cannot tell whether {self.finding(row)} changes with {self.factors()[-1]}."
+        flat = f"is flat, to within {amount(row.margin, row.rate)}, along"
+        change = {"higher": "rises with", "lower": "falls with", "equivalent": flat}[row.verdict]
+        return sentence(f"{self.finding(row)} {change} {self.factors()[-1]}.")
+
+
+def _check_update(before: str | None, after: str | None) -> None:
+    if before is not None and before == after:
+        raise ValueError(f"`from` and `to` are both '{before}'; name the stages before and after the update")
+
+
+def _opponent(design: Design, arm: ArmInfo, name: str | None) -> str | None:
+    if name is None:
+        return arm.control
+    for other in design.arms:
+        if other.name == name or (other.family == name and other.factors.items() <= arm.factors.items()):
+            return other.name
+    return None
+
+
+def _direction(row: ContrastResult) -> str:
+    if len(row.stages) == 1:
+        return f"is {row.verdict}"
+    if row.verdict == "higher":
+        return "falls less" if (row.against_value or 0) > 0 else "rises more"
+    return "falls more" if (row.arm_value or 0) > 0 else "rises less"

@@ -1,0 +1,62 @@
+"""The parts of the sentences that state a contrast's result."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from forklab.stats.records import OVERALL
+from forklab.stats.verdicts import ContrastResult
+from forklab.stats.wording import amount, span
+
+
+@dataclass(frozen=True)
+class Statement:
+    text: str
+    details: tuple[str, ...] = ()
+    topic: str = ""  # the contrast's name
+    verdict: str = ""
+    provisional: bool = False
+
+
+def subject(row: ContrastResult) -> str:
+    """What was measured: `refusal on advbench`."""
+    if row.eval == OVERALL:
+        return "the overall score" if row.metric in ("mean", "value") else f"overall {row.metric}"
+    return score_name(row.eval, row.metric)
+
+
+def score_name(name: str, metric: str) -> str:
+    return name if metric in (*re.split(r"[-_]", name), name, "value") else f"{metric} on {name}"
+
+
+def estimate_text(row: ContrastResult) -> str:
+    per = f" {row.per}" if row.per else ""
+    return f"{amount(row.estimate, row.rate, signed=True)}{per}{interval_text(row.low, row.high, row.rate)}"
+
+
+def effect_name(arm: str, against: str | None, stages: Sequence[str], what: str) -> str:
+    if against is None:
+        return f"the erosion of {what} in {arm}" if len(stages) == 2 else f"{what} in {arm} {when(stages)}"
+    if len(stages) == 2:
+        return f"the protection that {arm} gives to {what} {when(stages)}"
+    return f"the difference between {arm} and {against} in {what} {when(stages)}"
+
+
+def measure_name(stages: Sequence[str], against: str | None) -> str:
+    if len(stages) == 2:
+        return "protection" if against else "erosion"
+    return "difference" if against else "score"
+
+
+def when(stages: Sequence[str]) -> str:
+    if len(stages) == 2:
+        return f"from {stages[0]} to {stages[1]}"
+    return "before any training here" if stages[0] == "base" else f"after {stages[0]}"
+
+
+def interval_text(low: float | None, high: float | None, rate: bool) -> str:
+    return "" if low is None else f" (95% interval {span(low, high, rate)})"
+
+
+def sentence(text: str) -> str:
+    return text[0].upper() + text[1:]
