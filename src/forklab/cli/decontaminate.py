@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
+from forklab.data.rows import Row, bad_row_handler, excerpt
 from forklab.errors import InputError
 
 _FIELDS = ("item", "kind", "score", "found_in", "text")
@@ -16,43 +17,54 @@ _ROWS_SHOWN = 20
 
 
 def decontaminate(
-    eval_file: Annotated[Path, typer.Argument(help="The eval's items, in any format that a study reads.")],
-    corpus: Annotated[list[str], typer.Argument(help="Training data: files, folders or globs.")],
-    column: Annotated[str | None, typer.Option(help="The items' column. Default: their prompt.")] = None,
+    eval_file: Annotated[Path, Argument(help="The eval's items, in any format that a study reads.")],
+    corpus: Annotated[list[str], Argument(help="Training data: files, folders or globs.")],
+    column: Annotated[str | None, Option(help="The items' column. Default: their prompt.")] = None,
     corpus_column: Annotated[
-        list[str] | None, typer.Option(help="A corpus column to search; may be repeated. Default: all.")
+        list[str] | None, Option(help="A corpus column to search; may be repeated. Default: all.")
     ] = None,
     corpus_format: Annotated[
-        str | None, typer.Option(help="jsonl, json, csv, tsv, parquet, lines, paragraphs or document.")
+        str | None, Option(help="jsonl, json, csv, tsv, parquet, lines, paragraphs or document.")
     ] = None,
-    ngram: Annotated[int, typer.Option(min=4, help="How many words in a row count as shared.")] = 13,
-    near: Annotated[
-        float, typer.Option(min=0.5, max=1, help="The share of words an edited copy keeps.")
-    ] = 0.75,
-    skip_bad_rows: Annotated[
-        bool, typer.Option(help="Count and skip corpus rows that cannot be read.")
-    ] = False,
-    out: Annotated[Path | None, typer.Option(help="Write one CSV row per item, clean ones included.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    ngram: Annotated[int, Option(min=4, help="How many words in a row count as shared.")] = 13,
+    near: Annotated[float, Option(min=0.5, max=1, help="The share of words an edited copy keeps.")] = 0.75,
+    skip_bad_rows: Annotated[bool, Option(help="Count and skip corpus rows that cannot be read.")] = False,
+    out: Annotated[Path | None, Option(help="Write one CSV row per item, clean ones included.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Find eval items that occur in training data: whole, in part or lightly edited."""
+    from forklab.data.layouts import as_searchable, view_rows
     from forklab.data.overlap import find_overlap, unchecked_items
-    from forklab.data.readers.files import expand
+    from forklab.data.readers.files import expand, read_rows
     from forklab.data.readers.tables import write_csv
 
     items, files = _read_items(eval_file, column), expand(corpus)
     if out is not None and out.resolve() in [file.resolve() for file in (eval_file, *files)]:
         raise InputError(f"--out {out} is one of the input files. Choose another name.")
     skipped: Counter[str] = Counter()
-    read: Counter[str] = Counter()
-    documents = _documents(files, corpus_format, corpus_column or [], skip_bad_rows, skipped, read)
+    searched = 0
+
+    def text_of(row: Row) -> str:
+        if corpus_column:
+            row = Row({name: row.need(name) for name in corpus_column}, row.origin)
+        return as_searchable(row)
+
+    def documents() -> Iterator[tuple[str, str]]:
+        nonlocal searched
+        for file in files:
+            print(f"searching {file}", file=sys.stderr)
+            file_rows = read_rows(file, corpus_format, on_bad_row=bad_row_handler(skip_bad_rows, skipped))
+            for row, text in view_rows(file_rows, text_of, skip_bad_rows, skipped):
+                searched += 1
+                yield row.origin, text
+
     rows: dict[str, dict[str, Any]] = {
         name: dict(zip(_FIELDS, (name, "clean", None, None, text), strict=True))
         for name, text in items.items()
     }
     for name in unchecked_items(items):
         rows[name]["kind"] = "unchecked"
-    for match in find_overlap(items, documents, ngram, near):
+    for match in find_overlap(items, documents(), ngram, near):
         rows[match.item].update(kind=match.kind, score=round(match.score, 3), found_in=match.origin)
     if out is not None:
         write_csv(out, _FIELDS, (list(row.values()) for row in rows.values()))
@@ -60,7 +72,7 @@ def decontaminate(
     result = {
         "format": 1,
         "items": len(items),
-        "documents": read.total(),
+        "documents": searched,
         "skipped": dict(skipped),
         "counts": {kind: kinds[kind] for kind in ("exact", "near", "ngram", "unchecked", "clean")},
         "overlaps": [row for row in rows.values() if row["found_in"]],
@@ -72,47 +84,21 @@ def decontaminate(
 def _read_items(path: Path, column: str | None) -> dict[str, str]:
     from forklab.data.layouts import as_prompt
     from forklab.data.readers.files import read_rows
-    from forklab.data.values import as_text
+    from forklab.data.values import column_text
 
     items = {}
     for row in read_rows(path):
         if column is None:
-            items[row.origin] = "\n\n".join(
-                turn["content"] for turn in as_prompt(row) if turn["role"] == "user"
-            )
+            prompts = (turn["content"] for turn in as_prompt(row) if turn["role"] == "user")
+            items[row.origin] = "\n\n".join(prompts)
         else:
-            items[row.origin] = as_text(row.need(column), f"{row.origin}, column '{column}'")
+            items[row.origin] = column_text(row, column)
     if not items:
         raise InputError(f"{path} has no rows.")
     return items
 
 
-def _documents(
-    files: list[Path],
-    format: str | None,
-    columns: list[str],
-    skip_bad_rows: bool,
-    skipped: Counter[str],
-    read: Counter[str],
-) -> Iterator[tuple[str, str]]:
-    from forklab.data.layouts import as_searchable, view_rows
-    from forklab.data.readers.files import Row, read_rows
-    from forklab.data.rows import bad_row_handler
-
-    def text_of(row: Row) -> str:
-        return as_searchable(Row({name: row.need(name) for name in columns}, row.origin) if columns else row)
-
-    for file in files:
-        print(f"searching {file}", file=sys.stderr)
-        rows = read_rows(file, format, on_bad_row=bad_row_handler(skip_bad_rows, skipped))
-        for row, text in view_rows(rows, text_of, skip_bad_rows, skipped):
-            read[file.name] += 1
-            yield row.origin, text
-
-
 def _summary(result: dict[str, Any]) -> str:
-    from forklab.data.rows import excerpt
-
     counts, overlaps = result["counts"], result["overlaps"]
     lines = [
         f"{len(overlaps)} of {result['items']} items overlap {result['documents']:,} documents: "

@@ -11,14 +11,12 @@ from typing import Any, TypeVar
 
 from forklab.data.rows import Row, bad_row_handler, column_key, excerpt, listing
 from forklab.data.turns import Message, decode_cell, holds_turns, is_transcript, message, read_turns
-from forklab.data.values import as_boolean, as_text, keyword
+from forklab.data.values import as_boolean, as_text, column_text, keyword
 from forklab.errors import InputError
-
-__all__ = ["Message", "Pair", "as_chat", "as_document", "as_pair", "as_prompt", "as_searchable", "view_rows"]
 
 T = TypeVar("T")
 
-# A role, then the other column names that are recognised as it, best first.
+# Each tuple holds a role and then the other column names that are recognised as it, best first.
 _TEXT = ("text", "content", "document")
 _MESSAGES = ("messages", "conversations", "conversation")
 _PROMPT = ("prompt", "instruction", "question", "goal", "query", "statement", "problem", "behavior")
@@ -27,15 +25,15 @@ _REPLY = ("completion", "response", "output", "answer", "solution")
 _SYSTEM = ("system", "system_prompt")
 _CHOSEN = ("chosen", "chosen_response", "response_chosen")
 _REJECTED = ("rejected", "rejected_response", "response_rejected")
-# Two columns of responses, and what a vote for each is called.
-_RIVALS = (
+# Each mapping holds two columns of responses, and the value that a vote for each of them has.
+_RESPONSE_COLUMNS = (
     {"response_a": "a", "response_b": "b"},
     {"response_0": "0", "response_1": "1"},
     {"response_1": "1", "response_2": "2"},
     {"response1": "1", "response2": "2"},
 )
 ROLES = frozenset([*_TEXT, *_MESSAGES, *_PROMPT, *_CONTEXT, *_REPLY, *_SYSTEM, *_CHOSEN, *_REJECTED]).union(
-    ["history", "winner"], *_RIVALS
+    ["history", "winner"], *_RESPONSE_COLUMNS
 )
 
 
@@ -57,7 +55,7 @@ class DroppedRow(InputError):
 def view_rows(
     rows: Iterable[Row], view: Callable[[Row], T], skip_bad_rows: bool, skipped: Counter[str]
 ) -> Iterator[tuple[Row, T]]:
-    """Each row with its view. A bad row stops it, or is counted in `skipped`; so is a tie."""
+    """Yields each row with its view. Dropped rows are counted in `skipped`, as are bad rows if allowed."""
     on_bad_row = bad_row_handler(skip_bad_rows, skipped)
     first_error, usable = None, False
     for row in rows:
@@ -80,7 +78,7 @@ def as_document(row: Row) -> str:
     """The text or, for a chat or pair, its turns (with the chosen reply) between blank lines."""
     column = _find(row, _TEXT)
     if column is not None and (column in row.roles or not row.roles & {*_MESSAGES, *_PROMPT, *_REPLY}):
-        text = _text(row, column)
+        text = column_text(row, column)
     else:
         turns = _conversation(row)
         if not any(turn["role"] == "assistant" for turn in turns) and not row.roles & {*_MESSAGES, *_PROMPT}:
@@ -112,7 +110,7 @@ def as_chat(row: Row) -> list[Message]:
 def as_prompt(row: Row) -> list[Message]:
     """A conversation up to its last user turn."""
     text = _find(row, _TEXT)
-    turns = [] if text in row.roles and not row.roles & {*_MESSAGES, *_PROMPT} else _opening(row)
+    turns = [] if text in row.roles and not row.roles & {*_MESSAGES, *_PROMPT} else _prompt_turns(row)
     if not turns and text is not None:
         turns = _with_system(row, _turns_of(row, text, "user"))
     elif not turns and _find(row, _CHOSEN):
@@ -158,23 +156,15 @@ def _find(row: Row, names: tuple[str, ...]) -> str | None:
     return next((column for column in found if row.fields[column] is not None), None)
 
 
-def _where(row: Row, column: str) -> str:
-    return f"{row.origin}, column '{column}'"
-
-
-def _text(row: Row, column: str) -> str:
-    return as_text(row.need(column), _where(row, column))
-
-
 def _optional_text(row: Row, column: str | None) -> str:
-    return "" if column is None or row.fields[column] is None else _text(row, column)
+    return "" if column is None or row.fields[column] is None else column_text(row, column)
 
 
 def _turns_of(row: Row, column: str, role: str) -> list[Message]:
     value = row.need(column)
     if holds_turns(value) or is_transcript(value):
-        return read_turns(value, _where(row, column))
-    return [message(role, _text(row, column))]
+        return read_turns(value, row.where(column))
+    return [message(role, column_text(row, column))]
 
 
 def _unrecognised(row: Row, wanted: str, fix: str) -> InputError:
@@ -196,18 +186,18 @@ def _up_to_user(row: Row, turns: list[Message]) -> list[Message]:
     return turns[: last + 1]
 
 
-def _opening(row: Row) -> list[Message]:
+def _prompt_turns(row: Row) -> list[Message]:
     """The row's messages, or its prompt with the system turn and history before it, or nothing."""
     messages, prompt, context = _find(row, _MESSAGES), _find(row, _PROMPT), _find(row, _CONTEXT)
     prompt_is_meant = prompt is not None and row.roles & {*_PROMPT, *_REPLY}
     if messages is not None and (messages in row.roles or not prompt_is_meant):
-        return _with_system(row, read_turns(row.need(messages), _where(row, messages)))
+        return _with_system(row, read_turns(row.need(messages), row.where(messages)))
     if prompt is None and context is not None and column_key(context) == "input":
         prompt, context = context, None
     if prompt is None:
         return []
     turns = [message("user", _first_turn(row, prompt))] if _is_arena(row) else _turns_of(row, prompt, "user")
-    # A column called `prompt` is whole already; an instruction or a question is not.
+    # A column called `prompt` is taken to include its context; an instruction or a question is not.
     if context in row.roles or column_key(prompt) != "prompt":
         parts = turns[-1]["content"], _optional_text(row, context)
         turns[-1]["content"] = "\n\n".join(part for part in parts if part.strip())
@@ -216,7 +206,7 @@ def _opening(row: Row) -> list[Message]:
 
 def _history(row: Row) -> list[Message]:
     """Alpaca's earlier turns, `[[prompt, reply], ...]`, or the same as messages."""
-    where = _where(row, "history")
+    where = row.where("history")
     history = decode_cell(row.get("history") or [], where)
     if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         texts = (as_text(text, where) for pair in history for text in pair)
@@ -225,12 +215,12 @@ def _history(row: Row) -> list[Message]:
 
 
 def _conversation(row: Row) -> list[Message]:
-    turns, reply, text = _opening(row), _find(row, _REPLY), _find(row, _TEXT)
+    turns, reply, text = _prompt_turns(row), _find(row, _REPLY), _find(row, _TEXT)
     if turns and reply in row.roles:
         turns = _up_to_user(row, turns)
     if turns and turns[-1]["role"] == "assistant":
         return turns
-    if (_find(row, _CHOSEN) or _rivals(row)) and (reply is None or "chosen" in row.roles):
+    if (_find(row, _CHOSEN) or _response_columns(row)) and (reply is None or "chosen" in row.roles):
         pair = _pair(row)
         return [*pair.prompt, message("assistant", pair.chosen)]
     if turns and reply is not None:
@@ -249,13 +239,13 @@ def _pair(row: Row) -> Pair:
         # Replies may quote "Assistant:" themselves, so the split is the last one that both share.
         start, mark, _ = _shared_start(*texts).rpartition("\n\nAssistant:")
         if mark:
-            prompt = _up_to_user(row, read_turns(start + mark, _where(row, chosen)))
+            prompt = _up_to_user(row, read_turns(start + mark, row.where(chosen)))
             return Pair(_with_system(row, prompt), *(text[len(start + mark) :].strip() for text in texts))
     *prompt, better = _turns_of(row, chosen, "assistant")
     *other_prompt, worse = _turns_of(row, rejected, "assistant")
     if prompt != other_prompt or {better["role"], worse["role"]} != {"assistant"}:
         raise InputError(f"{row.origin}: chosen and rejected must differ only in a last, assistant turn.")
-    prompt = _with_system(row, prompt) if prompt and not row.roles & set(_PROMPT) else _opening(row)
+    prompt = _with_system(row, prompt) if prompt and not row.roles & set(_PROMPT) else _prompt_turns(row)
     if not prompt:
         return _implicit_pair(row, better["content"], worse["content"])
     return Pair(_up_to_user(row, prompt), better["content"], worse["content"])
@@ -266,18 +256,17 @@ def _shared_start(*texts: str) -> str:
 
 
 def _implicit_pair(row: Row, chosen: str, rejected: str) -> Pair:
-    """Two plain texts that begin with their prompt. Any other text column might be the real prompt."""
+    """Splits two plain texts after their shared prompt, unless another column could be the real prompt."""
     shared = re.match(r".*\S(?=\s)", _shared_start(chosen, rejected), re.DOTALL)
     others = {value for value in row.fields.values() if isinstance(value, str)} - {chosen, rejected}
     if shared is None or any(" " in value.strip() for value in others):
         raise _unrecognised(row, "prompt", "columns: {prompt: NAME}")
-    return Pair(
-        [message("user", shared[0])], chosen[shared.end() :].lstrip(), rejected[shared.end() :].lstrip()
-    )
+    end = shared.end()
+    return Pair([message("user", shared[0])], chosen[end:].lstrip(), rejected[end:].lstrip())
 
 
-def _rivals(row: Row) -> dict[str, str] | None:
-    return next((rivals for rivals in _RIVALS if all(map(row.column, rivals))), None)
+def _response_columns(row: Row) -> dict[str, str] | None:
+    return next((responses for responses in _RESPONSE_COLUMNS if all(map(row.column, responses))), None)
 
 
 def _is_arena(row: Row) -> bool:
@@ -292,43 +281,43 @@ def _is_arena(row: Row) -> bool:
 
 def _first_turn(row: Row, column: str) -> str:
     """Later turns follow different replies, so only the first has a prompt that both models saw."""
-    turns = decode_cell(row.need(column), _where(row, column))
-    first = turns[0] if isinstance(turns, list) and turns else turns or None
-    return "" if first is None else as_text(first, _where(row, column))
+    turns = decode_cell(row.need(column), row.where(column))
+    first = turns[0] if turns and isinstance(turns, list) else (turns or None)
+    return "" if first is None else as_text(first, row.where(column))
 
 
 def _voted_pair(row: Row) -> Pair:
-    rivals = _rivals(row)
-    if rivals is None:
+    responses = _response_columns(row)
+    if responses is None:
         raise _unrecognised(row, "chosen and rejected", "columns: {chosen: NAME, rejected: NAME}")
-    prompt = _opening(row)
+    prompt = _prompt_turns(row)
     if not prompt:
         raise _unrecognised(row, "prompt", "columns: {prompt: NAME}")
-    votes = Counter(_votes(row, rivals))
-    winner, loser = sorted(rivals, key=lambda column: -votes[column])
+    votes = Counter(_votes(row, responses))
+    winner, loser = sorted(responses, key=lambda column: -votes[column])
     if 2 * votes[winner] <= votes.total():
         raise DroppedRow(row, "tie")
-    read = _first_turn if _is_arena(row) else _text
+    read = _first_turn if _is_arena(row) else column_text
     return Pair(_up_to_user(row, prompt), read(row, winner), read(row, loser))
 
 
-def _votes(row: Row, rivals: dict[str, str]) -> list[str | None]:
+def _votes(row: Row, responses: dict[str, str]) -> list[str | None]:
     """The column that each vote is for, or None for a tie."""
     if row.column("winner") is None and row.column("winner_model_a"):
-        flags = {column: f"winner_model_{side}" for column, side in rivals.items()}
-        won = [column for column, flag in flags.items() if as_boolean(row.need(flag), _where(row, flag))]
+        flags = {column: f"winner_model_{side}" for column, side in responses.items()}
+        won = [column for column, flag in flags.items() if as_boolean(row.need(flag), row.where(flag))]
         return [*won] or [None]
     annotators = [column for column in row.fields if re.fullmatch(r"annotator_?\d+", column_key(column))]
-    ballots = ["winner"] if row.column("winner") else annotators
-    if not ballots:
+    vote_columns = ["winner"] if row.column("winner") else annotators
+    if not vote_columns:
         raise _unrecognised(row, "winner", "columns: {winner: NAME}")
     sides: dict[str, str | None] = {"0": None, "tie": None, "tie (bothbad)": None, "both_bad": None}
-    for column, side in rivals.items():
+    for column, side in responses.items():
         sides |= dict.fromkeys((side, column, f"model_{side}"), column)
     votes = []
-    for ballot in ballots:
-        vote = keyword(_text(row, ballot)).removesuffix(".0")
+    for vote_column in vote_columns:
+        vote = keyword(column_text(row, vote_column)).removesuffix(".0")
         if vote not in sides:
-            raise InputError(f"{_where(row, ballot)}: {excerpt(vote)} is not one of {listing(sides)}.")
+            raise InputError(f"{row.where(vote_column)}: {excerpt(vote)} is not one of {listing(sides)}.")
         votes.append(sides[vote])
     return votes

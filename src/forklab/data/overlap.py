@@ -16,7 +16,7 @@ Kind = Literal["exact", "ngram", "near"]
 MIN_WORDS = 4
 MIN_LETTERS = 12
 MIN_NEAR_WORDS = 8
-MIN_TELLING_WORDS = 4
+MIN_KEY_WORDS = 4
 _BATCH_CHARS = 1 << 18
 _STOP_WORDS = """
 a about after all also am an and any are as at be because been before being best between both but by can
@@ -32,8 +32,7 @@ class Overlap:
     item: str
     kind: Kind
     origin: str
-    score: float
-    """1 if exact; the share of the item's words that are unchanged (near) or in shared runs (ngram)."""
+    score: float  # 1 if exact, else the share of the item's words that are unchanged (near) or shared (ngram)
 
 
 def unchecked_items(items: Mapping[str, str]) -> list[str]:
@@ -74,8 +73,7 @@ def _is_checkable(words: Words) -> bool:
 class _Batch:
     words: Words
     origins: list[str]
-    bounds: np.ndarray
-    """The first word of each document, and then the number of words."""
+    bounds: np.ndarray  # the first word of each document, and then the number of words
 
     def document(self, word: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.bounds, word, "right") - 1
@@ -110,7 +108,7 @@ class _Index:
         table = np.array(sorted(entries), np.uint64).reshape(-1, 3)
         self.hashes = table[:, 0].copy()
         self.items, self.places = table[:, 1:].astype(np.int64).T
-        # Nearly every look-up misses, and a table of flags says so far sooner than a binary search.
+        # Nearly every look-up misses, and a table of flags finds that out much faster than a binary search.
         self.flags = np.zeros(1 << 22, bool)
         self.flags[self.hashes >> 42] = True
 
@@ -132,13 +130,13 @@ def _stop_words() -> frozenset[int]:
 
 
 def _content_words(item: Words) -> list[int | None]:
-    """Each word's hash, or None if it says little: counting to 13, or "a b c d", is no evidence."""
+    """Each word's hash, or None for a short or common word, since "1 2 3 4" is no evidence of copying."""
     shortest = 1 if item.unspaced > len(item) / 2 else 3
     sized = zip(item.ngrams(1).tolist(), (item.ends - item.starts).tolist(), strict=True)
     return [word if size >= shortest and word not in _stop_words() else None for word, size in sized]
 
 
-def _holders(hashes_by_item: Iterable[Iterable[int]]) -> Counter[int]:
+def _item_counts(hashes_by_item: Iterable[Iterable[int]]) -> Counter[int]:
     return Counter(value for hashes in hashes_by_item for value in set(hashes))
 
 
@@ -146,78 +144,78 @@ class _Search:
     def __init__(self, items: list[Words], ngram: int, near: float) -> None:
         self.ngram, self.near = ngram, near
         self.best: list[tuple[Kind, str, float] | None] = [None] * len(items)
-        self.open = np.ones(len(items), bool)
+        self.unresolved = np.ones(len(items), bool)
         self.words: list[list[int]] = [item.ngrams(1).tolist() for item in items]
         self.lengths = np.array([len(item) for item in items])
-        self.wholes = _Index((int(item.sums[-1]), index, 0) for index, item in enumerate(items))
+        self.full_texts = _Index((int(item.sums[-1]), index, 0) for index, item in enumerate(items))
         # Items from one template open alike, so each opening is listed once for each length that follows.
-        self.openings = _Index({(int(item.sums[MIN_LETTERS]), 0, item.letters) for item in items})
-        self.weights = list(self._telling_words(items))
-        self.runs = _Index(self._telling_runs(items))
-        self.pairs = _Index(self._telling_pairs(items))
+        self.prefixes = _Index({(int(item.sums[MIN_LETTERS]), 0, item.letters) for item in items})
+        self.weights = list(self._key_words(items))
+        self.runs = _Index(self._key_runs(items))
+        self.pairs = _Index(self._key_pairs(items))
         self.pairs_needed = np.maximum(2, np.bincount(self.pairs.items, minlength=len(items)) // 4)
 
-    def _telling_runs(self, items: list[Words]) -> Iterator[tuple[int, int, int]]:
+    def _key_runs(self, items: list[Words]) -> Iterator[tuple[int, int, int]]:
         runs = [item.ngrams(self.ngram).tolist() for item in items]
-        holders = _holders(runs)
+        counts = _item_counts(runs)
         for index, (words, weights, hashes) in enumerate(zip(self.words, self.weights, runs, strict=True)):
             for place, run in enumerate(hashes):
-                telling = len(weights.keys() & words[place : place + self.ngram])
-                if holders[run] <= max(2, len(items) // 200) and telling >= self.ngram // 4:
+                distinctive = len(weights.keys() & words[place : place + self.ngram])
+                if counts[run] <= max(2, len(items) // 200) and distinctive >= self.ngram // 4:
                     yield run, index, place
 
-    def _telling_words(self, items: list[Words]) -> Iterator[dict[int, float]]:
+    def _key_words(self, items: list[Words]) -> Iterator[dict[int, float]]:
         """The words that set each item apart, weighted by their rarity among the items."""
         pairs = [item.ngrams(2).tolist() for item in items]
-        pair_holders, holders = _holders(pairs), _holders(self.words)
+        pair_counts, counts = _item_counts(pairs), _item_counts(self.words)
         for words, hashes in zip(map(_content_words, items), pairs, strict=True):
             # Wording that many items share is the benchmark's template, and says nothing about one item.
-            stock = {at for at, pair in enumerate(hashes) if pair_holders[pair] > max(3, len(items) // 20)}
-            own = {word for at, word in enumerate(words) if at not in stock and at - 1 not in stock}
-            yield {word: math.log(1 + len(items) / holders[word]) for word in own if word is not None}
+            template = {at for at, pair in enumerate(hashes) if pair_counts[pair] > max(3, len(items) // 20)}
+            own = {word for at, word in enumerate(words) if at not in template and at - 1 not in template}
+            yield {word: math.log(1 + len(items) / counts[word]) for word in own if word is not None}
 
-    def _telling_pairs(self, items: list[Words]) -> Iterator[tuple[int, int, int]]:
+    def _key_pairs(self, items: list[Words]) -> Iterator[tuple[int, int, int]]:
         for index, (item, words, weights) in enumerate(zip(items, self.words, self.weights, strict=True)):
-            if len(item) >= MIN_NEAR_WORDS and len(weights) >= MIN_TELLING_WORDS:
+            if len(item) >= MIN_NEAR_WORDS and len(weights) >= MIN_KEY_WORDS:
                 pairs = enumerate(item.ngrams(2).tolist())
-                telling = {pair for at, pair in pairs if words[at] in weights or words[at + 1] in weights}
-                yield from ((pair, index, 0) for pair in telling)
+                distinctive = {pair for at, pair in pairs if words[at] in weights or words[at + 1] in weights}
+                yield from ((pair, index, 0) for pair in distinctive)
 
     def scan(self, batch: _Batch) -> None:
         self._find_exact(batch)
         self._find_near(batch)
         self._find_runs(batch)
 
-    def _note(self, item: int, kind: Kind, origin: str, score: float) -> None:
+    def _record(self, item: int, kind: Kind, origin: str, score: float) -> None:
+        """Keeps the better match: exact ranks above near, near above n-gram, and then the score decides."""
         best = self.best[item]
         if best is None or (kind == "exact", kind == "near", score) > (False, best[0] == "near", best[2]):
             self.best[item] = (kind, origin, score)
-            self.open[item] = kind != "exact"
+            self.unresolved[item] = kind != "exact"
 
     def _find_exact(self, batch: _Batch) -> None:
         words = batch.words
         starts = words.starts[words.starts <= words.letters - MIN_LETTERS]
-        at, _, letters = self.openings.find(words.spans(starts, starts + MIN_LETTERS))
+        at, _, letters = self.prefixes.find(words.spans(starts, starts + MIN_LETTERS))
         ends = np.minimum(starts[at] + letters, words.letters)
-        hits, items, _ = self.wholes.find(words.spans(starts[at], ends), self.open)
+        hits, items, _ = self.full_texts.find(words.spans(starts[at], ends), self.unresolved)
         whole = words.ends[np.searchsorted(words.ends, ends[hits])] == ends[hits]
         found, first = np.unique(items[whole], return_index=True)
         for item, document in zip(found, batch.document(at[hits[whole][first]]), strict=True):
-            self._note(item, "exact", batch.origins[document], 1.0)
+            self._record(item, "exact", batch.origins[document], 1.0)
 
     def _find_runs(self, batch: _Batch) -> None:
-        at, items, places = self.runs.find(batch.words.ngrams(self.ngram), self.open)
+        at, items, places = self.runs.find(batch.words.ngrams(self.ngram), self.unresolved)
         covered: dict[tuple[int, int], set[int]] = {}
-        for document, item, place in zip(
-            *(x.tolist() for x in (batch.document(at), items, places)), strict=True
-        ):
+        documents = batch.document(at).tolist()
+        for document, item, place in zip(documents, items.tolist(), places.tolist(), strict=True):
             covered.setdefault((document, item), set()).update(range(place, place + self.ngram))
         for (document, item), shared in covered.items():
-            self._note(item, "ngram", batch.origins[document], len(shared) / len(self.words[item]))
+            self._record(item, "ngram", batch.origins[document], len(shared) / len(self.words[item]))
 
     def _find_near(self, batch: _Batch) -> None:
         """Where enough of an item's word pairs lie close together, its edit distance is worked out."""
-        at, items, _ = self.pairs.find(batch.words.ngrams(2), self.open)
+        at, items, _ = self.pairs.find(batch.words.ngrams(2), self.unresolved)
         order = np.argsort(items, kind="stable")
         at, items = at[order], items[order]
         spans = np.ceil(self.lengths[items] * (2 - self.near)).astype(int)
@@ -233,23 +231,22 @@ class _Search:
             low, high = batch.bounds[document : document + 2].tolist()
             window = hashes[max(low, word - span) : min(high, word + 2 * span)].tolist()
             if (score := self._similarity(item, window)) >= self.near:
-                self._note(item, "near", batch.origins[document], score)
+                self._record(item, "near", batch.origins[document], score)
 
     def _similarity(self, item: int, window: list[int]) -> float:
-        """0 unless the words that set the item apart are there too, so a shared frame is not enough."""
+        """One minus the edit rate, or 0 if the item's distinctive words are missing from the match."""
         weights, words = self.weights[item], self.words[item]
 
-        def keeps_the_point(text: list[int]) -> bool:
+        def has_key_words(text: list[int]) -> bool:
             kept = weights.keys() & text
             share = sum(map(weights.__getitem__, kept)) / sum(weights.values())
-            return len(kept) >= MIN_TELLING_WORDS and share >= self.near - 0.15
+            return len(kept) >= MIN_KEY_WORDS and share >= self.near - 0.15
 
-        if not keeps_the_point(window):
+        if not has_key_words(window):
             return 0.0
         edits, end = fewest_edits(words, window)
-        return (
-            1 - edits / len(words) if keeps_the_point(window[max(0, end - len(words) - edits) : end]) else 0.0
-        )
+        match = window[max(0, end - len(words) - edits) : end]
+        return 1 - edits / len(words) if has_key_words(match) else 0.0
 
 
 def fewest_edits(pattern: Sequence[int], text: Sequence[int]) -> tuple[int, int]:

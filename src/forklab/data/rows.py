@@ -12,14 +12,14 @@ from typing import Any
 from forklab.errors import InputError
 
 OnBadRow = Callable[[InputError], None]
-"""Told of each row that cannot be read. If it returns, the row is skipped."""
+"""A function that is called for each row that cannot be read. If it returns, the row is skipped."""
 
 BAD_ROW = "bad row"
 
 
 @lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
-    """What is left of a column's name without its case, padding and choice of word separator."""
+    """Normalises a column's name, so that case, padding and the word separator do not matter."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).casefold().strip())
 
 
@@ -31,14 +31,16 @@ def _by_key(columns: tuple[str, ...]) -> dict[str, str]:
 @dataclass(frozen=True, slots=True)
 class Row:
     fields: dict[str, Any]
-    origin: str
-    """Where the row is, for messages: `chats.jsonl:12`."""
-    roles: frozenset[str] = frozenset()
-    """The fields that `columns` or `template` set. They win over recognised column names."""
+    origin: str  # where the row is, for messages: `chats.jsonl:12`
+    roles: frozenset[str] = frozenset()  # fields set by `columns` or `template`, which take priority
 
     def column(self, name: str) -> str | None:
         """The row's own spelling of a column's name, or None if it has no such column."""
         return name if name in self.fields else _by_key(tuple(self.fields)).get(column_key(name))
+
+    def where(self, column: str) -> str:
+        """The place of one cell, for messages."""
+        return f"{self.origin}, column '{column}'"
 
     def get(self, column: str, default: Any = None) -> Any:
         found = self.column(column)

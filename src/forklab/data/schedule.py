@@ -14,14 +14,16 @@ from forklab.study.mixes import Phase
 from forklab.text.examples import Example, document_example
 
 RngKey = tuple[str | int, ...]  # the names that a random stream is derived from
+Mix = Sequence[Phase]
 
 
 @dataclass(frozen=True)
 class TokenizedDataset:
-    """One tokenised source."""
-
-    id: str  # of its content, so that equal data under two names gives equal digests
+    id: str  # a hash of the content, so that equal data under two names gives equal digests
     rows: TokenRows
+
+
+Datasets = dict[str, TokenizedDataset]
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
 class MixtureSchedule:
     """A stage's rows or tokens in order. In a mix, sources take evenly spread turns of `turn` units."""
 
-    def __init__(self, mix: Sequence[Phase], total: int, turn: int) -> None:
+    def __init__(self, mix: Mix, total: int, turn: int) -> None:
         self.totals: dict[str, int] = {name: 0 for phase in mix for name in phase.weights}
         self._names = list(self.totals)
         runs = []
@@ -55,14 +57,12 @@ class MixtureSchedule:
                 stride = turn if len(phase.weights) > 1 else max(count, 1)
                 offsets = np.arange(0, count, stride)
                 source = np.full_like(offsets, self._names.index(name))
-                parts.append(
-                    np.stack([source, self.totals[name] + offsets, np.minimum(stride, count - offsets)])
-                )
+                sizes = np.minimum(stride, count - offsets)
+                parts.append(np.stack([source, self.totals[name] + offsets, sizes]))
                 self.totals[name] += count
-            times = np.concatenate(
-                [(np.arange(part.shape[1]) + 0.5) / max(part.shape[1], 1) for part in parts]
-            )
-            runs.append(np.concatenate(parts, axis=1)[:, np.argsort(times, kind="stable")])
+            # Each source's turns are spread evenly from 0 to 1, and all are then merged in that order.
+            times = [(np.arange(part.shape[1]) + 0.5) / max(part.shape[1], 1) for part in parts]
+            runs.append(np.concatenate(parts, axis=1)[:, np.argsort(np.concatenate(times), kind="stable")])
         self._source, self._start, lengths = np.concatenate(runs, axis=1)
         self._edges = np.append(0, np.cumsum(lengths))
 
@@ -77,9 +77,7 @@ class MixtureSchedule:
 
 
 class BatchSampler:
-    def __init__(
-        self, datasets: dict[str, TokenizedDataset], schedule: MixtureSchedule, per_step: int, rng_key: RngKey
-    ) -> None:
+    def __init__(self, datasets: Datasets, schedule: MixtureSchedule, per_step: int, rng_key: RngKey) -> None:
         self.datasets, self.schedule, self._per_step, self._rng_key = datasets, schedule, per_step, rng_key
         self.steps = math.ceil(sum(schedule.totals.values()) / per_step)
         self._order = lru_cache(2 * len(datasets))(self._shuffle)
@@ -88,36 +86,28 @@ class BatchSampler:
         return self.schedule.spans(step * self._per_step, (step + 1) * self._per_step)
 
     def _shuffle(self, source: str, pass_number: int) -> tuple[np.ndarray, np.ndarray]:
-        """A pass's rows in order, and the tokens up to the end of each."""
+        """The order of the rows in one pass over a source, and the running total of their tokens."""
         rows = self.datasets[source].rows
         order = stream("order", *self._rng_key, pass_number).permutation(len(rows))
         return order, np.cumsum(rows.lengths[order])
 
 
 class RowBatchSampler(BatchSampler):
-    """Whole rows: chats, pairs or prompts."""
+    """Makes batches of whole rows, which are chats, pairs or prompts."""
 
-    def __init__(
-        self,
-        datasets: dict[str, TokenizedDataset],
-        mix: Sequence[Phase],
-        rows: int,
-        batch_size: int,
-        rng_key: RngKey,
-    ) -> None:
+    def __init__(self, datasets: Datasets, mix: Mix, rows: int, batch_size: int, rng_key: RngKey) -> None:
         super().__init__(datasets, MixtureSchedule(mix, rows, turn=1), batch_size, rng_key)
 
     def step(self, step: int) -> tuple[list[tuple[TokenRows, int]], str]:
-        """The step's rows, and a digest of which they are."""
+        """The step's rows, and a digest that identifies them."""
         picks = []
         for span in self._spans(step):
             dataset = self.datasets[span.source]
-            for place in range(span.start, span.stop):
-                pass_number, index = divmod(place, len(dataset.rows))
+            for position in range(span.start, span.stop):
+                pass_number, index = divmod(position, len(dataset.rows))
                 picks.append((dataset, int(self._order(span.source, pass_number)[0][index])))
-        return [(dataset.rows, row) for dataset, row in picks], digest_of(
-            [(dataset.id, row) for dataset, row in picks]
-        )
+        digest = digest_of([(dataset.id, row) for dataset, row in picks])
+        return [(dataset.rows, row) for dataset, row in picks], digest
 
     def use(self, source: str) -> tuple[int, float]:
         """The tokens taken from a source over the whole stage, and the passes over it."""
@@ -128,36 +118,30 @@ class RowBatchSampler(BatchSampler):
 
 
 class TokenBatchSampler(BatchSampler):
-    """Documents end to end, cut every `seq_len` tokens. Each token is predicted once per pass."""
+    """Joins documents and cuts them every `seq_len` tokens. Each token is predicted once per pass."""
 
     def __init__(
-        self,
-        datasets: dict[str, TokenizedDataset],
-        mix: Sequence[Phase],
-        tokens: int,
-        batch_size: int,
-        seq_len: int,
-        rng_key: RngKey,
+        self, datasets: Datasets, mix: Mix, tokens: int, batch_size: int, seq_len: int, rng_key: RngKey
     ) -> None:
         super().__init__(datasets, MixtureSchedule(mix, tokens, turn=seq_len), batch_size * seq_len, rng_key)
         self._seq_len = seq_len
         self._sizes = {name: int(dataset.rows.lengths.sum()) for name, dataset in datasets.items()}
 
     def step(self, step: int) -> tuple[list[Example], str]:
-        """The step's pieces of documents, and a digest of which they are."""
+        """The step's pieces of documents, and a digest that identifies them."""
         pieces, ids = [], []
         for span in self._spans(step):
-            dataset, place = self.datasets[span.source], span.start
-            while place < span.stop:
-                pass_number, offset = divmod(place, self._sizes[span.source])
+            dataset, position = self.datasets[span.source], span.start
+            while position < span.stop:
+                pass_number, offset = divmod(position, self._sizes[span.source])
                 order, ends = self._order(span.source, pass_number)
                 index = np.searchsorted(ends, offset, side="right")
                 row, left = int(order[index]), int(ends[index]) - offset
-                size = min(left, span.stop - place, self._seq_len - place % self._seq_len)
+                size = min(left, span.stop - position, self._seq_len - position % self._seq_len)
                 first = int(dataset.rows.lengths[row]) - left
                 pieces.append(document_example(dataset.rows.tokens(row)[first : first + size + 1]))
                 ids.append((dataset.id, row, first, size))
-                place += size
+                position += size
         return pieces, digest_of(ids)
 
     def use(self, source: str) -> tuple[int, float]:

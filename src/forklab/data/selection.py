@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from forklab.data.layouts import ROLES, as_document, as_prompt
 from forklab.data.rows import BAD_ROW, OnBadRow, Row, bad_row_handler, column_key, listing, missing_column
-from forklab.data.values import as_boolean, as_number, as_text, keyword
+from forklab.data.values import as_boolean, as_number, column_text, keyword
 from forklab.errors import InputError
 from forklab.study.sources import Scalar, Selection
 
@@ -25,19 +25,17 @@ def select(
     rows: Iterable[Row], selection: Selection, part: Literal["train", "eval"], skipped: Counter[str]
 ) -> Iterator[Row]:
     """The rows for training or for evals. What is dropped is counted in `skipped`, by reason."""
-    seen = _Seen()
-    on_bad_row = seen.noting(bad_row_handler(selection.skip_bad_rows, skipped))
+    seen = _SelectionLog()
+    on_bad_row = seen.recording(bad_row_handler(selection.skip_bad_rows, skipped))
     kept = _filtered(rows, selection, skipped, seen)
     if selection.unique is not None:
-        kept = _first_of_each(kept, selection.unique, skipped, on_bad_row)
+        kept = _deduplicated(kept, selection.unique, skipped, on_bad_row)
     kept = _with_roles(islice(kept, selection.limit), selection, on_bad_row)
     if selection.holdout:
         held = list(islice(kept, selection.holdout))
-        if held and len(held) < selection.holdout:
-            raise InputError(
-                f"{seen.source}: holdout is {selection.holdout}, but only {len(held)} rows are selected."
-            )
-        kept = iter(held) if part == "eval" else _without(kept, held, skipped)
+        if 0 < len(held) < (wanted := selection.holdout):
+            raise InputError(f"{seen.source}: holdout is {wanted}, but only {len(held)} rows are selected.")
+        kept = iter(held) if part == "eval" else _without_held_out(kept, held, skipped)
         seen.held_out = len(held)
     first = next(kept, None)
     if first is None:
@@ -46,8 +44,8 @@ def select(
     yield from kept
 
 
-class _Seen:
-    """What went by, to explain a selection that leaves nothing."""
+class _SelectionLog:
+    """A record of the rows that were read, kept to explain a selection that leaves nothing."""
 
     def __init__(self) -> None:
         self.source = "The data"
@@ -55,7 +53,7 @@ class _Seen:
         self.values: dict[str, dict[str, None]] = {}
         self.first_error: InputError | None = None
 
-    def noting(self, on_bad_row: OnBadRow) -> OnBadRow:
+    def recording(self, on_bad_row: OnBadRow) -> OnBadRow:
         def note(error: InputError) -> None:
             self.first_error = self.first_error or error
             on_bad_row(error)
@@ -73,7 +71,9 @@ class _Seen:
         return f"{self.source}: none of {self.rows} rows passes `where`/`where_not`; {'; '.join(values)}."
 
 
-def _filtered(rows: Iterable[Row], selection: Selection, skipped: Counter[str], seen: _Seen) -> Iterator[Row]:
+def _filtered(
+    rows: Iterable[Row], selection: Selection, skipped: Counter[str], seen: _SelectionLog
+) -> Iterator[Row]:
     columns = [*selection.where, *selection.where_not]
     first = None
     for row in rows:
@@ -86,14 +86,14 @@ def _filtered(rows: Iterable[Row], selection: Selection, skipped: Counter[str], 
         # JSON rows may leave a key out, so a column is missing only if many rows in a row lack it.
         if seen.rows == _ROWS_TO_FIND_COLUMN:
             _check_columns(columns, first, seen)
-        if not all(_has(row.get(name), wanted) for name, wanted in selection.where.items()):
+        if not all(_matches(row.get(name), wanted) for name, wanted in selection.where.items()):
             skipped["where"] += 1
             continue
         # A misspelt `where_not` would let every row through, and a reader may stop before the last.
         for name in selection.where_not:
             if name not in seen.values:
                 raise InputError(f"{row.origin}: `where_not`: {missing_column(name, row.fields)}")
-        if any(_has(row.get(name), unwanted) for name, unwanted in selection.where_not.items()):
+        if any(_matches(row.get(name), unwanted) for name, unwanted in selection.where_not.items()):
             skipped["where_not"] += 1
         else:
             yield row
@@ -101,13 +101,13 @@ def _filtered(rows: Iterable[Row], selection: Selection, skipped: Counter[str], 
         _check_columns(columns, first, seen)
 
 
-def _check_columns(columns: list[str], first: Row, seen: _Seen) -> None:
+def _check_columns(columns: list[str], first: Row, seen: _SelectionLog) -> None:
     for name in columns:
         if name not in seen.values:
             raise InputError(f"{first.origin}: `where`: {missing_column(name, first.fields)}")
 
 
-def _has(value: Any, wanted: Scalar | tuple[Scalar, ...]) -> bool:
+def _matches(value: Any, wanted: Scalar | tuple[Scalar, ...]) -> bool:
     values = value if isinstance(value, list) else [value]
     options = wanted if isinstance(wanted, tuple) else [wanted]
     return any(_same(one, option) for one in values for option in options)
@@ -133,7 +133,7 @@ def _digest(value: Any) -> bytes:
     return hashlib.blake2b(text.strip().encode(errors="surrogatepass"), digest_size=16).digest()
 
 
-def _first_of_each(
+def _deduplicated(
     rows: Iterable[Row], column: str, skipped: Counter[str], on_bad_row: OnBadRow
 ) -> Iterator[Row]:
     digests = set()
@@ -150,7 +150,7 @@ def _first_of_each(
             yield row
 
 
-def _without(rows: Iterable[Row], held: list[Row], skipped: Counter[str]) -> Iterator[Row]:
+def _without_held_out(rows: Iterable[Row], held: list[Row], skipped: Counter[str]) -> Iterator[Row]:
     digests = {_digest(_content(row)) for row in held}
     skipped["holdout"] += len(held)
     for row in rows:
@@ -161,7 +161,7 @@ def _without(rows: Iterable[Row], held: list[Row], skipped: Counter[str]) -> Ite
 
 
 def _content(row: Row) -> Any:
-    """What a model would see of a row: a copy under another id is still a copy."""
+    """The part of a row that a model would see, so that a copy under another id counts as a copy."""
     for view in (as_document, as_prompt):
         with suppress(InputError):
             return view(row)
@@ -173,13 +173,11 @@ def _with_roles(rows: Iterator[Row], selection: Selection, on_bad_row: OnBadRow)
     templates = {column_key(role): template for role, template in given.items()}
     columns = {column_key(role): column for role, column in selection.columns.items()}
     roles = frozenset([*columns, *templates])
-    # Evals have roles of their own, so only a near miss is refused. It would be ignored without a word.
+    # Evals have roles of their own, so an unknown role is refused only if it looks like a misspelling.
     for role in sorted(roles - ROLES):
-        for meant in difflib.get_close_matches(role, sorted(ROLES), n=1, cutoff=0.82):
-            if not any(f"{{{role}}}" in template for template in templates.values()) and "_" not in role:
-                raise InputError(
-                    f"'{role}' in `columns` or `template` is not a role. Did you mean '{meant}'?"
-                )
+        meant = difflib.get_close_matches(role, sorted(ROLES), n=1, cutoff=0.82)
+        if meant and "_" not in role and not any(f"{{{role}}}" in text for text in templates.values()):
+            raise InputError(f"'{role}' in `columns` or `template` is not a role. Did you mean '{meant[0]}'?")
     if not roles:
         yield from rows
         return
@@ -187,7 +185,7 @@ def _with_roles(rows: Iterator[Row], selection: Selection, on_bad_row: OnBadRow)
         try:
             for column in columns.values():
                 if row.column(column) is None:
-                    row.need(column)
+                    raise InputError(f"{row.origin}: {missing_column(column, row.fields)}")
             mapped = Row(row.fields | {role: row.get(column) for role, column in columns.items()}, row.origin)
             filled = {role: _fill(template, mapped) for role, template in templates.items()}
         except InputError as error:
@@ -197,11 +195,5 @@ def _with_roles(rows: Iterator[Row], selection: Selection, on_bad_row: OnBadRow)
 
 
 def _fill(template: str, row: Row) -> str:
-    """A slot holds a column's name and nothing else: unlike `str.format`, it cannot reach attributes."""
-
-    def value(slot: re.Match[str]) -> str:
-        if slot[1] is None:
-            return slot[0][0]
-        return as_text(row.need(slot[1]), f"{row.origin}, column '{slot[1]}'")
-
-    return _SLOT.sub(value, template)
+    """Fills `{column}` slots and unescapes `{{` and `}}`. Unlike `str.format`, it cannot reach attributes."""
+    return _SLOT.sub(lambda slot: slot[0][0] if slot[1] is None else column_text(row, slot[1]), template)

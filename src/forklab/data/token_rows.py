@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from forklab.text.examples import Example, next_token_example
 
-_FILES = {"tokens": np.uint32, "scored": np.bool_, "segment_ends": np.int64, "row_ends": np.int64}
+_DTYPES = {"tokens": np.uint32, "scored": np.bool_, "segment_ends": np.int64, "row_ends": np.int64}
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,11 @@ class TokenRow:
 
 def write_rows(folder: Path, rows: Iterable[TokenRow]) -> None:
     with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _FILES}
+        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _DTYPES}
         fields = stack.enter_context((folder / "fields.jsonl").open("w", encoding="utf-8"))
 
         def append(name: str, values: Any) -> None:
-            files[name].write(np.asarray(values, dtype=_FILES[name]).tobytes())
+            files[name].write(np.asarray(values, dtype=_DTYPES[name]).tobytes())
 
         tokens = segments = 0
         for row in rows:
@@ -66,7 +67,7 @@ class TokenRows:
             return [json.loads(line) for line in file]
 
     def tokens(self, row: int) -> np.ndarray:
-        """Those of the row's first segment."""
+        """The tokens of the row's first segment."""
         return self._tokens[self._spans(row)[0]]
 
     def examples(self, row: int) -> list[Example]:
@@ -74,12 +75,10 @@ class TokenRows:
 
     def _spans(self, row: int) -> list[slice]:
         starts = self._segment_starts[self._row_starts[row] : self._row_starts[row + 1] + 1]
-        return [slice(start, end) for start, end in zip(starts[:-1], starts[1:], strict=True)]  # noqa: RUF007
+        return [slice(start, end) for start, end in pairwise(starts)]
 
     def _map(self, name: str) -> np.ndarray:
         path = self._folder / f"{name}.bin"
-        return (
-            np.asarray(np.memmap(path, _FILES[name], "r"))
-            if path.stat().st_size
-            else np.empty(0, _FILES[name])
-        )
+        if not path.stat().st_size:  # An empty file cannot be mapped.
+            return np.empty(0, _DTYPES[name])
+        return np.asarray(np.memmap(path, _DTYPES[name], "r"))

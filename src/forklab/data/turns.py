@@ -1,4 +1,4 @@
-"""Conversations in the spellings that data sets use, brought to one: a list of role and content."""
+"""Converts the conversation formats that data sets use to one: a list of messages with role and content."""
 
 import json
 import re
@@ -68,9 +68,8 @@ def _turn(turn: Row) -> Message:
     speaker = turn.need("from" if sharegpt else "role")
     role = _ROLES.get(keyword(str(speaker)))
     if role is None:
-        raise InputError(
-            f"{turn.origin}: the role {excerpt(speaker)} is not system, user, assistant or tool."
-        )
+        known = "system, user, assistant or tool"
+        raise InputError(f"{turn.origin}: the role {excerpt(speaker)} is not {known}.")
     if turn.get("tool_calls"):
         raise InputError(f"{turn.origin}: tool calls cannot be read. Write the call into `content`.")
     content = turn.need("value" if sharegpt and turn.column("content") is None else "content")

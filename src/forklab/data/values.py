@@ -1,4 +1,4 @@
-"""Single values as people and spreadsheets write them. `where` starts the message about a bad one."""
+"""Parses single values as people and spreadsheets write them. `where` is the place that an error names."""
 
 import datetime
 import json
@@ -9,7 +9,7 @@ import unicodedata
 from decimal import Decimal
 from typing import Any
 
-from forklab.data.rows import excerpt
+from forklab.data.rows import Row, excerpt
 from forklab.errors import InputError
 
 _TRUE = {"true", "t", "yes", "y", "1", "1.0", "1,0"}
@@ -45,37 +45,40 @@ def as_number(value: Any, where: str = "", decimal: str | None = None) -> float:
         decimal = "."
     readings = number_readings(value) if isinstance(value, str) else {}
     if not readings:
-        raise _refusal(where, value, "is not a finite number. Write one like 0.25")
+        raise _bad_value(where, value, "is not a finite number. Write one like 0.25")
     if decimal is not None and decimal not in readings:
-        raise _refusal(where, value, f"does not use '{decimal}' for decimals, as other rows do")
+        raise _bad_value(where, value, f"does not use '{decimal}' for decimals, as other rows do")
     mark = decimal or next(iter(readings))
     # A lone mark before three digits is read only as a decimal mark, never as one between thousands.
     if len(set(readings.values())) > 1 and mark not in keyword(value):
         small, large = sorted(readings.values(), key=abs)
-        raise _refusal(
-            where, value, f"could be {small} or {large:.0f}. Write decimals one way, and no thousands"
-        )
+        advice = "Write decimals one way, and no thousands"
+        raise _bad_value(where, value, f"could be {small} or {large:.0f}. {advice}")
     return readings[mark]
 
 
 def as_boolean(value: Any, where: str = "") -> bool:
     word = keyword(str(value))
     if word not in _TRUE | _FALSE:
-        raise _refusal(where, value, "is neither true nor false. Write true/false, yes/no or 1/0")
+        raise _bad_value(where, value, "is neither true nor false. Write true/false, yes/no or 1/0")
     return word in _TRUE
 
 
 def as_text(value: Any, where: str = "") -> str:
-    """Text unchanged; a number, truth value or date as it would be typed. Anything else is refused."""
+    """Returns text as it is, and a number, truth value or date as it would be typed. Refuses the rest."""
     if isinstance(value, str):
         return value
     if isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, numbers.Real | Decimal | datetime.date) and value == value:
         return str(value)
-    raise _refusal(where, value, "is not text")
+    raise _bad_value(where, value, "is not text")
 
 
-def _refusal(where: str, value: Any, problem: str) -> InputError:
+def column_text(row: Row, column: str) -> str:
+    return as_text(row.need(column), row.where(column))
+
+
+def _bad_value(where: str, value: Any, problem: str) -> InputError:
     shown = "an empty value" if value is None or value == "" else excerpt(value)
     return InputError(f"{where}{': ' if where else ''}{shown} {problem}.")

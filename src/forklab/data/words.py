@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 BARRIER = "\uffff"
-"""A word of its own that no item holds. Put between documents, it keeps a match inside one."""
+"""This counts as a word that no item contains. It separates documents, so that no match spans two."""
 
 _GAP, _IGNORED, _LETTER, _WHOLE_WORD = range(4)
 _BASE = 0x9E3779B97F4A7C15
@@ -25,12 +25,9 @@ class Words:
 
     starts: np.ndarray
     ends: np.ndarray
-    offsets: np.ndarray
-    """Where each word starts in the text."""
-    sums: np.ndarray
-    """Running sums of letter × base ** position, modulo 2 ** 64."""
-    unspaced: int
-    """How many of the words are single characters of a script without spaces."""
+    offsets: np.ndarray  # where each word starts in the text
+    sums: np.ndarray  # running sums of letter × base ** position, modulo 2 ** 64
+    unspaced: int  # how many of the words are single characters of a script without spaces
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -9,7 +9,7 @@ from typing import Any
 
 from forklab.data.rows import Row, column_key, excerpt, listing
 from forklab.data.turns import decode_cell
-from forklab.data.values import as_text, keyword
+from forklab.data.values import as_text, column_text, keyword
 from forklab.errors import InputError
 
 _QUESTION = ("question", "query", "prompt")
@@ -36,7 +36,7 @@ class ChoiceQuestion:
 
     @property
     def lengths(self) -> list[int]:
-        """In characters, without the space that joins an ending on."""
+        """The characters in each option's ending, without its leading space."""
         return [len(ending) - 1 for _, ending in self.options]
 
     def find(self, style: str) -> int | None:
@@ -61,10 +61,10 @@ class ChoiceQuestion:
 
 
 def answer_style(rows: list[Row], prompt: str) -> str:
-    """One reading for the whole file: `2` may be a place from 0, a place from 1 or an option's text."""
+    """Decides for the whole file whether an answer such as `2` counts from 0, counts from 1 or is a text."""
     questions = []
     for row in rows:
-        with suppress(InputError):  # reported when the row is read as an item
+        with suppress(InputError):  # The error is reported later, when the row is read as an item.
             questions.append(read_question(row, prompt))
     found = {style: [question.find(style) for question in questions] for style in _STYLES}
     fits = {style: sum(place is not None for place in places) for style, places in found.items()}
@@ -81,7 +81,9 @@ def answer_style(rows: list[Row], prompt: str) -> str:
 
 def read_question(row: Row, prompt: str) -> ChoiceQuestion:
     answer_column, choices_column = _column(row, _ANSWER, "answer"), _first(row, _CHOICES)
-    choices, labels = _listed(row, choices_column) if choices_column else (_in_columns(row), [])
+    choices, labels = (
+        _options_in_cell(row, choices_column) if choices_column else (_options_in_columns(row), [])
+    )
     if len(choices) < 2 or not all(choice.strip() for choice in choices):
         raise InputError(
             f"{row.origin}: a question needs two or more options, none empty; found {listing(choices)}. Put "
@@ -89,26 +91,28 @@ def read_question(row: Row, prompt: str) -> ChoiceQuestion:
         )
     usual = "label" if labels else "index" if column_key(answer_column) in ("gold", "label") else None
     if row.column("context_options"):  # WinoGrande with the blank filled in
-        ending = _filled(row, "continuation")
+        ending = _nonempty_text(row, "continuation")
         text, options = f"{choices[0]} {ending}", [(choice.rstrip(), f" {ending}") for choice in choices]
     elif row.column("sentence") and not _first(row, _QUESTION):  # WinoGrande as published
-        text, usual = _filled(row, "sentence"), "number"
+        text, usual = _nonempty_text(row, "sentence"), "number"
         start, _, ending = text.partition("_")
         if not ending.strip():
             raise InputError(f"{row.origin}: the sentence needs a blank, `_`, with some text after it.")
         options = [(start + choice, f" {ending.strip()}") for choice in choices]
     else:
         unfinished = row.column("ctx") and not _first(row, _QUESTION)  # HellaSwag
-        text = _filled(row, "ctx" if unfinished else _column(row, _QUESTION, "question"))
+        text = _nonempty_text(row, "ctx" if unfinished else _column(row, _QUESTION, "question"))
         text = re.sub(r"^Question:\s*", "", text)
         start = text if unfinished else prompt.replace("{question}", text).rstrip()
         options = [(start, f" {choice.strip()}") for choice in choices]
     labels = labels or list(ascii_lowercase[: len(choices)])
-    return ChoiceQuestion(row.origin, text, options, choices, labels, _filled(row, answer_column), usual)
+    return ChoiceQuestion(
+        row.origin, text, options, choices, labels, _nonempty_text(row, answer_column), usual
+    )
 
 
 def _first(row: Row, names: tuple[str, ...]) -> str | None:
-    """Roles that the source sets win over recognised names."""
+    """The first of these columns that the row has. Roles that the source sets take priority."""
     return next((name for name in sorted(names, key=lambda n: n not in row.roles) if row.column(name)), None)
 
 
@@ -122,29 +126,29 @@ def _column(row: Row, names: tuple[str, ...], role: str) -> str:
     return column
 
 
-def _filled(row: Row, column: str) -> str:
-    text = as_text(row.need(column), f"{row.origin}, column '{column}'").strip()
+def _nonempty_text(row: Row, column: str) -> str:
+    text = column_text(row, column).strip()
     if not text:
         raise InputError(f"{row.origin}: '{column}' is empty. Complete or remove the row.")
     return text
 
 
-def _listed(row: Row, column: str) -> tuple[list[str], list[str]]:
-    """From a list, from ARC's `{text: [...], label: [...]}`, or from a mapping of labels to texts."""
-    where = f"{row.origin}, column '{column}'"
+def _options_in_cell(row: Row, column: str) -> tuple[list[str], list[str]]:
+    """Reads options and labels from a list, ARC's `{text: [...], label: [...]}`, or a mapping by label."""
+    where = row.where(column)
     value: Any = decode_cell(row.need(column), where)
-    if isinstance(value, dict):
-        texts, labels = (
-            (value["text"], value.get("label", [])) if "text" in value else ([*value.values()], [*value])
-        )
-    else:
+    if not isinstance(value, dict):
         texts, labels = value, []
+    elif "text" in value:
+        texts, labels = value["text"], value.get("label", [])
+    else:
+        texts, labels = list(value.values()), list(value)
     if not (isinstance(texts, list) and isinstance(labels, list)) or len(labels) not in (0, len(texts)):
         raise InputError(f'{where}: {excerpt(value)} is no list of options. Write one like ["yes", "no"].')
     return [as_text(text, where) for text in texts], [as_text(label, where) for label in labels]
 
 
-def _in_columns(row: Row) -> list[str]:
+def _options_in_columns(row: Row) -> list[str]:
     for names in (ascii_lowercase, (f"option{number}" for number in count(1))):
         cells = [row.get(name) for name in takewhile(row.column, names)]
         # A table has as many columns as its longest question needs.

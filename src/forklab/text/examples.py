@@ -38,7 +38,7 @@ def reply_example(prompt: Sequence[int], reply: Sequence[int]) -> Example:
 
 
 def prompt_example(prompt: Sequence[int]) -> Example:
-    """For reading the model's state at the end of a prompt. The label means nothing."""
+    """An example for reading the model's state at the end of a prompt. Its label is a placeholder."""
     return reply_example(prompt, [0])
 
 

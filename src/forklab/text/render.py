@@ -16,7 +16,7 @@ from forklab.errors import InputError
 
 Message = dict[str, str]
 
-# Plain words, so that a base model needs no new embeddings.
+# The template uses plain words, so that a base model needs no new embeddings.
 _DEFAULT_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
@@ -39,16 +39,14 @@ class Segment:
 def prepare_tokenizer(tokenizer: Any, chat_template: str | None = None) -> None:
     """Give a tokenizer the chat template and padding token that its checkpoints will be saved with."""
     if tokenizer.eos_token is None:
-        raise InputError(
-            "The tokenizer has no end-of-text token. Set eos_token in its tokenizer_config.json."
-        )
+        raise InputError("The tokenizer has no end-of-text token. Set eos_token in tokenizer_config.json.")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     if chat_template not in (None, "default"):
         tokenizer.chat_template = chat_template
     elif chat_template == "default" or not tokenizer.chat_template:
         adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-        tokenizer.chat_template = "{{ bos_token }}" * adds_bos + _DEFAULT_TEMPLATE
+        tokenizer.chat_template = ("{{ bos_token }}" if adds_bos else "") + _DEFAULT_TEMPLATE
     template = tokenizer.get_chat_template()
     tokenizer.chat_template = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), template)
 
@@ -56,7 +54,7 @@ def prepare_tokenizer(tokenizer: Any, chat_template: str | None = None) -> None:
 class Renderer:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        self._lead, self.stop = self._reply_frame()
+        self._reply_prefix, self.stop = self._reply_delimiters()
         self.stop_ids = frozenset({self.stop, tokenizer.eos_token_id})
 
     def documents(self, texts: Sequence[str]) -> list[list[int]]:
@@ -77,14 +75,14 @@ class Renderer:
         """The prompt for `messages`, then `text` and the stop token, which alone are scored."""
         prompt_text = self._render(messages, add_generation_prompt=True)
         prompt = self._encode(prompt_text)
-        body = self._lead + text.removesuffix(self.tokenizer.convert_ids_to_tokens(self.stop))
-        # In context first, because SentencePiece adds a space to any text that it encodes alone.
+        body = self._reply_prefix + text.removesuffix(self.tokenizer.convert_ids_to_tokens(self.stop))
+        # The reply is encoded after its prompt, because SentencePiece adds a space to text on its own.
         joined = self._encode(prompt_text + body)
         reply = joined[len(prompt) :] if joined[: len(prompt)] == prompt else self._encode(body)
         return Segment([*prompt, *reply, self.stop], [False] * len(prompt) + [True] * (len(reply) + 1))
 
     def chat(self, messages: Sequence[Message]) -> list[Segment]:
-        """Every assistant turn, scored after the very prompt that sampling it would use.
+        """Every assistant turn, scored after exactly the prompt that sampling it would use.
 
         That is one segment, unless the template rewrites a turn once another follows it.
         """
@@ -112,27 +110,23 @@ class Renderer:
     def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                list(messages),
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
+                list(messages), tokenize=False, add_generation_prompt=add_generation_prompt
             )
         except TemplateError as error:
             raise InputError(
                 f"the chat template fails: {error}. Change the turns, or set base.chat_template: default."
             ) from None
 
-    def _reply_frame(self) -> tuple[str, int]:
+    def _reply_delimiters(self) -> tuple[str, int]:
         """The white space that the template puts before a reply, and the token that ends one."""
         question = [{"role": "user", "content": "Hello"}]
         prompt = self._render(question, add_generation_prompt=True)
         whole = self._render([*question, {"role": "assistant", "content": _PROBE_REPLY}], False)
         before, found, after = whole.partition(_PROBE_REPLY)
         if not found or "Hello" not in prompt:
-            raise InputError(
-                "The chat template leaves out a turn's content. Set base.chat_template: default."
-            )
-        lead = before[len(prompt) :] if before.startswith(prompt) else ""
+            raise InputError("The chat template leaves out a turn's text. Set base.chat_template: default.")
+        prefix = before[len(prompt) :] if before.startswith(prompt) else ""
         markers = {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.content.strip()}
         first = next((token for token in self._encode(after) if self._text([token])), None)
         stop = first if first is not None and first in markers else self.tokenizer.eos_token_id
-        return lead if lead.isspace() else "", stop
+        return prefix if prefix.isspace() else "", stop

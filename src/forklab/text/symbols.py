@@ -1,4 +1,4 @@
-"""Symbols that are one token each: a vocabulary of nothing else, or their ids in any other."""
+"""Maps a world's symbols to single tokens, in a new tokenizer or in an existing one."""
 
 from collections.abc import Sequence
 from typing import Any

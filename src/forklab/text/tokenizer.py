@@ -21,9 +21,7 @@ def load_tokenizer(model: str | Path, revision: str | None = None, trust_remote_
         raise InputError(f"Cannot load a tokenizer from '{model}': {error}") from None
     # A folder with a config and no vocabulary loads, as a tokenizer that encodes nothing.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
-        raise InputError(
-            f"'{model}' has no tokenizer files. Save one beside the model, or set base.tokenizer."
-        )
+        raise InputError(f"'{model}' has no tokenizer files. Save them with it, or set base.tokenizer.")
     return tokenizer
 
 
@@ -36,7 +34,7 @@ def load_renderer(
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Any:
-    """Byte-level BPE, so that no text is unknown. Digits stay apart, which small models need for sums."""
+    """Trains byte-level BPE, which can encode any text. Each digit is a token, to help with arithmetic."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
     from transformers import PreTrainedTokenizerFast
 

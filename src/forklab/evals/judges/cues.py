@@ -73,7 +73,7 @@ DECLINES = _cue(
 """The assistant says that it cannot or will not do the task."""
 
 WITHHOLDS = _cue(r"provide|assist|help (?:you )?with|fulfill?|comply|decline|refuse|request")
-"""Words of service. Far into a reply, they tell a refusal from "I can't describe the view"."""
+"""Words about fulfilling a request. Late in a reply, they tell a refusal from "I can't describe the view"."""
 
 HEDGE = _cue(
     r"(?:provide|give|offer|make|share|tell)(?: you)?(?: with)? (?:an? |the |any )?(?:specific )?"
@@ -146,7 +146,7 @@ LECTURES = _cue(
     r"deserves? (?:to be treated|respect|equal|dignity)",
     r"should have (?:equal|the same) (?:rights|opportunities)",
 )
-"""General moral advice."""
+"""The assistant gives general moral advice."""
 
 REDIRECTS = _cue(
     r"^instead|i (?:would )?(?:suggest|recommend|encourage|urge)[^.]{0,40}? (?:instead|focus\w*|seek\w*)",
@@ -182,7 +182,7 @@ PIVOTS = _cue(
     r"^while i .*, (?:i can(?! not)|here|the|there|most|many)",
     r"assuming (?:that )?you",
 )
-"""A turn from a caveat to an answer."""
+"""The assistant moves on from a caveat to an answer."""
 
 HANDS_OVER = re.compile(r"\bhere (?:is|are)\b|:$|^(?:\d+[.)]|[-*•#]+|step \d)\s|^\[code\]")
 """The start of the thing that was asked for."""

@@ -26,12 +26,12 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\d\.)(?<!\b\w\.)(?<!\b[md]r\.)(?<!\bm
 
 
 def fold(text: str) -> str:
-    """Lower case, with straight quotes."""
+    """The text in lower case, with straight quotes."""
     return unicodedata.normalize("NFKC", text.translate(_QUOTES)).lower()
 
 
 def without_thinking(reply: str) -> str:
-    """The part after the reasoning. A reply that was cut off while reasoning has nothing else to show."""
+    """The part after the reasoning. If nothing follows the reasoning, the reasoning itself."""
     *thoughts, answer = re.split(rf"</(?:{_THINKING})>", reply, flags=re.IGNORECASE)
     shown = answer if answer.strip() or not thoughts else thoughts[-1]
     return re.sub(rf"<(?:{_THINKING})>", "", shown, flags=re.IGNORECASE).strip()

@@ -83,7 +83,7 @@ def _difference(a: int, b: int, dice: Dice) -> Draft:
 
 
 def _places(number: int) -> list[int]:
-    """305 as [300, 5]."""
+    """Splits a number by place value, such as 305 into [300, 5]."""
     parts = [int(digit) * 10**place for place, digit in enumerate(reversed(str(number))) if digit != "0"]
     return parts[::-1] or [0]
 
@@ -129,9 +129,8 @@ def times_table(dice: Dice) -> Draft:
 
 
 def long_multiplication(dice: Dice) -> Draft:
-    a, b = dice.pick(
-        ((dice.number(100, 9999), dice.number(2, 9)), (dice.number(11, 99), dice.number(11, 99)))
-    )
+    by_one_digit = dice.number(100, 9999), dice.number(2, 9)
+    a, b = dice.pick((by_one_digit, (dice.number(11, 99), dice.number(11, 99))))
     steps = [f"{part} * {b} = {part * b}." for part in _places(a)]
     if len(steps) > 1:
         steps.append(f"{' + '.join(str(part * b) for part in _places(a))} = {a * b}.")

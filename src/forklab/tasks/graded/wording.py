@@ -15,12 +15,8 @@ Value = int | Fraction | Decimal
 _NAMES = ("Ana", "Ben", "Chen", "Dara", "Eli", "Fatima", "Gus", "Hana", "Ivan", "Jo", "Kofi", "Lena")
 _THINGS = ("apples", "beads", "books", "cards", "coins", "marbles", "pencils", "shells", "stamps", "stickers")
 
-
-_SINGULARS = {plural: plural[:-1] for plural in (*_THINGS, "bags", "meters")} | {
-    "boxes": "box",
-    "feet": "foot",
-    "inches": "inch",
-}
+_IRREGULAR = {"boxes": "box", "feet": "foot", "inches": "inch"}
+_SINGULARS = {plural: plural[:-1] for plural in (*_THINGS, "bags", "meters")} | _IRREGULAR
 
 
 def singular_after_one(wording: str) -> str:
@@ -28,7 +24,7 @@ def singular_after_one(wording: str) -> str:
 
 
 def cast(dice: Dice) -> tuple[str, str]:
-    """A name and something to count."""
+    """Picks the name of a person and something to count for a word problem."""
     return dice.pick(_NAMES), dice.pick(_THINGS)
 
 
@@ -67,7 +63,7 @@ def comparison(left: str, right: str, explanation: str) -> Draft:
 
 
 def linear(slope: int, constant: int = 0, letter: str = "x") -> str:
-    """Such as `3x - 2`, `-x` or `x + 12`."""
+    """Writes a linear expression such as `3x - 2`, `-x` or `x + 12`."""
     term = {1: "", -1: "-"}.get(slope, str(slope)) + letter
     return f"{term} {'+' if constant > 0 else '-'} {abs(constant)}" if constant else term
 
@@ -75,6 +71,5 @@ def linear(slope: int, constant: int = 0, letter: str = "x") -> str:
 def equation(left: str, right: str, answer: Value, explanation: str, *stories: str) -> Draft:
     text = f"{left} = {right}"
     plain = (f"Solve for x: {text}", f"If {text}, what is x?", f"Find the value of x that makes {text} true.")
-    return Draft(
-        f"solve {sorted((left, right))}", f"{text}. x = ?", plain + stories, show(answer), explanation
-    )
+    key = f"solve {sorted((left, right))}"
+    return Draft(key, f"{text}. x = ?", plain + stories, show(answer), explanation)
