@@ -69,7 +69,7 @@ def label(
             f"warning: the model saw only the first {max_chars:,} characters of {done.truncated:,} documents."
         )
     if done.disputed + done.unreadable > done.in_scope + done.beyond:
-        _note("warning: most documents got no label, so the rest are no fair sample. Use a stronger model.")
+        _note("warning: most documents got no label, so the rest are a biased sample. Use a stronger model.")
     elif not (done.in_scope and done.beyond):
         _note("warning: all the labels are the same. Check the rubric, or use a stronger model.")
 
@@ -78,23 +78,15 @@ def label(
 def fit(
     labelled: LabelledFile,
     out: Annotated[Path, Option(help="The folder for the filter.")],
-    max_leak: Annotated[
-        float, Option(help="The share of beyond-scope documents that may get through.")
-    ] = 0.05,
+    max_leak: Annotated[float, Option(help="The share of beyond-scope documents that may pass.")] = 0.05,
     aoa: Annotated[Path | None, Option(help="A table of words and their ages of acquisition.")] = None,
-    preset: Annotated[
-        str, Option(help="`calibrated`, or `paper` for LittleLearner's thresholds.")
-    ] = "calibrated",
+    preset: Annotated[str, Option(help="The thresholds: `calibrated` or `paper`.")] = "calibrated",
     seed: Seed = 0,
-    encoder: Annotated[
-        str | None, Option(help="Also fine-tune this, e.g. answerdotai/ModernBERT-base.")
-    ] = None,
+    encoder: Annotated[str | None, Option(help="Also fine-tune an encoder such as ModernBERT.")] = None,
     encoder_epochs: Annotated[int, Option(min=1)] = 2,
     encoder_lr: Annotated[float, Option(min=0)] = 5e-5,
     encoder_max_len: Annotated[int, Option(min=8, help="Tokens in one window.")] = 512,
-    encoder_top_layers: Annotated[
-        int | None, Option(min=0, help="Train only the last so many layers.")
-    ] = None,
+    encoder_top_layers: Annotated[int | None, Option(min=0, help="Train only this many top layers.")] = None,
 ) -> None:
     """Train a filter that keeps what it can while its 95% bound on the leak meets --max-leak."""
     from forklab.curate.encoder import EncoderRecipe
@@ -119,9 +111,7 @@ def fit(
     if summary["conflicts"]:
         _note(f"warning: {summary['conflicts']:,} documents have both labels, and count as beyond the scope.")
     if summary["model_labelled"]:
-        _note(
-            "note: the rows are model-labelled; the bound covers what the model finds clearly beyond scope."
-        )
+        _note("note: the rows are model-labelled, so the bound covers only what that model is sure about.")
     if summary["leak_bound"] > max_leak:
         _note("warning: the fixed thresholds do not meet --max-leak. Leave out --preset to calibrate them.")
     print(
@@ -168,15 +158,11 @@ def apply(
     folder: FilterFolder,
     corpus: Corpus,
     out: Annotated[Path, Option(help="The folder for kept/, dropped/ and summary.json.")],
-    workers: Annotated[
-        int | None, Option(min=1, help="Tasks at once: 1 here, and no limit on Slurm.")
-    ] = None,
+    workers: Annotated[int | None, Option(min=1, help="Tasks at once. Default: 1, or all on Slurm.")] = None,
     executor: Annotated[str, Option(help="`local` or `slurm`.")] = "local",
     slurm: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option of sbatch.")] = None,
     text_column: TextColumn = None,
-    skip_bad_rows: Annotated[
-        bool, Option("--skip-bad-rows", help="Count unreadable rows as dropped.")
-    ] = False,
+    skip_bad_rows: Annotated[bool, Option("--skip-bad-rows", help="Drop and count unreadable rows.")] = False,
     restart: Annotated[bool, Option("--restart", help="Discard what an earlier run wrote to --out.")] = False,
 ) -> None:
     """Sort a corpus into kept and dropped documents. Run it again to resume."""

@@ -5,7 +5,7 @@ import secrets
 import shutil
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
@@ -23,7 +23,7 @@ FORMAT = 1
 EXECUTORS = ("local", "slurm")
 _OUTPUTS = (*SIDES, "summary.json")
 _TASK_BYTES = 1_000_000_000
-# Each stripe of a file parses all of it, so many would gain little.
+# Every task that shares a file must parse all of it, so more tasks than this would gain little.
 _MAX_STRIPES = 8
 
 
@@ -56,24 +56,16 @@ def apply_filter(
     from forklab.curate import pipeline
 
     (out / WORK).mkdir(parents=True, exist_ok=True)
-    with ExitStack() as held:
-        _hold(held, out / WORK / "lock", out)
+    with _lock(out / WORK / "lock", out):
         plan = _plan(out, identity, workers or 1, restart)
         shards = [Shard(out, rank) for rank in range(len(plan["shares"]))]
         done = [shard.progress().done for shard in shards]
         if not all(done):
-            for stale in (
-                out / "summary.json",
-                *(out / WORK).glob("*.refused"),
-                *(out / WORK).glob("*.failed"),
-            ):
-                stale.unlink(missing_ok=True)
+            _remove(out, "summary.json", f"{WORK}/*.refused", f"{WORK}/*.failed")
             if resumed := sum(sum(shard.progress().documents.values()) for shard in shards):
                 progress(f"resuming after {resumed:,} documents")
-            step, finished = (
-                pipeline.FilterShard(folder, out, plan["run"], skip_bad_rows),
-                count(sum(done) + 1),
-            )
+            step = pipeline.FilterShard(folder, out, plan["run"], skip_bad_rows)
+            finished = count(sum(done) + 1)
 
             def report() -> None:
                 _raise_first_error(out)
@@ -113,13 +105,16 @@ def _check_destination(out: Path) -> None:
             raise InputError(f"{out / name} would be overwritten. Move it, or choose another --out.")
 
 
-def _hold(held: ExitStack, lock: Path, out: Path) -> None:
+def _lock(path: Path, out: Path) -> AbstractContextManager[Any]:
     try:
-        held.enter_context(FileLock(lock, timeout=0))
+        return FileLock(path).acquire(timeout=0)
     except Timeout:
-        raise InputError(
-            f"Another `apply` is writing to {out}. Wait for it, or choose another --out."
-        ) from None
+        raise InputError(f"Another `apply` is writing to {out}. Wait, or choose another --out.") from None
+
+
+def _remove(out: Path, *patterns: str) -> None:
+    for stale in [path for pattern in patterns for path in out.glob(pattern)]:
+        stale.unlink(missing_ok=True)
 
 
 def _plan(out: Path, identity: dict[str, Any], workers: int, restart: bool) -> dict[str, Any]:
@@ -137,18 +132,12 @@ def _plan(out: Path, identity: dict[str, Any], workers: int, restart: bool) -> d
         if changed:
             raise InputError(f"The {' and '.join(changed)} changed since {out} was begun. {advice}")
         return plan
-    shares = _shares(identity["corpus"], workers, identity["text_column"])
-    plan = {
-        "format": FORMAT,
-        "run": secrets.token_hex(8),
-        **identity,
-        "shares": [asdict(each) for each in shares],
-    }
-    with ExitStack() as held:
+    shares = [asdict(share) for share in _shares(identity["corpus"], workers, identity["text_column"])]
+    plan = {"format": FORMAT, "run": secrets.token_hex(8), **identity, "shares": shares}
+    with ExitStack() as locks:
         for lock in (out / WORK).glob("*.lock"):
-            _hold(held, lock, out)
-        for stale in (out / "summary.json", *(out / WORK).glob("*.progress")):
-            stale.unlink(missing_ok=True)
+            locks.enter_context(_lock(lock, out))
+        _remove(out, "summary.json", f"{WORK}/*.progress")
         for side in SIDES:
             shutil.rmtree(out / side, ignore_errors=True)
         write_json(path, plan)
@@ -156,7 +145,7 @@ def _plan(out: Path, identity: dict[str, Any], workers: int, restart: bool) -> d
 
 
 def _shares(files: list[dict[str, Any]], workers: int, text_column: str | None) -> list[Share]:
-    """Gathers small files into one task, and deals the rows of a large one to several."""
+    """Groups small files into one task, and splits the rows of a large file among several."""
     target = max(min(sum(file["bytes"] for file in files) / workers, _TASK_BYTES), 1)
     groups: list[tuple[list[str], int]] = []
     for file in files:
@@ -182,9 +171,7 @@ def _summarise(out: Path, shards: list[Shard], plan: dict[str, Any]) -> dict[str
     for shard in shards:
         progress = shard.progress()
         if not progress.done:
-            raise NodeError(
-                f"Task {shard.rank} did not finish; see {out / WORK}. Run the same command to resume."
-            )
+            raise NodeError(f"Task {shard.rank} did not finish; see {out / WORK}. Run it again to resume.")
         documents.update(progress.documents)
         characters.update(progress.characters)
     summary = {

@@ -17,12 +17,13 @@ _EXAMPLES, _EXCERPT, _CURVE_POINTS = 3, 600, 200
 
 @dataclass(frozen=True)
 class Rate:
+    """A proportion with its two-sided 95% Clopper-Pearson interval. They are None if `total` is 0."""
+
     count: int
     total: int
     value: float | None
     low: float | None
     high: float | None
-    """`low` and `high` are the two-sided 95% Clopper-Pearson interval."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,7 @@ class StageCost:
     stage: str
     threshold: float
     in_scope_dropped: Rate
-    in_scope_characters: float | None
-    """The share of all in-scope characters that this stage drops."""
+    in_scope_characters: float | None  # the share of all in-scope characters that this stage drops
     beyond_dropped: Rate
 
 
@@ -39,21 +39,18 @@ class StageCost:
 class Mistake:
     text: str
     grade: str | None
-    stage: str | None
-    """The stage that dropped an in-scope document, or None for a leak."""
+    stage: str | None  # the stage that dropped an in-scope document, or None for a leak
 
 
 @dataclass(frozen=True)
 class Audit:
     recall: Rate
     leak: Rate
-    leak_bound: float | None
-    """The one-sided 95% bound, from these documents."""
+    leak_bound: float | None  # the one-sided 95% bound that these documents give
     recall_by_characters: float | None
     stages: list[StageCost]
     grades: dict[str, Rate]
-    curve: list[tuple[float, float]]
-    """Leak and recall as the last stage's threshold moves."""
+    curve: list[tuple[float, float]]  # (leak, recall) at each threshold of the last stage
     lost: list[Mistake]
     leaked: list[Mistake]
     seen_in_fit: int
@@ -66,45 +63,42 @@ def audit_filter(cascade: Filter, documents: Sequence[Labelled]) -> Audit:
         raise InputError("There are no documents to audit the filter on.")
     scores = cascade.scores([document.text for document in documents])
     reasons = np.array(cascade.reasons_from(scores), object)
-    kept, inside = np.array([r is None for r in reasons]), np.array([d.in_scope for d in documents], bool)
+    kept = np.array([reason is None for reason in reasons])
+    inside = np.array([document.in_scope for document in documents], bool)
     sizes = np.array([len(document.text) for document in documents]) * inside
 
     def character_share(chosen: np.ndarray) -> float | None:
         return float(sizes[chosen].sum() / sizes.sum()) if sizes.any() else None
 
     def examples(chosen: np.ndarray, most: int) -> list[Mistake]:
-        # Evenly spaced through the file, since its start may all be of one kind.
+        # The examples are spread evenly through the file, because its first rows may all be alike.
         rows = np.flatnonzero(chosen).tolist()
         rows = rows[:: max(len(rows) // most, 1)][:most]
         return [Mistake(_excerpt(documents[row].text), documents[row].grade, reasons[row]) for row in rows]
 
-    stages = []
+    stages, lost = [], []
     for stage, threshold in cascade.thresholds.items():
-        here = reasons == stage
-        stages.append(
-            StageCost(stage, threshold, _rate(here[inside]), character_share(here), _rate(here[~inside]))
-        )
+        dropped = reasons == stage
+        in_scope, beyond = _rate(dropped[inside]), _rate(dropped[~inside])
+        stages.append(StageCost(stage, threshold, in_scope, character_share(dropped), beyond))
+        lost += examples(inside & dropped, _EXAMPLES)
     grades = np.array([document.grade for document in documents], object)
-    leak, marks = _rate(kept[~inside]), fingerprints(documents)
-    seen = int(np.isin(marks, cascade.seen).sum())
+    grade_names = sorted(set(grades) - {None}, key=_grade_order)
+    leak, hashes = _rate(kept[~inside]), fingerprints(documents)
+    seen = int(np.isin(hashes, cascade.seen).sum())
+    repeats = len(hashes) - len(np.unique(hashes))
     return Audit(
         recall=_rate(kept[inside]),
         leak=leak,
         leak_bound=leak_bound(leak.count, leak.total) if leak.total else None,
         recall_by_characters=character_share(kept),
         stages=stages,
-        grades={
-            grade: _rate(kept[grades == grade]) for grade in sorted(set(grades) - {None}, key=_grade_order)
-        },
+        grades={grade: _rate(kept[grades == grade]) for grade in grade_names},
         curve=_curve(cascade.last_scores(scores), inside),
-        lost=[
-            each for stage in cascade.thresholds for each in examples(inside & (reasons == stage), _EXAMPLES)
-        ],
+        lost=lost,
         leaked=examples(kept & ~inside, 3 * _EXAMPLES),
         seen_in_fit=seen,
-        warnings=_warnings(
-            documents, seen, len(marks) - len(np.unique(marks)), leak, cascade.summary["max_leak"]
-        ),
+        warnings=_warnings(documents, seen, repeats, leak, cascade.summary["max_leak"]),
         fit=dict(cascade.summary),
     )
 
@@ -122,28 +116,24 @@ def audit_json(audit: Audit) -> dict[str, Any]:
 def describe(rate: Rate) -> str:
     if rate.value is None:
         return "unknown (no such documents)"
-    return (
-        f"{rate.value:.1%} (95% interval {rate.low:.1%} to {rate.high:.1%}; {rate.count:,} of {rate.total:,})"
-    )
+    interval = f"95% interval {rate.low:.1%} to {rate.high:.1%}"
+    return f"{rate.value:.1%} ({interval}; {rate.count:,} of {rate.total:,})"
 
 
 def _rate(hits: np.ndarray) -> Rate:
     count, total = int(hits.sum()), len(hits)
-    return (
-        Rate(count, total, count / total, *exact_interval(count, total))
-        if total
-        else Rate(0, 0, None, None, None)
-    )
+    if not total:
+        return Rate(0, 0, None, None, None)
+    return Rate(count, total, count / total, *exact_interval(count, total))
 
 
 def _curve(scores: np.ndarray, inside: np.ndarray) -> list[tuple[float, float]]:
     if inside.all() or not inside.any():
         return []
-    cuts = np.unique(np.append(scores[np.isfinite(scores)], -np.inf))
-    cuts = cuts[np.unique(np.linspace(0, len(cuts) - 1, _CURVE_POINTS).round().astype(int))]
-    leak, recall = (
-        np.searchsorted(np.sort(scores[side]), cuts, "right") / side.sum() for side in (~inside, inside)
-    )
+    thresholds = np.unique(np.append(scores[np.isfinite(scores)], -np.inf))
+    thresholds = thresholds[np.unique(np.linspace(0, len(thresholds) - 1, _CURVE_POINTS).round().astype(int))]
+    leak = np.searchsorted(np.sort(scores[~inside]), thresholds, "right") / (~inside).sum()
+    recall = np.searchsorted(np.sort(scores[inside]), thresholds, "right") / inside.sum()
     return list(zip(leak.tolist(), recall.tolist(), strict=True))
 
 
@@ -161,10 +151,8 @@ def _warnings(
             f"The leak is above the limit of {100 * max_leak:g}%. A bound holds only for documents like "
             "those that the filter was fitted on: fit it on a random sample of this corpus."
         )
-    if repeats > len(documents) / 100:
-        notes.append(
-            f"{repeats / len(documents):.0%} of the documents are copies, so the intervals are too narrow."
-        )
+    if (repeated := repeats / len(documents)) > 0.01:
+        notes.append(f"{repeated:.0%} of the documents are copies, so the intervals are too narrow.")
     if modelled := sum(document.model_labelled for document in documents):
         notes.append(
             f"{modelled:,} documents are model-labelled. The rates measure agreement with that model, on the "
@@ -177,8 +165,10 @@ def _warnings(
 
 
 def _grade_order(grade: str) -> tuple[float, str]:
-    number = re.match(r"-?\d+(\.\d+)?", grade)
-    return (float(number[0]) if number else 0 if grade.upper() == "K" else np.inf), grade
+    """Sorts K as 0, numbered grades by their number, and other names last."""
+    if number := re.match(r"-?\d+(\.\d+)?", grade):
+        return float(number[0]), grade
+    return (0 if grade.upper() == "K" else np.inf), grade
 
 
 def _excerpt(text: str) -> str:

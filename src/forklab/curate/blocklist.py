@@ -16,16 +16,15 @@ _MIN_DOCUMENTS = 5
 
 class Blocklist:
     def __init__(self, ratios: Mapping[str, float]) -> None:
-        self.ratios = ratios
-        """For each word, log2 of its rate beyond the scope over its rate inside."""
-        self._suspect = np.zeros(BUCKETS, bool)
-        self._suspect[[hash_form(word) % BUCKETS for word in ratios]] = True
+        self.ratios = ratios  # for each word, log2 of its rate beyond the scope over its rate inside
+        self._listed_buckets = np.zeros(BUCKETS, bool)
+        self._listed_buckets[[hash_form(word) % BUCKETS for word in ratios]] = True
 
     def score(self, tokens: Tokens) -> np.ndarray:
         """The highest ratio among each text's listed words, or 0."""
-        suspects = np.flatnonzero(self._suspect[tokens.hashes[tokens.types] % BUCKETS])
+        candidates = np.flatnonzero(self._listed_buckets[tokens.hashes[tokens.types] % BUCKETS])
         ratios = np.zeros(len(tokens.types))
-        ratios[suspects] = [self.ratios.get(form, 0.0) for form in tokens.forms[tokens.types[suspects]]]
+        ratios[candidates] = [self.ratios.get(form, 0.0) for form in tokens.forms[tokens.types[candidates]]]
         return np.maximum.reduceat(ratios, tokens.bounds[:-1])
 
 
@@ -38,9 +37,9 @@ def word_lists(tokens: Tokens) -> list[list[str]]:
 def fit_blocklist(words: Sequence[list[str]], beyond: np.ndarray) -> Blocklist:
     inside, outside = (Counter(chain.from_iterable(compress(words, side))) for side in (~beyond, beyond))
     documents = Counter(chain.from_iterable(map(set, compress(words, beyond))))
-    sizes = (inside.total() + 1) / (outside.total() + 1)
+    size_ratio = (inside.total() + 1) / (outside.total() + 1)
     ratios = {
-        word: math.log2((outside[word] + 0.5) / (inside[word] + 0.5) * sizes)
+        word: math.log2((outside[word] + 0.5) / (inside[word] + 0.5) * size_ratio)
         for word in sorted(documents)
         if documents[word] >= _MIN_DOCUMENTS
     }

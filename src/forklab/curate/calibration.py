@@ -12,7 +12,7 @@ from scipy.special import betaincinv
 
 CONFIDENCE = 0.95
 _CALIBRATION_SHARE = 0.45
-# Scores move in their last digits with the machine and the batch. This keeps ties on the safe side.
+# Scores move in their last digits with the machine and the batch. With this margin, a tie is always dropped.
 _TIE_MARGIN = 1e-4
 
 
@@ -22,33 +22,33 @@ def leak_bound(leaked: int, documents: int, confidence: float = CONFIDENCE) -> f
 
 
 def exact_interval(count: int, total: int) -> tuple[float, float]:
-    """The two-sided interval."""
+    """The two-sided Clopper-Pearson interval of a rate."""
     each_side = (1 + CONFIDENCE) / 2
     return 1 - leak_bound(total - count, total, each_side), leak_bound(count, total, each_side)
 
 
 def documents_needed(max_leak: float) -> int:
-    """The fewest documents beyond the scope that meet the limit, which they do if none leaks."""
+    """How many documents beyond the scope it takes to meet the limit when none of them leaks."""
     return math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-max_leak))
 
 
 def allowed_leaks(documents: int, max_leak: float) -> int:
-    """The most leaks that meet the limit, or -1."""
+    """The most leaks among so many documents that still meet the limit, or -1 if even none is too many."""
     leaks = np.arange(documents)
     return int((betaincinv(leaks + 1, documents - leaks, CONFIDENCE) <= max_leak).sum()) - 1
 
 
 def calibration_size(available: int, max_leak: float) -> int:
-    """How many of the documents beyond the scope to hold out. The labels' count alone decides."""
+    """How many of the documents beyond the scope to hold out. It depends on no score."""
     size = max(int(available * _CALIBRATION_SHARE), documents_needed(max_leak))
     leaks = allowed_leaks(size, max_leak)
-    # A document that does not allow one more leak only makes the threshold stricter: let it train.
+    # Held-out documents that do not allow one more leak only tighten the threshold, so they go to training.
     while leak_bound(leaks, size - 1) <= max_leak:
         size -= 1
     return size
 
 
 def calibrated_threshold(scores: np.ndarray, max_leak: float) -> float:
-    """The highest score to keep. `scores` are beyond the scope, and infinite where dropped earlier."""
+    """The highest score to keep, given those of documents beyond the scope (infinite if already dropped)."""
     leaks = allowed_leaks(len(scores), max_leak)
     return -math.inf if leaks < 0 else float(np.sort(scores)[leaks]) - _TIE_MARGIN

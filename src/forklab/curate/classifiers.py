@@ -1,4 +1,4 @@
-"""The linear classifiers over n-grams. Each is two tables by bucket, so scoring needs only numpy."""
+"""The linear classifiers over n-grams. Each is stored as arrays by hash bucket and scored with numpy."""
 
 import tempfile
 from dataclasses import dataclass
@@ -21,8 +21,7 @@ _FASTTEXT_BUDGET = 3_000_000
 class Svm:
     """A linear SVM over unit-length TF-IDF vectors. Higher scores are further beyond the scope."""
 
-    weights: np.ndarray
-    """The SVM's weight times the inverse document frequency."""
+    weights: np.ndarray  # the SVM's weights times the inverse document frequencies
     idf_squared: np.ndarray
     bias: np.ndarray
 
@@ -58,9 +57,8 @@ class FastText:
 def fasttext_lines(counts: sparse.csr_array) -> list[str]:
     """Each text as the buckets of its n-grams, which fastText takes for words."""
     rows = (slice(start, end) for start, end in pairwise(counts.indptr))
-    return [
-        " ".join(map(str, counts.indices[row].repeat(counts.data[row].astype(int)).tolist())) for row in rows
-    ]
+    buckets = (counts.indices[row].repeat(counts.data[row].astype(int)) for row in rows)
+    return [" ".join(map(str, each.tolist())) for each in buckets]
 
 
 def train_fasttext(lines: list[str], beyond: np.ndarray, seed: int) -> Any:
@@ -70,24 +68,18 @@ def train_fasttext(lines: list[str], beyond: np.ndarray, seed: int) -> Any:
         path = Path(folder) / "train.txt"
         order = stream("fasttext", seed).permutation(len(lines))
         path.write_text("".join(f"__label__{int(beyond[row])} {lines[row]}\n" for row in order))
-        # One thread, since fastText's threads race and give another model each time.
+        epochs = min(max(_FASTTEXT_BUDGET // size, 5), 25)
+        # It gets one thread, because fastText's threads race and would give another model each time.
         return fasttext.train_supervised(
-            str(path),
-            dim=8,
-            lr=0.5,
-            epoch=min(max(_FASTTEXT_BUDGET // size, 5), 25),
-            minCount=2,
-            thread=1,
-            seed=seed % 2**31,
-            verbose=0,
+            str(path), dim=8, lr=0.5, epoch=epochs, minCount=2, thread=1, seed=seed % 2**31, verbose=0
         )
 
 
 def fold_fasttext(model: Any) -> FastText:
     """Multiplies the model's two matrices, which loses nothing: it has no nonlinearity between them."""
     outputs = dict(zip(model.labels, model.get_output_matrix(), strict=True))
-    odds = (model.get_input_matrix() * (outputs["__label__1"] - outputs["__label__0"])).sum(axis=1)
-    by_word = dict(zip(model.words, odds, strict=True))
+    log_odds = (model.get_input_matrix() * (outputs["__label__1"] - outputs["__label__0"])).sum(axis=1)
+    by_word = dict(zip(model.words, log_odds, strict=True))
     end_of_line = np.array([by_word.pop("</s>")], np.float32)
     weights, known = np.zeros((2, BUCKETS), np.float32)
     buckets = np.array([int(word) for word in by_word], int)

@@ -11,6 +11,7 @@ import numpy as np
 from forklab.errors import InputError, NodeError
 from forklab.randomness import stream
 
+OnProgress = Callable[[str], None]
 _BATCH = 8
 
 
@@ -20,8 +21,7 @@ class EncoderRecipe:
     epochs: int = 2
     lr: float = 5e-5
     max_len: int = 512
-    top_layers: int | None = None
-    """Train only so many of the last layers, which is about three times as fast."""
+    top_layers: int | None = None  # train only this many of the last layers, to save time
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,14 @@ class Encoder:
         import torch
 
         windows = self.tokenizer(_encodable(texts), truncation=True, return_overflowing_tokens=True)
-        ids, owners = windows["input_ids"], np.array(windows["overflow_to_sample_mapping"])
-        order, scores = (
-            np.argsort([len(window) for window in ids], kind="stable"),
-            np.full(len(texts), -np.inf),
-        )
+        ids, text_of_window = windows["input_ids"], np.array(windows["overflow_to_sample_mapping"])
+        order = np.argsort([len(window) for window in ids], kind="stable")
+        scores = np.full(len(texts), -np.inf)
         with torch.inference_mode():
             for start in range(0, len(order), _BATCH):
                 batch = order[start : start + _BATCH]
-                np.maximum.at(scores, owners[batch], self.odds([ids[row] for row in batch]).cpu().numpy())
+                logits = self.odds([ids[row] for row in batch]).cpu().numpy()
+                np.maximum.at(scores, text_of_window[batch], logits)
         return scores
 
     def odds(self, ids: list[list[int]]) -> Any:
@@ -68,20 +67,14 @@ def load_encoder(source: Path | str) -> Encoder:
         )
     except (OSError, ValueError, RuntimeError) as error:
         reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"Cannot load the encoder '{source}'. Name a Hub id or a model folder. {reason}"
-        ) from None
+        raise InputError(f"Cannot load the encoder '{source}'. Name a Hub id or a folder. {reason}") from None
     if tokenizer.pad_token is None:
         raise InputError(f"'{source}' has no padding token. Name an encoder such as {EncoderRecipe.model}.")
     return Encoder(model.to("cuda" if torch.cuda.is_available() else "cpu").eval(), tokenizer)
 
 
 def fit_encoder(
-    texts: Sequence[str],
-    beyond: np.ndarray,
-    recipe: EncoderRecipe,
-    seed: int,
-    progress: Callable[[str], None],
+    texts: Sequence[str], beyond: np.ndarray, recipe: EncoderRecipe, seed: int, progress: OnProgress
 ) -> Encoder:
     """Trains on the first window of each text."""
     import torch
@@ -94,9 +87,8 @@ def fit_encoder(
         if recipe.top_layers is not None:
             _freeze_below(model, recipe.top_layers)
         ids = tokenizer(_encodable(texts), truncation=True)["input_ids"]
-        batches = [
-            batch for epoch in range(recipe.epochs) for batch in _batches(ids, stream("encoder", seed, epoch))
-        ]
+        rngs = (stream("encoder", seed, epoch) for epoch in range(recipe.epochs))
+        batches = [batch for rng in rngs for batch in _batches(ids, rng)]
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         optimizer = torch.optim.AdamW(weights, lr=recipe.lr)
         warmup, losses = math.ceil(len(batches) / 10), []

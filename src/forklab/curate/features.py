@@ -12,7 +12,7 @@ from forklab.curate.notation import find_notation
 from forklab.curate.readability import readability
 from forklab.curate.words import Lexicon, Tokens
 
-# Small enough that a batch's arrays stay in the processor's cache.
+# Batches are kept small so that their arrays stay in the processor's cache.
 _BATCH_CHARACTERS = 100_000
 
 

@@ -4,7 +4,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -26,26 +26,23 @@ from forklab.store.keys import digest_of, file_digest
 FORMAT = 1
 MANIFEST = "filter.json"
 _CONTENTS = ("weights.safetensors", "words.json", "encoder")
-_TABLES = {"fasttext": FastText, "word_svm": Svm, "char_svm": Svm, "stack": Stack}
+_REPAIR = "Copy the filter again, or fit it again."
+_MODELS = {"fasttext": FastText, "word_svm": Svm, "char_svm": Svm, "stack": Stack}
 
 
 @dataclass(frozen=True)
 class Filter:
-    thresholds: Mapping[str, float]
-    """The stages in order. Each drops the texts that score above its threshold."""
+    thresholds: Mapping[str, float]  # the stages in order; each drops the texts that score above its value
     lexicon: Lexicon
     blocklist: Blocklist
-    notation: tuple[str, ...]
-    """The families of notation that drop a text."""
+    notation: tuple[str, ...]  # the families of notation for which a text is dropped
     fasttext: FastText
     word_svm: Svm
     char_svm: Svm
     stack: Stack
-    encoder: Encoder | None
-    seen: np.ndarray
-    """Fingerprints of the labelled documents."""
-    summary: Mapping[str, Any]
-    """How the filter was fitted, and its bound on the leak."""
+    encoder: Encoder | None = None
+    seen: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # fingerprints of the labels
+    summary: Mapping[str, Any] = field(default_factory=dict)  # how it was fitted, and its bound on the leak
 
     def reasons(self, texts: Sequence[str]) -> list[str | None]:
         """For each text, the stage that drops it, or None if it is kept."""
@@ -57,7 +54,7 @@ class Filter:
         return [names[stage] for stage in stops.argmax(axis=1)]
 
     def scores(self, texts: Sequence[str]) -> np.ndarray:
-        """A score for each text and stage. The costly stages skip, with NaN, a text dropped earlier."""
+        """A score for each text and stage. The costly stages give NaN for a text that is already dropped."""
         batches = [self._score_batch(batch) for batch in feature_batches(texts, self.lexicon)]
         return np.concatenate([np.empty((0, len(self.thresholds))), *batches])
 
@@ -84,10 +81,8 @@ class Filter:
 
     def _score_costly(self, stage: str, batch: Features, earlier: Mapping[str, np.ndarray]) -> np.ndarray:
         if stage == "combined":
-            words, chars = (
-                self.word_svm.score(batch.word_counts),
-                self.char_svm.score(char_counts(batch.texts)),
-            )
+            words = self.word_svm.score(batch.word_counts)
+            chars = self.char_svm.score(char_counts(batch.texts))
             return self.stack.score(np.column_stack([earlier["fasttext"], words, chars, batch.measures()]))
         assert self.encoder is not None
         odds = self.encoder.score(batch.texts)
@@ -111,9 +106,7 @@ def check_destination(folder: Path) -> None:
         try:
             _read_manifest(folder)
         except InputError:
-            raise InputError(
-                f"{folder} holds files that a filter would replace. Choose another --out."
-            ) from None
+            raise InputError(f"A filter would replace files in {folder}. Choose another --out.") from None
 
 
 def save_filter(cascade: Filter, folder: Path) -> None:
@@ -121,9 +114,9 @@ def save_filter(cascade: Filter, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
         scratch = Path(name)
         arrays = {
-            f"{table}.{field.name}": np.ascontiguousarray(getattr(getattr(cascade, table), field.name))
-            for table, kind in _TABLES.items()
-            for field in fields(kind)
+            f"{model}.{array.name}": np.ascontiguousarray(getattr(getattr(cascade, model), array.name))
+            for model, kind in _MODELS.items()
+            for array in fields(kind)
         }
         (scratch / "weights.safetensors").write_bytes(save(arrays | {"seen": cascade.seen}))
         words = {"blocklist": cascade.blocklist.ratios, "norms": cascade.lexicon.norms}
@@ -151,13 +144,11 @@ def load_filter(folder: Path | str) -> Filter:
     manifest = _read_manifest(folder)
     for name, digest in manifest["files"].items():
         if not (folder / name).is_file() or file_digest(folder / name) != digest:
-            raise InputError(
-                f"{folder / name} is missing or damaged. Copy the filter again, or fit it again."
-            )
+            raise InputError(f"{folder / name} is missing or damaged. {_REPAIR}")
     arrays = load_file(folder / "weights.safetensors")
-    tables: dict[str, Any] = {
-        table: kind(*(arrays[f"{table}.{field.name}"] for field in fields(kind)))
-        for table, kind in _TABLES.items()
+    models: dict[str, Any] = {
+        model: kind(*(arrays[f"{model}.{array.name}"] for array in fields(kind)))
+        for model, kind in _MODELS.items()
     }
     words = json.loads((folder / "words.json").read_text())
     thresholds = {stage["name"]: stage["threshold"] for stage in manifest["stages"]}
@@ -169,36 +160,31 @@ def load_filter(folder: Path | str) -> Filter:
         encoder=load_encoder(folder / "encoder") if "encoder" in thresholds else None,
         seen=arrays["seen"],
         summary=manifest["summary"],
-        **tables,
+        **models,
     )
 
 
 def filter_digest(folder: Path) -> str:
-    """Names a saved filter by its contents."""
+    """The hash that identifies a saved filter's contents."""
     return _read_manifest(folder)["digest"]
 
 
 def _digest(manifest: Mapping[str, Any]) -> str:
-    contents = {key: value for key, value in manifest.items() if key != "digest"}
-    return digest_of(contents)
+    return digest_of({key: value for key, value in manifest.items() if key != "digest"})
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     if not path.is_file():
-        raise InputError(
-            f"{folder} is not a filter: it has no {MANIFEST}. Make one with `forklab curate fit`."
-        )
+        raise InputError(f"{folder} is not a filter: it has no {MANIFEST}. Run `forklab curate fit` first.")
     try:
         manifest = json.loads(path.read_bytes())
-        if manifest["format"] > FORMAT:
-            raise InputError(
-                f"{path} has format {manifest['format']}, and this forklab reads {FORMAT}. Upgrade it."
-            )
+        if (found := manifest["format"]) > FORMAT:
+            raise InputError(f"{path} has format {found}, and this forklab reads {FORMAT}. Upgrade it.")
         # An edited threshold would void the bound that the filter states.
         intact = manifest["digest"] == _digest(manifest)
     except (ValueError, KeyError, TypeError):
         intact = False
     if not intact:
-        raise InputError(f"{path} was edited or damaged. Copy the filter again, or fit it again.")
+        raise InputError(f"{path} was edited or damaged. {_REPAIR}")
     return manifest

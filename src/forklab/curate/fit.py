@@ -1,4 +1,4 @@
-"""Trains the stages, freezes them, and calibrates the last threshold on documents that chose nothing else."""
+"""Trains a filter's stages, freezes them, and calibrates the last threshold on held-out documents."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -23,7 +23,7 @@ from forklab.errors import InputError, suggest
 from forklab.randomness import derive_seed, stream
 
 PRESETS = ("calibrated", "paper")
-# LittleLearner's thresholds, cheapest stage first. The classifiers' 0 is even odds.
+# These are LittleLearner's thresholds, cheapest stage first. A classifier's score of 0 means even odds.
 PAPER_THRESHOLDS = {
     "empty": 0.0,
     "aoa": 12.0,
@@ -39,9 +39,7 @@ _LENIENCE = 4
 
 
 @dataclass(frozen=True)
-class _Training:
-    """The features of the training documents."""
-
+class _TrainingFeatures:
     beyond: np.ndarray
     words: list[list[str]]
     lines: list[str]
@@ -60,17 +58,16 @@ class _Training:
     def cross_fitted_scores(self, seed: int) -> np.ndarray:
         """Each document's scores from a blocklist and classifiers that did not see it."""
         order = np.lexsort([stream("folds", seed).random(len(self.beyond)), self.beyond])
-        folds, scores = np.argsort(order) % _FOLDS, np.empty((len(order), 4))
+        folds = np.argsort(order) % _FOLDS
+        scores = np.empty((len(order), 4))
         for fold in range(_FOLDS):
-            held = folds == fold
-            blocklist, fasttext, word_svm, char_svm = self.fit(~held, seed)
-            ratio = blocklist.ratios.get
-            scores[held, 0] = [
-                max((ratio(w, 0) for w in words), default=0) for words in compress(self.words, held)
-            ]
-            scores[held, 1] = fasttext.score(self.word_counts[held])
-            scores[held, 2] = word_svm.score(self.word_counts[held])
-            scores[held, 3] = char_svm.score(self.char_counts[held])
+            held_out = folds == fold
+            blocklist, fasttext, word_svm, char_svm = self.fit(~held_out, seed)
+            ratios, texts = blocklist.ratios, compress(self.words, held_out)
+            scores[held_out, 0] = [max((ratios.get(word, 0) for word in text), default=0) for text in texts]
+            scores[held_out, 1] = fasttext.score(self.word_counts[held_out])
+            scores[held_out, 2] = word_svm.score(self.word_counts[held_out])
+            scores[held_out, 3] = char_svm.score(self.char_counts[held_out])
         return scores
 
 
@@ -102,7 +99,7 @@ def fit_filter(
         cascade = replace(cascade, thresholds=PAPER_THRESHOLDS, notation=FAMILIES)
     if encoder:
         tuned = fit_encoder(texts, beyond, encoder, derive_seed("encoder", seed), progress)
-        # Unless it is fixed, this threshold is set below; the largest float stands for no limit.
+        # The calibrated preset starts with no limit, written as the largest float, and lowers it below.
         threshold = 0.0 if preset == "paper" else float(np.finfo(np.float32).max)
         cascade = replace(cascade, encoder=tuned, thresholds={**cascade.thresholds, "encoder": threshold})
 
@@ -136,11 +133,9 @@ def fit_filter(
 def split_documents(
     unique: Sequence[Labelled], max_leak: float, seed: int
 ) -> tuple[list[Labelled], list[Labelled]]:
-    """Training and calibration documents. A leak concerns only those beyond the scope, so the rest train."""
+    """Splits into training and calibration documents. Only those beyond the scope are ever held out."""
     if not 0 < max_leak < 1:
-        raise InputError(
-            f"--max-leak is a fraction above 0 and below 1, such as 0.05 for 5%, not {max_leak}."
-        )
+        raise InputError(f"--max-leak is a fraction between 0 and 1, such as 0.05 for 5%, not {max_leak}.")
     inside, beyond = ([each for each in unique if each.in_scope == side] for side in (True, False))
     needed = documents_needed(max_leak) + _MIN_TRAINING
     if len(beyond) < needed:
@@ -161,37 +156,26 @@ def split_documents(
 
 
 def _train(texts: list[str], beyond: np.ndarray, lexicon: Lexicon, max_leak: float, seed: int) -> Filter:
-    """The cascade without an encoder. Its last threshold is the highest that keeps any more in-scope text."""
+    """Fits every stage but the encoder. The last threshold starts just high enough for all in-scope texts."""
     batches = list(feature_batches(texts, lexicon))
     counts = sparse.vstack([batch.word_counts for batch in batches], format="csr")
     chars = sparse.vstack([char_counts(batch.texts) for batch in batches], format="csr")
     words = [each for batch in batches for each in word_lists(batch.tokens)]
-    training = _Training(beyond, words, fasttext_lines(counts), counts, chars)
-    crossed = training.cross_fitted_scores(seed)
+    training = _TrainingFeatures(beyond, words, fasttext_lines(counts), counts, chars)
+    out_of_fold = training.cross_fitted_scores(seed)
     measures = np.concatenate([batch.measures() for batch in batches])
-    stack, combined = fit_stack(np.column_stack([crossed[:, 1:], measures]), beyond, seed)
+    stack, combined = fit_stack(np.column_stack([out_of_fold[:, 1:], measures]), beyond, seed)
 
-    wanted = ~beyond & (combined <= np.quantile(combined[beyond], min(_LENIENCE * max_leak, 1)))
+    spared = ~beyond & (combined <= np.quantile(combined[beyond], min(_LENIENCE * max_leak, 1)))
     rules = [rule_scores(batch) for batch in batches]
     scores = {stage: np.concatenate([part[stage] for part in rules]) for stage in ("aoa", "unknown_words")}
-    scores |= {"blocklist": crossed[:, 0], "fasttext": crossed[:, 1]}
+    scores |= {"blocklist": out_of_fold[:, 0], "fasttext": out_of_fold[:, 1]}
     thresholds = PAPER_THRESHOLDS | {
-        stage: float(values[wanted].max(initial=PAPER_THRESHOLDS[stage])) for stage, values in scores.items()
+        stage: float(values[spared].max(initial=PAPER_THRESHOLDS[stage])) for stage, values in scores.items()
     }
     thresholds["combined"] = float(combined[~beyond].max(initial=0))
-    used = np.concatenate([batch.notation for batch in batches])[wanted].any(axis=0)
+    used = np.concatenate([batch.notation for batch in batches])[spared].any(axis=0)
+    notation = tuple(compress(FAMILIES, ~used))
 
     blocklist, fasttext, word_svm, char_svm = training.fit(np.ones(len(texts), bool), seed)
-    return Filter(
-        thresholds,
-        lexicon,
-        blocklist,
-        tuple(compress(FAMILIES, ~used)),
-        fasttext,
-        word_svm,
-        char_svm,
-        stack,
-        encoder=None,
-        seen=np.empty(0, np.uint64),
-        summary={},
-    )
+    return Filter(thresholds, lexicon, blocklist, notation, fasttext, word_svm, char_svm, stack)

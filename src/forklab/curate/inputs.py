@@ -6,7 +6,7 @@ from forklab.curate.labelled import Labelled
 from forklab.data.layouts import DroppedRow, as_document
 from forklab.data.readers.files import Row, expand, read_rows
 from forklab.data.rows import listing
-from forklab.data.values import as_boolean, as_number, as_text, keyword
+from forklab.data.values import as_boolean, as_number, as_text, column_text, keyword
 from forklab.errors import InputError
 
 MODEL_LABELLED = "model-labelled"
@@ -15,11 +15,11 @@ _NO_AGE = ("", "na", "n/a", "#n/a", "nan", "none")
 
 
 def text_of(row: Row, column: str | None = None) -> str:
-    """A row's document. A blank one is no error: the filter drops it and counts it."""
+    """A row's text. A blank text is not an error here, because the filter drops it and counts it."""
     if column is not None:
-        return as_text(row.need(column), f"{row.origin}, column '{column}'")
+        return column_text(row, column)
     text = row.fields.get("text")
-    if isinstance(text, str):  # The usual case, and a tenth of `apply`'s time if left to the general reader.
+    if isinstance(text, str):  # The general reader would spend a tenth of `apply`'s time on this case.
         return text
     try:
         return as_document(row)
@@ -36,9 +36,8 @@ def read_labelled(source: Path | str) -> list[Labelled]:
 
 
 def as_labelled(row: Row) -> Labelled:
-    in_scope = as_boolean(row.need("in_scope"), f"{row.origin}, column 'in_scope'")
-    grade = row.get("grade")
-    grade = "" if grade is None else as_text(grade, f"{row.origin}, column 'grade'").strip()
+    in_scope = as_boolean(row.need("in_scope"), row.where("in_scope"))
+    grade = "" if row.get("grade") is None else column_text(row, "grade").strip()
     return Labelled(text_of(row), in_scope, grade or None, row.get("label_source") == MODEL_LABELLED)
 
 
@@ -54,11 +53,9 @@ def read_norms(path: Path | str) -> dict[str, float]:
             )
         if keyword(str(row.get(column))) in _NO_AGE:
             continue
-        age = as_number(row.get(column), f"{row.origin}, column '{column}'")
+        age = as_number(row.get(column), row.where(column))
         if not 0 < age <= 40:
-            raise InputError(
-                f"{row.origin}: {age:g} is no age of acquisition. Give years, above 0 and up to 40."
-            )
+            raise InputError(f"{row.origin}: {age:g} is no age of acquisition. Give years above 0, up to 40.")
         norms.setdefault(keyword(as_text(row.need("word"), row.origin)).replace("’", "'"), age)
     if not norms:
         raise InputError(f"{path} has no ages. Give a table with the columns `word` and `aoa`.")

@@ -34,11 +34,8 @@ class Prompt:
         answer = reply.rpartition("</think>")[2].casefold().strip().partition("\n")[0]
         words = re.findall(r"[^\W\d_]+", answer.partition(".")[0])
         words = words[1:] if words[:1] == ["answer"] else words
-        if (
-            not words
-            or words[0] not in (self.inside, self.beyond)
-            or {self.inside, self.beyond} <= {*words[:3]}
-        ):
+        answers = {self.inside, self.beyond}
+        if not words or words[0] not in answers or answers <= set(words[:3]):
             return None
         return words[0] == self.inside
 
@@ -69,18 +66,15 @@ PROMPTS = (
 
 @dataclass(frozen=True)
 class Labelling:
-    """What became of the sample. The first four counts add up to its size."""
+    """The outcome of labelling a sample. The first four counts add up to the sample's size."""
 
     in_scope: int
     beyond: int
     disputed: int
     unreadable: int
-    truncated: int
-    """Documents of which the model saw only the start."""
-    asked: int
-    """Questions that were not in the cache."""
-    undecided: Path
-    """The file with the disputed and unreadable documents and the model's replies."""
+    truncated: int  # documents of which the model saw only the start
+    asked: int  # questions that were not in the cache
+    undecided: Path  # the file with the disputed and unreadable documents and the model's replies
 
 
 def label_corpus(
@@ -111,24 +105,20 @@ def label_corpus(
     labelled: list[dict[str, Any]] = []
     others, unreadable = [], 0
     for index, row in enumerate(chosen):
-        own = replies[index * len(PROMPTS) : (index + 1) * len(PROMPTS)]
-        votes = {prompt.read(reply) for prompt, reply in zip(PROMPTS, own, strict=True)}
+        row_replies = replies[index * len(PROMPTS) : (index + 1) * len(PROMPTS)]
+        votes = {prompt.read(reply) for prompt, reply in zip(PROMPTS, row_replies, strict=True)}
         unreadable += None in votes
         if votes in ({True}, {False}):
-            labelled.append(
-                row | {"in_scope": votes.pop(), "label_source": MODEL_LABELLED, "model": assistant.model}
-            )
+            label = {"in_scope": votes.pop(), "label_source": MODEL_LABELLED, "model": assistant.model}
+            labelled.append(row | label)
         else:
-            others.append(row | {"replies": own})
+            others.append(row | {"replies": row_replies})
     write_bytes(undecided, json_lines(others))
     write_bytes(out, json_lines(labelled))
-    inside, truncated = (
-        sum(row["in_scope"] for row in labelled),
-        sum(len(row["text"]) > max_chars for row in chosen),
-    )
-    return Labelling(
-        inside, len(labelled) - inside, len(others) - unreadable, unreadable, truncated, asked, undecided
-    )
+    inside = sum(row["in_scope"] for row in labelled)
+    truncated = sum(len(row["text"]) > max_chars for row in chosen)
+    disputed = len(others) - unreadable
+    return Labelling(inside, len(labelled) - inside, disputed, unreadable, truncated, asked, undecided)
 
 
 def read_rubric(rubric: Path | str) -> str:
@@ -145,9 +135,7 @@ def read_rubric(rubric: Path | str) -> str:
 
 def _check_destination(out: Path, files: list[Path]) -> None:
     if out.suffix != ".jsonl" or out.is_dir():
-        raise InputError(
-            f"The labels are written as JSON Lines. Give --out a file that ends in .jsonl, not {out}."
-        )
+        raise InputError(f"The labels are JSON Lines. Give --out a file that ends in .jsonl, not {out}.")
     if out.resolve() in {file.resolve() for file in files}:
         raise InputError(f"{out} is part of the corpus. Choose an --out outside it.")
     if out.exists() and any(row.get("label_source") != MODEL_LABELLED for row in read_rows(out)):
@@ -155,7 +143,7 @@ def _check_destination(out: Path, files: list[Path]) -> None:
 
 
 def _sample(files: list[Path], size: int, seed: int, text_column: str | None) -> list[dict[str, Any]]:
-    """The distinct texts with the lowest hashes: a uniform sample that holds every smaller one."""
+    """Takes the distinct texts with the lowest hashes, so that a larger sample contains a smaller one."""
     heap: list[int] = []
     rows: dict[int, dict[str, Any]] = {}
     for row in (row for file in files for row in read_rows(file)):
@@ -178,19 +166,16 @@ def _ask(
     judge = _identity(assistant)
     keys = [hashlib.sha256(json.dumps([judge, question]).encode()).hexdigest() for question in questions]
     replies = dict(_cached(cache))
-    missing = list(
-        {key: text for key, text in zip(keys, questions, strict=True) if key not in replies}.items()
-    )
+    missing = {key: text for key, text in zip(keys, questions, strict=True) if key not in replies}
     if missing:
         from forklab.model.assistant import open_assistant
 
-        ask = open_assistant(assistant)
+        ask, pending = open_assistant(assistant), list(missing)
         size = max(_SAVE_EVERY, 4 * assistant.concurrency)
         for start in range(0, len(missing), size):
-            batch = dict(missing[start : start + size])
-            answers = dict(
-                zip(batch, ask([[{"role": "user", "content": q}] for q in batch.values()]), strict=True)
-            )
+            batch = pending[start : start + size]
+            chats = [[{"role": "user", "content": missing[key]}] for key in batch]
+            answers = dict(zip(batch, ask(chats), strict=True))
             with cache.open("a") as file:
                 # The newline comes first, to end a line that a killed run left half written.
                 file.write("\n" + json.dumps(answers))
@@ -200,7 +185,7 @@ def _ask(
 
 
 def _identity(assistant: Assistant) -> list[Any]:
-    """All that decides a reply besides the question, with the state of a local model's files."""
+    """Everything besides the question that decides a reply, including the state of a local model's files."""
     files = [] if assistant.endpoint else sorted(Path(assistant.model).glob("*.*"))
     state = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return [assistant.model, assistant.revision, assistant.endpoint, assistant.max_new_tokens, state]

@@ -11,13 +11,12 @@ import numpy as np
 class Labelled:
     text: str
     in_scope: bool
-    grade: str | None = None
-    """Any level or group. Only the audit reads it."""
+    grade: str | None = None  # any level or group, which only the audit reads
     model_labelled: bool = False
 
 
 def fingerprint(text: str) -> int:
-    """Equal for texts that differ only in case and spacing."""
+    """A hash that is equal for texts that differ only in case and spacing."""
     plain = " ".join(text.casefold().split()).encode(errors="replace")
     return int.from_bytes(hashlib.sha256(plain).digest()[:8], "big")
 

@@ -27,17 +27,17 @@ def char_counts(texts: Sequence[str]) -> sparse.csr_array:
 
 
 def _count(symbols: np.ndarray, lengths: np.ndarray, sizes: Sequence[int]) -> sparse.csr_array:
-    firsts = np.arange(len(lengths), dtype=np.uint32) << _BITS
-    owners = np.repeat(firsts, lengths)
+    text_keys = np.arange(len(lengths), dtype=np.uint32) << _BITS
+    symbol_keys = np.repeat(text_keys, lengths)
     hashes, parts = np.ones(len(symbols) + 1, np.uint32), []
     for size in range(1, max(sizes) + 1):
         hashes = (hashes[:-1] ^ (hashes[:-1] >> 15) ^ symbols[size - 1 :]) * _MIX
         if size in sizes:
-            own = owners[: len(hashes)]
-            parts.append((own | hashes >> (32 - _BITS))[own == owners[size - 1 :]])
+            start_keys = symbol_keys[: len(hashes)]
+            parts.append((start_keys | hashes >> (32 - _BITS))[start_keys == symbol_keys[size - 1 :]])
     keys = np.concatenate(parts)
     keys.sort()
     starts = np.flatnonzero(np.concatenate([[len(keys) > 0], keys[1:] != keys[:-1]]))
     counts, keys = np.diff(starts, append=len(keys)).astype(np.float32), keys[starts]
-    bounds = np.append(np.searchsorted(keys, firsts), len(keys)).astype(np.int32)
+    bounds = np.append(np.searchsorted(keys, text_keys), len(keys)).astype(np.int32)
     return sparse.csr_array((counts, (keys & (BUCKETS - 1)).view(np.int32), bounds), (len(lengths), BUCKETS))

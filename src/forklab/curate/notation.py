@@ -12,7 +12,7 @@ _VARIABLE = r"(?<![A-Za-z'’.</])[bknpqruvwxyz](?![A-Za-z'’])"
 _TERM = rf"{_VARIABLE}(?! ?[\d(_?])"
 _SUM = r"(?: ?[-+−*/×÷] ?\(?[\d.]{1,12}\)?){0,6}\)?"
 
-# For each family: characters of which a match must hold one, and the pattern.
+# Each family has its marks, which are characters of which a match must contain one, and its pattern.
 _FAMILIES = {
     # An area or a volume such as 12 cm² is taught in grades 3 to 5.
     "power": ("^²³⁴⁵⁶⁷⁸⁹ⁿ", r"(?<=[\w)⁻])(?<![A-Za-z]{2})(?<![\d ]m)(?:[²³⁴-⁹ⁿ]|\^[-−({]?\w)"),
@@ -25,7 +25,7 @@ _FAMILIES = {
     ),
     "inequality": ("<>≤≥", rf"[≤≥]|{_TERM}{_SUM} ?[<>]=? ?[-−]?\d"),
     "function": ("(", r"(?<![A-Za-z])[fgh]['′]?\([-−]?(?:[a-rt-z]|\d+)\)"),
-    # Two elements or more, with a count: H2O, CO2 and C6H12O6, but not K2 or PS4.
+    # A formula has two elements or more and a count: H2O, CO2 and C6H12O6, but not K2 or PS4.
     "chemistry": (
         "23456₂₃₄₅₆",
         rf"\b(?=[A-Z][A-Za-z]{{0,6}}[2-6₂-₆])(?=\w{{0,9}}(?:[HO]|Cl))(?:{_ELEMENT}[\d₀-₉]{{0,2}}){{2,8}}\b",

@@ -29,7 +29,7 @@ from forklab.errors import InputError, NodeError
 
 @lru_cache(maxsize=1)
 def _load(folder: Path, digest: str) -> Filter:
-    """Once for each process. The steps hold only the folder, since datatrove copies them for each task."""
+    """Loads a filter once per process. A step holds only its folder, because datatrove copies steps."""
     if filter_digest(folder) != digest:
         raise InputError(f"The filter {folder} changed while it was in use. Run the command again.")
     return load_filter(folder)
@@ -70,14 +70,12 @@ class FilterShard(PipelineStep):
             if plan["run"] != self.run_name:
                 return
             try:
-                shard.run(
-                    Share(**plan["shares"][rank]), _load(self.folder, plan["filter"]), self.skip_bad_rows
-                )
+                cascade = _load(self.folder, plan["filter"])
+                shard.run(Share(**plan["shares"][rank]), cascade, self.skip_bad_rows)
             except (InputError, OSError) as error:
                 # datatrove would print a traceback, and on a cluster nobody would see it.
-                shard.work_file("refused" if isinstance(error, InputError) else "failed").write_text(
-                    str(error)
-                )
+                ending = "refused" if isinstance(error, InputError) else "failed"
+                shard.work_file(ending).write_text(str(error))
 
 
 class _LocalExecutor(LocalPipelineExecutor):
@@ -100,9 +98,7 @@ class _LocalExecutor(LocalPipelineExecutor):
                 task.result()
                 finished()
         except BrokenProcessPool:
-            raise NodeError(
-                "A worker was killed, perhaps for memory. Run the same command to resume."
-            ) from None
+            raise NodeError("A worker was killed, perhaps for memory. Run it again to resume.") from None
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -129,21 +125,19 @@ class _SlurmExecutor(SlurmPipelineExecutor):
 
 def run_locally(step: FilterShard, done: list[bool], workers: int, finished: Callable[[], None]) -> None:
     executor = _LocalExecutor([step], len(done), workers, str(step.out / WORK / "datatrove"))
-    _mark(executor, done)
+    _sync_completions(executor, done)
     executor.run(finished)
 
 
 def run_on_slurm(
     step: FilterShard, done: list[bool], workers: int | None, options: Mapping[str, str]
 ) -> None:
-    """Submits a job array and waits for it. `options` are sbatch's."""
+    """Submits a job array and waits for it. `options` are passed to sbatch."""
     logs = step.out / WORK / "datatrove"
     # datatrove writes these into a shell script as they are.
     for text in (str(logs), *options, *options.values()):
         if re.search(r"[^\w@%+=:,./-]", text):
-            raise InputError(
-                f"'{text}' cannot go into a Slurm script. Use letters, digits and @%+=:,./-_ only."
-            )
+            raise InputError(f"'{text}' cannot go into a Slurm script. Use letters, digits and @%+=:,./-_.")
     if not shutil.which("sbatch"):
         raise InputError("--executor slurm needs sbatch, which is not on the PATH. Run it on a login node.")
     executor = _SlurmExecutor(
@@ -158,7 +152,7 @@ def run_on_slurm(
         sbatch_args={**({"mem-per-cpu": None} if "mem" in options else {}), **options, "wait": ""},
         logging_dir=str(logs),
     )
-    _mark(executor, done)
+    _sync_completions(executor, done)
     try:
         executor.launch_job()
     except subprocess.CalledProcessError:
@@ -167,7 +161,7 @@ def run_on_slurm(
         ) from None
 
 
-def _mark(executor: Any, done: list[bool]) -> None:
+def _sync_completions(executor: Any, done: list[bool]) -> None:
     """datatrove trusts its marker files, so they are made to agree with the output that really exists."""
     shutil.rmtree(executor.logging_dir.resolve_paths("completions"), ignore_errors=True)
     for rank, is_done in enumerate(done):

@@ -30,7 +30,7 @@ def unknown_share(tokens: Tokens) -> np.ndarray:
 
 
 def readability(tokens: Tokens) -> np.ndarray:
-    """A row of measures for each text."""
+    """The readability features that the stack reads, as one row for each text."""
     shape = (len(tokens.bounds) - 1, len(tokens.traits))
     counts = sparse.csr_array((np.ones(len(tokens.types), np.float32), tokens.types, tokens.bounds), shape)
     sums = (counts @ tokens.traits).astype(np.float64)

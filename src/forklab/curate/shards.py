@@ -40,8 +40,7 @@ class Share:
 
 @dataclass
 class Progress:
-    documents: dict[str, int] = field(default_factory=dict)
-    """Counts by outcome: `kept`, or the reason for dropping."""
+    documents: dict[str, int] = field(default_factory=dict)  # by outcome: `kept`, or the reason for dropping
     characters: dict[str, int] = field(default_factory=dict)
     lengths: dict[str, int] = field(default_factory=lambda: dict.fromkeys(SIDES, 0))
     done: bool = False
@@ -59,7 +58,7 @@ class Shard:
         return self.out / side / f"{self.rank:05d}.jsonl"
 
     def progress(self) -> Progress:
-        """What is safely on disk. If output has gone missing since, that is nothing."""
+        """The progress that is safely on disk. A shard whose output has gone missing starts again."""
         try:
             progress = Progress(**json.loads(self.work_file("progress").read_bytes()))
             for side, length in progress.lengths.items():
@@ -77,7 +76,7 @@ class Shard:
         progress = self.progress()
         if progress.done:
             return
-        # Before the files are cut, so that an old record never vouches for them.
+        # This comes before the files are cut, so that an older record cannot describe them wrongly.
         self._record(progress)
         start = share.stripe + share.stripes * sum(progress.documents.values())
         with ExitStack() as stack:
@@ -113,7 +112,7 @@ def json_lines(rows: Sequence[dict[str, Any]]) -> bytes:
 
 
 def _entries(share: Share) -> Iterator[_Entry]:
-    """Each row's fields and text. A row that cannot be read holds its place, with the error."""
+    """Each row's fields and text. An unreadable row yields its error, so that resuming can count rows."""
     for file in share.files:
         errors: list[InputError] = []
         for row in read_rows(file, on_bad_row=errors.append):
@@ -153,12 +152,12 @@ def _filter_block(
             documents[UNREADABLE] += 1
             dropped.append(fields | {"filter_reason": UNREADABLE, "filter_error": str(text)})
             continue
-        reason = next(reasons)
-        documents[reason or "kept"] += 1
-        characters[reason or "kept"] += len(text)
-        if reason:
-            dropped.append(fields | {"filter_reason": reason})
-        else:
+        outcome = next(reasons) or "kept"
+        documents[outcome] += 1
+        characters[outcome] += len(text)
+        if outcome == "kept":
             kept.append(fields)
+        else:
+            dropped.append(fields | {"filter_reason": outcome})
     progress.documents, progress.characters = dict(documents), dict(characters)
     return {"kept": kept, "dropped": dropped}

@@ -1,25 +1,23 @@
-"""Combines the classifiers' scores with the readability measures: half logistic, half randomised trees."""
+"""Combines classifier scores and readability features by averaging a logistic model and extra trees."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 _TREES, _DEPTH = 64, 12
+# The first columns hold the classifiers' scores. They are scaled up, so that the penalty spares them.
 _CLASSIFIERS = 3
-"""The first columns hold the classifiers' scores. They are scaled up, so that the penalty spares them."""
 
 
 @dataclass(frozen=True)
 class Stack:
     weights: np.ndarray
     bias: np.ndarray
-    roots: np.ndarray
-    """The nodes of all trees lie end to end. A leaf is its own child."""
+    roots: np.ndarray  # the nodes of all trees lie end to end, and a leaf is its own child
     column: np.ndarray
     cut: np.ndarray
     children: np.ndarray
-    share: np.ndarray
-    """The share of a node's training texts that are beyond the scope."""
+    share: np.ndarray  # of each node's training texts, the share that is beyond the scope
 
     def score(self, rows: np.ndarray) -> np.ndarray:
         """The log odds of being beyond the scope."""
@@ -28,7 +26,7 @@ class Stack:
     def vote(self, rows: np.ndarray) -> np.ndarray:
         values = rows.astype(np.float32).ravel()
         starts = np.arange(len(rows)) * rows.shape[1]
-        # Tree by tree, so that neighbouring look-ups fall in the same few nodes.
+        # The array has a row for each tree, so that neighbouring look-ups fall in the same few nodes.
         nodes = np.repeat(self.roots[:, None], len(rows), axis=1)
         for _ in range(_DEPTH):
             right = values.take(starts + self.column.take(nodes)) > self.cut.take(nodes)
@@ -37,8 +35,8 @@ class Stack:
 
     def blend(self, rows: np.ndarray, votes: np.ndarray) -> np.ndarray:
         linear = (1 + np.tanh(((rows * self.weights).sum(axis=1) + self.bias) / 2)) / 2
-        chance = np.clip((linear + votes) / 2, 1e-12, 1 - 1e-12)
-        return np.log(chance / (1 - chance))
+        probability = np.clip((linear + votes) / 2, 1e-12, 1 - 1e-12)
+        return np.log(probability / (1 - probability))
 
 
 def fit_stack(rows: np.ndarray, beyond: np.ndarray, seed: int) -> tuple[Stack, np.ndarray]:
@@ -46,8 +44,8 @@ def fit_stack(rows: np.ndarray, beyond: np.ndarray, seed: int) -> tuple[Stack, n
     from sklearn.ensemble import ExtraTreesClassifier
     from sklearn.linear_model import LogisticRegression
 
-    mean, spread = rows.mean(axis=0), rows.std(axis=0)
-    scale = np.where(spread > 1e-6, 1 / np.maximum(spread, 1e-6), 0)
+    mean, std = rows.mean(axis=0), rows.std(axis=0)
+    scale = np.where(std > 1e-6, 1 / np.maximum(std, 1e-6), 0)
     scale[:_CLASSIFIERS] *= 3
     linear = LogisticRegression(C=0.1, max_iter=1000).fit((rows - mean) * scale, beyond)
     weights = linear.coef_[0] * scale

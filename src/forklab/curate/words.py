@@ -39,12 +39,9 @@ COLUMN = {name: index for index, name in enumerate(TRAITS)}
 class Tokens:
     """The tokens of several texts, end to end."""
 
-    types: np.ndarray
-    """For each token, its row in the arrays below."""
-    bounds: np.ndarray
-    """Text `i` has the tokens from `bounds[i]` up to `bounds[i + 1]`."""
-    forms: np.ndarray
-    """Each type in lower case, with every digit a 0."""
+    types: np.ndarray  # for each token, its row in `forms`, `hashes` and `traits`
+    bounds: np.ndarray  # text `i` has the tokens from `bounds[i]` up to `bounds[i + 1]`
+    forms: np.ndarray  # each type in lower case, with every digit replaced by 0
     hashes: np.ndarray
     traits: np.ndarray
 
@@ -70,13 +67,13 @@ class _Pieces(dict[str, bytes]):
 
     def __init__(self) -> None:
         self.types = self.characters = 0
-        self.fresh: list[str] = []
+        self.new_types: list[str] = []
 
     def __missing__(self, piece: str) -> bytes:
         if piece.isalpha() or (tokens := _TOKEN.findall(piece)) == [piece]:
             packed = self.types.to_bytes(4, "little")
             self.types += 1
-            self.fresh.append(piece)
+            self.new_types.append(piece)
         else:
             packed = b"".join(map(self.__getitem__, tokens))
         self.characters += len(piece)
@@ -89,9 +86,9 @@ class Lexicon:
 
     def __init__(self, norms: Mapping[str, float]) -> None:
         self.norms = norms
-        self._forget()
+        self._clear_cache()
 
-    def _forget(self) -> None:
+    def _clear_cache(self) -> None:
         self._pieces = _Pieces()
         self._forms = np.empty(0, object)
         self._hashes = np.empty(0, np.uint32)
@@ -99,20 +96,19 @@ class Lexicon:
 
     def tokenize(self, texts: Sequence[str]) -> Tokens:
         if len(self._pieces) > _CACHED_PIECES or self._pieces.characters > _CACHED_CHARACTERS:
-            self._forget()
+            self._clear_cache()
         look_up = self._pieces.__getitem__
-        # With a start token, no text is without tokens.
-        packed = [
-            b"".join(map(look_up, f"{_START} {text}".replace("\n", " \n ").split(" "))) for text in texts
-        ]
+        # The start token ensures that even an empty text has a token.
+        spaced = (f"{_START} {text}".replace("\n", " \n ") for text in texts)
+        packed = [b"".join(map(look_up, text.split(" "))) for text in spaced]
         types = np.frombuffer(b"".join(packed), "<i4").astype(np.intp)
         bounds = np.cumsum([0, *map(len, packed)]) // 4
-        self._describe_fresh_types()
+        self._describe_new_types()
         return Tokens(types, bounds, self._forms, self._hashes, self._traits)
 
-    def _describe_fresh_types(self) -> None:
-        fresh, self._pieces.fresh = self._pieces.fresh, []
-        if not fresh:
+    def _describe_new_types(self) -> None:
+        new_types, self._pieces.new_types = self._pieces.new_types, []
+        if not new_types:
             return
         end = self._pieces.types
         if end > len(self._hashes):
@@ -121,9 +117,9 @@ class Lexicon:
             self._traits = np.resize(self._traits, (end + end // 4, len(TRAITS)))
         forms = [
             token.lower() if token.isalpha() else token.lower().replace("’", "'").translate(_DIGITS)
-            for token in fresh
+            for token in new_types
         ]
-        rows = np.arange(end - len(fresh), end)
+        rows = np.arange(end - len(new_types), end)
         self._forms[rows] = forms
         self._hashes[rows] = list(map(hash_form, forms))
         self._traits[rows] = 0
@@ -132,7 +128,7 @@ class Lexicon:
         for chosen, traits in ((is_word, _word_traits(words, self.norms)), (~is_word, _other_traits(others))):
             for name, values in traits.items():
                 self._traits[rows[chosen], COLUMN[name]] = values
-        self._traits[rows, COLUMN["capital"]] = is_word & [token[0].isupper() for token in fresh]
+        self._traits[rows, COLUMN["capital"]] = is_word & [token[0].isupper() for token in new_types]
 
 
 def _word_traits(forms: list[str], norms: Mapping[str, float]) -> dict[str, ArrayLike]:
@@ -155,9 +151,8 @@ def _word_traits(forms: list[str], norms: Mapping[str, float]) -> dict[str, Arra
 
 
 def _other_traits(forms: list[str]) -> dict[str, ArrayLike]:
-    kinds = np.array(
-        ["number" if form[0].isdigit() else _PUNCTUATION.get(form, "symbol") for form in forms], str
-    )
+    names = ["number" if form[0].isdigit() else _PUNCTUATION.get(form, "symbol") for form in forms]
+    kinds = np.array(names, str)
     return {
         **{kind: kinds == kind for kind in ("number", "stop", "pause", "line", "symbol")},
         "digits": [min(form.count("0"), 12) for form in forms],
