@@ -8,10 +8,10 @@ import torch
 from support.models import assert_same_direction, gradient, logprobs_alone, random_groups, tiny_model
 from torch.nn.attention import varlen
 
+from forklab.model.attention import RaggedRows
 from forklab.model.device import Compute
 from forklab.model.fast_paths import ragged_kernel_agrees
 from forklab.model.scorer import Scorer
-from forklab.model.varlen import RaggedRows
 
 SIGNATURE = inspect.signature(varlen.varlen_attn)
 

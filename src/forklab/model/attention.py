@@ -10,20 +10,17 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import varlen
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "forklab"
-
-
-class UnsupportedAttention(Exception):
-    """The model asks for something that this attention does not do."""
 
 
 class Layout(Protocol):
     def attend(
         self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        """From [batch, heads, tokens, dim] to [batch, tokens, heads, dim]."""
+        """Maps [batch, heads, tokens, dim] to [batch, tokens, heads, dim]."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +33,8 @@ class PackedRows:
 
     buckets: tuple[tuple[int, int], ...]  # rows, length
     gather: Tensor | None  # bucket slot -> packed token; None when they are the same
-    owner: Tensor | None  # packed token -> a slot that holds its result
-    windows: set[int | None] = field(default_factory=set)  # those that the layers asked for
+    inverse: Tensor | None  # packed token -> a slot that holds its result
+    windows: set[int | None] = field(default_factory=set)  # the window sizes that the layers asked for
 
     def attend(
         self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
@@ -47,20 +44,43 @@ class PackedRows:
         for q, k, v in zip(self._rows(query), self._rows(key), self._rows(value), strict=True):
             outputs.append(_causal(q, k, v, scale, window).transpose(1, 2).flatten(0, 1))
         slots = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        return (slots if self.owner is None else slots.index_select(0, self.owner))[None]
+        return (slots if self.inverse is None else slots.index_select(0, self.inverse))[None]
 
     def _rows(self, packed_1HTD: Tensor) -> list[Tensor]:
         slots = packed_1HTD.squeeze(0).transpose(0, 1)
         if self.gather is not None:
             slots = slots.index_select(0, self.gather)
-        parts = (
-            slots.split([rows * length for rows, length in self.buckets])
-            if len(self.buckets) > 1
-            else [slots]
-        )
+        sizes = [rows * length for rows, length in self.buckets]
+        parts = slots.split(sizes) if len(sizes) > 1 else [slots]
         return [
             part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self.buckets, strict=True)
         ]
+
+
+@dataclass(frozen=True)
+class RaggedRows:
+    """The same attention as `PackedRows` in one call with no padding, where a device has that kernel."""
+
+    ends: Tensor  # 0, and the slot at which each sequence ends
+    longest: int
+    gather: Tensor | None
+    inverse: Tensor | None
+
+    def attend(
+        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        q, k, v = map(self._slots, (query, key, value))
+        window_size, gqa = (window - 1 if window else -1, 0), query.shape[1] != key.shape[1]
+        ends, longest = self.ends, self.longest
+        slots: Any = varlen.varlen_attn(
+            q, k, v, ends, ends, longest, longest, scale=scale, window_size=window_size, enable_gqa=gqa
+        )
+        return (slots if self.inverse is None else slots.index_select(0, self.inverse))[None]
+
+    def _slots(self, packed_1HTD: Tensor) -> Tensor:
+        # Autocast does not reach this kernel, and rotary embeddings return fp32.
+        tokens = packed_1HTD[0].transpose(0, 1).to(torch.bfloat16)
+        return tokens.contiguous() if self.gather is None else tokens.index_select(0, self.gather)
 
 
 class KVCache:
@@ -90,11 +110,11 @@ class KVCache:
         keys, values = self._layers[layer]
         end = self._length
         keys[:, :, end - 1], values[:, :, end - 1] = key[:, :, 0], value[:, :, 0]
-        seen = slice(max(0, end - window) if window else 0, end)
-        mask = self._real_BL[:, None, None, seen] if self._padded else None
+        visible = slice(max(0, end - window) if window else 0, end)
+        mask = self._real_BL[:, None, None, visible] if self._padded else None
         # The query heads that share a key head stand in for query positions, so no key is repeated.
         grouped = query.reshape(len(query), keys.shape[1], -1, query.shape[-1]).to(values.dtype)
-        output = _masked(grouped, keys[:, :, seen], values[:, :, seen], mask, scale)
+        output = _masked(grouped, keys[:, :, visible], values[:, :, visible], mask, scale)
         return output.reshape(len(query), 1, query.shape[1], -1)
 
     def _allocate(self, packed_1HTD: Tensor) -> Tensor:
@@ -116,9 +136,8 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int
         return F.scaled_dot_product_attention(
             query, key, value, is_causal=True, scale=scale, enable_gqa=repeats > 1
         )
-    mask = (
-        torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
-    )
+    mask = torch.ones(length, length, dtype=torch.bool, device=query.device)
+    mask = mask.tril().triu(1 - (window or length))
     grouped = query.reshape(len(query), key.shape[1], repeats * length, -1)
     return _masked(grouped, key, value, mask.repeat(repeats, 1), scale).reshape(*query.shape[:3], -1)
 
@@ -146,7 +165,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     extras = (attention_mask, options.get("softcap"), options.get("s_aux"), options.get("position_bias"))
     if layout is None or any(extra is not None for extra in extras):
-        raise UnsupportedAttention("a model that belongs to a Scorer is called through that Scorer")
+        raise NotImplementedError("This attention needs a Scorer's batch, and takes no mask, cap or bias.")
     return layout.attend(module, query, key, value, scaling or query.shape[-1] ** -0.5, sliding_window), None
 
 

@@ -47,7 +47,7 @@ def device_name(device: str) -> str:
 
 @contextlib.contextmanager
 def repeatable_backward() -> Iterator[None]:
-    """Fused attention adds its gradients in a fixed order only when told to, and not when merely warned.
+    """Turns on strict determinism, without which fused attention adds its gradients in a varying order.
 
     The strict mode stays off elsewhere, since it forbids the sampler's cumulative sums.
     """
@@ -64,7 +64,7 @@ def repeatable_backward() -> Iterator[None]:
 def configure_process(threads: int) -> None:
     torch.set_num_threads(threads)
     if torch.cuda.is_available():
-        # Without these, one key would not give the same bytes twice.
+        # Without these settings, computing a node twice would not give the same bytes.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)
         torch.backends.cuda.enable_cudnn_sdp(False)

@@ -1,4 +1,4 @@
-"""Finding out, by trying them, which shortcuts give a model the same logits as its plain forward pass."""
+"""Tests which optimisations give a model the same logits as its plain forward pass."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -32,26 +32,26 @@ def check_fast_paths(model: Any) -> FastPaths:
 
 
 @cache
-def ragged_kernel_agrees(device: str, heads: int, key_heads: int, dim: int, slides: bool) -> bool:
+def ragged_kernel_agrees(device: str, heads: int, key_heads: int, dim: int, sliding: bool) -> bool:
     """Whether the variable-length kernel runs here, and gives the buckets' values and gradients."""
     rows = [[[1] * 9], [[2] * 5 + [3] * 30, [2] * 5 + [4] * 2]]
     groups = [[prompt_example(row) for row in group] for group in rows]
 
     def results(ragged: bool) -> torch.Tensor:
-        batch, random = pack(groups, device, ragged=ragged), torch.Generator().manual_seed(0)
+        batch, rng = pack(groups, device, ragged=ragged), torch.Generator().manual_seed(0)
         size = batch.inputs["input_ids"].shape[1]
         parts = [
-            torch.randn(1, count, size, dim, generator=random).to(device).requires_grad_()
+            torch.randn(1, count, size, dim, generator=rng).to(device).requires_grad_()
             for count in (heads, key_heads, key_heads)
         ]
-        output = batch.inputs["layout"].attend(None, *parts, 0.7 * dim**-0.5, 4 if slides else None).float()
+        output = batch.inputs["layout"].attend(None, *parts, 0.7 * dim**-0.5, 4 if sliding else None).float()
         gradients = torch.autograd.grad(output.square().sum(), parts)
         return torch.cat([part.detach().flatten() for part in (output, *gradients)])
 
     with torch.enable_grad():
         try:
             actual = results(ragged=True)
-        except Exception:  # no such kernel for this device, shape or version of torch
+        except Exception:  # There is no such kernel for this device, shape or version of torch.
             return False
         expected = results(ragged=False)
     return bool((actual - expected).norm() <= 0.03 * expected.norm())
@@ -61,7 +61,7 @@ def _tokens(model: Any, *ids: int) -> np.ndarray:
     return np.array(ids) % model.get_input_embeddings().weight.shape[0]
 
 
-def _alone(model: Any, tokens: np.ndarray) -> torch.Tensor:
+def _forward(model: Any, tokens: np.ndarray) -> torch.Tensor:
     return model(input_ids=torch.tensor(tokens, device=model.device)[None], use_cache=False)[0][0]
 
 
@@ -70,9 +70,9 @@ def _head_is_linear(model: Any) -> bool:
     if type(head) is not torch.nn.Linear or model.base_model is model:
         return False
     if getattr(model.config.get_text_config(), "final_logit_softcapping", None):
-        return False  # too slight to show in small logits
-    hidden = _alone(model.base_model, tokens)
-    return hidden.shape[-1] == head.in_features and _close(head(hidden), _alone(model, tokens))
+        return False  # The cap barely changes small logits, so the comparison below would miss it.
+    hidden = _forward(model.base_model, tokens)
+    return hidden.shape[-1] == head.in_features and _close(head(hidden), _forward(model, tokens))
 
 
 def _packs_cleanly(model: Any) -> bool:
@@ -85,24 +85,21 @@ def _packs_cleanly(model: Any) -> bool:
     examples = [
         [Example(_tokens(model, *row), np.arange(len(row)), np.array(row)) for row in g] for g in groups
     ]
-    expected = torch.cat(
-        [_alone(model.base_model, example.inputs) for group in examples for example in group]
-    )
+    expected = torch.cat([_forward(model.base_model, each.inputs) for group in examples for each in group])
     batch = pack(examples, model.device.type)
     plain = model.config._attn_implementation
     try:
         model.config._attn_implementation = IMPLEMENTATION
         packed = model.base_model(**batch.inputs, use_cache=False)[0][0, batch.scored]
-    except Exception:  # architectures refuse in many ways, and each means the same: pad
+    except Exception:  # Architectures fail here in many ways, and all of them mean that padding is needed.
         return False
     finally:
         model.config._attn_implementation = plain
     windows = batch.inputs["layout"].windows
-    slides = "sliding_attention" in layers if layers else bool(getattr(config, "sliding_window", None))
-    return bool(windows) and (any(windows) or not slides) and _close(packed, expected)
+    sliding = "sliding_attention" in layers if layers else bool(getattr(config, "sliding_window", None))
+    return bool(windows) and (any(windows) or not sliding) and _close(packed, expected)
 
 
 def _close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
-    return actual.shape == expected.shape and bool(
-        (actual - expected).abs().max() <= 1e-4 * expected.abs().max()
-    )
+    tolerance = 1e-4 * expected.abs().max()
+    return actual.shape == expected.shape and bool((actual - expected).abs().max() <= tolerance)

@@ -41,7 +41,7 @@ class _Gru(PreTrainedModel):
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        """PyTorch's own defaults. Embeddings as small as a transformer's would leave the gates idle."""
+        """Uses PyTorch's defaults, since embeddings as small as a transformer's barely move the gates."""
         bound = self.config.hidden_size**-0.5
         for weight in module.parameters(recurse=False):
             if isinstance(module, nn.Embedding):

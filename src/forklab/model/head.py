@@ -1,6 +1,6 @@
-"""The output head and its softmax, a chunk of positions at a time, so that all logits never exist at once."""
+"""The output head and its softmax, computed in chunks so that the full logits are never held in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,8 +29,10 @@ def label_logprobs(
 class _Head:
     """One use of the head: its weights in the compute type, and the gradients gathered so far."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float = 1.0) -> None:
-        self.hidden, self.temperature = hidden, temperature
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, temperature: float = 1.0
+    ) -> None:
+        self.hidden, self.labels, self.temperature = hidden, labels[:, None], temperature
         self.weight = weight.to(hidden.dtype)
         self.bias = None if bias is None else bias.to(hidden.dtype)
         self.grad_hidden: list[Tensor] = []
@@ -41,35 +43,29 @@ class _Head:
         size = max(256, _CHUNK_LOGITS.get(self.hidden.device.type, _DEFAULT_CHUNK_LOGITS) // len(self.weight))
         return (slice(start, start + size) for start in range(0, len(self.hidden), size))
 
-    def softmax(self, chunk: slice, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def softmax(self, chunk: slice) -> tuple[Tensor, Tensor]:
         """All probabilities, and the labels' log-probabilities."""
         logits = torch.nn.functional.linear(self.hidden[chunk], self.weight, self.bias).float()
         if self.temperature != 1:
             logits /= self.temperature
-        # Measured from the likeliest token, whose probability cannot underflow. One pass of exp serves both.
-        below_top = logits.gather(1, labels)[:, 0] - logits.amax(1)
-        probabilities = torch.softmax(logits, -1, out=logits)
-        return probabilities, below_top + probabilities.amax(1).log()
+        # A label's probability can underflow, so its log is measured from that of the likeliest token.
+        below_top = logits.gather(1, self.labels[chunk])[:, 0] - logits.amax(1)
+        probs = torch.softmax(logits, -1, out=logits)
+        return probs, below_top + probs.amax(1).log()
 
-    def add_gradient(
-        self,
-        chunk: slice,
-        probabilities: Tensor,
-        labels: Tensor,
-        scale: Tensor | None,
-        needs: tuple[bool, ...],
-    ) -> None:
-        """Gather the gradient of sum(-scale * logprob of label). Overwrites `probabilities`."""
-        error = probabilities.scatter_add_(1, labels, probabilities.new_full(labels.shape, -1.0))
-        hidden = self.hidden[chunk]
-        if needs[2]:
+    def add_gradient(self, chunk: slice, probs: Tensor, scale: Tensor | None, needs: Sequence[bool]) -> None:
+        """Adds the gradient of sum(-scale * logprob of label), and overwrites `probs`."""
+        hidden, labels = self.hidden[chunk], self.labels[chunk]
+        error = probs.scatter_add_(1, labels, probs.new_full(labels.shape, -1.0))
+        needs_weight, needs_bias = needs[1:3]
+        if needs_bias:
             grad = error.sum(0) if scale is None else scale[:, 0] @ error
             self.grad_bias = grad if self.grad_bias is None else self.grad_bias + grad
         error = error.to(hidden.dtype)
-        # The scale goes on the narrow side of each product.
+        # The scale multiplies the hidden side of each product, which is much smaller than the vocabulary.
         grad_hidden = error @ self.weight
         self.grad_hidden.append(grad_hidden if scale is None else grad_hidden * scale)
-        if not needs[1]:
+        if not needs_weight:
             return
         if scale is not None:
             hidden = (hidden * scale).to(hidden.dtype)
@@ -87,12 +83,12 @@ class _Head:
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
-        head, loss = _Head(hidden, weight, bias), hidden.new_zeros((), dtype=torch.float32)
+        head, loss = _Head(hidden, weight, bias, labels), hidden.new_zeros((), dtype=torch.float32)
         with torch.autocast(hidden.device.type, enabled=False):
             for chunk in head.chunks():
-                probabilities, logprobs = head.softmax(chunk, labels[chunk, None])
+                probs, logprobs = head.softmax(chunk)
                 loss -= logprobs.sum()
-                head.add_gradient(chunk, probabilities, labels[chunk, None], None, ctx.needs_input_grad)
+                head.add_gradient(chunk, probs, None, ctx.needs_input_grad)
         ctx.gradients = head.gradients()
         return loss
 
@@ -113,13 +109,13 @@ class _LabelLogprobs(torch.autograd.Function):
         temperature: float,
         keep: int,
     ) -> Tensor:
-        head, picked, kept = _Head(hidden, weight, bias, temperature), [], list[Tensor]()
+        head, picked, kept = _Head(hidden, weight, bias, labels, temperature), [], list[Tensor]()
         with torch.autocast(hidden.device.type, enabled=False):
             for chunk in head.chunks():
-                probabilities, logprobs = head.softmax(chunk, labels[chunk, None])
+                probs, logprobs = head.softmax(chunk)
                 picked.append(logprobs)
                 if len(kept) < keep:
-                    kept.append(probabilities)
+                    kept.append(probs)
         ctx.save_for_backward(hidden, weight, bias, labels)
         ctx.kept, ctx.temperature = kept, temperature
         return torch.cat(picked)
@@ -127,11 +123,9 @@ class _LabelLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, labels = ctx.saved_tensors
-        head, scale = _Head(hidden, weight, bias, ctx.temperature), grad[:, None] / -ctx.temperature
+        head, scale = _Head(hidden, weight, bias, labels, ctx.temperature), grad[:, None] / -ctx.temperature
         with torch.autocast(hidden.device.type, enabled=False):
             for chunk in head.chunks():
-                probabilities = ctx.kept.pop(0) if ctx.kept else head.softmax(chunk, labels[chunk, None])[0]
-                head.add_gradient(
-                    chunk, probabilities, labels[chunk, None], scale[chunk], ctx.needs_input_grad
-                )
+                probs = ctx.kept.pop(0) if ctx.kept else head.softmax(chunk)[0]
+                head.add_gradient(chunk, probs, scale[chunk], ctx.needs_input_grad)
         return *head.gradients(), None, None, None

@@ -1,4 +1,4 @@
-"""Models to and from ordinary Hugging Face folders."""
+"""Loads, initialises and saves models, which are stored as ordinary Hugging Face folders."""
 
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ def quiet_transformers() -> None:
 
 
 def load_model(model: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> Any:
-    """Always in fp32, since a small update to a bf16 weight rounds away, and never from a pickle."""
+    """Loads in fp32, since a small update to a bf16 weight rounds away, and never from a pickle."""
     quiet_transformers()
     try:
         loaded, report = AutoModelForCausalLM.from_pretrained(
@@ -32,7 +32,7 @@ def load_model(model: str | Path, revision: str | None = None, trust_remote_code
         )
     except (MemoryError, torch.OutOfMemoryError):
         raise
-    except Exception as error:  # safetensors, json and transformers each raise their own
+    except Exception as error:  # safetensors, json and transformers each raise their own errors.
         raise InputError(
             f"Cannot load '{model}' as a causal language model with safetensors weights: {error}"
         ) from None
@@ -46,15 +46,14 @@ def load_model(model: str | Path, revision: str | None = None, trust_remote_code
 
 def init_model(architecture: Architecture, tokenizer: Any, seed: int) -> Any:
     quiet_transformers()
-    if architecture.architecture not in transformers.CONFIG_MAPPING:
-        hint = suggest(
-            architecture.architecture, ["llama", "gpt_neox", "gpt2", "olmo2", "qwen3", GruConfig.model_type]
-        )
-        raise InputError(f"base.init.architecture: '{architecture.architecture}' is unknown. {hint}")
-    defaults = AutoConfig.for_model(architecture.architecture)
+    model_type = architecture.architecture
+    if model_type not in transformers.CONFIG_MAPPING:
+        hint = suggest(model_type, ["llama", "gpt_neox", "gpt2", "olmo2", "qwen3", GruConfig.model_type])
+        raise InputError(f"base.init.architecture: '{model_type}' is unknown. {hint}")
+    defaults = AutoConfig.for_model(model_type)
     if unknown := [name for name in architecture.config if not hasattr(defaults, name)]:
         hint = suggest(unknown[0], defaults.to_dict())
-        raise InputError(f"base.init.config: {architecture.architecture} has no '{unknown[0]}'. {hint}")
+        raise InputError(f"base.init.config: {model_type} has no '{unknown[0]}'. {hint}")
     sizes = {
         "num_hidden_layers": architecture.layers,
         "hidden_size": architecture.width,
@@ -69,21 +68,21 @@ def init_model(architecture: Architecture, tokenizer: Any, seed: int) -> Any:
         "vocab_size": len(tokenizer),
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.eos_token_id,
-        # A padding index would freeze the embedding of the end-of-text token, which pads.
+        # A padding index would freeze the embedding of the end-of-text token, which is also the padding.
         "pad_token_id": None,
         "tie_word_embeddings": architecture.tie_embeddings,
     }
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         try:
-            config = AutoConfig.for_model(architecture.architecture, **settings | architecture.config)
+            config = AutoConfig.for_model(model_type, **settings | architecture.config)
             return AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
         except Exception as error:  # each architecture checks its config in its own way
             raise InputError(f"base.init does not describe a causal language model: {error}") from None
 
 
 def save_model(model: Any, renderer: Renderer, folder: Path) -> None:
-    # Sampling defaults of the base describe another model; the stop tokens are what `generate` needs.
+    # The base's sampling defaults do not suit the trained model, so only the special tokens are saved.
     model.generation_config = GenerationConfig(
         bos_token_id=renderer.tokenizer.bos_token_id,
         eos_token_id=sorted(renderer.stop_ids),

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forklab.model.attention import PackedRows
-from forklab.model.varlen import RaggedRows
+from forklab.model.attention import PackedRows, RaggedRows
 from forklab.text.examples import Group
 
 Unit = TypeVar("Unit")
@@ -30,14 +29,14 @@ def pack(groups: Sequence[Group], device: str, ragged: bool = False) -> Batch:
     tokens, positions, rows = [], [], []
     size = 0
     for group in groups:
-        shared, first = _common_start(group), size
+        shared, first = _shared_prefix_length(group), size
         for number, example in enumerate(group):
             skip = shared if number else 0
-            fresh = len(example.inputs) - skip
+            added = len(example.inputs) - skip
             tokens.append(example.inputs[skip:])
-            positions.append(np.arange(skip, skip + fresh))
-            rows.append(np.concatenate([np.arange(first, first + skip), np.arange(size, size + fresh)]))
-            size += fresh
+            positions.append(np.arange(skip, skip + added))
+            rows.append(np.concatenate([np.arange(first, first + skip), np.arange(size, size + added)]))
+            size += added
     inputs = {
         "input_ids": to_device(np.concatenate(tokens)[None], device),
         "position_ids": to_device(np.concatenate(positions)[None], device),
@@ -58,7 +57,7 @@ def pad(groups: Sequence[Group], device: str) -> Batch:
 
 
 def split_by_size(units: Iterable[Unit], sizes: Iterable[int], limit: int) -> Iterator[list[Unit]]:
-    """Consecutive runs whose sizes add up to at most `limit`; a larger unit goes alone."""
+    """Splits units into consecutive runs of total size at most `limit`. A larger unit gets its own run."""
     run: list[Unit] = []
     total = 0
     for unit, size in zip(units, sizes, strict=True):
@@ -84,7 +83,7 @@ def _batch(groups: Sequence[Group], inputs: dict[str, Any], rows: list[np.ndarra
     return Batch(inputs, to_device(scored, device), to_device(labels, device), rows)
 
 
-def _common_start(group: Group) -> int:
+def _shared_prefix_length(group: Group) -> int:
     if len(group) == 1:
         return 0
     shortest = min(len(example.inputs) for example in group)
@@ -95,7 +94,7 @@ def _common_start(group: Group) -> int:
 def _layout(rows: list[np.ndarray], size: int, device: str, ragged: bool) -> PackedRows | RaggedRows:
     if all(len(row) * len(rows) == size for row in rows):
         return PackedRows(((len(rows), len(rows[0])),), None, None)
-    return (_ragged if ragged else _bucket)(rows, size, device)
+    return _ragged(rows, size, device) if ragged else _bucket(rows, size, device)
 
 
 def _ragged(rows: list[np.ndarray], size: int, device: str) -> RaggedRows:
@@ -103,20 +102,20 @@ def _ragged(rows: list[np.ndarray], size: int, device: str) -> RaggedRows:
     gather, longest = np.concatenate(rows), max(map(len, rows))
     if len(gather) == size:
         return RaggedRows(ends, longest, None, None)
-    owner = np.unique(gather, return_index=True)[1]
-    return RaggedRows(ends, longest, to_device(gather, device), to_device(owner, device))
+    inverse = np.unique(gather, return_index=True)[1]
+    return RaggedRows(ends, longest, to_device(gather, device), to_device(inverse, device))
 
 
 def _bucket(rows: list[np.ndarray], size: int, device: str) -> PackedRows:
     buckets: list[list[int]] = []
-    gather, owner = [], np.empty(size, dtype=np.int64)
+    gather, inverse = [], np.empty(size, dtype=np.int64)
     slot = 0
     for row in sorted(rows, key=len, reverse=True):
         if not buckets or (buckets[-1][1] > _SHORT and len(row) < 0.7 * buckets[-1][1]):
             buckets.append([0, len(row)])
         buckets[-1][0] += 1
         gather += [row, np.zeros(buckets[-1][1] - len(row), dtype=np.int64)]
-        owner[row] = np.arange(slot, slot + len(row))
+        inverse[row] = np.arange(slot, slot + len(row))
         slot += buckets[-1][1]
     shapes = tuple((count, length) for count, length in buckets)
-    return PackedRows(shapes, to_device(np.concatenate(gather), device), to_device(owner, device))
+    return PackedRows(shapes, to_device(np.concatenate(gather), device), to_device(inverse, device))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from forklab.errors import NodeError
 from forklab.model.attention import KVCache
@@ -44,33 +45,36 @@ def sample(
     seeds: Sequence[int] | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> list[Sample]:
-    """One sample per prompt. A prompt that is repeated in a batch is read once."""
-    keyed = [tuple(prompt) for prompt in prompts]
-    scorer.check_length(max(map(len, keyed), default=0) + sampling.max_new_tokens - 1)
+    """Draws one sample per prompt. A prompt that is repeated in a batch is prefilled only once."""
+    prompt_ids = [tuple(prompt) for prompt in prompts]
+    scorer.check_length(max(map(len, prompt_ids), default=0) + sampling.max_new_tokens - 1)
     decode = _decode_cached if scorer.fast.packing else _decode_plain
     samples: dict[int, Sample] = {}
     with torch.no_grad(), scorer.compute.autocast():
-        for batch in _batches(scorer, keyed, sampling):
-            draws = _draws([seeds[row] if seeds else row for row in batch], sampling, scorer.compute.device)
-            tokens = decode(scorer, [keyed[row] for row in batch], sampling, draws)
-            samples |= {row: _cut(new, sampling.stop_ids) for row, new in zip(batch, tokens, strict=True)}
+        for batch in _batches(scorer, prompt_ids, sampling):
+            draws = _uniform_draws(
+                [seeds[row] if seeds else row for row in batch], sampling, scorer.compute.device
+            )
+            tokens = decode(scorer, [prompt_ids[row] for row in batch], sampling, draws)
+            samples |= {
+                row: _truncate_at_stop(new, sampling.stop_ids) for row, new in zip(batch, tokens, strict=True)
+            }
             if on_progress:
-                on_progress(len(samples), len(keyed))
-    return [samples[row] for row in range(len(keyed))]
+                on_progress(len(samples), len(prompt_ids))
+    return [samples[row] for row in range(len(prompt_ids))]
 
 
 def _batches(scorer: Scorer, prompts: list[tuple[int, ...]], sampling: Sampling) -> Iterator[list[int]]:
     order = sorted(range(len(prompts)), key=lambda row: (-len(prompts[row]), prompts[row]))
-    # Without forklab's attention nothing is known to hide padding, so a batch has one prompt length.
+    # Other architectures may not mask padding correctly, so their batches hold prompts of one length.
     runs = defaultdict(list)
     for row in order:
         runs[0 if scorer.fast.packing else len(prompts[row])].append(row)
     for rows in runs.values():
         start = 0
         while start < len(rows):
-            size = sampling.batch_size or _rows_that_fit(
-                scorer, len(prompts[rows[start]]) + sampling.max_new_tokens
-            )
+            length = len(prompts[rows[start]]) + sampling.max_new_tokens
+            size = sampling.batch_size or _rows_that_fit(scorer, length)
             yield rows[start : start + size]
             start += size
 
@@ -83,14 +87,14 @@ def _rows_that_fit(scorer: Scorer, length: int) -> int:
     return min(_MAX_ROWS, max(1, _CACHE_BYTES.get(scorer.compute.device, _DEFAULT_CACHE_BYTES) // row_bytes))
 
 
-def _draws(seeds: list[int], sampling: Sampling, device: str) -> Tensor:
+def _uniform_draws(seeds: list[int], sampling: Sampling, device: str) -> Tensor:
     if sampling.temperature == 0:
         return torch.zeros(len(seeds), sampling.max_new_tokens, device=device)
     draws = [np.random.default_rng(seed).random(sampling.max_new_tokens, dtype=np.float32) for seed in seeds]
     return to_device(np.stack(draws), device)
 
 
-def _pick(logits_BV: Tensor, draws_B: Tensor, temperature: float) -> Tensor:
+def _next_tokens(logits_BV: Tensor, draws_B: Tensor, temperature: float) -> Tensor:
     if temperature == 0:
         best, tokens = logits_BV.max(-1)
     else:
@@ -98,13 +102,11 @@ def _pick(logits_BV: Tensor, draws_B: Tensor, temperature: float) -> Tensor:
         best = cumulative[:, -1]
         tokens = torch.searchsorted(cumulative, (draws_B * best)[:, None], right=True)[:, 0]
     if best.isnan().any():
-        raise NodeError(
-            "The model's logits are not finite. Lower the learning rate of the stage that made it."
-        )
+        raise NodeError("The model's logits are not finite. Lower lr in the stage that trained it.")
     return tokens.clamp_max_(logits_BV.shape[1] - 1)
 
 
-def _cut(tokens: list[int], stop_ids: Collection[int]) -> Sample:
+def _truncate_at_stop(tokens: list[int], stop_ids: Collection[int]) -> Sample:
     end = next((index for index, token in enumerate(tokens) if token in stop_ids), None)
     return Sample(tokens, False) if end is None else Sample(tokens[: end + 1], True)
 
@@ -112,7 +114,7 @@ def _cut(tokens: list[int], stop_ids: Collection[int]) -> Sample:
 def _prefill(scorer: Scorer, prompts: list[tuple[int, ...]], new_tokens: int) -> tuple[Tensor, KVCache]:
     device = scorer.compute.device
     distinct = {prompt: number for number, prompt in enumerate(dict.fromkeys(prompts))}
-    # One group, so that a start common to all prompts, such as a system turn, is read once too.
+    # The prompts form one group, so that a shared prefix such as a system turn is computed once too.
     batch = pack([[prompt_example(prompt) for prompt in distinct]], device)
     where = np.full((len(distinct), max(map(len, distinct))), -1)
     for slots, row in zip(where, batch.rows, strict=True):
@@ -133,18 +135,18 @@ def _decode_cached(
     lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
     output = torch.zeros(draws_BT.shape, dtype=torch.long, device=device)
     rows = torch.arange(len(prompts), device=device)
-    going = torch.ones_like(rows, dtype=torch.bool)
+    active = torch.ones_like(rows, dtype=torch.bool)
     for step in range(sampling.max_new_tokens):
-        tokens = _pick(logits, draws_BT[rows, step], sampling.temperature)
+        tokens = _next_tokens(logits, draws_BT[rows, step], sampling.temperature)
         output[rows, step] = tokens
-        going &= ~torch.isin(tokens, stops)
-        left = int(going.sum())
-        if left == 0 or step == sampling.max_new_tokens - 1:
+        active &= ~torch.isin(tokens, stops)
+        remaining = int(active.sum())
+        if remaining == 0 or step == sampling.max_new_tokens - 1:
             break
-        # Dropping rows copies the cache, so it waits until it saves enough.
-        if left <= 0.8 * len(rows):
-            kept = going.nonzero()[:, 0]
-            rows, tokens, going = rows[kept], tokens[kept], going[kept]
+        # Dropping rows copies the cache, so it is put off until a fifth of them have finished.
+        if remaining <= 0.8 * len(rows):
+            kept = active.nonzero()[:, 0]
+            rows, tokens, active = rows[kept], tokens[kept], active[kept]
             cache.keep(kept)
         cache.advance()
         hidden = scorer.model.base_model(
@@ -157,17 +159,17 @@ def _decode_cached(
 def _decode_plain(
     scorer: Scorer, prompts: list[tuple[int, ...]], sampling: Sampling, draws_BT: Tensor
 ) -> list[list[int]]:
-    """Let `generate` keep whatever cache this architecture has, and dictate each of its choices."""
-    from transformers import GenerationConfig
-
+    """Decodes with `generate` and the architecture's own cache, forcing each token to be our draw."""
     inputs = torch.tensor(prompts, device=scorer.compute.device)
 
-    def dictate(so_far: Tensor, logits: Tensor) -> Tensor:
-        tokens = _pick(logits, draws_BT[:, so_far.shape[1] - inputs.shape[1]], sampling.temperature)
+    def force_token(input_ids: Tensor, logits: Tensor) -> Tensor:
+        tokens = _next_tokens(logits, draws_BT[:, input_ids.shape[1] - inputs.shape[1]], sampling.temperature)
         return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 
     scorer.model.generation_config = GenerationConfig(
         max_new_tokens=sampling.max_new_tokens, eos_token_id=list(sampling.stop_ids) or None, pad_token_id=0
     )
-    output = scorer.model.generate(inputs, attention_mask=torch.ones_like(inputs), logits_processor=[dictate])
+    output = scorer.model.generate(
+        inputs, attention_mask=torch.ones_like(inputs), logits_processor=[force_token]
+    )
     return output[:, inputs.shape[1] :].tolist()

@@ -18,10 +18,10 @@ from forklab.text.examples import Group, count_tokens, prompt_example
 
 
 class Scorer:
-    """Owns a model. Every method returns one row per scored position, example after example."""
+    """Wraps a model. Every method returns one row per scored position, example after example."""
 
     def __init__(self, model: Any, compute: Compute, fast: FastPaths | None = None) -> None:
-        # Always in eval mode: dropout would make the policy differ from its own reference and samples.
+        # The model stays in eval mode, since dropout would make it differ from its reference and samples.
         self.model = model.to(compute.device).eval()
         self.compute = compute
         self.fast = fast or check_fast_paths(model)
@@ -33,7 +33,7 @@ class Scorer:
         self.ragged = self.fast.packing and compute.precision == "bf16" and self._has_ragged_kernel()
 
     def logits(self, groups: Sequence[Group], among: np.ndarray | None = None) -> Tensor:
-        """Of the whole vocabulary, or of the tokens `among` alone."""
+        """The logits of the whole vocabulary, or only of the token ids in `among`."""
         return self._logits(self.batch(groups), among)
 
     def logprobs(self, groups: Sequence[Group], temperature: float = 1.0) -> Tensor:
@@ -98,7 +98,7 @@ class Scorer:
         return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()))
 
     def micro_batches(self, groups: Sequence[Group], tokens: int = 2048) -> Iterator[list[Group]]:
-        """For measuring many groups without gradients."""
+        """Splits groups into batches of about `tokens` tokens, for scoring without gradients."""
         return split_by_size(groups, map(count_tokens, groups), tokens)
 
     def batch(self, groups: Sequence[Group]) -> Batch:

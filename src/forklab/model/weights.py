@@ -13,14 +13,12 @@ def squared_changes(before: Path, after: Path) -> dict[str, tuple[float, float]]
     """For each tensor that both have: the squared norm of its change, and of its earlier value."""
     with ExitStack() as stack:
         old, new = _open(before, stack), _open(after, stack)
+        # A head that was tied before is saved under the embedding's name only.
+        tied = [key for key in old if key.endswith(("embed_tokens.weight", "wte.weight", "embed_in.weight"))]
         changes = {}
         for name, file in new.items():
-            # A head that was tied before is saved under the embedding's name only.
-            tied = [
-                key for key in old if key.endswith(("embed_tokens.weight", "wte.weight", "embed_in.weight"))
-            ]
-            source = name if name in old else tied[0] if tied and name == "lm_head.weight" else None
-            if source:
+            source = tied[0] if tied and name == "lm_head.weight" and name not in old else name
+            if source in old:
                 first, second = old[source].get_tensor(source).float(), file.get_tensor(name).float()
                 if first.shape == second.shape:
                     changes[name] = float((second - first).square().sum()), float(first.square().sum())

@@ -59,9 +59,8 @@ def check_device(device: str, shape: Shape, peak_tflops: float) -> dict[str, Any
         and result["decoding_agrees"]
         and result["repeats"]
     )
-    rows = np.random.default_rng(0).integers(
-        0, shape.vocab, (shape.steps, shape.batch_size, shape.seq_len + 1)
-    )
+    rng = np.random.default_rng(0)
+    rows = rng.integers(0, shape.vocab, (shape.steps, shape.batch_size, shape.seq_len + 1))
     with tempfile.TemporaryDirectory() as scratch:
         folder, model = Path(scratch), _random_model(shape)
         parameters, config = model.num_parameters(), model.config
@@ -72,24 +71,17 @@ def check_device(device: str, shape: Shape, peak_tflops: float) -> dict[str, Any
         flops = 6 * (parameters - shape.vocab * shape.width) + 12 * shape.layers * shape.width * shape.seq_len
         for name, timed in (("forklab", _time_forklab), ("hf_trainer", _time_trainer)):
             times, first_loss = timed(folder, rows, device, micro_batch)
-            speed = (
-                shape.batch_size
-                * shape.seq_len
-                / statistics.median(b - a for a, b in pairwise(times[_WARM_STEPS - 1 :]))
-            )
-            result[name] = {
-                "tokens_per_second": speed,
-                "utilisation": speed * flops / (peak_tflops * 1e12),
-                "first_loss": first_loss,
-            }
+            step_seconds = statistics.median(b - a for a, b in pairwise(times[_WARM_STEPS - 1 :]))
+            speed = shape.batch_size * shape.seq_len / step_seconds
+            utilisation = speed * flops / (peak_tflops * 1e12)
+            result[name] = {"tokens_per_second": speed, "utilisation": utilisation, "first_loss": first_loss}
             gc.collect()
             if device == "cuda":
                 result[name]["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
                 torch.cuda.empty_cache()
                 torch.cuda.reset_peak_memory_stats()
-    result["passed"] &= math.isclose(
-        result["forklab"]["first_loss"], result["hf_trainer"]["first_loss"], rel_tol=0.01
-    )
+    ours, theirs = result["forklab"]["first_loss"], result["hf_trainer"]["first_loss"]
+    result["passed"] &= math.isclose(ours, theirs, rel_tol=0.01)
     return result | {"parameters": parameters}
 
 
@@ -109,7 +101,7 @@ def _random_model(shape: Shape) -> Any:
 
 
 def _errors(device: str) -> dict[str, Any]:
-    """Packed, with shared prompts, on the device; against each example alone on the CPU."""
+    """Compares packed batches with shared prompts on the device against each example alone on the CPU."""
     rng, plain = np.random.default_rng(0), _random_model(SMALL)
     prompts = [rng.integers(1, SMALL.vocab, size).tolist() for size in (3, 90, 20)]
     groups = [
@@ -130,16 +122,16 @@ def _errors(device: str) -> dict[str, Any]:
     def error(scorer: Scorer) -> float:
         return float((_gradient(scorer.model) - _gradient(plain)).norm() / _gradient(plain).norm())
 
-    full, half = trained("fp32"), trained("bf16")
+    fp32, bf16 = trained("fp32"), trained("bf16")
     expected = [plain.generate(torch.tensor([p]), max_new_tokens=8)[0, len(p) :].tolist() for p in prompts]
-    decoded = [reply.tokens for reply in sample(full, prompts, Sampling(8, {0}))]
+    decoded = [reply.tokens for reply in sample(fp32, prompts, Sampling(8, {0}))]
     return {
-        "fp32_gradient_error": error(full),
-        "bf16_gradient_error": error(half),
-        "repeats": torch.equal(_gradient(half.model), _gradient(trained("bf16").model)),
+        "fp32_gradient_error": error(fp32),
+        "bf16_gradient_error": error(bf16),
+        "repeats": torch.equal(_gradient(bf16.model), _gradient(trained("bf16").model)),
         "decoding_agrees": decoded == expected,
-        "packing": half.fast.packing,
-        "variable_length_attention": half.ragged,
+        "packing": bf16.fast.packing,
+        "variable_length_attention": bf16.ragged,
     }
 
 
@@ -159,8 +151,8 @@ def _time_forklab(folder: Path, rows: np.ndarray, device: str, micro_batch: int)
 
     stage = PretrainStage.model_validate({"kind": "pretrain", "data": "random", "steps": len(rows)})
     learner, times, losses = Learner(folder / "model", stage, Compute(device, "bf16")), [], []
-    never = Checkpoints(folder, Ranks(), False, len(rows))
-    for log in train(learner, Likelihood(learner, groups, len(rows)), stage, micro_batch, never):
+    checkpoints = Checkpoints(folder, Ranks(), False, len(rows))
+    for log in train(learner, Likelihood(learner, groups, len(rows)), stage, micro_batch, checkpoints):
         times.append(_now(device))
         losses += [entry["loss"] for entry in log[:1]]
     return times[1:], losses[0]
@@ -173,7 +165,7 @@ def _time_trainer(folder: Path, rows: np.ndarray, device: str, micro_batch: int)
         def on_step_end(self, *_: Any, **__: Any) -> None:
             times.append(_now(device))
 
-    # Half of forklab's, since it holds all logits.
+    # The Trainer gets half of forklab's micro-batch, because it holds all logits in memory.
     per_pass = min(rows.shape[1], max(1, micro_batch // rows.shape[2] // 2))
     per_pass = 1 << (per_pass.bit_length() - 1)
     arguments = transformers.TrainingArguments(
@@ -190,11 +182,10 @@ def _time_trainer(folder: Path, rows: np.ndarray, device: str, micro_batch: int)
         report_to="none",
         disable_tqdm=True,
     )
-    # The same tokens as forklab reads, without the last label of each row.
+    # The Trainer reads the same tokens as forklab, but has no label for the last token of each row.
     data = [{"input_ids": row[:-1], "labels": row[:-1]} for row in rows.reshape(-1, rows.shape[2])]
-    trainer = transformers.Trainer(
-        load_model(folder / "model"), arguments, train_dataset=data, callbacks=[Clock()]
-    )
+    model = load_model(folder / "model")
+    trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=[Clock()])
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     return times, trainer.state.log_history[0]["loss"]

@@ -1,4 +1,4 @@
-"""A stage's models: the policy being trained, its frozen parent, and their spread over ranks."""
+"""A stage's models: the policy being trained, its frozen parent, and their distribution over ranks."""
 
 import contextlib
 import copy
@@ -20,7 +20,7 @@ from forklab.train.lora import add_lora
 from forklab.train.ranks import Ranks
 
 
-class _Pass(torch.nn.Module):
+class _ForwardWrapper(torch.nn.Module):
     """Makes any computation on the model one forward call, which is what DDP and FSDP hook into."""
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -49,24 +49,24 @@ class Learner:
         self._adapters = add_lora(self.policy.model, stage.lora, seed) if stage.lora else None
         if stage.train == "head":
             _train_head_only(self.policy)
-        # A sharded model cannot be sampled at each rank's own pace, or saved. A whole copy does both.
-        self._whole = (
-            copy.deepcopy((self.policy, self._adapters)) if sharded else (self.policy, self._adapters)
-        )
+        self._unsharded = (self.policy, self._adapters)
         if sharded:
-            self._whole[0].model.to("cpu")
-        for block in self.policy.blocks if stage.activation_checkpointing or stage.compile else ():
-            if stage.compile:
+            # A sharded model cannot be saved, or sampled at each rank's own pace, so a full copy does both.
+            self._unsharded = copy.deepcopy(self._unsharded)
+            self._unsharded[0].model.to("cpu")
+        if stage.compile:
+            for block in self.policy.blocks:
                 block.forward = torch.compile(block.forward, dynamic=True)
-            if stage.activation_checkpointing:
-                block.forward = partial(_recomputed, block.forward)
-        self._pass: Any = _Pass(self.policy.model)
+        if stage.activation_checkpointing:
+            for block in self.policy.blocks:
+                block.forward = partial(_checkpointed, block.forward)
+        self._wrapper: Any = _ForwardWrapper(self.policy.model)
         if ranks.size > 1:
-            self._pass = self._distribute(self._pass)
+            self._wrapper = self._distribute(self._wrapper)
 
     @cached_property
     def reference(self) -> Scorer:
-        """Always read from the parent's folder, so that a resumed stage has the same one."""
+        """The frozen parent. It is read from its folder, so that a resumed stage gets the same one."""
         return Scorer(self._load().requires_grad_(False), self.policy.compute, self.policy.fast)
 
     def weights(self) -> dict[str, torch.nn.Parameter]:
@@ -76,37 +76,36 @@ class Learner:
         self, compute: Callable[[], dict[str, Tensor]], scale: float, last: bool
     ) -> dict[str, Tensor]:
         """Add the gradient of `scale` times the loss. After the `last` one, it is summed over ranks."""
-        waits = self.ranks.size > 1 and not self.sharded and not last
-        with self._pass.no_sync() if waits else contextlib.nullcontext():
-            sums = self._pass(compute)
+        skip_sync = self.ranks.size > 1 and not self.sharded and not last
+        with self._wrapper.no_sync() if skip_sync else contextlib.nullcontext():
+            sums = self._wrapper(compute)
             # DDP and FSDP both average over ranks.
             with repeatable_backward():
                 (sums["loss"] * (scale * self.ranks.size)).backward()
         return {name: value.detach() for name, value in sums.items()}
 
     def sampler(self) -> Scorer:
-        """The policy as it is now. All ranks must ask together."""
-        whole = self._whole[0]
+        """The current policy, unsharded for sampling. All ranks must call this together."""
+        scorer = self._unsharded[0]
         if self.sharded:
-            self._gather_into(whole.model.to(whole.compute.device))
-        return whole
+            self._gather_into(scorer.model.to(scorer.compute.device))
+        return scorer
 
     def save(self, renderer: Renderer, folder: Path) -> None:
         """Write an ordinary model folder, with any adapters merged. All ranks must call this together."""
-        scorer, adapters = self._whole
+        scorer, adapters = self._unsharded
         if self.sharded:
             self._gather_into(scorer.model)
         if self.ranks.is_main:
-            save_model(
-                copy.deepcopy(adapters).merge_and_unload() if adapters else scorer.model, renderer, folder
-            )
+            model = copy.deepcopy(adapters).merge_and_unload() if adapters else scorer.model
+            save_model(model, renderer, folder)
 
     @torch.no_grad()
     def _gather_into(self, model: torch.nn.Module) -> None:
         for name, shard in self.weights().items():
             model.get_parameter(name).copy_(shard.full_tensor())  # type: ignore[attr-defined]
 
-    def _distribute(self, root: _Pass) -> torch.nn.Module:
+    def _distribute(self, root: _ForwardWrapper) -> torch.nn.Module:
         if not self.sharded:
             return torch.nn.parallel.DistributedDataParallel(root, gradient_as_bucket_view=True)
         from torch.distributed.device_mesh import init_device_mesh
@@ -120,7 +119,7 @@ class Learner:
         return root
 
 
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
@@ -129,7 +128,7 @@ def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _train_head_only(scorer: Scorer) -> None:
     model, head = scorer.model, scorer.head
     model.requires_grad_(False)
-    # Untied first, or training the head would change what the model reads as well.
+    # The head is untied first, or training it would change the input embeddings as well.
     head.weight = torch.nn.Parameter(head.weight.detach().clone())
     model.config.tie_word_embeddings = False
     head.requires_grad_(True)

@@ -46,20 +46,19 @@ def accumulate(
     learner: Learner, objective: Objective, batch: StepBatch, micro_batch_tokens: int
 ) -> dict[str, Any]:
     """Leave the whole step's gradient on the weights, and return what to log of it."""
-    parts = list(
-        split_by_size(batch.units, (count_tokens(unit.group) for unit in batch.units), micro_batch_tokens)
-    )
+    sizes = (count_tokens(unit.group) for unit in batch.units)
+    parts = list(split_by_size(batch.units, sizes, micro_batch_tokens))
     weights, counts = zip(*learner.ranks.gather((batch.weight, len(parts))), strict=True)
     weight, passes = sum(weights), max(1, *counts)
 
-    # Ranks exchange gradients in step, so one with less to do makes empty passes.
+    # All ranks must make the same number of backward passes, so one with fewer micro-batches adds empty ones.
     sums: dict[str, Tensor] = {}
     for index in range(passes):
         compute = partial(objective.loss, parts[index]) if index < len(parts) else partial(_no_loss, learner)
         for name, value in learner.backward(compute, 1 / weight, last=index == passes - 1).items():
             sums[name] = sums[name] + value if name in sums else value
 
-    # The only place in a step where the host reads from the device.
+    # The sums are read from the device only here, because each read makes the host wait.
     local = {name: float(value) / weight for name, value in sums.items()} | batch.totals
     totals: Counter[str] = Counter()
     averages: dict[str, list[float]] = {}
@@ -67,11 +66,8 @@ def accumulate(
         totals.update(rank_totals)
         for name, values in rank_averages.items():
             averages.setdefault(name, []).extend(values)
-    return {
-        **totals,
-        **{name: fmean(values) for name, values in averages.items() if values},
-        "rows": batch.rows,
-    }
+    means = {name: fmean(values) for name, values in averages.items() if values}
+    return {**totals, **means, "rows": batch.rows}
 
 
 def _no_loss(learner: Learner) -> dict[str, Tensor]:

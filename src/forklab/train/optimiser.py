@@ -10,15 +10,15 @@ from forklab.study.stages import TrainedStage
 
 
 def learning_rate(stage: TrainedStage, step: int, steps: int) -> float:
-    """For the step with this number, from 0. No step has a rate of zero, so none wastes its data."""
+    """The rate at a step, counted from 0. No step has a rate of zero, so none wastes its data."""
     if step < stage.warmup_steps:
         return stage.lr * (step + 1) / stage.warmup_steps
-    falling = (steps - stage.warmup_steps) * stage.decay_share
-    if stage.schedule == "constant" or steps - step >= falling:
+    decay_steps = (steps - stage.warmup_steps) * stage.decay_share
+    if stage.schedule == "constant" or steps - step >= decay_steps:
         return stage.lr
-    left = (steps - step) / falling
-    height = left if stage.schedule == "linear" else (1 - math.cos(math.pi * left)) / 2
-    return stage.lr * (stage.final_lr_share + (1 - stage.final_lr_share) * height)
+    remaining = (steps - step) / decay_steps
+    factor = remaining if stage.schedule == "linear" else (1 - math.cos(math.pi * remaining)) / 2
+    return stage.lr * (stage.final_lr_share + (1 - stage.final_lr_share) * factor)
 
 
 class Optimiser:
@@ -29,7 +29,7 @@ class Optimiser:
             {"params": [w for w in weights.values() if w.ndim < 2], "weight_decay": 0.0},
         ]
         self._adam = torch.optim.AdamW(groups, betas=stage.adam_betas, eps=stage.adam_eps, fused=True)
-        # Made now and not at the first step, so that a resumed run has tensors to load into.
+        # The state is made before the first step, so that a resumed run has tensors to load into.
         for weight in weights.values():
             moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
             self._adam.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
@@ -40,9 +40,8 @@ class Optimiser:
 
     def step(self, lr: float, gradient_norm: float) -> None:
         if self._max_norm and gradient_norm > self._max_norm:
-            torch._foreach_mul_(
-                [_local(g) for g in self._gradients()], self._max_norm / (gradient_norm + 1e-6)
-            )
+            scale = self._max_norm / (gradient_norm + 1e-6)
+            torch._foreach_mul_([_local(gradient) for gradient in self._gradients()], scale)
         for group in self._adam.param_groups:
             group["lr"] = lr
         self._adam.step()

@@ -43,8 +43,7 @@ def join_ranks(device: str) -> Ranks:
     if device == "cuda":
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     if not dist.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
         # Ranks may wait long while the first tokenises or holds a lock. A dead rank is noticed anyway.
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo", timeout=timedelta(days=7)
-        )
+        dist.init_process_group(backend, timeout=timedelta(days=7))
     return Ranks(dist.get_rank(), dist.get_world_size())

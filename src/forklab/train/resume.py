@@ -1,4 +1,4 @@
-"""Saving a stage part-way, so that it goes on to the same bytes.
+"""Checkpoints within a stage, from which training resumes with bit-identical results.
 
 Data and random draws are functions of the step, so weights, moments and the log are all there is to save.
 """
@@ -17,7 +17,7 @@ from forklab.store.keys import digest_of, file_digest
 from forklab.train.ranks import Ranks
 
 _SECONDS_BETWEEN_SAVES = 60
-_MOST_TIME_SAVING = 1 / 30
+_MAX_SHARE_OF_TIME_SAVING = 1 / 30
 
 Log = list[dict[str, Any]]
 
@@ -36,16 +36,13 @@ class Checkpoints:
         return self._earlier_seconds + time.monotonic() - self._started
 
     def restore(self, state: dict[str, Tensor]) -> Log:
-        """Load the newest checkpoint that is whole on every rank. Returns the log of the steps done."""
+        """Load the newest checkpoint that is intact on every rank. Returns the log of the steps done."""
         folders = sorted(self._folder.glob("step-*"), reverse=True)
         for folder in self._ranks.gather(folders)[0]:
             record, tensors = read_json(folder / f"{self._name}.json"), folder / f"{self._name}.safetensors"
-            whole = (
-                bool(record)
-                and tensors.is_file()
-                and record.get("checksum") == _checksum(tensors, record.get("log"))
-            )
-            if all(self._ranks.gather(whole)):
+            exists = bool(record) and tensors.is_file()
+            intact = exists and record.get("checksum") == _checksum(tensors, record.get("log"))
+            if all(self._ranks.gather(intact)):
                 for name, saved in load_file(tensors).items():
                     state[name].copy_(saved)
                 self._saved_step, self._earlier_seconds = len(record["log"]), record["seconds"]
@@ -55,7 +52,7 @@ class Checkpoints:
     def due(self, done: int) -> bool:
         if self._every:
             return done // self._every > self._saved_step // self._every
-        wait = max(_SECONDS_BETWEEN_SAVES, self._save_seconds / _MOST_TIME_SAVING)
+        wait = max(_SECONDS_BETWEEN_SAVES, self._save_seconds / _MAX_SHARE_OF_TIME_SAVING)
         return self._ranks.gather(time.monotonic() - self._saved_at > wait)[0]
 
     def save(self, state: dict[str, Tensor], log: Log) -> None:
@@ -68,8 +65,8 @@ class Checkpoints:
             record = {"log": log, "seconds": self.seconds, "checksum": _checksum(tensors, log)}
             write_json(folder / f"{self._name}.json", record)
         self._ranks.wait()
-        for older in self._folder.glob("step-*") if self._ranks.is_main else ():
-            if older < folder:
+        if self._ranks.is_main:
+            for older in (path for path in self._folder.glob("step-*") if path < folder):
                 shutil.rmtree(older)
         self._saved_step, self._saved_at = len(log), time.monotonic()
         self._save_seconds = self._saved_at - started
