@@ -12,12 +12,12 @@ from forklab.study.document import read_document
 
 _KEYS = ("T", "classes", "token_classes")
 _LAYOUT = '{"T": [token][from][to], "classes": [the class of each state]}'
-# Wide enough for probabilities written with six decimals.
+# The tolerance allows for probabilities written with six decimals.
 _SUM_TOLERANCE = 1e-5
 
 
 def mess3(move: float = 0.05, fidelity: float = 0.85) -> np.ndarray:
-    """Shai et al. (2024): go to each other state with `move`; the new state then tends to name itself."""
+    """Mess3 (Shai et al., 2024) moves to each other state with `move`, and emits its id with `fidelity`."""
     eye = np.eye(3)
     moves, emits = move + (1 - 3 * move) * eye, (1 - fidelity) / 2 * (1 - eye) + fidelity * eye
     return moves[None] * emits[:, None]
@@ -37,8 +37,8 @@ def _with_cycle(size: int) -> World:
 
 def _entangled() -> World:
     """The separable world, but the class moves four times as readily when the cycle is in its last state."""
-    calm, restless = (product(mess3(move), _noisy_cycle(3)) for move in (0.05, 0.2))
-    return World(np.where(np.arange(9)[:, None] % 3 == 2, restless, calm), np.repeat(np.arange(3), 3))
+    slow, fast = (product(mess3(move), _noisy_cycle(3)) for move in (0.05, 0.2))
+    return World(np.where(np.arange(9)[:, None] % 3 == 2, fast, slow), np.repeat(np.arange(3), 3))
 
 
 BUNDLED: dict[str, Callable[[], World]] = {
@@ -68,20 +68,20 @@ def world_definition(name: str, folder: Path) -> dict[str, Any]:
 def parse_world(content: Any) -> World:
     if not isinstance(content, dict):
         raise InputError(f"this is not a world. Write {_LAYOUT}.")
-    for key in content.keys() - {*_KEYS, "name", "description"}:
-        raise InputError(f"unknown key '{key}'. {suggest(str(key), _KEYS)}")
-    for key in (key for key in _KEYS[:2] if key not in content):
-        raise InputError(f"'{key}' is missing. Write {_LAYOUT}.")
+    if unknown := [key for key in content if key not in (*_KEYS, "name", "description")]:
+        raise InputError(f"unknown key '{unknown[0]}'. {suggest(str(unknown[0]), _KEYS)}")
+    if missing := [key for key in ("T", "classes") if key not in content]:
+        raise InputError(f"'{missing[0]}' is missing. Write {_LAYOUT}.")
     transitions = _transitions(content["T"])
     classes = _labels(content, "classes", transitions.shape[1], "state")
     names = sorted(set(classes), key=lambda name: (isinstance(name, str), name))
-    answers = None
+    token_classes = None
     if "token_classes" in content:
         given = _labels(content, "token_classes", len(transitions), "token")
-        for name in set(given) - set(names):
-            raise InputError(f"'token_classes' names the class {name!r}, which no state has. Remove it.")
-        answers = np.array([names.index(name) for name in given])
-    return World(transitions, np.array([names.index(name) for name in classes]), answers)
+        if extra := [name for name in given if name not in names]:
+            raise InputError(f"'token_classes' names the class {extra[0]!r}, which no state has. Remove it.")
+        token_classes = np.array([names.index(name) for name in given])
+    return World(transitions, np.array([names.index(name) for name in classes]), token_classes)
 
 
 def _transitions(value: Any) -> np.ndarray:
@@ -94,9 +94,9 @@ def _transitions(value: Any) -> np.ndarray:
             raise InputError(f"T{where} is {cell!r}, which is no probability. Write a number from 0 to 1.")
     transitions = cells.astype(float)
     sums = transitions.sum((0, 2))
-    for state in np.flatnonzero(abs(sums - 1) > _SUM_TOLERANCE):
+    if wrong := np.flatnonzero(abs(sums - 1) > _SUM_TOLERANCE).tolist():
         raise InputError(
-            f"'T' is not stochastic: from state {state} the probabilities sum to {sums[state]:.6g}. "
+            f"'T' is not stochastic: from state {wrong[0]} the probabilities sum to {sums[wrong[0]]:.6g}. "
             "Over all tokens and next states together, they must sum to 1."
         )
     return transitions / sums[:, None]
@@ -104,7 +104,7 @@ def _transitions(value: Any) -> np.ndarray:
 
 def _labels(content: dict[str, Any], key: str, count: int, noun: str) -> list[int | str]:
     labels = content[key]
-    if isinstance(labels, list):  # as a numpy array of floats is saved
+    if isinstance(labels, list):  # A saved numpy array may hold whole numbers as floats.
         labels = [int(x) if isinstance(x, float) and x.is_integer() else x for x in labels]
     if not isinstance(labels, list) or len(labels) != count or {type(x) for x in labels} - {int, str}:
         raise InputError(

@@ -1,7 +1,7 @@
 """The directions of belief that the reward ignores, and what a model's states are probed for.
 
 The kernel holds the changes of belief that leave the class marginal alone. Its invisible part leaves the
-next token's law alone too, and its visible part is the orthogonal rest.
+next token's distribution alone too, and its visible part is the orthogonal rest.
 """
 
 from dataclasses import dataclass
@@ -53,11 +53,11 @@ def coordinates(world: World, beliefs: np.ndarray) -> dict[str, np.ndarray]:
     """
     marginal, nuisance = beliefs @ world.membership, nuisance_factor(world)
     if nuisance:
-        rest = beliefs.reshape(len(beliefs), -1, len(nuisance.classes)).sum(1)
+        residual = beliefs.reshape(len(beliefs), -1, len(nuisance.classes)).sum(1)
     else:
-        rest = beliefs - marginal @ np.linalg.lstsq(marginal, beliefs)[0]
+        residual = beliefs - marginal @ np.linalg.lstsq(marginal, beliefs)[0]
     bases = kernel(nuisance or world)
-    parts = {"class": marginal, "vis": rest @ bases.visible, "inv": rest @ bases.invisible}
+    parts = {"class": marginal, "vis": residual @ bases.visible, "inv": residual @ bases.invisible}
     return {name: part for name, part in parts.items() if part.var(0).sum() > RANK_TOLERANCE}
 
 
@@ -70,16 +70,16 @@ def twins(world: World, tokens_BL: np.ndarray, at: np.ndarray, rng: np.random.Ge
         return tokens_BL - tokens_BL % nuisance.tokens + nuisance.sample(rng, *tokens_BL.shape)[0]
     from scipy.spatial import KDTree
 
-    pool = np.concatenate([world.sample(rng, *tokens_BL.shape)[0] for _ in range(8)])
+    candidates = np.concatenate([world.sample(rng, *tokens_BL.shape)[0] for _ in range(8)])
     own, others = (
         (world.filter(tokens)[:, at] @ world.membership).reshape(len(tokens), -1)
-        for tokens in (tokens_BL, pool)
+        for tokens in (tokens_BL, candidates)
     )
-    return pool[KDTree(others).query(own, p=1)[1]]
+    return candidates[KDTree(others).query(own, p=1)[1]]
 
 
 def anchored_optimum(reference: np.ndarray, rewards: np.ndarray, beta: float) -> np.ndarray:
-    """The log-probabilities that maximise expected reward less beta times the KL to the reference's."""
+    """The log-probabilities that maximise the expected reward minus beta times the KL to the reference."""
     tilted = reference + rewards / beta
     return tilted - np.logaddexp.reduce(tilted, axis=-1, keepdims=True)
 

@@ -49,11 +49,14 @@ def odds_slope(
     products = squares = 0.0
     for number, actions in enumerate(tied):
         if (rows := likeliest_N == number).any():
-            own, theirs = (
+            model_odds, reference_odds = (
                 _centred(logprobs[rows][:, actions[1:]] - logprobs[rows][:, actions[:1]])
                 for logprobs in (model_NA, reference_NA)
             )
-            products, squares = products + (own * theirs).sum(), squares + np.square(theirs).sum()
+            products, squares = (
+                products + (model_odds * reference_odds).sum(),
+                squares + np.square(reference_odds).sum(),
+            )
     return float(products / squares) if squares > 1e-8 * len(likeliest_N) else None
 
 

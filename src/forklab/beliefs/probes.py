@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 FOLDS = 5
-# Of the largest singular value. It is part of R: a higher one would call shrunken directions erased.
+# Singular values below this share of the largest are dropped. A higher cutoff would change the measured
+# retention, by counting directions that have only shrunk as erased.
 CUTOFF = 1e-6
-# In units of the number of rows, on standardised features. The least is next to no penalty.
+# The ridge penalties are per row, on standardised features. The smallest is almost no penalty.
 _PENALTIES = np.logspace(-7, 2, 19)
 
 
@@ -36,10 +37,10 @@ def fit_probes(features_ND: np.ndarray, targets_NK: np.ndarray, folds_N: np.ndar
     grams = [(part := shifted[folds_N == fold]).T @ part for fold in range(FOLDS)]
     probes = []
     for fold in range(FOLDS):
-        kept = folds_N != fold
-        centre, offset = kept @ shifted / kept.sum(), targets_NK[kept].mean(0)
-        white = _whitener(sum(grams[:fold] + grams[fold + 1 :]) - kept.sum() * np.outer(centre, centre))
-        moments = shifted.T @ ((targets_NK - offset) * kept[:, None])
+        train = folds_N != fold
+        centre, offset = train @ shifted / train.sum(), targets_NK[train].mean(0)
+        white = _whitener(sum(grams[:fold] + grams[fold + 1 :]) - train.sum() * np.outer(centre, centre))
+        moments = shifted.T @ ((targets_NK - offset) * train[:, None])
         probes.append(Probe(origin + centre, white @ (white.T @ moments), offset))
     return probes
 
@@ -56,29 +57,25 @@ def r_squared(targets_NK: np.ndarray, predictions_NK: np.ndarray) -> float:
 
 
 def nonlinear_r_squared(features_ND: np.ndarray, targets_NK: np.ndarray, folds_N: np.ndarray) -> float:
-    """Least squares, and then a small MLP on what that leaves. Scored on the first fold alone."""
+    """Fits least squares and then a small MLP to the residuals, and scores both on the first fold."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.neural_network import MLPRegressor
 
-    kept = folds_N != 0
-    centred = features_ND - features_ND[kept].mean(0, dtype=np.float64)
-    white = centred @ _whitener(centred[kept].T @ centred[kept] / kept.sum())
-    offset = targets_NK[kept].mean(0)
-    linear = white @ (white[kept].T @ (targets_NK[kept] - offset)) / kept.sum() + offset
-    rest = (targets_NK - linear)[kept]
-    if (scale := rest.std()) > 0 and white.size:
+    train = folds_N != 0
+    centred = features_ND - features_ND[train].mean(0, dtype=np.float64)
+    white = centred @ _whitener(centred[train].T @ centred[train] / train.sum())
+    offset = targets_NK[train].mean(0)
+    linear = white @ (white[train].T @ (targets_NK[train] - offset)) / train.sum() + offset
+    residuals = (targets_NK - linear)[train]
+    if (scale := residuals.std()) > 0 and white.size:
         inputs = (white / np.sqrt(white.shape[1])).astype(np.float32)
         mlp = MLPRegressor(
-            hidden_layer_sizes=(64,),
-            learning_rate_init=0.02,
-            max_iter=60,
-            early_stopping=True,
-            random_state=0,
+            hidden_layer_sizes=64, learning_rate_init=0.02, max_iter=60, early_stopping=True, random_state=0
         )
         with warnings.catch_warnings(category=ConvergenceWarning, action="ignore"):
-            mlp.fit(inputs[kept], (rest / scale).squeeze().astype(np.float32))
+            mlp.fit(inputs[train], (residuals / scale).squeeze().astype(np.float32))
         linear += scale * mlp.predict(inputs).reshape(linear.shape)
-    return r_squared(targets_NK[~kept], linear[~kept])
+    return r_squared(targets_NK[~train], linear[~train])
 
 
 def label_scores(features_ND: np.ndarray, labels_N: np.ndarray, folds_N: np.ndarray) -> np.ndarray:
@@ -91,11 +88,11 @@ def label_scores(features_ND: np.ndarray, labels_N: np.ndarray, folds_N: np.ndar
 
     scores = np.empty(len(labels_N))
     for fold in np.unique(folds_N):
-        kept = folds_N != fold
-        scaled = StandardScaler().fit(features_ND[kept]).transform(features_ND.astype(np.float64))
-        ridge = RidgeCV(_PENALTIES * kept.sum()).fit(scaled[kept], labels_N[kept])
-        # Measured from the training share, or a fold short of one label would be scored towards it.
-        scores[~kept] = ridge.predict(scaled[~kept]) - labels_N[kept].mean()
+        train = folds_N != fold
+        scaled = StandardScaler().fit(features_ND[train]).transform(features_ND.astype(np.float64))
+        ridge = RidgeCV(_PENALTIES * train.sum()).fit(scaled[train], labels_N[train])
+        # Subtracting the training mean keeps a fold's imbalance of labels from biasing its scores.
+        scores[~train] = ridge.predict(scaled[~train]) - labels_N[train].mean()
     return np.where(abs(scores) < 1e-12, 0, scores)
 
 

@@ -1,4 +1,4 @@
-"""The fixed sequences on which every model of a world is measured, and all that is known of them exactly.
+"""The fixed sequences on which every model of a world is measured, with their exact beliefs and targets.
 
 A row is one decision of one sequence. A sequence's rows are adjacent, and share a fold.
 """
@@ -48,7 +48,7 @@ def make_trial(game: Game, sequences: int, decisions: int) -> Trial:
     others = twins(world, tokens, moments, stream("twins"))
     beliefs, twin_beliefs = (np.concatenate(world.filter(rows)[:, moments]) for rows in (tokens, others))
 
-    # A picture of the nuisance's own belief if that fills a plane, and otherwise of the whole belief.
+    # The simplex plot shows the nuisance's belief if it has three states or more, and else the whole belief.
     size = len(nuisance.classes) if (nuisance := nuisance_factor(world)) else 0
     shown = beliefs.reshape(len(beliefs), -1, size).sum(1) if size > 2 else beliefs
     angles = 2 * np.pi * np.arange(shown.shape[1]) / shown.shape[1]

@@ -13,7 +13,7 @@ import numpy as np
 from forklab.errors import InputError
 
 RANK_TOLERANCE = 1e-9
-_MOST_WORDS = 300_000
+_MAX_SEQUENCES = 300_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,18 +33,18 @@ class World:
 
     @cached_property
     def emissions(self) -> np.ndarray:
-        """[S, X]. A belief times this is the law of the next token."""
+        """[S, X]. A belief times this is the distribution of the next token."""
         return self.transitions.sum(2).T
 
     @cached_property
     def start(self) -> np.ndarray:
-        """The stationary law. If there are several, the one that a uniform start settles into."""
+        """The stationary distribution. If there are several, the one that a uniform start settles into."""
         left, values, right = np.linalg.svd(self.transitions.sum(0) - np.eye(len(self.classes)))
-        still = values < RANK_TOLERANCE
-        probs, basins = left[:, still].T, right[still].T
-        law = basins.mean(0) @ np.linalg.solve(probs @ basins, probs)
-        law[law < 1e-14] = 0  # a transient state must stay impossible
-        return law / law.sum()
+        null = values < RANK_TOLERANCE
+        stationary, basins = left[:, null].T, right[null].T
+        probs = basins.mean(0) @ np.linalg.solve(stationary @ basins, stationary)
+        probs[probs < 1e-14] = 0  # A transient state must stay impossible.
+        return probs / probs.sum()
 
     @cached_property
     def token_classes(self) -> np.ndarray:
@@ -60,23 +60,23 @@ class World:
         draws = rng.random((length + 1, sequences))
         tokens, states = np.empty((2, sequences, length), dtype=np.int64)
         state = pick(self.start.cumsum(), draws[0])
-        for at in range(length):
-            tokens[:, at], state = np.divmod(pick(moves[state], draws[at + 1]), size)
-            states[:, at] = state
+        for position in range(length):
+            tokens[:, position], state = np.divmod(pick(moves[state], draws[position + 1]), size)
+            states[:, position] = state
         return tokens, states
 
     def filter(self, tokens_BL: np.ndarray) -> np.ndarray:
         """[B, L + 1, S]: the belief before any token, and after each."""
         beliefs = [np.tile(self.start, (len(tokens_BL), 1))]
-        for at, column in enumerate(tokens_BL.T):
+        for position, column in enumerate(tokens_BL.T):
             joint = (beliefs[-1][:, None] @ self.transitions[column])[:, 0]
-            chance = joint.sum(1, keepdims=True)
-            if not chance.all():
+            evidence = joint.sum(1, keepdims=True)
+            if not evidence.all():
                 raise InputError(
-                    f"the history is impossible in this world: token {column[chance.argmin()]} at place "
-                    f"{at + 1} has probability 0 after those before it."
+                    f"the history is impossible in this world: token {column[evidence.argmin()]} at place "
+                    f"{position + 1} has probability 0 after those before it."
                 )
-            beliefs.append(joint / chance)
+            beliefs.append(joint / evidence)
         return np.stack(beliefs, 1)
 
     def belief(self, history: Sequence[int]) -> np.ndarray:
@@ -85,19 +85,19 @@ class World:
         return self.filter(np.array([history], dtype=np.int64))[0, -1]
 
     def bayes_losses(self, length: int, start: np.ndarray | None = None) -> list[float]:
-        """The exact predictor's expected loss on each of the first tokens, by enumerating every word."""
+        """The exact predictor's expected loss on each of the first tokens, over all possible sequences."""
         joint, losses = (self.start[None] if start is None else start), list[float]()
-        for at in range(length):
-            if at:
+        for position in range(length):
+            if position:
                 joint = (joint @ self.transitions).reshape(-1, len(self.classes))
-            words = joint @ self.emissions
-            losses.append(_entropy(words) - _entropy(words.sum(1)))
+            sequence_probs = joint @ self.emissions
+            losses.append(_entropy(sequence_probs) - _entropy(sequence_probs.sum(1)))
         return losses
 
     def entropy_rate(self) -> tuple[float, float]:
-        """Bounds on the Bayes loss of a late token: with and without being told the first state."""
+        """Bounds on the Bayes loss of a late token: with and without knowing the first state."""
         size = len(self.classes)
-        length = 1 + min(12, int(np.log(max(1, _MOST_WORDS / size)) / np.log(max(2, self.tokens))))
+        length = 1 + min(12, int(np.log(max(1, _MAX_SEQUENCES / size)) / np.log(max(2, self.tokens))))
         return self.bayes_losses(length, np.diag(self.start))[-1], self.bayes_losses(length)[-1]
 
 
@@ -111,6 +111,6 @@ def product(task: np.ndarray, nuisance: np.ndarray) -> np.ndarray:
     return np.array([np.kron(first, second) for first in task for second in nuisance])
 
 
-def _entropy(chances: np.ndarray) -> float:
-    positive = chances[chances > 0]
+def _entropy(probs: np.ndarray) -> float:
+    positive = probs[probs > 0]
     return float(-(positive * np.log(positive)).sum())

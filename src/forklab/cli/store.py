@@ -38,9 +38,7 @@ def verify(store: options.StoreFolder = None) -> None:
 @app.command()
 def gc(
     store: options.StoreFolder = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="List what would go, and remove nothing.")
-    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would be removed.")] = False,
 ) -> None:
     """Remove what no running study and no existing output folder refers to."""
     from forklab.store.upkeep import collect_garbage

@@ -44,8 +44,8 @@ def write_audit(audit: Audit, out: Path, title: str) -> Path:
         most_rows=len(audit.grades) + len(audit.stages),
     )
     with tempfile.TemporaryDirectory() as folder:
-        for block in (block for part in sections for block in part.blocks):
-            for chart in block.charts if isinstance(block, Gallery) else ():
+        for gallery in (block for part in sections for block in part.blocks if isinstance(block, Gallery)):
+            for chart in gallery.charts:
                 write_chart(chart, Path(folder))
         write_whole(path, fill_frame(page, Path(folder)).lstrip())
     return path
@@ -71,16 +71,8 @@ def _cells(rate: Rate) -> list[str | Number]:
 
 
 def _stages(audit: Audit) -> Section | None:
-    columns = [
-        "stage",
-        "drops above",
-        "in scope lost",
-        "%",
-        "95% interval",
-        "% by length",
-        "beyond caught",
-        "%",
-    ]
+    in_scope = ["in scope lost", "%", "95% interval", "% by length"]
+    columns = ["stage", "drops above", *in_scope, "beyond caught", "%"]
     rows: list[list[str | Number]] = [
         [
             cost.stage,
@@ -103,9 +95,8 @@ def _trade_off(audit: Audit) -> Section | None:
         Line("other thresholds", look(0), leaks, recalls, dots=False),
         Line("this filter", look(1), [100 * audit.leak.value], [100 * audit.recall.value], joined=False),
     ]
-    chart = Chart(
-        "curve", "Recall against leak", draw_lines, Lines(lines, "leak (%)", "recall (%)", percent=True)
-    )
+    data = Lines(lines, "leak (%)", "recall (%)", percent=True)
+    chart = Chart("curve", "Recall against leak", draw_lines, data)
     caption = (
         f"Only the threshold of the last stage ({audit.stages[-1].stage}) moves. A point picked from this "
         "curve has no bound: fit again with another --max-leak."
@@ -121,14 +112,10 @@ def _grades(audit: Audit) -> Section | None:
     bars = [(at, 100 * (rate.low or 0), 100 * (rate.high or 0)) for at, rate in enumerate(rates)]
     line = Line("kept", look(0), list(range(len(rates))), [100 * r.count / r.total for r in rates], bars=bars)
     lines = Lines([line], "grade", "documents kept (%)", list(enumerate(audit.grades)), percent=True)
-    charts = (
-        [Chart("grades", "Retention by grade", draw_lines, lines)]
-        if 0 < len(rows) <= _MOST_GRADES_DRAWN
-        else []
-    )
+    chart = Chart("grades", "Retention by grade", draw_lines, lines)
     return section(
         "Retention by grade",
-        Gallery(charts, "The bars are 95% intervals."),
+        Gallery([chart] if 0 < len(rows) <= _MOST_GRADES_DRAWN else [], "The bars are 95% intervals."),
         Table("grades", "Documents kept", ["grade", "documents", "kept", "%", "95% interval"], rows),
     )
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -10,16 +11,15 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from forklab.store.atomic import replacing
+from forklab.store.atomic import write_bytes
 
 MANIFEST = ".written.json"
-_OURS = re.compile(r"(figures|tables)/[a-z0-9_-]+\.[a-z]+")
+_GENERATED_FILE = re.compile(r"(figures|tables)/[a-z0-9_-]+\.[a-z]+")
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
-    with replacing(path) as scratch:
-        # A completion can end in half of a surrogate pair, which UTF-8 cannot hold.
-        scratch.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+    # A completion can end in half of a surrogate pair, which UTF-8 cannot hold.
+    write_bytes(path, content.encode(errors="replace") if isinstance(content, str) else content)
 
 
 def file_stem(name: str) -> str:
@@ -36,7 +36,7 @@ def read_manifest(out: Path) -> dict[str, str]:
     """The figures and tables written last time, each with a digest of what it was made from."""
     try:
         files = json.loads((out / MANIFEST).read_bytes())["files"]
-        return {name: made_from for name, made_from in files.items() if _OURS.fullmatch(name)}
+        return {name: made_from for name, made_from in files.items() if _GENERATED_FILE.fullmatch(name)}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return {}
 
@@ -52,7 +52,7 @@ def plain(value: Any, finite: bool = False) -> Any:
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
-        return None if finite and value - value != 0 else value
+        return None if finite and not math.isfinite(value) else value
     if isinstance(value, list | tuple):
         return [plain(entry, finite) for entry in value]
     if isinstance(value, BaseModel):

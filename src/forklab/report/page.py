@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
 
@@ -32,7 +32,7 @@ class Page:
     sections: Sequence[Section]
     footer: str
     description: str = ""
-    made_elsewhere: bool = False  # so that training could not be checked
+    made_elsewhere: bool = False  # the records were imported, so the training could not be checked
     most_rows: int = MOST_ROWS
 
 
@@ -40,21 +40,12 @@ def render_page(results: Results, sections: Sequence[Section], out: Path) -> str
     design = results.design
     sizes = ((len(design.arms), "arm"), (len(results.scores.seeds), "seed"), (len(design.evals), "eval"))
     facts = [counted(*size) for size in sizes]
-    page = Page(
-        design.name,
-        facts,
-        answer(results),
-        results.alarms,
-        sections,
-        _FOOTER,
-        design.description,
-        not design.runs,
-    )
-    return fill_frame(page, out)
+    page = Page(design.name, facts, answer(results), results.alarms, sections, _FOOTER, design.description)
+    return fill_frame(replace(page, made_elsewhere=not design.runs), out)
 
 
 def fill_frame(page: Page, out: Path) -> str:
-    """The charts must already be in `out`."""
+    """Renders the page's HTML. Its charts must already have been drawn into `out`."""
 
     def image(chart: Chart) -> str:
         # As an image, an SVG can run no script and its ids cannot collide with another's.

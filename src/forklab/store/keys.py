@@ -5,12 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-# Starts the id of something that cannot be pinned yet, such as a Hub model when there is no network.
+# This prefix marks the id of something that cannot be pinned yet, such as a Hub model when offline.
 UNRESOLVED = "unresolved"
 
 
 def digest_of(value: Any) -> str:
-    """The same for equal JSON values, whatever the order of their keys."""
+    """A hash that is the same for equal JSON values, whatever the order of their keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 

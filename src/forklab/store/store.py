@@ -40,22 +40,16 @@ class Manifest:
     pruned: bool = False  # its weights were deleted on purpose
 
 
-def default_store() -> Path:
-    return Path(os.environ.get("FORKLAB_STORE") or ".forklab")
-
-
 class Store:
-    """Opening one writes nothing; `create` does."""
+    """Opening a store writes nothing to disk. `create` makes its folders."""
 
     def __init__(self, root: str | Path | None = None) -> None:
-        self.root = Path(root or default_store()).expanduser().absolute()
+        self.root = Path(root or os.environ.get("FORKLAB_STORE") or ".forklab").expanduser().absolute()
         if self.root.exists() and not self.root.is_dir():
             raise InputError(f"The store {self.root} is a file. Name a folder with --store.")
         found = (read_json(self.root / "store.json") or {}).get("format", FORMAT)
         if found > FORMAT:
-            raise InputError(
-                f"The store {self.root} has format {found}, from a newer forklab. Upgrade forklab."
-            )
+            raise InputError(f"The store {self.root} has format {found}, from a newer forklab. Upgrade it.")
         self.downloads = self.root / "downloads"
 
     def create(self) -> None:
@@ -80,24 +74,22 @@ class Store:
         return sorted(path.name for path in self.root.glob(f"{area}/*") if _KEY.fullmatch(path.name))
 
     def lock(self, name: str) -> FileLock:
-        """The system releases it when its holder dies, however that happens."""
+        """A lock that the operating system releases when its holder dies, however that happens."""
         return FileLock(self.root / "locks" / f"{name}.lock")
 
     @contextlib.contextmanager
     def try_lock(self, name: str) -> Iterator[bool]:
+        """Yields whether the lock was free. If it was, it is held until the block ends."""
         lock = self.lock(name)
-        try:
+        with contextlib.suppress(Timeout):
             lock.acquire(blocking=False)
-        except Timeout:
-            yield False
-            return
         try:
-            yield True
+            yield lock.is_locked
         finally:
             lock.release()
 
     def manifest(self, key: str) -> Manifest | None:
-        """What a node says of itself, without a look at its files."""
+        """A node's manifest, or None if it is missing or altered. The node's files are not checked."""
         stored = read_json(self.path(key) / _MANIFEST)
         if not isinstance(stored, dict) or stored.pop("checksum", None) != digest_of(stored):
             return None
@@ -110,7 +102,7 @@ class Store:
         return manifest if manifest and not self.damage(manifest, thorough=False) else None
 
     def damage(self, manifest: Manifest, thorough: bool = True) -> str | None:
-        """Unless `thorough`, a file with the recorded size and time is trusted."""
+        """Describes the first damaged file. Unless `thorough`, an unchanged size and time are trusted."""
         for name, expected in manifest.files.items():
             path = self.path(manifest.key) / name
             if not path.is_file():
@@ -121,7 +113,7 @@ class Store:
             touched = status.st_mtime_ns != expected["modified"]
             if (thorough or touched) and file_digest(path) != expected["sha256"]:
                 return f"{name} was altered"
-            if touched:  # The store was copied. Spare the next run this hashing.
+            if touched:  # The store was copied. Restoring the time saves hashing the file on the next run.
                 with contextlib.suppress(OSError):
                     os.utime(path, ns=(status.st_atime_ns, expected["modified"]))
         return None
@@ -141,7 +133,7 @@ class Store:
         folder.rename(self.path(key))
 
     def discard(self, key: str) -> None:
-        # Renamed first, so that nobody finds half a node.
+        # The folder is renamed first, so that no reader finds half a node.
         trash = self.work(f"trash-{uuid.uuid4().hex}")
         with contextlib.suppress(FileNotFoundError):
             self.path(key).rename(trash)
@@ -159,11 +151,11 @@ class Store:
 
     def remember(self, topic: Any, value: Any) -> None:
         if (self.root / "store.json").exists() and self.recall(topic) != value:
-            with contextlib.suppress(OSError):  # a memo only saves time
+            with contextlib.suppress(OSError):  # A memo only saves time, so a read-only store is no error.
                 write_json(self.root / "memos" / f"{digest_of(topic)}.json", value)
 
     def digest(self, path: Path) -> str:
-        """A user's file's digest. That of a large file is kept until the file is touched."""
+        """The digest of a user's file. For a large file it is cached until the file is touched."""
         status = path.stat()
         if status.st_size < _ALWAYS_HASH_BYTES:
             return file_digest(path)

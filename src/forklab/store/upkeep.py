@@ -13,7 +13,7 @@ from forklab.store.atomic import read_json, write_json
 from forklab.store.keys import digest_of
 from forklab.store.store import Store
 
-# Held while a run registers its keys, and while anything is deleted for being unused.
+# This lock is held while a run registers its keys, and while anything is deleted for being unused.
 _UPKEEP = "upkeep"
 
 
@@ -41,13 +41,11 @@ def live_run(store: Store, keys: Iterable[str]) -> Iterator[str]:
 
 def keep_for(store: Store, out: Path, keys: Iterable[str], name: str = "") -> None:
     """Protects the keys for as long as the output folder exists."""
-    # Both addresses, so that the folder is found again whether the store moves with it or alone.
-    places = [str(out.absolute()), os.path.relpath(out.absolute(), store.root)]
+    # Both paths are kept, so that the folder is found again whether the store moves with it or alone.
+    paths = [str(out.absolute()), os.path.relpath(out.absolute(), store.root)]
+    record = store.root / "runs" / f"out-{digest_of([paths[0], name])}.json"
     with store.lock(_UPKEEP):
-        write_json(
-            store.root / "runs" / f"out-{digest_of([places[0], name])}.json",
-            {"out": places, "keys": list(keys)},
-        )
+        write_json(record, {"out": paths, "keys": list(keys)})
 
 
 def list_nodes(store: Store) -> list[Entry]:
@@ -77,10 +75,9 @@ def collect_garbage(store: Store, dry_run: bool = False) -> list[Entry]:
     removed = []
     with store.lock(_UPKEEP):
         needed = {key for _, run in _runs(store) for key in run["keys"]}
-        unfinished = [
-            Entry(key, "", _size(store.work(key)), "unfinished") for key in store.stored_keys("work")
-        ]
-        for entry in (entry for entry in [*list_nodes(store), *unfinished] if entry.key not in needed):
+        entries = list_nodes(store)
+        entries += [Entry(key, "", _size(store.work(key)), "unfinished") for key in store.stored_keys("work")]
+        for entry in (entry for entry in entries if entry.key not in needed):
             with store.try_lock(entry.key) as free:
                 if free:
                     removed.append(entry)
@@ -103,7 +100,7 @@ def _runs(store: Store) -> Iterator[tuple[str, dict[str, Any]]]:
     for path in sorted(store.root.glob("runs/*.json")):
         run = read_json(path)
         if run and "out" in run:
-            alive = any((store.root / place).is_dir() for place in run["out"])
+            alive = any((store.root / folder).is_dir() for folder in run["out"])
         else:
             with store.try_lock(path.stem) as free:
                 alive = not free

@@ -41,7 +41,7 @@ def write_chart(chart: Chart, out: Path) -> None:
             content = io.BytesIO()
             figure.savefig(content, format=ending, metadata=metadata)
             write_whole(out / figure_path(chart, ending), content.getvalue())
-            figure.set_layout_engine(None)  # laying out costs as much as drawing, and once is enough
+            figure.set_layout_engine(None)  # The layout is slow, and the next format can reuse it.
 
 
 @cache

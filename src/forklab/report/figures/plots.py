@@ -1,4 +1,4 @@
-"""The look of every figure, and the three kinds that the standard sections use."""
+"""The style of every figure, and the three kinds of plot that the standard sections use."""
 
 import math
 import re
@@ -18,7 +18,7 @@ INK, GREY = "#1d2330", "#5f6672"
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 MARKERS = ("o", "^", "D", "v", "P", "X", "*", "h")
 STYLE = {
-    "text.parse_math": False,  # names come from users, and a `$` in one is a dollar
+    "text.parse_math": False,  # names come from users, so a `$` must not start a formula
     "font.size": 9.5,
     "font.family": "sans-serif",
     "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
@@ -44,7 +44,7 @@ STYLE = {
 
 @dataclass(frozen=True)
 class Look:
-    """Shape goes with colour, so that colour is never the only cue."""
+    """A colour with its own marker, so that colour is never the only cue."""
 
     colour: str
     marker: str
@@ -55,7 +55,7 @@ def look(index: int) -> Look:
 
 
 def arm_looks(design: Design) -> dict[str, tuple[str, Look]]:
-    """Each arm's legend entry and look. The arms of a large sweep go by their family's."""
+    """Each arm's legend entry and look. In a large sweep, the arms of a family share one."""
     swept = len(design.arms) > len(COLOURS)
     labels = {arm.name: arm.family if swept else arm.name for arm in design.arms}
     controls = list(dict.fromkeys(labels[arm.control] for arm in design.arms if arm.control))
@@ -110,9 +110,8 @@ def draw_lines(figure: "Figure", data: Lines) -> None:
     for height, label in data.rules:
         axes.axhline(height, color=GREY, linewidth=0.8, linestyle="--" if label else "-", zorder=1)
         if label:
-            axes.text(
-                0.01, height, label, color=GREY, size=8, va="bottom", transform=axes.get_yaxis_transform()
-            )
+            transform = axes.get_yaxis_transform()
+            axes.text(0.01, height, label, color=GREY, size=8, va="bottom", transform=transform)
     if data.ticks:
         crowded = sum(len(label) + 2 for _, label in data.ticks) > 44
         tilt: dict[str, Any] = {"rotation": 30, "ha": "right"} if crowded else {}
@@ -188,13 +187,12 @@ def draw_crosses(figure: "Figure", data: Crosses) -> None:
     for x, y in data.points:
         if x.value is None or y.value is None:
             continue
+        colour = x.look.colour
         if x.low is not None and x.high is not None:
-            axes.plot([x.low, x.high], [y.value] * 2, color=x.look.colour, linewidth=1.2, alpha=0.7)
+            axes.plot([x.low, x.high], [y.value] * 2, color=colour, linewidth=1.2, alpha=0.7)
         if y.low is not None and y.high is not None:
-            axes.plot([x.value] * 2, [y.low, y.high], color=x.look.colour, linewidth=1.2, alpha=0.7)
-        (legend[x.label],) = axes.plot(
-            x.value, y.value, x.look.marker, color=x.look.colour, ms=7, mec="white"
-        )
+            axes.plot([x.value] * 2, [y.low, y.high], color=colour, linewidth=1.2, alpha=0.7)
+        (legend[x.label],) = axes.plot(x.value, y.value, x.look.marker, color=colour, ms=7, mec="white")
     axes.axhline(0, color=GREY, linewidth=0.8, zorder=1)
     axes.axvline(0, color=GREY, linewidth=0.8, zorder=1)
     finish(figure, axes, data.x_label, data.y_label, legend)
@@ -205,10 +203,9 @@ def finish(figure: "Figure", axes: "Axes", x_label: str, y_label: str, legend: d
     labels = [_short(label, 48) for label in legend]
     if 0 < len(labels) <= 12:
         columns = max(1, min(len(labels), 56 // (max(map(len, labels)) + 7)))
-        keys = figure.legend(
-            list(legend.values()), ["."] * len(labels), loc="outside upper center", ncols=columns
-        )
-        # Set afterwards, because matplotlib treats a leading underscore as "leave this out".
+        handles, placeholders = list(legend.values()), ["."] * len(labels)
+        keys = figure.legend(handles, placeholders, loc="outside upper center", ncols=columns)
+        # The labels are set afterwards, because matplotlib leaves out one that starts with an underscore.
         for text, label in zip(keys.get_texts(), labels, strict=True):
             text.set_text(label)
         for key in filter(None, keys.legend_handles):
