@@ -82,7 +82,7 @@ def test_let_through_is_a_share_of_the_dropped_and_larger_shares_hold_smaller_on
     passed, counts = {}, {}
     for share in (0, 0.1, 0.5, 1):
         rows = ((Row({}, str(n)), CORPUS[n % 200].text) for n in range(5000))
-        pinned = {"folder": prose_filter()[0], "let_through": share}
+        pinned = PinnedFilter(str(prose_filter()[0]), share)
         passed[share] = {row.origin for row in filter_rows(rows, pinned, counts.setdefault(share, {}))}
         let_in, dropped = counts[share]["unlabelled"].get("let through", 0), 5000 - len(passed[0])
         assert let_in == len(passed[share] - passed[0]) == pytest.approx(share * dropped, abs=0.03 * dropped)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forklab.tasks.countdown import evaluate
+from forklab.tasks.countdown import CountdownTask, evaluate
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
