@@ -5,6 +5,7 @@ import pytest
 from support.filters import prose, prose_filter, write_labelled
 from support.studies import compute, one_stage_study, write_jsonl
 
+from forklab.data.sources.pinned import PinnedFilter
 from forklab.data.rows import Row
 from forklab.data.token_rows import TokenRows
 from forklab.errors import InputError
