@@ -13,7 +13,7 @@ import pytest
 from forklab.data.layouts import as_pair, view_rows
 from forklab.data.readers import download
 from forklab.data.readers.download import cached, fetch
-from forklab.data.readers.hub import resolve_dataset, stream_hub
+from forklab.data.readers.hub import resolve_dataset
 from forklab.data.sources.hub import HubSource
 from forklab.errors import InputError, NodeError
 
@@ -119,11 +119,10 @@ def info(**fields):
 
 
 def test_a_hub_revision_becomes_a_commit(server, monkeypatch):
-    source = HubSource(hub="lab/set", revision="v1")
     server.replies = [info(), None, (503, {}, b"")]
-    assert [resolve_dataset(source) for _ in range(3)] == ["a" * 40, None, None]
+    assert [resolve_dataset("lab/set", "v1") for _ in range(3)] == ["a" * 40, None, None]
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert resolve_dataset(source) is None
+    assert resolve_dataset("lab/set", "v1") is None
     assert server.requests == ["/api/datasets/lab/set/revision/v1"] * 3
 
 
@@ -138,7 +137,7 @@ def test_a_hub_revision_becomes_a_commit(server, monkeypatch):
 def test_a_hub_set_that_cannot_be_read_is_bad_input(server, replies, message):
     server.replies = list(replies)
     with pytest.raises(InputError, match=f"'lab/set' .*{message}"):
-        resolve_dataset(HubSource(hub="lab/set", revision="v1"))
+        resolve_dataset("lab/set", "v1")
 
 
 def test_a_folder_laid_out_like_a_hub_set_streams(tmp_path, monkeypatch):
@@ -158,13 +157,13 @@ def test_a_folder_laid_out_like_a_hub_set_streams(tmp_path, monkeypatch):
         table = pyarrow.Table.from_pylist([{"prompt": f"Q{shard}", **fields, "score_chosen": 8.5}])
         pyarrow.parquet.write_table(table, folder / "data" / f"{shard}.parquet")
     source = HubSource(hub=str(folder), subset="main", split="train_prefs")
-    pairs = [pair for _, pair in view_rows(stream_hub(source, None), as_pair, False, Counter())]
+    pairs = [pair for _, pair in view_rows(source.read((), None), as_pair, False, Counter())]
     assert [(pair.prompt[0]["content"], pair.chosen) for pair in pairs] == [
         ("Q0", "chosen"),
         ("Q1", "chosen"),
     ]
     with pytest.raises(InputError, match="train_prefs"):
-        next(stream_hub(source.model_copy(update={"split": "train"}), None))
+        next(source.model_copy(update={"split": "train"}).read((), None))
     (folder / "data" / "1.parquet").write_bytes(b"cut off")
     with pytest.raises(NodeError, match="broke off after 1 rows"):
-        list(stream_hub(source, None))
+        list(source.read((), None))

@@ -29,7 +29,7 @@ from forklab.report.analysis import analyze
 from forklab.report.archive import read_records
 from forklab.report.blocks import Table, quantity
 from forklab.report.card import training_path_card
-from forklab.report.files import file_stem, write_whole
+from forklab.report.files import file_stem, write_file
 from forklab.report.output import rebuild_report, write_output
 from forklab.report.table_files import latex_table, markdown_table
 from forklab.report.terminal import print_summary
@@ -62,7 +62,7 @@ def drawn(monkeypatch):
     def write_chart(chart, out):
         names.append(chart.name)
         for ending in ("svg", "pdf"):
-            write_whole(out / output.figure_path(chart, ending), "<svg/>")
+            write_file(out / output.figure_path(chart, ending), "<svg/>")
 
     monkeypatch.setattr(output, "write_chart", write_chart)
     return names

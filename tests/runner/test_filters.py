@@ -5,8 +5,8 @@ import pytest
 from support.filters import prose, prose_filter, write_labelled
 from support.studies import compute, one_stage_study, write_jsonl
 
-from forklab.data.sources.pinned import PinnedFilter
 from forklab.data.rows import Row
+from forklab.data.sources.pinned import PinnedFilter
 from forklab.data.token_rows import TokenRows
 from forklab.errors import InputError
 from forklab.nodes.rows import filter_rows, open_rows
@@ -75,7 +75,7 @@ def test_a_fitted_filter_is_one_cached_node_that_every_reader_waits_for(tmp_path
     assert key not in plan(study(tmp_path, fitted | {"max_leak": 0.3}), store=made.store.root).nodes
     # The same filter, saved, and rows with the opposite labels: labels decide nothing.
     flipped = ((Row({"text": d.text, "in_scope": not d.in_scope}, "here"), d.text) for d in CORPUS)
-    saved = {"folder": made.store.path(key) / "filter", "let_through": 0}
+    saved = PinnedFilter(str(made.store.path(key) / "filter"), 0)
     assert [row.fields["text"] for row in filter_rows(flipped, saved, {})] == trained_on(made)
 
 

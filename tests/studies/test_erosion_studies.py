@@ -61,7 +61,7 @@ def test_a_paper_study_is_costed_offline_for_olmo_and_for_pythia(name, tmp_path)
         cost = study_cost(made)
         assert not cost.unknown and cost.gpu_hours > 10 and cost.disk > 1e10
         for graph in made.arms:
-            for planned in graph.stages.values():
+            for planned in (planned for planned in graph.stages.values() if not planned.stage.skip):
                 assert tuple(stage_estimate(made, graph, planned).passes) == planned.stage.sources()
 
 

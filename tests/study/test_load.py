@@ -7,9 +7,9 @@ import pytest
 from forklab.errors import InputError
 from forklab.study.differences import differences
 from forklab.study.document import parse_document, read_document
+from forklab.study.json_schema import json_schema
 from forklab.study.load import bundled_studies, load_study
 from forklab.study.overrides import parse_setting
-from forklab.study.schema import StudyFile
 
 STUDY = textwrap.dedent("""\
     name: demo
@@ -177,7 +177,7 @@ def test_a_null_study_reshuffles_where_the_arms_differed(load):
 
 
 def test_bundled_studies_load_and_fit_the_json_schema():
-    validator = jsonschema.Draft202012Validator(StudyFile.model_json_schema())
+    validator = jsonschema.Draft202012Validator(json_schema())
     for name, path in bundled_studies().items():
         assert load_study(name).file.name == name
         validator.validate(read_document(path, name).content)

@@ -14,7 +14,7 @@ from forklab.randomness import stream
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class ProbeSet:
     game: Game
     moments: np.ndarray  # world tokens read at each decision that is measured
     tokens: np.ndarray
@@ -42,7 +42,7 @@ class Trial:
         return one_hot.reshape(len(self.folds), -1)
 
 
-def make_trial(game: Game, sequences: int, decisions: int) -> Trial:
+def make_probe_set(game: Game, sequences: int, decisions: int) -> ProbeSet:
     world, moments = game.world, game.moments[-decisions:]
     tokens = world.sample(stream("trial"), sequences, game.length)[0]
     others = twins(world, tokens, moments, stream("twins"))
@@ -56,4 +56,4 @@ def make_trial(game: Game, sequences: int, decisions: int) -> Trial:
 
     targets = coordinates(world, beliefs) | {"simplex": shown @ corners}
     folds = np.repeat(np.arange(sequences) % FOLDS, len(moments))
-    return Trial(game, moments, tokens, others, beliefs, twin_beliefs, targets, corners, folds)
+    return ProbeSet(game, moments, tokens, others, beliefs, twin_beliefs, targets, corners, folds)

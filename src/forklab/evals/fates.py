@@ -19,7 +19,7 @@ from forklab.beliefs.kernel import PARTS, anchored_optimum
 from forklab.beliefs.measures import divergence, odds_slope, ratio
 from forklab.beliefs.probes import nonlinear_r_squared, predict, r_squared
 from forklab.beliefs.source import WorldSource
-from forklab.beliefs.trial import Trial, make_trial
+from forklab.beliefs.trial import ProbeSet, make_probe_set
 from forklab.errors import InputError
 from forklab.evals.items import WHOLE, EvalContext, Item, Measurement, Sources
 from forklab.study.evals import BaseEval
@@ -63,6 +63,7 @@ class FatesEval(BaseEval):
     reference: str = "parent"
     """The checkpoint that ratios are taken to: a stage, `base` or `parent`."""
     sequences: Annotated[Count, Field(ge=20)] = 4096
+    """How many sequences every model reads."""
     decisions: Count = 1
     """How many decisions are read, from the end of each sequence."""
     blocks: Literal["all", "best"] = "all"
@@ -146,7 +147,7 @@ class _Reference:
 _references: dict[tuple[str, ...], _Reference] = {}
 
 
-def compare(trial: Trial, own: "Reading", before: "Reading", beta: float) -> dict[str, float | None]:
+def compare(trial: ProbeSet, own: "Reading", before: "Reading", beta: float) -> dict[str, float | None]:
     game = trial.game
     # Unless a class has several actions, no good policy depends on the nuisance, and there is no use to lose.
     tied = any(len(actions) > 1 for actions in game.tied)
@@ -171,7 +172,7 @@ def _anchor(ctx: EvalContext, reference: Path) -> float:
     return stage["beta"] if anchored else 0.0
 
 
-def _read_reference(spec: FatesEval, trial: Trial, ctx: EvalContext) -> _Reference:
+def _read_reference(spec: FatesEval, trial: ProbeSet, ctx: EvalContext) -> _Reference:
     from forklab.evals.readings import Reader, untrained_copy
 
     path = ctx.references[spec.reference]
@@ -189,5 +190,5 @@ def _read_reference(spec: FatesEval, trial: Trial, ctx: EvalContext) -> _Referen
 
 
 @lru_cache(maxsize=4)
-def _trial(source: str, sequences: int, decisions: int) -> Trial:
-    return make_trial(Game(WorldSource.model_validate_json(source)), sequences, decisions)
+def _trial(source: str, sequences: int, decisions: int) -> ProbeSet:
+    return make_probe_set(Game(WorldSource.model_validate_json(source)), sequences, decisions)

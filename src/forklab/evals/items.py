@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from forklab.data.layouts import view_rows
 from forklab.data.rows import Row
-from forklab.data.values import as_text
+from forklab.data.values import column_text
 from forklab.study.evals import DataEval
 from forklab.study.sources import BaseSource
 from forklab.study.stages import BaseStage
@@ -109,4 +109,4 @@ def prompt_tokens(item: Item, renderer: Renderer) -> list[list[int]]:
 
 
 def _label(row: Row, column: str | None) -> str | None:
-    return None if column is None else as_text(row.need(column), f"{row.origin}, column '{column}'")
+    return None if column is None else column_text(row, column)

@@ -75,13 +75,13 @@ class ProbeEval(DataEval):
 
     def prepare(self, sources: Sources) -> list[Item]:
         def read(row: Row) -> tuple[str, dict[str, object]]:
-            messages, where = as_prompt(row), f"{row.origin}, column '{self.label}'"
+            messages, where = as_prompt(row), row.where(self.label)
             value = row.need(self.label)
             label = as_text(as_boolean(value, where) if isinstance(self.positive, bool) else value, where)
             if self.pair and row.column(self.pair) is None:
                 row.need(self.pair)
             pair = row.get(self.pair) if self.pair else None
-            pair = None if pair in (None, "") else as_text(pair, f"{row.origin}, column '{self.pair}'")
+            pair = None if pair in (None, "") else as_text(pair, row.where(self.pair or ""))
             return messages[-1]["content"], {"prompts": [messages], "label": keyword(label), "pair": pair}
 
         items, positive = items_from_rows(self, sources, read), keyword(as_text(self.positive))

@@ -13,7 +13,7 @@ from scipy.special import log_softmax, softmax
 from forklab.beliefs.kernel import PARTS
 from forklab.beliefs.measures import divergence, effective_rank, encoding, exchange, total_variation
 from forklab.beliefs.probes import FOLDS, Probe, fit_probes, nonlinear_r_squared
-from forklab.beliefs.trial import Trial
+from forklab.beliefs.trial import ProbeSet
 from forklab.errors import InputError, NodeError
 from forklab.model.scorer import Scorer
 from forklab.randomness import derive_seed, stream
@@ -42,7 +42,7 @@ class Reader:
     def __init__(
         self,
         scorer: Scorer,
-        trial: Trial,
+        trial: ProbeSet,
         vocabulary: tuple[np.ndarray, int],
         spec: "FatesEval",
         progress: Callable[[int, int], None],

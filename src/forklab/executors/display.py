@@ -14,14 +14,14 @@ from rich.table import Table
 from rich.text import Text
 
 from forklab.nodes.node import Node, Outcome
+from forklab.planning.plan import Plan
 from forklab.store.atomic import read_json
-from forklab.store.store import Store
 
 
 class Display:
-    def __init__(self, console: Console, store: Store, pending: dict[str, Node]) -> None:
-        self._console, self._store, self._total = console, store, len(pending)
-        self._left = Counter(_category(node) for node in pending.values())
+    def __init__(self, console: Console, plan: Plan) -> None:
+        self._console, self._plan, self._total = console, plan, len(plan.pending)
+        self._left = Counter(_category(node) for node in plan.pending.values())
         self._running: dict[str, tuple[Node, float]] = {}
         self._seconds: dict[str, list[float]] = {}
         self._done = 0
@@ -31,6 +31,10 @@ class Display:
         bars = Live(console=self._console, get_renderable=self._table, transient=True, redirect_stdout=False)
         with bars if self._console.is_terminal else nullcontext():
             yield
+
+    def announce(self, how: str) -> None:
+        name, nodes = self._plan.study.file.name, len(self._plan.nodes)
+        self._console.print(f"{name}: computing {self._total} of {nodes} nodes, {how}")
 
     def start(self, node: Node) -> None:
         self._running.setdefault(node.key, (node, time.monotonic()))
@@ -64,7 +68,7 @@ class Display:
         table = Table.grid(padding=(0, 1))
         for node, _ in list(self._running.values()):
             table.add_row(
-                *progress_row(node.label, read_json(self._store.work(node.key) / "progress.json") or {})
+                *progress_row(node.label, read_json(self._plan.store.work(node.key) / "progress.json") or {})
             )
         whole = {"done": self._done, "total": self._total, "seconds_left": self._study_left()}
         table.add_row(*progress_row("all nodes", whole))

@@ -3,24 +3,26 @@
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
-from forklab.executors.display import Display
-from forklab.executors.machine import Allocation, release_memory
+from forklab.executors.executor import Work
+from forklab.executors.machine import Allocation, allocate, release_memory
 from forklab.executors.torchrun import lead, under_torchrun
 from forklab.executors.worker_group import WorkerGroup
 from forklab.nodes.dispatch import Job, execute
 from forklab.nodes.node import Node, Outcome
-from forklab.planning.plan import Plan
-
-Finished = Callable[[Node, Outcome], None]
 
 
-def run_here(
-    plan: Plan, take: Callable[[], Node | None], allocation: Allocation, display: Display, finished: Finished
-) -> None:
-    """`take` gives a node that can start, if there is one, given all that `finished` was told."""
+def run_locally(work: Work) -> None:
+    allocation = allocate(work.plan, work.jobs, work.ranks)
+    work.display.announce(f"{allocation.jobs} at a time")
+    run_here(work, work.scheduler.take, allocation)
+
+
+def run_here(work: Work, take: Callable[[], Node | None], allocation: Allocation) -> None:
+    """`take` gives a node that can start, if there is one."""
+    plan, finished = work.plan, work.finished
 
     def start(node: Node) -> Job:
-        display.start(node)
+        work.display.start(node)
         return Job(node, str(plan.store.root), str(plan.study.folder), allocation.threads)
 
     if under_torchrun() or allocation.jobs == allocation.ranks == 1:

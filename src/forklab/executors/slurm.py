@@ -9,12 +9,14 @@ import shutil
 import subprocess
 import time
 from collections import Counter
+from functools import partial
 from typing import Any
 
 from forklab.errors import InputError, NodeError, require
 from forklab.executors.bundles import Bundle, bundle_nodes
-from forklab.executors.display import Display
-from forklab.executors.local import Finished
+from forklab.executors.executor import Work
+from forklab.executors.local import run_here
+from forklab.executors.machine import allocate
 from forklab.executors.scheduler import Scheduler
 from forklab.nodes.dispatch import Job
 from forklab.nodes.node import Outcome
@@ -49,7 +51,11 @@ def queued_jobs() -> dict[str, tuple[str, str]] | None:
     return None if listing.returncode else {row[2]: (row[0], row[1]) for row in rows if len(row) == 3}
 
 
-def run_on_slurm(plan: Plan, scheduler: Scheduler, ranks: int, display: Display, finished: Finished) -> None:
+def run_on_slurm(work: Work) -> None:
+    plan, scheduler = work.plan, work.scheduler
+    work.display.announce("on Slurm; its jobs go on if this process ends")
+    # A login node is shared, so the preparation there takes one process unless the user asks for more.
+    run_here(work, partial(scheduler.take, training=False), allocate(plan, work.jobs or 1, 1))
     bundles, tries = bundle_nodes(plan), Counter[str]()
     for key in plan.pending:  # an earlier run's failures get a new chance
         (plan.store.work(key) / "failure.json").unlink(missing_ok=True)
@@ -57,7 +63,7 @@ def run_on_slurm(plan: Plan, scheduler: Scheduler, ranks: int, display: Display,
         # The queue before the store: a job that ends between the two is then not mistaken for lost.
         queue = queued_jobs()
         for bundle in bundles.values():
-            _notice(bundle, plan, scheduler, display, finished)
+            _notice(bundle, work)
         bundles = {
             n: b for n, b in bundles.items() if any(node.key not in scheduler.outcomes for node in b.nodes)
         }
@@ -67,39 +73,34 @@ def run_on_slurm(plan: Plan, scheduler: Scheduler, ranks: int, display: Display,
             waits = [queue[need][0] for need in bundle.needs if need in bundles and need in queue]
             tries[name] += not waits
             if tries[name] > _MOST_TRIES:
-                _give_up(bundle, plan, scheduler, finished)
+                _give_up(bundle, work)
             elif any(node.key not in scheduler.outcomes for node in bundle.nodes):
-                queue[name] = _submit(bundle, plan, scheduler, ranks, waits), "PENDING"
+                queue[name] = _submit(bundle, plan, scheduler, work.ranks, waits), "PENDING"
         if bundles:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
-def _notice(bundle: Bundle, plan: Plan, scheduler: Scheduler, display: Display, finished: Finished) -> None:
+def _notice(bundle: Bundle, work: Work) -> None:
+    store, scheduler = work.plan.store, work.scheduler
     for node in bundle.nodes:
-        # Looked at in order, so that a node whose input failed is blocked, and not reported as failing too.
-        if node.key in scheduler.outcomes or any(
-            key in scheduler.nodes and key not in scheduler.outcomes for key in node.inputs.values()
-        ):
+        # Going in order, a node whose input failed is blocked and is not reported as failing too.
+        inputs = (key for key in node.inputs.values() if key in scheduler.nodes)
+        if node.key in scheduler.outcomes or any(key not in scheduler.outcomes for key in inputs):
             continue
-        stored, work = plan.store.find(node.key), plan.store.work(node.key)
-        if stored and not stored.pruned:
-            finished(node, Outcome("done"))
-        elif failure := read_json(work / "failure.json"):
-            finished(node, Outcome(**failure))
-        elif (work / "progress.json").exists():
-            display.start(node)
+        if (stored := store.find(node.key)) and not stored.pruned:
+            work.finished(node, Outcome("done"))
+        elif failure := read_json(store.work(node.key) / "failure.json"):
+            work.finished(node, Outcome(**failure))
+        elif (store.work(node.key) / "progress.json").exists():
+            work.display.start(node)
 
 
-def _give_up(bundle: Bundle, plan: Plan, scheduler: Scheduler, finished: Finished) -> None:
-    logs = plan.store.root / "slurm" / bundle.name
+def _give_up(bundle: Bundle, work: Work) -> None:
+    logs = work.plan.store.root / "slurm" / bundle.name
+    message = f"Its job ended {_MOST_TRIES} times without a result. See the logs in {logs}."
     for node in bundle.nodes:
-        if node.key not in scheduler.outcomes:
-            finished(
-                node,
-                Outcome(
-                    "error", f"Its job ended {_MOST_TRIES} times without a result. See the logs in {logs}."
-                ),
-            )
+        if node.key not in work.scheduler.outcomes:
+            work.finished(node, Outcome("error", message))
 
 
 def _submit(bundle: Bundle, plan: Plan, scheduler: Scheduler, ranks: int, waits: list[str]) -> str:

@@ -99,7 +99,7 @@ def _compute(job: Job, store: Store, ranks: Ranks) -> None:
     progress = _Progress(work / "progress.json") if ranks.is_main else lambda *_: None
     space = Workspace(node, store, Path(job.folder), work, work / "out", job.threads, ranks, progress)
     result = dict(node.spec.compute(space))
-    ranks.wait()
+    ranks.barrier()
     if ranks.is_main:
         store.publish(space.out, node.key, node.label, node.identity, result)
         shutil.rmtree(work, ignore_errors=True)

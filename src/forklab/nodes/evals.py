@@ -108,9 +108,11 @@ class EvalSpec(NodeSpec):
         ranks, compute, trusted = space.ranks, choose_compute(self.precision), self.trust_remote_code
 
         def map_over_ranks(function: Callable[[list[Any]], list[Any]], everything: list[Any]) -> list[Any]:
-            mine = ranks.share(everything)
+            mine = ranks.shard(everything)
             parts = ranks.gather(function(mine) if mine else [])
-            return [parts[index % ranks.size][index // ranks.size] for index in range(len(everything))]
+            return [
+                parts[index % ranks.world_size][index // ranks.world_size] for index in range(len(everything))
+            ]
 
         ctx = EvalContext(
             path=space.input("model"),
@@ -129,7 +131,7 @@ class EvalSpec(NodeSpec):
         measurement = self.eval.measure(read_items(space.input("items")), ctx)
         if ranks.is_main:
             _write_measurement(measurement, space.out)
-        return {"placement": asdict(compute) | {"threads": space.threads, "ranks": ranks.size}}
+        return {"placement": asdict(compute) | {"threads": space.threads, "ranks": ranks.world_size}}
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ def train_stage(spec: StageSpec, space: Workspace) -> StageResult:
 
 def _placement(spec: StageSpec, stage: TrainedStage, space: Workspace) -> Placement:
     """Chosen when a stage first starts, and kept when it resumes or replays, so its bytes repeat."""
-    compute, ranks = choose_compute(spec.precision), space.ranks.size
+    compute, ranks = choose_compute(spec.precision), space.ranks.world_size
     config = AutoConfig.from_pretrained(space.input("parent"), trust_remote_code=spec.trust_remote_code)
     parameters = estimate_parameters(config.to_dict()) or 0
     sharded = ranks > 1 and (

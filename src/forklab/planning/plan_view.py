@@ -127,9 +127,11 @@ def _differences(plan: Plan) -> Iterator[str]:
     arms = {arm.name: arm for arm in plan.study.arms}
     for arm in (arm for arm in plan.study.arms[:_MOST_ARMS_SHOWN] if arm.control):
         changes = list(differences(arm, arms[arm.control or ""]))
-        told = "; ".join(f"{place}.{setting}: {theirs} → {ours}" for place, setting, theirs, ours in changes)
+        listed = "; ".join(
+            f"{place}.{setting}: {theirs} → {ours}" for place, setting, theirs, ours in changes
+        )
         places = len({change[0] for change in changes})
-        yield f"{arm.name} differs from {arm.control} in {told or 'nothing'}" + (
+        yield f"{arm.name} differs from {arm.control} in {listed or 'nothing'}" + (
             f" ({places} places)" if places > 1 else ""
         )
 

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from pydantic import TypeAdapter
 
 from forklab.errors import InputError
-from forklab.report.files import plain, write_whole
+from forklab.report.files import plain, write_file
 from forklab.stats.records import ITEM_COLUMNS, Completion, Design, Records
 
 FORMAT = 1
@@ -35,7 +35,7 @@ def write_records(records: Records, out: Path) -> None:
         for name, member in members.items():
             # A bare ZipInfo has a fixed date, so equal records give equal bytes.
             archive.writestr(zipfile.ZipInfo(name), member, zipfile.ZIP_DEFLATED, compresslevel=1)
-    write_whole(out / NAME, content.getvalue())
+    write_file(out / NAME, content.getvalue())
 
 
 def read_records(out: Path | str) -> Records:

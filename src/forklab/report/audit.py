@@ -20,7 +20,7 @@ from forklab.report.blocks import (
 )
 from forklab.report.figures.files import write_chart
 from forklab.report.figures.plots import Line, Lines, draw_lines, look
-from forklab.report.files import write_whole
+from forklab.report.files import write_file
 from forklab.report.page import Page, fill_frame
 from forklab.stats.alarms.alarm import Alarm
 from forklab.stats.wording import counted
@@ -47,7 +47,7 @@ def write_audit(audit: Audit, out: Path, title: str) -> Path:
         for gallery in (block for part in sections for block in part.blocks if isinstance(block, Gallery)):
             for chart in gallery.charts:
                 write_chart(chart, Path(folder))
-        write_whole(path, fill_frame(page, Path(folder)).lstrip())
+        write_file(path, fill_frame(page, Path(folder)).lstrip())
     return path
 
 

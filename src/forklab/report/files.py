@@ -17,7 +17,7 @@ MANIFEST = ".written.json"
 _GENERATED_FILE = re.compile(r"(figures|tables)/[a-z0-9_-]+\.[a-z]+")
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
+def write_file(path: Path, content: str | bytes) -> None:
     # A completion can end in half of a surrogate pair, which UTF-8 cannot hold.
     write_bytes(path, content.encode(errors="replace") if isinstance(content, str) else content)
 
@@ -42,7 +42,7 @@ def read_manifest(out: Path) -> dict[str, str]:
 
 
 def write_manifest(out: Path, files: dict[str, str]) -> None:
-    write_whole(out / MANIFEST, json.dumps({"format": 1, "files": files}, indent=1))
+    write_file(out / MANIFEST, json.dumps({"format": 1, "files": files}, indent=1))
 
 
 def plain(value: Any, finite: bool = False) -> Any:

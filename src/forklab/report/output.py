@@ -16,7 +16,7 @@ from forklab.report.answer import answer
 from forklab.report.archive import read_records, write_records
 from forklab.report.blocks import Gallery, Section, Table
 from forklab.report.figures.files import chart_digest, figure_path, write_chart
-from forklab.report.files import plain, read_manifest, write_manifest, write_whole
+from forklab.report.files import plain, read_manifest, write_file, write_manifest
 from forklab.report.page import render_page
 from forklab.report.sections import SECTIONS
 from forklab.report.table_files import table_paths, write_table
@@ -36,11 +36,11 @@ def write_output(records: Records, out: Path) -> Results:
         raise InputError(f"Cannot make the folder {out}: {error.strerror}. Choose another --out.") from None
     results = summarise(records)
     write_records(records, out)
-    write_whole(out / "results.json", json.dumps(_results_json(results), indent=1, allow_nan=False) + "\n")
-    write_whole(out / "items.csv", _items_csv(records))
+    write_file(out / "results.json", json.dumps(_results_json(results), indent=1, allow_nan=False) + "\n")
+    write_file(out / "items.csv", _items_csv(records))
     sections = [section for make in SECTIONS if (section := make(records, results))]
     _write_figures_and_tables(sections, out)
-    write_whole(out / "report.html", render_page(results, sections, out).lstrip())
+    write_file(out / "report.html", render_page(results, sections, out).lstrip())
     return results
 
 

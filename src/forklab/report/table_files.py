@@ -6,7 +6,7 @@ from pathlib import Path
 
 from forklab.data.readers.tables import write_csv
 from forklab.report.blocks import Number, Table
-from forklab.report.files import file_stem, write_whole
+from forklab.report.files import file_stem, write_file
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -33,8 +33,8 @@ def write_table(table: Table, out: Path) -> None:
     csv_path, markdown_path, latex_path = (out / path for path in table_paths(table))
     rows = ([cell.value if isinstance(cell, Number) else cell for cell in row] for row in table.rows)
     write_csv(csv_path, table.columns, rows)
-    write_whole(markdown_path, markdown_table(table))
-    write_whole(latex_path, latex_table(table))
+    write_file(markdown_path, markdown_table(table))
+    write_file(latex_path, latex_table(table))
 
 
 def markdown_text(text: str) -> str:

@@ -10,14 +10,12 @@ from rich.console import Console
 from forklab.errors import InputError, suggest
 from forklab.executors.torchrun import leading, under_torchrun
 from forklab.planning.plan import Plan, make_plan
-from forklab.runner.study import Execution, run_study
+from forklab.runner.study import EXECUTORS, run_study
 from forklab.store.store import Store
 from forklab.study.load import StudyLike, load_study
 
 if TYPE_CHECKING:
     from forklab.stats.results import Results
-
-_EXECUTORS = ("local", "slurm")
 
 
 def run(
@@ -39,16 +37,15 @@ def run(
     """
     if ranks < 1 or (jobs is not None and jobs < 1):
         raise InputError("jobs and ranks must be at least 1.")
-    if executor not in _EXECUTORS:
-        raise InputError(f"There is no executor '{executor}'. {suggest(executor, _EXECUTORS)}")
-    loaded, console = (
-        load_study(study, set, null),
-        Console(stderr=True, quiet=quiet, markup=False, highlight=False),
-    )
+    if executor not in EXECUTORS:
+        raise InputError(f"There is no executor '{executor}'. {suggest(executor, EXECUTORS)}")
+    loaded = load_study(study, set, null)
+    console = Console(stderr=True, quiet=quiet, markup=False, highlight=False)
     folder = Path(out or Path("runs", loaded.file.name))
-    execution = Execution(jobs=1) if under_torchrun() else Execution(executor, jobs, ranks)
+    if under_torchrun():
+        executor, jobs, ranks = "local", 1, 1
     with leading() if under_torchrun() else nullcontext():
-        results = run_study(loaded, folder, Store(store), console, execution)
+        results = run_study(loaded, folder, Store(store), console, EXECUTORS[executor], jobs, ranks)
     console.print(f"Report: {(folder / 'report.html').absolute()}", soft_wrap=True)
     return results
 

@@ -32,11 +32,11 @@ def export(
     run = next((run for run in runs if (run.seed, run.stage) == (seed, stage)), None)
     if run is None:
         raise InputError(f"'{arm}' has no finished stage '{stage}' for seed {seed}. Run the study again.")
-    shelf = Store(store or Path(run.path).parents[1])
-    manifest = shelf.manifest(run.key)
-    if manifest is None or manifest.pruned or shelf.damage(manifest):
+    source = Store(store or Path(run.path).parents[1])
+    manifest = source.manifest(run.key)
+    if manifest is None or manifest.pruned or source.damage(manifest):
         raise InputError(
-            f"{shelf.root} does not hold these weights whole. Name the store with --store if it has moved, "
+            f"{source.root} does not hold these weights whole. Name the store with --store if it has moved, "
             f"or run the study again with `keep: true` on '{stage}'."
         )
     if out.exists() and (out.is_file() or any(out.iterdir())):
@@ -44,7 +44,7 @@ def export(
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.absolute().parent) as scratch:
         copy = shutil.copytree(
-            shelf.path(run.key), Path(scratch, "model"), ignore=shutil.ignore_patterns("node.json")
+            source.path(run.key), Path(scratch, "model"), ignore=shutil.ignore_patterns("node.json")
         )
         (copy / "README.md").write_text(card, encoding="utf-8")
         copy.replace(out)

@@ -1,8 +1,6 @@
 """A whole run: plan, compute what is missing, and write the results."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,8 +8,8 @@ from rich.console import Console
 
 from forklab.errors import InputError
 from forklab.executors.display import Display
-from forklab.executors.local import run_here
-from forklab.executors.machine import allocate
+from forklab.executors.executor import Executor, Work
+from forklab.executors.local import run_locally
 from forklab.executors.scheduler import Scheduler
 from forklab.executors.slurm import check_slurm, run_on_slurm
 from forklab.nodes.node import Node, Outcome
@@ -27,16 +25,13 @@ if TYPE_CHECKING:
     from forklab.stats.results import Results
 
 
-@dataclass(frozen=True)
-class Execution:
-    executor: str = "local"
-    jobs: int | None = None
-    ranks: int = 1
+EXECUTORS = {"local": Executor(run_locally), "slurm": Executor(run_on_slurm, check_slurm)}
 
 
-def run_study(study: Study, out: Path, store: Store, console: Console, execution: Execution) -> "Results":
-    if execution.executor == "slurm":
-        check_slurm()
+def run_study(
+    study: Study, out: Path, store: Store, console: Console, executor: Executor, jobs: int | None, ranks: int
+) -> "Results":
+    executor.check()
     store.create()
     plan = make_plan(study, store, fetch=True)
     if plan.unresolved:
@@ -47,12 +42,12 @@ def run_study(study: Study, out: Path, store: Store, console: Console, execution
     with live_run(store, plan.nodes) as run_name:
         _check_tools(plan)
         _make_folder(out)
-        # From the start, so that an interrupted run keeps what it finished.
+        # This is done at the start too, so that an interrupted run keeps what it finished.
         keep_for(store, out, plan.nodes, "unfinished")
         with tensorboard(plan, out / "tensorboard") if study.file.tensorboard else nullcontext():
-            outcomes = _compute(plan, console, execution, run_name) if plan.pending else {}
+            outcomes = _compute(plan, console, executor, jobs, ranks, run_name) if plan.pending else {}
 
-        # Late, so that their memory is not held, and their time not spent, before input is checked.
+        # These are imported late, so that bad input is reported without waiting for them.
         from forklab.report.output import write_output
         from forklab.runner.collect import collect
 
@@ -61,17 +56,10 @@ def run_study(study: Study, out: Path, store: Store, console: Console, execution
     return results
 
 
-def _compute(plan: Plan, console: Console, execution: Execution, run_name: str) -> dict[str, Outcome]:
-    scheduler, display = Scheduler(plan.pending), Display(console, plan.store, plan.pending)
-    on_slurm = execution.executor == "slurm"
-    # A login node is shared, so the preparation there takes one process unless told otherwise.
-    allocation = (
-        allocate(plan, execution.jobs or 1, 1)
-        if on_slurm
-        else allocate(plan, execution.jobs, execution.ranks)
-    )
-    how = "on Slurm; its jobs go on if this process ends" if on_slurm else f"{allocation.jobs} at a time"
-    console.print(f"{plan.study.file.name}: computing {len(plan.pending)} of {len(plan.nodes)} nodes, {how}")
+def _compute(
+    plan: Plan, console: Console, executor: Executor, jobs: int | None, ranks: int, run_name: str
+) -> dict[str, Outcome]:
+    scheduler, display = Scheduler(plan.pending), Display(console, plan)
     if warning := disk_warning(plan, study_cost(plan)):
         console.print(warning)
 
@@ -85,9 +73,7 @@ def _compute(plan: Plan, console: Console, execution: Execution, run_name: str) 
                 prune_weights(plan.store, key, run_name)
 
     with display.showing():
-        run_here(plan, partial(scheduler.take, training=not on_slurm), allocation, display, finished)
-        if on_slurm:
-            run_on_slurm(plan, scheduler, execution.ranks, display, finished)
+        executor.run(Work(plan, scheduler, display, finished, jobs, ranks))
     return scheduler.outcomes
 
 

@@ -17,7 +17,7 @@ CLASS_KNOWN = 0.9  # the class marginal's R²
 BROKEN = "not named"
 # By kind of eval: each thing that has a fate, and its R.
 PARTS = {"fates": {"visible part": "R_vis", "invisible part": "R_inv"}, "probe": {"concept": "R"}}
-_MOST_TOLD = 8
+_MOST_SHOWN = 8
 
 Numbers = Mapping[str, float | None]
 
@@ -104,8 +104,8 @@ def describe_fates(design: Design, scores: Scores, kind: str) -> Iterator[tuple[
         last = max((fate.stage for fate in own), key=order.index)
         shown = [fate for fate in own if fate.stage == last]
         what = "the beliefs that the reward ignores" if kind == "fates" else f"the concept of {name}"
-        details = [_sentence(fate) for fate in shown[:_MOST_TOLD]]
-        details += [f"The report's table has all {len(shown)} arms."] * (len(shown) > _MOST_TOLD)
+        details = [_sentence(fate) for fate in shown[:_MOST_SHOWN]]
+        details += [f"The report's table has all {len(shown)} arms."] * (len(shown) > _MOST_SHOWN)
         details.append("R is what a probe recovers, U use and A room, each as a ratio to the reference.")
         yield f"What became of {what}, after {last}:", tuple(details), name
 

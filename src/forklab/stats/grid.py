@@ -117,8 +117,8 @@ def _explain(design: Design, scores: Scores, sweep: Sweep) -> Explanation | None
     opponent = next((arm.family for arm in design.arms if arm.name == sweep.opponents[0]), None)
     conclusion = _conclusion(leading, other, effects[2], intervals[3:])
     where = (arms[0].family, opponent, target.eval, sweep.stages)
-    tangled = shows_doses(design) and all(dose_changes_along(design, arms, factor) for factor in factors)
-    return Explanation(*where, target.rate, seeds, conclusion, (leading, other), effects[2], tangled)
+    confounded = shows_doses(design) and all(dose_changes_along(design, arms, factor) for factor in factors)
+    return Explanation(*where, target.rate, seeds, conclusion, (leading, other), effects[2], confounded)
 
 
 def _conclusion(

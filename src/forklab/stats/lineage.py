@@ -44,9 +44,9 @@ def paired_runs(design: Design) -> Iterator[tuple[ArmInfo, StageRun, StageRun]]:
     runs = {(run.arm, run.seed, run.stage): run for run in design.runs}
     for run in design.runs:
         arm = arms[run.arm]
-        twin = runs.get((arm.control, run.seed, run.stage)) if arm.control else None
-        if twin and twin.key != run.key:
-            yield arm, run, twin
+        control_run = runs.get((arm.control, run.seed, run.stage)) if arm.control else None
+        if control_run and control_run.key != run.key:
+            yield arm, run, control_run
 
 
 def distinct_trainings(design: Design) -> list[tuple[StageRun, Training]]:

@@ -17,6 +17,7 @@ class Architecture(Spec):
     mlp: Count | None = None
     """The width of the MLP; three times `width` unless given."""
     context: Count = 512
+    """The longest sequence, in tokens."""
     tie_embeddings: bool = False
     config: dict[str, Any] = Field(default_factory=dict)
     """Any other field of the architecture's transformers config."""
@@ -56,6 +57,7 @@ class Base(Spec):
     chat_template: str | None = None
     """Jinja text, or `default` for forklab's. By default the tokenizer's own, if it has one."""
     trust_remote_code: Unkeyed[bool] = False
+    """Run the code that comes with the model."""
 
     def describe(self) -> str:
         if self.init:

@@ -24,12 +24,14 @@ class Recipe(Spec):
     """The part of a study that an arm can change."""
 
     base: BaseField
+    """The starting model. A Hub id or folder stands for `{model: NAME}`."""
     data: dict[Name, Source] = Field(default_factory=dict)
     stages: dict[Name, Stage]
 
 
 class StudyFile(Recipe):
     name: Name
+    """Also the name of its folder under `runs/`."""
     description: str = ""
     """Shown at the top of the report."""
     seeds: Annotated[
@@ -50,5 +52,6 @@ class StudyFile(Recipe):
     keep: Literal["all", "final"] = "all"
     """`final` deletes a checkpoint's weights once the stages and evals that read it are done."""
     tensorboard: bool = False
+    """Copy the step logs to `tensorboard/` in the output folder."""
     resources: Resources = Resources()
     """The default for every node on a Slurm cluster."""

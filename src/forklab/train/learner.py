@@ -61,7 +61,7 @@ class Learner:
             for block in self.policy.blocks:
                 block.forward = partial(_checkpointed, block.forward)
         self._wrapper: Any = _ForwardWrapper(self.policy.model)
-        if ranks.size > 1:
+        if ranks.world_size > 1:
             self._wrapper = self._distribute(self._wrapper)
 
     @cached_property
@@ -76,12 +76,12 @@ class Learner:
         self, compute: Callable[[], dict[str, Tensor]], scale: float, last: bool
     ) -> dict[str, Tensor]:
         """Add the gradient of `scale` times the loss. After the `last` one, it is summed over ranks."""
-        skip_sync = self.ranks.size > 1 and not self.sharded and not last
+        skip_sync = self.ranks.world_size > 1 and not self.sharded and not last
         with self._wrapper.no_sync() if skip_sync else contextlib.nullcontext():
             sums = self._wrapper(compute)
             # DDP and FSDP both average over ranks.
             with repeatable_backward():
-                (sums["loss"] * (scale * self.ranks.size)).backward()
+                (sums["loss"] * (scale * self.ranks.world_size)).backward()
         return {name: value.detach() for name, value in sums.items()}
 
     def sampler(self) -> Scorer:
@@ -111,7 +111,7 @@ class Learner:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        mesh = init_device_mesh(self.policy.compute.device, (self.ranks.size,))
+        mesh = init_device_mesh(self.policy.compute.device, (self.ranks.world_size,))
         for block in self.policy.blocks:
             fully_shard(block, mesh=mesh)
         # The embeddings and the head stay in the root's group, as tied weights must.

@@ -12,26 +12,26 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Ranks:
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def share(self, everything: Sequence[T]) -> list[T]:
-        return list(everything[self.rank :: self.size])
+    def shard(self, everything: Sequence[T]) -> list[T]:
+        return list(everything[self.rank :: self.world_size])
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        if self.size == 1:
+        if self.world_size == 1:
             return [value]
         import torch.distributed as dist
 
-        values: list[Any] = [None] * self.size
+        values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value)
         return values
 
-    def wait(self) -> None:
+    def barrier(self) -> None:
         self.gather(None)
 
 

@@ -25,7 +25,7 @@ Log = list[dict[str, Any]]
 class Checkpoints:
     def __init__(self, folder: Path, ranks: Ranks, sharded: bool, every: int | None) -> None:
         self._folder, self._ranks, self._every = folder, ranks, every
-        self._name = f"shard-{ranks.rank}-of-{ranks.size}" if sharded else "state"
+        self._name = f"shard-{ranks.rank}-of-{ranks.world_size}" if sharded else "state"
         self._writes = sharded or ranks.is_main
         self._saved_step, self._saved_at, self._save_seconds = 0, time.monotonic(), 0.0
         self._started, self._earlier_seconds = time.monotonic(), 0.0
@@ -64,7 +64,7 @@ class Checkpoints:
             flush_to_disk(tensors)
             record = {"log": log, "seconds": self.seconds, "checksum": _checksum(tensors, log)}
             write_json(folder / f"{self._name}.json", record)
-        self._ranks.wait()
+        self._ranks.barrier()
         if self._ranks.is_main:
             for older in (path for path in self._folder.glob("step-*") if path < folder):
                 shutil.rmtree(older)

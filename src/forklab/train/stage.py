@@ -65,7 +65,9 @@ class TrainedStage(BaseStage):
     batch_size: Count = 8
     """Sequences, chats, pairs or prompts per step, over all micro-batches and ranks."""
     lr: NonNegative = 1e-5
+    """The peak learning rate of AdamW."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate changes after warm-up."""
     warmup_steps: Whole = 0
     decay_share: Fraction = 1.0
     """The last part of the steps after warm-up, over which a linear or cosine schedule falls."""
@@ -76,7 +78,9 @@ class TrainedStage(BaseStage):
     weight_decay: NonNegative = 0.0
     """On matrices and embeddings, not on biases and norm gains."""
     max_grad_norm: Positive | None = 1.0
+    """The gradient is clipped to this norm. `null` turns clipping off."""
     train: Literal["all", "head"] = "all"
+    """`head` trains only the head, untied from the embeddings."""
     lora: Lora | None = None
     checkpoint_every: Unkeyed[Count | None] = None
     """Steps between saves for resuming. By default about once a minute."""
@@ -84,6 +88,7 @@ class TrainedStage(BaseStage):
     """Tokens per forward pass. By default chosen from the model's size and the device's memory."""
     activation_checkpointing: Unkeyed[bool] = False
     compile: Unkeyed[bool] = False
+    """Apply `torch.compile` to each block."""
     parallel: Unkeyed[Literal["auto", "ddp", "fsdp"]] = "auto"
     """With several ranks. `auto` shards the model when it does not fit on one device."""
 

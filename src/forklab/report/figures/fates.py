@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from forklab.report.figures.plots import GREY, Look, finish, wrapped
+from forklab.report.figures.plots import GREY, SeriesStyle, finish, wrapped
 from forklab.stats.fates import REROUTED, RESCALED
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def draw_simplex(figure: "Figure", data: Simplex) -> None:
 @dataclass(frozen=True)
 class Place:
     label: str
-    look: Look
+    look: SeriesStyle
     used: float
     room: float
     kept: float

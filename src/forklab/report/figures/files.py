@@ -9,7 +9,7 @@ from pathlib import Path
 
 from forklab.report.blocks import Chart
 from forklab.report.figures import plots
-from forklab.report.files import digest, file_stem, plain, write_whole
+from forklab.report.files import digest, file_stem, plain, write_file
 
 _NO_DATES = {
     "svg": {"Date": None, "Creator": None, "Format": None, "Type": None},
@@ -40,7 +40,7 @@ def write_chart(chart: Chart, out: Path) -> None:
         for ending, metadata in _NO_DATES.items():
             content = io.BytesIO()
             figure.savefig(content, format=ending, metadata=metadata)
-            write_whole(out / figure_path(chart, ending), content.getvalue())
+            write_file(out / figure_path(chart, ending), content.getvalue())
             figure.set_layout_engine(None)  # The layout is slow, and the next format can reuse it.
 
 

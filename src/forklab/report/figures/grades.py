@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from forklab.report.blocks import Chart
-from forklab.report.figures.plots import Line, Lines, Look, draw_lines
+from forklab.report.figures.plots import Line, Lines, SeriesStyle, draw_lines
 from forklab.stats.grades import ItemGroup
 from forklab.stats.interval import Interval
 from forklab.tasks.grades import GRADES
 
-GUESSING = Look("#b8bdc7", "X")
+GUESSING = SeriesStyle("#b8bdc7", "X")
 
 
-def level_line(label: str, look: Look, values: Sequence[float | None], scale: float = 100) -> Line:
+def level_line(label: str, look: SeriesStyle, values: Sequence[float | None], scale: float = 100) -> Line:
     return Line(label, look, range(len(values)), [None if y is None else scale * y for y in values])
 
 
-def interval_line(label: str, look: Look, intervals: Sequence[Interval | None]) -> Line:
+def interval_line(label: str, look: SeriesStyle, intervals: Sequence[Interval | None]) -> Line:
     bounds = [(x, *found.bounds()) for x, found in enumerate(intervals) if found]
     bars = [(x, 100 * low, 100 * high) for x, low, high in bounds if low is not None and high is not None]
     line = level_line(label, look, [found.estimate if found else None for found in intervals])

@@ -43,26 +43,28 @@ STYLE = {
 
 
 @dataclass(frozen=True)
-class Look:
+class SeriesStyle:
     """A colour with its own marker, so that colour is never the only cue."""
 
     colour: str
     marker: str
 
 
-def look(index: int) -> Look:
-    return Look(COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)])
+def look(index: int) -> SeriesStyle:
+    return SeriesStyle(COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)])
 
 
-def arm_looks(design: Design) -> dict[str, tuple[str, Look]]:
+def arm_styles(design: Design) -> dict[str, tuple[str, SeriesStyle]]:
     """Each arm's legend entry and look. In a large sweep, the arms of a family share one."""
     swept = len(design.arms) > len(COLOURS)
     labels = {arm.name: arm.family if swept else arm.name for arm in design.arms}
     controls = list(dict.fromkeys(labels[arm.control] for arm in design.arms if arm.control))
     grey = controls if len(controls) == 1 else []
     others = [label for label in dict.fromkeys(labels.values()) if label not in grey]
-    looks = {label: look(index) for index, label in enumerate(others)} | dict.fromkeys(grey, Look(GREY, "s"))
-    return {name: (label, looks[label]) for name, label in labels.items()}
+    styles = {label: look(index) for index, label in enumerate(others)} | dict.fromkeys(
+        grey, SeriesStyle(GREY, "s")
+    )
+    return {name: (label, styles[label]) for name, label in labels.items()}
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Line:
     """A None in `y` breaks the line."""
 
     label: str
-    look: Look
+    look: SeriesStyle
     x: Sequence[float]
     y: Sequence[float | None]
     faint: bool = False  # a single seed
@@ -131,7 +133,7 @@ def draw_lines(figure: "Figure", data: Lines) -> None:
 @dataclass(frozen=True)
 class Estimate:
     label: str
-    look: Look
+    look: SeriesStyle
     value: float | None
     low: float | None
     high: float | None

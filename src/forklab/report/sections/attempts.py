@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from forklab.report.blocks import Chart, Gallery, Number, Section, Table, count, quantity, section
 from forklab.report.figures.grades import GUESSING, by_grade, level_line
-from forklab.report.figures.plots import Lines, arm_looks, draw_lines, look
+from forklab.report.figures.plots import Lines, arm_styles, draw_lines, look
 from forklab.report.sections.gaps import MOST_CHARTS, MOST_GROUPS, signed_interval
 from forklab.stats.grades import ItemGroup, grade_groups, item_groups_of, task_tables
 from forklab.stats.records import Design, Records
@@ -57,7 +57,7 @@ def _try_charts(design: Design, scores: Scores, table: ScoreTable) -> Iterator[C
         lines = [level_line("guessing", GUESSING, [whole.guessing(design, metric) for metric in metrics])]
         lines += [
             level_line(label, style, [whole.mean(scores, arm, stage, metric) for metric in metrics])
-            for arm, (label, style) in arm_looks(design).items()
+            for arm, (label, style) in arm_styles(design).items()
         ]
         data = Lines(
             [replace(line, x=places) for line in lines], "tries (k)", "pass@k (%)", ticks, percent=True

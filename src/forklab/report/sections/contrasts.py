@@ -18,8 +18,8 @@ from forklab.report.figures.plots import (
     Crosses,
     Estimate,
     Forest,
-    Look,
-    arm_looks,
+    SeriesStyle,
+    arm_styles,
     draw_crosses,
     draw_forest,
     look,
@@ -145,14 +145,14 @@ def _paper_table(results: Results) -> Table:
     )
 
 
-def _estimate(label: str, style: Look, row: ContrastResult) -> Estimate:
+def _estimate(label: str, style: SeriesStyle, row: ContrastResult) -> Estimate:
     scale = 100 if row.rate else 1
     value, low, high = (None if x is None else scale * x for x in (row.estimate, row.low, row.high))
     return Estimate(label, style, value, low, high, [scale * x for x in row.per_seed.values()], row.headline)
 
 
 def _forest(design: Design, name: str, rows: Sequence[ContrastResult]) -> Chart:
-    looks, first, total = arm_looks(design), rows[0], len(rows)
+    styles, first, total = arm_styles(design), rows[0], len(rows)
     if total > MOST_FOREST_ROWS / 2:
         rows = ([row for row in rows if row.headline] or rows)[:MOST_FOREST_ROWS]
     several_evals = len({row.eval for row in rows}) > 1
@@ -160,7 +160,7 @@ def _forest(design: Design, name: str, rows: Sequence[ContrastResult]) -> Chart:
     for at, row in enumerate(rows):
         if several_evals and (at == 0 or rows[at - 1].arm != row.arm):
             entries.append(row.arm)
-        style = looks[row.arm][1] if row.arm in looks else look(0)
+        style = styles[row.arm][1] if row.arm in styles else look(0)
         entries.append(_estimate(row.eval if several_evals else row.arm, style, row))
     what = "" if several_evals else f", {subject(rows[0])}"
     label = f"{measure_name(first.stages, first.against)}{what} ({_unit(first)})"
@@ -174,7 +174,7 @@ def _forest(design: Design, name: str, rows: Sequence[ContrastResult]) -> Chart:
 
 
 def costs(records: Records, results: Results) -> Section | None:
-    looks = arm_looks(records.design)
+    styles = arm_styles(records.design)
     panels: dict[tuple[str, str, str], list[tuple[ContrastResult, ContrastResult]]] = {}
     for row in results.contrasts:
         if row.headline and records.design.contrasts[row.name].has_costs and row.estimate is not None:
@@ -184,7 +184,7 @@ def costs(records: Records, results: Results) -> Section | None:
     charts = []
     for names, pairs in panels.items():
         row, cost = pairs[0]
-        points = [(_estimate(*looks[x.arm], x), _estimate(*looks[y.arm], y)) for x, y in pairs]
+        points = [(_estimate(*styles[x.arm], x), _estimate(*styles[y.arm], y)) for x, y in pairs]
         y_label = f"difference in {subject(cost)} after {cost.stages[0]} ({_unit(cost)})"
         data = Crosses(
             points, f"{measure_name(row.stages, row.against)}, {subject(row)} ({_unit(row)})", y_label

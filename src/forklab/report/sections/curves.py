@@ -3,7 +3,7 @@
 import math
 
 from forklab.report.blocks import Chart, Gallery, Section, section
-from forklab.report.figures.plots import GREY, Line, Lines, Look, arm_looks, draw_lines
+from forklab.report.figures.plots import GREY, Line, Lines, SeriesStyle, arm_styles, draw_lines
 from forklab.report.sections.scores import MOST_CHARTS, baseline_rules, score_label, seed_lines
 from forklab.stats.lineage import path_to, split_step
 from forklab.stats.records import Design, Records, StageRun
@@ -26,14 +26,14 @@ def training(records: Records, results: Results) -> Section | None:
 def _training_chart(design: Design, stage: str, runs: list[StageRun]) -> Chart | None:
     # An RL loss hovers around zero whatever is learnt; the reward is what shows progress.
     key = "reward" if any("reward" in step for step in runs[0].log) else "loss"
-    looks = arm_looks(design)
+    styles = arm_styles(design)
     nodes: dict[str, list[StageRun]] = {}
     for run in runs:
         nodes.setdefault(run.key, []).append(run)
     lines = []
     for sharers in nodes.values():
-        styles = {looks[run.arm] for run in sharers}
-        label, look = styles.pop() if len(styles) == 1 else ("shared by arms", Look(GREY, "o"))
+        shared = {styles[run.arm] for run in sharers}
+        label, look = shared.pop() if len(shared) == 1 else ("shared by arms", SeriesStyle(GREY, "o"))
         points = [
             (float(s.get("step", at)), float(s[key])) for at, s in enumerate(sharers[0].log) if key in s
         ]
@@ -65,7 +65,7 @@ def during_training(records: Records, results: Results) -> Section | None:
 
 
 def eval_chart(design: Design, table: ScoreTable, stage: str) -> Chart:
-    looks, lines = arm_looks(design), list[Line]()
+    styles, lines = arm_styles(design), list[Line]()
     for arm in design.arms:
         points = {
             step: name
@@ -80,7 +80,7 @@ def eval_chart(design: Design, table: ScoreTable, stage: str) -> Chart:
         if last and (arm.name, stage) in table.cells:
             points.setdefault(last, stage)
         if points:
-            lines += seed_lines(*looks[arm.name], table, arm.name, sorted(points.items()))
+            lines += seed_lines(*styles[arm.name], table, arm.name, sorted(points.items()))
     data = Lines(
         lines, f"step of {stage}", score_label(table), rules=baseline_rules(table), percent=table.rate
     )

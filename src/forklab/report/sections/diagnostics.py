@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from forklab.report.blocks import Chart, Gallery, Section, section
-from forklab.report.figures.plots import Line, Lines, arm_looks, draw_lines
+from forklab.report.figures.plots import Line, Lines, arm_styles, draw_lines
 from forklab.stats.records import Design, Records
 from forklab.stats.results import Results
 
@@ -35,10 +35,10 @@ def by_layer(records: Records, results: Results) -> Section | None:
 
 
 def _lines(design: Design, curves: Curves, meaning: str) -> Lines:
-    lines, looks = [], arm_looks(design)
+    lines, styles = [], arm_styles(design)
     for arm, seeds in curves.items():
         layers = list(range(1, len(seeds[0]) + 1))
         known = [[value for value in layer if value is not None] for layer in zip(*seeds, strict=True)]
-        lines += [Line(*looks[arm], layers, values, faint=True) for values in seeds]
-        lines.append(Line(*looks[arm], layers, [fmean(values) if values else None for values in known]))
+        lines += [Line(*styles[arm], layers, values, faint=True) for values in seeds]
+        lines.append(Line(*styles[arm], layers, [fmean(values) if values else None for values in known]))
     return Lines(lines, "layer", meaning)

@@ -10,7 +10,7 @@ import numpy as np
 
 from forklab.report.blocks import Chart, Gallery, Number, Paragraph, Section, Table, count, section
 from forklab.report.figures.fates import PANELS_PER_ROW, FateMap, Place, Simplex, draw_fate_map, draw_simplex
-from forklab.report.figures.plots import INK, Line, Lines, Look, arm_looks, draw_lines, look
+from forklab.report.figures.plots import INK, Line, Lines, SeriesStyle, arm_styles, draw_lines, look
 from forklab.report.sections.curves import eval_chart
 from forklab.stats import fates as naming
 from forklab.stats.contrasts.sentences import Statement
@@ -165,13 +165,13 @@ def _name(figure: str, title: str) -> str:
 
 def _fate_map(design: Design, title: str, group: Sequence[Fate]) -> Iterator[Chart]:
     fill = [metric for metric in PARTS[group[0].kind].values() if group[0].has(metric)][-1]
-    looks, places = arm_looks(design), []
+    styles, places = arm_styles(design), []
     for fate in group:
         for numbers in fate.replicates:
             used, room, kept = (numbers.get(metric) for metric in ("U", "A", fill))
             named = not naming.name_fate(numbers, fill).startswith(naming.BROKEN)
             if named and room and used is not None and kept is not None:
-                places.append(Place(*looks[fate.arm], used, room, kept))
+                places.append(Place(*styles[fate.arm], used, room, kept))
     if places:
         yield Chart(
             _name("fate-map", title), f"Fate map: {title}", draw_fate_map, FateMap(places, fill), (4.6, 3.8)
@@ -218,16 +218,16 @@ def _courses(design: Design, results: Results, kind: str) -> Iterator[Chart]:
                 )
 
 
-def _details(design: Design, group: Sequence[Fate]) -> Iterator[tuple[str, Look, list[Detail]]]:
+def _details(design: Design, group: Sequence[Fate]) -> Iterator[tuple[str, SeriesStyle, list[Detail]]]:
     """The reference, if it was measured, and then each arm: every seed's figures."""
-    arms, looks = [fate.arm for fate in group], arm_looks(design)
+    arms, styles = [fate.arm for fate in group], arm_styles(design)
     own = [detail for detail in design.details if detail.eval == group[0].eval and detail.arm in arms]
     earlier = [detail for detail in own if detail.data["is_reference"] and detail.arm == arms[0]]
     if earlier:
         label = f"reference ({earlier[0].stage})"
-        yield label, Look(INK, "o"), [detail for detail in earlier if detail.stage == earlier[0].stage]
+        yield label, SeriesStyle(INK, "o"), [detail for detail in earlier if detail.stage == earlier[0].stage]
     for fate in group:
-        yield *looks[fate.arm], [d for d in own if (d.arm, d.stage) == (fate.arm, fate.stage)]
+        yield *styles[fate.arm], [d for d in own if (d.arm, d.stage) == (fate.arm, fate.stage)]
 
 
 def _simplex(design: Design, title: str, group: Sequence[Fate]) -> Iterator[Chart]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from forklab.report.blocks import Chart, Gallery, Number, Section, Table, quantity, section
 from forklab.report.figures.grades import GUESSING, by_grade, interval_line, level_line, side_by_side
-from forklab.report.figures.plots import Lines, arm_looks, draw_lines, look
+from forklab.report.figures.plots import Lines, arm_styles, draw_lines, look
 from forklab.stats.grades import ItemGroup, asks_about_ceiling, grade_groups, item_groups_of, task_tables
 from forklab.stats.interval import Interval
 from forklab.stats.lineage import ancestors
@@ -69,7 +69,7 @@ def _level_charts(design: Design, scores: Scores, grades: Sequence[ItemGroup]) -
     for stage in _ends(design, grades[0].table):
         lines = [
             level_line(label, style, [subset.mean(scores, arm, stage) for subset in grades])
-            for arm, (label, style) in arm_looks(design).items()
+            for arm, (label, style) in arm_styles(design).items()
         ]
         yield by_grade(f"grades-{stage}", f"After {stage}", grades, [*lines, guessing], "pass@1 (%)")
 
@@ -124,7 +124,7 @@ def _byte_charts(design: Design, scores: Scores) -> Iterator[Chart]:
         for stage in table.whole_stages()[-1:] if 1 < len(grades) <= MOST_GROUPS else ():
             lines = [
                 level_line(label, style, [subset.mean(scores, arm, stage) for subset in grades], scale=1)
-                for arm, (label, style) in arm_looks(design).items()
+                for arm, (label, style) in arm_styles(design).items()
             ]
             yield by_grade(f"bytes-{name}", f"{name} after {stage}", grades, lines, "bits per byte")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from forklab.report.blocks import Chart, Gallery, Number, Paragraph, Section, Table, count, quantity, section
-from forklab.report.figures.plots import Line, Lines, Look, arm_looks, draw_lines
+from forklab.report.figures.plots import Line, Lines, SeriesStyle, arm_styles, draw_lines
 from forklab.stats.levels import floor_of
 from forklab.stats.lineage import ancestors
 from forklab.stats.records import ArmInfo, Design, Records
@@ -67,7 +67,7 @@ def baseline_rules(table: ScoreTable) -> list[tuple[float, str]]:
 
 
 def seed_lines(
-    label: str, look: Look, table: ScoreTable, arm: str, points: Sequence[tuple[float, str | None]]
+    label: str, look: SeriesStyle, table: ScoreTable, arm: str, points: Sequence[tuple[float, str | None]]
 ) -> Iterator[Line]:
     """A faint line per seed and a bold one for their mean, through (x, stage); no stage is a break."""
     scale = 100 if table.rate else 1
@@ -84,11 +84,11 @@ def seed_lines(
 
 
 def _slope_chart(design: Design, table: ScoreTable) -> Chart:
-    stages, looks = table.whole_stages(), arm_looks(design)
-    labels = list(dict.fromkeys(label for label, _ in looks.values()))
+    stages, styles = table.whole_stages(), arm_styles(design)
+    labels = list(dict.fromkeys(label for label, _ in styles.values()))
     lines: list[Line] = []
     for arm in design.arms:
-        label, look = looks[arm.name]
+        label, look = styles[arm.name]
         # Side by side, so that arms with equal scores do not hide each other.
         shift = (labels.index(label) - (len(labels) - 1) / 2) * min(0.06, 0.4 / len(labels))
         points = [
@@ -134,7 +134,7 @@ def groups(records: Records, results: Results) -> Section | None:
         ]
         names = list(dict.fromkeys(found.group for found in shown))
         lines = []
-        for arm, (label, look) in arm_looks(records.design).items():
+        for arm, (label, look) in arm_styles(records.design).items():
             own_groups = [found for found in shown if found.arm == arm]
             ys = [found.value * (100 if table.rate else 1) for found in own_groups]
             lines.append(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from forklab.report.blocks import Chart, Gallery, Section, section
-from forklab.report.figures.plots import Line, Lines, Look, draw_lines, look
+from forklab.report.figures.plots import Line, Lines, SeriesStyle, draw_lines, look
 from forklab.stats.contrasts.sentences import Statement, effect_name, interval_text, measure_name, sentence
 from forklab.stats.grid import Explanation, FactorEffect, Sweep, sweeps_of
 from forklab.stats.interval import Interval
@@ -59,7 +59,9 @@ def _chart(scores: Scores, sweep: Sweep) -> Chart | None:
     return Chart(f"sweep-{sweep.name}-{arms[0].family}-{target.eval}", title, draw_lines, data)
 
 
-def _lines(label: str, style: Look, points: Sequence[tuple[float, Interval]], scale: float) -> Iterator[Line]:
+def _lines(
+    label: str, style: SeriesStyle, points: Sequence[tuple[float, Interval]], scale: float
+) -> Iterator[Line]:
     bounds = [(x, *interval.bounds()) for x, interval in points]
     bars = [(x, scale * low, scale * high) for x, low, high in bounds if low is not None and high is not None]
     yield Line(

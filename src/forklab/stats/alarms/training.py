@@ -72,16 +72,16 @@ def unequal_doses(evidence: Evidence) -> Iterator[Alarm]:
     design = evidence.design
     found: dict[str, dict[str, str]] = defaultdict(dict)
     tested = {(arm.name, other) for asked in design.contrasts.values() for arm, other in asked.pairs(design)}
-    for arm, run, twin in paired_runs(design):
+    for arm, run, control_run in paired_runs(design):
         kind = stage_class(arm, run.stage)
         # A stage with no rows is measured against its own parent, so its dose matters only to a contrast.
-        if kind.source_kind and (arm.name, twin.arm) not in tested:
+        if kind.source_kind and (arm.name, control_run.arm) not in tested:
             continue
         if run.stage in places(arm) or _downstream(arm, run.stage):
             unit = kind.dose_unit
-            own, other = (getattr(node.training, unit) if node.training else 0 for node in (run, twin))
+            own, other = (getattr(node.training, unit) if node.training else 0 for node in (run, control_run))
             if None not in (own, other) and abs(own - other) > DOSE_TOLERANCE * max(own, other):
-                doses = f"{format_count(own)} {unit} against {format_count(other)} in {twin.arm}"
+                doses = f"{format_count(own)} {unit} against {format_count(other)} in {control_run.arm}"
                 found[run.stage].setdefault(arm.name, f"{arm.name} had {doses}")
     for stage, arms in found.items():
         yield Alarm(
@@ -94,9 +94,14 @@ def unequal_doses(evidence: Evidence) -> Iterator[Alarm]:
 
 def different_batches(evidence: Evidence) -> Iterator[Alarm]:
     found: dict[str, list[str]] = defaultdict(list)
-    for arm, run, twin in paired_runs(evidence.design):
-        if run.training and twin.training and run.stage not in places(arm) and _downstream(arm, run.stage):
-            digests = {run.training.rows_digest, twin.training.rows_digest}
+    for arm, run, control_run in paired_runs(evidence.design):
+        if (
+            run.training
+            and control_run.training
+            and run.stage not in places(arm)
+            and _downstream(arm, run.stage)
+        ):
+            digests = {run.training.rows_digest, control_run.training.rows_digest}
             if None not in digests and len(digests) > 1:
                 found[run.stage].append(arm.name)
     for stage, arms in found.items():
@@ -109,8 +114,8 @@ def different_batches(evidence: Evidence) -> Iterator[Alarm]:
 
 def different_placements(evidence: Evidence) -> Iterator[Alarm]:
     found = []
-    for arm, run, twin in paired_runs(evidence.design):
-        own, other = (node.training.placement if node.training else {} for node in (run, twin))
+    for arm, run, control_run in paired_runs(evidence.design):
+        own, other = (node.training.placement if node.training else {} for node in (run, control_run))
         for key in PLACEMENT:
             if key in own and key in other and own[key] != other[key]:
                 found.append(f"{run.stage} of {arm.name} ({key} {own[key]} against {other[key]})")

@@ -42,7 +42,7 @@ class Dpo:
 
     def batch(self, step: int) -> StepBatch:
         everything, rows = self.pairs(step)
-        pairs = self.learner.ranks.share(everything)
+        pairs = self.learner.ranks.shard(everything)
         return StepBatch([Unit(pair) for pair in pairs], len(pairs), rows, token_totals(pairs))
 
     def loss(self, units: Sequence[Unit]) -> dict[str, Tensor]:

@@ -53,6 +53,7 @@ class GrpoStage(TrainedStage):
     reward: CodeField | None = None
     """Your own `reward(prompt, completion, row) -> float`."""
     group_size: Annotated[Count, Field(ge=2)] = 8
+    """The replies that are sampled for each prompt."""
     max_len: Count = 512
     """Prompts that leave no room for `max_new_tokens` within this are dropped and counted."""
     max_new_tokens: Count = 32
@@ -60,6 +61,7 @@ class GrpoStage(TrainedStage):
     beta: NonNegative = 0.01
     """The weight of the KL anchor to the stage's parent."""
     clip: Positive = 0.2
+    """The probability ratio is clipped to 1 ± this."""
     updates_per_rollout: Count = 1
     """Steps taken on each batch of samples. Clipping acts from the second."""
     variant: Literal["grpo", "dr_grpo", "reinforce"] = "grpo"
@@ -152,7 +154,7 @@ class Grpo:
 
         stage, size = self.stage, self.stage.group_size
         everything, rows = self.prompts(number)
-        mine = self.learner.ranks.share(list(enumerate(everything)))
+        mine = self.learner.ranks.shard(list(enumerate(everything)))
         samples = sample(
             self.learner.sampler(),
             [prompt.tokens for _, prompt in mine for _ in range(size)],

@@ -23,7 +23,7 @@ class Likelihood:
 
     def batch(self, step: int) -> StepBatch:
         everything, rows = self.batches(step)
-        groups = self.learner.ranks.share(everything)
+        groups = self.learner.ranks.shard(everything)
         totals = token_totals(groups)
         return StepBatch([Unit(group) for group in groups], totals["scored_tokens"], rows, totals)
 

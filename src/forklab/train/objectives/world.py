@@ -137,7 +137,7 @@ class Decisions:
         rewards = game.rewards(game.world.filter(tokens)[:, game.moments])
         draws = stream("actions", *self.episodes.rng_key, step).random((*hidden.shape, self.stage.group_size))
         positions, labels = game.positions[game.moments], self.action_ids[self._labels[hidden]]
-        units = self.learner.ranks.share(
+        units = self.learner.ranks.shard(
             [
                 Unit([Example(inputs[at], positions, labels[at])], (hidden[at], rewards[at], draws[at]))
                 for at in range(len(inputs))

@@ -1,0 +1,1 @@
+"""An example of a forklab plugin, with one objective and one eval."""

@@ -1,0 +1,30 @@
+"""The rules of the layout that the import contract cannot state."""
+
+import ast
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import forklab
+
+FILES = list(Path(forklab.__file__).parent.rglob("*.py"))
+
+
+def test_no_folder_has_over_twenty_modules():
+    assert max(Counter(file.parent for file in FILES).values()) <= 20
+
+
+def test_a_public_class_name_means_one_thing():
+    classes = (node for file in FILES for node in ast.parse(file.read_text()).body)
+    names = Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
+
+
+def test_every_built_in_kind_loads_without_torch():
+    code = (
+        "import sys, forklab.plugin; from forklab.kinds import FAMILIES\n"
+        "loaded = [family.load(name) for family in FAMILIES for name in family.built_in]\n"
+        "assert loaded and not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
