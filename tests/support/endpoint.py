@@ -25,7 +25,7 @@ class Fault:
 class Server:
     url: str = ""
     requests: list = field(default_factory=list)
-    """One dict per request received: `path`, `authorization` and the JSON `body`."""
+    """One dict per request received: `path`, `authorization`, all `headers` and the JSON `body`."""
 
 
 @contextmanager
@@ -38,7 +38,12 @@ def serve(reply, faults=()):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             with lock:
                 server.requests.append(
-                    {"path": self.path, "authorization": self.headers["Authorization"], "body": body}
+                    {
+                        "path": self.path,
+                        "authorization": self.headers["Authorization"],
+                        "headers": dict(self.headers),
+                        "body": body,
+                    }
                 )
                 fault = waiting.pop(0) if waiting else None
             result = fault or reply(body["messages"])

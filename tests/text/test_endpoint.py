@@ -1,21 +1,21 @@
 import threading
-from datetime import UTC, datetime, timedelta
-from email.utils import format_datetime
+import time
 
 import pytest
 from support.endpoint import Fault, serve
 
 from forklab.errors import InputError, NodeError
 from forklab.study.assistant import Assistant
-from forklab.text import endpoint
-from forklab.text.endpoint import ask_endpoint, retry_after
+from forklab.text.endpoint import ask_endpoint
 
 KEY = "test-key-123"
 
 
 @pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0.001)
+def pauses(monkeypatch):
+    asked = []
+    monkeypatch.setattr(time, "sleep", asked.append)
+    return asked
 
 
 def ask(server, texts=("hi",), **settings):
@@ -48,21 +48,32 @@ def test_passing_faults_are_retried():
     assert len(server.requests) >= 5
 
 
-def test_pauses_double_and_honour_retry_after(monkeypatch):
-    pauses = []
-
-    class Recorder:
-        wait, set = staticmethod(pauses.append), staticmethod(lambda: None)
-
-    monkeypatch.setattr(endpoint, "Event", Recorder)
+def test_pauses_grow_and_honour_retry_after(pauses):
     with serve(shout, [Fault(500), Fault(500), Fault(429, headers={"Retry-After": "7"})]) as server:
         assert ask(server) == ["HI"]
-    assert pauses == [0, 0.001, 0.002, 7]
+    assert 0 < pauses[0] < pauses[1] < 6 < pauses[2] <= 7
 
 
-def test_retry_after_reads_dates_and_survives_nonsense():
-    assert 3000 < retry_after(format_datetime(datetime.now(UTC) + timedelta(hours=1), usegmt=True)) <= 3600
-    assert [retry_after(header) for header in ("", "soon", "-3", "nan")] == [0] * 4
+@pytest.mark.parametrize("key_env", [None, "JUDGE_KEY"])
+def test_nothing_from_the_openai_variables_is_sent(monkeypatch, key_env):
+    monkeypatch.setenv("JUDGE_KEY", KEY)
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "s3cret")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "AUTHORIZATION: s3cret\napi-key: s3cret\naccept: s3cret")
+    with serve(shout) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/s3cret")
+        assert ask(server, key_env=key_env) == ["HI"]
+    (request,) = server.requests
+    assert "s3cret" not in str(request)
+    assert request["authorization"] == (key_env and f"Bearer {KEY}")
+
+
+def test_a_query_is_sent_but_never_shown():
+    with serve(shout, [Fault(404)]) as server, pytest.raises(NodeError, match="HTTP 404") as failure:
+        server.url += "/chat/completions?token=s3cret"
+        ask(server)
+    assert server.requests[0]["path"] == "/v1/chat/completions?token=s3cret"
+    assert "s3cret" not in str(failure.value)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +85,9 @@ def test_retry_after_reads_dates_and_survives_nonsense():
         (Fault(200, f"<html>{KEY}"), "not answer with a chat completion", 1),
         (Fault(200, '{"choices": []}'), "not answer with a chat completion", 1),
         (Fault(429, headers={"Retry-After": "86400"}), "wait of 86400 s", 1),
+        (Fault(503, headers={"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}), "wait until .* 2100", 1),
+        (Fault(307, headers={"Location": "/moved"}), "HTTP 307", 1),
+        (Fault(), r"no reply in 3 tries \(RemoteProtocolError", 3),
     ],
 )
 def test_a_failure_stops_the_rest_and_never_shows_the_key(monkeypatch, fault, message, requests):
@@ -82,6 +96,11 @@ def test_a_failure_stops_the_rest_and_never_shows_the_key(monkeypatch, fault, me
         ask(server, "abcdef", key_env="JUDGE_KEY", retries=2, concurrency=1)
     assert KEY[:-1] not in str(failure.value)
     assert [request["authorization"] for request in server.requests] == [f"Bearer {KEY}"] * requests
+
+
+def test_a_reply_in_parts_is_joined():
+    with serve(lambda _: [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]) as server:
+        assert ask(server) == ["ab"]
 
 
 def test_a_reply_without_text_is_empty():

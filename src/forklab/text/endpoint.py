@@ -3,121 +3,94 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 from threading import Event
+from typing import Any
 
 import httpx
+import openai
 
 from forklab.errors import InputError, NodeError
 from forklab.study.assistant import Assistant
 
-FIRST_PAUSE = 0.5
-LONGEST_BACK_OFF = 30.0
-LONGEST_RETRY_AFTER = 600.0
+LONGEST_RETRY_AFTER = 120  # The client gives up when a server asks for more seconds than this.
 
 
 def ask_endpoint(assistant: Assistant, chats: Sequence[list[dict[str, str]]]) -> list[str]:
     """The server's greedy reply to each chat, in order. A reply with no text is ""."""
-    url, key = _chat_url(assistant), _read_key(assistant)
-    stop = Event()
-    with (
-        httpx.Client(
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=assistant.timeout,
-            limits=httpx.Limits(max_connections=assistant.concurrency),
-        ) as client,
-        ThreadPoolExecutor(assistant.concurrency) as pool,
-    ):
-
-        def ask(chat: list[dict[str, str]]) -> str:
-            try:
-                return _ask_with_retries(client, url, key, assistant, chat, stop)
-            except BaseException:
-                stop.set()
-                raise
-
-        try:
-            return list(pool.map(ask, chats))
-        finally:
-            # After a failure or an interrupt, the other requests give up instead of waiting out their pauses.
-            stop.set()
-
-
-def _ask_with_retries(
-    client: httpx.Client,
-    url: httpx.URL,
-    key: str,
-    assistant: Assistant,
-    chat: list[dict[str, str]],
-    stop: Event,
-) -> str:
-    where = f"{url.scheme}://{url.netloc.decode()}{url.path}"  # a query may hold a secret
-    body = {
-        "model": assistant.model,
-        "messages": chat,
-        "temperature": 0,
-        "max_tokens": assistant.max_new_tokens,
-    }
-    pause = 0.0
-    for attempt in range(assistant.retries + 1):
-        if stop.wait(pause):
-            return ""  # never seen: the request that failed raises for the whole call
-        pause = min(FIRST_PAUSE * 2 ** min(attempt, 16), LONGEST_BACK_OFF)
-        try:
-            response = client.post(url, json=body)
-        except httpx.RequestError as error:
-            fault = f"{type(error).__name__}: {_quote(str(error), key)}"
-            continue
-        if response.is_success:
-            return _reply_text(response, where, key)
-        fault = f"HTTP {response.status_code}: {_quote(response.text, key)}"
-        if response.status_code in (401, 403):
-            # The body is left out, because servers quote parts of the key in it.
-            raise NodeError(
-                f"{where} denied access (HTTP {response.status_code}). "
-                "Check `key_env`, and the key in the variable that it names."
-            )
-        if response.status_code not in (408, 429) and response.status_code < 500:
-            raise NodeError(f"{where} rejected the request ({fault}). Check `endpoint` and `model`.")
-        pause = max(pause, retry_after(response.headers.get("Retry-After", "")))
-        if pause > LONGEST_RETRY_AFTER:
-            raise NodeError(f"{where} asks for a wait of {pause:.0f} s ({fault}). Run again after that.")
-    raise NodeError(
-        f"{where} gave no reply in {assistant.retries + 1} tries ({fault}). "
-        "Check that the server is up, or raise `timeout` or `retries`, or lower `concurrency`."
+    url, key = _base_url(assistant), _read_key(assistant)
+    base = str(url.copy_with(query=None, fragment=None))  # Messages leave out the query, which may be secret.
+    client = openai.OpenAI(
+        base_url=base,
+        default_query=dict(url.params),
+        api_key="unused",
+        timeout=assistant.timeout,
+        max_retries=assistant.retries,
+        http_client=openai.DefaultHttpxClient(follow_redirects=False),
     )
+    # The client fills its headers from OPENAI_* variables, whose secrets are not meant for this server.
+    headers: dict[str, Any] = {name.title(): openai.omit for name in client.default_headers}
+    headers |= dict.fromkeys(("Accept", "Content-Type"), "application/json")
+    headers["Authorization"] = f"Bearer {key}" if key else openai.omit
+    failed = Event()
+
+    def ask(chat: Any) -> str:
+        if failed.is_set():
+            return ""  # Nobody sees this, because the request that failed raises for the whole call.
+        try:
+            response = client.chat.completions.with_raw_response.create(
+                model=assistant.model,
+                messages=chat,
+                temperature=0,
+                max_tokens=assistant.max_new_tokens,
+                extra_headers=headers,
+            )
+            return _reply_text(response)
+        except openai.APIError as error:
+            failed.set()
+            raise NodeError(f"{base} {_explain(error, key, assistant.retries + 1)}") from None
+
+    # The client is closed first, so that after a failure or an interrupt no request is tried again.
+    with ThreadPoolExecutor(assistant.concurrency) as pool, client:
+        return list(pool.map(ask, chats))
 
 
-def retry_after(header: str) -> float:
-    """The seconds that a Retry-After header asks for, as a number or a date; 0 if it is unreadable."""
+def _reply_text(response: Any) -> str:
     try:
-        return max(0.0, float(header))
-    except ValueError:
-        pass
-    try:
-        when = parsedate_to_datetime(header)
-    except ValueError:
-        return 0.0
-    return max(0.0, (when.replace(tzinfo=when.tzinfo or UTC) - datetime.now(UTC)).total_seconds())
-
-
-def _reply_text(response: httpx.Response, where: str, key: str) -> str:
-    try:
-        content = response.json()["choices"][0]["message"].get("content") or ""
+        content = response.parse().choices[0].message.content or ""
         return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise NodeError(
-            f"{where} did not answer with a chat completion: {_quote(response.text, key)}. "
+        raise openai.APIResponseValidationError(response.http_response, None) from None
+
+
+def _explain(error: openai.APIError, key: str, tries: int) -> str:
+    if isinstance(error, openai.APIResponseValidationError):
+        return (
+            f"did not answer with a chat completion: {_quote(error.response.text, key)}. "
             "`endpoint` is the base address of an OpenAI-compatible server, and usually ends in /v1."
-        ) from None
+        )
+    fault = f"{type(error.__cause__).__name__}: {_quote(str(error.__cause__), key)}"
+    if isinstance(error, openai.APIStatusError):
+        status, wait = error.status_code, error.response.headers.get("Retry-After", "")
+        fault = f"HTTP {status}: {_quote(error.response.text, key)}"
+        if status in (401, 403):  # The body is left out, because servers quote parts of the key in it.
+            return f"denied access (HTTP {status}). Check `key_env`, and the key in the variable it names."
+        if status not in (408, 409, 429) and status < 500:
+            return f"rejected the request ({fault}). Check `endpoint` and `model`."
+        if wait.isdecimal() and int(wait) > LONGEST_RETRY_AFTER:
+            return f"asks for a wait of {wait} s ({fault}). Run again after that."
+        if wait.endswith("GMT"):
+            return f"asks for a wait until {_quote(wait, key)} ({fault}). Run again after that."
+    return (
+        f"gave no reply in {tries} tries ({fault}). "
+        "Check that the server is up, or raise `timeout` or `retries`, or lower `concurrency`."
+    )
 
 
 def _quote(text: str, key: str) -> str:
     return repr(" ".join((text.replace(key, "***") if key else text).split())[:200])
 
 
-def _chat_url(assistant: Assistant) -> httpx.URL:
+def _base_url(assistant: Assistant) -> httpx.URL:
     try:
         url = httpx.URL(assistant.endpoint or "")
     except httpx.InvalidURL:
@@ -126,7 +99,7 @@ def _chat_url(assistant: Assistant) -> httpx.URL:
         raise InputError("`endpoint` must be an address such as http://localhost:8000/v1.")
     if url.userinfo:
         raise InputError("`endpoint` is stored with the study, so it may not hold a password. Use `key_env`.")
-    return url.copy_with(path=url.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions")
+    return url.copy_with(path=url.path.rstrip("/").removesuffix("/chat/completions"))
 
 
 def _read_key(assistant: Assistant) -> str:
