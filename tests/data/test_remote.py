@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import stamina
 
 from forklab.data.layouts import as_pair, view_rows
-from forklab.data.readers import download
 from forklab.data.readers.download import cached, fetch
 from forklab.data.readers.hub import resolve_dataset, stream_hub
 from forklab.errors import InputError, NodeError
@@ -40,9 +40,11 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with (
+        ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server,
+        stamina.set_testing(True, attempts=2, cap=True),
+    ):
         server.requests, server.replies, server.url = [], [], f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(download, "RETRY_WAITS", (0,))
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         monkeypatch.setenv("HF_TOKEN", "made-up")
         monkeypatch.setenv("no_proxy", "127.0.0.1")

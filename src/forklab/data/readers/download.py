@@ -1,9 +1,9 @@
 """Downloads a `url` source once, or takes it from the folder that FORKLAB_MIRROR names."""
 
 import hashlib
+import logging
 import os
 import re
-import time
 from pathlib import Path
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -11,11 +11,13 @@ from forklab.errors import InputError
 from forklab.store.keys import file_digest
 
 TIMEOUT_SECONDS = 30.0
-RETRY_WAITS = (0.5, 2.0)
+
+# Without a handler, Python would print the bare name of stamina's event at each retry.
+logging.getLogger("stamina").addHandler(logging.NullHandler())
 
 
-class _Broken(Exception):
-    """A failure that another try may not have."""
+class _TransientError(Exception):
+    """A failure that may be over by the next attempt."""
 
 
 def public_url(url: str) -> str:
@@ -41,20 +43,25 @@ def fetch(url: str, sha256: tuple[str, ...], cache: Path) -> Path:
     """The file, downloaded if need be. If digests are given, it has one of them."""
     if found := cached(url, sha256, cache):
         return found
+    import stamina
     from filelock import FileLock
 
     target = _target(url, cache)
     cache.mkdir(parents=True, exist_ok=True)
-    # One name under the lock, so the next run overwrites what a killed one left.
+    # The lock makes a fixed name safe, and the next run overwrites what a killed run left under it.
     partial = target.parent.with_suffix(".partial")
     with FileLock(target.parent.with_suffix(".lock")):
         if found := cached(url, sha256, cache):
             return found
         try:
-            _download_with_retries(url, partial)
+            for attempt in stamina.retry_context(_TransientError, attempts=3, timeout=None, wait_initial=0.5):
+                with attempt:
+                    _download(url, partial)
             _check(partial, _wanted(url, sha256), public_url(url))
             target.parent.mkdir(exist_ok=True)
             partial.replace(target)
+        except _TransientError as error:
+            raise _failure(url, str(error)) from None
         finally:
             partial.unlink(missing_ok=True)
     return target
@@ -101,17 +108,6 @@ def _check(path: Path, digests: set[str], name: str) -> None:
         )
 
 
-def _download_with_retries(url: str, partial: Path) -> None:
-    for wait in (*RETRY_WAITS, None):
-        try:
-            return _download(url, partial)
-        except _Broken as error:
-            if wait is None:
-                raise _failure(url, str(error)) from None
-            time.sleep(wait)
-    return None
-
-
 def _download(url: str, partial: Path) -> None:
     import httpx
 
@@ -122,7 +118,7 @@ def _download(url: str, partial: Path) -> None:
         ) as response:
             status = f"the server answered {response.status_code}"
             if response.status_code == 429 or response.is_server_error:
-                raise _Broken(status)
+                raise _TransientError(status)
             if response.status_code != 200:
                 raise _failure(url, status)
             with partial.open("wb") as file:
@@ -133,7 +129,7 @@ def _download(url: str, partial: Path) -> None:
                 os.fsync(file.fileno())
     # Only the kind of error is shown, since its text may quote the address.
     except httpx.TransportError as error:
-        raise _Broken(f"the connection failed ({type(error).__name__})") from None
+        raise _TransientError(f"the connection failed ({type(error).__name__})") from None
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         raise _failure(url, type(error).__name__) from None
     with partial.open("rb") as file:
