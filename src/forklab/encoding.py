@@ -2,6 +2,7 @@
 
 import codecs
 import logging
+import math
 import re
 from pathlib import Path
 
@@ -16,15 +17,13 @@ codecs.register_error(MARK_DAMAGE, lambda error: ("\udcff", error.end))
 
 _BOMS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),  # Begins like UTF-16's, so it comes first.
+    (codecs.BOM_UTF32_LE, "utf-32"),  # It comes first because it begins with the mark of UTF-16.
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-# Bytes that Windows-1252 lacks; runs that mean another alphabet; what is left of a UTF-8 sequence.
-_NOT_WESTERN = re.compile(
-    rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}|[\x80-\xff]{6}|\xe2\x80|[a-z][\xc2\xc3]|\xff(?![a-z-])"
-)
+# Long runs of high bytes belong to another alphabet, and the other patterns are broken UTF-8.
+_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}|\xe2\x80|[a-z][\xc2\xc3]|\xff(?![a-z-])")
 
 
 def detect_encoding(sample: bytes, name: str, declared: str | None = None) -> str:
@@ -45,10 +44,11 @@ def _checked(declared: str, name: str) -> str:
             f"{name}: '{declared}' is not a text encoding. Use a name like utf-8, utf-16 or windows-1252."
         ) from None
     codec = codecs.lookup(declared).name
-    return f"{codec}-le" if codec in ("utf-16", "utf-32") else codec  # These two insist on a BOM.
+    return f"{codec}-le" if codec in ("utf-16", "utf-32") else codec  # Otherwise they would need a BOM.
 
 
 def _unmarked_utf16(start: bytes) -> str | None:
+    """Goes by the NULs, since charset-normalizer can mistake the byte order and refuses damaged files."""
     even, odd = start[0::2].count(0), start[1::2].count(0)
     if max(even, odd) < max(2, len(start) / 40) or min(even, odd) > max(even, odd) / 4:
         return None
@@ -60,12 +60,18 @@ def _unmarked_utf16(start: bytes) -> str | None:
 
 
 def _eight_bit(sample: bytes, name: str) -> str:
+    """Windows-1252 if that fits. Otherwise UTF-8, so that the reader names the line of each bad byte."""
     if sample.isascii():
         return "utf-8"
-    # A sample may end inside a character; a whole file may not.
+    # A sample may end inside a character, but a whole file may not.
     text, used = codecs.utf_8_decode(sample, "ignore", len(sample) < SAMPLE_BYTES)
     if not text.isascii() or sample[:used].isascii() or _NOT_WESTERN.search(sample):
-        return "utf-8"  # The reader then names the line of each bad byte.
+        return "utf-8"  # charset-normalizer would take damaged UTF-8 for Windows-1252.
+    from charset_normalizer import from_bytes
+
+    # Sound tables of symbols score as messier than garbled text does, so any threshold would refuse some.
+    if not from_bytes(sample, cp_isolation=["cp1252"], threshold=math.inf):
+        return "utf-8"
     logging.getLogger(__name__).warning("%s is not UTF-8, so it is read as Windows-1252.", name)
     return "cp1252"
 

@@ -29,6 +29,7 @@ def test_no_damaged_byte_makes_utf8_pass_for_windows_1252(tmp_path):
         b"a\ncaf\xc3 au lait",
         b"a\nit\xe2\x80s",
         b"a\nsome \xff text",
+        b"a\nnot \x81 assigned",
         "a\nПривет".encode("cp1251"),
         "a\n你好世界".encode("gbk"),
     ],
@@ -37,6 +38,20 @@ def test_bytes_that_are_not_western_text_are_refused_by_line(tmp_path, data):
     (tmp_path / "s.yaml").write_bytes(data)
     with pytest.raises(InputError, match=r"s\.yaml:2"):
         read_text(tmp_path / "s.yaml")
+
+
+@pytest.mark.parametrize("codec", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text", ["| `a` | `b` |\n| --- | --- |\n" * 9, "0;1;0,5\n" * 9, "a\n你好 世界\n", "abc"]
+)
+def test_utf16_without_a_mark_is_read_whatever_its_text_looks_like(tmp_path, codec, text):
+    (tmp_path / "a.txt").write_bytes(text.encode(codec))
+    assert read_text(tmp_path / "a.txt") == text
+
+
+def test_a_table_of_symbols_is_read_as_windows_1252(tmp_path):
+    (tmp_path / "a.csv").write_bytes("€5;£3;½\n".encode("cp1252") * 99)
+    assert read_text(tmp_path / "a.csv") == "€5;£3;½\n" * 99
 
 
 def test_a_guess_of_windows_1252_is_announced(caplog):
