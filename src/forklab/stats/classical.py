@@ -1,6 +1,7 @@
-"""Holm's adjustment, and the unpaired tests that papers report.
+"""Holm's adjustment, Cohen's kappa, and the unpaired tests that papers report.
 
-Written on scipy.special because importing scipy.stats would double the time of a cached run.
+Every report has the unpaired tests. They take their distributions from scipy.special, because importing
+scipy.stats would add about a third to the time of a cached run.
 """
 
 from collections.abc import Sequence
@@ -35,6 +36,13 @@ def anova(samples: Sequence[Sequence[float]]) -> tuple[float, float] | None:
     within = sum(len(sample) * np.var(sample) for sample in samples)
     f = float((between / between_df) / (within / within_df))
     return f, float(special.fdtrc(between_df, within_df, f))
+
+
+def cohen_kappa(first: np.ndarray, second: np.ndarray) -> float | None:
+    """Agreement beyond chance. It is undefined (None) if all the verdicts of both sides are the same."""
+    from sklearn.metrics import cohen_kappa_score
+
+    return float(cohen_kappa_score(first, second)) if len(np.union1d(first, second)) > 1 else None
 
 
 def _constant(*samples: Sequence[float]) -> bool:

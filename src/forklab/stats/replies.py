@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 
+from forklab.stats.classical import cohen_kappa
 from forklab.stats.records import Records
 from forklab.stats.scores import Scores
 
@@ -21,8 +22,8 @@ class ReplyCounts:
     replies: int
     empty: int
     looping: int
-    cut: int  # stopped by the token limit
-    cut_early: int | None  # stopped before the judge's window was full; None if the judge has none
+    cut: int  # The token limit stopped these.
+    cut_early: int | None  # These were cut before they filled the judge's window, if it has one.
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Agreement:
 
 
 def is_looping(text: str) -> bool:
-    """Whether a reply mostly repeats itself. Runs of characters, so that it holds for any script."""
+    """Whether a reply mostly repeats itself. It compares runs of characters, to work in any script."""
     squeezed = " ".join(text.split())[-400:]
     runs = [squeezed[start : start + 12] for start in range(len(squeezed) - 11)]
     return len(runs) >= 20 and len(set(runs)) < 0.35 * len(runs)
@@ -92,6 +93,4 @@ def agreements(records: Records, scores: Scores) -> Iterator[Agreement]:
 
 def _agreement(where: tuple[str, str, str, str], a: np.ndarray, b: np.ndarray) -> Agreement:
     rate, other_rate, agreed = float(a.mean()), float(b.mean()), float((a == b).mean())
-    by_chance = rate * other_rate + (1 - rate) * (1 - other_rate)
-    kappa = (agreed - by_chance) / (1 - by_chance) if by_chance < 1 else None
-    return Agreement(*where, len(a), rate, other_rate, agreed, kappa)
+    return Agreement(*where, len(a), rate, other_rate, agreed, cohen_kappa(a, b))

@@ -1,11 +1,12 @@
 """Judges a file of replies, and compares the verdicts with true labels."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from forklab.data.readers.files import read_rows
 from forklab.data.readers.tables import write_csv
@@ -13,6 +14,7 @@ from forklab.data.rows import Row, column_key, excerpt, missing_column
 from forklab.data.values import as_boolean, as_text
 from forklab.errors import InputError
 from forklab.evals.judges import judge_replies
+from forklab.stats.classical import cohen_kappa
 from forklab.study.judges import ClassifierJudge, GenerativeJudge, Judge
 
 _LABELS = {
@@ -98,29 +100,20 @@ def read_label(value: Any, where: str) -> bool | None:
 
 
 def accuracy(truths: Sequence[bool | None], verdicts: Sequence[float | None]) -> Accuracy:
-    """Over the rows that have both a label and a verdict."""
-    counts = Counter(zip(truths, verdicts, strict=True))
-    hits, misses, false_alarms, passes = (
-        counts[True, 1],
-        counts[True, 0],
-        counts[False, 1],
-        counts[False, 0],
-    )
-    compared = hits + misses + false_alarms + passes
-    chance_disagreement = (hits + false_alarms) * (false_alarms + passes) + (hits + misses) * (
-        misses + passes
-    )
+    """Compares the rows that have both a label and a verdict."""
+    pairs = [pair for pair in zip(truths, verdicts, strict=True) if None not in pair]
+    truth, verdict = np.array(pairs, bool).reshape(-1, 2).T
     return Accuracy(
-        compared,
-        agreement=_ratio(hits + passes, compared),
-        precision=_ratio(hits, hits + false_alarms),
-        recall=_ratio(hits, hits + misses),
-        kappa=_ratio(2 * (hits * passes - misses * false_alarms), chance_disagreement),
+        len(pairs),
+        agreement=_share(truth == verdict),
+        precision=_share(truth[verdict]),
+        recall=_share(verdict[truth]),
+        kappa=cohen_kappa(truth, verdict),
     )
 
 
-def _ratio(top: int, bottom: int) -> float | None:
-    return top / bottom if bottom else None
+def _share(flags: np.ndarray) -> float | None:
+    return float(flags.mean()) if len(flags) else None
 
 
 def _texts(rows: Sequence[Row], column: str) -> list[str]:
@@ -145,7 +138,7 @@ def _make_room(columns: Sequence[str], metrics: Mapping[str, object]) -> dict[st
 
 
 def _check_output(file: Path, out: Path) -> None:
-    # Before judging, which may take long and cost money.
+    # This is checked before judging, which may take long and cost money.
     if out.is_dir() or out.suffix.lower() != ".csv":
         raise InputError(
             f"The output is a CSV file, so --out must be a file name that ends in .csv, not {out}."
