@@ -18,7 +18,7 @@ _EVENTS = "events.out.tfevents.forklab"
 
 @contextmanager
 def tensorboard(plan: Plan, folder: Path) -> Iterator[None]:
-    """One run per stage node, cached ones included."""
+    """Writes one TensorBoard run for each stage node, even for those that are cached."""
     require("tensorboard", "tensorboard")
     for earlier in folder.glob(f"*/{_EVENTS}"):
         earlier.unlink()
@@ -53,6 +53,7 @@ def tensorboard(plan: Plan, folder: Path) -> Iterator[None]:
 
 
 def _write(folder: Path, entries: list[dict[str, Any]]) -> None:
+    # tensorboardX and torch's own writer both import torch, which a cached run must not do.
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.summary.writer.record_writer import RecordWriter
