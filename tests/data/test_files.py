@@ -1,11 +1,14 @@
+import bz2
 import gzip
 import json
+import lzma
 import random
 import subprocess
 import sys
 import textwrap
 import tracemalloc
 
+import pyarrow
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -67,6 +70,25 @@ SAME = {
 @pytest.mark.parametrize("name", SAME)
 def test_a_messy_file_reads_like_the_clean_one(read, name):
     assert [(row.need("prompt"), row.need("label")) for row in read(name, SAME[name])] == ROWS
+
+
+PACKERS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda data: pyarrow.compress(data, "zstd", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("ending", PACKERS)
+def test_a_compressed_file_is_known_by_its_content_and_read_whole(read, ending):
+    packed = PACKERS[ending](JSONL.encode())
+    for name, content in [(f"a.jsonl.{ending}", packed), ("a.jsonl", packed), (f"a.jsonl.{ending}", JSONL)]:
+        assert [row.fields for row in read(name, content)] == OBJECTS
+    assert [row.fields for row in read("joined.jsonl", packed * 2)] == OBJECTS * 2
+    for damaged in (packed[:-5], packed[:12] + b"\xff" * 60):
+        with pytest.raises(InputError, match="damaged or incomplete"):
+            read(f"a.jsonl.{ending}", damaged, on_bad_row=lambda error: None)
 
 
 def test_parquet_reads_like_json(tmp_path, read):
@@ -228,6 +250,7 @@ def test_expand_sorts_each_pattern_and_names_what_is_missing(tmp_path):
         "d [1]/README.md",
         "d [1]/.x.json",
         "d [1]/x.png",
+        "d [1]/x.jsonl.zst",
         "c.txt",
     ]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -241,7 +264,9 @@ def test_expand_sorts_each_pattern_and_names_what_is_missing(tmp_path):
 
 
 def test_the_readers_import_no_heavy_library():
-    modules = ", ".join(f"forklab.data.{name}" for name in ["tables", "selection", "download", "hub"])
+    modules = ", ".join(
+        f"forklab.data.{name}" for name in ["readers.tables", "selection", "readers.download", "readers.hub"]
+    )
     heavy = "{'pandas', 'pyarrow', 'numpy', 'datasets', 'httpx', 'huggingface_hub'}"
     code = f"import sys, {modules}; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

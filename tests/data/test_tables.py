@@ -135,6 +135,18 @@ def test_written_text_is_never_a_formula_and_reads_back(tmp_path_factory, texts)
                 float(cell.replace(",", "."))
 
 
+@pytest.mark.parametrize("separator", ";\t|")
+def test_a_formula_after_another_separator_stays_inside_quotes(tmp_path, separator):
+    write_csv(tmp_path / "a.csv", "ab", [(1, f"x{separator}=2")])
+    assert (tmp_path / "a.csv").read_text() == f'a,b\n1,"x{separator}=2"\n'
+
+
+def test_a_column_that_first_appears_in_a_later_batch_is_empty_before_it(table):
+    found = table('{"arm": "a", "value": 1}\n' * 500 + '{"arm": "b", "value": 0, "metric": "m"}', "a.jsonl")
+    assert found["metric"].tolist() == [""] * 500 + ["m"]
+    assert place(found, found.index[-1]) == "a.jsonl:501"
+
+
 def test_numbers_stay_numbers(tmp_path):
     write_csv(tmp_path / "a.csv", "abcde", [(-0.1, -3, None, float("nan"), "-x")])
     assert (tmp_path / "a.csv").read_text() == "a,b,c,d,e\n-0.1,-3,,,'-x\n"

@@ -7,8 +7,7 @@ import pytest
 from support.records import erosion_study
 
 from forklab.cli import main
-from forklab.data.readers import tidy_table
-from forklab.data.readers.tables import place, read_table
+from forklab.data.readers import tables
 from forklab.errors import InputError
 from forklab.report.analysis import analyze
 from forklab.report.importers import table as import_table
@@ -79,7 +78,7 @@ def test_a_bad_table_is_refused_with_its_line(table, options, complaint, tmp_pat
         analyzed(table, tmp_path, **options)
 
 
-@pytest.mark.parametrize("ending", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize("ending", ["csv", "tsv", "jsonl", "parquet"])
 @pytest.mark.parametrize(
     ("table", "tidy"),
     [
@@ -90,22 +89,29 @@ def test_a_bad_table_is_refused_with_its_line(table, options, complaint, tmp_pat
             True,
         ),
         (ITEMS.assign(value=ITEMS["value"] > 0, eval="NA", item="00" + ITEMS["item"].str[1:]), True),
+        (ITEMS.assign(eval="café; 你好"), True),
+        (ITEMS.assign(eval="cafe\u0301"), False),
         (changed("arm", " web"), False),
         (ITEMS.assign(eval="'=x"), False),
     ],
 )
 def test_the_short_cut_reads_what_the_general_reader_does(ending, table, tidy, tmp_path, monkeypatch):
     path = tmp_path / f"table.{ending}"
-    options = {"csv": {"index": False}, "jsonl": {"orient": "records", "lines": True}, "parquet": {}}[ending]
-    getattr(table, f"to_{ending.replace('jsonl', 'json')}")(path, **options)
+    {
+        "csv": lambda: table.to_csv(path, index=False),
+        "tsv": lambda: table.to_csv(path, index=False, sep="\t"),
+        "jsonl": lambda: table.to_json(path, orient="records", lines=True, force_ascii=False),
+        "parquet": lambda: table.to_parquet(path),
+    }[ending]()
     general = import_table.read_items(path)
-    monkeypatch.setattr(tidy_table, "MANY_ROWS", 1)
+    monkeypatch.setattr(tables, "MANY_ROWS", 1)
     pd.testing.assert_frame_equal(import_table.read_items(path), general)
-    fast = tidy_table.read_if_tidy(path, ["arm", "eval", "value"], [])
+    fast = tables._parse_with_arrow(path, ["arm"], ["arm", "eval", "value"])
     assert (fast is not None) == tidy
     if tidy:
-        slow = read_table(path)
-        assert place(fast, fast.index[7]) == place(slow, slow.index[7])
+        slow = tables.read_table(path)
+        # The general reader gives the line of a JSON row, which here is also its number.
+        assert tables.place(fast, fast.index[7]).replace("jsonl (row 8)", "jsonl:8") == slow.index[7]
 
 
 def test_the_input_is_never_overwritten(tmp_path):

@@ -2,15 +2,15 @@
 
 import json
 import math
-import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from forklab.data.readers.csv_rows import guard_formula
+from forklab.data.readers.tables import csv_cell, write_cells
 from forklab.errors import InputError
 from forklab.report.answer import answer
 from forklab.report.archive import read_records, write_records
@@ -26,7 +26,6 @@ from forklab.stats.results import Results, summarise
 __all__ = ["read_records", "rebuild_report", "write_output"]
 
 FORMAT = 1
-_BARE = re.compile(r"[\w.@:/+-]*")
 
 
 def write_output(records: Records, out: Path) -> Results:
@@ -37,7 +36,7 @@ def write_output(records: Records, out: Path) -> Results:
     results = summarise(records)
     write_records(records, out)
     write_whole(out / "results.json", json.dumps(_results_json(results), indent=1, allow_nan=False) + "\n")
-    write_whole(out / "items.csv", _items_csv(records))
+    _write_items(records, out / "items.csv")
     sections = [section for make in SECTIONS if (section := make(records, results))]
     _write_figures_and_tables(sections, out)
     write_whole(out / "report.html", render_page(results, sections, out).lstrip())
@@ -56,8 +55,8 @@ def _results_json(results: Results) -> dict[str, Any]:
     return content
 
 
-def _items_csv(records: Records) -> bytes:
-    """Escapes each distinct value once, since `write_csv` takes many seconds over a million rows."""
+def _write_items(records: Records, path: Path) -> None:
+    """Formats each distinct value once, since a million rows would otherwise take many seconds."""
     columns: dict[str, Any] = {name: records.items[name] for name in ITEM_COLUMNS}
     if clusters := {info.name: info.clusters for info in records.design.evals if info.clusters}:
         # Without its clusters, `analyze` would read the table back with intervals that are too narrow.
@@ -66,19 +65,13 @@ def _items_csv(records: Records) -> bytes:
     cells = []
     for name, column in columns.items():
         codes, distinct = pd.factorize(column)
-        escape = _csv_number if name == "value" else _csv_text
-        cells.append(np.array([*map(escape, distinct.tolist()), ""], object)[codes])  # NaN has code -1
-    lines = [",".join(columns), *map(",".join, zip(*cells, strict=True)), ""]
-    return "\n".join(lines).encode(errors="replace")
+        texts = map(_csv_number if name == "value" else csv_cell, distinct.tolist())
+        cells.append(np.array([*texts, ""], object)[codes])  # A missing value has the code -1.
+    write_cells(path, chain([list(columns)], zip(*cells, strict=True)))
 
 
 def _csv_number(value: float) -> str:
     return repr(float(value)).removesuffix(".0") if math.isfinite(value) else ""
-
-
-def _csv_text(value: object) -> str:
-    text = guard_formula(str(value))
-    return text if _BARE.fullmatch(text) else '"' + text.replace('"', '""') + '"'
 
 
 def _write_figures_and_tables(sections: Sequence[Section], out: Path) -> None:
@@ -94,7 +87,7 @@ def _write_figures_and_tables(sections: Sequence[Section], out: Path) -> None:
             stale.append(chart)
         files |= made
     if stale:
-        # Until the redrawing is over, an interrupted run must not find a digest that it can trust.
+        # The digests of stale figures are cleared first, so that an interrupted run draws them again.
         write_manifest(out, {path: was if files.get(path) == was else "" for path, was in before.items()})
     for chart in stale:
         write_chart(chart, out)

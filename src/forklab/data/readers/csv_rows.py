@@ -38,7 +38,7 @@ def unguard_formula(cell: str) -> str:
 @dataclass(frozen=True)
 class _Record:
     cells: list[str]
-    """Without the empty cells at its end."""
+    """The cells up to the last one that is not empty. `width` counts all of them."""
     width: int
     first_line: int
     last_line: int
@@ -56,16 +56,10 @@ class _Dialect:
         return len(self.header.cells) > 1 and all(cell[:1] == " " for cell in self.header.cells[1:])
 
 
-def csv_rows(stream: TextIO, name: str, separator: str, on_bad_row: OnBadRow) -> Iterator[Row]:
-    columns, records = csv_records(stream, name, separator, on_bad_row)
-    for line, cells in records:
-        yield Row(dict(zip(columns, map(unguard_formula, cells), strict=True)), f"{name}:{line}")
-
-
-def csv_records(
-    stream: TextIO, name: str, separator: str, on_bad_row: OnBadRow, expected: Sequence[str] = ()
-) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-    """The column names, then each row's line and cells. The stream must keep its line ends."""
+def csv_rows(
+    stream: TextIO, name: str, separator: str, on_bad_row: OnBadRow, expected: Sequence[str]
+) -> Iterator[Row]:
+    """The stream must keep its line ends, since a quoted cell may hold them."""
     csv.field_size_limit(max(csv.field_size_limit(), streams.MAX_ROW_CHARS))
     dialect = _sniff(stream.read(_SAMPLE_CHARS), separator, expected)
     if dialect is None:
@@ -82,7 +76,8 @@ def csv_records(
     columns = _column_names(header[: len(dialect.header.cells)], f"{name}:{len(above) + 1}")
     if "\r" in top[-1][-2:]:  # Whatever changed the file's line ends changed those inside its cells too.
         lines = (line.rstrip("\r\n") + "\n" for line in lines)
-    return columns, _records(lines, name, dialect, header, on_bad_row)
+    for line, cells in _records(lines, name, dialect, header, on_bad_row):
+        yield Row(dict(zip(columns, map(unguard_formula, cells), strict=True)), f"{name}:{line}")
 
 
 def _column_names(header: list[str], origin: str) -> list[str]:
@@ -159,7 +154,8 @@ def _sniff(sample: str, usual: str, expected: Sequence[str]) -> _Dialect | None:
             dialects.append(_Dialect(separator, header, fit))
     tables = [dialect for dialect in dialects if len(dialect.header.cells) > 1]
     if not tables:
-        ended = [dialect for dialect in dialects if dialect.header.width > 1]  # "prompt;"
+        # A table of one column may still end its lines with a separator, as in "prompt;".
+        ended = [dialect for dialect in dialects if dialect.header.width > 1]
         return next(iter(ended or dialects), None)
     return max(tables, key=lambda table: (table.fit > 0.5, -table.header.first_line, len(table.header.cells)))
 
@@ -197,7 +193,7 @@ def _find_header(records: list[_Record], expected: Sequence[str], starts_with_wo
     if (starts_with_word and not set_apart) or _named(first) >= width:
         return first
     if len(first.cells) >= width and _named(first) == len(first.cells) - 1 and not first.cells[0]:
-        return first  # A data frame saved with its index.
+        return first  # A data frame that was saved with its index has no name for the first column.
     return next((record for record in rest[:-1] if _is_names(record, width)), first)
 
 

@@ -3,7 +3,7 @@
 import glob
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import get_args
 
@@ -15,9 +15,10 @@ from forklab.data.rows import OnBadRow, Row, stop
 from forklab.errors import InputError, suggest
 from forklab.study.sources import Format
 
-__all__ = ["SEPARATORS", "Row", "expand", "format_of", "read_rows"]
+__all__ = ["Row", "expand", "format_of", "read_rows"]
 
-SEPARATORS = {"csv": ",", "tsv": "\t"}
+_SEPARATORS = {"csv": ",", "tsv": "\t"}
+_PACKED_ENDINGS = (".gz", ".zst", ".xz", ".bz2")
 _FORMATS = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -37,24 +38,30 @@ def read_rows(
     format: str | None = None,
     encoding: str | None = None,
     on_bad_row: OnBadRow | None = None,
+    expected: Sequence[str] = (),
 ) -> Iterator[Row]:
-    """A file's rows. A bad one raises InputError, or is handed as one to `on_bad_row` and skipped."""
-    rows = _rows(Path(path), format_of(Path(path), format), encoding, on_bad_row or stop)
+    """A file's rows. A bad row raises InputError, or is skipped once `on_bad_row` has been given the error.
+
+    The `expected` columns help to find the header of a CSV file below a title.
+    """
+    rows = _rows(Path(path), format_of(Path(path), format), encoding, on_bad_row or stop, expected)
     first = next(rows, None)
-    if first is None:  # Not an error, since one shard of many may be empty.
+    if first is None:  # This is not an error, since one shard of many may be empty.
         logging.getLogger(__name__).warning("%s has no rows that can be read.", path)
     else:
         yield first
         yield from rows
 
 
-def _rows(path: Path, kind: str, encoding: str | None, on_bad_row: OnBadRow) -> Iterator[Row]:
+def _rows(
+    path: Path, kind: str, encoding: str | None, on_bad_row: OnBadRow, expected: Sequence[str]
+) -> Iterator[Row]:
     if kind == "parquet":
         yield from _parquet_rows(path)
         return
-    with open_text(path, encoding, newline="" if kind in SEPARATORS else None) as stream:
-        if kind in SEPARATORS:
-            yield from csv_rows(stream, path.name, SEPARATORS[kind], on_bad_row)
+    with open_text(path, encoding, newline="" if kind in _SEPARATORS else None) as stream:
+        if kind in _SEPARATORS:
+            yield from csv_rows(stream, path.name, _SEPARATORS[kind], on_bad_row, expected)
         elif kind in ("json", "jsonl"):
             yield from json_rows(stream, path.name, kind == "jsonl", on_bad_row)
         else:
@@ -62,22 +69,25 @@ def _rows(path: Path, kind: str, encoding: str | None, on_bad_row: OnBadRow) -> 
 
 
 def format_of(path: Path, declared: str | None = None) -> str:
-    """The declared format or that of the file's ending; `text` is lines or paragraphs, by content."""
+    """The declared format, or that of the ending. For `text`, the content decides on lines or paragraphs."""
     if declared is not None:
         if declared not in get_args(Format):
             raise InputError(f"{path}: '{declared}' is not a format. {suggest(declared, get_args(Format))}")
         return declared
-    if _ending(path) not in _FORMATS:
-        with open_text(path, "utf-8"):  # Says so if it is missing, a workbook or an archive.
+    ending = _ending(path, _PACKED_ENDINGS)
+    if ending not in _FORMATS:
+        # Opening the file gives a better message if it is missing, a workbook or an archive.
+        with open_text(path, "utf-8"):
             raise InputError(
-                f"{path}: cannot tell the format from the file's ending. "
-                f"Use one of {', '.join(_FORMATS)} (with or without .gz), or set `format`."
+                f"{path}: cannot tell the format from the file's ending. Use one of {', '.join(_FORMATS)} "
+                f"(which {', '.join(_PACKED_ENDINGS)} may follow), or set `format`."
             )
-    return _FORMATS[_ending(path)]
+    return _FORMATS[ending]
 
 
-def _ending(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def _ending(path: Path, ignored: tuple[str, ...]) -> str:
+    name = Path(path.name.lower())
+    return Path(name.stem).suffix if name.suffix in ignored else name.suffix
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
@@ -106,7 +116,7 @@ def expand(patterns: Iterable[Path | str] | Path | str, base: Path = Path()) -> 
 def _matches(pattern: str, base: Path) -> list[Path]:
     path = base / pattern
     try:
-        if path.exists():  # Before globbing, since a real name may hold brackets.
+        if path.exists():  # A real name may hold brackets, which a glob would take for a pattern.
             found = [path]
         else:
             found = [base / name for name in glob.glob(pattern, root_dir=base, recursive=True)]  # noqa: PTH207
@@ -129,5 +139,5 @@ def _data_files(folder: Path) -> Iterator[Path]:
         if entry.is_dir():
             if not folder.resolve().is_relative_to(entry.resolve()):  # A link back up would never end.
                 yield from _data_files(entry)
-        elif _ending(entry) in _FORMATS:
+        elif _ending(entry, (".gz",)) in _FORMATS:  # More endings would change the keys of stored nodes.
             yield entry

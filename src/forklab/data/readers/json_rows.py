@@ -130,7 +130,7 @@ class _Cursor:
 
 
 def _document_values(stream: TextIO, name: str) -> Iterator[tuple[str, Any, str]]:
-    """Arrays and objects, one after another. A syntax error ends it: the next row cannot be found."""
+    """Reads arrays and objects in turn. A syntax error is fatal, since the next row cannot be found."""
     cursor, numbers = _Cursor(stream, name), count(1)
     for index in count():
         if not cursor.peek():

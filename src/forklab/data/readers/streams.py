@@ -1,24 +1,33 @@
 """Opens a data file as text, whatever its compression and encoding, and bounds the length of a row."""
 
-import gzip
 import io
+import lzma
+import re
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, TextIO, cast
+from typing import IO, TextIO
+
+if sys.version_info >= (3, 14):
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError
 
 from forklab.encoding import DAMAGE_ADVICE, MARK_DAMAGE, SAMPLE_BYTES, detect_encoding
 from forklab.errors import InputError
 
 MAX_ROW_CHARS = 32_000_000
 
+# The first bytes decide, because browsers unpack a download and leave its ending. The names are fsspec's.
+_COMPRESSION = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd)|(?P<xz>\xfd7zXZ)|(?P<bz2>BZh[1-9](1AY&SY|\x17rE8P))"
+)
 _OTHER_KINDS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet workbook or an office document. Save it as CSV or text",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or compress it with gzip",
-    b"\xfd7zXZ": "compressed with xz. Unpack it, or compress it with gzip",
     b"%PDF-": "a PDF. Extract its text first",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Fetch the data with `git lfs pull`",
 }
@@ -30,13 +39,18 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         with path.open("rb") as raw:
             if not raw.seekable():
                 raise InputError(f"{path} is a pipe, which cannot be read twice. Save it to a file first.")
-            if raw.peek(2).startswith(b"\x1f\x8b"):
-                with gzip.GzipFile(fileobj=raw) as unpacked:
-                    yield cast(IO[bytes], unpacked)
-            else:
+            if not (packed := _COMPRESSION.match(raw.peek(10))):
                 yield raw
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is a damaged or incomplete gzip file ({error}). Copy it again.") from None
+                return
+            from fsspec.compression import compr
+
+            try:
+                with compr[packed.lastgroup](raw, mode="rb") as unpacked:
+                    yield unpacked
+            except (EOFError, OSError, zlib.error, lzma.LZMAError, ZstdError) as error:
+                raise InputError(
+                    f"{path} is a damaged or incomplete {packed.lastgroup} file ({error}). Copy it again."
+                ) from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
 

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import logging
 import numbers
-import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from forklab.data.readers.csv_rows import csv_records, guard_formula, unguard_formula
-from forklab.data.readers.files import SEPARATORS, format_of, read_rows
-from forklab.data.readers.streams import open_text
-from forklab.data.rows import column_key, excerpt, missing_column, stop
+from forklab.data.readers.csv_rows import guard_formula
+from forklab.data.readers.files import format_of, read_rows
+from forklab.data.rows import column_key, excerpt, missing_column
 from forklab.data.values import as_boolean, as_number, keyword, number_readings
 from forklab.errors import InputError
 from forklab.store.atomic import replacing
@@ -24,38 +24,112 @@ if TYPE_CHECKING:
     import numpy as np
     import pandas as pd
 
+MANY_ROWS = 50_000
 _FEW_NAMES = 100
-_NEEDS_QUOTES = re.compile(r'[",;\t|\r\n]|^\s|\s$')
+# Printable ASCII needs no tidying unless it is padded or begins with a quote that guards a formula.
+_TIDY = r"^([!-&(-~]([ -~]*[!-~])?)?$"
+# A spreadsheet that splits at other separators too could find a formula after one of them.
+_NEEDS_QUOTES = ";\t|\r\n"
 
 
-def read_table(path: Path | str, required: Sequence[str] = (), encoding: str | None = None) -> pd.DataFrame:
-    """Every cell as trimmed text ("" if empty), under lower-case names or the spelling in `required`.
+def read_table(path: Path | str, required: Sequence[str] = (), optional: Sequence[str] = ()) -> pd.DataFrame:
+    """Every cell as trimmed text ("" if it is empty), under the `column_key` of its column's name.
 
-    The index holds line numbers (row numbers for JSON and Parquet); `place` words one for a message.
+    `place` turns a label of the index into words for a message. Given `required`, a large table may come
+    without the columns that are neither required nor `optional`.
     """
     path = Path(path)
-    kind = format_of(path)
-    if kind in SEPARATORS or kind == "text":
-        with open_text(path, encoding, newline="") as stream:
-            table = _frame(*csv_records(stream, path.name, SEPARATORS.get(kind, "\t"), stop, required))
-        table.attrs.update(before=f"{path.name}:", after="")
-    else:
-        table = _frame(*_named_records(path, encoding))
-        table.attrs.update(before=f"{path.name} (row ", after=")")
-    if table.empty:
-        raise InputError(f"{path} has no rows.")
-    spelling = {column_key(name): name for name in required}
-    found = list(table.columns)
-    table.columns = [spelling.get(column_key(name), column_key(name)) for name in found]
+    table = _parse_with_arrow(path, required, [*required, *optional]) if required else None
+    if table is None:
+        table = _parse_rows(path, required)
     for name in required:
-        if name not in table.columns:
-            raise InputError(f"{path}: {missing_column(name, found)}")
+        if name not in table:
+            raise InputError(f"{path}: {missing_column(name, table.columns)}")
         _note_look_alikes(table, name)
     return table
 
 
+def place(table: pd.DataFrame, label: int | str) -> str:
+    """Where the row with this index label is, as in `items.csv:12`."""
+    return f"{table.attrs.get('before', '')}{label}{table.attrs.get('after', '')}"
+
+
+def _parse_rows(path: Path, required: Sequence[str]) -> pd.DataFrame:
+    import pyarrow as pa
+
+    rows = read_rows(path, "tsv" if format_of(path) == "text" else None, expected=required)
+    batches = []
+    # Arrow holds text far more compactly than rows do, so only a few rows are kept at a time.
+    while batch := list(islice(rows, 200)):
+        spellings = {column_key(name): name for row in batch for name in row.fields}
+        cells = {key: [_tidy(row.get(name)) for row in batch] for key, name in spellings.items()}
+        batches.append(pa.table({"Origin": [row.origin for row in batch], **cells}))  # No key has a capital.
+    if not batches:
+        raise InputError(f"{path} has no rows.")
+    return pa.concat_tables(batches, promote_options="default").to_pandas().set_index("Origin").fillna("")
+
+
+def _tidy(value: Any) -> str:
+    return unicodedata.normalize("NFC", _text(value).strip())
+
+
+def _parse_with_arrow(path: Path, required: Sequence[str], wanted: Sequence[str]) -> pd.DataFrame | None:
+    """A much faster way to the cells of a large file as programs write it. Any doubt gives None."""
+    import pandas as pd
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.csv
+    import pyarrow.json
+    import pyarrow.parquet
+
+    if path.suffix not in (".csv", ".tsv", ".jsonl", ".parquet") or not path.is_file():
+        return None
+    try:
+        if path.suffix == ".parquet":
+            typed = pyarrow.parquet.ParquetFile(path).read()
+        elif path.suffix == ".jsonl":
+            typed = pyarrow.json.read_json(path)
+        else:
+            with path.open("rb") as file:
+                header, lines = file.readline().decode(), sum(1 for _ in file)
+            typed = pyarrow.csv.read_csv(
+                path,
+                parse_options=pyarrow.csv.ParseOptions(delimiter=max(",;\t", key=header.count)),
+                convert_options=pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(wanted, pa.string())),
+            )
+            if lines != typed.num_rows:
+                return None  # Line numbers are known only if each row is one line.
+        typed.validate(full=True)  # The JSON parser lets damaged UTF-8 through.
+    except (pa.ArrowException, OSError, ValueError):
+        return None
+    if typed.num_rows < MANY_ROWS or not set(required) <= set(typed.column_names):
+        return None
+    columns = {}
+    for name, column in zip(typed.column_names, typed.columns, strict=True):
+        if column_key(name) not in wanted:
+            continue
+        kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+        exact = pa.types.is_integer(kind) or kind in (pa.string(), pa.large_string())
+        score = name == "value" and kind in (pa.float64(), pa.float32(), pa.bool_())
+        if name != column_key(name) or name in columns or not (exact or score):
+            return None
+        column = column.cast(pa.float64()) if kind == pa.float32() else column
+        columns[name] = column.cast(pa.large_string()).fill_null("")
+        distinct = columns[name].unique()
+        if name == required[0] and {"", name} & set(distinct.to_pylist()):
+            return None  # The file may have an empty row or a repeated header.
+        others = distinct.filter(pc.invert(pc.match_substring_regex(distinct, _TIDY))).to_pylist()
+        if any(text != _tidy(text) or text[0] == "'" or not text.isprintable() for text in others):
+            return None
+    by_line = path.suffix in (".csv", ".tsv")
+    first, before, after = (2, f"{path.name}:", "") if by_line else (1, f"{path.name} (row ", ")")
+    table = pa.table(columns).to_pandas().set_axis(pd.RangeIndex(first, first + typed.num_rows))
+    table.attrs.update(before=before, after=after)
+    return table
+
+
 def _note_look_alikes(table: pd.DataFrame, column: str) -> None:
-    """Among a few names, "web" and "Web." are likely one arm, which would be analysed as two."""
+    """Warns of names like "web" and "Web.", which are probably one arm and would be analysed as two."""
     names = table[column].unique()
     first: dict[str, str] = {}
     for name in names if len(names) <= _FEW_NAMES else ():
@@ -66,49 +140,6 @@ def _note_look_alikes(table: pd.DataFrame, column: str) -> None:
                 f"{where}: {column} {excerpt(name)} is kept apart from {excerpt(other)}. "
                 "If they are one, spell them alike."
             )
-
-
-def place(table: pd.DataFrame, line: int) -> str:
-    """Where the row with this index label is: `items.csv:12`."""
-    return f"{table.attrs.get('before', 'row ')}{line}{table.attrs.get('after', '')}"
-
-
-def _named_records(path: Path, encoding: str | None) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-    """Reads twice, since a JSON row may bring a column that the rows before it lack."""
-    layouts = dict.fromkeys(tuple(row.fields) for row in read_rows(path, encoding=encoding))
-    columns = list({column_key(name): name for name in chain.from_iterable(layouts)}.values())
-    rows = enumerate(read_rows(path, encoding=encoding), 1)
-    return columns, ((line, [guard_formula(_cell(row.get(name))) for name in columns]) for line, row in rows)
-
-
-def _frame(columns: list[str], records: Iterator[tuple[int, list[str]]]) -> pd.DataFrame:
-    import numpy as np
-    import pandas as pd
-    import pyarrow as pa
-
-    lines: list[np.ndarray] = []
-    chunks: dict[str, list[pa.Array]] = {name: [] for name in columns}
-    while not lines or len(lines[-1]):
-        # One flat list for a batch: a list per row would keep the garbage collector busy.
-        batch_lines, batch_cells = [], []
-        for line, cells in islice(records, 20_000):
-            batch_lines.append(line)
-            batch_cells += cells
-        lines.append(np.array(batch_lines, np.int64))
-        for index, chunk in enumerate(chunks.values()):
-            chunk.append(_tidy(pa.array(batch_cells[index :: len(columns)], pa.large_string())))
-    table = pa.table({name: pa.chunked_array(chunk) for name, chunk in chunks.items()}).to_pandas()
-    return table.set_axis(pd.Index(np.concatenate(lines), name="line")) if columns else table
-
-
-def _tidy(column: Any) -> Any:
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    column = pc.utf8_trim_whitespace(column)
-    odd = pc.or_(pc.starts_with(column, "'"), pc.invert(pc.string_is_ascii(column)))
-    cells = [unicodedata.normalize("NFC", unguard_formula(cell)) for cell in column.filter(odd).to_pylist()]
-    return pc.replace_with_mask(column, odd, pa.array(cells, pa.large_string())) if cells else column
 
 
 def number_column(table: pd.DataFrame, column: str, allow_empty: bool = False) -> np.ndarray:
@@ -156,6 +187,14 @@ def _number_or_truth(text: str, where: str, decimal: str | None, only_truths: bo
 
 def write_csv(path: Path | str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Writes UTF-8 whole or not at all. Text that a spreadsheet would run gets a leading quote."""
+    cells = [[csv_cell(value) for value in row] for row in chain([header], rows)]
+    if any(len(row) != len(header) for row in cells):
+        raise ValueError(f"a row of {path} does not have {len(header)} cells")
+    write_cells(path, cells)
+
+
+def write_cells(path: Path | str, rows: Iterable[Sequence[str]]) -> None:
+    """Writes rows, header included, whose cells have already been through `csv_cell`."""
     path = Path(path)
     if path.is_dir() or any(folder.is_file() for folder in path.parents):
         raise InputError(f"Cannot write {path}: it is a folder, or lies inside a file. Choose another name.")
@@ -163,20 +202,18 @@ def write_csv(path: Path | str, header: Sequence[str], rows: Iterable[Sequence[A
         replacing(path) as scratch,
         scratch.open("w", encoding="utf-8", errors="replace", newline="") as file,
     ):
-        for row in chain([header], rows):
-            if len(row) != len(header):
-                raise ValueError(f"a row of {path.name} has {len(row)} cells, not {len(header)}")
-            file.write(",".join([_quoted(guard_formula(_cell(value))) for value in row]) + "\n")
+        # csv quotes a cell that holds any character of the line end, which is then replaced by a plain one.
+        sink = SimpleNamespace(write=lambda line: file.write(line.removesuffix(_NEEDS_QUOTES) + "\n"))
+        csv.writer(sink, lineterminator=_NEEDS_QUOTES).writerows(rows)
 
 
-def _cell(value: Any) -> str:
+def csv_cell(value: Any) -> str:
+    return guard_formula(_text(value))
+
+
+def _text(value: Any) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, bool | list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None or (isinstance(value, numbers.Real) and value != value) else str(value)
-
-
-def _quoted(cell: str) -> str:
-    # Other separators are quoted too, or a spreadsheet that splits at ";" could find a formula after one.
-    return '"' + cell.replace('"', '""') + '"' if _NEEDS_QUOTES.search(cell) else cell

@@ -18,7 +18,7 @@ _RENAMED = {"perplexity": "log_likelihood"}
 
 
 def read_lm_eval(folder: Path) -> tuple[pd.DataFrame, list[str]]:
-    """ITEM_COLUMNS, and the metrics that were left out because they have no number per sample."""
+    """The table of items, and the metrics that were left out because they have no number per sample."""
     rows: list[tuple[str, int, str, str, str, str, float]] = []
     files: dict[tuple[str, int, str, str], Path] = {}
     documents: dict[tuple[str, str], tuple[str, str]] = {}

@@ -7,24 +7,21 @@ import numpy as np
 import pandas as pd
 
 from forklab.data.readers.tables import number_column, place, read_table
-from forklab.data.readers.tidy_table import read_if_tidy
 from forklab.data.rows import excerpt
 from forklab.errors import InputError
 from forklab.stats.records import ITEM_COLUMNS
 from forklab.stats.wording import counted
 
 KEY = [column for column in ITEM_COLUMNS if column != "value"]
-LABELS = ("cluster", "group")  # optional columns that describe an item
+LABELS = ("cluster", "group")  # These optional columns describe an item.
 _REQUIRED = [column for column in ITEM_COLUMNS if column != "metric"]
 _NO_VALUE = ("nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "None")
 _SEED = re.compile(r"(?:seed[ _=-]?)?(-?[0-9]{1,18})(?:[.,]0+)?", re.IGNORECASE)
 
 
 def read_items(path: Path, average_duplicates: bool = False) -> pd.DataFrame:
-    """ITEM_COLUMNS, and those of LABELS that the file has."""
-    table = read_if_tidy(path, _REQUIRED, optional=("metric", *LABELS))
-    if table is None:
-        table = read_table(path, required=_REQUIRED)
+    """A table with the columns ITEM_COLUMNS and those of LABELS that the file has."""
+    table = read_table(path, _REQUIRED, optional=("metric", *LABELS))
     if "metric" not in table or (table["metric"] == "").all():
         table["metric"] = "value"
     for column in KEY:
@@ -49,7 +46,7 @@ def read_items(path: Path, average_duplicates: bool = False) -> pd.DataFrame:
     if not average_duplicates:
         raise InputError(_duplicates_message(table, items, repeated))
     by_key = items.groupby([*KEY, *labels], observed=True, sort=False)["value"]
-    # An item with an unscored sample is missing, so that the gap is named and not averaged over.
+    # An item with an unscored sample counts as missing, so that an alarm names it.
     return by_key.mean().where(by_key.count() == by_key.size()).reset_index()
 
 
