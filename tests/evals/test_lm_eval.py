@@ -146,7 +146,7 @@ def test_the_key_follows_the_documents_and_the_version(tmp_path, sums, monkeypat
 def test_documents_that_changed_are_not_scored(model, tmp_path, sums, monkeypatch):
     items = prepared(local("arc"), tmp_path)
     write_tasks(tmp_path, arc=[row | {"gold": 0} for row in sums])
-    monkeypatch.setattr(lm_eval, "prepare", lambda *_: items)
+    monkeypatch.setattr(lm_eval.LmEval, "prepare", lambda *_: items)
     with pytest.raises(NodeError, match="have changed"):
         measured(local("arc"), model, folder=tmp_path)
 
