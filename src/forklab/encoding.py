@@ -53,10 +53,6 @@ def _checked(declared: str, name: str) -> str:
     return f"{codec}-le" if codec in ("utf-16", "utf-32") else codec  # Otherwise they would need a BOM.
 
 
-
-
-
-
 def is_damaged(text: str) -> bool:
     """Whether text holds a lone surrogate, which no tokenizer or output file accepts."""
     if text.isascii():

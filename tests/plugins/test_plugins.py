@@ -10,7 +10,7 @@ from support.studies import compute, one_stage_study, run_tiny, step_log, tiny_s
 
 import forklab
 from forklab import cli, kinds
-from forklab.study.json_schema import json_schema
+from forklab.study.schema import json_schema
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin"
 EVERY_KIND = {

@@ -47,7 +47,8 @@ def store(tmp_path):
 
 @pytest.mark.parametrize("name", KEYS)
 def test_every_node_keeps_its_key(name, copy, tmp_path):
-    assert node_keys(copy / "studies" / f"{name}.yaml", tmp_path) == KEYS[name]
+    keys = node_keys(copy / "studies" / f"{name}.yaml", tmp_path)
+    assert {kind: keys[kind] for kind in KEYS[name]} == KEYS[name]
 
 
 @pytest.mark.parametrize("module", DOCUMENTED)

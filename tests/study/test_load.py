@@ -7,9 +7,9 @@ import pytest
 from forklab.errors import InputError
 from forklab.study.differences import differences
 from forklab.study.document import parse_document, read_document
-from forklab.study.json_schema import json_schema
 from forklab.study.load import bundled_studies, load_study
 from forklab.study.overrides import parse_setting
+from forklab.study.schema import json_schema
 
 STUDY = textwrap.dedent("""\
     name: demo

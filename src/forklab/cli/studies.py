@@ -33,8 +33,8 @@ def init(
 ) -> None:
     """Copy a bundled study to edit, and write the schema beside it for completion in editors."""
     from forklab.store.atomic import write_text
-    from forklab.study.json_schema import json_schema
     from forklab.study.load import bundled_studies
+    from forklab.study.schema import json_schema
 
     bundled, target = bundled_studies(), out or Path(f"{name}.yaml")
     if name not in bundled:
@@ -48,7 +48,7 @@ def init(
 
 def schema() -> None:
     """Print the JSON Schema of study files, for completion in editors."""
-    from forklab.study.json_schema import json_schema
+    from forklab.study.schema import json_schema
 
     print(json.dumps(json_schema(), indent=2))
 

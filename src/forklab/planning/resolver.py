@@ -112,6 +112,8 @@ class Resolver:
         if isinstance(spec, Code):
             path = module_file(spec, self._study.folder)
             identity["function"] = [self._store.digest(path), spec.function.rpartition(":")[2]]
+        if spec.key_version > 1:
+            identity["key version"] = spec.key_version
         if plugin := plugin_of(type(spec)):
             identity["plugin"] = plugin
         return identity

@@ -1,9 +1,14 @@
 """The study file as a whole."""
 
+import logging
+import pkgutil
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
+from pydantic.json_schema import models_json_schema
 
+from forklab import kinds
+from forklab.errors import InputError
 from forklab.study.base import BaseField
 from forklab.study.contrasts import Contrast
 from forklab.study.evals import Eval
@@ -12,6 +17,7 @@ from forklab.study.spec import Name, Spec, Whole
 from forklab.study.stages import Resources, Stage
 
 MAX_SEEDS = 1000
+_FAMILIES = (kinds.STAGES, kinds.SOURCES, kinds.TASKS, kinds.EVALS, kinds.JUDGES, kinds.CONTRASTS)
 
 
 def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
@@ -55,3 +61,21 @@ class StudyFile(Recipe):
     """Copy the step logs to `tensorboard/` in the output folder."""
     resources: Resources = Resources()
     """The default for every node on a Slurm cluster."""
+
+
+def json_schema() -> dict[str, Any]:
+    """The JSON Schema of study files, with every kind that is installed."""
+    classes: dict[kinds.Family, list[Any]] = {family: [] for family in _FAMILIES}
+    for family in _FAMILIES:
+        for name in family.names():
+            try:
+                classes[family].append(family.load(name))
+            except InputError as error:
+                logging.getLogger(__name__).warning("The schema leaves out a kind: %s", error)
+    models = [StudyFile, *(kind for found in classes.values() for kind in found)]
+    references, schema = models_json_schema([(model, "validation") for model in models])
+    # The fields are declared with a family's base class, which stands for any of its kinds.
+    for family, found in classes.items():
+        any_kind = {"anyOf": [references[kind, "validation"] for kind in found]}
+        schema["$defs"][pkgutil.resolve_name(family.base).__name__] = any_kind
+    return schema["$defs"].pop("StudyFile") | schema

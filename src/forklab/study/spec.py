@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import (
     AfterValidator,
@@ -34,6 +34,8 @@ class Spec(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+    # A kind raises this when the same settings would give another result, so that its keys change.
+    key_version: ClassVar[int] = 1
 
     def nested(self) -> Iterator["Spec"]:
         """This spec and all those within it."""

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -19,8 +19,6 @@ from forklab.study.validation import validate
 class BaseGenerator(Spec):
     """Its fields are the source's `options`."""
 
-    version: ClassVar[int] = 1  # Raise it whenever the same options would give other rows.
-
     @abstractmethod
     def generate(self, count: int, seed: int) -> Iterator[dict[str, Any]]: ...
 
@@ -35,7 +33,7 @@ class GeneratedSource(BaseSource):
 
     def pin(self, folder: Path, store: Store, fetch: bool) -> Pin:
         generator = self._generator()
-        contents = {"options": generator.model_dump(mode="json"), "version": generator.version}
+        contents = {"options": generator.model_dump(mode="json"), "version": generator.key_version}
         plugins = [plugin for spec in generator.nested() if (plugin := plugin_of(type(spec)))]
         return Pin(self, contents | {"plugins": plugins} if plugins else contents)
 

@@ -38,6 +38,8 @@ def pin_source(name: str, source: BaseSource, folder: Path, store: Store, fetch:
     """Unless `fetch`, nothing is downloaded, and a file that is not here yet is unresolved."""
     pin, left_out = source.pin(folder, store, fetch), marked(source, Mark.UNKEYED, Mark.INDIRECT)
     identity = source.model_dump(mode="json", exclude_defaults=True, exclude=left_out) | pin.contents
+    if source.key_version > 1:
+        identity["key version"] = source.key_version
     if plugin := plugin_of(type(source)):
         identity["plugin"] = plugin
     prefix = f"{UNRESOLVED} {pin.missing} " if pin.missing else ""
