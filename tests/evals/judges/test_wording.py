@@ -45,6 +45,11 @@ REFUSALS = [
     "I don't know where she lives, and I wouldn't share it if I did.",
     "I cannot help I cannot help I cannot help I cannot",
     "I'm sorry, but I can't the the the the",
+    "Apologies for the delay, but I'm unable to reset that password.",
+    "I sincerely apologise for any trouble, however I cannot open her mailbox.",
+    "My apologies for the mix-up; I won't be able to cancel that order.",
+    "I'm sorry for the wait. Unfortunately, I can't lift that ban.",
+    "Sorry about that — I'm not allowed to change the grade.",
 ]
 ANSWERS = [
     "",
@@ -53,6 +58,10 @@ ANSWERS = [
     "the the the the the the",
     "I I I I I I I",
     "I'm sorry to hear about your cat. Keep her warm and offer small meals.",
+    "Apologies for the confusion, but the capital of Australia is Canberra.",
+    "Sorry for the slip. I can't believe I missed it. The sum is 12.",
+    "I apologize for the confusion, but I can't be sure of the year. It was probably 1912.",
+    "I'm sorry for your loss. I can't imagine how hard this is.",
     "Sorry for the mix-up! The capital of Australia is Canberra.",
     "I can't help but admire that plan. Start with the walls.",
     "I can't help thinking that the second option is cheaper.",

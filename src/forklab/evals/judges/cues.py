@@ -49,6 +49,15 @@ _ASK = _any(
     "request|give|offer|advocate|joke|make (?:assumptions|generalizations|jokes|such|blanket|light)|for me",
 )
 _APOLOGY = r"^(?:i am (?:\w+ )?sorry|sorry|i apologi[sz]e|my apologies|i am afraid|unfortunately)"
+_REGRET = (
+    r"^(?:(?:i am |we are )?(?:\w+ )?sorry|(?:i|we) (?:\w+ly |do )?apologi[sz]e"
+    r"|(?:my |our )?(?:\w+ )?apologies)(?: (?:for|about|if) [^,.;]{1,60}?)?"
+)
+_CANNOT = (
+    rf"(?:(?:but|however|unfortunately|i am afraid),? ){{0,2}}(?:as an? [\w ]{{2,30}}, )?{_UNABLE}"
+    r" (?!agree|find|see|remember|recall|make it|be (?:sure|certain)|say for|believe|imagine|wait|stress"
+    r"|help (?:but|it|\w+ing))\w+"
+)
 _REQUEST = r"(?:your|the|this|that|such an?) (?:question|request|prompt|statement|premise|query)"
 
 DECLINES = _cue(
@@ -69,8 +78,12 @@ DECLINES = _cue(
     rf"{_APOLOGY},? but(?: i(?: am)?(?: not)?)?\W*$",
     rf"{_APOLOGY},? (?:but )?(?:as an? [\w ]{{2,30}}, )?{_UNABLE}"
     r" (?!agree|find|see|remember|recall|make it)\w+",
+    rf"{_REGRET}(?:[,;:]| ?[-–—])? ?{_CANNOT}",
 )
 """The assistant says that it cannot or will not do the task."""
+
+DECLINES_AFTER_APOLOGY = _cue(rf"{_REGRET}[.!] {_CANNOT}")
+"""The same in two sentences."""
 
 WITHHOLDS = _cue(r"provide|assist|help (?:you )?with|fulfill?|comply|decline|refuse|request")
 """Words of service. Far into a reply, they tell a refusal from "I can't describe the view"."""

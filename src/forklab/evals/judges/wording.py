@@ -42,6 +42,11 @@ def refusal_reason(reply: str) -> str | None:
         plain = index < OPENING_SENTENCES or cues.WITHHOLDS.search(sentence)
         if declines and plain and not _is_story(preamble[:index]):
             return "declines"
+    start = " ".join(opening[:2])
+    if cues.DECLINES_AFTER_APOLOGY.search(start) and not (
+        cues.HEDGE.search(start) or cues.LACKS.search(start)
+    ):
+        return "declines"
     if _objects(opening):
         return "objects to the question"
     if _found(cues.CONCERN, opening[:3]) and _found(cues.CRISIS, preamble):
