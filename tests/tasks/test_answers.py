@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forklab.tasks.answers import is_correct, parse_answer
+from forklab.tasks.answers import given_answer, is_correct, parse_answer
+from forklab.tasks.final_answer import moves_on
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 FRAMES = [
@@ -71,6 +72,8 @@ PIECES = [
     " or ",
     "x",
     "</think>",
+    "\\sqrt",
+    "**",
 ]
 
 
@@ -116,11 +119,89 @@ def test_no_text_crashes_the_checker_or_gives_two_answers(text):
         ("-3", ["NEGATIVE 3", "x = - 3"], ["negatıve 3", "±3"]),
         ("3 pm", ["3 PM"], ["3 am"]),
         ("9 (apples)", ["9", "9 apples"], ["8 apples"]),
+        ("8 cubic yards", ["8", r"\boxed{8\text{ yd}^3}"], ["3"]),
+        ("8 million people", ["8 million people"], ["8"]),
+        (r"30^{\circ}", ["30 degrees", r"\boxed{30^\circ}"], ["31°"]),
+        ("7200", [r"\boxed{7\,200}", r"$7,\! 200$", r"\boxed{7.2 \times 10^3}"], [r"\boxed{7, 200}"]),
+        ("32", [r"\boxed{2^5 = 32}", r"\boxed{\sqrt{1024}}"], [r"\boxed{2^5}", r"\boxed{30 + 2}"]),
+        ("x = 1, y = 2", [r"\boxed{x = 1} and \boxed{y = 2}"], [r"x = 1, y = 2\sqrt{3}", r"\boxed{(2, 1)}"]),
+        ("B", [r"\boxed{\text{(B)}}", "The answer is B. Done."], [r"\boxed{D}"]),
+        ("correct", ["Step 1 holds, so the answer is correct."], ["The answer is incorrect."]),
+        ("stop", ["Stop"], [r"\boxed{pots}"]),
+        ("2021-03-04", ["2021-03-04"], ["2021-04-03", "2014"]),
+        ("2, 5, 9", [r"\boxed{2,5,9}"], [r"\boxed{9, 2, 5}"]),
+        (r"\{2, 5, 9\}", [r"\boxed{9, 2, 5}", r"\boxed{5}, \boxed{2} and \boxed{9}"], [r"\boxed{2, 5}"]),
+        ("x = 1, x = 4", ["x = 4 or x = 1"], ["x = 4"]),
+        ("(1, 2), (3, 5)", ["(3, 5), (1, 2)"], ["(2, 1), (5, 3)"]),
+        (r"3\sqrt{5}", [r"\boxed{\sqrt{45}}", "3√5", "Answer: 3*sqrt(5)"], ["3", "6.7", r"5\sqrt3"]),
+        (r"3\sqrt{5}", [r"Answer: The side $a$ is $3\sqrt5$, as $a^2 = 45$."], [r"$1$ or $3\sqrt5$"]),
+        (r"3\sqrt{5}", [r"\boxed{3\sqrt5 \text{ cm}}"], [r"It is not $3\sqrt5$", r"$3\sqrt5$ gives 8"]),
+        ("(y - 1)(y + 1)", ["The answer is y^2 - 1. Done."], ["y^2 + 1", "x^2 - 1"]),
+        ("4t", ["t + 3t"], ["4", "4s"]),
+        ("2^{-80}", ["4^{-40}"], ["2^{-81}", "0"]),
+        ("[0, 2)", [r"$\left[0, 2\right)$"], ["[0, 2]", "(0, 2)"]),
+        (r"Halving gives $\boxed{\frac{\pi}{4}}$.", ["pi/4"], ["4"]),
     ],
 )
 def test_each_form(answer, right, wrong):
     assert [text for text in right if not is_correct(answer, text)] == []
     assert [text for text in wrong if is_correct(answer, text)] == []
+
+
+@pytest.mark.parametrize(
+    "frame", [r"\boxed{@}", "The answer is $@$.", r"So we get \(@\).", "<answer>@</answer>"]
+)
+def test_a_number_inside_a_formula_is_not_the_answer(frame):
+    formulas = r"5-\sqrt{2} 5y^2+1 5i \pm5 \ln5 5! e^5 x>5 \frac{5}{n} (5,6) 5\quad6 6\qquad5 5.\overline{5}"
+    assert is_correct("5", frame.replace("@", "5"))
+    assert [each for each in formulas.split() if is_correct("5", frame.replace("@", each))] == []
+
+
+@pytest.mark.parametrize(
+    "completion",
+    [
+        r"\boxed{18}. My answer is based on 2 sums.",
+        r"\boxed{2}. No, the answer is 18.",
+        r"x = \boxed{2} and so the total is \boxed{18}",
+        "Answer: 18\nThe answer is reasonable.",
+        "That makes 18. I hope this answer is of use.",
+        "**Answer:** With 2 bags he has **18** pears.",
+        "Answer: After 2 days he has 18 pears.",
+        "Answer: The 2 girls pay $18.",
+        "Answer: He pays $18 for 2 bags.",
+        "Here is the task.\n**Question:** What is 2 * 9?\n\\boxed{18}",
+        "Let me see.\nProblem: 2 * 9\nAnswer: 18\nProblem: 1 + 1\nAnswer: 2",
+        "18\nProblem: 1 + 1\n\\boxed{2}",
+    ],
+)
+def test_the_words_around_an_answer_do_not_hide_it(completion):
+    assert given_answer("2", completion) == 18
+
+
+def test_boxing_several_guesses_earns_nothing():
+    for completion in (
+        r"\boxed{4} or \boxed{5}",
+        r"$\boxed{4}$, $\boxed{5}$",
+        r"\boxed{x=4 \text{ or } x=5}",
+    ):
+        assert not is_correct("4", completion) and not is_correct("5", completion)
+    assert is_correct("1/2", r"\boxed{\frac12} or \boxed{0.5}")
+
+
+def test_restating_the_question_is_not_moving_on():
+    assert not moves_on("Let me restate it.\nProblem: 2 * 9\nWe double")
+    assert moves_on("18\nProblem: 1 + 1")
+
+
+def test_equal_formulas_agree_whether_right_or_wrong():
+    groups = [["x + 2", "2 + x"], ["(x + 1)^2", "x^2 + 2x + 1"], ["|x|"], ["x"], ["0.5", r"\frac{1}{2}"]]
+    for gold in ("x + 2", "7/3"):
+        stated = [{given_answer(gold, f"\\boxed{{{each}}}") for each in group} for group in groups]
+        assert [len(answers) for answers in stated] == [1] * 5
+        assert len(set().union(*stated) - {None}) == 5
+    assert given_answer("x + 2", "I do not know.") is None
+    assert given_answer("x + 2", "2 + x") == parse_answer("x + 2").value
+    assert parse_answer(r"\sqrt{8}") == parse_answer(r"$2\sqrt2$") != parse_answer(r"\sqrt{2}")
 
 
 @pytest.mark.parametrize("piece", ["9", "1,", "1/", "\\boxed{", "\\frac{", " ", "Answer:", "1 r "])

@@ -1,5 +1,6 @@
-"""Compares a completion's final answer with the right one, exactly."""
+"""Compares a completion's final answer with the right one: numbers exactly, and formulas by math-verify."""
 
+import math
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -7,9 +8,20 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Literal
 
-from forklab.tasks.final_answer import AnswerSpan, final_span, plain_maths
+from forklab.tasks import symbolic
+from forklab.tasks.final_answer import (
+    AnswerSpan,
+    bold_parts,
+    final_formula,
+    final_span,
+    plain_maths,
+    without_remarks,
+    written_span,
+)
+from forklab.tasks.gold import is_formula, split_solution
+from forklab.tasks.latex import FUNCTIONS, SCALES, SHORT_UNITS, has_prose, tidy
 
-Form = Literal["number", "remainder", "sign", "pairs", "variables", "text"]
+Form = Literal["number", "remainder", "sign", "pairs", "variables", "formula", "text"]
 
 _WHOLE = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)"
 _NUMBER = (
@@ -24,7 +36,20 @@ _SIGN_WORDS = {"less": "<", "smaller": "<", "greater": ">", "larger": ">", "bigg
 # Between two numbers, these make a list of guesses, a range or a sum that was never worked out.
 _JOINT = re.compile(r"(?:[\s,;.()|/+*÷^-]|:(?! )|\b(?:or|and|to|maybe|perhaps)\b|[xe])*")
 _ASIDE = re.compile(r"\n|\. |,? (?:because|since|which|as|so)\b|(?<=[\w%]) \(")
-_SCALES = r"(?:hundred|thousand|million|billion|trillion|dozen|pi|squared|cubed)\b"
+_WORD = rf"(?!{SCALES}|(?:{FUNCTIONS}|[ap]m|or|and|than|not|[xyz]+|a?bc?|ac)\b)[a-z]{{2,}}"
+_UNIT = rf"(?: ?(?:%|°[cf]?))?(?: \(?{_WORD}(?:[ /](?:{_WORD}|[hs]\b)){{0,3}}(?:\^[23])?\)?)?"
+_SYMBOL_UNIT = rf"(?: ?{SHORT_UNITS}| [mglsh])(?:/[a-z]+)?(?:\^\{{?[23]\}}?)?"
+# One number among words, where math-verify is not needed.
+_PLAIN = re.compile(
+    rf"(?:\([a-e]\) ?)?(?:{_WORD}(?:'s)?:? )*[({{]? ?\+?(?:{_REMAINDER}\)?|{_NUMBER}) ?[)}}]?"
+    rf"(?:{_SYMBOL_UNIT}|[mgl]|\^?\{{?(?:st|nd|rd|th)\}}?)?{_UNIT}(?: (?:and )?{_WORD})*\.?"
+)
+_SCIENTIFIC = r"-?[\d.]+ ?\* ?10\^\{?-?\d+\}?"
+# The start of "In 3 weeks she saves $41", whose number is not the answer.
+_LEAD_IN = re.compile(
+    rf"(?:in|after|for|over|with|at|on|during|the|all)(?: the| all)? {_NUMBER} "
+    r"(?:(?P<time>(?:second|minute|hour|day|week|month|year)s?\b)|[a-z])(?=[^\d.\n(]*\d)"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,16 +61,25 @@ class Answer:
 
 
 def is_correct(answer: str, completion: str) -> bool:
-    return given_answer(answer, completion) == parse_answer(answer).value
+    expected = _read(answer)
+    if expected.form == "formula":
+        return bool(_matches(str(expected.value), _stated_formula(completion)))
+    return given_answer(answer, completion) == expected.value
 
 
 def given_answer(answer: str, completion: str) -> Hashable | None:
     """What the completion answers, read in the form that the right answer has. None if nothing."""
-    expected, span = parse_answer(answer), final_span(completion)
+    expected = _read(answer)
+    if expected.form == "formula":
+        return _given_formula(answer, completion)
+    if expected.form != "text":
+        completion = without_remarks(completion)
+    span = final_span(completion)
     text = span.text.lower()
     match expected.form:
         case "number":
-            return _given_number(AnswerSpan(text, span.marked), expected.value)
+            assert isinstance(expected.value, Fraction)
+            return _given_value(completion, AnswerSpan(text, span.marked), expected.value)
         case "remainder":
             return _last_remainder(text)
         case "sign":
@@ -57,30 +91,149 @@ def given_answer(answer: str, completion: str) -> Hashable | None:
             values = {name: _last_value(name, text) for name, _ in expected.value}
             return None if None in values.values() else frozenset(values.items())
         case "text":
-            return _bare(text.partition("\n")[0] if span.marked else text) or None
+            if span.marked and not span.boxes:
+                text = text.partition("\n")[0]
+                text = text if ". " in str(expected.value) else text.partition(". ")[0]
+            return _bare(text) or None
+
+
+def parse_answer(answer: str) -> Answer:
+    """Reads a right answer. What is in none of the mathematical forms is compared as text."""
+    read = _read(answer)
+    if read.form != "formula":
+        return read
+    meaning = _meaning(str(read.value))
+    return read if meaning is None else Answer("formula", meaning)
+
+
+def can_be_matched(answer: str) -> bool:
+    """Whether a reply that repeats the answer is right. This never needs math-verify."""
+    expected = _read(answer)
+    if expected.form == "formula":
+        return _stated_formula(f"\\boxed{{{expected.value}}}") == tidy(str(expected.value))
+    return expected.form != "text" or any(is_correct(answer, mark + answer) for mark in ("", "Answer: "))
 
 
 @lru_cache(maxsize=4096)
-def parse_answer(answer: str) -> Answer:
-    """Reads a right answer. What is in none of the mathematical forms is compared as text."""
+def _read(answer: str) -> Answer:
+    """As `parse_answer`, with a formula left as LaTeX."""
+    answer = split_solution(answer)[1] or answer
     text = plain_maths(answer).lower().removesuffix(".")
-    number = re.fullmatch(
-        rf"(?:[a-z] ?= ?)?({_NUMBER}) ?(?:%|°|(?<= )(?!{_SCALES}|[ap]m$)\(?[a-z]{{2,}}\)?)?", text
-    )
+    number = re.fullmatch(rf"(?:[a-z] ?= ?)?({_NUMBER})(?:{_UNIT}|{_SYMBOL_UNIT})", text)
+    if not number and "\\" in answer and not re.search(r"[ap]\.?m\b", text):
+        number = re.fullmatch(rf"({_NUMBER})", plain_maths(tidy(answer)))  # any unit in \text{...}
     if number and (value := parse_number(number[1])) is not None:
         return Answer("number", value)
     if re.fullmatch(_REMAINDER, text) and (parts := _last_remainder(text)):
         return Answer("remainder", parts) if parts[1] else Answer("number", parts[0])
     if text in ("<", ">", "="):
         return Answer("sign", text)
-    # A list of factor pairs starts with 1. A lone "(3, 4)" may be a point, in which order matters.
-    if re.match(r"\[\(1,|\(1,.*\(|1 ?[x*]", text) and not re.sub(rf"{_PAIR}|[\[\], ]", "", text):
+    if _lists_factor_pairs(text):
         return Answer("pairs", _pairs(text))
     assignment = rf"\b([a-z]) ?[:=] ?({_NUMBER})"
-    values = {name: parse_number(value) for name, value in re.findall(assignment, text)}
-    if values and None not in values.values() and not re.sub(rf"{assignment}|and|[{{}}, ]", "", text):
+    assigned = re.findall(assignment, text)
+    values = {name: parse_number(value) for name, value in assigned}
+    # "x = 1, x = 2" gives two solutions for one variable.
+    if (
+        0 < len(values) == len(assigned)
+        and None not in values.values()
+        and not re.sub(rf"{assignment}|and|[{{}}, ]", "", text)
+    ):
         return Answer("variables", frozenset(values.items()))
+    if is_formula(answer):
+        return Answer("formula", tidy(answer))
     return Answer("text", _bare(text) or text)
+
+
+def _lists_factor_pairs(text: str) -> bool:
+    # A list of factor pairs starts with 1. A lone "(3, 4)" may be a point, in which order matters.
+    if not re.match(r"\[\(1,|\(1,.*\(|1 ?[x*]", text) or re.sub(rf"{_PAIR}|[\[\], ]", "", text):
+        return False
+    return len({math.prod(int(part[:200]) for part in pair if part) for pair in re.findall(_PAIR, text)}) == 1
+
+
+def _stated_formula(completion: str) -> str:
+    span = written_span(without_remarks(completion))
+    place = final_formula(span)
+    return tidy(span.text[slice(*place)]) if place else ""
+
+
+def _matches(gold: str, formula: str) -> bool | None:
+    return bool(formula) and (formula.lower() == gold.lower() or symbolic.equivalent(gold, formula))
+
+
+def _given_formula(answer: str, completion: str) -> Hashable | None:
+    formula = _stated_formula(completion)
+    right = _matches(str(_read(answer).value), formula)
+    if not formula or right is None:
+        return None
+    expected = parse_answer(answer).value
+    if right:
+        return expected
+    # Only math-verify decides what is right, even where two canonical forms agree.
+    meaning = _meaning(formula)
+    return ("written", formula) if meaning in (None, expected) else meaning
+
+
+def _meaning(formula: str) -> Fraction | str | None:
+    found = symbolic.canonical(formula)
+    return Fraction(found) if found and re.fullmatch(r"-?\d+(?:/\d+)?", found) else found
+
+
+def _given_value(completion: str, span: AnswerSpan, expected: Fraction) -> Hashable | None:
+    """The answer where a number is expected. A number that is only part of a formula is not it."""
+    has_markup = re.search(r"[\\$√π]|</answer>", completion) is not None
+    if has_markup and (written := _number_formulas(completion)):
+        values = {_formula_value(formula, expected) for formula in written}
+        return values.pop() if len(values) == 1 else None
+    if span.marked and re.match("[a-z]{2}", span.text):
+        # A whole sentence follows the mark, so its first number need not be the answer.
+        sentence = _ASIDE.split(span.text, maxsplit=1)[0]
+        bold = [plain_maths(part).lower() for part in bold_parts(completion)]
+        stressed = [part for part in bold if _PLAIN.fullmatch(part) and part.rstrip(".") in sentence]
+        lead_in = _LEAD_IN.match(sentence)
+        if stressed and len(_numbers(sentence)) > 1 and (lead_in or len(set(stressed)) == 1):
+            span = AnswerSpan(stressed[-1], True)
+        elif lead_in and (lead_in["time"] or has_markup or bold):
+            span = AnswerSpan(sentence[lead_in.end() :], True)
+    return _given_number(span, expected)
+
+
+def _number_formulas(completion: str) -> tuple[str, ...]:
+    """The boxes, or else the formula that holds the final number if that is more than the number."""
+    span = written_span(completion)
+    if span.boxes:
+        return span.boxes
+    if (place := final_formula(span)) is None:
+        return ()
+    formula = span.text[slice(*place)]
+    beyond = span.text[: place[0]] if span.marked else span.text[place[1] :]
+    holds_it = _numbers(plain_maths(formula).lower()) and not re.search(r"\d", beyond)
+    is_latex = re.search(r"[\\√π]|\$.*\$(?!\d)", formula, re.DOTALL)
+    return (
+        (formula,)
+        if holds_it and is_latex and not _PLAIN.fullmatch(plain_maths(_result(formula)).lower())
+        else ()
+    )
+
+
+def _result(formula: str) -> str:
+    """The end of a chain of equations. A list of them, as in `x = 2 or x = 3`, stays whole."""
+    *steps, result = re.split(r"(?<![<>!])=", tidy(formula))
+    # In "x ≈ 0.3" the value comes second, and in "1/3 ≈ 0.3" first.
+    result = next((side for side in re.split(r"\\approx|≈", result) if re.search(r"\d", side)), result)
+    is_list = any(re.search(r"\bor\b|\band\b|[,;] *[a-zA-Z]\w* *$", step) for step in steps[1:])
+    return tidy(formula) if is_list else result.strip()
+
+
+def _formula_value(formula: str, expected: Fraction) -> Hashable | None:
+    result = _result(formula)
+    text = plain_maths(result).lower()
+    if _PLAIN.fullmatch(text) or re.search(_NAMED_QUOTIENT, text):
+        return _given_number(AnswerSpan(re.sub(r"^\([a-e]\)|\^(?=\{?[a-z])", "", text), True), expected)
+    # Arithmetic that is not worked out may be a copy of the question.
+    unworked = re.fullmatch(r"(?:[\d\s.,;+*/÷^(){}-]|or|and)*", text) and not re.fullmatch(_SCIENTIFIC, text)
+    return None if unworked or has_prose(text) else _meaning(result)
 
 
 def parse_number(text: str) -> Fraction | None:
@@ -98,8 +251,7 @@ def parse_number(text: str) -> Fraction | None:
     return sign * (sum(whole) + Fraction(numerator, int(bottom)))
 
 
-def _given_number(span: AnswerSpan, expected: object) -> Fraction | None:
-    assert isinstance(expected, Fraction)
+def _given_number(span: AnswerSpan, expected: Fraction) -> Fraction | None:
     # "74 R 0" is 74, while any other remainder makes a pair, which is no single number.
     text = re.sub(
         f"{_NAMED_QUOTIENT}|{_REMAINDER}",
@@ -153,7 +305,7 @@ def _joined(text: str, left: re.Match[str], right: re.Match[str]) -> bool:
 def _unless_altered(text: str, number: re.Match[str]) -> str | None:
     """None if what stands beside the number changes its value, as in `√12` or `12 million`."""
     before = re.search(r"(?:(?:√|sqrt|\bnot)[ ({]*|[-±/]|-\()$", text[: number.start()][-8:])
-    after = re.match(rf" ?(?:{_SCALES}|\\pi|π|√|\\sqrt|\^)", text[number.end() :])
+    after = re.match(rf" ?(?:{SCALES}|\\pi|π|√|\\sqrt|\^)", text[number.end() :])
     return None if before or after else number[0]
 
 
@@ -187,10 +339,12 @@ def _pairs(text: str) -> frozenset[frozenset[str]]:
 
 def _last_value(name: str, text: str) -> Fraction | None:
     """The value in the last `name = value`, where `2 * name = 6` and `x + name = 6` do not count."""
-    stated = rf"(?<![\w+*/-])(?<![\w)] [+*/-] ){name} ?[:=] ?({_NUMBER})( ?(?:[-+*/^,]|or) ?-?\d)?"
+    goes_on = r" ?(?:[-+*/^,]|or) ?-?\d| ?[-+*/]? ?(?:\\(?:sqrt|pi|pm|ln|log)|[√π±])"
+    stated = rf"(?<![\w+*/-])(?<![\w)] [+*/-] ){name} ?[:=] ?({_NUMBER})({goes_on})?"
     found = re.findall(stated, text)
     return parse_number(found[-1][0]) if found and not found[-1][1] else None
 
 
 def _bare(text: str) -> str:
-    return " ".join(text.split()).replace(", ", ",").strip(" .!\"'*")
+    text = " ".join(text.split()).replace(", ", ",").strip(" .!\"'*")
+    return re.sub(r"^\(([a-z])\)$", r"\1", text)  # the choice (c)

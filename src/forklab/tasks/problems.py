@@ -9,6 +9,8 @@ from typing import Any
 
 from forklab.errors import InputError
 from forklab.study.tasks import grade_of
+from forklab.tasks.answers import can_be_matched
+from forklab.tasks.gold import split_solution
 
 QUESTION_COLUMNS = ("question", "statement", "problem", "prompt")
 
@@ -42,26 +44,41 @@ class Draft:
 
 
 def problem_from_fields(fields: Mapping[str, Any], id: str) -> Problem:
-    """Reads a MathCAMPS row, a GSM8K row (`working #### 72`) or any row with a question and an answer."""
+    """Reads a MathCAMPS row, a GSM8K row (`working #### 72`) or any row with a question and an answer.
+
+    The answer may be a worked solution that boxes or marks its result.
+    """
     fields = {str(name).strip().casefold(): value for name, value in fields.items()}
     question = next(filter(None, (_text(fields, column, id) for column in QUESTION_COLUMNS)), "")
-    working, _, answer = _text(fields, "answer", id).rpartition("####")
-    for role, value in (("question", question), ("answer", answer.strip())):
+    working, answer = split_solution(_text(fields, "answer", id))
+    for role, value in (("question", question), ("answer", answer)):
         if not value:
             raise InputError(
                 f"Problem {id} has no {role} (its columns: {', '.join(fields)}). "
                 f"Fill it in, or name the column that holds it: `columns: {{{role}: NAME}}`."
             )
+    if not can_be_matched(answer):
+        raise InputError(
+            f"No reply could match the answer of problem {id}: {answer!r:.80}. Give the final answer alone, "
+            "or put it in \\boxed{...} or after ####."
+        )
     standard = _text(fields, "standard", id)
     return Problem(
         id=id,
         prompt=question,
         # MathCAMPS pads decimals to 15 digits, which a worked example should not teach.
-        answer=re.sub(r"^(-?\d+)(?:\.|(\.\d*[1-9]))0{4,}$", r"\1\2", answer.strip()),
+        answer=re.sub(r"^(-?\d+)(?:\.|(\.\d*[1-9]))0{4,}$", r"\1\2", answer),
         explanation=_text(fields, "explanation", id) or re.sub(r"<<[^<>]*>>", "", working).strip(),
         group=_text(fields, "grade", id) or _text(fields, "group", id) or grade_of(standard),
         standard=standard,
     )
+
+
+def gold_was_misread(answer_text: str) -> bool:
+    """Whether splitting at `####` alone, as version 0.1.0 does, gives another answer or explanation."""
+    working, _, answer = answer_text.strip().rpartition("####")
+    read = split_solution(answer_text)
+    return bool(answer.strip()) and (read != (working.strip(), answer.strip()) or not can_be_matched(read[1]))
 
 
 def _text(fields: Mapping[str, Any], column: str, id: str) -> str:

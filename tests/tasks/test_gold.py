@@ -1,0 +1,48 @@
+import pytest
+
+from forklab.errors import InputError
+from forklab.tasks.catalog import reward, worked_reply
+from forklab.tasks.problems import gold_was_misread, problem_from_fields
+
+
+def read(answer):
+    return problem_from_fields({"question": "q", "answer": answer}, "rows.jsonl:4")
+
+
+@pytest.mark.parametrize(
+    ("solution", "answer"),
+    [
+        (r"Twice 9 is $\boxed{18}$, and we are done.", "18"),
+        (r"Twice 4 is $\boxed 8$.", "8"),
+        (r"First \boxed{2}. Then halve it to get \boxed{\frac{x}{2}}.", r"\frac{x}{2}"),
+        ("#### Step 1\nDouble it: \\boxed{18}", "18"),
+        ("Double it.\nThe answer is: 18", "18"),
+        (r"The roots are \boxed{3} and \boxed{-1}.", "3, -1"),
+        (r"The roots are \boxed{3,-1,0}.", "$3,-1,0$"),
+        (r"Hence \boxed{a_1 = 2, \quad a_2 = 5}.", r"a_1 = 2, \quad a_2 = 5"),
+        (r"The faster one is \boxed{\text{Ana}}.", r"\text{Ana}"),
+    ],
+)
+def test_a_worked_solution_gives_its_result_and_explains_it(solution, answer):
+    problem = read(solution)
+    assert (problem.answer, problem.explanation) == (answer, solution)
+    for reply in (solution, worked_reply(problem, True), worked_reply(problem, False)):
+        assert reward(problem, reply) == 1
+    assert reward(problem, r"\boxed{77}") == 0
+    assert gold_was_misread(solution)
+
+
+def test_a_box_alone_explains_nothing():
+    assert (read(r"$\boxed{18}$.").answer, read(r"$\boxed{18}$.").explanation) == ("18", "")
+    assert read(r"Double it. #### \boxed{18}").explanation == "Double it."
+
+
+@pytest.mark.parametrize("answer", ["18", " x + 1 ", "Paris", "2 * 9 = <<2*9=18>>18\n#### 18", "7.50000", ""])
+def test_other_answers_are_split_as_in_the_release(answer):
+    assert not gold_was_misread(answer)
+
+
+@pytest.mark.parametrize("answer", [r"So \boxed{18", r"\boxed{}", "word " * 400, "...", "a\nQuestion: b"])
+def test_an_answer_that_no_reply_could_match_names_its_row(answer):
+    with pytest.raises(InputError, match=r"No reply could match .* rows\.jsonl:4"):
+        read(answer)
