@@ -2,20 +2,17 @@
 
 from typing import ClassVar, Literal
 
-from forklab.plugin import (
-    Alarm,
-    AtStage,
-    BaseGenerator,
-    BaseJudge,
-    BaseSource,
-    BaseTask,
-    Draft,
-    JudgedEval,
-    Pin,
-    Row,
-    Term,
-    Unkeyed,
-)
+from forklab.data.rows import Row
+from forklab.data.sources.generated import BaseGenerator
+from forklab.evals.generation import JudgedEval
+from forklab.evals.judges.base import BaseJudge
+from forklab.stats.alarms.alarm import Alarm
+from forklab.stats.contrasts.base import AtStage
+from forklab.stats.terms import Term
+from forklab.study.keying import Unkeyed
+from forklab.study.sources import BaseSource, Pin
+from forklab.tasks.base import BaseTask
+from forklab.tasks.problems import Draft
 
 
 class WordSource(BaseSource):
