@@ -1,6 +1,6 @@
 """One trainer on one task, in a process of its own. It takes a step each time that it reads a line.
 
-python contender.py NAME TASK MODEL STEPS SCALE
+python contender.py NAME TASK MODEL PRECISION STEPS SCALE
 """
 
 import json
@@ -17,6 +17,8 @@ from workload import BETA, GROUP_SIZE, LR, NEW_TOKENS, batches, reward
 
 from forklab.model.device import choose_compute, configure_process
 from forklab.model.load import load_model
+from forklab.model.precision import HUGE_SCORE, largest_attention_score
+from forklab.model.scorer import Scorer
 from forklab.text.tokenizer import load_renderer
 
 
@@ -52,7 +54,6 @@ class Turns:
 
 def run_forklab(task, model, steps, renderer, compute, turns, scratch):
     from forklab.model.sample import Sampling, sample
-    from forklab.model.scorer import Scorer
     from forklab.text.examples import reply_example
     from forklab.train.learner import Learner
     from forklab.train.loop import train
@@ -115,15 +116,17 @@ def run_forklab(task, model, steps, renderer, compute, turns, scratch):
         turns.end(log[-1]["tokens"], log[-1]["loss"]) if log else turns.begin()
 
 
-def peer_model(model, compute):
+def peer_model(model, compute, training=True):
     loaded = load_model(model).to(compute.device)
     if (compute.device, compute.precision) == ("cpu", "bf16"):
         loaded.set_attn_implementation("eager")  # sdpa does not use a CPU's bf16 instructions
+    elif training and largest_attention_score(Scorer(load_model(model), compute)) > HUGE_SCORE:
+        loaded.set_attn_implementation("eager")  # sdpa's gradient is wrong for such a model
     return loaded
 
 
 def run_generate(task, model, steps, renderer, compute, turns, scratch):
-    loaded, tokenizer = peer_model(model, compute), renderer.tokenizer
+    loaded, tokenizer = peer_model(model, compute, training=False), renderer.tokenizer
     loaded.to(torch.bfloat16 if compute.precision == "bf16" else torch.float32)
     loaded.generation_config = transformers.GenerationConfig(
         max_new_tokens=NEW_TOKENS[task],
@@ -245,8 +248,8 @@ def run_trl(task, model, steps, renderer, compute, turns, scratch):
     take_turns(trainer, steps, turns)
 
 
-def main(name, task, model, steps, scale):
-    compute = choose_compute("auto")
+def main(name, task, model, precision, steps, scale):
+    compute = choose_compute(precision)
     turns, renderer = Turns(compute.device), load_renderer(model)
     configure_process(threads=1)  # the allocator setting helps the peers too
     if name != "forklab":

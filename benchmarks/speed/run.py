@@ -19,7 +19,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from workload import source
+from workload import compute_for, source
 
 from forklab.data.layouts import as_chat, as_document, as_prompt
 from forklab.executors.machine import describe_machine
@@ -39,15 +39,13 @@ PEERS = {
 # Forward passes per useful token, with a backward pass as two.
 PASSES = {"pretrain": 3, "sft": 3, "dpo": 4, "grpo": 5, "generate": 1}
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
-COMPUTE = choose_compute("auto")
+DEVICE = choose_compute().device
 
 
-def matmul_peak():
+def matmul_peak(precision):
     torch.set_num_threads(1)
-    size, clock = (1024, time.process_time) if COMPUTE.device == "cpu" else (8192, time.perf_counter)
-    matrix = torch.randn(
-        size, size, device=COMPUTE.device, dtype=torch.bfloat16 if COMPUTE.precision == "bf16" else None
-    )
+    size, clock = (1024, time.process_time) if DEVICE == "cpu" else (8192, time.perf_counter)
+    matrix = torch.randn(size, size, device=DEVICE, dtype=torch.bfloat16 if precision == "bf16" else None)
     times = []
     for _ in range(10):
         began = clock()
@@ -56,14 +54,23 @@ def matmul_peak():
     return 2 * size**3 / min(times)
 
 
-def race(task, model, rounds, scale):
+def race(task, model, precision, rounds, scale):
     """Each contender's steps. The first one warms up."""
     steps = {name: [] for name in ["forklab", *PEERS[task]]}
     with ExitStack() as stack:
         logs = {name: stack.enter_context(tempfile.TemporaryFile("w+")) for name in steps}
         processes = {}
         for name in steps:
-            words = [sys.executable, HERE / "contender.py", name, task, model, str(rounds + 1), str(scale)]
+            words = [
+                sys.executable,
+                HERE / "contender.py",
+                name,
+                task,
+                model,
+                precision,
+                str(rounds + 1),
+                str(scale),
+            ]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": logs[name]}
             processes[name] = stack.enter_context(
                 subprocess.Popen(words, env=ENVIRONMENT, text=True, **pipes)
@@ -78,7 +85,7 @@ def race(task, model, rounds, scale):
     return steps
 
 
-def agreement(task, model, ours, theirs):
+def agreement(task, precision, ours, theirs):
     """Stops the benchmark if the contenders did not do the same work."""
     if task == "grpo":
         return "own samples"
@@ -89,29 +96,28 @@ def agreement(task, model, ours, theirs):
             for a, b in zip(mine["check"], other["check"], strict=True)
         ]
         same = sum(a == b for a, b in pairs) / len(pairs)
-        assert same >= (0.9 if COMPUTE.precision == "fp32" else 0.3), (
-            f"only {same:.0%} of the replies are equal"
-        )
+        assert same >= (0.9 if precision == "fp32" else 0.3), f"only {same:.0%} of the replies are equal"
         return f"{same:.0%} equal replies"
     gap = max(abs(mine["check"] / other["check"] - 1) for mine, other in zip(ours, theirs, strict=True))
-    # Pythia-14m magnifies rounding: its DPO losses differ by 5% between AVX2 and AVX-512 in one trainer.
-    rough = COMPUTE.precision != "fp32" or (task, model) == ("dpo", SMALL_MODEL)
-    assert gap < (0.1 if rough else 0.01), f"the {task} losses differ by {gap:.1%}"
+    assert gap < (0.01 if precision == "fp32" else 0.1), f"the {task} losses differ by {gap:.1%}"
     return f"loss within {gap:.0e}"
 
 
-def time_stages(model, tasks, rounds, scale, peak):
+def time_stages(model, tasks, rounds, scale):
+    precision = compute_for(model).precision
+    peak = matmul_peak(precision)
     loaded = load_model(model)
     tied = loaded.get_input_embeddings().weight is loaded.get_output_embeddings().weight
     multiplied = loaded.num_parameters() - (0 if tied else loaded.get_input_embeddings().weight.numel())
     del loaded
     ratios = {}
     print(
-        f"\n{model}\n\n| Task | Trainer | Tokens/s | Of matmul peak | Peak GB | forklab's lead | Check |"
+        f"\n{model} in {precision}, with a matmul peak of {peak / 1e9:.0f} GFLOP/s\n\n"
+        "| Task | Trainer | Tokens/s | Of matmul peak | Peak GB | forklab's lead | Check |"
         f"\n|{' --- |' * 7}"
     )
     for task in tasks:
-        steps = race(task, model, rounds, scale)
+        steps = race(task, model, precision, rounds, scale)
         speeds = {
             name: [step["tokens"] / step["seconds"] for step in taken[1:]] for name, taken in steps.items()
         }
@@ -121,7 +127,7 @@ def time_stages(model, tasks, rounds, scale, peak):
             compared = (
                 " | "
                 if name == "forklab"
-                else f"{lead:.2f}× | {agreement(task, model, steps['forklab'], taken)}"
+                else f"{lead:.2f}× | {agreement(task, precision, steps['forklab'], taken)}"
             )
             gigabytes = taken[-1]["peak"] / 1e9
             share = speed * 2 * PASSES[task] * multiplied / peak
@@ -206,8 +212,9 @@ def write_study(folder, scale):
 def time_study(rounds, scale):
     def spent():
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return usage.ru_utime + usage.ru_stime if COMPUTE.device == "cpu" else time.perf_counter()
+        return usage.ru_utime + usage.ru_stime if DEVICE == "cpu" else time.perf_counter()
 
+    precision = compute_for(SMALL_MODEL).precision
     seconds = {"forklab": [], "trl": []}
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as scratch:
@@ -225,7 +232,7 @@ def time_study(rounds, scale):
                     "--store",
                     Path(scratch, "store"),
                 ],
-                "trl": [HERE / "trl_study.py", study, out],
+                "trl": [HERE / "trl_study.py", study, out, precision],
             }
             for name, words in commands.items():
                 began = spent()
@@ -251,14 +258,11 @@ def main():
     )
     parser.add_argument("--tasks", nargs="+", default=[*PEERS, "study"], choices=[*PEERS, "study"])
     options = parser.parse_args()
-    peak, ratios = matmul_peak(), {}
-    print(
-        f"{describe_machine()}; {device_name(COMPUTE.device)}, {COMPUTE.precision}, "
-        f"matmul peak {peak / 1e9:.0f} GFLOP/s"
-    )
+    ratios = {}
+    print(f"{describe_machine()}; {device_name(DEVICE)}")
     if stages := [task for task in options.tasks if task != "study"]:
         for model in options.models:
-            ratios = time_stages(model, stages, options.rounds, options.scale, peak)
+            ratios = time_stages(model, stages, options.rounds, options.scale)
     if "study" in options.tasks:
         ratios["study"] = time_study(options.rounds, options.scale)
     print(json.dumps(ratios))

@@ -1,6 +1,6 @@
 """A forklab study file, scripted with TRL as a user would.
 
-python trl_study.py STUDY.json OUT
+python trl_study.py STUDY.json OUT PRECISION
 """
 
 import json
@@ -17,8 +17,8 @@ from forklab.model.device import choose_compute, configure_process
 from forklab.text.tokenizer import load_renderer
 
 
-def main(study_file, out):
-    study, out, compute = json.loads(Path(study_file).read_text()), Path(out), choose_compute("auto")
+def main(study_file, out, precision):
+    study, out, compute = json.loads(Path(study_file).read_text()), Path(out), choose_compute(precision)
     configure_process(threads=1)
     tokenizer = load_renderer(study["base"]).tokenizer
     data = {
@@ -55,7 +55,7 @@ def main(study_file, out):
         )
         tokenizer.padding_side = "right"
         with torch.no_grad():
-            output = peer_model(folder, compute).generate(
+            output = peer_model(folder, compute, training=False).generate(
                 **inputs.to(compute.device),
                 do_sample=False,
                 use_cache=True,

@@ -7,10 +7,16 @@ from pathlib import Path
 
 from forklab.data.layouts import as_chat, as_document, as_pair
 from forklab.data.sources.pinned import pin_source
+from forklab.model.device import Compute, choose_compute
+from forklab.model.load import load_model
+from forklab.model.precision import compare_with_fp32
+from forklab.nodes.precision import is_sound
 from forklab.nodes.rows import open_rows
 from forklab.store.store import Store
 from forklab.study.load import load_study
+from forklab.text.examples import reply_example
 from forklab.text.render import Renderer
+from forklab.text.tokenizer import load_renderer
 
 LR = 1e-5
 BETA = 0.1
@@ -35,6 +41,16 @@ class Row:
 def source(name: str):
     """One of erosion-small's public files, downloaded or taken from FORKLAB_MIRROR."""
     return pin_source(name, load_study("erosion-small").file.data[name], Path(), Store(), fetch=True)
+
+
+def compute_for(model: str) -> Compute:
+    """What `precision: auto` comes to for this model. Every contender uses it, to do the same work."""
+    compute, renderer = choose_compute("auto"), load_renderer(model)
+    if compute.precision == "fp32":
+        return compute
+    groups = [[reply_example(row.prompt, row.replies[0])] for row in batches("pretrain", renderer, 1, 1)[0]]
+    sound = is_sound(*compare_with_fp32(load_model(model), compute.device, groups))
+    return compute if sound else choose_compute("fp32")
 
 
 def batches(task: str, renderer: Renderer, steps: int, scale: int) -> list[list[Row]]:

@@ -17,6 +17,7 @@ from forklab.nodes.base_model import BaseModelSpec, TokenizerSpec
 from forklab.nodes.data import DataSpec, FilterSpec, OverlapSpec
 from forklab.nodes.evals import CheckSpec, EvalSpec, ItemsSpec, JudgeSpec
 from forklab.nodes.node import Node, Outcome, Workspace
+from forklab.nodes.precision import PrecisionSpec
 from forklab.nodes.stage import SnapshotSpec, StageSpec
 from forklab.store.atomic import write_json
 from forklab.store.store import Store
@@ -24,7 +25,7 @@ from forklab.train.ranks import Ranks
 
 _SPECS = (
     *(FilterSpec, TokenizerSpec, BaseModelSpec, DataSpec, ItemsSpec, CheckSpec, OverlapSpec),
-    *(StageSpec, SnapshotSpec, EvalSpec, JudgeSpec),
+    *(PrecisionSpec, StageSpec, SnapshotSpec, EvalSpec, JudgeSpec),
 )
 _SECONDS_BETWEEN_REPORTS = 0.25
 

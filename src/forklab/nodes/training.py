@@ -3,49 +3,32 @@
 import json
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from transformers import AutoConfig
-
 from forklab.data.schedule import TokenizedDataset
 from forklab.data.token_rows import TokenRows
-from forklab.model.device import choose_compute, configure_process, device_name
-from forklab.model.size import estimate_parameters
+from forklab.model.device import choose_compute, configure_process
 from forklab.model.weights import relative_norm, squared_changes
 from forklab.nodes.data import DataResult
 from forklab.nodes.node import Workspace
+from forklab.nodes.placement import place
 from forklab.nodes.stage import Snapshot, StageResult, StageSpec
 from forklab.randomness import derive_seed
-from forklab.store.atomic import read_json, write_json
 from forklab.store.keys import digest_of
 from forklab.text.tokenizer import load_renderer
 from forklab.train.learner import Learner
 from forklab.train.loop import train
-from forklab.train.memory import choose_micro_batch, needs_sharding
 from forklab.train.resume import Checkpoints, Log
 from forklab.train.stage import StageInputs, TrainedStage, TrainingSetup
-
-
-@dataclass(frozen=True)
-class Placement:
-    """What changes a stage's rounding but not its key."""
-
-    device: str
-    precision: str
-    threads: int
-    ranks: int
-    micro_batch: int
-    sharded: bool
-    compiled: bool
 
 
 def train_stage(spec: StageSpec, space: Workspace) -> StageResult:
     stage = spec.stage
     assert isinstance(stage, TrainedStage)
-    placement = _placement(spec, stage, space)
+    placement = place(spec, stage, space)
     configure_process(placement.threads)
     parent, rng_key = space.input("parent"), (spec.seed, spec.name, stage.reshuffle)
     renderer = load_renderer(parent, trust_remote_code=spec.trust_remote_code)
@@ -75,7 +58,7 @@ def train_stage(spec: StageSpec, space: Workspace) -> StageResult:
         flops = stage.flops_per_token(learner.policy.model.num_parameters())
         return _summary(log, flops, parent, folder) | {
             "seconds": checkpoints.seconds,
-            "placement": asdict(placement),
+            "placement": asdict(placement) | {"attention": "plain" if learner.plain_attention else "fused"},
         }
 
     steps, written, log = spec.stop_at or setup.objective.steps, 0, Log()
@@ -92,43 +75,6 @@ def train_stage(spec: StageSpec, space: Workspace) -> StageResult:
             break
     result = finish(log, space.out)
     return result if spec.stop_at else result | _data_use(setup, space)
-
-
-def _placement(spec: StageSpec, stage: TrainedStage, space: Workspace) -> Placement:
-    """Chosen when a stage first starts, and kept when it resumes or replays, so its bytes repeat."""
-    compute, ranks = choose_compute(spec.precision), space.ranks.world_size
-    config = AutoConfig.from_pretrained(space.input("parent"), trust_remote_code=spec.trust_remote_code)
-    parameters = estimate_parameters(config.to_dict()) or 0
-    sharded = ranks > 1 and (
-        stage.parallel == "fsdp" or (stage.parallel == "auto" and needs_sharding(parameters, compute.device))
-    )
-    micro_batch = stage.micro_batch_tokens or choose_micro_batch(
-        config.get_text_config(),
-        parameters // (ranks if sharded else 1),
-        compute.device,
-        compute.precision,
-        stage.activation_checkpointing,
-    )
-    placement = Placement(
-        device_name(compute.device),
-        compute.precision,
-        space.threads,
-        ranks,
-        micro_batch,
-        sharded,
-        stage.compile,
-    )
-    file = space.work / "placement.json"
-    if space.ranks.is_main:
-        earlier = space.store.manifest(space.node.identity.get("stage", space.node.key))
-        recorded = read_json(file) or (earlier and earlier.result["placement"])
-        # A micro-batch that the user has since set wins: it is the remedy for running out of memory.
-        if recorded and (recorded["device"], recorded["ranks"]) == (placement.device, ranks):
-            placement = replace(
-                Placement(**recorded), micro_batch=stage.micro_batch_tokens or recorded["micro_batch"]
-            )
-        write_json(file, asdict(placement))
-    return space.ranks.gather(placement)[0]
 
 
 def _publish_snapshot(snapshot: Snapshot, space: Workspace, finish: Callable[[Path], StageResult]) -> None:

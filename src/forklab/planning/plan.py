@@ -7,6 +7,7 @@ from forklab.nodes.node import Node
 from forklab.nodes.stage import StageSpec
 from forklab.planning.eval_graph import EvalGraph, add_evals
 from forklab.planning.graph import ArmGraph, Graph
+from forklab.planning.precision import add_precision_checks
 from forklab.planning.resolver import Resolver
 from forklab.store.store import Manifest, Store
 from forklab.study.load import Study
@@ -39,6 +40,10 @@ class Plan:
         queue = [
             key for key, node in self.nodes.items() if not node.spec.on_demand and key not in self.stored
         ]
+        if self.ran_in_bf16():  # Then the report must say whether that was sound, even if nothing is trained.
+            queue += [
+                key for key, node in self.nodes.items() if node.kind == "precision" and key not in self.stored
+            ]
         missing = set()
         while queue:
             key = queue.pop()
@@ -47,6 +52,10 @@ class Plan:
                 inputs = self.nodes[key].inputs.values()
                 queue += [key for key in inputs if key not in self.stored or self.stored[key].pruned]
         return {key: node for key, node in self.nodes.items() if key in missing}
+
+    def ran_in_bf16(self) -> bool:
+        placements = (manifest.result.get("placement", {}) for manifest in self.stored.values())
+        return self.study.file.precision == "bf16" or any(p.get("precision") == "bf16" for p in placements)
 
     @cached_property
     def disposable(self) -> frozenset[str]:
@@ -77,4 +86,5 @@ def make_plan(study: Study, store: Store, fetch: bool = False) -> Plan:
     arms = [graph.add_arm(arm) for arm in study.arms]
     evals = add_evals(graph, arms)
     graph.link_snapshots()
+    add_precision_checks(graph, arms)
     return Plan(study, store, graph.nodes, arms, evals, resolver.hashes, tuple(resolver.unresolved))

@@ -44,7 +44,7 @@ class StudyFile(Recipe):
         tuple[Whole, ...], Field(min_length=1, max_length=MAX_SEEDS), AfterValidator(_distinct)
     ] = (0,)
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`auto` trains in bf16 where that is fast, and measures in fp32. Weights are always fp32."""
+    """`auto` trains in bf16 where that is fast and passes a check against fp32, and measures in fp32."""
     arms: dict[Name, dict[str, Any] | None] = Field(default_factory=dict)
     """Each arm's changes, by stage name, `base` or `data`."""
     control: str | None = None

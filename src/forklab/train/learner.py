@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from forklab.model.device import Compute, repeatable_backward
 from forklab.model.load import load_model, save_model
+from forklab.model.precision import HUGE_SCORE, largest_attention_score
 from forklab.model.scorer import Scorer
 from forklab.text.render import Renderer
 from forklab.train.lora import add_lora
@@ -46,6 +48,9 @@ class Learner:
         self.ranks, self.sharded = ranks, sharded
         self._load = partial(load_model, parent, trust_remote_code=trust_remote_code)
         self.policy = Scorer(self._load(), compute)
+        self.plain_attention = (
+            compute.precision == "fp32" and largest_attention_score(self.policy) > HUGE_SCORE
+        )
         self._adapters = add_lora(self.policy.model, stage.lora, seed) if stage.lora else None
         if stage.train == "head":
             _train_head_only(self.policy)
@@ -77,7 +82,10 @@ class Learner:
     ) -> dict[str, Tensor]:
         """Add the gradient of `scale` times the loss. After the `last` one, it is summed over ranks."""
         skip_sync = self.ranks.world_size > 1 and not self.sharded and not last
-        with self._wrapper.no_sync() if skip_sync else contextlib.nullcontext():
+        with (
+            self._wrapper.no_sync() if skip_sync else contextlib.nullcontext(),
+            sdpa_kernel(SDPBackend.MATH) if self.plain_attention else contextlib.nullcontext(),
+        ):
             sums = self._wrapper(compute)
             # DDP and FSDP both average over ranks.
             with repeatable_backward():

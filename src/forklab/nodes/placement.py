@@ -1,0 +1,71 @@
+"""How a stage runs: what the machine decides, which changes its rounding and stays out of its key."""
+
+from dataclasses import asdict, dataclass, fields, replace
+
+from transformers import AutoConfig
+
+from forklab.model.device import choose_compute, device_name
+from forklab.model.size import estimate_parameters
+from forklab.nodes.node import Workspace
+from forklab.nodes.precision import PrecisionResult
+from forklab.nodes.stage import StageSpec
+from forklab.store.atomic import read_json, write_json
+from forklab.train.memory import choose_micro_batch, needs_sharding
+from forklab.train.stage import TrainedStage
+
+
+@dataclass(frozen=True)
+class Placement:
+    """It is recorded with the node, and paired nodes that differ in any field of it raise an alarm."""
+
+    device: str
+    precision: str
+    threads: int
+    ranks: int
+    micro_batch: int
+    sharded: bool
+    compiled: bool
+
+
+def place(spec: StageSpec, stage: TrainedStage, space: Workspace) -> Placement:
+    """It is chosen when a stage first starts, and kept when it resumes or replays, so its bytes repeat."""
+    placement, file = _choose(spec, stage, space), space.work / "placement.json"
+    if space.ranks.is_main:
+        earlier = space.store.manifest(space.node.identity.get("stage", space.node.key))
+        # An attempt that saved nothing leaves nothing to repeat.
+        resumes = any(space.work.glob("checkpoints/step-*"))
+        if recorded := (resumes and read_json(file)) or (earlier and earlier.result["placement"]):
+            placement = _repeat(
+                Placement(*(recorded[field.name] for field in fields(Placement))), placement, stage
+            )
+        write_json(file, asdict(placement))
+    return space.ranks.gather(placement)[0]
+
+
+def _repeat(recorded: Placement, chosen: Placement, stage: TrainedStage) -> Placement:
+    """What the user has set since wins, because such settings are the remedies for a failed attempt."""
+    resharded = stage.parallel != "auto" and recorded.sharded != chosen.sharded
+    if resharded or (recorded.device, recorded.ranks) != (chosen.device, chosen.ranks):
+        return chosen
+    return replace(
+        recorded, micro_batch=stage.micro_batch_tokens or recorded.micro_batch, compiled=stage.compile
+    )
+
+
+def _choose(spec: StageSpec, stage: TrainedStage, space: Workspace) -> Placement:
+    checks = (role for role in space.node.inputs if role.startswith("precision:"))
+    sound = all(space.input_result(role, PrecisionResult)["sound"] for role in checks)
+    compute = choose_compute("fp32" if spec.precision == "auto" and not sound else spec.precision)
+    config = AutoConfig.from_pretrained(space.input("parent"), trust_remote_code=spec.trust_remote_code)
+    parameters, ranks = estimate_parameters(config.to_dict()) or 0, space.ranks.world_size
+    too_large = stage.parallel == "auto" and needs_sharding(parameters, compute.device)
+    sharded = ranks > 1 and (stage.parallel == "fsdp" or too_large)
+    micro_batch = stage.micro_batch_tokens or choose_micro_batch(
+        config.get_text_config(),
+        parameters // (ranks if sharded else 1),
+        compute.device,
+        compute.precision,
+        stage.activation_checkpointing,
+    )
+    device = device_name(compute.device)
+    return Placement(device, compute.precision, space.threads, ranks, micro_batch, sharded, stage.compile)
