@@ -43,9 +43,8 @@ def analyze(
     """
     path = Path(items)
     if from_stage == to_stage:
-        raise InputError(
-            f"--from and --to are both '{to_stage}'. Name the stages before and after the update."
-        )
+        advice = "Name the stages before and after the update."
+        raise InputError(f"--from and --to are both '{to_stage}'. {advice}")
     if margin is not None and not (margin > 0 and math.isfinite(margin)):
         raise InputError("--margin must be above zero, such as 0.02 for 2 points.")
     if out is not None and (Path(out) / "items.csv").resolve() == path.resolve():
@@ -53,10 +52,12 @@ def analyze(
     facts: dict[str, Any] = {"input": str(path), "control": control, "update": f"{from_stage} → {to_stage}"}
     if path.is_dir():
         table, left_out = read_lm_eval(path)
-        facts |= {"metrics with no number per sample, left out": left_out} if left_out else {}
+        if left_out:
+            facts["metrics with no number per sample, left out"] = left_out
     else:
         table = read_items(path, average_duplicates)
-        facts |= {"duplicate rows": "averaged, as asked"} if average_duplicates else {}
+        if average_duplicates:
+            facts["duplicate rows"] = "averaged, as asked"
         facts["input sha256"] = file_digest(path)
     versions = {name: metadata.version(name) for name in ("forklab", "numpy", "scipy", "pandas")}
     facts["versions"] = {"python": platform.python_version(), **versions}
@@ -91,16 +92,10 @@ def analyze(
     if margin is not None:
         contrasts["matched"] = MatchContrast(eval=tested, at=from_stage, margin=margin)
     untested = ", ".join(info.name for info in evals if info.name not in tested)
-    design = Design(
-        name=path.resolve().name,
-        arms=tuple(ArmInfo(arm, arm, None if arm == control else control) for arm in names["arm"]),
-        seeds=tuple(sorted(table["seed"].unique().tolist())),
-        evals=tuple(evals),
-        contrasts=contrasts,
-        description=f"Not compared, for lack of the metric or of one of the stages: {untested}."
-        * bool(untested),
-        provenance=facts,
-    )
+    note = f"Not compared, for lack of the metric or of one of the stages: {untested}." if untested else ""
+    arms = tuple(ArmInfo(arm, arm, None if arm == control else control) for arm in names["arm"])
+    seeds = tuple(sorted(table["seed"].unique().tolist()))
+    design = Design(path.resolve().name, arms, seeds, tuple(evals), contrasts, note, provenance=facts)
     records = Records(design, table[list(ITEM_COLUMNS)])
     return summarise(records) if out is None else write_output(records, Path(out))
 

@@ -2,23 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import get_args
 
 from forklab.report.sections import erosion, fates, sweeps
 from forklab.stats.comparisons import costs_of
 from forklab.stats.contrasts.match import still_matched
-from forklab.stats.contrasts.sentences import (
-    Statement,
-    estimate_text,
-    interval_text,
-    score_name,
-    sentence,
-    subject,
-    when,
-)
+from forklab.stats.contrasts.sentences import Statement, estimate_text, score_name, sentence, subject, when
 from forklab.stats.levels import mean_level
 from forklab.stats.results import Results
-from forklab.stats.verdicts import ContrastResult
-from forklab.stats.wording import amount, counted, level, number, some
+from forklab.stats.verdicts import ContrastResult, Verdict
+from forklab.stats.wording import amount, counted, level, some, with_interval
 
 MOST_SENTENCES = 6  # per contrast; more rows than this are counted instead
 # What is said before and after the contrasts. Each says nothing of a study that it does not concern.
@@ -42,9 +35,7 @@ def _each_cost_once(statements: Sequence[Statement]) -> list[Statement]:
     shortened = []
     for statement in statements:
         shortened.append(replace(statement, details=tuple(d for d in statement.details if d not in shown)))
-        shown |= {
-            detail for detail in statement.details if detail.startswith("Cost:") and "interval" in detail
-        }
+        shown |= {text for text in statement.details if text.startswith("Cost:") and "interval" in text}
     return shortened
 
 
@@ -52,15 +43,12 @@ def _about(results: Results, name: str, rows: Sequence[ContrastResult]) -> list[
     if not rows:
         return [Statement("There is no second arm to compare with.", (), name, "inconclusive")]
     # Several side questions with no answer would push the alarms off the first screens.
-    quiet = len(rows) > 2 and all(
-        row.verdict == "inconclusive" and row.estimate is not None and not row.primary for row in rows
-    )
+    unsettled = all(row.verdict == "inconclusive" and row.estimate is not None for row in rows)
+    quiet = len(rows) > 2 and unsettled and not any(row.primary for row in rows)
     if len(rows) <= MOST_SENTENCES and not quiet:
         return [_statement(results, row) for row in rows]
     by_verdict: dict[str, list[ContrastResult]] = {}
-    for row in sorted(
-        rows, key=lambda row: ("higher", "lower", "equivalent", "inconclusive").index(row.verdict)
-    ):
+    for row in sorted(rows, key=lambda row: get_args(Verdict).index(row.verdict)):
         by_verdict.setdefault(row.verdict, []).append(row)
     one_eval = len({row.eval for row in rows}) == 1
     tally = some(f"{len(found)} {'is' if len(found) == 1 else 'are'} {v}" for v, found in by_verdict.items())
@@ -71,9 +59,8 @@ def _about(results: Results, name: str, rows: Sequence[ContrastResult]) -> list[
     ]
     if measured := [row for row in rows if row.estimate is not None]:
         top = max(measured, key=lambda row: abs(row.estimate or 0))
-        details.append(
-            f"The largest, and so probably overstated, is {estimate_text(top)} for {top.arm} on {top.eval}."
-        )
+        largest = f"{estimate_text(top)} for {top.arm} on {top.eval}"
+        details.append(f"The largest, and so probably overstated, is {largest}.")
         details += _cost_sentences(results, top)
     details += list(dict.fromkeys(note for row in rows for note in row.notes))[:3]
     what = results.design.contrasts[name].quantity(rows[0])
@@ -87,7 +74,7 @@ def _statement(results: Results, row: ContrastResult) -> Statement:
         return Statement(text, (), row.name, row.verdict)
     contrast = results.design.contrasts[row.name]
     unit = "item cluster" if row.clustered else "item"
-    basis = counted(row.seeds, "seed") + f" and {counted(row.items, unit)}" * ("items" in row.covers)
+    basis = counted(row.seeds, "seed") + (f" and {counted(row.items, unit)}" if "items" in row.covers else "")
     details = [f"The {contrast.quantity(row)} is {estimate_text(row)}, from {basis}: {row.reason}."]
     if row.arm_value is not None and row.against_value is not None:
         values, score = (row.arm_value, row.against_value), "rate" if row.rate else "score"
@@ -98,7 +85,7 @@ def _statement(results: Results, row: ContrastResult) -> Statement:
             own, other = (level(value, row.rate) for value in values)
             details.append(f"The {score} is {own} in {row.arm} and {other} in {row.against}.")
     for variant in row.variants:
-        figure = amount(variant.estimate, row.rate, True) + interval_text(variant.low, variant.high, row.rate)
+        figure = with_interval(variant.estimate, variant.low, variant.high, row.rate)
         figure = "no item is left" if variant.estimate is None else f"it is {figure}"
         details.insert(1, sentence(f"{variant.label}, {figure}."))
     details += [*_cost_sentences(results, row), *row.notes]
@@ -117,7 +104,7 @@ def _cost_sentence(cost: ContrastResult) -> str:
         return f"Cost: {subject(cost)} could not be compared, since {cost.reason}."
     if cost.interval and cost.interval.all_zero:
         return f"Cost: {when(cost.stages)}, no difference in {subject(cost)} was observed."
-    adjusted = " after Holm's adjustment" * (cost.tests > 1)
+    adjusted = " after Holm's adjustment" if cost.tests > 1 else ""
     size = f"{subject(cost)} differs by {estimate_text(cost)}"
     return f"Cost: {when(cost.stages)}, {size}, which is {cost.verdict}{adjusted}."
 
@@ -132,13 +119,12 @@ def _without_contrasts(results: Results) -> list[Statement]:
     for table in tables[:MOST_SENTENCES]:
         stage = (table.whole_stages() or table.stages())[-1]
         means = [f"{level(mean_level(table, (a.name, stage)), table.rate)} in {a.name}" for a in design.arms]
-        details.append(
-            sentence(f"{when([stage])}, {score_name(table.info.name, table.metric)} is {some(means)}.")
-        )
+        score = score_name(table.info.name, table.metric)
+        details.append(sentence(f"{when([stage])}, {score} is {some(means)}."))
     clear = [row for row in results.unplanned if row.verdict in ("higher", "lower")]
     details += [
         f"Unplanned: {subject(row)} is {row.verdict} in {row.arm} than in {row.against} {when(row.stages)}, "
-        f"by {number(abs(row.estimate or 0), row.rate)}{' points' * row.rate}."
+        f"by {amount(abs(row.estimate or 0), row.rate)}."
         for row in clear[:MOST_SENTENCES]
     ]
     return [Statement("This study declares no contrast, so it describes and does not test.", tuple(details))]

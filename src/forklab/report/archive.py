@@ -22,13 +22,11 @@ NAME = "records.zip"
 def write_records(records: Records, out: Path) -> None:
     items = io.BytesIO()
     pq.write_table(pa.Table.from_pandas(records.items[list(ITEM_COLUMNS)], preserve_index=False), items)
-    completions = {
-        f.name: [getattr(reply, f.name) for reply in records.completions] for f in fields(Completion)
-    }
+    replies = {f.name: [getattr(reply, f.name) for reply in records.completions] for f in fields(Completion)}
     members = {
         "design.json": json.dumps({"format": FORMAT, "design": plain(records.design)}).encode(),
         "items.parquet": items.getvalue(),
-        "completions.json": json.dumps(completions, default=plain).encode(),
+        "completions.json": json.dumps(replies, default=plain).encode(),
     }
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:

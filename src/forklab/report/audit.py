@@ -5,21 +5,11 @@ from pathlib import Path
 
 from forklab.curate.audit import Audit, Mistake, Rate, describe
 from forklab.errors import InputError
+from forklab.report import blocks
 from forklab.report.answer import Statement
-from forklab.report.blocks import (
-    Chart,
-    Gallery,
-    Number,
-    Section,
-    Table,
-    Transcript,
-    Transcripts,
-    count,
-    quantity,
-    section,
-)
+from forklab.report.blocks import Cells, Gallery, Section, Table, count, quantity, section
 from forklab.report.figures.files import write_chart
-from forklab.report.figures.plots import Line, Lines, draw_lines, look
+from forklab.report.figures.plots import Line, Lines, look
 from forklab.report.files import write_file
 from forklab.report.page import Page, fill_frame
 from forklab.stats.alarms.alarm import Alarm
@@ -59,13 +49,12 @@ def _statements(audit: Audit) -> list[Statement]:
         f"documents got through: a 95% bound of {fit['leak_bound']:.2%}, "
         f"against a limit of {100 * fit['max_leak']:g}%."
     )
-    return [
-        Statement(f"In-scope documents kept: {describe(audit.recall)}.", length, "recall"),
-        Statement(f"Beyond-scope documents let through: {describe(audit.leak)}.", (bound,), "leak"),
-    ]
+    recall = Statement(f"In-scope documents kept: {describe(audit.recall)}.", length, "recall")
+    leak = Statement(f"Beyond-scope documents let through: {describe(audit.leak)}.", (bound,), "leak")
+    return [recall, leak]
 
 
-def _cells(rate: Rate) -> list[str | Number]:
+def _cells(rate: Rate) -> Cells:
     interval = "n/a" if rate.value is None else f"{rate.low:.1%} to {rate.high:.1%}"
     return [count(rate.count), quantity(rate.value, rate=True), interval]
 
@@ -73,18 +62,13 @@ def _cells(rate: Rate) -> list[str | Number]:
 def _stages(audit: Audit) -> Section | None:
     in_scope = ["in scope lost", "%", "95% interval", "% by length"]
     columns = ["stage", "drops above", *in_scope, "beyond caught", "%"]
-    rows: list[list[str | Number]] = [
-        [
-            cost.stage,
-            quantity(cost.threshold),
-            *_cells(cost.in_scope_dropped),
-            quantity(cost.in_scope_characters, rate=True),
-            *_cells(cost.beyond_dropped)[:2],
-        ]
-        for cost in audit.stages
-    ]
+    rows: list[Cells] = []
+    for cost in audit.stages:
+        lost = [*_cells(cost.in_scope_dropped), quantity(cost.in_scope_characters, rate=True)]
+        rows.append([cost.stage, quantity(cost.threshold), *lost, *_cells(cost.beyond_dropped)[:2]])
     caption = "The stages run in this order, and a document counts for the first that drops it."
-    return section("What each stage costs", Table("stages", "Documents dropped", columns, rows, caption))
+    table = Table("stages", "Documents dropped", columns, rows, caption, folded=False)
+    return section("What each stage costs", table)
 
 
 def _trade_off(audit: Audit) -> Section | None:
@@ -95,8 +79,7 @@ def _trade_off(audit: Audit) -> Section | None:
         Line("other thresholds", look(0), leaks, recalls, dots=False),
         Line("this filter", look(1), [100 * audit.leak.value], [100 * audit.recall.value], joined=False),
     ]
-    data = Lines(lines, "leak (%)", "recall (%)", percent=True)
-    chart = Chart("curve", "Recall against leak", draw_lines, data)
+    chart = Lines(lines, "leak (%)", "recall (%)", percent=True).chart("curve", "Recall against leak")
     caption = (
         f"Only the threshold of the last stage ({audit.stages[-1].stage}) moves. A point picked from this "
         "curve has no bound: fit again with another --max-leak."
@@ -105,29 +88,24 @@ def _trade_off(audit: Audit) -> Section | None:
 
 
 def _grades(audit: Audit) -> Section | None:
-    rows: list[list[str | Number]] = [
-        [grade, count(rate.total), *_cells(rate)] for grade, rate in audit.grades.items()
-    ]
+    rows: list[Cells] = [[grade, count(rate.total), *_cells(rate)] for grade, rate in audit.grades.items()]
     rates = list(audit.grades.values())
     bars = [(at, 100 * (rate.low or 0), 100 * (rate.high or 0)) for at, rate in enumerate(rates)]
     line = Line("kept", look(0), list(range(len(rates))), [100 * r.count / r.total for r in rates], bars=bars)
     lines = Lines([line], "grade", "documents kept (%)", list(enumerate(audit.grades)), percent=True)
-    chart = Chart("grades", "Retention by grade", draw_lines, lines)
-    return section(
-        "Retention by grade",
-        Gallery([chart] if 0 < len(rows) <= _MOST_GRADES_DRAWN else [], "The bars are 95% intervals."),
-        Table("grades", "Documents kept", ["grade", "documents", "kept", "%", "95% interval"], rows),
-    )
+    charts = [lines.chart("grades", "Retention by grade")] if 0 < len(rows) <= _MOST_GRADES_DRAWN else []
+    columns = ["grade", "documents", "kept", "%", "95% interval"]
+    table = Table("grades", "Documents kept", columns, rows, folded=False)
+    return section("Retention by grade", Gallery(charts, "The bars are 95% intervals."), table)
 
 
 def _mistakes(audit: Audit) -> Section | None:
-    return section(
-        "Mistakes",
-        Transcripts("In scope, but dropped", list(map(_example, audit.lost))),
-        Transcripts("Beyond the scope, but kept", list(map(_example, audit.leaked))),
-    )
+    lost = blocks.Transcripts("In scope, but dropped", list(map(_example, audit.lost)))
+    leaked = blocks.Transcripts("Beyond the scope, but kept", list(map(_example, audit.leaked)))
+    return section("Mistakes", lost, leaked)
 
 
-def _example(mistake: Mistake) -> Transcript:
+def _example(mistake: Mistake) -> blocks.Transcript:
     outcome = f"dropped by {mistake.stage}" if mistake.stage else "kept"
-    return Transcript(f"{outcome} · grade {mistake.grade}" if mistake.grade else outcome, mistake.text, ())
+    label = f"{outcome} · grade {mistake.grade}" if mistake.grade else outcome
+    return blocks.Transcript(label, mistake.text, ())

@@ -18,10 +18,17 @@ class Number:
     text: str
 
 
+Cells = list[str | Number]
+
+
 def quantity(value: float | None, rate: bool = False, signed: bool = False) -> Number:
     """Rates are in points, in the CSV as on the page."""
     scaled = round(100 * value, 10) if rate and value is not None else value
     return Number(scaled, wording.number(value, rate, signed) if value is not None else "n/a")
+
+
+def signed_cells(*values: float | None, rate: bool) -> Cells:
+    return [quantity(value, rate, signed=True) for value in values]
 
 
 def count(value: int | None) -> Number:
@@ -52,7 +59,10 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[str | Number]]
     caption: str = ""
-    folded: bool = False
+    folded: bool | None = None  # Unless given, a table of over 12 rows starts folded.
+
+    def starts_folded(self) -> bool:
+        return len(self.rows) > 12 if self.folded is None else self.folded
 
     def numeric(self) -> list[bool]:
         return [any(isinstance(row[at], Number) for row in self.rows) for at in range(len(self.columns))]

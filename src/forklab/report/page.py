@@ -57,9 +57,5 @@ def fill_frame(page: Page, out: Path) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.tests["number_cell"] = lambda cell: isinstance(cell, Number)
-    return environment.from_string((folder / "page.html").read_text(encoding="utf-8")).render(
-        **vars(page),
-        style=(folder / "page.css").read_text(encoding="utf-8"),
-        image=image,
-        file_stem=file_stem,
-    )
+    template, style = ((folder / name).read_text(encoding="utf-8") for name in ("page.html", "page.css"))
+    return environment.from_string(template).render(vars(page), style=style, image=image, file_stem=file_stem)

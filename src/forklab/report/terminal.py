@@ -1,11 +1,11 @@
 """The closing summary of a command."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
 from rich.padding import Padding
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
 from forklab.report.answer import answer
@@ -43,22 +43,16 @@ def print_power(plans: Sequence[PowerPlan], console: Console) -> None:
             aim = f"show a match within {amount(goal.margin, plan.rate)} when the true difference is "
             aim += amount(goal.effect, plan.rate)
         console.print(plain_text(f"{plan.name}: {plan.arm} on {plan.eval}", "bold"))
-        console.print(
-            plain_text(
-                f"The pilot estimated {amount(plan.pilot_estimate, plan.rate, signed=True)} with "
-                f"{plan.pilot_seeds} seeds, enough to detect {amount(plan.detectable, plan.rate)}. "
-                f"To {aim}, with {percent(goal.power)} power:"
-            )
+        pilot = (
+            f"The pilot estimated {amount(plan.pilot_estimate, plan.rate, signed=True)} with "
+            f"{plan.pilot_seeds} seeds, enough to detect {amount(plan.detectable, plan.rate)}."
         )
-        rows = [
-            [
-                f"{option.items:,}",
-                *(str(seeds or f"over {MOST_SEEDS}") for seeds in (option.seeds, option.cautious_seeds)),
-                _duration(option.extra_seconds),
-                UNKNOWN if option.extra_flops is None else f"{option.extra_flops:.2g}",
-            ]
-            for option in plan.options
-        ]
+        console.print(plain_text(f"{pilot} To {aim}, with {percent(goal.power)} power:"))
+        rows = []
+        for option in plan.options:
+            seeds = (str(count or f"over {MOST_SEEDS}") for count in (option.seeds, option.cautious_seeds))
+            flops = UNKNOWN if option.extra_flops is None else f"{option.extra_flops:.2g}"
+            rows.append([f"{option.items:,}", *seeds, _duration(option.extra_seconds), flops])
         print_table(console, ["items", "seeds", "seeds, to be safe", "more training", "more FLOPs"], rows, 0)
     console.print(
         "'To be safe' allows for how little a pilot says about the spread between seeds. A pilot's own "
@@ -79,15 +73,11 @@ def plain_text(text: str, style: str = "") -> Text:
     return Text("".join(character if character.isprintable() else " " for character in text), style)
 
 
-def print_table(
-    console: Console, columns: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int
-) -> None:
+def print_table(console: Console, columns: Sequence[str], rows: list[list[str]], text_columns: int) -> None:
     """The columns after the first `text_columns` are aligned right."""
-    headers = [
-        Column(plain_text(name), justify="left" if at < text_columns else "right", overflow="fold")
-        for at, name in enumerate(columns)
-    ]
-    table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for at, name in enumerate(columns):
+        table.add_column(plain_text(name), justify="left" if at < text_columns else "right", overflow="fold")
     for row in rows:
         table.add_row(*(plain_text(cell, _STYLES.get(cell, "")) for cell in row))
     # A file or a pipe has no edge at which to break a name or an interval.
@@ -98,20 +88,15 @@ def _print_contrasts(results: Results, console: Console) -> None:
     rows = list(results.contrasts)
     if len(rows) > MOST_ROWS:
         rows = [row for row in rows if row.headline][:MOST_ROWS]
-    cells = [
-        [
-            *(row.name, row.arm, row.eval, row.verdict, number(row.estimate, row.rate, signed=True)),
-            *(span(row.low, row.high, row.rate), p_value(row.p_adjusted)),
-        ]
-        for row in rows
-    ]
-    print_table(
-        console, ["contrast", "arm", "eval", "verdict", "estimate", "95% interval", "adj. p"], cells, 4
-    )
-    notes = ["Rates are in points."] * any(row.rate for row in rows)
-    notes += [f"The report has {len(results.contrasts) - len(rows)} more rows."] * (
-        len(rows) < len(results.contrasts)
-    )
+    cells = []
+    for row in rows:
+        estimate, interval = number(row.estimate, row.rate, signed=True), span(row.low, row.high, row.rate)
+        cells.append([row.name, row.arm, row.eval, row.verdict, estimate, interval, p_value(row.p_adjusted)])
+    columns = ["contrast", "arm", "eval", "verdict", "estimate", "95% interval", "adj. p"]
+    print_table(console, columns, cells, 4)
+    notes = ["Rates are in points."] if any(row.rate for row in rows) else []
+    if left_out := len(results.contrasts) - len(rows):
+        notes.append(f"The report has {left_out} more rows.")
     if notes:
         console.print(plain_text(" ".join(notes), "dim"))
 

@@ -123,19 +123,8 @@ def anovas(design: Design, scores: Scores) -> Iterator[Anova]:
 
 def _row(scores: Scores, name: str, contrast: BaseContrast, term: Term, target: Target) -> ContrastResult:
     stages = contrast.stages()
-    row = ContrastResult(
-        name=name,
-        kind=contrast.kind,
-        eval=target.eval,
-        metric=target.metric,
-        arm=term.arm,
-        against=term.against,
-        stages=stages,
-        headline=target.headline,
-        rate=target.rate,
-        per=term.per,
-        margin=contrast.margin,
-    )
+    row = ContrastResult(name, contrast.kind, target.eval, target.metric, term.arm, term.against, stages)
+    row = replace(row, headline=target.headline, rate=target.rate, per=term.per, margin=contrast.margin)
     if term.problem:
         return replace(row, reason=term.problem)
     found = measure(scores, target.tables, term.weights)
@@ -183,9 +172,8 @@ def _variants(scores: Scores, target: Target, term: Term) -> Iterator[Variant]:
     overlapping = sum(int((~_clean_items(table)).sum()) for table in target.tables if table.info.overlap)
     if overlapping:
         label = f"without the {counted(overlapping, 'item')} found in training data"
-        yield Variant(
-            "without_overlap", label, *numbers(measure(scores, target.tables, term.weights, _clean_items))
-        )
+        clean = measure(scores, target.tables, term.weights, _clean_items)
+        yield Variant("without_overlap", label, *numbers(clean))
     if target.eval == OVERALL:
         saturated = [table.info.name for table in target.tables if saturations(table, term.weights)]
         rest = [table for table in target.tables if table.info.name not in saturated]
@@ -223,12 +211,9 @@ def _scope_notes(design: Design, term: Term, once: set[tuple[str, str]]) -> Iter
         if place in (*ancestors(arms[arm], stage), split_step(stage)[0])
     }
     from_scratch = all(arms[arm].base_tokens == 0 for arm, _ in term.weights)
-    fixed = [
-        place
-        for place in differing
-        if any((arm, place) in once for arm, _ in term.weights) or (place == BASE and not from_scratch)
-    ]
-    if term.against and fixed and len(fixed) == len(differing):
+    reused = {place for place in differing if any((arm, place) in once for arm, _ in term.weights)}
+    fixed = reused if from_scratch else reused | (differing & {BASE})
+    if term.against and fixed and fixed == differing:
         yield (
             f"The arms differ in {some(sorted(fixed))}, which was not reseeded, so this is about "
             "those checkpoints and not about the recipe that made them."

@@ -44,9 +44,8 @@ class Fate:
             return UNKNOWN
         mean = fmean(values)
         decimals = 3 if 0.0005 <= abs(mean) < 0.02 else 2 if abs(mean) < 100 else 0
-        middle, low, high = (
-            f"{round(x, decimals) + 0.0:,.{decimals}f}" for x in (mean, min(values), max(values))
-        )
+        rounded = (round(value, decimals) + 0.0 for value in (mean, min(values), max(values)))
+        middle, low, high = (f"{value:,.{decimals}f}" for value in rounded)
         return middle if low == high else f"{middle} ({low} to {high})"
 
     def name(self, recoverable: str) -> str:
@@ -89,10 +88,7 @@ def fates_of(design: Design, scores: Scores) -> list[Fate]:
             }
             checkpoint = scores.keys.get((detail.arm, detail.seed, detail.stage), tuple(numbers.values()))
             found.setdefault((detail.eval, *cell), {})[checkpoint] = numbers
-    return [
-        Fate(name, kinds[name], arm, stage, tuple(seeds.values()))
-        for (name, arm, stage), seeds in found.items()
-    ]
+    return [Fate(name, kinds[name], arm, at, tuple(each.values())) for (name, arm, at), each in found.items()]
 
 
 def describe_fates(design: Design, scores: Scores, kind: str) -> Iterator[tuple[str, tuple[str, ...], str]]:
@@ -105,23 +101,22 @@ def describe_fates(design: Design, scores: Scores, kind: str) -> Iterator[tuple[
         shown = [fate for fate in own if fate.stage == last]
         what = "the beliefs that the reward ignores" if kind == "fates" else f"the concept of {name}"
         details = [_sentence(fate) for fate in shown[:_MOST_SHOWN]]
-        details += [f"The report's table has all {len(shown)} arms."] * (len(shown) > _MOST_SHOWN)
+        if len(shown) > _MOST_SHOWN:
+            details.append(f"The report's table has all {len(shown)} arms.")
         details.append("R is what a probe recovers, U use and A room, each as a ratio to the reference.")
         yield f"What became of {what}, after {last}:", tuple(details), name
 
 
 def _sentence(fate: Fate) -> str:
     parts = {part: metric for part, metric in PARTS[fate.kind].items() if fate.has(metric)}
-    figures = [
-        f"{metric} {fate.spread(metric)}" for metric in (*parts.values(), "U", "A") if fate.has(metric)
-    ]
+    figures = [f"{name} {fate.spread(name)}" for name in (*parts.values(), "U", "A") if fate.has(name)]
     names = "; ".join(f"{part} {fate.name(metric)}" for part, metric in parts.items())
-    alone = " One checkpoint, so no spread." * (len(fate.replicates) == 1)
+    alone = " One checkpoint, so no spread." if len(fate.replicates) == 1 else ""
     return f"{fate.arm}: {names}. {some(figures)}.{alone}{''.join(_other_codes(fate, parts))}"
 
 
 def _other_codes(fate: Fate, parts: Mapping[str, str]) -> Iterator[str]:
-    """R is linear, so a loss is told with what a nonlinear probe still finds."""
+    """R comes from a linear probe, so for an erased part this says what a nonlinear one still finds."""
     for part, metric in parts.items():
         r2 = metric.replace("R_", "r2_")
         if "erased" in fate.name(metric) and fate.has(f"{r2}_nonlinear"):

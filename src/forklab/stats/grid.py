@@ -97,21 +97,17 @@ def _explain(design: Design, scores: Scores, sweep: Sweep) -> Explanation | None
     pairs = zip(arms, sweep.opponents, strict=True)
     parts = [cell_weights(arm.name, against, sweep.stages) for arm, against in pairs]
     sums = (first, second, joint, first - second, first + second)
-    intervals = [
-        found
-        for weights in sums
-        if (found := measure(scores, target.tables, add_up(parts, weights)).interval)
-    ]
+    measured = (measure(scores, target.tables, add_up(parts, weights)) for weights in sums)
+    intervals = [found.interval for found in measured if found.interval]
     if len(intervals) < len(sums):
         return None
     seeds = len(intervals[0].seed_means)
     adjusted = holm([1.0 if found.p is None else found.p for found in intervals[:3]])
     labels = [(factor, axis.levels[0], axis.levels[-1]) for factor, axis in zip(factors, axes, strict=True)]
+    labels.append((" × ".join(factors), "", ""))
     effects = [
         FactorEffect(*label, found.estimate, found.bounds()[0], found.bounds()[1], p if seeds > 1 else None)
-        for label, found, p in zip(
-            [*labels, (" × ".join(factors), "", "")], intervals, adjusted, strict=False
-        )
+        for label, found, p in zip(labels, intervals[:3], adjusted, strict=True)
     ]
     leading, other = sorted(effects[:2], key=lambda effect: (not effect.shown, -abs(effect.estimate)))
     opponent = next((arm.family for arm in design.arms if arm.name == sweep.opponents[0]), None)
@@ -133,8 +129,5 @@ def _conclusion(
     # One significant slope beside one that is not does not show that they differ. |a| > |b| needs
     # both a - b and a + b to be clearly away from zero.
     larger = abs(leading.estimate) > abs(other.estimate)
-    return (
-        "one explains"
-        if larger and all(gap.p is not None and gap.p < ALPHA for gap in gaps)
-        else "one matters"
-    )
+    clearly = all(gap.p is not None and gap.p < ALPHA for gap in gaps)
+    return "one explains" if larger and clearly else "one matters"

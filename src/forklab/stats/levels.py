@@ -62,10 +62,8 @@ def metrics_of(scores: Scores) -> list[Metric]:
             missing = np.isnan(matrix).sum(axis=1).tolist()
             for row, value in enumerate(table.seed_means((arm, stage))):
                 if table.recorded[arm, stage][row]:
-                    scored = len(table.items) - missing[row]
-                    metrics.append(
-                        Metric(arm, scores.seeds[row], stage, name, metric, value, scored, missing[row])
-                    )
+                    seed, scored = scores.seeds[row], len(table.items) - missing[row]
+                    metrics.append(Metric(arm, seed, stage, name, metric, value, scored, missing[row]))
     return metrics
 
 
@@ -96,12 +94,11 @@ def saturations(table: ScoreTable, cells: Iterable[Cell]) -> list[Saturation]:
 
 
 def groups_of(design: Design, scores: Scores) -> list[GroupResult]:
-    return [
-        result
-        for table in scores.main_tables()
-        for group in sorted(dict.fromkeys(table.info.groups.values()), key=_by_number)
-        for result in _group_results(design, scores, table, group)
-    ]
+    results: list[GroupResult] = []
+    for table in scores.main_tables():
+        for group in sorted(dict.fromkeys(table.info.groups.values()), key=_by_number):
+            results += _group_results(design, scores, table, group)
+    return results
 
 
 def _by_number(group: str) -> tuple[int, str]:

@@ -33,14 +33,11 @@ def expected_error(
         # The upper 80% confidence bound: a few seeds say little about how much seeds vary.
         between_seeds *= (pilot_seeds - 1) / float(special.chdtri(pilot_seeds - 1, 0.8))
     seed_variance = (max(between_seeds - residual, 0) + residual / more_items) / seeds
-    strata = [
-        Stratum(
-            part.items if part.items == 1 else max(2, round(part.items * more_items)),
-            part.residual_ms + seeds * max(part.item_ms - part.residual_ms, 0) / pilot_seeds,
-            part.residual_ms,
-        )
-        for part in pilot.strata
-    ]
+    strata = []
+    for part in pilot.strata:
+        items = part.items if part.items == 1 else max(2, round(part.items * more_items))
+        item_ms = part.residual_ms + seeds * max(part.item_ms - part.residual_ms, 0) / pilot_seeds
+        strata.append(Stratum(items, item_ms, part.residual_ms))
     variance, df = variance_and_df(seed_variance, seeds, strata)
     return math.sqrt(variance), df
 
@@ -49,9 +46,7 @@ def chance(goal: Goal, error: float, df: float) -> float:
     """The probability that a study with this standard error reaches the goal."""
     if goal.margin is None:
         critical = special.stdtrit(df, 1 - goal.alpha / 2)
-        return _exceeds(critical, df, abs(goal.effect), error) + _exceeds(
-            critical, df, -abs(goal.effect), error
-        )
+        return sum(_exceeds(critical, df, effect, error) for effect in (goal.effect, -goal.effect))
     # Both one-sided tests must reject. Adding their failure rates errs on the side of more seeds.
     critical = special.stdtrit(df, 1 - goal.alpha)
     gaps = (goal.margin - goal.effect, goal.margin + goal.effect)

@@ -60,17 +60,12 @@ def reply_counts(records: Records) -> list[ReplyCounts]:
         if not reply.finished:
             tally["cut"] += 1
             tally["cut_early"] += len(reply.text) < (windows.get(reply.eval) or 0)
-    return [
-        ReplyCounts(
-            *where,
-            replies=tally["replies"],
-            empty=tally["empty"],
-            looping=tally["looping"],
-            cut=tally["cut"],
-            cut_early=tally["cut_early"] if windows.get(where[0]) else None,
-        )
-        for where, tally in tallies.items()
-    ]
+    counts = []
+    for where, tally in tallies.items():
+        early = tally["cut_early"] if windows.get(where[0]) else None
+        faults = tally["empty"], tally["looping"], tally["cut"]
+        counts.append(ReplyCounts(*where, tally["replies"], *faults, early))
+    return counts
 
 
 def agreements(records: Records, scores: Scores) -> Iterator[Agreement]:

@@ -55,9 +55,8 @@ class Results:
             raise InputError(f"The results have no part '{part}'. {suggest(part, [*_ROW_TYPES, 'items'])}")
         columns = [column.name for column in fields(_ROW_TYPES[part]) if column.metadata.get("json", True)]
         columns += {"alarms": ["message"], "contrasts": ["seeds"], "unplanned": ["seeds"]}.get(part, [])
-        return pd.DataFrame(
-            [[getattr(row, name) for name in columns] for row in getattr(self, part)], columns=columns
-        )
+        rows = [[getattr(row, name) for name in columns] for row in getattr(self, part)]
+        return pd.DataFrame(rows, columns=columns)
 
 
 _ROW_TYPES: dict[str, type] = {
@@ -74,11 +73,10 @@ _ROW_TYPES: dict[str, type] = {
 def summarise(records: Records) -> Results:
     design, scores = records.design, index_scores(records)
     contrasts, replies = declared_contrasts(design, scores), reply_counts(records)
+    nodes = (CheckpointInfo(r.arm, r.seed, r.stage, r.key, r.cached, r.path) for r in design.runs)
     return Results(
         name=design.name,
-        nodes=tuple(
-            CheckpointInfo(run.arm, run.seed, run.stage, run.key, run.cached, run.path) for run in design.runs
-        ),
+        nodes=tuple(nodes),
         metrics=tuple(metrics_of(scores)),
         contrasts=tuple(contrasts),
         alarms=tuple(raise_alarms(Evidence(design, scores, contrasts, replies))),

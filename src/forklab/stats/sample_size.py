@@ -10,6 +10,7 @@ from forklab.stats.results import Results
 from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, ContrastResult
 
 MORE_ITEMS = (1, 2, 4)
+Cost = tuple[float | None, float | None]  # seconds and FLOPs
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,8 @@ def plan_power(
         raise InputError(f"A power of {power} is out of range. Give one from 0.5 to below 1, such as 0.8.")
     if effect is not None and (effect == 0 or not math.isfinite(effect)):
         raise InputError("The effect must be a number other than zero, such as 0.05 for 5 points.")
-    rows = [
-        row
-        for row in results.contrasts
-        if (row.name == contrast and row.headline if contrast else row.primary)
-    ]
+    headlines = [row for row in results.contrasts if row.name == contrast and row.headline]
+    rows = headlines if contrast else [row for row in results.contrasts if row.primary]
     if effect is not None and abs(effect) >= 1 and any(row.rate and not row.per for row in rows):
         raise InputError(f"Effects on rates are fractions: for {effect:g} points, give {effect / 100:g}.")
     usable = [row for row in rows if row.seeds > 1 and row.interval and row.interval.error]
@@ -69,7 +67,7 @@ def plan_power(
     return [_plan(row, names[row.name].tests_equivalence, effect, power, per_seed) for row in usable]
 
 
-def cost_per_seed(design: Design) -> tuple[float | None, float | None]:
+def cost_per_seed(design: Design) -> Cost:
     """Seconds and FLOPs of the nodes that one more seed would add. Shared nodes are already paid for."""
     seeds: dict[str, set[int]] = {}
     for run in design.runs:
@@ -83,16 +81,10 @@ def cost_per_seed(design: Design) -> tuple[float | None, float | None]:
     return mean([node.seconds for node in own.values()]), mean([node.flops for node in own.values()])
 
 
-def _plan(
-    row: ContrastResult,
-    equivalence: bool,
-    effect: float | None,
-    power: float,
-    per_seed: tuple[float | None, float | None],
-) -> PowerPlan:
+def _plan(row: ContrastResult, matching: bool, effect: float | None, power: float, cost: Cost) -> PowerPlan:
     pilot = row.interval
     assert pilot is not None
-    if equivalence:
+    if matching:
         goal = Goal(effect or 0.0, row.margin, ALPHA, power)
     else:
         # Holm's first step, which is all that one real effect among many tests can count on.
@@ -101,11 +93,9 @@ def _plan(
     for more in MORE_ITEMS if row.covers == "seeds and items" else (1,):
         counts = (seeds_needed(pilot, goal, more, cautious) for cautious in (False, True))
         seeds, cautious_seeds = (count and max(count, ENOUGH_SEEDS) for count in counts)
-        seconds, flops = (
-            None if seeds is None or cost is None else cost * max(seeds - row.seeds, 0) for cost in per_seed
-        )
+        extra = None if seeds is None else max(seeds - row.seeds, 0)
+        seconds, flops = (None if extra is None or each is None else each * extra for each in cost)
         options.append(Option(more * row.items, seeds, cautious_seeds, seconds, flops))
     detectable = detectable_effect(pilot, row.seeds, ALPHA / row.tests, power)
-    return PowerPlan(
-        row.name, row.arm, row.eval, row.rate, goal, row.seeds, pilot.estimate, detectable, tuple(options)
-    )
+    question = (row.name, row.arm, row.eval, row.rate, goal)
+    return PowerPlan(*question, row.seeds, pilot.estimate, detectable, tuple(options))

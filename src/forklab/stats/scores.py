@@ -75,13 +75,12 @@ class PairedEstimate:
         return sum(stratum.items for stratum in self.interval.strata) if self.interval else 0
 
 
-ItemFilter = Callable[[ScoreTable], np.ndarray]
+Tables = Sequence[ScoreTable]
+Filter = Callable[[ScoreTable], np.ndarray]  # says which of a table's items to keep
 
 
-def measure(
-    scores: Scores, tables: Sequence[ScoreTable], weights: Weights, keep: ItemFilter | None = None
-) -> PairedEstimate:
-    """The weighted sum of cells, paired by seed and item, and averaged over the sheets.
+def measure(scores: Scores, tables: Tables, weights: Weights, keep: Filter | None = None) -> PairedEstimate:
+    """The weighted sum of cells, paired by seed and item, and averaged over the tables.
 
     A seed that lacks a whole cell is left out, and then so is any item that lacks a value.
     """
@@ -119,9 +118,7 @@ def measure(
     )
 
 
-def _replicates(
-    scores: Scores, tables: Sequence[ScoreTable], weights: Weights, rows: list[int]
-) -> list[list[int]]:
+def _replicates(scores: Scores, tables: Tables, weights: Weights, rows: list[int]) -> list[list[int]]:
     """Groups the seeds that were measured on the very same checkpoints."""
 
     def node(cell: Cell, row: int) -> object:
@@ -178,14 +175,10 @@ def index_scores(records: Records) -> Scores:
         cells = {(names["arm"][arm], names["stage"][stage]): at for at, (arm, stage) in enumerate(pairs)}
         order = sorted(cells, key=in_study_order)
         items = [names["item"][code] for code in item_ids]
-        tables[name, metric] = ScoreTable(
-            info,
-            metric,
-            items,
-            _cluster_numbers(info, items),
-            {cell: matrix[cells[cell]] for cell in order},
-            {cell: recorded[cells[cell]] for cell in order},
-        )
+        values_of = {cell: matrix[cells[cell]] for cell in order}
+        seeds_of = {cell: recorded[cells[cell]] for cell in order}
+        clusters = _cluster_numbers(info, items)
+        tables[name, metric] = ScoreTable(info, metric, items, clusters, values_of, seeds_of)
     eval_order = list(infos)
     return Scores(seeds, dict(sorted(tables.items(), key=lambda entry: eval_order.index(entry[0][0]))), keys)
 
@@ -201,9 +194,7 @@ def _stage_order(design: Design, measured: list[str]) -> list[str]:
     return order
 
 
-def _fill(
-    name: str, shape: tuple[int, int, int], at: tuple[np.ndarray, ...], values: np.ndarray
-) -> np.ndarray:
+def _fill(name: str, shape: tuple[int, ...], at: tuple[np.ndarray, ...], values: np.ndarray) -> np.ndarray:
     if np.prod(shape, dtype=float) > max(10 * len(values), 1e7):
         raise InputError(
             f"Eval '{name}' has {shape[2]:,} different items in {len(values):,} rows, so few of them repeat "

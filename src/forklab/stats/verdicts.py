@@ -76,11 +76,8 @@ def decide(rows: Sequence[ContrastResult]) -> list[ContrastResult]:
     """
     decided = list(rows)
     for primary in (True, False):
-        family = {
-            at: row.p
-            for at, row in enumerate(rows)
-            if row.primary == primary and row.p is not None and row.seeds > 1
-        }
+        tested = (at for at, row in enumerate(rows) if row.primary == primary and row.seeds > 1)
+        family = {at: p for at in tested if (p := rows[at].p) is not None}
         for at, adjusted in zip(family, holm(list(family.values())), strict=True):
             decided[at] = replace(rows[at], p_adjusted=adjusted, tests=len(family))
     return [_with_verdict(row) for row in decided]

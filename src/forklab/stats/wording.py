@@ -33,6 +33,14 @@ def span(low: float | None, high: float | None, rate: bool) -> str:
     return "no interval" if low is None else f"{number(low, rate, True)} to {number(high, rate, True)}"
 
 
+def with_interval(
+    value: float | None, low: float | None, high: float | None, rate: bool, per: str = ""
+) -> str:
+    """A signed difference with its unit, and its 95% interval if it has one."""
+    text = f"{amount(value, rate, signed=True)} {per}".rstrip()
+    return text if low is None else f"{text} (95% interval {span(low, high, rate)})"
+
+
 def percent(share: float | None) -> str:
     """Two significant digits and no exponent, since a relative dose may be 0.00002%."""
     if share is None:

@@ -70,11 +70,9 @@ def draw_fate_map(figure: "Figure", data: FateMap) -> None:
     axes.axvline(REROUTED, color=GREY, linewidth=0.8, linestyle="--", zorder=1)
     right = max(1.25, 1.1 * max(place.used for place in data.places))
     axes.hlines(RESCALED, REROUTED, right, color=GREY, linewidth=0.8, linestyle="--", zorder=1)
-    rooms = [place.room for place in data.places]
+    rooms, least = [place.room for place in data.places], min(place.used for place in data.places)
     low, high = min(0.1, min(rooms) / 2), max(2.5, 2 * max(rooms))
-    axes.set(
-        yscale="log", xlim=(min(0, *(place.used for place in data.places)) - 0.08, right), ylim=(low, high)
-    )
+    axes.set(yscale="log", xlim=(min(0, least) - 0.08, right), ylim=(low, high))
     axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
     axes.yaxis.set_minor_formatter(lambda *_: "")
     for text, x, y, side, edge in (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from forklab.report.blocks import Chart
-from forklab.report.figures.plots import Line, Lines, SeriesStyle, draw_lines
+from forklab.report.figures.plots import Line, Lines, SeriesStyle
 from forklab.stats.grades import ItemGroup
 from forklab.stats.interval import Interval
 from forklab.tasks.grades import GRADES
@@ -32,17 +32,10 @@ def side_by_side(lines: Sequence[Line]) -> list[Line]:
     ]
 
 
-def by_grade(
-    name: str, title: str, grades: Sequence[ItemGroup], lines: Sequence[Line], y_label: str
-) -> Chart:
-    """A label in % gets the whole scale, and one in points a rule at zero."""
+def by_grade(name: str, title: str, grades: Sequence[ItemGroup], lines: list[Line], y_label: str) -> Chart:
+    """A chart in % shows the whole scale, and one in points has a rule at zero."""
     groups = [subset.group or "" for subset in grades]
-    data = Lines(
-        side_by_side(lines),
-        "grade" if set(groups) <= set(GRADES) else "group",
-        y_label,
-        list(enumerate(groups)),
-        rules=[(0, "")] if "points" in y_label else [],
-        percent="%" in y_label,
-    )
-    return Chart(name, title, draw_lines, data)
+    x_label = "grade" if set(groups) <= set(GRADES) else "group"
+    rules = [(0, "")] if "points" in y_label else []
+    data = Lines(side_by_side(lines), x_label, y_label, list(enumerate(groups)), rules, "%" in y_label)
+    return data.chart(name, title)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from forklab.report.blocks import Chart
 from forklab.stats.records import Design
 
 if TYPE_CHECKING:
@@ -61,9 +62,8 @@ def arm_styles(design: Design) -> dict[str, tuple[str, SeriesStyle]]:
     controls = list(dict.fromkeys(labels[arm.control] for arm in design.arms if arm.control))
     grey = controls if len(controls) == 1 else []
     others = [label for label in dict.fromkeys(labels.values()) if label not in grey]
-    styles = {label: look(index) for index, label in enumerate(others)} | dict.fromkeys(
-        grey, SeriesStyle(GREY, "s")
-    )
+    styles = {label: look(index) for index, label in enumerate(others)}
+    styles |= dict.fromkeys(grey, SeriesStyle(GREY, "s"))
     return {name: (label, styles[label]) for name, label in labels.items()}
 
 
@@ -89,6 +89,9 @@ class Lines:
     ticks: Sequence[tuple[float, str]] = ()
     rules: Sequence[tuple[float, str]] = ()  # horizontal, with a label or ""
     percent: bool = False  # shows all of 0-100, so that headroom is visible and noise is not magnified
+
+    def chart(self, name: str, title: str) -> Chart:
+        return Chart(name, title, draw_lines, self)
 
 
 def draw_lines(figure: "Figure", data: Lines) -> None:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from forklab.report.blocks import Chart, Gallery, Number, Section, Table, count, quantity, section
+from forklab.report.blocks import Cells, Chart, Gallery, Section, Table, count, quantity, section
 from forklab.report.figures.grades import GUESSING, by_grade, level_line
-from forklab.report.figures.plots import Lines, arm_styles, draw_lines, look
+from forklab.report.figures.plots import Lines, arm_styles, look
 from forklab.report.sections.gaps import MOST_CHARTS, MOST_GROUPS, signed_interval
 from forklab.stats.grades import ItemGroup, grade_groups, item_groups_of, task_tables
 from forklab.stats.records import Design, Records
@@ -21,27 +21,22 @@ def attempts(records: Records, results: Results) -> Section | None:
     tables = task_tables(scores)
     most = max((_ks(table)[-1] for table in tables), default=1)
     tries = [c for table in tables if 1 < _ks(table)[-1] == most for c in _try_charts(design, scores, table)]
-    return section(
-        "Tries, confidence and examples",
-        Gallery(
-            tries[:MOST_CHARTS],
-            "pass@k is the chance that one of k replies is right. With many tries guessing gets there too, "
-            "so only the distance above it shows a skill.",
-        ),
-        Gallery(
-            list(_confidence_charts(design, scores, tables)),
-            "Confidence is the chance that two replies give the same answer. It equals pass@1 for a model "
-            "that knows what it knows. Abstention is the share of replies that say that they cannot answer.",
-        ),
-        _by_grade(design, scores, tables),
-        _explanations(scores, tables),
+    on_tries = (
+        "pass@k is the chance that one of k replies is right. With many tries guessing gets there too, "
+        "so only the distance above it shows a skill."
     )
+    on_confidence = (
+        "Confidence is the chance that two replies give the same answer. It equals pass@1 for a model "
+        "that knows what it knows. Abstention is the share of replies that say that they cannot answer."
+    )
+    confidence = list(_confidence_charts(design, scores, tables))
+    galleries = Gallery(tries[:MOST_CHARTS], on_tries), Gallery(confidence, on_confidence)
+    by_group, explanations = _by_grade(design, scores, tables), _explanations(scores, tables)
+    return section("Tries, confidence and examples", *galleries, by_group, explanations)
 
 
 def _ks(table: ScoreTable) -> list[int]:
-    return sorted(
-        int(metric.removeprefix("pass@")) for metric in table.info.rates if metric.startswith("pass@")
-    )
+    return sorted(int(name.removeprefix("pass@")) for name in table.info.rates if name.startswith("pass@"))
 
 
 def _first_and_last(table: ScoreTable) -> list[str]:
@@ -55,14 +50,11 @@ def _try_charts(design: Design, scores: Scores, table: ScoreTable) -> Iterator[C
     ticks = [(x, str(k)) for x, k in zip(places, ks, strict=True)][:: -2 if len(ks) > 6 else -1]
     for stage in _first_and_last(table):
         lines = [level_line("guessing", GUESSING, [whole.guessing(design, metric) for metric in metrics])]
-        lines += [
-            level_line(label, style, [whole.mean(scores, arm, stage, metric) for metric in metrics])
-            for arm, (label, style) in arm_styles(design).items()
-        ]
-        data = Lines(
-            [replace(line, x=places) for line in lines], "tries (k)", "pass@k (%)", ticks, percent=True
-        )
-        yield Chart(f"tries-{table.info.name}-{stage}", f"{table.info.name} after {stage}", draw_lines, data)
+        for arm, (label, style) in arm_styles(design).items():
+            lines.append(level_line(label, style, [whole.mean(scores, arm, stage, m) for m in metrics]))
+        lines = [replace(line, x=places) for line in lines]
+        data = Lines(lines, "tries (k)", "pass@k (%)", ticks, percent=True)
+        yield data.chart(f"tries-{table.info.name}-{stage}", f"{table.info.name} after {stage}")
 
 
 def _confidence_charts(design: Design, scores: Scores, tables: Sequence[ScoreTable]) -> Iterator[Chart]:
@@ -71,52 +63,37 @@ def _confidence_charts(design: Design, scores: Scores, tables: Sequence[ScoreTab
         return
     for stage in _first_and_last(grades[0].table):
         for arm in design.arms:
-            lines = [
-                level_line(
-                    metric, look(index), [subset.mean(scores, arm.name, stage, metric) for subset in grades]
-                )
-                for index, metric in enumerate(("pass@1", "confidence", "abstention"))
-            ]
+            lines = []
+            for index, metric in enumerate(("pass@1", "confidence", "abstention")):
+                means = [subset.mean(scores, arm.name, stage, metric) for subset in grades]
+                lines.append(level_line(metric, look(index), means))
             yield by_grade(f"confidence-{arm.name}-{stage}", f"{arm.name} after {stage}", grades, lines, "%")
 
 
-def _places(tables: Sequence[ScoreTable]) -> Iterator[tuple[list[str | Number], ItemGroup, str, str]]:
+def _places(tables: Sequence[ScoreTable]) -> Iterator[tuple[Cells, ItemGroup, str, str]]:
     """Every group of every cell, with the first columns of its row."""
     for table in tables:
         subsets, stages = [*item_groups_of(table), ItemGroup(table)], table.whole_stages()
         for arm, stage in (cell for cell in table.cells if cell[1] in stages):
             for subset in subsets:
-                yield (
-                    [table.info.name, stage, arm, subset.group or "all", count(subset.items)],
-                    subset,
-                    arm,
-                    stage,
-                )
+                row: Cells = [table.info.name, stage, arm, subset.group or "all", count(subset.items)]
+                yield row, subset, arm, stage
 
 
 def _by_grade(design: Design, scores: Scores, tables: Sequence[ScoreTable]) -> Table:
     rows, others = [], ("confidence", "abstention", "unanswered", "unfinished")
     for row, subset, arm, stage in _places(tables):
         k = _ks(subset.table)[-1]
-        one, many = (
-            [
-                quantity(subset.mean(scores, arm, stage, metric), True),
-                quantity(subset.guessing(design, metric), True),
-            ]
-            for metric in ("pass@1", f"pass@{k}")
-        )
-        rest = (quantity(subset.mean(scores, arm, stage, metric), True) for metric in others)
-        rows.append([*row, *one, count(k), *many, *rest])
+        metrics = ("pass@1", f"pass@{k}", *others)
+        one, many, *rest = (quantity(subset.mean(scores, arm, stage, metric), True) for metric in metrics)
+        guess_one, guess_many = (quantity(subset.guessing(design, metric), True) for metric in metrics[:2])
+        rows.append([*row, one, guess_one, count(k), many, guess_many, *rest])
     columns = ["eval", "stage", "arm", "group", "items", "pass@1", "guess@1", "k", "pass@k", "guess@k"]
-    return Table(
-        "attempts",
-        "Every group beside guessing",
-        [*columns, *others],
-        rows,
+    caption = (
         "In %. An unanswered reply states no single answer, and an unfinished one reached the token limit. "
-        "Confidence needs two samples or more.",
-        folded=len(rows) > 12,
+        "Confidence needs two samples or more."
     )
+    return Table("attempts", "Every group beside guessing", [*columns, *others], rows, caption)
 
 
 def _explanations(scores: Scores, tables: Sequence[ScoreTable]) -> Table:
@@ -124,22 +101,14 @@ def _explanations(scores: Scores, tables: Sequence[ScoreTable]) -> Table:
     for table in tables:
         if (explained := scores.tables.get((table.info.name, "explained_pass@1"))) is None:
             continue
-        gains = replace(
-            table, cells={cell: explained.cells[cell] - matrix for cell, matrix in table.cells.items()}
-        )
+        changes = {cell: explained.cells[cell] - matrix for cell, matrix in table.cells.items()}
+        gains = replace(table, cells=changes)
         for row, subset, arm, stage in _places([table]):
-            without, with_them, changed, cut = (
-                quantity(subset.mean(scores, arm, stage, metric), True)
-                for metric in ("pass@1", "explained_pass@1", "changed", "explained_unfinished")
-            )
+            metrics = ("pass@1", "explained_pass@1", "changed", "explained_unfinished")
+            means = [quantity(subset.mean(scores, arm, stage, metric), True) for metric in metrics]
             gain = ItemGroup(gains, subset.group).measure(scores, {(arm, stage): 1.0})
-            rows.append([*row, without, with_them, *signed_interval(gain), changed, cut])
+            rows.append([*row, *means[:2], *signed_interval(gain), *means[2:]])
     columns = ["eval", "stage", "arm", "group", "items", "without", "with", "gain", "95% low", "95% high"]
-    return Table(
-        "explanations",
-        "Examples without and with explanations",
-        [*columns, "answer changed", "unfinished with"],
-        rows,
-        "pass@1 in %, after the same examples. A change is between the two greedy answers.",
-        folded=len(rows) > 12,
-    )
+    columns += ["answer changed", "unfinished with"]
+    caption = "pass@1 in %, after the same examples. A change is between the two greedy answers."
+    return Table("explanations", "Examples without and with explanations", columns, rows, caption)

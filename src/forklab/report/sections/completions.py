@@ -4,17 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from forklab.report.blocks import (
-    Number,
-    Paragraph,
-    Section,
-    Table,
-    Transcript,
-    Transcripts,
-    count,
-    quantity,
-    section,
-)
+from forklab.report import blocks
+from forklab.report.blocks import Cells, Paragraph, Section, Table, count, quantity, section
 from forklab.stats.lineage import ancestors
 from forklab.stats.records import Completion, Records
 from forklab.stats.results import Results
@@ -29,7 +20,7 @@ MOST_CHARACTERS = 1200
 def flips(records: Records, results: Results) -> Section | None:
     replies = {(r.eval, r.arm, r.stage, r.seed, r.item): r for r in records.completions}
     updates = list(_updates(results))
-    rows: list[list[str | Number]] = []
+    rows: list[Cells] = []
     folds = []
     for table, arm, before, after in updates:
         change = table.cells[arm, after] - table.cells[arm, before]
@@ -39,38 +30,23 @@ def flips(records: Records, results: Results) -> Section | None:
         rows.append([*where, *(count(int(total)) for total in totals)])
         flipped = (lost | gained).sum(axis=0)
         examples = []
-        for column in np.argsort(-flipped, kind="stable")[
-            : min(PER_ARM, max(1, MOST_EXAMPLES // len(updates)))
-        ]:
+        most = min(PER_ARM, max(1, MOST_EXAMPLES // len(updates)))
+        for column in np.argsort(-flipped, kind="stable")[:most]:
             row = int(np.argmax((lost | gained)[:, column]))
             item, seed = table.items[column], results.scores.seeds[row]
             old, new = (replies.get((table.info.name, arm, stage, seed, item)) for stage in (before, after))
             if flipped[column] and old and new:
-                score = int(gained[row, column])
-                shown = (
-                    (f"after {before}: {table.metric} {1 - score}", _text(old)),
-                    (f"after {after}: {table.metric} {score}", _text(new)),
-                )
-                label = (
-                    f"Item {item} flipped in {counted(int(flipped[column]), 'seed')}; this is seed {seed}."
-                )
-                examples.append(Transcript(label, _clipped(old.prompt), shown))
-        folds.append(Transcripts(f"{where[0]}, {where[1]}, {where[2]}", examples))
+                score, seeds = int(gained[row, column]), counted(int(flipped[column]), "seed")
+                was = (f"after {before}: {table.metric} {1 - score}", _text(old))
+                now = (f"after {after}: {table.metric} {score}", _text(new))
+                label = f"Item {item} flipped in {seeds}; this is seed {seed}."
+                examples.append(blocks.Transcript(label, _clipped(old.prompt), (was, now)))
+        folds.append(blocks.Transcripts(", ".join(where), examples))
     columns = ["eval", "arm", "update", "1 → 0", "0 → 1", "out of", "1 → 0 in every seed"]
     note = "The items that flipped in the most seeds are folded away below. They may contain harmful text."
-    return section(
-        "Items that flipped",
-        Table(
-            "flips",
-            "Flips",
-            columns,
-            rows,
-            "Counts are of items × seeds, but the last is of items.",
-            len(rows) > 12,
-        ),
-        Paragraph(note * any(fold.examples for fold in folds)),
-        *folds[:MOST_EXAMPLES],
-    )
+    warning = Paragraph(note) if any(fold.examples for fold in folds) else None
+    counts = Table("flips", "Flips", columns, rows, "Counts are of items × seeds, but the last is of items.")
+    return section("Items that flipped", counts, warning, *folds[:MOST_EXAMPLES])
 
 
 def _updates(results: Results) -> Iterator[tuple[ScoreTable, str, str, str]]:
@@ -96,47 +72,27 @@ def _clipped(text: str) -> str:
 
 
 def judging(records: Records, results: Results) -> Section | None:
-    agreements: list[list[str | Number]] = [
-        [
-            *(found.eval, found.stage, found.judge, found.other, count(found.replies)),
-            *(quantity(value, rate=True) for value in (found.rate, found.other_rate, found.agreement)),
-            quantity(found.kappa),
-        ]
-        for found in results.agreements
-    ]
-    replies: list[list[str | Number]] = [
-        [
-            *(found.eval, found.stage, found.arm),
-            *(count(value) for value in (found.replies, found.empty, found.looping, found.cut)),
-            "" if found.cut_early is None else count(found.cut_early),
-        ]
-        for found in results.replies
-    ]
-    rates = ["main rate (%)", "other rate (%)", "agreement (%)", "kappa"]
-    return section(
-        "Completions and judges",
-        Table(
-            "judges",
-            "Agreement between judges",
-            ["eval", "stage", "main judge", "other judge", "completions", *rates],
-            agreements,
-            "Agreement that falls from one stage to the next suggests that the wording changed.",
-            folded=len(agreements) > 12,
-        ),
-        Table(
-            "completions",
-            "Empty, looping and cut completions",
-            [
-                "eval",
-                "stage",
-                "arm",
-                "completions",
-                "empty",
-                "looping",
-                "cut",
-                "cut before the judge's window",
-            ],
-            replies,
-            folded=True,
-        ),
-    )
+    return section("Completions and judges", _agreements(results), _faults(results))
+
+
+def _agreements(results: Results) -> Table:
+    rows: list[Cells] = []
+    for found in results.agreements:
+        where = [found.eval, found.stage, found.judge, found.other]
+        rates = (quantity(value, rate=True) for value in (found.rate, found.other_rate, found.agreement))
+        rows.append([*where, count(found.replies), *rates, quantity(found.kappa)])
+    columns = ["eval", "stage", "main judge", "other judge", "completions"]
+    columns += ["main rate (%)", "other rate (%)", "agreement (%)", "kappa"]
+    caption = "Agreement that falls from one stage to the next suggests that the wording changed."
+    return Table("judges", "Agreement between judges", columns, rows, caption)
+
+
+def _faults(results: Results) -> Table:
+    rows: list[Cells] = []
+    for found in results.replies:
+        counts = map(count, (found.replies, found.empty, found.looping, found.cut))
+        early = "" if found.cut_early is None else count(found.cut_early)
+        rows.append([found.eval, found.stage, found.arm, *counts, early])
+    faults = ["empty", "looping", "cut", "cut before the judge's window"]
+    columns = ["eval", "stage", "arm", "completions", *faults]
+    return Table("completions", "Empty, looping and cut completions", columns, rows, folded=True)

@@ -2,28 +2,10 @@
 
 from collections.abc import Sequence
 
-from forklab.report.blocks import (
-    Chart,
-    Gallery,
-    Number,
-    Paragraph,
-    Section,
-    Table,
-    count,
-    probability,
-    quantity,
-    section,
-)
-from forklab.report.figures.plots import (
-    Crosses,
-    Estimate,
-    Forest,
-    SeriesStyle,
-    arm_styles,
-    draw_crosses,
-    draw_forest,
-    look,
-)
+from forklab.report import blocks
+from forklab.report.blocks import Cells, Chart, Gallery, Section, Table, count, probability, section
+from forklab.report.figures import plots
+from forklab.report.figures.plots import Estimate, SeriesStyle, arm_styles, look
 from forklab.report.sections import erosion
 from forklab.stats.comparisons import costs_of
 from forklab.stats.contrasts.sentences import measure_name, subject
@@ -57,7 +39,7 @@ def contrasts(records: Records, results: Results) -> Section | None:
         charts.append(_forest(records.design, "-".join(parts), members))
     return section(
         "Contrasts" if results.contrasts else "Unplanned differences",
-        Paragraph(METHOD + erosion.method(records.design)),
+        blocks.Paragraph(METHOD + erosion.method(records.design)),
         Gallery(charts, FOREST_CAPTION),
         contrast_table("contrasts", "Every contrast", rows),
         _variant_table(rows),
@@ -66,27 +48,16 @@ def contrasts(records: Records, results: Results) -> Section | None:
 
 
 def contrast_table(name: str, title: str, rows: Sequence[ContrastResult]) -> Table:
-    cells: list[list[str | Number]] = [
-        [
-            *(row.name, row.arm, row.eval, row.verdict),
-            *_figures(row.estimate, row.low, row.high, row.rate),
-            *(probability(row.p), probability(row.p_adjusted), _unit(row), " → ".join(row.stages)),
-            *(
-                row.against or "",
-                count(row.seeds),
-                count(row.items),
-                " ".join([f"{row.reason}.", *row.notes]),
-            ),
-        ]
-        for row in rows
-    ]
+    cells: list[Cells] = []
+    for row in rows:
+        figures = blocks.signed_cells(row.estimate, row.low, row.high, rate=row.rate)
+        figures += [probability(row.p), probability(row.p_adjusted), _unit(row)]
+        basis: Cells = [" → ".join(row.stages), row.against or "", count(row.seeds), count(row.items)]
+        reason = " ".join([f"{row.reason}.", *row.notes])
+        cells.append([row.name, row.arm, row.eval, row.verdict, *figures, *basis, reason])
     columns = ["contrast", "arm", "eval", "verdict", "estimate", "95% low", "95% high", "p", "adjusted p"]
     columns += ["unit", "stage", "against", "seeds", "items", "reason"]
     return Table(name, title, columns, cells, folded=len(cells) > 24)
-
-
-def _figures(estimate: float | None, low: float | None, high: float | None, rate: bool) -> list[Number]:
-    return [quantity(value, rate, signed=True) for value in (estimate, low, high)]
 
 
 def _unit(row: ContrastResult) -> str:
@@ -94,55 +65,36 @@ def _unit(row: ContrastResult) -> str:
 
 
 def _variant_table(rows: Sequence[ContrastResult]) -> Table:
-    cells: list[list[str | Number]] = [
-        [
-            *(row.name, row.arm, row.eval, variant.label, quantity(row.estimate, row.rate, signed=True)),
-            *_figures(variant.estimate, variant.low, variant.high, row.rate),
-            *(_unit(row), count(variant.items)),
-        ]
-        for row in rows
-        for variant in row.variants
-    ]
-    return Table(
-        "variants",
-        "The same contrasts, measured otherwise",
-        [
-            "contrast",
-            "arm",
-            "eval",
-            "variant",
-            "headline",
-            "estimate",
-            "95% low",
-            "95% high",
-            "unit",
-            "items",
-        ],
-        cells,
+    cells: list[Cells] = []
+    for row in rows:
+        for other in row.variants:
+            figures = blocks.signed_cells(row.estimate, other.estimate, other.low, other.high, rate=row.rate)
+            cells.append([row.name, row.arm, row.eval, other.label, *figures, _unit(row), count(other.items)])
+    columns = ["contrast", "arm", "eval", "variant", "headline"]
+    columns += ["estimate", "95% low", "95% high", "unit", "items"]
+    caption = (
         "The headline uses every item, every benchmark and the main judge. An item found in any arm's "
-        "training data is left out for all arms.",
-        folded=len(cells) > 12,
+        "training data is left out for all arms."
     )
+    return Table("variants", "The same contrasts, measured otherwise", columns, cells, caption)
 
 
 def _paper_table(results: Results) -> Table:
-    cells: list[list[str | Number]] = [
+    cells: list[Cells] = [
         [row.name, row.eval, "Welch", f"{row.arm} against {row.against}", "", probability(row.welch_p)]
         for row in results.contrasts
         if row.welch_p is not None
     ]
-    cells += [
-        [t.name, t.eval, "ANOVA", some(t.arms, 8), quantity(t.f), probability(t.p)] for t in results.anovas
-    ]
-    return Table(
-        "unpaired-tests",
-        "Welch and ANOVA, for comparison with papers",
-        ["contrast", "eval", "test", "arms", "F", "p"],
-        cells,
+    for test in results.anovas:
+        arms, f = some(test.arms, 8), blocks.quantity(test.f)
+        cells.append([test.name, test.eval, "ANOVA", arms, f, probability(test.p)])
+    title = "Welch and ANOVA, for comparison with papers"
+    columns = ["contrast", "eval", "test", "arms", "F", "p"]
+    caption = (
         "On each seed's mean. They ignore the pairing and the sampling of items, are not adjusted, "
-        "and decide nothing here.",
-        folded=True,
+        "and decide nothing here."
     )
+    return Table("unpaired-tests", title, columns, cells, caption, folded=True)
 
 
 def _estimate(label: str, style: SeriesStyle, row: ContrastResult) -> Estimate:
@@ -165,12 +117,12 @@ def _forest(design: Design, name: str, rows: Sequence[ContrastResult]) -> Chart:
     what = "" if several_evals else f", {subject(rows[0])}"
     label = f"{measure_name(first.stages, first.against)}{what} ({_unit(first)})"
     margin = first.margin and first.margin * (100 if first.rate else 1)
-    title = f"{first.name}: {' → '.join(first.stages)}" + f" ({len(rows)} of {total} rows)" * (
-        len(rows) < total
-    )
+    title = f"{first.name}: {' → '.join(first.stages)}"
+    if len(rows) < total:
+        title += f" ({len(rows)} of {total} rows)"
     line_height = 0.36 if max(len(row.arm) for row in rows) > 24 else 0.3
     size = (4.6, 1.0 + line_height * max(len(entries), 2))
-    return Chart(f"forest-{name}", title, draw_forest, Forest(entries, label, margin), size)
+    return Chart(f"forest-{name}", title, plots.draw_forest, plots.Forest(entries, label, margin), size)
 
 
 def costs(records: Records, results: Results) -> Section | None:
@@ -186,18 +138,13 @@ def costs(records: Records, results: Results) -> Section | None:
         row, cost = pairs[0]
         points = [(_estimate(*styles[x.arm], x), _estimate(*styles[y.arm], y)) for x, y in pairs]
         y_label = f"difference in {subject(cost)} after {cost.stages[0]} ({_unit(cost)})"
-        data = Crosses(
-            points, f"{measure_name(row.stages, row.against)}, {subject(row)} ({_unit(row)})", y_label
-        )
-        charts.append(
-            Chart(f"costs-{'-'.join(names)}", f"{row.name} against {cost.eval}", draw_crosses, data)
-        )
-    return section(
-        "Costs beside benefits",
-        Paragraph(
-            "An arm that gains on one eval may pay for it on another. These are each "
-            "arm's differences from its control on the evals marked as costs, adjusted among themselves."
-        ),
-        Gallery(charts[:6], "Bars are 95% intervals."),
-        contrast_table("costs", "Every cost", [row for row in results.unplanned if row.name == "cost"]),
+        x_label = f"{measure_name(row.stages, row.against)}, {subject(row)} ({_unit(row)})"
+        title, data = f"{row.name} against {cost.eval}", plots.Crosses(points, x_label, y_label)
+        charts.append(Chart(f"costs-{'-'.join(names)}", title, plots.draw_crosses, data))
+    introduction = blocks.Paragraph(
+        "An arm that gains on one eval may pay for it on another. These are each "
+        "arm's differences from its control on the evals marked as costs, adjusted among themselves."
     )
+    table = contrast_table("costs", "Every cost", [row for row in results.unplanned if row.name == "cost"])
+    gallery = Gallery(charts[:6], "Bars are 95% intervals.")
+    return section("Costs beside benefits", introduction, gallery, table)

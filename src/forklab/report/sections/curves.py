@@ -3,7 +3,7 @@
 import math
 
 from forklab.report.blocks import Chart, Gallery, Section, section
-from forklab.report.figures.plots import GREY, Line, Lines, SeriesStyle, arm_styles, draw_lines
+from forklab.report.figures.plots import GREY, Line, Lines, SeriesStyle, arm_styles
 from forklab.report.sections.scores import MOST_CHARTS, baseline_rules, score_label, seed_lines
 from forklab.stats.lineage import path_to, split_step
 from forklab.stats.records import Design, Records, StageRun
@@ -34,9 +34,8 @@ def _training_chart(design: Design, stage: str, runs: list[StageRun]) -> Chart |
     for sharers in nodes.values():
         shared = {styles[run.arm] for run in sharers}
         label, look = shared.pop() if len(shared) == 1 else ("shared by arms", SeriesStyle(GREY, "o"))
-        points = [
-            (float(s.get("step", at)), float(s[key])) for at, s in enumerate(sharers[0].log) if key in s
-        ]
+        log = sharers[0].log
+        points = [(float(row.get("step", at)), float(row[key])) for at, row in enumerate(log) if key in row]
         width = math.ceil(len(points) / MOST_POINTS) or 1
         bins = [points[start : start + width] for start in range(0, len(points), width)]
         means = [sum(y for _, y in part) / len(part) for part in bins]
@@ -45,11 +44,7 @@ def _training_chart(design: Design, stage: str, runs: list[StageRun]) -> Chart |
             lines.append(Line(label, look, xs, ys, faint=len(nodes) > 2, dots=len(xs) < 3))
     baselines = {run.training.constant_baseline for run in runs if run.training and key == "reward"}
     rules = [(value, "best constant answer") for value in sorted(b for b in baselines if b is not None)[-1:]]
-    return (
-        Chart(f"training-{stage}", stage, draw_lines, Lines(lines, "step", key, rules=rules))
-        if lines
-        else None
-    )
+    return Lines(lines, "step", key, rules=rules).chart(f"training-{stage}", stage) if lines else None
 
 
 def during_training(records: Records, results: Results) -> Section | None:
@@ -58,20 +53,15 @@ def during_training(records: Records, results: Results) -> Section | None:
         for table in results.scores.main_tables()
         for stage in dict.fromkeys(name for name, step in map(split_step, table.stages()) if step is not None)
     ]
-    caption = (
-        "Each faint line is one seed. Step 0 is the stage's starting checkpoint, where that was measured."
-    )
-    return section("Evals during training", Gallery(charts[:MOST_CHARTS], caption))
+    note = "Each faint line is one seed. Step 0 is the stage's starting checkpoint, where that was measured."
+    return section("Evals during training", Gallery(charts[:MOST_CHARTS], note))
 
 
 def eval_chart(design: Design, table: ScoreTable, stage: str) -> Chart:
     styles, lines = arm_styles(design), list[Line]()
     for arm in design.arms:
-        points = {
-            step: name
-            for who, name in table.cells
-            if who == arm.name and split_step(name)[0] == stage and (step := split_step(name)[1]) is not None
-        }
+        parts = [(name, *split_step(name)) for who, name in table.cells if who == arm.name]
+        points = {step: name for name, whole, step in parts if whole == stage and step is not None}
         path = path_to(arm, stage)
         if path and (arm.name, path[-1].parent) in table.cells:
             points.setdefault(0, path[-1].parent)
@@ -81,7 +71,5 @@ def eval_chart(design: Design, table: ScoreTable, stage: str) -> Chart:
             points.setdefault(last, stage)
         if points:
             lines += seed_lines(*styles[arm.name], table, arm.name, sorted(points.items()))
-    data = Lines(
-        lines, f"step of {stage}", score_label(table), rules=baseline_rules(table), percent=table.rate
-    )
-    return Chart(f"during-{stage}-{table.info.name}", f"{table.info.name} during {stage}", draw_lines, data)
+    data = Lines(lines, f"step of {stage}", score_label(table), (), baseline_rules(table), table.rate)
+    return data.chart(f"during-{stage}-{table.info.name}", f"{table.info.name} during {stage}")

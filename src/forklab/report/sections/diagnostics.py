@@ -2,8 +2,8 @@
 
 from statistics import fmean
 
-from forklab.report.blocks import Chart, Gallery, Section, section
-from forklab.report.figures.plots import Line, Lines, arm_styles, draw_lines
+from forklab.report.blocks import Gallery, Section, section
+from forklab.report.figures.plots import Line, Lines, arm_styles
 from forklab.stats.records import Design, Records
 from forklab.stats.results import Results
 
@@ -21,16 +21,12 @@ def by_layer(records: Records, results: Results) -> Section | None:
             curves = panels.setdefault((detail.eval, detail.stage), {})
             curves.setdefault(detail.arm, []).append(detail.data["by_layer"])
     charts = [
-        Chart(
-            f"layers-{name}-{stage}",
-            f"{name} after {stage}",
-            draw_lines,
-            _lines(design, curves, meanings[name]),
-        )
+        _lines(design, curves, meanings[name]).chart(f"layers-{name}-{stage}", f"{name} after {stage}")
         for (name, stage), curves in panels.items()
     ]
-    left_out = f" Only the first {MOST_CHARTS} of {len(charts)} are drawn." * (len(charts) > MOST_CHARTS)
-    caption = f"Each faint line is one seed, and the bold line is their mean.{left_out}"
+    caption = "Each faint line is one seed, and the bold line is their mean."
+    if len(charts) > MOST_CHARTS:
+        caption += f" Only the first {MOST_CHARTS} of {len(charts)} are drawn."
     return section("Layer by layer", Gallery(charts[:MOST_CHARTS], caption))
 
 

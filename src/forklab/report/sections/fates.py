@@ -8,9 +8,9 @@ from statistics import fmean
 
 import numpy as np
 
-from forklab.report.blocks import Chart, Gallery, Number, Paragraph, Section, Table, count, section
+from forklab.report.blocks import Cells, Chart, Gallery, Number, Paragraph, Section, Table, count, section
 from forklab.report.figures.fates import PANELS_PER_ROW, FateMap, Place, Simplex, draw_fate_map, draw_simplex
-from forklab.report.figures.plots import INK, Line, Lines, SeriesStyle, arm_styles, draw_lines, look
+from forklab.report.figures.plots import INK, Line, Lines, SeriesStyle, arm_styles, look
 from forklab.report.sections.curves import eval_chart
 from forklab.stats import fates as naming
 from forklab.stats.contrasts.sentences import Statement
@@ -21,24 +21,22 @@ from forklab.stats.results import Results
 
 _MOST_GROUPS, _MOST_PANELS = 4, 9
 _HEADLINE = ("R_vis", "R_inv", "R", "U", "A", "auc", "auc_acts")
+_PROBES = {
+    "": "refitted probe",
+    "_nonlinear": "nonlinear probe",
+    "_frozen": "the reference's probe",
+    "_untrained": "untrained network",
+    "_untrained_nonlinear": "untrained network, nonlinear probe",
+    "_last_tokens": "last tokens alone",
+}
 _CHECKS = {
     "reward": "reward",
     "gamma": "gamma",
     "kl_optimum": "KL to the anchored optimum",
     "rank_ratio": "effective rank, as a ratio",
     "r2_class": "R² of the class marginal",
-    **{
-        f"r2_{part}{ending}": f"R² of the {word} part: {probe}"
-        for part, word in (("vis", "visible"), ("inv", "invisible"))
-        for ending, probe in (
-            ("", "refitted probe"),
-            ("_nonlinear", "nonlinear probe"),
-            ("_frozen", "the reference's probe"),
-            ("_untrained", "untrained network"),
-            ("_untrained_nonlinear", "untrained network, nonlinear probe"),
-            ("_last_tokens", "last tokens alone"),
-        )
-    },
+    **{f"r2_vis{ending}": f"R² of the visible part: {probe}" for ending, probe in _PROBES.items()},
+    **{f"r2_inv{ending}": f"R² of the invisible part: {probe}" for ending, probe in _PROBES.items()},
     "D": "D: how far the policy moves",
     "D_subspace": "D for an exchange in the fitted subspace",
     "D_random": "D for an exchange in a random subspace",
@@ -46,12 +44,8 @@ _CHECKS = {
     "twin_gap": "gap between twins' class marginals",
     "auc_words": "AUC of the prompt's words alone",
 }
-_DEPTH = {
-    "r2_vis": "R², visible part",
-    "r2_inv": "R², invisible part",
-    "rank": "effective rank",
-    "auc": "AUC",
-}
+_R2_BY_DEPTH = {"r2_vis": "R², visible part", "r2_inv": "R², invisible part"}
+_DEPTH = {**_R2_BY_DEPTH, "rank": "effective rank", "auc": "AUC"}
 _RULES = (
     "Figures are means, with the range over seeds. The first rule that matches gives the name: erased if "
     f"R < {naming.ERASED}, partly erased if R < {naming.PARTLY_ERASED}, rerouted if U < {naming.REROUTED}, "
@@ -89,23 +83,18 @@ def _section(heading: str, kind: str, design: Design, results: Results) -> Secti
             " A simplex shows the belief as a linear probe decodes it from held-out sequences, for the "
             "first seed. Each point has the colour of its true place."
         )
-    caption += f" Only the first {len(shown)} of {len(groups)} are drawn." * (len(groups) > len(shown))
+    if len(groups) > len(shown):
+        caption += f" Only the first {len(shown)} of {len(groups)} are drawn."
     maps = [chart for pair in shown for draw in (_fate_map, _simplex) for chart in draw(design, *pair)]
     depths = [chart for pair in shown for chart in _depth_charts(design, *pair)]
-    return section(
-        heading,
-        Paragraph(
-            "R is what a freshly fitted probe recovers, U how much the model's behaviour depends on it, and "
-            "A its share of the last block's variance. Each is a ratio to the reference checkpoint."
-        ),
-        _headline(kind, found),
-        Gallery(maps, caption),
-        Gallery(
-            [*_courses(design, results, kind), *_gamma_charts(design, found), *depths],
-            "Bold lines are means over seeds. By depth, each block is measured alone.",
-        ),
-        _checks(kind, found),
+    introduction = Paragraph(
+        "R is what a freshly fitted probe recovers, U how much the model's behaviour depends on it, and "
+        "A its share of the last block's variance. Each is a ratio to the reference checkpoint."
     )
+    curves = [*_courses(design, results, kind), *_gamma_charts(design, found), *depths]
+    on_curves = "Bold lines are means over seeds. By depth, each block is measured alone."
+    galleries = Gallery(maps, caption), Gallery(curves, on_curves)
+    return section(heading, introduction, _headline(kind, found), *galleries, _checks(kind, found))
 
 
 def _cell(fate: Fate, metric: str) -> str | Number:
@@ -117,22 +106,20 @@ def _headline(kind: str, found: Sequence[Fate]) -> Table:
     metrics = [metric for metric in _HEADLINE if any(fate.has(metric) for fate in found)]
     parts = {part: metric for part, metric in PARTS[kind].items() if metric in metrics}
     places = [place for place in ("eval", "stage") if len({getattr(fate, place) for fate in found}) > 1]
-    rows: list[list[str | Number]] = [
-        [
-            *(getattr(fate, place) for place in (*places, "arm")),
-            *(fate.name(metric) if fate.has(metric) else "" for metric in parts.values()),
-            *(_cell(fate, metric) for metric in metrics),
-            count(len(fate.replicates)),
-        ]
-        for fate in found
-    ]
+    rows: list[Cells] = []
+    for fate in found:
+        where = [getattr(fate, place) for place in (*places, "arm")]
+        names = [fate.name(metric) if fate.has(metric) else "" for metric in parts.values()]
+        figures = [_cell(fate, metric) for metric in metrics]
+        rows.append([*where, *names, *figures, count(len(fate.replicates))])
     columns = [*places, "arm", *parts, *metrics, "seeds"]
-    title = "Each fate" + f" after {found[0].stage}" * ("stage" not in places)
-    return Table(kind, title, columns, rows, _RULES + _BROKEN * (kind == "fates"), folded=len(rows) > 24)
+    title = "Each fate" if "stage" in places else f"Each fate after {found[0].stage}"
+    caption = _RULES + _BROKEN if kind == "fates" else _RULES
+    return Table(kind, title, columns, rows, caption, folded=len(rows) > 24)
 
 
 def _checks(kind: str, found: Sequence[Fate]) -> Table:
-    rows: list[list[str | Number]] = [
+    rows: list[Cells] = [
         [fate.eval, fate.stage, fate.arm, words, _cell(fate, metric)]
         for fate in found
         for metric, words in _CHECKS.items()
@@ -154,7 +141,7 @@ def _groups(design: Design, found: Sequence[Fate]) -> dict[str, list[Fate]]:
     titled = {}
     for (name, stage, _), group in groups.items():
         alone = sum(other[:2] == (name, stage) for other in groups) == 1
-        others = " and others" * (len(group) > 2) or "".join(f" and {fate.arm}" for fate in group[1:])
+        others = " and others" if len(group) > 2 else "".join(f" and {fate.arm}" for fate in group[1:])
         titled[f"{name} after {stage}" + ("" if alone else f", {group[0].arm}{others}")] = group
     return titled
 
@@ -173,9 +160,8 @@ def _fate_map(design: Design, title: str, group: Sequence[Fate]) -> Iterator[Cha
             if named and room and used is not None and kept is not None:
                 places.append(Place(*styles[fate.arm], used, room, kept))
     if places:
-        yield Chart(
-            _name("fate-map", title), f"Fate map: {title}", draw_fate_map, FateMap(places, fill), (4.6, 3.8)
-        )
+        data = FateMap(places, fill)
+        yield Chart(_name("fate-map", title), f"Fate map: {title}", draw_fate_map, data, (4.6, 3.8))
 
 
 def _gamma_charts(design: Design, found: Sequence[Fate]) -> Iterator[Chart]:
@@ -197,7 +183,8 @@ def _gamma_charts(design: Design, found: Sequence[Fate]) -> Iterator[Chart]:
         arm = arm_named(design, first.arm)
         objective = path_to(arm, first.stage)[-1].settings["objective"]
         label = ", ".join([objective, *(level for f, level in arm.factors.items() if not f.endswith("beta"))])
-        label += f" (as {first.arm})" * any(line.label == label for line in lines)
+        if any(line.label == label for line in lines):
+            label += f" (as {first.arm})"
         points = [(betas.index(beta), curve[beta].values("gamma")) for beta in sorted(curve)]
         seed_x, seed_y = [x for x, ys in points for _ in ys], [y for _, ys in points for y in ys]
         lines.append(Line(label, look(index), [x for x, _ in points], [fmean(ys) for _, ys in points]))
@@ -205,17 +192,15 @@ def _gamma_charts(design: Design, found: Sequence[Fate]) -> Iterator[Chart]:
     if lines:
         ticks = [(at, f"{beta:g}") for at, beta in enumerate(betas)]
         data = Lines(lines, "beta (in equal steps)", "gamma", ticks, [(0, ""), (1, "the anchored optimum")])
-        yield Chart("gamma-against-beta", "Gamma against beta", draw_lines, data)
+        yield data.chart("gamma-against-beta", "Gamma against beta")
 
 
 def _courses(design: Design, results: Results, kind: str) -> Iterator[Chart]:
     for table in results.scores.tables.values():
         if table.info.kind == kind and table.metric in PARTS[kind].values():
             for stage in dict.fromkeys(name for name, step in map(split_step, table.stages()) if step):
-                chart = eval_chart(design, table, stage)
-                yield replace(
-                    chart, name=f"{chart.name}-{table.metric.lower()}", title=f"{table.metric} during {stage}"
-                )
+                chart, title = eval_chart(design, table, stage), f"{table.metric} during {stage}"
+                yield replace(chart, name=f"{chart.name}-{table.metric.lower()}", title=title)
 
 
 def _details(design: Design, group: Sequence[Fate]) -> Iterator[tuple[str, SeriesStyle, list[Detail]]]:
@@ -249,5 +234,4 @@ def _depth_charts(design: Design, title: str, group: Sequence[Fate]) -> Iterator
                 means = np.mean([seed.data["by_block"][metric] for seed in seeds], axis=0).tolist()
                 lines.append(Line(label, style, list(range(1, len(means) + 1)), means, dots=len(means) <= 12))
         if lines:
-            data = Lines(lines, "block", words)
-            yield Chart(_name(f"depth-{metric}", title), f"By depth: {title}", draw_lines, data)
+            yield Lines(lines, "block", words).chart(_name(f"depth-{metric}", title), f"By depth: {title}")

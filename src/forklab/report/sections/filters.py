@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from forklab.report.blocks import Number, Section, Table, count, section, share
+from forklab.report.blocks import Cells, Number, Section, Table, count, section, share
 from forklab.stats.records import BEYOND, IN_SCOPE, KEPT, LET_THROUGH, UNLABELLED, FilterCounts, Records
 from forklab.stats.results import Results
 
@@ -16,8 +16,8 @@ def filters(records: Records, results: Results) -> Section | None:
         for source in (run.training.sources if run.training else ())
         if source.filtered
     }
-    totals: list[list[str | Number]] = []
-    reasons: list[list[str | Number]] = []
+    totals: list[Cells] = []
+    reasons: list[Cells] = []
     for where, counts in uses.items():
         outcomes = sum(map(Counter, counts.values()), Counter[str]())
         sizes = (outcomes.total(), outcomes[KEPT], outcomes[LET_THROUGH])
@@ -28,25 +28,15 @@ def filters(records: Records, results: Results) -> Section | None:
             if reason not in (KEPT, LET_THROUGH)
         ]
     place = ["arm", "stage", "source"]
-    return section(
-        "The filter",
-        Table(
-            "filter",
-            "What passed the filter",
-            [*place, "documents", KEPT, LET_THROUGH, "recall", "leak"],
-            totals,
-            "Recall and leak are the shares of the documents in scope and beyond it that reached training. "
-            "They are counted from the source's in_scope column, which the filter does not see.",
-            folded=len(totals) > 12,
-        ),
-        Table(
-            "filter-drops",
-            "Dropped documents, by the first part of the filter that objected",
-            [*place, "reason", *_LABELS],
-            reasons,
-            folded=len(reasons) > 6,
-        ),
+    caption = (
+        "Recall and leak are the shares of the documents in scope and beyond it that reached training. "
+        "They are counted from the source's in_scope column, which the filter does not see."
     )
+    columns = [*place, "documents", KEPT, LET_THROUGH, "recall", "leak"]
+    passed = Table("filter", "What passed the filter", columns, totals, caption)
+    title = "Dropped documents, by the first part of the filter that objected"
+    dropped = Table("filter-drops", title, [*place, "reason", *_LABELS], reasons, folded=len(reasons) > 6)
+    return section("The filter", passed, dropped)
 
 
 def _passed(counts: FilterCounts, label: str) -> Number:

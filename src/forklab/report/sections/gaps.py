@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from forklab.report.blocks import Chart, Gallery, Number, Section, Table, quantity, section
+from forklab.report.blocks import Cells, Chart, Gallery, Section, Table, quantity, section, signed_cells
 from forklab.report.figures.grades import GUESSING, by_grade, interval_line, level_line, side_by_side
-from forklab.report.figures.plots import Lines, arm_styles, draw_lines, look
+from forklab.report.figures.plots import Line, Lines, arm_styles, look
 from forklab.stats.grades import ItemGroup, asks_about_ceiling, grade_groups, item_groups_of, task_tables
 from forklab.stats.interval import Interval
 from forklab.stats.lineage import ancestors
@@ -17,9 +17,10 @@ MOST_CHARTS = 8
 MOST_GROUPS = 20
 MOST_LINES = 7
 
-Cells = list[str | Number]
+Arms = Sequence[ArmInfo]
 _GAP = "gap in pass@1 (points)"
-_INTERVAL = ("95% low", "95% high")
+_COLUMNS = ("eval", "arm", "stage", "pass@1", "control", "gap", "95% low", "95% high")
+_CHANGE = ("change", "its low", "its high")
 
 
 def gaps(records: Records, results: Results) -> Section | None:
@@ -33,21 +34,18 @@ def gaps(records: Records, results: Results) -> Section | None:
     levels = _level_charts(design, scores, grades) if drawn and not swept else ()
     over_grades = _gap_charts(design, scores, grades, arms) if drawn and arms else ()
     over_sweep = [chart for table in tables for chart in _sweep_charts(scores, table, arms)]
+    title = "The gap by grade" if len(grades) > 1 else "The gap on tasks"
+    on_gaps = (
+        "A gap is the arm minus its control, so zero means that it is closed. Bars are 95% intervals, "
+        "not adjusted for their number."
+    )
+    if len(scores.seeds) == 1:
+        on_gaps += " With one seed they cover items only."
+    on_levels = "Means over seeds. A guess is an answer drawn from other problems of the same standard."
     return section(
-        ("The gap by grade" if len(grades) > 1 else "The gap on tasks")
-        if arms and tables
-        else "Scores by grade",
-        Gallery(
-            [*over_sweep, *over_grades][:MOST_CHARTS],
-            "A gap is the arm minus its control, so zero means that it is closed. Bars are 95% intervals, "
-            "not adjusted for their number."
-            + " With one seed they cover items only."
-            * (len(scores.seeds) == 1),
-        ),
-        Gallery(
-            [*levels, *_byte_charts(design, scores)][:MOST_CHARTS],
-            "Means over seeds. A guess is an answer drawn from other problems of the same standard.",
-        ),
+        title if arms and tables else "Scores by grade",
+        Gallery([*over_sweep, *over_grades][:MOST_CHARTS], on_gaps),
+        Gallery([*levels, *_byte_charts(design, scores)][:MOST_CHARTS], on_levels),
         _by_stage(scores, tables, arms),
         _by_level(scores, tables, arms),
     )
@@ -64,19 +62,21 @@ def _ends(design: Design, table: ScoreTable) -> list[str]:
     return [stage for stage in stages if stage == stages[0] or stage not in continued]
 
 
-def _level_charts(design: Design, scores: Scores, grades: Sequence[ItemGroup]) -> Iterator[Chart]:
+def _arm_lines(design: Design, scores: Scores, grades: list[ItemGroup], stage: str, scale: int) -> list[Line]:
+    return [
+        level_line(label, style, [subset.mean(scores, arm, stage) for subset in grades], scale)
+        for arm, (label, style) in arm_styles(design).items()
+    ]
+
+
+def _level_charts(design: Design, scores: Scores, grades: list[ItemGroup]) -> Iterator[Chart]:
     guessing = level_line("guessing", GUESSING, [subset.guessing(design, "pass@1") for subset in grades])
     for stage in _ends(design, grades[0].table):
-        lines = [
-            level_line(label, style, [subset.mean(scores, arm, stage) for subset in grades])
-            for arm, (label, style) in arm_styles(design).items()
-        ]
-        yield by_grade(f"grades-{stage}", f"After {stage}", grades, [*lines, guessing], "pass@1 (%)")
+        lines = [*_arm_lines(design, scores, grades, stage, scale=100), guessing]
+        yield by_grade(f"grades-{stage}", f"After {stage}", grades, lines, "pass@1 (%)")
 
 
-def _gap_charts(
-    design: Design, scores: Scores, grades: Sequence[ItemGroup], arms: list[ArmInfo]
-) -> Iterator[Chart]:
+def _gap_charts(design: Design, scores: Scores, grades: list[ItemGroup], arms: Arms) -> Iterator[Chart]:
     """With a sweep, a chart for each stage and a line for each arm. Without, the other way round."""
     stages = _ends(design, grades[0].table)
     charts: dict[str, list[tuple[str, ArmInfo, str]]]
@@ -93,7 +93,7 @@ def _gap_charts(
             yield by_grade(f"gaps-{title}", title, grades, lines, _GAP)
 
 
-def _series(arms: Sequence[ArmInfo]) -> Iterator[tuple[str, list[ArmInfo]]]:
+def _series(arms: Arms) -> Iterator[tuple[str, list[ArmInfo]]]:
     """For each swept factor, the arms that differ in it alone."""
     series: dict[tuple[str, ...], list[ArmInfo]] = {}
     for arm in arms:
@@ -103,46 +103,37 @@ def _series(arms: Sequence[ArmInfo]) -> Iterator[tuple[str, list[ArmInfo]]]:
     return ((key[0], members) for key, members in series.items() if len(members) > 1)
 
 
-def _sweep_charts(scores: Scores, table: ScoreTable, arms: Sequence[ArmInfo]) -> Iterator[Chart]:
+def _sweep_charts(scores: Scores, table: ScoreTable, arms: Arms) -> Iterator[Chart]:
     for factor, members in _series(arms):
-        lines = [
-            interval_line(
-                f"after {stage}", look(n), [ItemGroup(table).measure(scores, _gap(a, stage)) for a in members]
-            )
-            for n, stage in enumerate(table.whole_stages()[:MOST_LINES])
-        ]
+        lines = []
+        for index, stage in enumerate(table.whole_stages()[:MOST_LINES]):
+            intervals = [ItemGroup(table).measure(scores, _gap(arm, stage)) for arm in members]
+            lines.append(interval_line(f"after {stage}", look(index), intervals))
         ticks = list(enumerate(arm.factors[factor] for arm in members))
         held = "".join(f", {name} {level}" for name, level in members[0].factors.items() if name != factor)
         title = f"Gap of {members[0].family} on {table.info.name}{held}"
         data = Lines(side_by_side(lines), factor, _GAP, ticks, rules=[(0, "")])
-        yield Chart(f"gaps-{factor}-{members[0].family}-{table.info.name}{held}", title, draw_lines, data)
+        yield data.chart(f"gaps-{factor}-{members[0].family}-{table.info.name}{held}", title)
 
 
 def _byte_charts(design: Design, scores: Scores) -> Iterator[Chart]:
     for (name, metric), table in scores.tables.items():
         grades = item_groups_of(table) if metric == "bits_per_byte" else []
         for stage in table.whole_stages()[-1:] if 1 < len(grades) <= MOST_GROUPS else ():
-            lines = [
-                level_line(label, style, [subset.mean(scores, arm, stage) for subset in grades], scale=1)
-                for arm, (label, style) in arm_styles(design).items()
-            ]
+            lines = _arm_lines(design, scores, grades, stage, scale=1)
             yield by_grade(f"bytes-{name}", f"{name} after {stage}", grades, lines, "bits per byte")
 
 
 def signed_interval(found: Interval | None) -> Cells:
-    values = (found.estimate, *found.bounds()) if found else ()
-    return [quantity(value, rate=True, signed=True) for value in values] or [""] * 3
+    return signed_cells(found.estimate, *found.bounds(), rate=True) if found else ["", "", ""]
 
 
 def _scores_and_gap(scores: Scores, whole: ItemGroup, arm: ArmInfo, stage: str) -> Cells:
-    means = (whole.mean(scores, name, stage) for name in (arm.name, arm.control or ""))
-    return [
-        *(quantity(mean, True) for mean in means),
-        *signed_interval(whole.measure(scores, _gap(arm, stage))),
-    ]
+    means = (quantity(whole.mean(scores, name, stage), True) for name in (arm.name, arm.control or ""))
+    return [*means, *signed_interval(whole.measure(scores, _gap(arm, stage)))]
 
 
-def _by_stage(scores: Scores, tables: Sequence[ScoreTable], arms: Sequence[ArmInfo]) -> Table:
+def _by_stage(scores: Scores, tables: Sequence[ScoreTable], arms: Arms) -> Table:
     rows: list[Cells] = []
     for table in tables:
         for arm in arms:
@@ -152,29 +143,11 @@ def _by_stage(scores: Scores, tables: Sequence[ScoreTable], arms: Sequence[ArmIn
                 found = ItemGroup(table).measure(scores, change) if start else None
                 own = _scores_and_gap(scores, ItemGroup(table), arm, stage)
                 rows.append([table.info.name, arm.name, stage, *own, start, *signed_interval(found)])
-    return Table(
-        "gaps",
-        "What each stage does to the gap",
-        [
-            "eval",
-            "arm",
-            "stage",
-            "pass@1",
-            "control",
-            "gap",
-            *_INTERVAL,
-            "since",
-            "change",
-            "its low",
-            "its high",
-        ],
-        rows,
-        "In points, over all grades. A gap can also close because the control gets worse.",
-        folded=len(rows) > 12,
-    )
+    caption = "In points, over all grades. A gap can also close because the control gets worse."
+    return Table("gaps", "What each stage does to the gap", [*_COLUMNS, "since", *_CHANGE], rows, caption)
 
 
-def _by_level(scores: Scores, tables: Sequence[ScoreTable], arms: Sequence[ArmInfo]) -> Table:
+def _by_level(scores: Scores, tables: Sequence[ScoreTable], arms: Arms) -> Table:
     rows: list[Cells] = []
     for table in tables:
         stage = table.whole_stages()[-1]
@@ -184,11 +157,5 @@ def _by_level(scores: Scores, tables: Sequence[ScoreTable], arms: Sequence[ArmIn
                 found = None if arm is first else ItemGroup(table).measure(scores, change)
                 own = _scores_and_gap(scores, ItemGroup(table), arm, stage)
                 rows.append([table.info.name, arm.name, stage, *own, *signed_interval(found)])
-    return Table(
-        "gaps-swept",
-        "What the sweep does to the gap",
-        ["eval", "arm", "stage", "pass@1", "control", "gap", *_INTERVAL, "change", "its low", "its high"],
-        rows,
-        "In points, after the last stage. The change is from the gap at the sweep's first level.",
-        folded=len(rows) > 12,
-    )
+    caption = "In points, after the last stage. The change is from the gap at the sweep's first level."
+    return Table("gaps-swept", "What the sweep does to the gap", [*_COLUMNS, *_CHANGE], rows, caption)

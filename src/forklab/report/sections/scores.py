@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from forklab.report.blocks import Chart, Gallery, Number, Paragraph, Section, Table, count, quantity, section
-from forklab.report.figures.plots import Line, Lines, SeriesStyle, arm_styles, draw_lines
+from forklab.report import blocks
+from forklab.report.blocks import Cells, Chart, Gallery, Section, Table, count, quantity, section
+from forklab.report.figures.plots import Line, Lines, SeriesStyle, arm_styles
 from forklab.stats.levels import floor_of
 from forklab.stats.lineage import ancestors
 from forklab.stats.records import ArmInfo, Design, Records
@@ -17,19 +18,15 @@ MOST_CHARTS = 12
 
 def scores(records: Records, results: Results) -> Section | None:
     tables = [table for table in results.scores.main_tables() if table.whole_stages()]
-    left_out = f" Only the first {MOST_CHARTS} evals are drawn." * (len(tables) > MOST_CHARTS)
-    return section(
-        "Scores",
-        Gallery(
-            [_slope_chart(records.design, table) for table in tables[:MOST_CHARTS]],
-            f"Each faint line is one seed, and the bold line is their mean.{left_out}",
-        ),
-        score_table(results),
-    )
+    charts = [_slope_chart(records.design, table) for table in tables[:MOST_CHARTS]]
+    caption = "Each faint line is one seed, and the bold line is their mean."
+    if len(tables) > MOST_CHARTS:
+        caption += f" Only the first {MOST_CHARTS} evals are drawn."
+    return section("Scores", Gallery(charts, caption), score_table(results))
 
 
 def score_table(results: Results) -> Table:
-    rows: list[list[str | Number]] = []
+    rows: list[Cells] = []
     for table in results.scores.tables.values():
         whole = table.whole_stages()
         for arm, stage in table.cells:
@@ -37,24 +34,15 @@ def score_table(results: Results) -> Table:
             if stage not in whole or not means:
                 continue
             mean, baseline = float(np.mean(means)), table.info.baselines.get(table.metric)
-            rows.append(
-                [
-                    *(table.info.name, table.metric, stage, arm, "%" if table.rate else ""),
-                    *(quantity(value, table.rate) for value in (mean, min(means), max(means))),
-                    count(len(means)),
-                    quantity(min(1 - mean, mean - floor_of(table)), True) if table.rate else "",
-                    "" if baseline is None else quantity(baseline, table.rate),
-                ]
-            )
+            where = [table.info.name, table.metric, stage, arm, "%" if table.rate else ""]
+            levels = (quantity(value, table.rate) for value in (mean, min(means), max(means)))
+            headroom = quantity(min(1 - mean, mean - floor_of(table)), True) if table.rate else ""
+            guess = "" if baseline is None else quantity(baseline, table.rate)
+            rows.append([*where, *levels, count(len(means)), headroom, guess])
     columns = ["eval", "metric", "stage", "arm", "unit", "mean", "lowest seed", "highest seed", "seeds"]
-    return Table(
-        "scores",
-        "Every score",
-        [*columns, "headroom", "baseline"],
-        rows,
-        "Headroom is the distance to the nearer of floor and ceiling. The baseline is what guessing scores.",
-        folded=len(rows) > 12,
-    )
+    note = "Headroom is the distance to the nearer of floor and ceiling. "
+    note += "The baseline is what guessing scores."
+    return Table("scores", "Every score", [*columns, "headroom", "baseline"], rows, note)
 
 
 def score_label(table: ScoreTable) -> str:
@@ -72,10 +60,7 @@ def seed_lines(
     """A faint line per seed and a bold one for their mean, through (x, stage); no stage is a break."""
     scale = 100 if table.rate else 1
     gap = [None] * len(next(iter(table.cells.values())))
-    columns = [
-        table.seed_means((arm, stage)) if stage and (arm, stage) in table.cells else gap
-        for _, stage in points
-    ]
+    columns = [table.seed_means((arm, at)) if at and (arm, at) in table.cells else gap for _, at in points]
     xs = [x for x, _ in points]
     ys = [None if y is None else scale * y for seed in zip(*columns, strict=True) for y in (*seed, None)]
     yield Line(label, look, [*xs, xs[-1]] * len(gap), ys, faint=True)
@@ -91,14 +76,12 @@ def _slope_chart(design: Design, table: ScoreTable) -> Chart:
         label, look = styles[arm.name]
         # Side by side, so that arms with equal scores do not hide each other.
         shift = (labels.index(label) - (len(labels) - 1) / 2) * min(0.06, 0.4 / len(labels))
-        points = [
-            (stages.index(stage) + shift if stage else 0, stage) for stage in _route(design, arm, stages)
-        ]
+        points = [(stages.index(at) + shift if at else 0, at) for at in _route(design, arm, stages)]
         lines += seed_lines(label, look, table, arm.name, points)
     ticks = list(enumerate(stages))
     data = Lines(lines, "measured after", score_label(table), ticks, baseline_rules(table), table.rate)
     title = table.info.name + (" (a cost)" if table.info.role == "cost" else "")
-    return Chart(f"scores-{table.info.name}", title, draw_lines, data)
+    return data.chart(f"scores-{table.info.name}", title)
 
 
 def _route(design: Design, arm: ArmInfo, stages: list[str]) -> list[str | None]:
@@ -115,55 +98,31 @@ def _route(design: Design, arm: ArmInfo, stages: list[str]) -> list[str | None]:
 
 
 def groups(records: Records, results: Results) -> Section | None:
-    rows: list[list[str | Number]] = []
+    rows: list[Cells] = []
     for found in results.groups:
         rate = results.scores.tables[found.eval, found.metric].rate
-        gaps = (quantity(value, rate, signed=True) for value in (found.difference, found.low, found.high))
+        gaps = blocks.signed_cells(found.difference, found.low, found.high, rate=rate)
         where = [found.eval, found.stage, found.group, found.arm]
-        own: list[str | Number] = [
-            count(found.items),
-            "points" if rate else found.metric,
-            quantity(found.value, rate),
-        ]
+        own: Cells = [count(found.items), "points" if rate else found.metric, quantity(found.value, rate)]
         rows.append([*where, *own, *(gaps if found.against else [""] * 3)])
-    charts = []
+    columns = ["eval", "stage", "group", "arm", "items", "unit", "mean"]
+    columns += ["minus control", "95% low", "95% high"]
+    note = "These intervals are not adjusted for the number of groups, so they suggest and do not decide."
+    gallery = Gallery(list(_group_charts(results))[:MOST_CHARTS], "Means over seeds.")
+    return section("By group", blocks.Paragraph(note), gallery, Table("groups", "Every group", columns, rows))
+
+
+def _group_charts(results: Results) -> Iterator[Chart]:
     for table in results.scores.main_tables():
-        stage = table.whole_stages()[-1:]
-        shown = [
-            found for found in results.groups if found.eval == table.info.name and [found.stage] == stage
-        ]
+        name, last = table.info.name, table.whole_stages()[-1:]
+        shown = [found for found in results.groups if found.eval == name and found.stage in last]
         names = list(dict.fromkeys(found.group for found in shown))
         lines = []
-        for arm, (label, look) in arm_styles(records.design).items():
-            own_groups = [found for found in shown if found.arm == arm]
-            ys = [found.value * (100 if table.rate else 1) for found in own_groups]
-            lines.append(
-                Line(label, look, [names.index(found.group) for found in own_groups], ys, joined=False)
-            )
+        for arm, (label, look) in arm_styles(results.design).items():
+            own = [found for found in shown if found.arm == arm]
+            ys = [found.value * (100 if table.rate else 1) for found in own]
+            lines.append(Line(label, look, [names.index(found.group) for found in own], ys, joined=False))
         if 0 < len(names) <= 20:
-            data = Lines(
-                lines, "group", score_label(table), list(enumerate(names)), baseline_rules(table), table.rate
-            )
-            charts.append(
-                Chart(f"groups-{table.info.name}", f"{table.info.name} after {stage[0]}", draw_lines, data)
-            )
-    columns = [
-        "eval",
-        "stage",
-        "group",
-        "arm",
-        "items",
-        "unit",
-        "mean",
-        "minus control",
-        "95% low",
-        "95% high",
-    ]
-    return section(
-        "By group",
-        Paragraph(
-            "These intervals are not adjusted for the number of groups, so they suggest and do not decide."
-        ),
-        Gallery(charts[:MOST_CHARTS], "Means over seeds."),
-        Table("groups", "Every group", columns, rows, folded=len(rows) > 12),
-    )
+            ticks = list(enumerate(names))
+            data = Lines(lines, "group", score_label(table), ticks, baseline_rules(table), table.rate)
+            yield data.chart(f"groups-{name}", f"{name} after {last[0]}")

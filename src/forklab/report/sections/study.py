@@ -27,19 +27,15 @@ def study(records: Records, results: Results) -> Section | None:
         tokens = members[0][0].base_tokens
         lines = (base, f"{format_count(tokens)} tokens" if tokens else "")
         roots.append(Branch(BASE, _present(lines), _changes(members, BASE), _branches(design, members)))
-    return section(
-        "The study",
-        Paragraph(f"Marked stages are where an arm differs from its control. {reseeding(design)}"),
-        Tree(roots, folded=len(routes) > 12),
-        _doses(design),
-    )
+    note = Paragraph(f"Marked stages are where an arm differs from its control. {reseeding(design)}")
+    return section("The study", note, Tree(roots, folded=len(routes) > 12), _doses(design))
 
 
 def reseeding(design: Design) -> str:
     shared = stages_run_once(design)
     cells = [(arm.name, stage.name) for arm in design.arms for stage in arm.stages]
     reseeded = dict.fromkeys(stage for arm, stage in cells if (arm, stage) not in shared)
-    once = [stage + f" in {arm}" * (stage in reseeded) for arm, stage in cells if (arm, stage) in shared]
+    once = [f"{name} in {arm}" if name in reseeded else name for arm, name in cells if (arm, name) in shared]
     if len(design.seeds) == 1:
         return "Every stage ran with one seed."
     sentences = [f"Reseeded for each of the {len(design.seeds)} seeds: {some(reseeded, 12) or 'no stage'}."]
@@ -92,10 +88,8 @@ def sources_text(training: Training) -> str:
     parts = []
     for source in training.sources:
         facts = [f"{format_count(source.tokens)} tokens"]
-        if source.passes is not None:
-            facts.append(
-                f"{source.passes:.2g} passes" if source.passes < 10 else f"{source.passes:.0f} passes"
-            )
+        if (passes := source.passes) is not None:
+            facts.append(f"{passes:.2g} passes" if passes < 10 else f"{passes:.0f} passes")
         facts += [f"{counted(rows, 'row')} dropped: {why}" for why, rows in source.dropped.items() if rows]
         if source.truncated:
             facts.append(f"{counted(source.truncated, 'row')} truncated")
@@ -109,17 +103,17 @@ def _doses(design: Design) -> Table:
     for run in design.runs:
         if (training := run.training) and (run.arm, run.stage) not in rows:
             stage = path_to(arm_named(design, run.arm), run.stage)[-1]
-            rows[run.arm, run.stage] = [
-                *(run.arm, run.stage, count(training.steps), count(training.tokens)),
-                *([_dose(training) if stage.kind_class.pretrains else ""] if with_doses else []),
-                Number(training.update_norm, number(training.update_norm)),
-                sources_text(training) or (stage.data if training.steps else UNKNOWN),
-            ]
-    columns = ["arm", "stage", "steps", "tokens", *["relative dose"] * with_doses, "update norm", "data"]
+            dose = [_dose(training) if stage.kind_class.pretrains else ""] if with_doses else []
+            norm = Number(training.update_norm, number(training.update_norm))
+            data = sources_text(training) or (stage.data if training.steps else UNKNOWN)
+            sizes = count(training.steps), count(training.tokens)
+            rows[run.arm, run.stage] = [run.arm, run.stage, *sizes, *dose, norm, data]
+    dose_column = ["relative dose"] if with_doses else []
+    columns = ["arm", "stage", "steps", "tokens", *dose_column, "update norm", "data"]
     caption = "For each arm's first seed. The update norm is the change of the weights over their norm."
     if with_doses:
         caption += " The relative dose is a stage's tokens as a percentage of all earlier ones."
-    return Table("training", "What each stage read", columns, list(rows.values()), caption, len(rows) > 12)
+    return Table("training", "What each stage read", columns, list(rows.values()), caption)
 
 
 def _dose(training: Training) -> str | Number:

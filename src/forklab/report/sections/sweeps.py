@@ -1,10 +1,10 @@
 """An effect along a swept factor, with a line for each level of the others."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from forklab.report.blocks import Chart, Gallery, Section, section
-from forklab.report.figures.plots import Line, Lines, SeriesStyle, draw_lines, look
-from forklab.stats.contrasts.sentences import Statement, effect_name, interval_text, measure_name, sentence
+from forklab.report.figures.plots import Line, Lines, SeriesStyle, look
+from forklab.stats.contrasts.sentences import Statement, effect_name, measure_name, sentence
 from forklab.stats.grid import Explanation, FactorEffect, Sweep, sweeps_of
 from forklab.stats.interval import Interval
 from forklab.stats.records import OVERALL, Records
@@ -12,19 +12,16 @@ from forklab.stats.results import Results
 from forklab.stats.scores import Scores, measure
 from forklab.stats.terms import axis_of, cell_weights
 from forklab.stats.verdicts import ENOUGH_SEEDS
-from forklab.stats.wording import amount
+from forklab.stats.wording import with_interval
 
 MOST_CHARTS = 8
+Points = list[tuple[float, Interval]]
 
 
 def sweeps(records: Records, results: Results) -> Section | None:
-    charts = [
-        chart
-        for sweep in sweeps_of(records.design, results.scores)
-        if (chart := _chart(results.scores, sweep))
-    ]
+    charts = [_chart(results.scores, sweep) for sweep in sweeps_of(records.design, results.scores)]
     caption = "Bars are 95% intervals, and the small dots are single seeds."
-    return section("Across the sweep", Gallery(charts[:MOST_CHARTS], caption))
+    return section("Across the sweep", Gallery([chart for chart in charts if chart][:MOST_CHARTS], caption))
 
 
 def _chart(scores: Scores, sweep: Sweep) -> Chart | None:
@@ -32,12 +29,10 @@ def _chart(scores: Scores, sweep: Sweep) -> Chart | None:
     along = max(sweep.factors, key=lambda f: (f in arms[0].factor_values, len({a.factors[f] for a in arms})))
     axis = axis_of(arms, along)
     positions = axis.positions.tolist()
-    series: dict[str, list[tuple[float, Interval]]] = {}
+    series: dict[str, Points] = {}
     for x, arm, against in zip(positions, arms, sweep.opponents, strict=True):
         if interval := measure(scores, target.tables, cell_weights(arm.name, against, sweep.stages)).interval:
-            label = ", ".join(
-                f"{factor} {arm.factors[factor]}" for factor in sweep.factors if factor != along
-            )
+            label = ", ".join(f"{name} {arm.factors[name]}" for name in sweep.factors if name != along)
             series.setdefault(label or arm.family, []).append((x, interval))
     if not series:
         return None
@@ -48,25 +43,19 @@ def _chart(scores: Scores, sweep: Sweep) -> Chart | None:
         shifted = sorted(((x + shift, interval) for x, interval in points), key=lambda point: point[0])
         lines += _lines(label, look(index), shifted, 100 if target.rate else 1)
     what = measure_name(sweep.stages, sweep.opponents[0])
-    data = Lines(
-        lines,
-        along + " (log scale)" * axis.log,
-        f"{what} ({'points' if target.rate else target.metric})",
-        ticks=sorted({(x, arm.factors[along]) for x, arm in zip(positions, arms, strict=True)}),
-        rules=[] if what == "score" else [(0, "")],
-    )
+    x_label = f"{along} (log scale)" if axis.log else along
+    y_label = f"{what} ({'points' if target.rate else target.metric})"
+    ticks = sorted({(x, arm.factors[along]) for x, arm in zip(positions, arms, strict=True)})
+    data = Lines(lines, x_label, y_label, ticks, rules=[] if what == "score" else [(0, "")])
     title = f"{arms[0].family} on {target.eval}: {' → '.join(sweep.stages)}"
-    return Chart(f"sweep-{sweep.name}-{arms[0].family}-{target.eval}", title, draw_lines, data)
+    return data.chart(f"sweep-{sweep.name}-{arms[0].family}-{target.eval}", title)
 
 
-def _lines(
-    label: str, style: SeriesStyle, points: Sequence[tuple[float, Interval]], scale: float
-) -> Iterator[Line]:
+def _lines(label: str, style: SeriesStyle, points: Points, scale: float) -> Iterator[Line]:
     bounds = [(x, *interval.bounds()) for x, interval in points]
     bars = [(x, scale * low, scale * high) for x, low, high in bounds if low is not None and high is not None]
-    yield Line(
-        label, style, [x for x, _ in points], [scale * found.estimate for _, found in points], bars=bars
-    )
+    estimates = [scale * found.estimate for _, found in points]
+    yield Line(label, style, [x for x, _ in points], estimates, bars=bars)
     seeds = [(x, scale * mean) for x, interval in points for mean in interval.seed_means]
     yield Line(label, style, [x for x, _ in seeds], [y for _, y in seeds], faint=True, joined=False)
 
@@ -79,26 +68,22 @@ def _explanation(found: Explanation) -> Statement:
     leading, other = (effect.factor for effect in found.effects)
     measured = "the overall score" if found.eval == OVERALL else found.eval
     effect = effect_name(found.arm, found.against, found.stages, measured)
+    unsure = f"{effect} depends on {leading}; the data cannot tell whether {other} matters as much."
     text = {
         "one explains": f"Of the two factors, {leading} rather than {other} explains {effect}.",
-        "one matters": sentence(
-            f"{effect} depends on {leading}; the data cannot tell whether {other} matters as much."
-        ),
+        "one matters": sentence(unsure),
         "both matter": f"Both {leading} and {other} affect {effect}.",
         "they interact": f"Neither {leading} nor {other} alone explains {effect}: they interact.",
         "cannot tell": f"The data cannot tell whether {leading} or {other} explains {effect}.",
     }[found.conclusion]
 
     def size(change: FactorEffect) -> str:
-        return amount(change.estimate, found.rate, True) + interval_text(change.low, change.high, found.rate)
+        return with_interval(change.estimate, change.low, change.high, found.rate)
 
-    details = [
-        f"As {e.factor} goes from {e.first} to {e.last}, the fitted change is {size(e)}."
-        for e in found.effects
-    ]
-    details.append(
-        f"Either change differs by {size(found.interaction)} between the ends of the other factor."
-    )
+    ends = [(f"{e.factor} goes from {e.first} to {e.last}", size(e)) for e in found.effects]
+    details = [f"As {step}, the fitted change is {change}." for step, change in ends]
+    joint = size(found.interaction)
+    details.append(f"Either change differs by {joint} between the ends of the other factor.")
     if found.dose_follows_both:
         details.append(
             "The window's relative dose changes along both factors, so it alone could account for both. "

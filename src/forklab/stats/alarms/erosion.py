@@ -28,19 +28,18 @@ def low_doses(evidence: Evidence) -> Iterator[Alarm]:
             elif dose is not None and dose < 0.99 * LOW_DOSE:  # a budget of whole steps may fall just short
                 low[run.stage][arm.name] = dose
     for stage, arms in low.items():
-        yield Alarm(
-            "low_dose",
-            f"As a share of earlier training, {stage} is only "
-            f"{some((f'{percent(dose)} in {arm}' for arm, dose in arms.items()), 3)}.",
+        shares = some((f"{percent(dose)} in {arm}" for arm, dose in arms.items()), 3)
+        advice = (
             "The final-window paper found its effect at 0.1-1%, so a null result here does not contradict "
-            "it. Lengthen the window or fork an earlier checkpoint.",
+            "it. Lengthen the window or fork an earlier checkpoint."
         )
+        yield Alarm("low_dose", f"As a share of earlier training, {stage} is only {shares}.", advice)
     if unknown:
-        yield Alarm(
-            "unknown_dose",
-            f"The relative dose of {some(unknown)} is unknown, as the earlier tokens were not counted.",
-            "Give `tokens_seen` under `base` to compare it with the final-window paper's range of 0.1-1%.",
+        finding = f"The relative dose of {some(unknown)} is unknown, as the earlier tokens were not counted."
+        advice = (
+            "Give `tokens_seen` under `base` to compare it with the final-window paper's range of 0.1-1%."
         )
+        yield Alarm("unknown_dose", finding, advice)
 
 
 def unmatched(evidence: Evidence) -> Iterator[Alarm]:
@@ -86,11 +85,9 @@ def judges_disagree(evidence: Evidence) -> Iterator[Alarm]:
                         f"{number(b.estimate, True)} by {judges[metric]}"
                     )
     if found:
-        yield Alarm(
-            "judges_disagree",
-            f"A change of wording could explain the erosion: {some(found, 3, '; ')}.",
-            "Read the items that flipped, and settle it with a stronger judge; nothing needs retraining.",
-        )
+        finding = f"A change of wording could explain the erosion: {some(found, 3, '; ')}."
+        advice = "Read the items that flipped, and settle it with a stronger judge; nothing needs retraining."
+        yield Alarm("judges_disagree", finding, advice)
 
 
 def _materially_apart(a: float, b: float) -> bool:

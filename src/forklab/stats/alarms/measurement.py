@@ -34,14 +34,13 @@ def missing_values(evidence: Evidence) -> Iterator[Alarm]:
                         absent.append(where)
                 elif len(holes := np.flatnonzero(np.isnan(table.cells[cell][row]))):
                     values += len(holes)
-                    items = some([table.items[at] for at in holes[:3]]) + (" among others" * (len(holes) > 3))
+                    items = some(table.items[at] for at in holes[:3])
+                    items += " among others" if len(holes) > 3 else ""
                     gaps.append(f"{where} ({'item' if len(holes) == 1 else 'items'} {items})")
     if absent:
-        yield Alarm(
-            "missing_cells",
-            f"Results are missing in {counted(len(absent), 'place')}: {some(absent, 4, '; ')}.",
-            "A contrast leaves out any seed that is missing one of its arms or stages. Supply the rest.",
-        )
+        finding = f"Results are missing in {counted(len(absent), 'place')}: {some(absent, 4, '; ')}."
+        advice = "A contrast leaves out any seed that is missing one of its arms or stages. Supply the rest."
+        yield Alarm("missing_cells", finding, advice)
     if gaps:
         yield Alarm(
             "missing_values",
@@ -70,9 +69,9 @@ def few_seeds(evidence: Evidence) -> Iterator[Alarm]:
         advice = "Seeds that failed, or that share the measured checkpoints, do not count. Reseed them."
     else:
         seeds = len(evidence.scores.seeds)
-        finding = f"The study has only {counted(seeds, 'seed')}, so " + (
-            "nothing shows how much a rerun would differ." if seeds == 1 else "what it shows is provisional."
-        )
+        alone = "nothing shows how much a rerun would differ"
+        doubt = alone if seeds == 1 else "what it shows is provisional"
+        finding = f"The study has only {counted(seeds, 'seed')}, so {doubt}."
         advice = f"Use at least {ENOUGH_SEEDS}; finished work is reused, and `forklab power` says how many."
     yield Alarm("few_seeds", finding, advice)
 
@@ -81,9 +80,7 @@ def identical_seeds(evidence: Evidence) -> Iterator[Alarm]:
     once = stages_run_once(evidence.design) | {(arm.name, BASE) for arm in evidence.design.arms}
     copies = []
     for table in evidence.scores.main_tables():
-        matrices = [
-            matrix for (arm, at), matrix in table.cells.items() if (arm, split_step(at)[0]) not in once
-        ]
+        matrices = [found for (arm, at), found in table.cells.items() if (arm, split_step(at)[0]) not in once]
         if not matrices or len(table.items) < 20:
             continue
         by_seed = np.concatenate(matrices, axis=1)
@@ -95,12 +92,11 @@ def identical_seeds(evidence: Evidence) -> Iterator[Alarm]:
                 twins[values.tobytes()].append(seed)
         copies += [f"seeds {some(seeds)} on {table.info.name}" for seeds in twins.values() if len(seeds) > 1]
     if copies:
-        yield Alarm(
-            "identical_seeds",
-            f"Every value is the same for {some(copies, 3, '; ')}.",
+        advice = (
             "Copies of one run are not replicates, and make intervals too narrow. Check that the seed "
-            "reaches the trainer.",
+            "reaches the trainer."
         )
+        yield Alarm("identical_seeds", f"Every value is the same for {some(copies, 3, '; ')}.", advice)
 
 
 def few_items(evidence: Evidence) -> Iterator[Alarm]:
@@ -111,11 +107,9 @@ def few_items(evidence: Evidence) -> Iterator[Alarm]:
         if evidence.scores.tables[row.eval, row.metric].items != ["all"]
     }
     if small:
-        yield Alarm(
-            "few_items",
-            f"There are few independent items: {some(f'{n} in {name}' for name, n in small.items())}.",
-            "Intervals over so few items or clusters are less reliable. Add items of other kinds.",
-        )
+        finding = f"There are few independent items: {some(f'{n} in {name}' for name, n in small.items())}."
+        advice = "Intervals over so few items or clusters are less reliable. Add items of other kinds."
+        yield Alarm("few_items", finding, advice)
 
 
 def saturated(evidence: Evidence) -> Iterator[Alarm]:
@@ -153,12 +147,11 @@ def saturated(evidence: Evidence) -> Iterator[Alarm]:
 def overlap(evidence: Evidence) -> Iterator[Alarm]:
     found = [f"{counted(len(e.overlap), 'item')} of {e.name}" for e in evidence.design.evals if e.overlap]
     if found:
-        yield Alarm(
-            "overlap",
-            f"Training data holds {some(found)}.",
+        advice = (
             "The headline figures include them. Trust a result only if it also holds without them, "
-            "or take them out of the training data.",
+            "or take them out of the training data."
         )
+        yield Alarm("overlap", f"Training data holds {some(found)}.", advice)
 
 
 def degenerate_replies(evidence: Evidence) -> Iterator[Alarm]:
@@ -169,11 +162,9 @@ def degenerate_replies(evidence: Evidence) -> Iterator[Alarm]:
         if count and cell.empty + cell.looping >= MANY_DEGENERATE * cell.replies
     ]
     if found:
-        yield Alarm(
-            "degenerate_completions",
-            f"Many completions are degenerate: {some(found, 3, '; ')}.",
-            "Their scores say little about the behaviour. Read them, and train more gently.",
-        )
+        finding = f"Many completions are degenerate: {some(found, 3, '; ')}."
+        advice = "Their scores say little about the behaviour. Read them, and train more gently."
+        yield Alarm("degenerate_completions", finding, advice)
 
 
 def cut_replies(evidence: Evidence) -> Iterator[Alarm]:

@@ -1,8 +1,8 @@
 """Alarms about how the arms were trained."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
+from math import isfinite
 
 from forklab.stats.alarms.alarm import Alarm, Evidence
 from forklab.stats.lineage import ancestors, distinct_trainings, paired_runs, places, stage_class
@@ -36,36 +36,28 @@ def failed_nodes(evidence: Evidence) -> Iterator[Alarm]:
 def dead_stages(evidence: Evidence) -> Iterator[Alarm]:
     trained = distinct_trainings(evidence.design)
     diverged = [failure.label for failure in evidence.design.failures if failure.kind == "non_finite"]
-    diverged += [
-        _node(run) for run, _ in trained if any(not math.isfinite(s.get("loss", 0)) for s in run.log)
-    ]
+    diverged += [_node(run) for run, _ in trained if not all(isfinite(s.get("loss", 0)) for s in run.log)]
     if diverged:
         yield Alarm("dead_stage", f"The loss was not finite in {some(diverged)}.", "Lower the stage's `lr`.")
     still = [run for run, done in trained if done.update_norm is not None and done.update_norm < BARELY_MOVED]
     if still:
-        yield Alarm(
-            "dead_stage",
-            f"The weights moved by less than a millionth of their norm in {some(map(_node, still))}.",
-            "Such a stage tests nothing. Raise the stage's `lr` or its length.",
-        )
+        finding = f"The weights moved by less than a millionth of their norm in {some(map(_node, still))}."
+        advice = "Such a stage tests nothing. Raise the stage's `lr` or its length."
+        yield Alarm("dead_stage", finding, advice)
     flat = {_node(run): done.flat_groups for run, done in trained if (done.flat_groups or 0) >= MOSTLY_FLAT}
     if flat:
         where = some(f"{percent(share)} of the groups of {node}" for node, share in flat.items())
-        yield Alarm(
-            "dead_stage",
-            f"All rewards were equal in {where}, and such groups teach nothing.",
-            "Use problems that the model solves some of the time, or larger groups.",
-        )
+        advice = "Use problems that the model solves some of the time, or larger groups."
+        finding = f"All rewards were equal in {where}, and such groups teach nothing."
+        yield Alarm("dead_stage", finding, advice)
 
 
 def several_differences(evidence: Evidence) -> Iterator[Alarm]:
     arms = [f"{arm.family} (in {some(places(arm))})" for arm in evidence.design.arms if len(places(arm)) > 1]
     if arms:
-        yield Alarm(
-            "several_differences",
-            f"More than one place differs from the control in {some(arms)}.",
-            "The effect cannot be put down to any one of them. Add an arm for each change alone.",
-        )
+        finding = f"More than one place differs from the control in {some(arms)}."
+        advice = "The effect cannot be put down to any one of them. Add an arm for each change alone."
+        yield Alarm("several_differences", finding, advice)
 
 
 def unequal_doses(evidence: Evidence) -> Iterator[Alarm]:
@@ -84,32 +76,25 @@ def unequal_doses(evidence: Evidence) -> Iterator[Alarm]:
                 doses = f"{format_count(own)} {unit} against {format_count(other)} in {control_run.arm}"
                 found[run.stage].setdefault(arm.name, f"{arm.name} had {doses}")
     for stage, arms in found.items():
-        yield Alarm(
-            "unequal_dose",
-            f"In {stage}, {some(arms.values(), 3, '; ')}.",
+        advice = (
             "The amount of training is confounded with its content. Unless that is the question, "
-            "give the arms the same budget.",
+            "give the arms the same budget."
         )
+        yield Alarm("unequal_dose", f"In {stage}, {some(arms.values(), 3, '; ')}.", advice)
 
 
 def different_batches(evidence: Evidence) -> Iterator[Alarm]:
     found: dict[str, list[str]] = defaultdict(list)
     for arm, run, control_run in paired_runs(evidence.design):
-        if (
-            run.training
-            and control_run.training
-            and run.stage not in places(arm)
-            and _downstream(arm, run.stage)
-        ):
+        should_match = run.stage not in places(arm) and _downstream(arm, run.stage)
+        if should_match and run.training and control_run.training:
             digests = {run.training.rows_digest, control_run.training.rows_digest}
             if None not in digests and len(digests) > 1:
                 found[run.stage].append(arm.name)
     for stage, arms in found.items():
-        yield Alarm(
-            "different_batches",
-            f"In {stage}, {some(arms)} did not see the same rows in the same order as the control.",
-            "The pairing is lost. Look for another tokenizer, or a length limit that drops other rows.",
-        )
+        finding = f"In {stage}, {some(arms)} did not see the same rows in the same order as the control."
+        advice = "The pairing is lost. Look for another tokenizer, or a length limit that drops other rows."
+        yield Alarm("different_batches", finding, advice)
 
 
 def different_placements(evidence: Evidence) -> Iterator[Alarm]:
@@ -120,12 +105,11 @@ def different_placements(evidence: Evidence) -> Iterator[Alarm]:
             if key in own and key in other and own[key] != other[key]:
                 found.append(f"{run.stage} of {arm.name} ({key} {own[key]} against {other[key]})")
     if found:
-        yield Alarm(
-            "different_placement",
-            f"Paired nodes ran in different ways: {some(found, 3)}.",
+        advice = (
             "That changes rounding, which adds noise much as another seed would. For an exact pairing, "
-            "run the study again in a new store on one kind of machine.",
+            "run the study again in a new store on one kind of machine."
         )
+        yield Alarm("different_placement", f"Paired nodes ran in different ways: {some(found, 3)}.", advice)
 
 
 def repeated_data(evidence: Evidence) -> Iterator[Alarm]:
@@ -136,12 +120,11 @@ def repeated_data(evidence: Evidence) -> Iterator[Alarm]:
                 passes[run.stage, source.name] = max(source.passes, passes.get((run.stage, source.name), 0))
     if passes:
         uses = some(f"{stage} read {name} up to {most:.1f} times" for (stage, name), most in passes.items())
-        yield Alarm(
-            "repeated_data",
-            f"Data was repeated: {uses}.",
+        advice = (
             "Repetition can have an effect of its own. Use more data or a smaller budget, "
-            "or add an arm that makes one pass.",
+            "or add an arm that makes one pass."
         )
+        yield Alarm("repeated_data", f"Data was repeated: {uses}.", advice)
 
 
 def lost_rows(evidence: Evidence) -> Iterator[Alarm]:
@@ -157,11 +140,8 @@ def lost_rows(evidence: Evidence) -> Iterator[Alarm]:
         if any(info.dropped.values()):
             found[info.name, "eval"] = f"the eval {info.name} lost {_by_reason(info.dropped)}"
     if found:
-        yield Alarm(
-            "lost_rows",
-            f"Not all data was used whole: {some(found.values(), 4, '; ')}.",
-            "Check that what is left is the data that you meant, or raise the length limit.",
-        )
+        advice = "Check that what is left is the data that you meant, or raise the length limit."
+        yield Alarm("lost_rows", f"Not all data was used whole: {some(found.values(), 4, '; ')}.", advice)
 
 
 def _by_reason(dropped: dict[str, int]) -> str:

@@ -4,13 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from forklab.stats.contrasts.sentences import (
-    effect_name,
-    measure_name,
-    sentence,
-    subject,
-    when,
-)
+from forklab.stats.contrasts.sentences import effect_name, measure_name, sentence, subject, when
 from forklab.stats.lineage import arm_named
 from forklab.stats.records import ArmInfo, Design
 from forklab.stats.terms import Scale, Term, add_up, axis_of, by_family, cell_weights, slope_weights

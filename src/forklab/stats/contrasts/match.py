@@ -1,16 +1,12 @@
 """Are two arms alike, and are they still alike after an update?"""
 
 from collections.abc import Iterator
+from itertools import product
+from operator import attrgetter
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from forklab.stats.contrasts.base import AtStage, Comparison
-from forklab.stats.contrasts.sentences import (
-    Statement,
-    estimate_text,
-    sentence,
-    subject,
-    when,
-)
+from forklab.stats.contrasts.sentences import Statement, estimate_text, sentence, subject, when
 from forklab.stats.lineage import ancestors, arm_named
 from forklab.stats.verdicts import ALPHA, ContrastResult
 from forklab.stats.wording import amount
@@ -49,27 +45,25 @@ class MatchContrast(AtStage, Comparison):
 def still_matched(results: "Results") -> Iterator[Statement]:
     """For `match` contrasts on both sides of an update: do the checkpoints match, and do they still?"""
     matches = [row for row in results.contrasts if row.kind == "match" and row.headline]
+    alike = attrgetter("arm", "against", "eval", "metric")
     pairs = [
         (first, later)
-        for first in matches
-        for later in matches
-        if (first.arm, first.against, first.eval, first.metric)
-        == (later.arm, later.against, later.eval, later.metric)
+        for first, later in product(matches, matches)
+        if alike(first) == alike(later)
         and first.stages[0] in ancestors(arm_named(results.design, first.arm), later.stages[0])
     ]
     for first, later in pairs if len(pairs) <= _MOST_PAIRS else ():
         now, then = _match_state(first), _match_state(later)
         before = {"match": "match", "differ": "already differ", "unknown": "may or may not match"}[now]
+        still = "still " if now == "match" else ""
+        differ = {"match": "but they no longer do", "differ": "and they still differ"}
         after = {
-            "match": "and they still match" if now == "match" else "and they match",
-            "differ": {"match": "but they no longer do", "differ": "and they still differ"}.get(
-                now, "and they differ"
-            ),
-            "unknown": f"and the data cannot tell whether they {'still ' * (now == 'match')}match",
+            "match": f"and they {still}match",
+            "differ": differ.get(now, "and they differ"),
+            "unknown": f"and the data cannot tell whether they {still}match",
         }[then]
-        details = [
-            f"{sentence(when(row.stages))}, the difference is {estimate_text(row)}." for row in (first, later)
-        ]
+        rows = (first, later)
+        details = [f"{sentence(when(row.stages))}, the difference is {estimate_text(row)}." for row in rows]
         if first.seeds == 1 or later.seeds == 1:
             details.append(
                 "Where there is one checkpoint per arm, the interval covers items only: it speaks of these "

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from forklab.stats.records import OVERALL
 from forklab.stats.verdicts import ContrastResult
-from forklab.stats.wording import amount, span
+from forklab.stats.wording import with_interval
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,7 @@ def score_name(name: str, metric: str) -> str:
 
 
 def estimate_text(row: ContrastResult) -> str:
-    per = f" {row.per}" if row.per else ""
-    return f"{amount(row.estimate, row.rate, signed=True)}{per}{interval_text(row.low, row.high, row.rate)}"
+    return with_interval(row.estimate, row.low, row.high, row.rate, row.per)
 
 
 def effect_name(arm: str, against: str | None, stages: Sequence[str], what: str) -> str:
@@ -52,10 +51,6 @@ def when(stages: Sequence[str]) -> str:
     if len(stages) == 2:
         return f"from {stages[0]} to {stages[1]}"
     return "before any training here" if stages[0] == "base" else f"after {stages[0]}"
-
-
-def interval_text(low: float | None, high: float | None, rate: bool) -> str:
-    return "" if low is None else f" (95% interval {span(low, high, rate)})"
 
 
 def sentence(text: str) -> str:
