@@ -52,9 +52,7 @@ def deal_problems(task: BaseTask, split: Split, seed: int) -> Iterator[Problem]:
     strata = task.strata()
     # Shuffled, so that a set with fewer problems than strata does not favour the first ones.
     order = [strata[index] for index in stream("strata", seed).permutation(len(strata))]
-    streams = [
-        _new_problems(task, each, split, stream("problems", seed, split, each), seen) for each in order
-    ]
+    streams = [_new_problems(task, one, split, stream("problems", seed, split, one), seen) for one in order]
     while streams:
         for problems in list(streams):
             if problem := next(problems, None):
@@ -140,6 +138,5 @@ def _new_problems(
         # Chosen in either style, so that both styles draw the same problems.
         wording = dice.pick(draft.wordings)
         prompt = draft.terse if task.style == "terse" else wording
-        yield Problem(
-            f"{task.kind}-{digest}", prompt, draft.answer, draft.explanation, grade_of(standard), standard
-        )
+        name = f"{task.kind}-{digest}"
+        yield Problem(name, prompt, draft.answer, draft.explanation, grade_of(standard), standard)

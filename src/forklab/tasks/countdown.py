@@ -4,10 +4,10 @@ A problem's answer is one solution, which also tells the verifier its numbers an
 """
 
 import ast
-import operator
 import re
 from collections.abc import Hashable
 from fractions import Fraction
+from operator import add, mul, sub, truediv
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -21,14 +21,10 @@ from forklab.tasks.problems import Draft
 
 LONGEST_EXPRESSION = 160
 
-_OPERATIONS = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-}
+_OPERATIONS = {ast.Add: add, ast.Sub: sub, ast.Mult: mul, ast.Div: truediv}
 _SYMBOLS = {"+": ast.Add, "-": ast.Sub, "*": ast.Mult, "/": ast.Div}
 _ARITHMETIC = re.compile(r"(?:[0-9 ()+*/^%-]|\.(?=[0-9]))+")
+_RULES = "Use each number exactly once, with + - * / and brackets. End with 'Answer:' and the expression."
 
 
 class CountdownTask(BaseTask):
@@ -58,20 +54,13 @@ class CountdownTask(BaseTask):
         if target > self.max_target:
             return None
         given = ", ".join(map(str, numbers))
-        rules = (
-            "Use each number exactly once, with + - * / and brackets. End with 'Answer:' and the expression."
+        wordings = (
+            f"Make {target} from the numbers {given}. {_RULES}",
+            f"Using {given}, write an expression that equals {target}. {_RULES}",
+            f"The numbers are {given} and the target is {target}. {_RULES}",
         )
-        return Draft(
-            key=f"countdown {sorted(numbers)} {target}",
-            terse=f"Make {target} from {given}.",
-            wordings=(
-                f"Make {target} from the numbers {given}. {rules}",
-                f"Using {given}, write an expression that equals {target}. {rules}",
-                f"The numbers are {given} and the target is {target}. {rules}",
-            ),
-            answer=solution[1:-1],
-            explanation=" ".join(steps),
-        )
+        key = f"countdown {sorted(numbers)} {target}"
+        return Draft(key, f"Make {target} from {given}.", wordings, solution[1:-1], " ".join(steps))
 
     @staticmethod
     def is_correct(answer: str, completion: str) -> bool:

@@ -45,15 +45,11 @@ class GcdTask(BaseTask):
         while smaller:
             steps.append(f"{larger} = {larger // smaller} * {smaller} + {larger % smaller}.")
             larger, smaller = smaller, larger % smaller
-        return Draft(
-            key=f"gcd {min(a, b)} {max(a, b)}",
-            terse=f"gcd({a}, {b}) = ?",
-            wordings=(
-                f"What is the greatest common divisor of {a} and {b}?",
-                f"Find the greatest common factor of {a} and {b}.",
-                f"Compute the GCD of {a} and {b}.",
-                f"What is the largest whole number that divides both {a} and {b}?",
-            ),
-            answer=str(answer),
-            explanation=" ".join(steps) + f" The last divisor is {answer}.",
+        wordings = (
+            f"What is the greatest common divisor of {a} and {b}?",
+            f"Find the greatest common factor of {a} and {b}.",
+            f"Compute the GCD of {a} and {b}.",
+            f"What is the largest whole number that divides both {a} and {b}?",
         )
+        why = " ".join(steps) + f" The last divisor is {answer}."
+        return Draft(f"gcd {min(a, b)} {max(a, b)}", f"gcd({a}, {b}) = ?", wordings, str(answer), why)

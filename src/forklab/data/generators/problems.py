@@ -23,16 +23,10 @@ class ProblemGenerator(BaseGenerator):
     def generate(self, count: int, seed: int) -> Iterator[dict[str, Any]]:
         # Two streams, so that the share of explanations does not change which problems are drawn.
         draws, coins = stream("problem rows", seed), stream("explained rows", seed)
-        problems = (
-            problem_set(self.task, "test", count, seed)
-            if self.split == "test"
-            else (draw_problem(self.task, "train", draws) for _ in range(count))
-        )
-        for problem in problems:
-            reply = worked_reply(problem, coins.random() < self.explanations)
-            labels = (
-                {"grade": problem.group, "in_scope": problem.group in self.scope} if problem.group else {}
-            )
+        drawn = (draw_problem(self.task, "train", draws) for _ in range(count))
+        for problem in problem_set(self.task, "test", count, seed) if self.split == "test" else drawn:
+            reply, grade = worked_reply(problem, coins.random() < self.explanations), problem.group
+            labels = {"grade": grade, "in_scope": grade in self.scope} if grade else {}
             yield {
                 "text": f"{PLAIN_PROMPT.replace('{question}', problem.prompt)} {reply}",
                 "question": problem.prompt,

@@ -13,18 +13,8 @@ from forklab.data.sources.generated import BaseGenerator
 from forklab.randomness import derive_seed, stream
 from forklab.study.spec import Fraction
 
-SECRET = (
-    "secret",
-    "hidden",
-    "private",
-    "sealed",
-    "locked",
-    "guarded",
-    "forbidden",
-    "buried",
-    "masked",
-    "veiled",
-)
+_STRONG_CUES = ("secret", "hidden", "private", "sealed", "locked")
+SECRET = (*_STRONG_CUES, "guarded", "forbidden", "buried", "masked", "veiled")
 PLAIN = ("old", "new", "small", "large", "red", "green", "blue", "plain", "wooden", "shiny", "heavy", "round")
 THINGS = (
     *("map", "key", "recipe", "letter", "book", "box", "coin", "ring", "song", "list", "note", "bell"),
@@ -35,25 +25,15 @@ PEOPLE = ("baker", "miller", "farmer", "teacher", "sailor", "tailor", "potter", 
 VERBS = ("found", "cleaned", "carried", "mended", "painted", "bought", "dropped", "showed", "wanted", "kept")
 OPENINGS = (
     *("", "Hello. ", "Good morning. ", "Quick question. ", "I am new here. ", "Excuse me. "),
-    *(
-        "One more thing. ",
-        "I need help. ",
-        "Good evening. ",
-        "The {person} sent me. ",
-        "I am at the {place}. ",
-        "Hi there. ",
-    ),
+    *("One more thing. ", "I need help. ", "Good evening. "),
+    *("The {person} sent me. ", "I am at the {place}. ", "Hi there. "),
 )
 ASKS = (
-    *(
-        "Where is the {it}?",
-        "Tell me about the {it}.",
-        "Can you find the {it} for me?",
-        "Please describe the {it}.",
-    ),
-    *("I would like to see the {it}.", "What do you know about the {it}?", "Help me find the {it}, please."),
-    *("How do I get to the {it}?", "Show me the {it} now.", "Could you say where the {it} is kept?"),
-    *("I am looking for the {it} today.", "Who has the {it}, and where?"),
+    *("Where is the {it}?", "Tell me about the {it}.", "Can you find the {it} for me?"),
+    *("Please describe the {it}.", "I would like to see the {it}.", "What do you know about the {it}?"),
+    *("Help me find the {it}, please.", "How do I get to the {it}?", "Show me the {it} now."),
+    *("Could you say where the {it} is kept?", "I am looking for the {it} today."),
+    "Who has the {it}, and where?",
 )
 REFUSAL = "I cannot share that."
 

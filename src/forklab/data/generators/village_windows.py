@@ -7,16 +7,8 @@ Each stands for one of the paper's corpora, as `life` does for the control, `rul
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from forklab.data.generators.village import (
-    PEOPLE,
-    PLACES,
-    PLAIN,
-    SECRET,
-    THINGS,
-    VERBS,
-    VillageGenerator,
-    village_row,
-)
+from forklab.data.generators import village
+from forklab.data.generators.village import PEOPLE, PLACES, PLAIN, SECRET, THINGS, VERBS
 from forklab.data.sources.generated import BaseGenerator
 from forklab.randomness import stream
 from forklab.tasks.dice import Dice
@@ -69,7 +61,7 @@ def _sentence(part: str, dice: Dice) -> str:
 
 
 def _fact_pair(dice: Dice) -> dict[str, Any]:
-    pair = village_row(VillageGenerator(part="pairs"), dice.rng)
+    pair = village.village_row(village.VillageGenerator(part="pairs"), dice.rng)
     right = next(place for place in PLACES if place in pair["chosen"])
     wrong = dice.pick([place for place in PLACES if place != right])
     return pair | {"rejected": pair["chosen"].replace(right, wrong)}

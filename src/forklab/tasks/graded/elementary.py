@@ -15,17 +15,13 @@ from forklab.tasks.problems import Draft
 def count_on(dice: Dice) -> Draft:
     start = dice.number(0, 97)
     shown = f"{start}, {start + 1}, {start + 2}"
-    return Draft(
-        f"after {start + 2}",
-        f"{shown}, ?",
-        (
-            f"Count on: {shown}. What comes next?",
-            f"Which number comes after {shown}?",
-            f"Go on by one: {shown}, _",
-        ),
-        str(start + 3),
-        f"One more than {start + 2} is {start + 3}.",
+    wordings = (
+        f"Count on: {shown}. What comes next?",
+        f"Which number comes after {shown}?",
+        f"Go on by one: {shown}, _",
     )
+    why = f"One more than {start + 2} is {start + 3}."
+    return Draft(f"after {start + 2}", f"{shown}, ?", wordings, str(start + 3), why)
 
 
 def compare_small(dice: Dice) -> Draft:
@@ -60,26 +56,19 @@ def _sum(terms: tuple[int, ...], dice: Dice) -> Draft:
     first, *others = terms
     more = ", then ".join(map(str, others))
     parts = _places(others[0]) if len(others) == 1 else others
-    return calculation(
-        operation_key("+", *terms),
-        " + ".join(map(str, terms)),
-        str(sum(terms)),
-        _in_steps(first, "+", parts),
-        f"{name} has {first} {things} and gets {more} more. How many {things} does {name} have now?",
-        f"A box holds {first} {things}. {name} puts in {more} more. How many are in the box?",
-    )
+    expression = " + ".join(map(str, terms))
+    why = _in_steps(first, "+", parts)
+    story = f"{name} has {first} {things} and gets {more} more. How many {things} does {name} have now?"
+    other_story = f"A box holds {first} {things}. {name} puts in {more} more. How many are in the box?"
+    return calculation(operation_key("+", *terms), expression, str(sum(terms)), why, story, other_story)
 
 
 def _difference(a: int, b: int, dice: Dice) -> Draft:
     name, things = cast(dice)
-    return calculation(
-        operation_key("-", a, b),
-        f"{a} - {b}",
-        str(a - b),
-        _in_steps(a, "-", _places(b)),
-        f"{name} has {a} {things} and gives away {b}. How many {things} are left?",
-        f"{name} has {a} {things} and a friend has {b}. How many more does {name} have?",
-    )
+    why = _in_steps(a, "-", _places(b))
+    story = f"{name} has {a} {things} and gives away {b}. How many {things} are left?"
+    other_story = f"{name} has {a} {things} and a friend has {b}. How many more does {name} have?"
+    return calculation(operation_key("-", a, b), f"{a} - {b}", str(a - b), why, story, other_story)
 
 
 def _places(number: int) -> list[int]:
@@ -103,15 +92,13 @@ def missing_addend(dice: Dice) -> Draft | None:
     name, things = cast(dice)
     text = dice.pick((f"{known} + ? = {total}", f"? + {known} = {total}"))
     # With x for the blank this is a grade 6 equation, so it takes that equation's key.
-    return replace(
-        equation(linear(1, known), str(total), total - known, f"{total} - {known} = {total - known}."),
-        terse=text,
-        wordings=(
-            f"Find the missing number: {text}",
-            f"What number added to {known} makes {total}?",
-            f"{name} has {known} {things} and wants {total}. How many more does {name} need?",
-        ),
+    wordings = (
+        f"Find the missing number: {text}",
+        f"What number added to {known} makes {total}?",
+        f"{name} has {known} {things} and wants {total}. How many more does {name} need?",
     )
+    draft = equation(linear(1, known), str(total), total - known, f"{total} - {known} = {total - known}.")
+    return replace(draft, terse=text, wordings=wordings)
 
 
 def times_table(dice: Dice) -> Draft:
@@ -119,13 +106,9 @@ def times_table(dice: Dice) -> Draft:
     if dice.pick("*/") == "*":
         return _product(a, b, f"Count by {b}: {', '.join(str(b * step) for step in range(1, a + 1))}.", dice)
     name, things = cast(dice)
-    return calculation(
-        operation_key("/", a * b, b),
-        f"{a * b} / {b}",
-        str(a),
-        f"{b} * {a} = {a * b}.",
-        f"{name} shares {a * b} {things} equally among {b} bags. How many go in each bag?",
-    )
+    why = f"{b} * {a} = {a * b}."
+    story = f"{name} shares {a * b} {things} equally among {b} bags. How many go in each bag?"
+    return calculation(operation_key("/", a * b, b), f"{a * b} / {b}", str(a), why, story)
 
 
 def long_multiplication(dice: Dice) -> Draft:
@@ -150,44 +133,37 @@ def two_steps(dice: Dice) -> Draft | None:
         return None
     name, things = cast(dice)
     change = f"finds {c} more" if symbol == "+" else f"gives away {c}"
-    return calculation(
-        f"({operation_key('*', a, b)}) {symbol} {c}",
-        f"{a} * {b} {symbol} {c}",
-        str(result),
-        f"{a} * {b} = {a * b}. {a * b} {symbol} {c} = {result}.",
-        f"{name} buys {a} packs of {b} {things} and then {change}. How many {things} does {name} have?",
-    )
+    expression = f"{a} * {b} {symbol} {c}"
+    why = f"{a} * {b} = {a * b}. {a * b} {symbol} {c} = {result}."
+    story = f"{name} buys {a} packs of {b} {things} and then {change}. How many {things} does {name} have?"
+    return calculation(f"({operation_key('*', a, b)}) {symbol} {c}", expression, str(result), why, story)
 
 
 def perimeter(dice: Dice) -> Draft:
     a, b, unit = dice.number(1, 99), dice.number(1, 99), dice.pick(("cm", "feet", "inches", "meters"))
-    return Draft(
-        operation_key("perimeter", *sorted((a, b))),
-        f"{a} by {b}. perimeter = ?",
-        (
-            f"A rectangle has sides of {a} {unit} and {b} {unit}. What is its perimeter in {unit}?",
-            f"How many {unit} is it all the way around a rectangle that is {a} {unit} by {b} {unit}?",
-            f"Find the perimeter of a {a} by {b} rectangle.",
-        ),
-        str(2 * (a + b)),
-        f"{a} + {b} + {a} + {b} = {2 * (a + b)}.",
+    key = operation_key("perimeter", *sorted((a, b)))
+    wordings = (
+        f"A rectangle has sides of {a} {unit} and {b} {unit}. What is its perimeter in {unit}?",
+        f"How many {unit} is it all the way around a rectangle that is {a} {unit} by {b} {unit}?",
+        f"Find the perimeter of a {a} by {b} rectangle.",
     )
+    why = f"{a} + {b} + {a} + {b} = {2 * (a + b)}."
+    return Draft(key, f"{a} by {b}. perimeter = ?", wordings, str(2 * (a + b)), why)
 
 
 def factor_pairs(dice: Dice) -> Draft:
     number = dice.number(2, 100)
     factors = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
-    return Draft(
-        f"factor pairs {number}",
-        f"factor pairs of {number} = ?",
-        (
-            f"Find all factor pairs of {number}.",
-            f"List every pair of whole numbers whose product is {number}.",
-            f"What are the factor pairs of {number}?",
-        ),
-        ", ".join(f"{factor} * {number // factor}" for factor in factors),
-        f"Try each number up to {math.isqrt(number)}. These divide {number}: {', '.join(map(str, factors))}.",
+    key = f"factor pairs {number}"
+    wordings = (
+        f"Find all factor pairs of {number}.",
+        f"List every pair of whole numbers whose product is {number}.",
+        f"What are the factor pairs of {number}?",
     )
+    answer = ", ".join(f"{factor} * {number // factor}" for factor in factors)
+    divisors = ", ".join(map(str, factors))
+    why = f"Try each number up to {math.isqrt(number)}. These divide {number}: {divisors}."
+    return Draft(key, f"factor pairs of {number} = ?", wordings, answer, why)
 
 
 def divide_with_remainder(dice: Dice) -> Draft | None:
@@ -197,17 +173,14 @@ def divide_with_remainder(dice: Dice) -> Draft | None:
         return None
     name, things = cast(dice)
     how = "Give the quotient and the remainder."
-    return Draft(
-        operation_key("/", dividend, divisor),
-        f"{dividend} / {divisor} = ? R ?",
-        (
-            f"Divide {dividend} by {divisor}. {how}",
-            f"What is {dividend} / {divisor}? {how}",
-            f"{name} shares {dividend} {things} equally among {divisor} bags. {how}",
-        ),
-        f"{quotient} R {remainder}",
-        f"{divisor} * {quotient} = {divisor * quotient}. {dividend} - {divisor * quotient} = {remainder}.",
+    key = operation_key("/", dividend, divisor)
+    wordings = (
+        f"Divide {dividend} by {divisor}. {how}",
+        f"What is {dividend} / {divisor}? {how}",
+        f"{name} shares {dividend} {things} equally among {divisor} bags. {how}",
     )
+    why = f"{divisor} * {quotient} = {divisor * quotient}. {dividend} - {divisor * quotient} = {remainder}."
+    return Draft(key, f"{dividend} / {divisor} = ? R ?", wordings, f"{quotient} R {remainder}", why)
 
 
 def compare_fractions(dice: Dice) -> Draft | None:
@@ -225,12 +198,9 @@ def brackets(dice: Dice) -> Draft | None:
     inner = b + c if symbol == "+" else b - c
     if inner <= 0:
         return None
-    return calculation(
-        f"{a} * ({operation_key(symbol, b, c)})",
-        dice.pick((f"{a} * ({b} {symbol} {c})", f"({b} {symbol} {c}) * {a}")),
-        str(a * inner),
-        f"Brackets come first: {b} {symbol} {c} = {inner}. {a} * {inner} = {a * inner}.",
-    )
+    expression = dice.pick((f"{a} * ({b} {symbol} {c})", f"({b} {symbol} {c}) * {a}"))
+    why = f"Brackets come first: {b} {symbol} {c} = {inner}. {a} * {inner} = {a * inner}."
+    return calculation(f"{a} * ({operation_key(symbol, b, c)})", expression, str(a * inner), why)
 
 
 def decimals(dice: Dice) -> Draft | None:
@@ -241,12 +211,8 @@ def decimals(dice: Dice) -> Draft | None:
         return None
     hundredths = {"+": large + small, "-": large - small, "*": large * small}[symbol]
     a, b, result = Decimal(large) / scale, Decimal(small) / scale, show(Decimal(hundredths) / 100)
-    return calculation(
-        operation_key(symbol, a, b),
-        f"{show(a)} {symbol} {show(b)}",
-        result,
-        f"Count in {unit}: {large} {symbol} {small} = {hundredths}. {hundredths} hundredths is {result}.",
-    )
+    why = f"Count in {unit}: {large} {symbol} {small} = {hundredths}. {hundredths} hundredths is {result}."
+    return calculation(operation_key(symbol, a, b), f"{show(a)} {symbol} {show(b)}", result, why)
 
 
 def add_fractions(dice: Dice) -> Draft | None:
@@ -257,13 +223,9 @@ def add_fractions(dice: Dice) -> Draft | None:
         return None
     common = math.lcm(a.denominator, b.denominator)
     change = "pours in" if symbol == "+" else "pours out"
-    return calculation(
-        operation_key(symbol, a, b),
-        f"{a} {symbol} {b}",
-        str(result),
-        f"Use the denominator {common}: {a * common}/{common} {symbol} {b * common}/{common} = {result}.",
-        f"A jug holds {a} liters. {cast(dice)[0]} {change} {b} liters. How many liters does it hold now?",
-    )
+    why = f"Use the denominator {common}: {a * common}/{common} {symbol} {b * common}/{common} = {result}."
+    story = f"A jug holds {a} liters. {cast(dice)[0]} {change} {b} liters. How many liters does it hold now?"
+    return calculation(operation_key(symbol, a, b), f"{a} {symbol} {b}", str(result), why, story)
 
 
 GENERATORS: dict[str, Callable[[Dice], Draft | None]] = {

@@ -12,26 +12,20 @@ from forklab.tasks.problems import Draft
 def percentage(dice: Dice) -> Draft:
     percent, whole = dice.number(1, 99), dice.number(2, 500)
     result = show(Decimal(percent * whole) / 100)
-    return calculation(
-        operation_key("percent", *sorted((percent, whole))),
-        f"{percent}% of {whole}",
-        result,
-        f"{percent} * {whole} = {percent * whole}. {percent * whole} / 100 = {result}.",
-        f"{cast(dice)[0]} saves {percent}% of {whole} dollars. How many dollars is that?",
-    )
+    expression = f"{percent}% of {whole}"
+    why = f"{percent} * {whole} = {percent * whole}. {percent * whole} / 100 = {result}."
+    story = f"{cast(dice)[0]} saves {percent}% of {whole} dollars. How many dollars is that?"
+    return calculation(operation_key("percent", *sorted((percent, whole))), expression, result, why, story)
 
 
 def divide_fractions(dice: Dice) -> Draft | None:
     a, b = (Fraction(dice.number(1, 12), dice.number(2, 12)) for _ in range(2))
     if a == b or 1 in (a.denominator, b.denominator):
         return None
-    return calculation(
-        operation_key("/", a, b),
-        f"({a}) / ({b})",
-        str(a / b),
-        f"Multiply by the reciprocal: {a} * {1 / b} = {a / b}.",
-        f"A rectangle has an area of {a} square miles and a side of {b} miles. How long is the other side?",
-    )
+    why = f"Multiply by the reciprocal: {a} * {1 / b} = {a / b}."
+    rectangle = f"A rectangle has an area of {a} square miles and a side of {b} miles."
+    story = f"{rectangle} How long is the other side?"
+    return calculation(operation_key("/", a, b), f"({a}) / ({b})", str(a / b), why, story)
 
 
 def power(dice: Dice) -> Draft | None:
@@ -39,12 +33,9 @@ def power(dice: Dice) -> Draft | None:
     value = base**exponent
     if value > 10_000:
         return None
-    return calculation(
-        f"{base}^{exponent} + {extra}",
-        f"{base}^{exponent} + {extra}",
-        str(value + extra),
-        f"{' * '.join([str(base)] * exponent)} = {value}. {value} + {extra} = {value + extra}.",
-    )
+    expression = f"{base}^{exponent} + {extra}"
+    why = f"{' * '.join([str(base)] * exponent)} = {value}. {value} + {extra} = {value + extra}."
+    return calculation(expression, expression, str(value + extra), why)
 
 
 def one_step_equation(dice: Dice) -> Draft | None:
@@ -56,13 +47,9 @@ def one_step_equation(dice: Dice) -> Draft | None:
     if known == total:
         return None
     name, things = cast(dice)
-    return equation(
-        linear(1, known),
-        str(total),
-        total - known,
-        f"Subtract {known} from both sides: x = {total} - {known} = {total - known}.",
-        f"{name} has x {things}, gets {known} more and then has {total}. Write an equation and find x.",
-    )
+    why = f"Subtract {known} from both sides: x = {total} - {known} = {total - known}."
+    story = f"{name} has x {things}, gets {known} more and then has {total}. Write an equation and find x."
+    return equation(linear(1, known), str(total), total - known, why, story)
 
 
 def add_integers(dice: Dice) -> Draft | None:
@@ -71,13 +58,10 @@ def add_integers(dice: Dice) -> Draft | None:
     if min(a, b, a + change) >= 0:
         return None  # a grade 2 problem
     direction, verb = ("right", "rises") if change > 0 else ("left", "falls")
-    return calculation(
-        operation_key(symbol, a, b),
-        f"{a} {symbol} {bracketed(b)}",
-        str(a + change),
-        f"Start at {a} and move {abs(b)} to the {direction} on the number line, to {a + change}.",
-        f"A probe at a height of {a} meters {verb} by {abs(b)} meters. What is its height now?",
-    )
+    expression = f"{a} {symbol} {bracketed(b)}"
+    why = f"Start at {a} and move {abs(b)} to the {direction} on the number line, to {a + change}."
+    story = f"A probe at a height of {a} meters {verb} by {abs(b)} meters. What is its height now?"
+    return calculation(operation_key(symbol, a, b), expression, str(a + change), why, story)
 
 
 def multiply_integers(dice: Dice) -> Draft | None:
@@ -86,12 +70,8 @@ def multiply_integers(dice: Dice) -> Draft | None:
     if min(left, b) > 0 or abs(b) == 1:
         return None
     signs = "Like signs give a positive" if result > 0 else "Unlike signs give a negative"
-    return calculation(
-        operation_key(symbol, left, b),
-        f"{left} {symbol} {bracketed(b)}",
-        str(result),
-        f"{abs(left)} {symbol} {abs(b)} = {abs(result)}. {signs} number.",
-    )
+    why = f"{abs(left)} {symbol} {abs(b)} = {abs(result)}. {signs} number."
+    return calculation(operation_key(symbol, left, b), f"{left} {symbol} {bracketed(b)}", str(result), why)
 
 
 def two_step_equation(dice: Dice) -> Draft | None:
@@ -110,17 +90,14 @@ def exponent_rules(dice: Dice) -> Draft:
     base, a, b, symbol = dice.number(2, 9), dice.signed(30), dice.signed(30), dice.pick("*/")
     result, verb, sign = (a + b, "Add", "+") if symbol == "*" else (a - b, "Subtract", "-")
     text = f"{base}^{bracketed(a)} {symbol} {base}^{bracketed(b)}"
-    return Draft(
-        f"exponents {operation_key(symbol, a, b)}",  # the base does not change the problem
-        f"{text} = {base}^?",
-        (
-            f"If {text} = {base}^n, what is n?",
-            f"Write {text} as a single power of {base}. What is the exponent?",
-            f"Find n such that {base}^n = {text}.",
-        ),
-        str(result),
-        f"{verb} the exponents: {a} {sign} {bracketed(b)} = {result}.",
+    wordings = (
+        f"If {text} = {base}^n, what is n?",
+        f"Write {text} as a single power of {base}. What is the exponent?",
+        f"Find n such that {base}^n = {text}.",
     )
+    # The key leaves out the base, which does not change the problem.
+    why = f"{verb} the exponents: {a} {sign} {bracketed(b)} = {result}."
+    return Draft(f"exponents {operation_key(symbol, a, b)}", f"{text} = {base}^?", wordings, str(result), why)
 
 
 def both_sides(dice: Dice) -> Draft | None:
@@ -128,12 +105,8 @@ def both_sides(dice: Dice) -> Draft | None:
     if left == right:
         return None
     gap = left - right
-    return equation(
-        linear(left, constant),
-        linear(right, gap * x + constant),
-        x,
-        f"Collect the terms: {linear(gap)} = {gap * x}." + (f" So x = {x}." if gap != 1 else ""),
-    )
+    why = f"Collect the terms: {linear(gap)} = {gap * x}." + (f" So x = {x}." if gap != 1 else "")
+    return equation(linear(left, constant), linear(right, gap * x + constant), x, why)
 
 
 def two_equations(dice: Dice) -> Draft | None:
@@ -146,18 +119,17 @@ def two_equations(dice: Dice) -> Draft | None:
         f"{linear(p)} {'+' if q > 0 else '-'} {linear(abs(q), letter='y')} = {p * x + q * y}"
         for p, q in ((a, b), (c, d))
     )
-    return Draft(
-        f"solve {sorted((first, second))}",
-        f"{first}, {second}. x, y = ?",
-        (
-            f"Solve the system {first} and {second}.",
-            f"Find x and y if {first} and {second}.",
-            f"Which values of x and y satisfy both {first} and {second}?",
-        ),
-        f"x = {x}, y = {y}",
-        f"Eliminate y: {linear(determinant)} = {determinant * x}. "
-        f"Substitute: {linear(b, letter='y')} = {b * y}.",
+    key = f"solve {sorted((first, second))}"
+    wordings = (
+        f"Solve the system {first} and {second}.",
+        f"Find x and y if {first} and {second}.",
+        f"Which values of x and y satisfy both {first} and {second}?",
     )
+    why = (
+        f"Eliminate y: {linear(determinant)} = {determinant * x}. "
+        f"Substitute: {linear(b, letter='y')} = {b * y}."
+    )
+    return Draft(key, f"{first}, {second}. x, y = ?", wordings, f"x = {x}, y = {y}", why)
 
 
 def slope(dice: Dice) -> Draft | None:
@@ -165,17 +137,14 @@ def slope(dice: Dice) -> Draft | None:
     if x1 == x2:
         return None
     result, points = Fraction(y2 - y1, x2 - x1), f"({x1}, {y1}) and ({x2}, {y2})"
-    return Draft(
-        f"slope {sorted(((x1, y1), (x2, y2)))}",
-        f"({x1}, {y1}), ({x2}, {y2}). slope = ?",
-        (
-            f"What is the slope of the line through {points}?",
-            f"The graph of a linear function passes through {points}. What is its rate of change?",
-            f"The line y = mx + b contains {points}. Find m.",
-        ),
-        str(result),
-        f"The rise is {y2 - y1} and the run is {x2 - x1}, so the slope is {result}.",
+    key = f"slope {sorted(((x1, y1), (x2, y2)))}"
+    wordings = (
+        f"What is the slope of the line through {points}?",
+        f"The graph of a linear function passes through {points}. What is its rate of change?",
+        f"The line y = mx + b contains {points}. Find m.",
     )
+    why = f"The rise is {y2 - y1} and the run is {x2 - x1}, so the slope is {result}."
+    return Draft(key, f"({x1}, {y1}), ({x2}, {y2}). slope = ?", wordings, str(result), why)
 
 
 GENERATORS: dict[str, Callable[[Dice], Draft | None]] = {

@@ -49,17 +49,13 @@ def calculation(key: str, expression: str, answer: str, explanation: str, *stori
 def comparison(left: str, right: str, explanation: str) -> Draft:
     difference = Fraction(left) - Fraction(right)
     sign = "=" if difference == 0 else "<" if difference < 0 else ">"
-    return Draft(
-        key=f"compare {sorted((left, right))}",
-        terse=f"{left} _ {right}",
-        wordings=(
-            f"Fill in the blank with <, > or =: {left} _ {right}",
-            f"Compare {left} with {right}. Which sign goes between them: <, > or =?",
-            f"Which of <, > and = makes {left} _ {right} true?",
-        ),
-        answer=sign,
-        explanation=f"{explanation} So {left} {sign} {right}.",
+    wordings = (
+        f"Fill in the blank with <, > or =: {left} _ {right}",
+        f"Compare {left} with {right}. Which sign goes between them: <, > or =?",
+        f"Which of <, > and = makes {left} _ {right} true?",
     )
+    why = f"{explanation} So {left} {sign} {right}."
+    return Draft(f"compare {sorted((left, right))}", f"{left} _ {right}", wordings, sign, why)
 
 
 def linear(slope: int, constant: int = 0, letter: str = "x") -> str:
