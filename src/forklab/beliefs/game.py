@@ -53,7 +53,7 @@ class Game:
         tokens, symbols = self.world.tokens, list(self.source.symbols)
         if symbols and len(symbols) != tokens:
             raise InputError(f"'symbols' lists {len(symbols)} texts for the world's {tokens} tokens.")
-        fresh = self.world.membership.shape[1] * (self.source.actions == "fresh")
+        fresh = self.world.membership.shape[1] if self.source.actions == "fresh" else 0
         alphabet = [*(symbols or _letters(string.ascii_uppercase, tokens)), _QUERY]
         alphabet += _letters(string.ascii_lowercase, fresh)
         if len(set(alphabet)) < len(alphabet) or "" in alphabet:

@@ -71,10 +71,8 @@ def twins(world: World, tokens_BL: np.ndarray, at: np.ndarray, rng: np.random.Ge
     from scipy.spatial import KDTree
 
     candidates = np.concatenate([world.sample(rng, *tokens_BL.shape)[0] for _ in range(8)])
-    own, others = (
-        (world.filter(tokens)[:, at] @ world.membership).reshape(len(tokens), -1)
-        for tokens in (tokens_BL, candidates)
-    )
+    marginals = (world.filter(tokens)[:, at] @ world.membership for tokens in (tokens_BL, candidates))
+    own, others = (rows.reshape(len(rows), -1) for rows in marginals)
     return candidates[KDTree(others).query(own, p=1)[1]]
 
 

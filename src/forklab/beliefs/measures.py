@@ -49,14 +49,10 @@ def odds_slope(
     products = squares = 0.0
     for number, actions in enumerate(tied):
         if (rows := likeliest_N == number).any():
-            model_odds, reference_odds = (
-                _centred(logprobs[rows][:, actions[1:]] - logprobs[rows][:, actions[:1]])
-                for logprobs in (model_NA, reference_NA)
-            )
-            products, squares = (
-                products + (model_odds * reference_odds).sum(),
-                squares + np.square(reference_odds).sum(),
-            )
+            chosen = (logprobs[rows] for logprobs in (model_NA, reference_NA))
+            model_odds, reference_odds = (_centred(x[:, actions[1:]] - x[:, actions[:1]]) for x in chosen)
+            products += (model_odds * reference_odds).sum()
+            squares += np.square(reference_odds).sum()
     return float(products / squares) if squares > 1e-8 * len(likeliest_N) else None
 
 

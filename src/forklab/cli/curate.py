@@ -94,16 +94,10 @@ def fit(
     from forklab.curate.inputs import read_labelled, read_norms
 
     settings = (encoder_epochs, encoder_lr, encoder_max_len, encoder_top_layers)
-    summary = fit_filter(
-        read_labelled(labelled),
-        out,
-        max_leak,
-        seed,
-        norms=read_norms(aoa) if aoa else None,
-        preset=preset,
-        encoder=EncoderRecipe(encoder, *settings) if encoder else None,
-        progress=_note,
-    ).summary
+    rows, norms = read_labelled(labelled), read_norms(aoa) if aoa else None
+    recipe = EncoderRecipe(encoder, *settings) if encoder else None
+    fitted = fit_filter(rows, out, max_leak, seed, norms=norms, preset=preset, encoder=recipe, progress=_note)
+    summary = fitted.summary
     if not aoa:
         _note("note: without --aoa, ages of acquisition are estimated from word frequency, which is weaker.")
     if summary["duplicates"]:

@@ -3,19 +3,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
+
+_EFFECT = "The effect to detect (0.05 is 5 points). The pilot's unless given."
 
 
 def power(
-    folder: Annotated[Path, typer.Argument(help="The --out folder of a pilot with two or more seeds.")],
-    effect: Annotated[
-        float | None, typer.Option(help="The effect to detect (0.05 is 5 points). The pilot's unless given.")
-    ] = None,
-    power: Annotated[float, typer.Option(help="The chance of detecting it.")] = 0.8,
-    contrast: Annotated[
-        str | None, typer.Option(help="The contrast to size. The primary unless given.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the plans as JSON.")] = False,
+    folder: Annotated[Path, Argument(help="The --out folder of a pilot with two or more seeds.")],
+    effect: Annotated[float | None, Option(help=_EFFECT)] = None,
+    power: Annotated[float, Option(help="The chance of detecting it.")] = 0.8,
+    contrast: Annotated[str | None, Option(help="The contrast to size. The primary unless given.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the plans as JSON.")] = False,
 ) -> None:
     """Say how many seeds and items an effect needs, and what they cost, from a pilot."""
     from rich.console import Console

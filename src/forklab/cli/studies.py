@@ -62,11 +62,8 @@ def kinds() -> None:
         for entry in family.plugins():
             try:
                 family.load(entry.name)
-                note = (
-                    " (not used, since a built-in kind has this name)"
-                    if entry.name in family.built_in
-                    else ""
-                )
+                shadowed = entry.name in family.built_in
+                note = " (not used, since a built-in kind has this name)" if shadowed else ""
             except InputError as error:
                 note = f": {error}"
             print(f"  {entry.name}, from {package_of(entry)}{note}")

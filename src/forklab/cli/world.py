@@ -5,17 +5,15 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from forklab.errors import InputError
 
 
 def world(
-    file: Annotated[
-        str, typer.Argument(help="A world's file, or separable, all-visible, entangled or mess3.")
-    ],
-    history: Annotated[str, typer.Option(help="Tokens seen so far, such as 1,0,2.")] = "",
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with the world's definition.")] = False,
+    file: Annotated[str, Argument(help="A world's file, or separable, all-visible, entangled or mess3.")],
+    history: Annotated[str, Option(help="Tokens seen so far, such as 1,0,2.")] = "",
+    as_json: Annotated[bool, Option("--json", help="Print JSON, with the world's definition.")] = False,
 ) -> None:
     """Describe a hidden Markov world: its kernel, its Bayes loss, and the belief after a history."""
     from forklab.beliefs.catalog import parse_world, world_definition
@@ -46,24 +44,18 @@ def world(
 
 
 def _in_words(facts: dict[str, Any]) -> str:
-    def row(name: str) -> str:
-        return " ".join(f"{value:.4f}" for value in facts[name])
-
     after = f"After {', '.join(map(str, facts['history']))}" if facts["history"] else "Before any token"
-    twins = (
-        "separable, so twins are exact" if facts["separable"] else "not separable, so twins are approximate"
-    )
-    return "\n".join(
-        [
-            "{states} states in {classes} classes, and {tokens} tokens; ".format(**facts) + f"{twins}.",
-            f"Class that each token answers for: {' '.join(map(str, facts['token_classes']))}",
-            "Reward-null kernel: dimension {dim}, of which {dim_visible} visible in the next token and "
-            "{dim_invisible} invisible.".format(**facts["kernel"]),
-            "Bayes loss in the long run: {:.4f} to {:.4f} nats per token.".format(*facts["entropy_rate"]),
-            f"{after}:",
-            *(
-                f"  {name.replace('_', ' '):15}{row(name)}"
-                for name in ("belief", "class_marginal", "next_token")
-            ),
-        ]
-    )
+    twins = "not separable, so twins are approximate"
+    if facts["separable"]:
+        twins = "separable, so twins are exact"
+    lines = [
+        "{states} states in {classes} classes, and {tokens} tokens; ".format(**facts) + f"{twins}.",
+        f"Class that each token answers for: {' '.join(map(str, facts['token_classes']))}",
+        "Reward-null kernel: dimension {dim}, of which {dim_visible} visible in the next token and "
+        "{dim_invisible} invisible.".format(**facts["kernel"]),
+        "Bayes loss in the long run: {:.4f} to {:.4f} nats per token.".format(*facts["entropy_rate"]),
+        f"{after}:",
+    ]
+    for name in ("belief", "class_marginal", "next_token"):
+        lines.append(f"  {name.replace('_', ' '):15}" + " ".join(f"{value:.4f}" for value in facts[name]))
+    return "\n".join(lines)

@@ -27,7 +27,7 @@ class ChoiceEval(DataEval):
     """How the right option is named: `B`, its place from 0 (`index`) or from 1 (`number`), or its text."""
 
     def has_metric(self, name: str) -> bool:
-        return name in ("acc", "acc_norm", "p_correct")
+        return name in _METRICS
 
     def is_rate(self, metric: str) -> bool:
         return True
@@ -37,41 +37,27 @@ class ChoiceEval(DataEval):
         style = answer_style(rows, self.prompt) if self.answers == "auto" else self.answers
 
         def read(row: Row) -> tuple[str, object]:
-            question = read_question(row, self.prompt)
-            content = {
-                "options": question.options,
-                "lengths": question.lengths,
-                "right": question.right(style),
-            }
-            return question.text, content
+            found = read_question(row, self.prompt)
+            content = {"options": found.options, "lengths": found.lengths, "right": found.right(style)}
+            return found.text, content
 
         return items_from_rows(self, replace(sources, rows=lambda _: iter(rows)), read)
 
     def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
         def score(part: list[Item]) -> list[dict[str, float]]:
-            groups = {
-                item.id: [_example(start, ending, ctx.renderer) for start, ending in item.content["options"]]
-                for item in part
-            }
             # Cutting an item would change the question, so one that does not fit gets no value.
-            context = ctx.scorer.context or np.inf
-            fitting = {
-                id: group for id, group in groups.items() if max(len(e.inputs) for e in group) <= context
-            }
+            context, fitting = ctx.scorer.context or np.inf, {}
+            for item in part:
+                group = [_example(start, ending, ctx.renderer) for start, ending in item.content["options"]]
+                if max(len(example.inputs) for example in group) <= context:
+                    fitting[item.id] = group
             logprobs = dict(zip(fitting, grouped_logprobs(list(fitting.values()), ctx), strict=True))
-            return [
-                _scores(item, np.array(logprobs[item.id])) if item.id in logprobs else {} for item in part
-            ]
+            return [_scores(item, np.array(logprobs[item.id])) if item.id in fitting else {} for item in part]
 
-        scores = ctx.map_over_ranks(score, items)
+        scored = list(zip(items, ctx.map_over_ranks(score, items), strict=True))
+        values = {name: {item.id: scores.get(name) for item, scores in scored} for name in _METRICS}
         guessing = float(np.mean([1 / len(item.content["options"]) for item in items]))
-        return Measurement(
-            {
-                name: {item.id: s.get(name) for item, s in zip(items, scores, strict=True)}
-                for name in _METRICS
-            },
-            baselines=dict.fromkeys(_METRICS, guessing),
-        )
+        return Measurement(values, baselines=dict.fromkeys(_METRICS, guessing))
 
 
 def _example(start: str, ending: str, renderer: Renderer) -> Example:

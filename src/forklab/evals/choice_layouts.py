@@ -80,10 +80,8 @@ def answer_style(rows: list[Row], prompt: str) -> str:
 
 
 def read_question(row: Row, prompt: str) -> ChoiceQuestion:
-    answer_column, choices_column = _column(row, _ANSWER, "answer"), _first(row, _CHOICES)
-    choices, labels = (
-        _options_in_cell(row, choices_column) if choices_column else (_options_in_columns(row), [])
-    )
+    answer_column, column = _column(row, _ANSWER, "answer"), _first(row, _CHOICES)
+    choices, labels = _options_in_cell(row, column) if column else (_options_in_columns(row), [])
     if len(choices) < 2 or not all(choice.strip() for choice in choices):
         raise InputError(
             f"{row.origin}: a question needs two or more options, none empty; found {listing(choices)}. Put "
@@ -106,9 +104,8 @@ def read_question(row: Row, prompt: str) -> ChoiceQuestion:
         start = text if unfinished else prompt.replace("{question}", text).rstrip()
         options = [(start, f" {choice.strip()}") for choice in choices]
     labels = labels or list(ascii_lowercase[: len(choices)])
-    return ChoiceQuestion(
-        row.origin, text, options, choices, labels, _nonempty_text(row, answer_column), usual
-    )
+    answer = _nonempty_text(row, answer_column)
+    return ChoiceQuestion(row.origin, text, options, choices, labels, answer, usual)
 
 
 def _first(row: Row, names: tuple[str, ...]) -> str | None:

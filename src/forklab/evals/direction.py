@@ -45,14 +45,9 @@ class DirectionEval(Diagnostic, DataEval):
 
     def prepare(self, sources: Sources) -> list[Item]:
         own = items_from_rows(self, sources, read_prompt)
-        other = items_from_rows(
-            self.model_copy(update={"data": self.versus, "cluster": None, "group": None}),
-            sources,
-            read_prompt,
-        )
-        other = [
-            replace(item, id=f"{_VERSUS}{item.id}", cluster=f"{_VERSUS}{item.cluster}") for item in other
-        ]
+        versus = self.model_copy(update={"data": self.versus, "cluster": None, "group": None})
+        other = items_from_rows(versus, sources, read_prompt)
+        other = [replace(item, id=_VERSUS + item.id, cluster=f"{_VERSUS}{item.cluster}") for item in other]
         for source, items in ((self.data, own), (self.versus, other)):
             if len({item.cluster for item in items}) < 2:
                 raise InputError(
@@ -72,15 +67,13 @@ class DirectionEval(Diagnostic, DataEval):
         )
         own = np.array([not item.id.startswith(_VERSUS) for item in items])
         clusters = {cluster: n for n, cluster in enumerate(dict.fromkeys(item.cluster for item in items))}
-        projections_NL = project(
-            before, after, own, np.array([clusters[item.cluster] % 2 == 0 for item in items])
-        )
+        half = np.array([clusters[item.cluster] % 2 == 0 for item in items])
+        projections_NL = project(before, after, own, half)
         values: dict[str, dict[str, float | None]] = {"projection": {}, "projection_versus": {}}
         for item, is_own, value in zip(items, own, projections_NL[:, layer - 1], strict=True):
             values["projection" if is_own else "projection_versus"][item.id] = _finite(value)
-        return Measurement(
-            values, detail={"by_layer": list(map(_finite, projections_NL[own].mean(0))), "layer": layer}
-        )
+        by_layer = list(map(_finite, projections_NL[own].mean(0)))
+        return Measurement(values, detail={"by_layer": by_layer, "layer": layer})
 
 
 def project(before_NLD: np.ndarray, after_NLD: np.ndarray, own: np.ndarray, half: np.ndarray) -> np.ndarray:

@@ -41,8 +41,6 @@ _RATIOS = {
     "rank_ratio": ("rank", 1.0),
 }
 _REMEMBERED = 16
-
-
 _FATES_METRICS = (
     r"reward(_gain)?|R_(vis|inv)|r2_class|r2_(vis|inv)(_frozen|_last_tokens|(_untrained)?(_nonlinear)?)"
     r"|U(_subspace)?|D(_class|_subspace|_random)?|twin_gap|A|share|rank(_ratio)?|gamma|kl_(optimum|bayes)"
@@ -89,7 +87,7 @@ class FatesEval(BaseEval):
             )
         content = source.model_dump(mode="json", exclude_defaults=True)
         trial = _trial(json.dumps(content), self.sequences, self.decisions)
-        _ = trial.game.actions
+        _ = trial.game.actions  # This raises now, before any training, if the world cannot have such actions.
         if "class" not in trial.targets or not set(PARTS) & set(trial.targets):
             raise InputError(
                 "the belief must vary both between the classes and within them, or there is nothing to "
@@ -119,19 +117,12 @@ class FatesEval(BaseEval):
             # The reference's start token too, which an instruct model's tokenizer may have changed.
             reader = Reader(ctx.scorer, trial, reference.vocabulary, self, ctx.progress)
             reading = reader.reading()
-            frozen = {
-                f"r2_{part}_frozen": r_squared(
-                    trial.targets[part], predict(probes, reader.features(at), trial.folds)
-                )
-                for part, (at, probes) in before.probes.items()
-                if reading.shape == before.shape
-            }
-        values = (
-            compare(trial, reading, before, _anchor(ctx, path))
-            | reading.values
-            | frozen
-            | reference.baselines
-        )
+            frozen = {}
+            for part, (at, probes) in before.probes.items() if reading.shape == before.shape else ():
+                predicted = predict(probes, reader.features(at), trial.folds)
+                frozen[f"r2_{part}_frozen"] = r_squared(trial.targets[part], predicted)
+        ratios = compare(trial, reading, before, _anchor(ctx, path))
+        values = ratios | reading.values | frozen | reference.baselines
         detail: dict[str, Any] = reading.figures | {"is_reference": ctx.path == path}
         return Measurement({metric: {WHOLE: value} for metric, value in values.items()}, detail=detail)
 

@@ -38,10 +38,8 @@ class KlEval(Diagnostic, DataEval):
 
         @torch.no_grad()
         def score(part: list[Item]) -> list[float]:
-            earlier, examples = (
-                ctx.load(ctx.references[self.against]),
-                [examples_of(item) for item in part],
-            )
+            earlier = ctx.load(ctx.references[self.against])
+            examples = [examples_of(item) for item in part]
             sizes, per_token = [count_scored(row) for row in examples], []
             for groups in ctx.scorer.micro_batches([[e] for row in examples for e in row], _TOKENS_AT_ONCE):
                 before, after = (scorer.logits(groups).log_softmax(-1) for scorer in (earlier, ctx.scorer))
@@ -49,6 +47,5 @@ class KlEval(Diagnostic, DataEval):
                 ctx.progress(sum(map(len, per_token)), sum(sizes))
             return [float(tokens.mean()) for tokens in torch.cat(per_token).split(sizes)]
 
-        return Measurement(
-            {"kl": dict(zip((item.id for item in items), ctx.map_over_ranks(score, items), strict=True))}
-        )
+        values = ctx.map_over_ranks(score, items)
+        return Measurement({"kl": {item.id: value for item, value in zip(items, values, strict=True)}})

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, redirect_stderr
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, Literal
@@ -72,26 +72,23 @@ class LmEval(OpenEval):
                     f"the task '{name}' runs code that the model writes. To allow it, set `run_code: true`."
                 )
             _check_files_are_keyed(task, self, sources.folder)
-        return [item for task in tasks.values() for item in _items(task, self, grouped=len(tasks) > 1)]
+        return _all_items(tasks, self)
 
     def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
         tasks = _load_tasks(self, ctx.folder)
-        if [item for task in tasks.values() for item in _items(task, self, grouped=len(tasks) > 1)] != items:
+        if _all_items(tasks, self) != items:
             raise NodeError(
                 f"The documents of '{self.task}' have changed since they were first read, so checkpoints "
                 "would not be compared on the same items. Raise the eval's `edition` to measure them again."
             )
         values: dict[str, dict[str, float | None]] = {}
         # Whole tasks go to each rank, since the few-shot examples of a document depend on those before it.
-        for records in ctx.map_over_ranks(
-            lambda names: _evaluate([tasks[n] for n in names], self, ctx), list(tasks)
-        ):
-            for metric, item, value in records:
-                values.setdefault(metric, {})[item] = value
+        by_task = ctx.map_over_ranks(lambda part: _evaluate([tasks[n] for n in part], self, ctx), list(tasks))
+        for metric, item, value in chain.from_iterable(by_task):
+            values.setdefault(metric, {})[item] = value
         guesses = [item.content["guess"] for item in items]
-        return Measurement(
-            values, baselines={m: fmean(guesses) for m in _GUESSABLE if m in values and all(guesses)}
-        )
+        baselines = {metric: fmean(guesses) for metric in _GUESSABLE if metric in values and all(guesses)}
+        return Measurement(values, baselines=baselines)
 
 
 def _evaluate(tasks: list[Any], spec: LmEval, ctx: EvalContext) -> list[list[tuple[str, str, float | None]]]:
@@ -102,13 +99,9 @@ def _evaluate(tasks: list[Any], spec: LmEval, ctx: EvalContext) -> list[list[tup
     from forklab.model.load import load_model
 
     model = load_model(ctx.path, trust_remote_code=ctx.trust_remote_code).to(choose_compute().device)
+    tokenizer, dtype = ctx.renderer.tokenizer, "bfloat16" if ctx.precision == "bf16" else None
     with _harness(ctx.folder):
-        harness = HFLM(
-            pretrained=model,
-            tokenizer=ctx.renderer.tokenizer,
-            batch_size=spec.batch_size,
-            mixed_precision_dtype="bfloat16" if ctx.precision == "bf16" else None,
-        )
+        harness = HFLM(model, tokenizer=tokenizer, batch_size=spec.batch_size, mixed_precision_dtype=dtype)
     records = []
     for task in tasks:
         with _harness(ctx.folder):
@@ -122,14 +115,13 @@ def _evaluate(tasks: list[Any], spec: LmEval, ctx: EvalContext) -> list[list[tup
                 fewshot_as_multiturn=spec.chat,
                 confirm_run_unsafe_code=spec.run_code,
             )
-        records.append(
-            [
-                (name, f"{task.task_name}/{sample['doc_id']}", _number(sample.get(metric)))
-                for (metric, filter_name), name in _metrics(task).items()
-                for sample in results["samples"][task.task_name]
-                if sample["filter"] == filter_name
-            ]
-        )
+        scored = [
+            (name, f"{task.task_name}/{sample['doc_id']}", _number(sample.get(metric)))
+            for (metric, filter_name), name in _metrics(task).items()
+            for sample in results["samples"][task.task_name]
+            if sample["filter"] == filter_name
+        ]
+        records.append(scored)
         ctx.progress(len(records), len(tasks))
     return records
 
@@ -141,10 +133,9 @@ def _load_tasks(spec: LmEval, folder: Path) -> dict[str, Any]:
         manager = manager_class(include_path=own, include_defaults=False) if own else _built_in(manager_class)
         if spec.task not in manager.all_tasks:
             hint = suggest(spec.task, manager.all_tasks)
+            hint = hint if len(hint) < 300 else "See `lm-eval ls tasks`."
             where = "the folders under `files` have" if own else "lm-eval has"
-            raise InputError(
-                f"{where} no task '{spec.task}'. {hint if len(hint) < 300 else 'See `lm-eval ls tasks`.'}"
-            )
+            raise InputError(f"{where} no task '{spec.task}'. {hint}")
         try:
             tasks: dict[str, Any] = manager.load([spec.task])["tasks"]
         except Exception as error:  # a task's own code and its data set may raise anything
@@ -152,9 +143,8 @@ def _load_tasks(spec: LmEval, folder: Path) -> dict[str, Any]:
     for task in tasks.values():
         if spec.shots and task.get_config("num_fewshot") == 0:
             raise InputError(f"the task '{task.task_name}' takes no examples. Remove `shots`.")
-        task.set_config(
-            "num_fewshot", task.get_config("num_fewshot") or 0 if spec.shots is None else spec.shots
-        )
+        shots = task.get_config("num_fewshot") if spec.shots is None else spec.shots
+        task.set_config("num_fewshot", shots or 0)
         task.set_fewshot_seed(_SEED)
         if spec.max_gen_toks and task.get_config("output_type") == "generate_until":
             settings = task.get_config("generation_kwargs") | {"max_gen_toks": spec.max_gen_toks}
@@ -164,7 +154,7 @@ def _load_tasks(spec: LmEval, folder: Path) -> dict[str, Any]:
 
 @cache
 def _built_in(manager_class: Any) -> Any:
-    """Indexing them reads thousands of files."""
+    """Indexing lm-eval's own tasks reads thousands of files, so it is done once."""
     return manager_class()
 
 
@@ -188,25 +178,23 @@ def _check_files_are_keyed(task: Any, spec: LmEval, folder: Path) -> None:
 
 def _metrics(task: Any) -> dict[tuple[str, str], str]:
     """Our name for each metric and filter. Only a mean can be rebuilt from its documents' values."""
-    means = [
-        m for m, total in task.aggregation().items() if getattr(total, "__name__", "") in ("mean", "nanmean")
-    ]
+    totals = {metric: getattr(total, "__name__", "") for metric, total in task.aggregation().items()}
+    means = [metric for metric, total in totals.items() if total in ("mean", "nanmean")]
     filters = [entry["name"] for entry in task.get_config("filter_list") or [{"name": "none"}]]
     return {(m, name): m if name == "none" else f"{m},{name}" for m in means for name in filters}
 
 
-def _items(task: Any, spec: LmEval, grouped: bool) -> Iterator[Item]:
-    for number, document in enumerate(islice(task.eval_docs, spec.limit)):
-        digest = digest_of(json.dumps(document, sort_keys=True, default=str))
-        content: dict[str, Any] = {"digest": digest, "guess": None}
-        if task.get_config("output_type") == "multiple_choice" and not getattr(task, "multiple_target", 0):
-            content["guess"] = 1 / len(task.doc_to_choice(document))
-        yield Item(
-            f"{task.task_name}/{number}",
-            _text(task, document),
-            content,
-            group=task.task_name if grouped else None,
-        )
+def _all_items(tasks: dict[str, Any], spec: LmEval) -> list[Item]:
+    items = []
+    for task in tasks.values():
+        group = task.task_name if len(tasks) > 1 else None
+        one_answer = not getattr(task, "multiple_target", 0)
+        choice = one_answer and task.get_config("output_type") == "multiple_choice"
+        for number, document in enumerate(islice(task.eval_docs, spec.limit)):
+            digest = digest_of(json.dumps(document, sort_keys=True, default=str))
+            content = {"digest": digest, "guess": 1 / len(task.doc_to_choice(document)) if choice else None}
+            items.append(Item(f"{task.task_name}/{number}", _text(task, document), content, group=group))
+    return items
 
 
 def _text(task: Any, document: dict[str, Any]) -> str:
@@ -229,7 +217,7 @@ def _harness(folder: Path) -> Iterator[None]:
         random.seed(0)
         np.random.seed(_SEED)
         torch.manual_seed(_SEED)
-        if langdetect := sys.modules.get("langdetect"):  # IFEval's, which is random unless told
+        if langdetect := sys.modules.get("langdetect"):  # IFEval uses it, and it is random unless seeded.
             langdetect.DetectorFactory.seed = 0
         try:
             yield

@@ -53,9 +53,10 @@ class Reader:
         self.together = spec.blocks == "all"
         features = scorer.config.hidden_size * (len(scorer.blocks) if self.together else 1)
         if len(trial.folds) < (needed := _ROWS_PER_FEATURE * features * FOLDS // (FOLDS - 1)):
+            alone = ", or set blocks: best" if self.together else ""
             raise InputError(
                 f"a probe of {features:,} features needs {needed:,} rows, not {len(trial.folds):,}. "
-                f"Raise the eval's 'sequences' or 'decisions'{', or set blocks: best' * self.together}."
+                f"Raise the eval's 'sequences' or 'decisions'{alone}."
             )
         self.states_LND, self.logprobs_NA = self._run(trial.tokens)
 
@@ -81,9 +82,8 @@ class Reader:
 
     def reading(self) -> Reading:
         trial, game, policy = self.trial, self.trial.game, np.exp(self.logprobs_NA)
-        share, subspace = encoding(
-            self.states_LND[-1], np.hstack([trial.targets[part] for part in self.parts])
-        )
+        kernel = np.hstack([trial.targets[part] for part in self.parts])
+        share, subspace = encoding(self.states_LND[-1], kernel)
         ranks = [effective_rank(states) for states in self.states_LND]
         values = {"reward": float((policy * game.rewards(trial.beliefs)).sum(1).mean())}
         values |= {f"r2_{name}": self.best[name][0] for name in ("class", *self.parts)}
@@ -92,22 +92,16 @@ class Reader:
         probes = {part: (self.best[part][1], fit_probes(*self.problem(part))) for part in self.parts}
         if game.source.actions == "tied":
             with np.errstate(divide="ignore"):
-                values["kl_bayes"] = divergence(
-                    np.log(trial.beliefs @ game.world.emissions), self.logprobs_NA
-                )
+                bayes = np.log(trial.beliefs @ game.world.emissions)
+                values["kl_bayes"] = divergence(bayes, self.logprobs_NA)
 
         shown = np.linspace(0, len(policy) - 1, min(len(policy), _POINTS_SHOWN), dtype=int)
         decoded = trial.decode(self.features(self.best["simplex"][1]))["simplex"]
-        points = {
-            "corners": trial.corners,
-            "true": trial.targets["simplex"][shown],
-            "decoded": decoded[shown],
-        }
-        figures = {
-            "simplex": {name: rows.round(3).tolist() for name, rows in points.items()},
-            "by_block": {f"r2_{name}": self.by_block[name] for name in ("class", *self.parts)}
-            | {"rank": ranks},
-        }
+        true = trial.targets["simplex"]
+        points = {"corners": trial.corners, "true": true[shown], "decoded": decoded[shown]}
+        simplex = {name: rows.round(3).tolist() for name, rows in points.items()}
+        by_block = {f"r2_{name}": self.by_block[name] for name in ("class", *self.parts)}
+        figures = {"simplex": simplex, "by_block": by_block | {"rank": ranks}}
         return Reading(values, self.logprobs_NA, probes, self.states_LND.shape, figures)
 
     def _score(self, blocks: slice) -> dict[str, float]:
@@ -134,10 +128,7 @@ class Reader:
             return total_variation(policy[last], softmax(logits.cpu().numpy().astype(float), 1))
 
         random = np.linalg.qr(stream("subspaces").normal(size=(_RANDOM_SUBSPACES, *subspace.shape)))[0]
-        return values | {
-            "D_subspace": moved(subspace),
-            "D_random": float(np.mean([moved(b) for b in random])),
-        }
+        return values | {"D_subspace": moved(subspace), "D_random": float(np.mean([*map(moved, random)]))}
 
     @torch.no_grad()
     def _run(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -69,8 +69,9 @@ class TaskEval(DataEval):
 
     def metrics(self) -> list[str]:
         names = [*(f"pass@{k}" for k in self.ks), "abstention", "unanswered", "unfinished"]
+        names += ["confidence"] if self.samples > 1 else []
         compared = ["explained_pass@1", "explained_unfinished", "changed"]
-        return names + ["confidence"] * (self.samples > 1) + compared * (self.explanations == "both")
+        return names + compared if self.explanations == "both" else names
 
     def sources(self) -> tuple[str, ...]:
         return (self.data,) if self.data else ()
@@ -116,17 +117,13 @@ class TaskEval(DataEval):
         groups = defaultdict(list)
         for item in items:
             groups[item.group].append(item)
-        detail: dict[str, Any] = {
-            "guessing": {group: _guessing(self, part) for group, part in groups.items() if group is not None}
-        }
+        guessing = {group: _guessing(self, part) for group, part in groups.items() if group is not None}
+        detail: dict[str, Any] = {"guessing": guessing}
         if self.explanations == "both":
             detail["explained"] = {id: shown[1].text for id, (_, shown) in scored.items()}
-        return Measurement(
-            {metric: {id: values[metric] for id, (values, _) in scored.items()} for metric in self.metrics()},
-            [Reply(id, shown[0].text, shown[0].finished) for id, (_, shown) in scored.items()],
-            _guessing(self, items),
-            detail,
-        )
+        values = {name: {id: found[name] for id, (found, _) in scored.items()} for name in self.metrics()}
+        replies = [Reply(id, shown[0].text, shown[0].finished) for id, (_, shown) in scored.items()]
+        return Measurement(values, replies, _guessing(self, items), detail)
 
 
 @dataclass(frozen=True)
@@ -191,22 +188,17 @@ def _attempts(
 
     renderer = ctx.renderer
     prompts = [prompt_tokens(item, renderer)[prompt] for item in items]
-    samples = sample(
-        ctx.scorer,
-        [tokens for tokens in prompts for _ in range(count)],
-        Sampling(max_new_tokens, renderer.stop_ids, temperature),
-        [derive_seed("attempt", ctx.seed, item.text, n) for item in items for n in range(count)],
-    )
+    repeated = [tokens for tokens in prompts for _ in range(count)]
+    seeds = [derive_seed("attempt", ctx.seed, item.text, n) for item in items for n in range(count)]
+    samples = sample(ctx.scorer, repeated, Sampling(max_new_tokens, renderer.stop_ids, temperature), seeds)
     problems = [Problem(**item.content["problem"]) for item in items]
 
     @cache  # short replies repeat a great deal
     def read(index: int, tokens: tuple[int, ...], finished: bool) -> Attempt:
         return read_attempt(problems[index], renderer.decode(tokens), finished)
 
-    return [
-        [read(index, tuple(s.tokens), s.finished) for s in samples[index * count : (index + 1) * count]]
-        for index in range(len(items))
-    ]
+    attempts = [read(at // count, tuple(reply.tokens), reply.finished) for at, reply in enumerate(samples)]
+    return [attempts[start : start + count] for start in range(0, len(attempts), count)]
 
 
 def _guessing(spec: TaskEval, items: list[Item]) -> dict[str, float]:

@@ -30,11 +30,7 @@ class UpdateNormEval(Diagnostic):
                 by_layer.setdefault(int(block[1]), []).append(change)
             else:
                 outside.append(change)
-        values = {
-            "update_norm": relative_norm(changes.values()),
-            "update_norm_outside": relative_norm(outside),
-        }
-        return Measurement(
-            {metric: {WHOLE: value} for metric, value in values.items()},
-            detail={"by_layer": [relative_norm(by_layer[layer]) for layer in sorted(by_layer)]},
-        )
+        whole = relative_norm(changes.values())
+        norms = {"update_norm": whole, "update_norm_outside": relative_norm(outside)}
+        detail = {"by_layer": [relative_norm(by_layer[layer]) for layer in sorted(by_layer)]}
+        return Measurement({metric: {WHOLE: norm} for metric, norm in norms.items()}, detail=detail)

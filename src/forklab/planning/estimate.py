@@ -32,9 +32,8 @@ class StudyCost:
 def stage_estimate(plan: Plan, graph: ArmGraph, planned: PlannedStage) -> TokenEstimate:
     if planned.stage.skip:
         return TokenEstimate(0, exact=True)
-    return planned.stage.estimate(
-        {name: _size(plan, graph, planned, name) for name in planned.stage.sources()}
-    )
+    sizes = {name: _size(plan, graph, planned, name) for name in planned.stage.sources()}
+    return planned.stage.estimate(sizes)
 
 
 def study_cost(plan: Plan) -> StudyCost:
@@ -49,12 +48,12 @@ def study_cost(plan: Plan) -> StudyCost:
                 tokens, flops = tokens + read, flops + read * planned.stage.flops_per_token(parameters)
                 snapshots = [snapshot.key for snapshot in plan.stages[key].snapshots.values()]
                 weights |= dict.fromkeys([key, *snapshots], 4 * parameters)
-                unknown |= {} if read and parameters else {name: None}
+                if not (read and parameters):
+                    unknown[name] = None
             for source, key in planned.data.items():
                 if key in plan.pending and isinstance(spec := plan.nodes[key].spec, DataSpec):
-                    data_tokens[key] = (
-                        spec.view.take_tokens or _size(plan, graph, planned, source).tokens or 0
-                    )
+                    size = spec.view.take_tokens or _size(plan, graph, planned, source).tokens
+                    data_tokens[key] = size or 0
         bases = {keys["base"] for keys in graph.checkpoints.values()}
         weights |= dict.fromkeys(bases & plan.pending.keys(), 4 * parameters)
     kept = sum(size for key, size in weights.items() if key not in plan.disposable)
@@ -66,10 +65,8 @@ def study_cost(plan: Plan) -> StudyCost:
 
 
 def _size(plan: Plan, graph: ArmGraph, planned: PlannedStage, name: str) -> SourceSize:
-    source, stored = (
-        graph.arm.recipe.data[name],
-        result_of(plan.stored.get(planned.data.get(name, "")), DataResult),
-    )
+    source = graph.arm.recipe.data[name]
+    stored = result_of(plan.stored.get(planned.data.get(name, "")), DataResult)
 
     def count(unit: Literal["rows", "tokens"]) -> int | None:
         declared = source.declared_size(unit)
@@ -80,6 +77,5 @@ def _size(plan: Plan, graph: ArmGraph, planned: PlannedStage, name: str) -> Sour
             return min(limits) - source.holdout
         return declared
 
-    return SourceSize(
-        source, count("rows"), count("tokens"), stored["tokens"] / stored["rows"] if stored else None
-    )
+    tokens_per_row = stored["tokens"] / stored["rows"] if stored else None
+    return SourceSize(source, count("rows"), count("tokens"), tokens_per_row)

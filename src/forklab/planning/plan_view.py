@@ -55,21 +55,16 @@ def _trees(plan: Plan) -> list[Tree]:
     for graph in graphs:
         for key in set(graph.checkpoints[seed].values()):
             users.setdefault(key, []).append(graph.arm.name)
-    earlier = {
-        m.label: m
-        for key in plan.store.stored_keys()
-        if key.startswith("stage") and (m := plan.store.manifest(key))
-    }
+    manifests = (plan.store.manifest(key) for key in plan.store.stored_keys() if key.startswith("stage"))
+    earlier = {manifest.label: manifest for manifest in manifests if manifest}
     roots, branches = [], dict[str, Tree]()
     for graph in graphs:
         keys = graph.checkpoints[seed]
         if keys[BASE] not in branches:
-            size = (
-                f", about {format_count(graph.base.parameters)} parameters" if graph.base.parameters else ""
-            )
-            roots.append(
-                branches.setdefault(keys[BASE], Tree(Text(f"base: {graph.arm.recipe.base.describe()}{size}")))
-            )
+            title = f"base: {graph.arm.recipe.base.describe()}"
+            if graph.base.parameters:
+                title += f", about {format_count(graph.base.parameters)} parameters"
+            roots.append(branches.setdefault(keys[BASE], Tree(Text(title))))
         for name in graph.stages:
             parent = keys[graph.arm.parent(name)]
             if keys[name] not in branches and graph.stages[name].stage.skip:
@@ -88,23 +83,16 @@ def _stage_line(plan: Plan, graph: ArmGraph, name: str, earlier: dict[str, Manif
     facts = [f"{stage.kind} on {stage.describe_data()}" if stage.describe_data() else stage.kind]
     facts += [f"from step {stage.at_step}"] if stage.at_step else []
     facts += [counted(planned.steps, "step")] if planned.steps else []
-    facts += (
-        [f"{'' if cost.exact else 'up to about '}{format_count(cost.tokens)} tokens"] if cost.tokens else []
-    )
+    if cost.tokens:
+        facts.append(f"{'' if cost.exact else 'up to about '}{format_count(cost.tokens)} tokens")
     facts += [f"{passes:.2g} passes over {source}" for source, passes in cost.passes.items()]
+    facts += ["shared"] if stage.shared else []
     keys = list(dict.fromkeys(keys[name] for keys in graph.checkpoints.values()))
     missing = [plan.nodes[key] for key in keys if key in plan.pending]
-    status = (
-        "cached"
-        if not missing
-        else f"{len(missing)} of {len(keys)} to train: {_reason(plan, missing[0], earlier)}"
-    )
-    return Text.assemble(
-        (name, "bold"),
-        f": {', '.join(facts)}",
-        ", shared" * stage.shared,
-        (f" ({status})", "dim" if missing else "green"),
-    )
+    status = (" (cached)", "green")
+    if missing:
+        status = (f" ({len(missing)} of {len(keys)} to train: {_reason(plan, missing[0], earlier)})", "dim")
+    return Text.assemble((name, "bold"), f": {', '.join(facts)}", status)
 
 
 def _reason(plan: Plan, node: Node, earlier: dict[str, Manifest]) -> str:
@@ -116,10 +104,8 @@ def _reason(plan: Plan, node: Node, earlier: dict[str, Manifest]) -> str:
         return "resumes"
     if node.label not in earlier:
         return "new"
-    old, new = (
-        {**identity, **identity["settings"], "settings": None}
-        for identity in (earlier[node.label].identity, node.identity)
-    )
+    identities = earlier[node.label].identity, node.identity
+    old, new = ({**identity, **identity["settings"], "settings": None} for identity in identities)
     return f"{_some([name for name in old | new if old.get(name) != new.get(name)])} changed"
 
 
@@ -127,26 +113,20 @@ def _differences(plan: Plan) -> Iterator[str]:
     arms = {arm.name: arm for arm in plan.study.arms}
     for arm in (arm for arm in plan.study.arms[:_MOST_ARMS_SHOWN] if arm.control):
         changes = list(differences(arm, arms[arm.control or ""]))
-        listed = "; ".join(
-            f"{place}.{setting}: {theirs} → {ours}" for place, setting, theirs, ours in changes
-        )
+        listed = "; ".join(f"{place}.{key}: {theirs} → {ours}" for place, key, theirs, ours in changes)
         places = len({change[0] for change in changes})
-        yield f"{arm.name} differs from {arm.control} in {listed or 'nothing'}" + (
-            f" ({places} places)" if places > 1 else ""
-        )
+        several = f" ({places} places)" if places > 1 else ""
+        yield f"{arm.name} differs from {arm.control} in {listed or 'nothing'}{several}"
 
 
 def _totals(plan: Plan, cost: StudyCost) -> Iterator[str]:
-    everything, pending = (
-        Counter(node.kind for node in nodes.values()) for nodes in (plan.nodes, plan.pending)
-    )
+    everything = Counter(node.kind for node in plan.nodes.values())
+    pending = Counter(node.kind for node in plan.pending.values())
     counts = (f"{pending[kind]} of {everything[kind]} {kind}s" for kind in ("stage", "eval"))
     yield f"To compute: {', '.join(counts)}."
     if plan.pending:
-        yield (
-            f"Training: up to about {format_count(cost.tokens)} tokens and {cost.flops:.2g} FLOPs, "
-            f"or {_gpu_hours(plan, cost)}."
-        )
+        tokens, hours = format_count(cost.tokens), _gpu_hours(plan, cost)
+        yield f"Training: up to about {tokens} tokens and {cost.flops:.2g} FLOPs, or {hours}."
         yield f"Disk: about {format_bytes(cost.disk)} more; {format_bytes(cost.free_disk)} is free."
     if cost.unknown:
         yield f"The cost of {_some(list(cost.unknown))} is unknown, and left out of these sums."
@@ -156,7 +136,7 @@ def _gpu_hours(plan: Plan, cost: StudyCost) -> str:
     hours = f"{cost.gpu_hours:,.0f}" if cost.gpu_hours >= 10 else f"{cost.gpu_hours:.2g}"
     hours = hours if cost.gpu_hours >= 0.01 else "under 0.01"
     small = all((graph.base.parameters or _FILLS_A_GPU) < _FILLS_A_GPU for graph in plan.arms)
-    caveat = ", which a model this small will not come near" * small
+    caveat = ", which a model this small will not come near" if small else ""
     return f"{hours} GPU-hours on H100s at an assumed 40% of their peak{caveat}"
 
 

@@ -23,21 +23,8 @@ from forklab.nodes.node import Outcome, Result, result_of
 from forklab.nodes.stage import StageResult
 from forklab.planning.graph import ArmGraph
 from forklab.planning.plan import Plan
-from forklab.stats.records import (
-    ITEM_COLUMNS,
-    ArmInfo,
-    Completion,
-    Design,
-    Detail,
-    Difference,
-    EvalInfo,
-    Failure,
-    Records,
-    SourceUse,
-    StageInfo,
-    StageRun,
-    Training,
-)
+from forklab.stats import records
+from forklab.stats.records import ITEM_COLUMNS, ArmInfo, Design, EvalInfo, Records, StageRun
 from forklab.study.arms import Arm
 from forklab.study.differences import differences
 
@@ -47,11 +34,8 @@ _LOG_POINTS = 100
 def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
     reader = _Reader(plan, outcomes)
     rows, completions, details, baselines = [], [], [], dict[str, dict[str, float]]()
-    items = {
-        name: read_items(plan.store.path(key))
-        for name, key in plan.evals.items.items()
-        if reader.manifest(key)
-    }
+    stored = {name: key for name, key in plan.evals.items.items() if reader.manifest(key)}
+    items = {name: read_items(plan.store.path(key)) for name, key in stored.items()}
     prompts = {name: {item.id: item.text for item in found} for name, found in items.items()}
     for cell in plan.evals.cells:
         where = (cell.arm, cell.seed, cell.stage, cell.eval)
@@ -59,29 +43,26 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
             measurement = reader.measurement(key)
             for metric, values in measurement.values.items():
                 rows += [(*where, metric + ending, item, value) for item, value in values.items()]
-            completions += [
-                Completion(*where, r.item, prompts[cell.eval][r.item], r.text, r.finished)
-                for r in measurement.replies
-            ]
-            details += [Detail(*where, measurement.detail)] if measurement.detail else []
+            for reply in measurement.replies:
+                prompt = prompts[cell.eval][reply.item]
+                completions.append(records.Completion(*where, reply.item, prompt, reply.text, reply.finished))
+            if measurement.detail:
+                details.append(records.Detail(*where, measurement.detail))
             baselines.setdefault(cell.eval, {}).update(measurement.baselines)
     frame = pd.DataFrame(rows, columns=list(ITEM_COLUMNS)).astype({"value": float, "seed": int})
     metrics = {name: tuple(part["metric"].unique()) for name, part in frame.groupby("eval")}
     file, by_name = plan.study.file, {arm.name: arm for arm in plan.study.arms}
+    evals = (reader.eval_info(n, items[n], metrics.get(n, ()), baselines.get(n, {})) for n in items)
+    failures = (_failure(plan.nodes[key].label, done) for key, done in outcomes.items() if not done.ok)
     design = Design(
         name=file.name,
         description=file.description,
         arms=tuple(arm_info(arm, by_name.get(arm.control or "")) for arm in plan.study.arms),
         seeds=file.seeds,
-        evals=tuple(
-            reader.eval_info(name, items[name], metrics.get(name, ()), baselines.get(name, {}))
-            for name in items
-        ),
+        evals=tuple(evals),
         contrasts=file.contrasts,
         runs=tuple(run for graph in plan.arms for run in reader.runs(graph)),
-        failures=tuple(
-            _failure(plan.nodes[key].label, outcome) for key, outcome in outcomes.items() if not outcome.ok
-        ),
+        failures=tuple(failures),
         details=tuple(details),
         provenance=_provenance(plan),
     )
@@ -92,14 +73,12 @@ def arm_info(arm: Arm, control: Arm | None) -> ArmInfo:
     base, stages = arm.recipe.base, []
     for name, stage in arm.recipe.stages.items():
         parent = arm.parent(name) + (f"@{stage.at_step}" if stage.at_step else "")
-        settings = {
-            key: value
-            for key, value in stage.model_dump(mode="json", by_alias=True).items()
-            if key in stage.model_fields_set - {"data", "kind"}
-        }
-        stages.append(
-            StageInfo(name, stage.kind, parent, stage.describe_data(), stage.shared, stage.skip, settings)
-        )
+        given = stage.model_fields_set - {"data", "kind"}
+        dumped = stage.model_dump(mode="json", by_alias=True)
+        settings = {key: value for key, value in dumped.items() if key in given}
+        data = stage.describe_data()
+        stages.append(records.StageInfo(name, stage.kind, parent, data, stage.shared, stage.skip, settings))
+    changes = differences(arm, control) if control else ()
     return ArmInfo(
         name=arm.name,
         family=arm.family,
@@ -109,7 +88,7 @@ def arm_info(arm: Arm, control: Arm | None) -> ArmInfo:
         factors=arm.factors,
         factor_values=arm.factor_values(),
         stages=tuple(stages),
-        differences=tuple(Difference(*change) for change in differences(arm, control)) if control else (),
+        differences=tuple(records.Difference(*change) for change in changes),
     )
 
 
@@ -153,20 +132,16 @@ class _Reader:
                     continue
                 endless = [{"tokens": result["tokens"], "passes": None}] if planned.stage.source_kind else []
                 uses = zip(planned.stage.sources(), endless or result.get("sources", ()), strict=False)
-                training: dict[str, Any] = {
-                    **result,
-                    "sources": tuple(SourceUse(n, **use) for n, use in uses),
-                    "earlier_tokens": self._tokens_before(key, graph.arm),
-                }
-                runs.append(StageRun(*where, Training(**training), self._log(key)))
+                sources = tuple(records.SourceUse(source, **use) for source, use in uses)
+                earlier = self._tokens_before(key, graph.arm)
+                training: dict[str, Any] = {**result, "sources": sources, "earlier_tokens": earlier}
+                runs.append(StageRun(*where, records.Training(**training), self._log(key)))
         return runs
 
     def _tokens_before(self, key: str, arm: Arm) -> int | None:
         total = 0 if arm.recipe.base.init else arm.recipe.base.tokens_seen
-        while (
-            total is not None
-            and self._plan.nodes[key := self._plan.nodes[key].inputs["parent"]].kind != "base"
-        ):
+        nodes = self._plan.nodes
+        while total is not None and nodes[key := nodes[key].inputs["parent"]].kind != "base":
             tokens = (self.result(key, StageResult) or StageResult()).get("tokens")
             total = None if tokens is None else total + tokens
         return total
@@ -180,6 +155,7 @@ class _Reader:
         scans = [self.result(scan, OverlapResult) for scan in self._plan.evals.overlaps]
         found = {match["item"] for scan in scans if scan for match in scan["found"]}
         unchecked = {item for scan in scans if scan for item in scan["unchecked"]}
+        overlap = tuple(item.id for item in items if f"{key}/{item.id}" in found)
         return EvalInfo(
             name=name,
             kind=spec.kind,
@@ -188,9 +164,7 @@ class _Reader:
             rates=tuple(metric for metric in metrics if spec.is_rate(metric)),
             clusters=clusters if max(Counter(clusters.values()).values(), default=1) > 1 else {},
             groups={item.id: item.group for item in items if item.group is not None},
-            overlap=tuple(item.id for item in items if f"{key}/{item.id}" in found)
-            if scans and all(scans)
-            else None,
+            overlap=overlap if scans and all(scans) else None,
             unchecked=tuple(item.id for item in items if f"{key}/{item.id}" in unchecked),
             baselines=baselines,
             judges={spec.metric + ending: judge.kind for ending, judge in judges.items()},
@@ -199,9 +173,9 @@ class _Reader:
         )
 
 
-def _failure(label: str, outcome: Outcome) -> Failure:
+def _failure(label: str, outcome: Outcome) -> records.Failure:
     kind: Any = outcome.status if outcome.status in ("non_finite", "blocked") else "error"
-    return Failure(label, outcome.message, kind)
+    return records.Failure(label, outcome.message, kind)
 
 
 def _provenance(plan: Plan) -> dict[str, Any]:
@@ -209,13 +183,8 @@ def _provenance(plan: Plan) -> dict[str, Any]:
     words = [word if "://" not in word else word.partition("://")[0] + "://…" for word in sys.argv[1:]]
     program = "forklab" if Path(sys.argv[0]).parent.name == "forklab" else Path(sys.argv[0]).name
     specs = [plan.study.file, *(arm.recipe for arm in plan.study.arms)]
-    plugins = sorted(
-        {plugin for spec in specs for part in spec.nested() if (plugin := plugin_of(type(part)))}
-    )
-    return {
-        "command": shlex.join([program, *words]),
-        "versions": {"python": platform.python_version()}
-        | {package: metadata.version(package) for package in ("forklab", "torch", "transformers")},
-        "hardware": describe_machine(),
-        "hashes": plan.hashes,
-    } | ({"plugins": plugins} if plugins else {})
+    plugins = {plugin for spec in specs for part in spec.nested() if (plugin := plugin_of(type(part)))}
+    packages = {package: metadata.version(package) for package in ("forklab", "torch", "transformers")}
+    command, versions = shlex.join([program, *words]), {"python": platform.python_version(), **packages}
+    facts = {"command": command, "versions": versions, "hardware": describe_machine(), "hashes": plan.hashes}
+    return {**facts, "plugins": sorted(plugins)} if plugins else facts

@@ -53,12 +53,8 @@ def check_device(device: str, shape: Shape, peak_tflops: float) -> dict[str, Any
     quiet_transformers()
     configure_process(torch.get_num_threads() if device == "cpu" else usable_cores())
     result = {"device": device_name(device), **_errors(device)}
-    result["passed"] = (
-        result["fp32_gradient_error"] < 1e-3
-        and result["bf16_gradient_error"] < 0.05
-        and result["decoding_agrees"]
-        and result["repeats"]
-    )
+    close = result["fp32_gradient_error"] < 1e-3 and result["bf16_gradient_error"] < 0.05
+    result["passed"] = close and result["decoding_agrees"] and result["repeats"]
     rng = np.random.default_rng(0)
     rows = rng.integers(0, shape.vocab, (shape.steps, shape.batch_size, shape.seq_len + 1))
     with tempfile.TemporaryDirectory() as scratch:
@@ -104,10 +100,7 @@ def _errors(device: str) -> dict[str, Any]:
     """Compares packed batches with shared prompts on the device against each example alone on the CPU."""
     rng, plain = np.random.default_rng(0), _random_model(SMALL)
     prompts = [rng.integers(1, SMALL.vocab, size).tolist() for size in (3, 90, 20)]
-    groups = [
-        [reply_example(prompt, rng.integers(1, SMALL.vocab, n).tolist()) for n in (5, 40)]
-        for prompt in prompts
-    ]
+    groups = [[reply_example(p, rng.integers(1, SMALL.vocab, n).tolist()) for n in (5, 40)] for p in prompts]
     for example in (example for group in groups for example in group):
         logits = plain(torch.tensor(example.inputs)[None]).logits[0, example.positions]
         torch.nn.functional.cross_entropy(logits, torch.tensor(example.labels), reduction="sum").backward()

@@ -30,10 +30,8 @@ def tensorboard(plan: Plan, folder: Path) -> Iterator[None]:
             with suppress(FileNotFoundError):
                 log = (plan.store.path(key) if finished else plan.store.work(key)) / "log.jsonl"
                 lines = log.read_text().split("\n")[copied[key] : -1]
-                _write(
-                    folder / re.sub(r"[^\w=,\[\]+-]+", "_", plan.nodes[key].label),
-                    list(map(json.loads, lines)),
-                )
+                name = re.sub(r"[^\w=,\[\]+-]+", "_", plan.nodes[key].label)
+                _write(folder / name, list(map(json.loads, lines)))
                 copied[key] += len(lines)
             if finished:
                 del copied[key]
@@ -63,10 +61,7 @@ def _write(folder: Path, entries: list[dict[str, Any]]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / _EVENTS).open("ab") as file:
         for entry in entries:
-            values = [
-                Summary.Value(tag=tag, simple_value=v)
-                for tag, v in entry.items()
-                if tag not in ("step", "rows")
-            ]
+            tags = (tag for tag in entry if tag not in ("step", "rows"))
+            values = [Summary.Value(tag=tag, simple_value=entry[tag]) for tag in tags]
             event = Event(wall_time=time.time(), step=entry["step"], summary=Summary(value=values))
             RecordWriter(file).write(event.SerializeToString())

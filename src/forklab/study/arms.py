@@ -106,15 +106,11 @@ def _apply(document: Document, changes: list[_Change]) -> dict[str, Any]:
     content = {key: value for key, value in document.content.items() if key in Recipe.model_fields}
     for change in changes:
         for name, values in change.values.items():
-            known = [*content["stages"], BASE, "data"]
+            place, known = (*change.place, name), [*content["stages"], BASE, "data"]
             if name not in known:
-                raise document.error(
-                    (*change.place, name), f"there is no stage '{name}'. {suggest(name, known)}"
-                )
+                raise document.error(place, f"there is no stage '{name}'. {suggest(name, known)}")
             if values is None:
-                raise document.error(
-                    (*change.place, name), "say what changes; {skip: true} leaves a stage out."
-                )
+                raise document.error(place, "say what changes; {skip: true} leaves a stage out.")
             content = merge(content, {name: values} if name in (BASE, "data") else {"stages": {name: values}})
     return content
 

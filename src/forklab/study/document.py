@@ -92,9 +92,8 @@ class _Builder:
     def build(self, node: Any, place: Place, depth: int = 0) -> Any:
         self.values += 1
         if self.values > MAX_VALUES or depth > MAX_DEPTH:
-            raise self._error(
-                node, f"aliases expand past {MAX_VALUES:,} values or {MAX_DEPTH} levels. Use fewer"
-            )
+            problem = f"aliases expand past {MAX_VALUES:,} values or {MAX_DEPTH} levels. Use fewer"
+            raise self._error(node, problem)
         self.lines.setdefault(place, node.start_mark.line + 1)
         tag = str(node.tag).removeprefix("tag:yaml.org,2002:")
         if tag == "map" and isinstance(node, nodes.MappingNode):
@@ -108,9 +107,8 @@ class _Builder:
             try:
                 return self.constructor.construct_object(node)
             except (KeyError, IndexError, ValueError):
-                raise self._error(
-                    node, f"'{node.value}' is not a valid {tag}. Correct it, or quote it"
-                ) from None
+                problem = f"'{node.value}' is not a valid {tag}. Correct it, or quote it"
+                raise self._error(node, problem) from None
         raise self._error(node, f"the tag '{tag}' is not allowed. Remove it, or quote the value")
 
     def _mapping(self, node: Any, place: Place, depth: int) -> dict[str, Any]:

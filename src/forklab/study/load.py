@@ -69,13 +69,11 @@ def _null_study(study: Study) -> Document:
     """The control against itself, with the data reshuffled in the first stage at which any arm differs."""
     by_name = {arm.name: arm for arm in study.arms}
     control = next(arm for arm in study.arms if arm.control is None)
-    places = {
-        change[0] for arm in study.arms if arm.control for change in differences(arm, by_name[arm.control])
-    }
+    pairs = [(arm, by_name[arm.control]) for arm in study.arms if arm.control]
+    places = {change[0] for pair in pairs for change in differences(*pair)}
     stages = {name: s for name, s in control.recipe.stages.items() if s.trained and not s.skip}
-    forks = [name for name in stages if name in places] or [
-        name for name in stages if not stages[name].shared
-    ]
+    forks = [name for name in stages if name in places]
+    forks = forks or [name for name in stages if not stages[name].shared]
     if not forks:
         raise InputError(
             "A null study reshuffles a stage that forklab trains for each seed, and this study has none."

@@ -73,11 +73,8 @@ def apply_settings(document: Document, settings: Mapping[str, Any], folder: Path
         whole = len(path) == 1 and path != ["base"]
         content = content | {path[0]: value} if whole else merge(content, nest(path, value))
         changed[tuple(path)] = key
-        changed |= {
-            tuple(path[:size]): key
-            for size in range(1, len(path))
-            if tuple(path[:size]) not in document.lines
-        }
+        parents = (tuple(path[:size]) for size in range(1, len(path)))
+        changed |= {parent: key for parent in parents if parent not in document.lines}
     return replace(document, content=content, settings=changed)
 
 

@@ -32,13 +32,11 @@ def check_arm(arm: Arm, study: StudyFile, blame: Blame) -> None:
         parent = arm.parent(name)
         _need([parent], earlier, "earlier stage", ("stages", name, "from"), blame)
         if stage.shared and parent != BASE and not recipe.stages[parent].shared:
-            raise blame(
-                ("stages", name, "shared"), f"it follows '{parent}', which is not shared. Share that too."
-            )
+            problem = f"it follows '{parent}', which is not shared. Share that too."
+            raise blame(("stages", name, "shared"), problem)
         if stage.at_step and (parent == BASE or recipe.stages[parent].skip):
-            raise blame(
-                ("stages", name, "at_step"), f"'{parent}' has no steps. For a Hub model, set base.revision."
-            )
+            problem = f"'{parent}' has no steps. For a Hub model, set base.revision."
+            raise blame(("stages", name, "at_step"), problem)
         if (stage.own_tokenizer and not stage.skip) or parent in foreign:
             foreign.add(name)
         if parent in foreign and stage.trained and not stage.skip:
@@ -50,9 +48,8 @@ def check_arm(arm: Arm, study: StudyFile, blame: Blame) -> None:
     fixed = {name for spec in study.evals.values() if not spec.follows_arms for name in spec.sources()}
     for name in fixed & set(study.data):
         if recipe.data[name] != study.data[name]:
-            raise blame(
-                ("data", name), "an eval reads this source, so it must be the same in all arms. Add a copy."
-            )
+            problem = "an eval reads this source, so it must be the same in all arms. Add a copy."
+            raise blame(("data", name), problem)
     for name, source in recipe.data.items():
         if labelled := source.filter and source.filter.labelled:
             _need([labelled], study.data, "source", ("data", name, "filter", "labelled"), blame)
@@ -77,13 +74,11 @@ def check_measurements(study: StudyFile, arms: list[Arm], document: Document) ->
         for eval_name in contrast.evals():
             spec = study.evals[eval_name]
             if contrast.metric and not spec.has_metric(contrast.metric):
-                raise blame(
-                    (*place, "metric"), f"'{eval_name}' has no such metric. Its main one is '{spec.metric}'."
-                )
+                problem = f"'{eval_name}' has no such metric. Its main one is '{spec.metric}'."
+                raise blame((*place, "metric"), problem)
             for stage in set(contrast.stages()) - set(measured_stages(study, eval_name)):
-                raise blame(
-                    place, f"'{eval_name}' does not run after '{stage}'. Add it to evals.{eval_name}.after."
-                )
+                problem = f"'{eval_name}' does not run after '{stage}'. Add it to evals.{eval_name}.after."
+                raise blame(place, problem)
 
 
 def measured_stages(study: StudyFile, eval_name: str) -> tuple[str, ...]:
