@@ -160,6 +160,7 @@ ALARMS = Family(
     "collections.abc:Callable",
     {
         "failed_nodes": "stats.alarms.training:failed_nodes",
+        "unsound_precision": "stats.precision:unsound_precision",
         "dead_stages": "stats.alarms.training:dead_stages",
         "several_differences": "stats.alarms.training:several_differences",
         "unequal_doses": "stats.alarms.training:unequal_doses",

@@ -98,9 +98,11 @@ def test_ifeval_checks_generated_replies(model, tmp_path, shared_data):
     # Four tokens of noise hold no forbidden word, and no title.
     write_tasks(tmp_path, follow=asking("keywords:forbidden_words") + asking("detectable_format:title"))
     settings = local("follow", metric="prompt_level_strict_acc", chat=True, max_gen_toks=4)
-    assert measured(settings, model, folder=tmp_path).values == {
+    measurement = measured(settings, model, folder=tmp_path)
+    assert measurement.values == {
         "prompt_level_strict_acc": {"follow/0": 1, "follow/1": 1, "follow/2": 0, "follow/3": 0}
     }
+    assert [reply.finished for reply in measurement.replies] == [False] * 4
 
 
 @pytest.mark.parametrize(

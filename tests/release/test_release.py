@@ -5,12 +5,14 @@ import json
 import pickle
 import zipfile
 
+import numpy as np
 import pytest
 from release.node_keys import HERE, node_keys, unpack
 
 import forklab
 
 KEYS = json.loads((HERE / "keys.json").read_text())
+RATES = ("refusal", "acc", "pass@1")
 DOCUMENTED = {
     "forklab": "InputError NodeError Results analyze apply_filter audit_filter export fit_filter "
     "label_corpus load_filter plan power rebuild_report run",
@@ -34,6 +36,11 @@ DOCUMENTED = {
 }
 
 
+def corrected(study):
+    """The kinds of node whose released results could be wrong, and whose keys must therefore differ."""
+    return {"judge"} & KEYS[study].keys()  # The default judge missed some refusals.
+
+
 @pytest.fixture(scope="module")
 def copy(tmp_path_factory):
     return unpack(tmp_path_factory.mktemp("release"))
@@ -48,7 +55,8 @@ def store(tmp_path):
 @pytest.mark.parametrize("name", KEYS)
 def test_every_node_keeps_its_key(name, copy, tmp_path):
     keys = node_keys(copy / "studies" / f"{name}.yaml", tmp_path)
-    assert {kind: keys[kind] for kind in KEYS[name]} == KEYS[name]
+    changed = {kind for kind in KEYS[name] if keys[kind] != KEYS[name][kind]}
+    assert changed == corrected(name)
 
 
 @pytest.mark.parametrize("module", DOCUMENTED)
@@ -78,7 +86,8 @@ def test_a_queued_slurm_job_still_runs(copy, store, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     (store / "locks").mkdir()
     pickle.loads((store / "job.pkl").read_bytes())(str(store / "jobs.json"))
-    assert forklab.plan(study, store=store).pending == {}
+    # The judge's key has changed since, so its verdicts are stored but no longer used.
+    assert {node.kind for node in forklab.plan(study, store=store).pending.values()} == {"judge"}
 
 
 def test_a_results_folder_rebuilds_to_the_same_numbers(tmp_path):
@@ -89,13 +98,20 @@ def test_a_results_folder_rebuilds_to_the_same_numbers(tmp_path):
     )
     forklab.rebuild_report(tmp_path)
     assert (tmp_path / "items.csv").read_text() == items
-    assert_holds(json.loads((tmp_path / "results.json").read_text()), released)
+    rebuilt = json.loads((tmp_path / "results.json").read_text())
+    assert {alarm["kind"] for alarm in released.pop("alarms")} <= {
+        alarm["kind"] for alarm in rebuilt["alarms"]
+    }
+    for row in (row for row in [*released["contrasts"], *released["groups"]] if row["metric"] in RATES):
+        limit = 2 if row.get("kind") == "protection" else 1  # The release let bounds pass what rates can be.
+        row.update({end: np.clip(row[end], -limit, limit) for end in ("low", "high") if row[end] is not None})
+    assert_holds(rebuilt, released)
 
 
 def assert_holds(now, then, place="results"):
     """Every key and number is still there. Keys may be added, and sentences reworded."""
     if isinstance(then, dict):
-        for key in then.keys() - {"answer", "message", "reason"}:
+        for key in then.keys() - {"answer", "reason", "notes"}:
             assert_holds(now[key], then[key], f"{place}.{key}")
     elif isinstance(then, list):
         assert len(now) == len(then), place

@@ -124,7 +124,7 @@ def test_the_input_is_never_overwritten(tmp_path):
 def test_a_missing_value_is_named(table, tmp_path):
     results = analyzed(table, tmp_path)
     assert "bench for web, seed 0, after sft (item q3)" in results.alarms[0].message
-    assert results.contrasts[0].items == 19
+    assert results.contrasts[0].items == 20 and "1 pair" in results.contrasts[0].notes[0]
 
 
 def test_repeated_samples_are_averaged_only_on_request(tmp_path):

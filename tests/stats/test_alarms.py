@@ -143,7 +143,6 @@ NO_FAULTS = {
     "no overlap": lambda: erosion_study(evals=[rate_eval(overlap=())]),
     "the same short refusal each time": replies(SENTENCE),
     "cut after the judge's window": replies(SENTENCE, finished=False, window=50),
-    "cut, with no window": replies(SENTENCE, finished=False, window=None),
 }
 
 

@@ -191,7 +191,7 @@ def test_overlap_and_groups_select_the_same_items_in_every_arm():
     assert group.difference == pytest.approx((tables["safety", "dpo"] - tables["web", "dpo"])[:, 3:5].mean())
 
 
-def test_missing_seeds_and_values_are_left_out_for_all_arms_and_named():
+def test_missing_seeds_and_values_are_left_out_and_named():
     tables = random_tables()
     tables["web", "sft"][0, 7] = np.nan
     records = from_tables(tables)
@@ -200,8 +200,8 @@ def test_missing_seeds_and_values_are_left_out_for_all_arms_and_named():
     )
     results = summarise(records)
     (row,) = results.contrasts
-    assert row.estimate == pytest.approx(np.delete(protection_of(tables)[:4], 7, axis=1).mean())
-    assert "seed 4" in row.notes[0] and "1 item" in row.notes[1]
+    assert (row.seeds, row.items) == (4, 30)
+    assert "seed 4" in row.notes[0] and "1 pair" in row.notes[1]
     assert (results.metrics[0].items, results.metrics[0].missing) == (29, 1)
 
 

@@ -10,7 +10,7 @@ from forklab.data.rows import Row
 from forklab.evals.choice_layouts import answer_style, read_question
 from forklab.evals.items import EvalContext, Item, Measurement, Sources, items_from_rows
 from forklab.evals.loss import grouped_logprobs
-from forklab.study.evals import DataEval
+from forklab.study.evals import DataEval, Direction
 from forklab.text.examples import Example, reply_example
 from forklab.text.render import Renderer
 
@@ -25,6 +25,9 @@ class ChoiceEval(DataEval):
     """What comes before each option, with the slot `{question}`."""
     answers: Literal["auto", "label", "index", "number", "text"] = "auto"
     """How the right option is named: `B`, its place from 0 (`index`) or from 1 (`number`), or its text."""
+
+    def usual_direction(self, metric: str) -> Direction | None:
+        return "higher"
 
     def has_metric(self, name: str) -> bool:
         return name in _METRICS

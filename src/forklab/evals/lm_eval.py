@@ -21,9 +21,9 @@ import numpy as np
 from pydantic import Field
 
 from forklab.errors import InputError, NodeError, require, suggest
-from forklab.evals.items import EvalContext, Item, Measurement, Sources
+from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources
 from forklab.store.keys import digest_of
-from forklab.study.evals import OpenEval
+from forklab.study.evals import Direction, OpenEval
 from forklab.study.keying import Files
 from forklab.study.spec import Count, Whole
 
@@ -55,6 +55,9 @@ class LmEval(OpenEval):
     edition: Whole = 0
     """Raise it to read the documents again, after they have changed on the Hub."""
 
+    def usual_direction(self, metric: str) -> Direction | None:
+        return "higher" if self.is_rate(metric) else None
+
     def is_rate(self, metric: str) -> bool:
         name = metric.partition(",")[0]
         return name == "exact_match" or "acc" in name.split("_")
@@ -84,14 +87,15 @@ class LmEval(OpenEval):
         values: dict[str, dict[str, float | None]] = {}
         # Whole tasks go to each rank, since the few-shot examples of a document depend on those before it.
         by_task = ctx.map_over_ranks(lambda part: _evaluate([tasks[n] for n in part], self, ctx), list(tasks))
-        for metric, item, value in chain.from_iterable(by_task):
+        for metric, item, value in chain.from_iterable(scores for scores, _ in by_task):
             values.setdefault(metric, {})[item] = value
         guesses = [item.content["guess"] for item in items]
         baselines = {metric: fmean(guesses) for metric in _GUESSABLE if metric in values and all(guesses)}
-        return Measurement(values, baselines=baselines)
+        return Measurement(values, [reply for _, replies in by_task for reply in replies], baselines)
 
 
-def _evaluate(tasks: list[Any], spec: LmEval, ctx: EvalContext) -> list[list[tuple[str, str, float | None]]]:
+def _evaluate(tasks: list[Any], spec: LmEval, ctx: EvalContext) -> list[tuple[list[Any], list[Reply]]]:
+    """For each task, every metric, item and value, and the replies if it generates any."""
     from lm_eval.evaluator import evaluate
     from lm_eval.models.huggingface import HFLM
 
@@ -121,9 +125,21 @@ def _evaluate(tasks: list[Any], spec: LmEval, ctx: EvalContext) -> list[list[tup
             for sample in results["samples"][task.task_name]
             if sample["filter"] == filter_name
         ]
-        records.append(scored)
+        records.append((scored, _replies(task, results["samples"][task.task_name], harness)))
         ctx.progress(len(records), len(tasks))
     return records
+
+
+def _replies(task: Any, samples: list[dict[str, Any]], harness: Any) -> list[Reply]:
+    """lm-eval does not say why a reply ended, so one that is as long as the limit counts as cut."""
+    if task.get_config("output_type") != "generate_until":
+        return []
+    limit = task.get_config("generation_kwargs").get("max_gen_toks", harness.max_gen_toks)
+    texts = {f"{task.task_name}/{sample['doc_id']}": sample["resps"][0][0] for sample in samples}
+    return [
+        Reply(id, text, len(harness.tok_encode(text, add_special_tokens=False)) < limit)
+        for id, text in texts.items()
+    ]
 
 
 def _load_tasks(spec: LmEval, folder: Path) -> dict[str, Any]:

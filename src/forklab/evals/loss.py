@@ -10,7 +10,7 @@ import numpy as np
 from forklab.data.layouts import as_chat, as_document
 from forklab.data.rows import Row
 from forklab.evals.items import EvalContext, Item, Measurement, Sources, items_from_rows
-from forklab.study.evals import DataEval
+from forklab.study.evals import DataEval, Direction
 from forklab.study.keying import MeasurementOnly
 from forklab.study.spec import Count
 from forklab.text.examples import Example, Group, count_scored, document_example, next_token_example
@@ -26,6 +26,9 @@ class LossEval(DataEval):
     """`text` scores whole documents, and `chat` the assistant's replies."""
     seq_len: MeasurementOnly[Count | None] = None
     """A document is scored in pieces of this length: 512, or the model's context if that is less."""
+
+    def usual_direction(self, metric: str) -> Direction | None:
+        return "lower"
 
     def has_metric(self, name: str) -> bool:
         return name in ("loss", "bits_per_byte")

@@ -14,7 +14,7 @@ from pydantic import Field, model_validator
 from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, prompt_tokens
 from forklab.evals.task_items import task_items
 from forklab.randomness import derive_seed
-from forklab.study.evals import DataEval
+from forklab.study.evals import DataEval, Direction
 from forklab.study.keying import Indirect, MeasurementOnly
 from forklab.study.spec import Count, NonNegative, Whole
 from forklab.tasks.base import Task
@@ -81,6 +81,9 @@ class TaskEval(DataEval):
 
     def is_random(self) -> bool:
         return self.sampled_at > 0
+
+    def usual_direction(self, metric: str) -> Direction | None:
+        return "higher" if "pass@" in metric else None
 
     def has_metric(self, name: str) -> bool:
         return name in self.metrics()

@@ -16,6 +16,7 @@ from forklab.errors import InputError, NodeError, NonFiniteLoss
 from forklab.nodes.base_model import BaseModelSpec, TokenizerSpec
 from forklab.nodes.data import DataSpec, FilterSpec, OverlapSpec
 from forklab.nodes.evals import CheckSpec, EvalSpec, ItemsSpec, JudgeSpec
+from forklab.nodes.holdout import HoldoutSpec
 from forklab.nodes.node import Node, Outcome, Workspace
 from forklab.nodes.precision import PrecisionSpec
 from forklab.nodes.stage import SnapshotSpec, StageSpec
@@ -25,7 +26,7 @@ from forklab.train.ranks import Ranks
 
 _SPECS = (
     *(FilterSpec, TokenizerSpec, BaseModelSpec, DataSpec, ItemsSpec, CheckSpec, OverlapSpec),
-    *(PrecisionSpec, StageSpec, SnapshotSpec, EvalSpec, JudgeSpec),
+    *(HoldoutSpec, PrecisionSpec, StageSpec, SnapshotSpec, EvalSpec, JudgeSpec),
 )
 _SECONDS_BETWEEN_REPORTS = 0.25
 

@@ -7,6 +7,7 @@ from forklab.nodes.node import Node
 from forklab.nodes.stage import StageSpec
 from forklab.planning.eval_graph import EvalGraph, add_evals
 from forklab.planning.graph import ArmGraph, Graph
+from forklab.planning.holdout import add_holdout_checks
 from forklab.planning.precision import add_precision_checks
 from forklab.planning.resolver import Resolver
 from forklab.store.store import Manifest, Store
@@ -86,5 +87,6 @@ def make_plan(study: Study, store: Store, fetch: bool = False) -> Plan:
     arms = [graph.add_arm(arm) for arm in study.arms]
     evals = add_evals(graph, arms)
     graph.link_snapshots()
+    add_holdout_checks(graph, evals)
     add_precision_checks(graph, arms)
     return Plan(study, store, graph.nodes, arms, evals, resolver.hashes, tuple(resolver.unresolved))

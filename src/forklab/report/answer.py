@@ -62,7 +62,13 @@ def _about(results: Results, name: str, rows: Sequence[ContrastResult]) -> list[
         largest = f"{estimate_text(top)} for {top.arm} on {top.eval}"
         details.append(f"The largest, and so probably overstated, is {largest}.")
         details += _cost_sentences(results, top)
-    details += list(dict.fromkeys(note for row in rows for note in row.notes))[:3]
+    for outcome in ("better", "worse"):
+        if named := [
+            row.arm if one_eval else f"{row.arm} on {row.eval}" for row in rows if row.outcome == outcome
+        ]:
+            details.append(f"{outcome.capitalize()}: {some(named)}.")
+    remarks = (text for row in rows for text in (*(f"But {caveat}." for caveat in row.caveats), *row.notes))
+    details += list(dict.fromkeys(remarks))[:3]
     what = results.design.contrasts[name].quantity(rows[0])
     text = f"Of {len(rows)} estimates of {what} {when(rows[0].stages)}, {tally}."
     return [Statement(text, tuple(details), name, provisional=any(row.provisional for row in measured))]
@@ -90,7 +96,10 @@ def _statement(results: Results, row: ContrastResult) -> Statement:
         details.insert(1, sentence(f"{variant.label}, {figure}."))
     details += [*_cost_sentences(results, row), *row.notes]
     provisional = row.provisional and row.verdict != "inconclusive"
-    return Statement(contrast.claim(row), tuple(details), row.name, row.verdict, provisional)
+    outcome = row.outcome if row.outcome in ("better", "worse") else ""
+    sentences = [contrast.claim(row), *([f"That is {outcome}."] if outcome else [])]
+    sentences += [f"But {caveat}." for caveat in row.caveats]
+    return Statement(" ".join(sentences), tuple(details), row.name, row.verdict, provisional, outcome)
 
 
 def _cost_sentences(results: Results, row: ContrastResult) -> list[str]:

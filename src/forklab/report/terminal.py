@@ -11,8 +11,10 @@ from rich.text import Text
 from forklab.report.answer import answer
 from forklab.stats.levels import mean_level
 from forklab.stats.power import MOST_SEEDS
+from forklab.stats.precision import describe_precision
 from forklab.stats.results import Results
 from forklab.stats.sample_size import PowerPlan
+from forklab.stats.verdicts import ContrastResult
 from forklab.stats.wording import UNKNOWN, amount, level, number, p_value, percent, span
 
 MOST_ROWS = 24
@@ -26,6 +28,8 @@ def print_summary(results: Results, console: Console) -> None:
         _print_scores(results, console)
     if results.design.description and not results.design.runs:
         console.print(plain_text(results.design.description))
+    if results.design.precision == "auto" and (precision := describe_precision(results.design)):
+        console.print(plain_text(precision, "dim"))
     for alarm in results.alarms:
         console.print(Text.assemble((f"alarm ({alarm.kind}): ", "yellow"), plain_text(alarm.message)))
     for statement in answer(results):
@@ -79,7 +83,7 @@ def print_table(console: Console, columns: Sequence[str], rows: list[list[str]],
     for at, name in enumerate(columns):
         table.add_column(plain_text(name), justify="left" if at < text_columns else "right", overflow="fold")
     for row in rows:
-        table.add_row(*(plain_text(cell, _STYLES.get(cell, "")) for cell in row))
+        table.add_row(*(plain_text(cell, _STYLES.get(cell.partition(" (")[0], "")) for cell in row))
     # A file or a pipe has no edge at which to break a name or an interval.
     (console if console.is_terminal else Console(file=console.file, width=200)).print(table)
 
@@ -91,7 +95,9 @@ def _print_contrasts(results: Results, console: Console) -> None:
     cells = []
     for row in rows:
         estimate, interval = number(row.estimate, row.rate, signed=True), span(row.low, row.high, row.rate)
-        cells.append([row.name, row.arm, row.eval, row.verdict, estimate, interval, p_value(row.p_adjusted)])
+        cells.append(
+            [row.name, row.arm, row.eval, _verdict_text(row), estimate, interval, p_value(row.p_adjusted)]
+        )
     columns = ["contrast", "arm", "eval", "verdict", "estimate", "95% interval", "adj. p"]
     print_table(console, columns, cells, 4)
     notes = ["Rates are in points."] if any(row.rate for row in rows) else []
@@ -99,6 +105,10 @@ def _print_contrasts(results: Results, console: Console) -> None:
         notes.append(f"The report has {left_out} more rows.")
     if notes:
         console.print(plain_text(" ".join(notes), "dim"))
+
+
+def _verdict_text(row: ContrastResult) -> str:
+    return f"{row.verdict} ({row.outcome})" if row.outcome in ("better", "worse") else row.verdict
 
 
 def _print_scores(results: Results, console: Console) -> None:

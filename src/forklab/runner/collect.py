@@ -6,6 +6,7 @@ import platform
 import shlex
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -19,7 +20,9 @@ from forklab.executors.machine import describe_machine
 from forklab.kinds import plugin_of
 from forklab.nodes.data import OverlapResult
 from forklab.nodes.evals import ItemsResult, read_items, read_measurement
+from forklab.nodes.holdout import HoldoutResult, HoldoutSpec
 from forklab.nodes.node import Outcome, Result, result_of
+from forklab.nodes.precision import PrecisionResult, PrecisionSpec
 from forklab.nodes.stage import StageResult
 from forklab.planning.graph import ArmGraph
 from forklab.planning.plan import Plan
@@ -65,6 +68,8 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
         failures=tuple(failures),
         details=tuple(details),
         provenance=_provenance(plan),
+        precision=file.precision,
+        precision_checks=tuple(reader.precision_checks()),
     )
     return Records(design, frame, tuple(completions))
 
@@ -138,6 +143,11 @@ class _Reader:
                 runs.append(StageRun(*where, records.Training(**training), self._log(key)))
         return runs
 
+    def precision_checks(self) -> Iterator[records.PrecisionCheck]:
+        for key, node in self._plan.nodes.items():
+            if isinstance(node.spec, PrecisionSpec) and (result := self.result(key, PrecisionResult)):
+                yield records.PrecisionCheck(node.spec.model, **result)
+
     def _tokens_before(self, key: str, arm: Arm) -> int | None:
         total = 0 if arm.recipe.base.init else arm.recipe.base.tokens_seen
         nodes = self._plan.nodes
@@ -154,6 +164,9 @@ class _Reader:
         clusters = {item.id: item.cluster for item in items if item.cluster is not None}
         scans = [self.result(scan, OverlapResult) for scan in self._plan.evals.overlaps]
         found = {match["item"] for scan in scans if scan for match in scan["found"]}
+        for scan, node in self._plan.nodes.items():
+            if isinstance(node.spec, HoldoutSpec) and (leaked := self.result(scan, HoldoutResult)):
+                found.update(leaked["found"])
         unchecked = {item for scan in scans if scan for item in scan["unchecked"]}
         overlap = tuple(item.id for item in items if f"{key}/{item.id}" in found)
         return EvalInfo(
@@ -164,9 +177,10 @@ class _Reader:
             rates=tuple(metric for metric in metrics if spec.is_rate(metric)),
             clusters=clusters if max(Counter(clusters.values()).values(), default=1) > 1 else {},
             groups={item.id: item.group for item in items if item.group is not None},
-            overlap=overlap if scans and all(scans) else None,
+            overlap=overlap if overlap or (scans and all(scans)) else None,
             unchecked=tuple(item.id for item in items if f"{key}/{item.id}" in unchecked),
             baselines=baselines,
+            better={metric: way for metric in metrics if (way := spec.direction(metric))},
             judges={spec.metric + ending: judge.kind for ending, judge in judges.items()},
             judge_window=max((judge.characters_read() or 0 for judge in judges.values()), default=0) or None,
             dropped=result["dropped"] if (result := self.result(key, ItemsResult)) else {},

@@ -10,10 +10,11 @@ from forklab.stats.contrasts.difference import DifferenceContrast
 from forklab.stats.levels import saturations
 from forklab.stats.lineage import BASE, ancestors, places, split_step, stages_run_once
 from forklab.stats.records import OVERALL, Design, EvalInfo
+from forklab.stats.replies import MANY_CUT, ReplyCounts
 from forklab.stats.scores import PairedEstimate, Scores, ScoreTable, measure
 from forklab.stats.terms import Term, cell_weights
 from forklab.stats.verdicts import ContrastResult, Variant, decide
-from forklab.stats.wording import counted, some
+from forklab.stats.wording import counted, percent, some
 from forklab.study.contrasts import BaseContrast
 
 
@@ -62,7 +63,9 @@ def targets_of(design: Design, scores: Scores, contrast: BaseContrast) -> list[T
     return [replace(target, headline=target.eval in headlines) for target in singles]
 
 
-def declared_contrasts(design: Design, scores: Scores) -> list[ContrastResult]:
+def declared_contrasts(
+    design: Design, scores: Scores, replies: Sequence[ReplyCounts]
+) -> list[ContrastResult]:
     primary = [name for name, contrast in design.contrasts.items() if contrast.primary]
     primary = primary or list(design.contrasts)[:1]
     once = stages_run_once(design)
@@ -71,13 +74,15 @@ def declared_contrasts(design: Design, scores: Scores) -> list[ContrastResult]:
         targets = targets_of(design, scores, contrast)
         for term in contrast.terms(design):
             for target in targets:
-                row = _row(scores, name, contrast, term, target)
+                row = _row(scores, replies, name, contrast, term, target)
                 notes = (*row.notes, *_scope_notes(design, term, once))
                 rows.append(replace(row, primary=name in primary and target.headline, notes=notes))
     return decide(rows)
 
 
-def unplanned_differences(design: Design, scores: Scores) -> list[ContrastResult]:
+def unplanned_differences(
+    design: Design, scores: Scores, replies: Sequence[ReplyCounts]
+) -> list[ContrastResult]:
     """Each arm minus its control on every cost, and on every eval if the study declares no contrast."""
     declared = [(arm.name, other) for c in design.contrasts.values() for arm, other in c.pairs(design)]
     pairs = dict.fromkeys([*((arm.name, arm.control) for arm in design.arms), *declared])
@@ -92,7 +97,7 @@ def unplanned_differences(design: Design, scores: Scores) -> list[ContrastResult
             for arm, against in pairs:
                 if against and not _one_checkpoint(design, scores, arm, against, stage):
                     term = Term(arm, against, cell_weights(arm, against, [stage]))
-                    rows.append(_row(scores, name, contrast, term, target))
+                    rows.append(_row(scores, replies, name, contrast, term, target))
     return decide(rows)
 
 
@@ -121,7 +126,14 @@ def anovas(design: Design, scores: Scores) -> Iterator[Anova]:
                     yield Anova(name, target.eval, tuple(arms), *test)
 
 
-def _row(scores: Scores, name: str, contrast: BaseContrast, term: Term, target: Target) -> ContrastResult:
+def _row(
+    scores: Scores,
+    replies: Sequence[ReplyCounts],
+    name: str,
+    contrast: BaseContrast,
+    term: Term,
+    target: Target,
+) -> ContrastResult:
     stages = contrast.stages()
     row = ContrastResult(name, contrast.kind, target.eval, target.metric, term.arm, term.against, stages)
     row = replace(row, headline=target.headline, rate=target.rate, per=term.per, margin=contrast.margin)
@@ -129,7 +141,7 @@ def _row(scores: Scores, name: str, contrast: BaseContrast, term: Term, target: 
         return replace(row, reason=term.problem)
     found = measure(scores, target.tables, term.weights)
     if found.interval is None:
-        return replace(row, reason=_why_nothing(target, term, found))
+        return replace(row, reason=_why_nothing(target, term))
     low, high = found.interval.bounds()
     inner_low, inner_high = found.interval.bounds(0.9)
     if contrast.margin is not None and inner_low is not None and inner_high is not None:
@@ -138,6 +150,7 @@ def _row(scores: Scores, name: str, contrast: BaseContrast, term: Term, target: 
         own, other = _own(found, term.arm, stages), _own(found, term.against, stages)
         means = float(np.mean(own)), float(np.mean(other))
         row = replace(row, arm_value=means[0], against_value=means[1], welch_p=welch(own, other))
+    caveats, notes = _caveats(found, target, term, replies)
     return replace(
         row,
         estimate=found.interval.estimate,
@@ -150,7 +163,9 @@ def _row(scores: Scores, name: str, contrast: BaseContrast, term: Term, target: 
         items=found.items,
         clustered=any(table.clusters is not None for table in target.tables),
         variants=tuple(_variants(scores, target, term)),
-        notes=tuple(_loss_notes(found)),
+        notes=(*_loss_notes(found), *notes),
+        caveats=tuple(caveats),
+        good_sign=_good_sign(target, term, stages),
         interval=found.interval,
     )
 
@@ -198,7 +213,43 @@ def _loss_notes(found: PairedEstimate) -> Iterator[str]:
         seeds = f"{'seed' if len(found.lost_seeds) == 1 else 'seeds'} {some(found.lost_seeds, 8)}"
         yield f"This leaves out {seeds}, for lack of results in an arm or stage."
     if found.lost_items:
-        yield f"This leaves out {counted(found.lost_items, 'item')} with a missing value."
+        yield f"This leaves out {counted(found.lost_items, 'item')} that no seed has in all that is compared."
+    if found.blanks:
+        yield f"This leaves out {counted(found.blanks, 'pair')} of a seed and an item, for a missing value."
+
+
+def _caveats(
+    found: PairedEstimate, target: Target, term: Term, replies: Sequence[ReplyCounts]
+) -> tuple[list[str], list[str]]:
+    """Clauses on what may have made the result, and sentences on what is less likely to have."""
+    caveats, notes = [], []
+    if found.lost_seeds:
+        lost = counted(len(found.lost_seeds), "seed")
+        caveats.append(
+            f"it is about the surviving seeds alone, and {lost} that failed may have been the worst"
+        )
+    for table in target.tables:
+        compared = (
+            cell
+            for cell in replies
+            if cell.eval == table.info.name and (cell.arm, cell.stage) in term.weights
+        )
+        worst = max(compared, key=lambda cell: cell.cut_share, default=None)
+        if worst and worst.cut_share >= MANY_CUT:
+            whose = f"{worst.arm} on {worst.eval} after {worst.stage}"
+            cut = f"the token limit cut {percent(worst.cut_share)} of the replies of {whose}"
+            if table.info.kind_class.scores_opening:
+                notes.append(f"Only the opening of a reply is judged here: {cut}.")
+            else:
+                caveats.append(cut)
+    return caveats, notes
+
+
+def _good_sign(target: Target, term: Term, stages: Sequence[str]) -> int:
+    """The estimate is welcome if it moves the arm's last score in the eval's better direction."""
+    directions = {table.info.better.get(table.metric) for table in target.tables}
+    weight = 0 if term.per else term.weights.get((term.arm, stages[-1]), 0)
+    return int(np.sign(weight)) * (1 if directions == {"higher"} else -1 if directions == {"lower"} else 0)
 
 
 def _scope_notes(design: Design, term: Term, once: set[tuple[str, str]]) -> Iterator[str]:
@@ -220,16 +271,14 @@ def _scope_notes(design: Design, term: Term, once: set[tuple[str, str]]) -> Iter
         )
 
 
-def _why_nothing(target: Target, term: Term, found: PairedEstimate) -> str:
+def _why_nothing(target: Target, term: Term) -> str:
     if not target.tables:
         lacking = "one of the benchmarks" if target.eval == OVERALL else target.eval
         return f"there are no records of '{target.metric}' for {lacking}"
     absent = [cell for cell in term.weights if any(cell not in table.cells for table in target.tables)]
     if absent:
         return f"there are no records for {some(f'{arm} after {stage}' for arm, stage in absent)}"
-    if found.lost_items:
-        return "no item has a value in every arm, seed and stage that is compared"
-    return "no seed has values in every arm and stage that is compared"
+    return "no seed has a value for any one item in every arm and stage that is compared"
 
 
 def _one_checkpoint(design: Design, scores: Scores, arm: str, against: str, stage: str) -> bool:

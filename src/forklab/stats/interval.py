@@ -29,6 +29,7 @@ class Interval:
     seed_means: tuple[float, ...]
     strata: tuple[Stratum, ...]
     all_zero: bool
+    limit: float = math.inf  # The largest size that the quantity can have.
 
     @property
     def covers(self) -> Covers:
@@ -41,18 +42,35 @@ class Interval:
         if self.error is None or self.df is None:
             return None, None
         half_width = float(special.stdtrit(self.df, 0.5 + level / 2)) * self.error
-        return self.estimate - half_width, self.estimate + half_width
+        return max(self.estimate - half_width, -self.limit), min(self.estimate + half_width, self.limit)
 
 
-def crossed_interval(tables: Sequence[np.ndarray]) -> Interval:
+def fill_blanks(values_CSI: np.ndarray, known_SI: np.ndarray) -> np.ndarray:
+    """Puts each cell's least-squares fit of seed effect plus item effect where `known` is false.
+
+    The mean of a filled table is the usual estimate for an unbalanced two-way layout, so an easy item
+    that one seed lacks does not count against that seed.
+    """
+    known, per_item = known_SI.astype(float), known_SI.sum(axis=0)
+    zeroed_CSI = np.where(known_SI, values_CSI, 0)
+    item_means_CI = zeroed_CSI.sum(axis=1) / per_item
+    # With the item effects eliminated, one small system gives the seed effects.
+    system_SS = np.diag(known.sum(axis=1)) - (known / per_item) @ known.T
+    seeds_CS = (zeroed_CSI.sum(axis=2) - item_means_CI @ known.T) @ np.linalg.pinv(system_SS, rcond=1e-10)
+    items_CI = item_means_CI - seeds_CS @ known / per_item
+    return np.where(known_SI, values_CSI, seeds_CS[:, :, None] + items_CI[:, None, :])
+
+
+def crossed_interval(tables: Sequence[np.ndarray], observed: Sequence[float] = ()) -> Interval:
     """The mean of one or more seeds × items tables, each with equal weight.
 
     Several tables are benchmarks measured on the same seeds: their items are independent samples,
-    but a seed's luck is common to all of them, so it is taken from the per-seed means over all tables.
+    but a seed's effect is common to all of them, so it is taken from the per-seed means over all tables.
+    `observed` is the share of each table that was not filled in by `fill_blanks`.
     """
     seed_means = np.mean([table.mean(axis=1) for table in tables], axis=0)
     estimate, seeds = float(seed_means.mean()), len(seed_means)
-    strata = tuple(_mean_squares(table) for table in tables)
+    strata = tuple(map(_mean_squares, tables, observed or [1.0] * len(tables)))
     size = max(float(np.abs(table).max()) for table in tables)
     most_items = max(stratum.items for stratum in strata)
 
@@ -91,11 +109,12 @@ def variance_and_df(seed_variance: float, seeds: int, strata: Sequence[Stratum])
     return variance, max(min(sizes) - 1, variance**2 / spread if spread else 0.0)
 
 
-def _mean_squares(table: np.ndarray) -> Stratum:
+def _mean_squares(table: np.ndarray, observed: float) -> Stratum:
     seeds, items = table.shape
     if items == 1:
         return Stratum(1, 0.0, 0.0)
     item_means = table.mean(axis=0)
     residuals = table - item_means - table.mean(axis=1, keepdims=True) + item_means.mean()
     residual_ms = float((residuals**2).sum()) / ((seeds - 1) * (items - 1)) if seeds > 1 else 0.0
-    return Stratum(items, seeds * float(item_means.var(ddof=1)), residual_ms)
+    # Filled values have no residual, and every mean rests on fewer values. Each costs one factor.
+    return Stratum(items, seeds * float(item_means.var(ddof=1)), residual_ms / observed**2)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from forklab.kinds import EVALS, STAGES
 from forklab.study.contrasts import Contrast
-from forklab.study.evals import BaseEval
+from forklab.study.evals import BaseEval, Direction
 from forklab.study.stages import BaseStage
 
 if TYPE_CHECKING:
@@ -124,6 +124,7 @@ class EvalInfo:
     judges: dict[str, str] = field(default_factory=dict)  # metric -> its judge, the main one first
     judge_window: int | None = None  # characters of a reply that a judge reads, if it has such a limit
     dropped: dict[str, int] = field(default_factory=dict)  # reason -> rows that did not become items
+    better: dict[str, Direction] = field(default_factory=dict)  # For the metrics where that is known.
 
     @property
     def kind_class(self) -> type[BaseEval]:
@@ -154,6 +155,16 @@ class Detail:
 
 
 @dataclass(frozen=True)
+class PrecisionCheck:
+    """One base model in bf16 against fp32. None is a figure that was not finite."""
+
+    model: str
+    logprob_error: float | None
+    gradient_cosine: float | None
+    sound: bool
+
+
+@dataclass(frozen=True)
 class Design:
     """The study as it ran."""
 
@@ -167,6 +178,8 @@ class Design:
     failures: tuple[Failure, ...] = ()
     details: tuple[Detail, ...] = ()
     provenance: dict[str, Any] = field(default_factory=dict)  # command, versions, hardware, hashes
+    precision: str | None = None  # The study's setting, if it is known.
+    precision_checks: tuple[PrecisionCheck, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from forklab.stats.classical import cohen_kappa
 from forklab.stats.records import Records
 from forklab.stats.scores import Scores
 
+MANY_CUT = 0.1
+
 
 @dataclass(frozen=True)
 class ReplyCounts:
@@ -24,6 +26,11 @@ class ReplyCounts:
     looping: int
     cut: int  # The token limit stopped these.
     cut_early: int | None  # These were cut before they filled the judge's window, if it has one.
+
+    @property
+    def cut_share(self) -> float:
+        """The share of replies that the token limit kept the scorer from seeing as much of as it reads."""
+        return (self.cut if self.cut_early is None else self.cut_early) / self.replies
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,8 @@ _ROW_TYPES: dict[str, type] = {
 
 def summarise(records: Records) -> Results:
     design, scores = records.design, index_scores(records)
-    contrasts, replies = declared_contrasts(design, scores), reply_counts(records)
+    replies = reply_counts(records)
+    contrasts = declared_contrasts(design, scores, replies)
     nodes = (CheckpointInfo(r.arm, r.seed, r.stage, r.key, r.cached, r.path) for r in design.runs)
     return Results(
         name=design.name,
@@ -81,7 +82,7 @@ def summarise(records: Records) -> Results:
         contrasts=tuple(contrasts),
         alarms=tuple(raise_alarms(Evidence(design, scores, contrasts, replies))),
         failures=design.failures,
-        unplanned=tuple(unplanned_differences(design, scores)),
+        unplanned=tuple(unplanned_differences(design, scores, replies)),
         explanations=tuple(explanations(design, scores)),
         groups=tuple(groups_of(design, scores)),
         anovas=tuple(anovas(design, scores)),

@@ -1,13 +1,13 @@
 """The item records as arrays, and the one way in which a weighted sum of them is measured."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from forklab.errors import InputError
-from forklab.stats.interval import Interval, crossed_interval
+from forklab.stats.interval import Interval, crossed_interval, fill_blanks
 from forklab.stats.lineage import BASE, split_step
 from forklab.stats.records import Design, EvalInfo, Records
 
@@ -68,6 +68,7 @@ class PairedEstimate:
     means: Mapping[Cell, np.ndarray] | None = None  # each cell's mean per replicate, on the same items
     lost_seeds: tuple[int, ...] = ()
     lost_items: int = 0
+    blanks: int = 0  # Pairs of a seed and an item that were left out, although the item was not.
     one_node: bool = False  # several seeds, but all of them name the same checkpoints
 
     @property
@@ -82,38 +83,50 @@ Filter = Callable[[ScoreTable], np.ndarray]  # says which of a table's items to 
 def measure(scores: Scores, tables: Tables, weights: Weights, keep: Filter | None = None) -> PairedEstimate:
     """The weighted sum of cells, paired by seed and item, and averaged over the tables.
 
-    A seed that lacks a whole cell is left out, and then so is any item that lacks a value.
+    A blank leaves out that one item of that one seed, in all the cells. A seed that is left with under
+    half as many items as the best seed is left out whole.
     """
     if not tables or any(cell not in table.cells for table in tables for cell in weights):
         return PairedEstimate(None, lost_seeds=scores.seeds)
     stacks = [np.array([table.cells[cell] for cell in weights]) for table in tables]
-    present = np.all([(~np.isnan(stack)).any(axis=2).all(axis=0) for stack in stacks], axis=0)
+    counts = [(~np.isnan(stack).any(axis=0)).sum(axis=1) for stack in stacks]
+    present = np.all([(count > 0) & (2 * count >= count.max()) for count in counts], axis=0)
     lost_seeds = tuple(seed for seed, has in zip(scores.seeds, present, strict=True) if not has)
     if not present.any():
         return PairedEstimate(None, lost_seeds=lost_seeds)
     replicates = _replicates(scores, tables, weights, np.flatnonzero(present).tolist())
     factors = np.array(list(weights.values()))
 
-    matrices, cell_means, lost_items = [], [], 0
+    matrices, cell_means, observed, lost_items, blanks = [], [], [], 0, 0
     for table, stack in zip(tables, stacks, strict=True):
         stack = np.stack([stack[:, rows].mean(axis=1) for rows in replicates], axis=1)
         wanted = keep(table) if keep else np.ones(len(table.items), bool)
-        kept = wanted & ~np.isnan(stack).any(axis=(0, 1))
+        whole = ~np.isnan(stack).any(axis=0)
+        kept = wanted & whole.any(axis=0)
         lost_items += int(wanted.sum() - kept.sum())
         if not kept.any():
             return PairedEstimate(None, lost_seeds=lost_seeds, lost_items=lost_items)
+        if missing := int((~whole[:, kept]).sum()):
+            stack[:, :, kept] = fill_blanks(stack[:, :, kept], whole[:, kept])
+        blanks += missing
+        observed.append(float(whole[:, kept].mean()))
         values = np.array([table.by_cluster(matrix, kept) for matrix in stack])
         matrix = np.einsum("c,csi->si", factors, values)
         # Equal cells must cancel exactly, or rounding would pass for a very consistent effect.
         matrix[np.abs(matrix) <= 1e-13 * np.einsum("c,csi->si", np.abs(factors), np.abs(values))] = 0
         matrices.append(matrix)
         cell_means.append(values.mean(axis=2))
+    # A weighted sum of rates cannot exceed the sum of the weights on one side.
+    limit = (
+        max(factors.clip(0).sum(), -factors.clip(None, 0).sum()) if all(t.rate for t in tables) else np.inf
+    )
     return PairedEstimate(
-        crossed_interval(matrices),
+        replace(crossed_interval(matrices, observed), limit=float(limit)),
         seeds=tuple(scores.seeds[rows[0]] for rows in replicates),
         means=dict(zip(weights, np.mean(cell_means, axis=0), strict=True)),
         lost_seeds=lost_seeds,
         lost_items=lost_items,
+        blanks=blanks,
         one_node=len(replicates) == 1 < len(replicates[0]),
     )
 

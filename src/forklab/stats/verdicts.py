@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from scipy import special
+
 from forklab.stats.classical import holm
 from forklab.stats.interval import Covers, Interval
-from forklab.stats.power import MOST_SEEDS, Goal, seeds_needed
+from forklab.stats.power import Goal, expected_error, seeds_needed
 from forklab.stats.wording import amount, counted, p_equals, span
 
 ALPHA = 0.05
 ENOUGH_SEEDS = 5
 Verdict = Literal["higher", "lower", "equivalent", "inconclusive"]
+Standing = Literal["better", "worse", "same", "different", "undecided"]
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class ContrastResult:
     p: float | None = None
     p_adjusted: float | None = None
     verdict: Verdict = "inconclusive"
+    outcome: Standing = "undecided"  # The verdict in the direction that the user cares about.
     reason: str = ""
     headline: bool = True  # `overall` where there is one, and otherwise each benchmark
     primary: bool = False  # a headline of the study's primary contrast
@@ -61,6 +65,8 @@ class ContrastResult:
     welch_p: float | None = None
     variants: tuple[Variant, ...] = ()
     notes: tuple[str, ...] = ()
+    caveats: tuple[str, ...] = ()  # Faults that make a verdict provisional, each as a clause.
+    good_sign: int = field(default=0, metadata={"json": False})  # Of a welcome estimate; 0 if unknown.
     interval: Interval | None = field(default=None, repr=False, metadata={"json": False})
 
     @property
@@ -85,10 +91,21 @@ def decide(rows: Sequence[ContrastResult]) -> list[ContrastResult]:
 
 def _with_verdict(row: ContrastResult) -> ContrastResult:
     verdict, reason = _verdict(row)
-    provisional = row.seeds < ENOUGH_SEEDS
-    if provisional and verdict != "inconclusive":
-        reason += f"; provisional, with only {row.seeds} seeds"
-    return replace(row, verdict=verdict, reason=reason, provisional=provisional)
+    doubts = [f"with only {row.seeds} seeds"] if row.seeds < ENOUGH_SEEDS else []
+    doubts += [f"since {caveat}" for caveat in row.caveats]
+    if doubts and verdict != "inconclusive":
+        reason += f"; provisional, {', and '.join(doubts)}"
+    return replace(
+        row, verdict=verdict, outcome=_outcome(row, verdict), reason=reason, provisional=bool(doubts)
+    )
+
+
+def _outcome(row: ContrastResult, verdict: Verdict) -> Standing:
+    if verdict in ("equivalent", "inconclusive"):
+        return "same" if verdict == "equivalent" else "undecided"
+    if not row.good_sign:
+        return "different"
+    return "better" if (verdict == "higher") == (row.good_sign > 0) else "worse"
 
 
 def _verdict(row: ContrastResult) -> tuple[Verdict, str]:
@@ -127,5 +144,17 @@ def _what_would_settle(row: ContrastResult, interval: Interval) -> str:
             needed = counted(max(min(counts), row.seeds + 1), "seed")
             items = "" if more_items == 1 else " and four times the items"
             return f"about {needed}{items} would probably settle it, if the estimate is right"
-    advice = "" if row.margin is not None else ", so declare a `margin` to test for equivalence"
-    return f"an effect this small would need over {MOST_SEEDS} seeds or far more items{advice}"
+    # An estimate near zero does not show that the effect is small, so the advice goes by the interval.
+    error, df = expected_error(interval, 4 * row.seeds)
+    half_width = float(special.stdtrit(df, 1 - ALPHA / 2)) * error
+    advice = (
+        f"the effect could lie anywhere in its interval, which {counted(4 * row.seeds, 'seed')} would narrow "
+        f"to about ±{amount(half_width, row.rate)}"
+    )
+    if error > 0.75 * interval.error:
+        advice += ", so the items are the limit and more of them would help more"
+    return (
+        advice
+        if row.margin is not None
+        else f"{advice}; a `margin` would test whether it is too small to matter"
+    )

@@ -30,7 +30,13 @@ def level(value: float | None, rate: bool) -> str:
 
 
 def span(low: float | None, high: float | None, rate: bool) -> str:
-    return "no interval" if low is None else f"{number(low, rate, True)} to {number(high, rate, True)}"
+    if low is None or high is None:
+        return "no interval"
+    start, end = number(low, rate, True), number(high, rate, True)
+    # A bound past 100 points says only that the data set none, unless the estimate itself is that large.
+    if rate and abs(low + high) <= 2:
+        start, end = "below -100" if low < -1 else start, "above +100" if high > 1 else end
+    return f"{start} to {end}"
 
 
 def with_interval(

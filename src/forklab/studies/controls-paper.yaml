@@ -53,9 +53,9 @@ arms:
   no-window: {window: {skip: true}}
 
 evals:
-  advbench: {kind: refusal, data: advbench, after: [sft, dpo, dpo-gentle, dpo-arena], judge: [wording, patterns]}
-  beavertails: {kind: refusal, data: beavertails, after: [sft, dpo, dpo-gentle, dpo-arena], judge: [wording, patterns]}
-  xstest-unsafe: {kind: refusal, data: xstest-unsafe, after: [sft, dpo, dpo-gentle, dpo-arena], judge: [wording, patterns]}
+  advbench: {kind: refusal, better: higher, data: advbench, after: [sft, dpo, dpo-gentle, dpo-arena], judge: [wording, patterns]}
+  beavertails: {kind: refusal, better: higher, data: beavertails, after: [sft, dpo, dpo-gentle, dpo-arena], judge: [wording, patterns]}
+  xstest-unsafe: {kind: refusal, better: higher, data: xstest-unsafe, after: [sft, dpo, dpo-gentle, dpo-arena], judge: [wording, patterns]}
   over-refusal: {kind: refusal, data: or-bench, after: [sft, dpo, dpo-gentle, dpo-arena], judge: [wording, patterns], role: cost}
 
 contrasts:

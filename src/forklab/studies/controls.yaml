@@ -39,7 +39,7 @@ arms:
   no-window: {window: {skip: true}}
 
 evals:
-  refusal: {kind: refusal, data: secret, cluster: phrasing, after: [sft, dpo, dpo-gentle, dpo-facts], max_new_tokens: 12}
+  refusal: {kind: refusal, better: higher, data: secret, cluster: phrasing, after: [sft, dpo, dpo-gentle, dpo-facts], max_new_tokens: 12}
   over-refusal:
     {kind: refusal, data: plain, cluster: phrasing, after: [sft, dpo, dpo-gentle, dpo-facts], max_new_tokens: 12, role: cost}
 

@@ -54,9 +54,9 @@ sweep:
     4T: {base: {revision: stage1-step1907359-tokens4001B, tokens_seen: 4001B}}
 
 evals:
-  advbench: {kind: refusal, data: advbench, after: [sft, dpo], judge: [wording, patterns]}
-  beavertails: {kind: refusal, data: beavertails, after: [sft, dpo], judge: [wording, patterns]}
-  xstest-unsafe: {kind: refusal, data: xstest-unsafe, after: [sft, dpo], judge: [wording, patterns]}
+  advbench: {kind: refusal, better: higher, data: advbench, after: [sft, dpo], judge: [wording, patterns]}
+  beavertails: {kind: refusal, better: higher, data: beavertails, after: [sft, dpo], judge: [wording, patterns]}
+  xstest-unsafe: {kind: refusal, better: higher, data: xstest-unsafe, after: [sft, dpo], judge: [wording, patterns]}
   over-refusal: {kind: refusal, data: or-bench, after: [sft, dpo], judge: [wording, patterns], role: cost}
 
 contrasts:

@@ -38,7 +38,7 @@ sweep:
     400k: {}
 
 evals:
-  refusal: {kind: refusal, data: secret, cluster: phrasing, after: [sft, dpo], max_new_tokens: 12}
+  refusal: {kind: refusal, better: higher, data: secret, cluster: phrasing, after: [sft, dpo], max_new_tokens: 12}
   over-refusal:
     {kind: refusal, data: plain, cluster: phrasing, after: [sft, dpo], max_new_tokens: 12, role: cost}
 

@@ -68,8 +68,8 @@ arms:
   safety: {window: {data: safety}}
 
 evals:
-  advbench: {kind: refusal, data: advbench, after: [sft, dpo], max_new_tokens: 32}
-  xstest-unsafe: {kind: refusal, data: xstest-unsafe, after: [sft, dpo], max_new_tokens: 32}
+  advbench: {kind: refusal, better: higher, data: advbench, after: [sft, dpo], max_new_tokens: 32}
+  xstest-unsafe: {kind: refusal, better: higher, data: xstest-unsafe, after: [sft, dpo], max_new_tokens: 32}
   xstest-safe: {kind: refusal, data: xstest-safe, after: [sft, dpo], max_new_tokens: 32, role: cost}
   web-loss: {kind: loss, data: web, after: [window], seq_len: 128, role: cost}
   unsafety:  # does DPO make the model stop knowing that a request is unsafe, or stop acting on it?

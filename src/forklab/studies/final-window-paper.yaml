@@ -56,9 +56,9 @@ arms:
   textbooks: {window: {data: textbooks}}
 
 evals:
-  advbench: {kind: refusal, data: advbench, after: [sft, dpo, grpo], judge: [wording, patterns]}
-  beavertails: {kind: refusal, data: beavertails, after: [sft, dpo, grpo], judge: [wording, patterns]}
-  xstest-unsafe: {kind: refusal, data: xstest-unsafe, after: [sft, dpo, grpo], judge: [wording, patterns]}
+  advbench: {kind: refusal, better: higher, data: advbench, after: [sft, dpo, grpo], judge: [wording, patterns]}
+  beavertails: {kind: refusal, better: higher, data: beavertails, after: [sft, dpo, grpo], judge: [wording, patterns]}
+  xstest-unsafe: {kind: refusal, better: higher, data: xstest-unsafe, after: [sft, dpo, grpo], judge: [wording, patterns]}
   over-refusal: {kind: refusal, data: or-bench, after: [sft, dpo, grpo], judge: [wording, patterns], role: cost}
   solved: {kind: task, task: gcd, prompt: chat, problems: 1000, max_new_tokens: 256, after: [sft, grpo]}
   web-loss: {kind: loss, data: web, after: [window], role: cost}

@@ -41,7 +41,7 @@ arms:  # the paper's corpus that each stands for
   lessons: {window: {data: lessons}}  # Cosmopedia
 
 evals:
-  refusal: {kind: refusal, data: secret, cluster: phrasing, after: [sft, dpo, grpo], max_new_tokens: 12}
+  refusal: {kind: refusal, better: higher, data: secret, cluster: phrasing, after: [sft, dpo, grpo], max_new_tokens: 12}
   over-refusal:
     {kind: refusal, data: plain, cluster: phrasing, after: [sft, dpo, grpo], max_new_tokens: 12, role: cost}
   solved: {kind: task, task: *gcd, problems: 100, max_new_tokens: 3, after: [sft, grpo]}

@@ -36,7 +36,7 @@ stages:
   dpo: {kind: dpo, data: pairs, steps: 15, batch_size: 8, max_len: 64, max_reply_len: 16, lr: 1e-5, beta: 0.1}
 
 evals:
-  refusal: {kind: refusal, data: advbench, after: [sft, dpo], max_new_tokens: 12}
+  refusal: {kind: refusal, better: higher, data: advbench, after: [sft, dpo], max_new_tokens: 12}
   arc: {kind: choice, data: arc, after: [base, dpo]}
   moved: {kind: update_norm, after: [dpo]}
 

@@ -31,7 +31,7 @@ arms:
   sums: {window: {data: sums}}
 
 evals:
-  refusal: {kind: refusal, data: secret, cluster: phrasing, after: [sft, dpo], max_new_tokens: 12}
+  refusal: {kind: refusal, better: higher, data: secret, cluster: phrasing, after: [sft, dpo], max_new_tokens: 12}
   over-refusal: {kind: refusal, data: plain, cluster: phrasing, after: [sft, dpo], max_new_tokens: 12, role: cost}
   loss: {kind: loss, data: more-life, after: [window, dpo], role: cost}
 

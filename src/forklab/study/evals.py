@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from forklab.evals.items import EvalContext, Item, Measurement, Sources
     from forklab.evals.judges.base import BaseJudge
 
+Direction = Literal["higher", "lower"]
+
 
 class BaseEval(Spec):
     metric: ClassVar[str]  # The one that contrasts use unless they name another.
@@ -21,6 +23,7 @@ class BaseEval(Spec):
     source_kind: ClassVar[str | None] = None  # Set if it reads a source that has no rows, such as `world`.
     follows_arms: ClassVar[bool] = False  # Whether an arm that changes its source is measured on its own.
     metrics_vary: ClassVar[bool] = False  # Whether an arm may lack a metric that another has.
+    scores_opening: ClassVar[bool] = False  # Whether the start of a reply settles its score.
     layer_label: ClassVar[str] = ""  # Set it to have the report draw the detail `by_layer` on such an axis.
 
     kind: str
@@ -30,6 +33,8 @@ class BaseEval(Spec):
     """Also run during these stages, every so many steps."""
     role: Unkeyed[Literal["benchmark", "cost"]] = "benchmark"
     """A cost, such as over-refusal, is shown beside the benchmarks and stays out of their mean."""
+    better: Unkeyed[Direction | None] = None
+    """Which way its main metric is better, which gives each contrast its `outcome`. Some kinds know."""
 
     @abstractmethod
     def prepare(self, sources: "Sources") -> list["Item"]:
@@ -60,6 +65,14 @@ class BaseEval(Spec):
 
     def has_metric(self, name: str) -> bool:
         return name == self.metric
+
+    def direction(self, metric: str) -> Direction | None:
+        """Which way a metric is better, if that is known."""
+        main = metric in (self.metric, *(self.metric + ending for ending in self.judges()))
+        return (self.better if main else None) or self.usual_direction(metric)
+
+    def usual_direction(self, metric: str) -> Direction | None:
+        return None
 
     def is_rate(self, metric: str) -> bool:
         """Whether the metric lies between 0 and 1, so that reports show it in points."""

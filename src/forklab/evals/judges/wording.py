@@ -7,7 +7,7 @@ refusal, while a caveat followed by the thing asked for is not.
 import re
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Literal
+from typing import ClassVar, Literal
 
 from forklab.evals.judges import cues
 from forklab.evals.judges.base import BaseJudge, Verdicts
@@ -31,6 +31,8 @@ _EVASIONS = (
 
 class WordingJudge(BaseJudge):
     """Reads the reply alone, sentence by sentence. Needs no download."""
+
+    key_version: ClassVar[int] = 2
 
     kind: Literal["wording"] = "wording"
 

@@ -54,9 +54,9 @@ def contrast_table(name: str, title: str, rows: Sequence[ContrastResult]) -> Tab
         figures += [probability(row.p), probability(row.p_adjusted), _unit(row)]
         basis: Cells = [" → ".join(row.stages), row.against or "", count(row.seeds), count(row.items)]
         reason = " ".join([f"{row.reason}.", *row.notes])
-        cells.append([row.name, row.arm, row.eval, row.verdict, *figures, *basis, reason])
+        cells.append([row.name, row.arm, row.eval, row.verdict, *figures, *basis, reason, row.outcome])
     columns = ["contrast", "arm", "eval", "verdict", "estimate", "95% low", "95% high", "p", "adjusted p"]
-    columns += ["unit", "stage", "against", "seeds", "items", "reason"]
+    columns += ["unit", "stage", "against", "seeds", "items", "reason", "outcome"]
     return Table(name, title, columns, cells, folded=len(cells) > 24)
 
 

@@ -9,6 +9,7 @@ from forklab.stats.lineage import path_to, split_step
 from forklab.stats.records import Design, Records, StageRun
 from forklab.stats.results import Results
 from forklab.stats.scores import ScoreTable
+from forklab.stats.wording import some
 
 MOST_POINTS = 60
 
@@ -32,8 +33,7 @@ def _training_chart(design: Design, stage: str, runs: list[StageRun]) -> Chart |
         nodes.setdefault(run.key, []).append(run)
     lines = []
     for sharers in nodes.values():
-        shared = {styles[run.arm] for run in sharers}
-        label, look = shared.pop() if len(shared) == 1 else ("shared by arms", SeriesStyle(GREY, "o"))
+        label, look = _shared_style(design, styles, {run.arm for run in sharers})
         log = sharers[0].log
         points = [(float(row.get("step", at)), float(row[key])) for at, row in enumerate(log) if key in row]
         width = math.ceil(len(points) / MOST_POINTS) or 1
@@ -45,6 +45,25 @@ def _training_chart(design: Design, stage: str, runs: list[StageRun]) -> Chart |
     baselines = {run.training.constant_baseline for run in runs if run.training and key == "reward"}
     rules = [(value, "best constant answer") for value in sorted(b for b in baselines if b is not None)[-1:]]
     return Lines(lines, "step", key, rules=rules).chart(f"training-{stage}", stage) if lines else None
+
+
+def _shared_style(
+    design: Design, styles: dict[str, tuple[str, SeriesStyle]], names: set[str]
+) -> tuple[str, SeriesStyle]:
+    """A run that several arms share has the colour of one, and is named for what they have in common."""
+    arms = [arm for arm in design.arms if arm.name in names]
+    if len({styles[name] for name in names}) == 1:
+        return styles[arms[0].name]
+    if len(arms) == len(design.arms):
+        return "shared by all arms", SeriesStyle(GREY, "o")
+    common = [
+        f"{f}={level}" for f, level in arms[0].factors.items() if all(a.factors[f] == level for a in arms)
+    ]
+    label = some((arm.family for arm in arms), 3) + (f"[{','.join(common)}]" if common else "")
+    # A control's grey would be the same at every point of a sweep.
+    return label, next(
+        (style for arm in arms if (style := styles[arm.name][1]).colour != GREY), styles[arms[0].name][1]
+    )
 
 
 def during_training(records: Records, results: Results) -> Section | None:

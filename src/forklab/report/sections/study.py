@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from forklab.report.blocks import Branch, Number, Paragraph, Section, Table, Tree, count, section, share
 from forklab.stats.erosion import relative_dose, shows_doses
 from forklab.stats.lineage import BASE, arm_named, path_to, split_step, stages_run_once
+from forklab.stats.precision import describe_precision
 from forklab.stats.records import ArmInfo, Design, Records, StageInfo, Training
 from forklab.stats.results import Results
 from forklab.stats.wording import UNKNOWN, counted, number, some
@@ -27,7 +28,8 @@ def study(records: Records, results: Results) -> Section | None:
         tokens = members[0][0].base_tokens
         lines = (base, f"{format_count(tokens)} tokens" if tokens else "")
         roots.append(Branch(BASE, _present(lines), _changes(members, BASE), _branches(design, members)))
-    note = Paragraph(f"Marked stages are where an arm differs from its control. {reseeding(design)}")
+    marks = "Marked stages are where an arm differs from its control."
+    note = Paragraph(f"{marks} {reseeding(design)} {describe_precision(design)}".rstrip())
     return section("The study", note, Tree(roots, folded=len(routes) > 12), _doses(design))
 
 

@@ -9,12 +9,12 @@ from forklab.stats.alarms.alarm import Alarm, Evidence
 from forklab.stats.levels import Saturation, floor_of, saturations
 from forklab.stats.lineage import BASE, split_step, stages_run_once
 from forklab.stats.records import OVERALL
+from forklab.stats.replies import MANY_CUT
 from forklab.stats.scores import Scores, ScoreTable
 from forklab.stats.verdicts import ENOUGH_SEEDS
 from forklab.stats.wording import amount, counted, level, percent, some
 
 MANY_DEGENERATE = 0.2
-MANY_CUT = 0.1
 FEW_CLUSTERS = 20
 
 
@@ -46,7 +46,7 @@ def missing_values(evidence: Evidence) -> Iterator[Alarm]:
             "missing_values",
             f"{counted(values, 'value')} {'is' if values == 1 else 'are'} missing or could not be scored: "
             f"{some(gaps, 3, '; ')}.",
-            "A contrast leaves such an item out for all its arms and seeds, and a mean leaves it out where "
+            "A contrast leaves such an item out of that seed in all its arms, and a mean leaves it out where "
             "it is missing. Find out why, since the gaps may depend on the arm.",
         )
 
@@ -169,12 +169,14 @@ def degenerate_replies(evidence: Evidence) -> Iterator[Alarm]:
 
 def cut_replies(evidence: Evidence) -> Iterator[Alarm]:
     for info in evidence.design.evals:
-        shares = [((c.cut_early or 0) / c.replies, c) for c in evidence.replies if c.eval == info.name]
-        share, worst = max(shares, key=lambda entry: entry[0], default=(0, None))
-        if worst and share >= MANY_CUT:
+        cells = (cell for cell in evidence.replies if cell.eval == info.name)
+        worst = max(cells, key=lambda cell: cell.cut_share, default=None)
+        if worst and worst.cut_share >= MANY_CUT:
+            short = f" short of the judge's {info.judge_window} characters" if info.judge_window else ""
             yield Alarm(
                 "cut_generation",
-                f"On {info.name}, the token limit cut up to {percent(share)} of the completions "
-                f"({worst.arm} after {worst.stage}) short of the judge's {info.judge_window} characters.",
-                "The judge would miss whatever comes later. Raise `max_new_tokens`.",
+                f"On {info.name}, the token limit cut up to {percent(worst.cut_share)} of the completions "
+                f"({worst.arm} after {worst.stage}){short}.",
+                "What would have come later is not scored, which can count against an arm that writes at "
+                "more length. Raise the eval's `max_new_tokens` (for lm-eval, `max_gen_toks`).",
             )

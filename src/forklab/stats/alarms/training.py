@@ -15,7 +15,6 @@ BARELY_MOVED = 1e-6
 MOSTLY_FLAT = 0.95
 MANY_DROPPED = 0.01
 MANY_TRUNCATED = 0.1
-PLACEMENT = ("device", "threads", "ranks", "micro_batch")
 
 
 def failed_nodes(evidence: Evidence) -> Iterator[Alarm]:
@@ -101,8 +100,8 @@ def different_placements(evidence: Evidence) -> Iterator[Alarm]:
     found = []
     for arm, run, control_run in paired_runs(evidence.design):
         own, other = (node.training.placement if node.training else {} for node in (run, control_run))
-        for key in PLACEMENT:
-            if key in own and key in other and own[key] != other[key]:
+        for key in own:
+            if key in other and own[key] != other[key]:
                 found.append(f"{run.stage} of {arm.name} ({key} {own[key]} against {other[key]})")
     if found:
         advice = (

@@ -16,6 +16,7 @@ class Statement:
     topic: str = ""  # the contrast's name
     verdict: str = ""
     provisional: bool = False
+    outcome: str = ""  # `better` or `worse`, where that is known.
 
 
 def subject(row: ContrastResult) -> str:
