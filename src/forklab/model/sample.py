@@ -6,7 +6,7 @@ checkpoint's generation config.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -49,33 +49,44 @@ def sample(
     prompt_ids = [tuple(prompt) for prompt in prompts]
     scorer.check_length(max(map(len, prompt_ids), default=0) + sampling.max_new_tokens - 1)
     decode = _decode_cached if scorer.fast.packing else _decode_plain
-    samples: dict[int, Sample] = {}
+    samples, done = [Sample([], False) for _ in prompt_ids], 0
+    unfinished = list(range(len(prompt_ids)))
     with torch.no_grad(), scorer.compute.autocast():
-        for batch in _batches(scorer, prompt_ids, sampling):
-            draws = _uniform_draws(
-                [seeds[row] if seeds else row for row in batch], sampling, scorer.compute.device
-            )
-            tokens = decode(scorer, [prompt_ids[row] for row in batch], sampling, draws)
-            samples |= {
-                row: _truncate_at_stop(new, sampling.stop_ids) for row, new in zip(batch, tokens, strict=True)
-            }
-            if on_progress:
-                on_progress(len(samples), len(prompt_ids))
-    return [samples[row] for row in range(len(prompt_ids))]
+        # A text that grows past a RoPE switch goes round again, since its cached keys no longer hold.
+        while unfinished:
+            texts = {row: (*prompt_ids[row], *samples[row].tokens) for row in unfinished}
+            left = {row: sampling.max_new_tokens - len(samples[row].tokens) for row in unfinished}
+            unfinished = []
+            for batch, part in _batches(scorer, texts, left, sampling):
+                streams = [(seeds[row] if seeds else row, len(samples[row].tokens)) for row in batch]
+                draws = _uniform_draws(streams, part, scorer.compute.device)
+                tokens = decode(scorer, [texts[row] for row in batch], part, draws)
+                for row, new in zip(batch, tokens, strict=True):
+                    samples[row] = _truncate_at_stop(samples[row].tokens + new, sampling.stop_ids)
+                    if samples[row].finished or left[row] == part.max_new_tokens:
+                        done += 1
+                    else:
+                        unfinished.append(row)
+                if on_progress:
+                    on_progress(done, len(prompt_ids))
+    return samples
 
 
-def _batches(scorer: Scorer, prompts: list[tuple[int, ...]], sampling: Sampling) -> Iterator[list[int]]:
-    order = sorted(range(len(prompts)), key=lambda row: (-len(prompts[row]), prompts[row]))
-    # Other architectures may not mask padding correctly, so their batches hold prompts of one length.
+def _batches(
+    scorer: Scorer, texts: dict[int, tuple[int, ...]], left: dict[int, int], sampling: Sampling
+) -> Iterator[tuple[list[int], Sampling]]:
+    """Rows that can be decoded together, and how far: to their end or to the next RoPE switch."""
     runs = defaultdict(list)
-    for row in order:
-        runs[0 if scorer.fast.packing else len(prompts[row])].append(row)
-    for rows in runs.values():
+    for row in sorted(texts, key=lambda row: (-len(texts[row]), texts[row])):
+        length = len(texts[row])
+        steps = min([left[row], *(at - length + 1 for at in scorer.rope_switches if at >= length)])
+        # Other architectures may not mask padding correctly, so their batches hold prompts of one length.
+        runs[steps, scorer.rope_range(length) if scorer.fast.packing else length].append(row)
+    for (steps, _), rows in runs.items():
         start = 0
         while start < len(rows):
-            length = len(prompts[rows[start]]) + sampling.max_new_tokens
-            size = sampling.batch_size or _rows_that_fit(scorer, length)
-            yield rows[start : start + size]
+            size = sampling.batch_size or _rows_that_fit(scorer, len(texts[rows[start]]) + steps)
+            yield rows[start : start + size], replace(sampling, max_new_tokens=steps)
             start += size
 
 
@@ -87,10 +98,14 @@ def _rows_that_fit(scorer: Scorer, length: int) -> int:
     return min(_MAX_ROWS, max(1, _CACHE_BYTES.get(scorer.compute.device, _DEFAULT_CACHE_BYTES) // row_bytes))
 
 
-def _uniform_draws(seeds: list[int], sampling: Sampling, device: str) -> Tensor:
+def _uniform_draws(streams: list[tuple[int, int]], sampling: Sampling, device: str) -> Tensor:
+    """Each stream is a seed, and the number of its draws that are used up."""
     if sampling.temperature == 0:
-        return torch.zeros(len(seeds), sampling.max_new_tokens, device=device)
-    draws = [np.random.default_rng(seed).random(sampling.max_new_tokens, dtype=np.float32) for seed in seeds]
+        return torch.zeros(len(streams), sampling.max_new_tokens, device=device)
+    draws = [
+        np.random.default_rng(seed).random(used + sampling.max_new_tokens, dtype=np.float32)[used:]
+        for seed, used in streams
+    ]
     return to_device(np.stack(draws), device)
 
 

@@ -1,6 +1,7 @@
 """A model's outputs at the scored positions of examples, by the fastest path that is exact for it."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from forklab.model.attention import IMPLEMENTATION
 from forklab.model.device import Compute
 from forklab.model.fast_paths import FastPaths, check_fast_paths, ragged_kernel_agrees
 from forklab.model.packing import Batch, pack, pad, split_by_size, to_device
+from forklab.model.size import rope_switches
 from forklab.text.examples import Group, count_tokens, prompt_example
 
 
@@ -28,24 +30,22 @@ class Scorer:
         self.dtype = torch.bfloat16 if compute.precision == "bf16" else torch.float32
         self.config = model.config.get_text_config()
         self.context: int | None = getattr(self.config, "max_position_embeddings", None)
+        self.rope_switches = rope_switches(self.config.to_dict())
         if self.fast.packing:
             model.config._attn_implementation = IMPLEMENTATION
         self.ragged = self.fast.packing and compute.precision == "bf16" and self._has_ragged_kernel()
 
     def logits(self, groups: Sequence[Group], among: np.ndarray | None = None) -> Tensor:
         """The logits of the whole vocabulary, or only of the token ids in `among`."""
-        return self._logits(self.batch(groups), among)
+        return self._in_passes(groups, lambda batch: [self._logits(batch, among)])[0]
 
     def logprobs(self, groups: Sequence[Group], temperature: float = 1.0) -> Tensor:
         """The log-probability of each label."""
-        batch = self.batch(groups)
-        if self.fast.head:
-            return head.label_logprobs(self._hidden(batch), self.head, batch.labels, temperature, self.dtype)
-        return (self._logits(batch) / temperature).log_softmax(-1).gather(1, batch.labels[:, None])[:, 0]
+        return self._in_passes(groups, lambda batch: [self._logprobs(batch, temperature)])[0]
 
     def cross_entropy(self, groups: Sequence[Group]) -> Tensor:
         """The negative log-probability of all labels together."""
-        if not self.fast.head:
+        if not self.fast.head or len(self._passes(groups)) > 1:
             return -self.logprobs(groups).sum()
         batch = self.batch(groups)
         return head.cross_entropy(self._hidden(batch), self.head, batch.labels, self.dtype)
@@ -63,19 +63,8 @@ class Scorer:
 
     def read(self, groups: Sequence[Group], among: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
         """The activations and the logits, from one pass."""
-        batch, outputs = self.batch(groups), []
-
-        def record(_block: object, _inputs: object, output: Any) -> None:
-            states = output[0] if isinstance(output, tuple) else output
-            outputs.append(states.flatten(0, 1)[batch.scored].float())
-
-        hooks = [block.register_forward_hook(record) for block in self.blocks]
-        try:
-            logits = self._logits(batch, among)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        return torch.stack(outputs), logits
+        *states, logits = self._in_passes(groups, lambda batch: self._read(batch, among))
+        return torch.stack(states), logits
 
     def logits_from(self, states: Tensor, among: np.ndarray | None = None) -> Tensor:
         """The logits that the model would give if its last block put out these states, one per row."""
@@ -115,6 +104,55 @@ class Scorer:
 
     def tensor(self, values: Sequence[float] | np.ndarray) -> Tensor:
         return to_device(np.asarray(values, dtype=np.float32), self.compute.device)
+
+    def rope_range(self, tokens: int) -> int:
+        """Sequences may share a pass only if this is equal: the longest picks the embeddings of all."""
+        return bisect_left(self.rope_switches, tokens)
+
+    def _passes(self, groups: Sequence[Group]) -> list[int]:
+        if not self.rope_switches:
+            return [0]
+        if hasattr(self.blocks[0], "unshard"):  # Under FSDP, all ranks must make equally many passes.
+            return list(range(len(self.rope_switches) + 1))
+        return sorted({self.rope_range(len(example.inputs)) for group in groups for example in group})
+
+    def _in_passes(self, groups: Sequence[Group], run: Callable[[Batch], list[Tensor]]) -> list[Tensor]:
+        """Runs the examples of each RoPE range apart, and puts the rows of each output back in order."""
+        passes = self._passes(groups)
+        if len(passes) == 1:
+            return run(self.batch(groups))
+        examples = [example for group in groups for example in group]
+        ranges = np.repeat(
+            [self.rope_range(len(each.inputs)) for each in examples], [len(each.labels) for each in examples]
+        )
+        outputs = []
+        for number in passes:
+            part = [[e for e in group if self.rope_range(len(e.inputs)) == number] for group in groups]
+            batch = self.batch([group for group in part if group] or [[prompt_example([0])]])
+            outputs.append([output[: (ranges == number).sum()] for output in run(batch)])
+        order = to_device(np.argsort(np.argsort(ranges, kind="stable")), self.compute.device)
+        return [torch.cat(parts).index_select(0, order) for parts in zip(*outputs, strict=True)]
+
+    def _logprobs(self, batch: Batch, temperature: float) -> Tensor:
+        if self.fast.head:
+            return head.label_logprobs(self._hidden(batch), self.head, batch.labels, temperature, self.dtype)
+        return (self._logits(batch) / temperature).log_softmax(-1).gather(1, batch.labels[:, None])[:, 0]
+
+    def _read(self, batch: Batch, among: np.ndarray | None) -> list[Tensor]:
+        """Each block's output, and then the logits."""
+        outputs = []
+
+        def record(_block: object, _inputs: object, output: Any) -> None:
+            states = output[0] if isinstance(output, tuple) else output
+            outputs.append(states.flatten(0, 1)[batch.scored].float())
+
+        hooks = [block.register_forward_hook(record) for block in self.blocks]
+        try:
+            logits = self._logits(batch, among)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return [*outputs, logits]
 
     def _has_ragged_kernel(self) -> bool:
         heads = self.config.num_attention_heads

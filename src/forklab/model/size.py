@@ -12,6 +12,31 @@ def context_length(config: dict[str, Any]) -> int | None:
     return config.get("max_position_embeddings") or config.get("n_positions")
 
 
+def rope_switches(config: dict[str, Any]) -> tuple[int, ...]:
+    """The lengths beyond which every position of a sequence gets other rotary embeddings, as in LongRoPE.
+
+    Dynamic scaling has none, because it starts beyond the context, and no sequence may be that long.
+    """
+    config = config.get("text_config", config)
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    name, lengths = "original_max_position_embeddings", set()
+    # A model may have settings for each type of layer. Older files give LongRoPE other names, such as `su`.
+    for settings in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if "long_factor" in settings or "long_mscale" in settings:
+            default = 4096 if config.get("model_type") in ("phi3", "phi4_multimodal") else None
+            lengths |= {settings.get(name), config.get(name, default)}
+    context = context_length(config)
+    return tuple(sorted(length for length in lengths if length and (not context or length < context)))
+
+
+def crosses_rope_switch(config: dict[str, Any], longest: int | None) -> bool:
+    """Whether a batch of sequences of up to `longest` tokens can mix two sets of rotary embeddings.
+
+    `longest` counts a prompt and its reply together. None is as long as the context allows.
+    """
+    return any(longest is None or longest > switch for switch in rope_switches(config))
+
+
 def config_of(architecture: Architecture, vocab_size: int) -> dict[str, Any]:
     return {
         "model_type": architecture.architecture,
