@@ -205,8 +205,8 @@ def _read(
             probs.append(logits.softmax(-1).cpu().numpy())
             progress(sum(map(len, probs)), len(items))
         for groups in scorer.micro_batches([_starts(spec, chat, renderer) for chat in chats if spec.replies]):
-            logprobs = scorer.example_logprobs(groups).double().split([len(group) for group in groups])
-            acts += [float(row.exp().sum()) for row in logprobs]
+            logprobs = scorer.example_logprobs(groups).cpu().double()  # Apple's GPUs have no float64.
+            acts += [float(row.exp().sum()) for row in logprobs.split([len(group) for group in groups])]
     states_LND = np.concatenate(states, axis=1)
     if not np.isfinite(states_LND).all():
         raise NodeError(
