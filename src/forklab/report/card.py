@@ -1,7 +1,9 @@
 """The training-path card: a model card that says what a checkpoint was trained on, in order."""
 
 from forklab.errors import InputError, suggest
+from forklab.redaction import redact
 from forklab.report.blocks import Number, Table, count
+from forklab.report.secrets import without_secrets
 from forklab.report.sections.erosion import last_window
 from forklab.report.sections.provenance import flatten
 from forklab.report.sections.study import sources_text
@@ -14,6 +16,7 @@ _FRONT_MATTER = "---\nlibrary_name: transformers\ntags:\n- forklab\n---"
 
 
 def training_path_card(design: Design, arm: str, seed: int, stage: str) -> str:
+    design = without_secrets(design)
     arms = {info.name: info for info in design.arms}
     if arm not in arms:
         raise InputError(f"The study has no arm '{arm}'. {suggest(arm, arms)}")
@@ -42,7 +45,7 @@ def training_path_card(design: Design, arm: str, seed: int, stage: str) -> str:
     facts = [["node key", runs[stage].key], *flatten(design.provenance.get("versions", {}))]
     parts = [
         _FRONT_MATTER,
-        f"# {markdown_text(f'{design.name}: {arm}, seed {seed}, after {stage}')}",
+        f"# {markdown_text(f'{design.name}: {redact(arm)}, seed {seed}, after {stage}')}",
         "A research checkpoint from a forklab study. Models that score alike can respond differently to "
         "further training, depending on what they read last, so this card gives the whole path in order.",
         "## Training path",

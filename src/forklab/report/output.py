@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from forklab.report.blocks import Gallery, Section, Table
 from forklab.report.figures.files import chart_digest, figure_path, write_chart
 from forklab.report.files import plain, read_manifest, write_file, write_manifest
 from forklab.report.page import render_page
+from forklab.report.secrets import without_secrets
 from forklab.report.sections import SECTIONS
 from forklab.report.table_files import table_paths, write_table
 from forklab.stats.records import ITEM_COLUMNS, Records
@@ -33,6 +35,7 @@ def write_output(records: Records, out: Path) -> Results:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the folder {out}: {error.strerror}. Choose another --out.") from None
+    records = replace(records, design=without_secrets(records.design))
     results = summarise(records)
     write_records(records, out)
     write_file(out / "results.json", json.dumps(_results_json(results), indent=1, allow_nan=False) + "\n")

@@ -4,10 +4,12 @@ import itertools
 import json
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from forklab.errors import InputError, suggest
+from forklab.redaction import redact_value
 from forklab.study.document import Document, Place
 from forklab.study.overrides import merge, nest
 from forklab.study.schema import Recipe, StudyFile
@@ -80,12 +82,23 @@ def _factors(study: StudyFile, document: Document) -> dict[str, dict[str, _Chang
             levels = {level: _Change(("sweep", key, level), values or {}) for level, values in given.items()}
         else:
             path = key.removeprefix("stages.").split(".")
-            levels = {_label(value): _Change(("sweep", key), nest(path, value)) for value in given}
+            levels = {label: _Change(("sweep", key), nest(path, v)) for label, v in _labelled(given).items()}
         if not levels or len(levels) < len(given):
             raise document.error(("sweep", key), "list each value once, and at least one.")
         word = key.rsplit(".", 1)[-1]
         factors[word if last_words[word] == 1 else key] = levels
     return factors
+
+
+def _labelled(values: Iterable[Any]) -> dict[str, Any]:
+    """Labels go into arms' names, so secrets are hidden. Labels that end up alike are numbered."""
+    distinct = {_label(value): value for value in values}.values()
+    labels = [_label(redact_value(value)) for value in distinct]
+    counts = Counter(labels)
+    return {
+        label if counts[label] == 1 else f"{label} ({number})": value
+        for number, (label, value) in enumerate(zip(labels, distinct, strict=True), start=1)
+    }
 
 
 def _label(value: Any) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from forklab.redaction import redact_words
 from forklab.study.arms import BASE, Arm
 from forklab.study.keying import Mark, marked
 from forklab.study.sources import SourceFilter
@@ -44,5 +45,5 @@ def _flatten(spec: Spec, prefix: str = "") -> dict[str, Any]:
 
 def _show(value: Any) -> str:
     if isinstance(value, tuple):
-        return ", ".join(map(_show, value))
+        return ", ".join(redact_words([_show(part) for part in value]))
     return "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
