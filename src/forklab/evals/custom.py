@@ -17,7 +17,7 @@ from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, 
 from forklab.study.code import CodeField
 from forklab.study.evals import OpenEval
 from forklab.study.keying import Files
-from forklab.tasks.user_code import import_function
+from forklab.tasks.user_code import exit_as_error, import_function
 
 
 class CustomEval(OpenEval, GenerationEval):
@@ -104,7 +104,8 @@ def _listed(results: Any) -> Any:
 
 def _call(spec: CustomEval, where: str, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        return function(*arguments)
+        with exit_as_error():
+            return function(*arguments)
     except Exception as error:
         raise NodeError(f"{spec.function.function} raised {type(error).__name__}{where}: {error}") from error
 

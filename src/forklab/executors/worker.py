@@ -4,8 +4,8 @@ import json
 import os
 import queue
 import signal
-import sys
 import threading
+from collections.abc import Iterable
 from dataclasses import asdict
 
 from forklab.executors.machine import release_memory
@@ -18,8 +18,11 @@ def serve() -> None:
     # Whatever a library or a user's function prints must not end up among the answers.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    # Nor may it read the jobs, or close their stream as `exit()` does.
+    jobs = os.fdopen(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(lines,), daemon=True).start()
+    threading.Thread(target=_listen, args=(jobs, lines), daemon=True).start()
     while True:
         job = Job.from_json(json.loads(lines.get()))
         outcome = execute(job, ranks_for(job.node))
@@ -39,10 +42,10 @@ def all_ranks() -> Ranks:
     return join_ranks(choose_compute().device)
 
 
-def _listen(lines: "queue.SimpleQueue[str]") -> None:
-    for line in sys.stdin:
+def _listen(jobs: Iterable[str], lines: "queue.SimpleQueue[str]") -> None:
+    for line in jobs:
         lines.put(line)
-    # The run has ended or was killed. Go too, with any command that a stage started.
+    # The run has ended or was killed. Go too, with any process that a user's function started.
     os.killpg(os.getpid(), signal.SIGKILL)
 
 

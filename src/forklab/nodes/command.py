@@ -2,53 +2,33 @@
 
 import os
 import re
-import shlex
 import shutil
-import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
-
-from pydantic import BeforeValidator, Field
+from typing import Any, ClassVar, Literal
 
 from forklab.errors import InputError, NodeError
 from forklab.nodes.node import Workspace
 from forklab.nodes.stage import StageResult, StageSpec
-from forklab.study.keying import Files
+from forklab.nodes.supervisor import run_supervised
+from forklab.redaction import redact_output, redact_words
+from forklab.study.code import Command
 from forklab.study.stages import BaseStage
 from forklab.text.tokenizer import load_renderer
 
 _LINES_SHOWN = 8
 
 
-def _as_arguments(value: Any) -> Any:
-    if isinstance(value, str):
-        return shlex.split(value)
-    return (
-        [str(word) if type(word) in (int, float) else word for word in value]
-        if isinstance(value, list)
-        else value
-    )
-
-
-class CommandStage(BaseStage):
+class CommandStage(Command, BaseStage):
     """Your own trainer."""
 
     uses_ranks: ClassVar[bool] = False
 
     kind: Literal["command"]
-    run: Annotated[
-        tuple[str, ...],
-        Field(min_length=1),
-        BeforeValidator(_as_arguments, json_schema_input_type=list[str] | str),
-    ]
-    """Run in the study's folder, with no shell. `{input}`, `{output}`, `{seed}`, `{python}` are filled in."""
-    files: Files = ()
-    """The scripts and data that it reads. Their bytes are part of the key."""
 
     def caution(self) -> str:
-        return f"This study runs a command: {' '.join(self.run)}"
+        return f"This study runs a command: {' '.join(redact_words(self.run))}"
 
     def check_tools(self, folder: Path, config: dict[str, Any]) -> None:
         program = self.run[0]
@@ -77,20 +57,14 @@ class CommandStage(BaseStage):
             f"FORKLAB_{name.upper()}": slots[name] for name in ("input", "output", "seed")
         }
         started = time.monotonic()
-        with log.open("wb") as file:
-            status = subprocess.run(
-                arguments,
-                cwd=space.folder,
-                env=environment | {"OMP_NUM_THREADS": str(space.threads)},
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=subprocess.STDOUT,
-            ).returncode
+        environment["OMP_NUM_THREADS"] = str(space.threads)
+        status = run_supervised(arguments, space.folder, environment, log, space.note_outputs)
         seconds = time.monotonic() - started
         if status:
             tail = "\n".join(log.read_text(errors="replace").splitlines()[-_LINES_SHOWN:])
             raise NodeError(
-                f"The command ended with status {status}. Its output is in {log}, and ends:\n{tail}"
+                f"The command ended with status {status}. Its output is in {log}, and ends:\n"
+                + redact_output(tail, self.run)
             )
         manifest = space.store.manifest(space.node.inputs["parent"])
         if manifest and (damage := space.store.damage(manifest, thorough=False)):

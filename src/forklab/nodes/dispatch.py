@@ -1,6 +1,5 @@
 """Computing one node under its lock, and publishing it whole or not at all."""
 
-import errno
 import shutil
 import time
 import traceback
@@ -16,10 +15,13 @@ from forklab.errors import InputError, NodeError, NonFiniteLoss
 from forklab.nodes.base_model import BaseModelSpec, TokenizerSpec
 from forklab.nodes.data import DataSpec, FilterSpec, OverlapSpec
 from forklab.nodes.evals import CheckSpec, EvalSpec, ItemsSpec, JudgeSpec
+from forklab.nodes.file_guard import FileGuard
 from forklab.nodes.node import Node, Outcome, Workspace
 from forklab.nodes.stage import SnapshotSpec, StageSpec
 from forklab.store.atomic import write_json
+from forklab.store.disk import store_advice
 from forklab.store.store import Store
+from forklab.tasks.user_code import exit_as_error, importing_from
 from forklab.train.ranks import Ranks
 
 _SPECS = (
@@ -57,10 +59,11 @@ def _adapter(kind: str) -> TypeAdapter[Any]:
 def execute(job: Job, ranks: Ranks = Ranks()) -> Outcome:  # noqa: B008
     """All ranks call this together. After a failure they are out of step, and must not go on."""
     store, node = Store(job.store), job.node
+    guard = FileGuard(node, Path(job.folder), store)
     try:
-        with store.lock(node.key) if ranks.is_main else nullcontext():
-            if ranks.gather(ranks.is_main and _begin(job, store))[0]:
-                _compute(job, store, ranks)
+        with store.lock(node.key) if ranks.is_main else nullcontext(), exit_as_error():
+            if ranks.gather(ranks.is_main and _begin(job, store, guard))[0]:
+                _compute(job, ranks, guard)
                 return Outcome("done")
         return Outcome("cached")
     except Exception as error:  # whatever went wrong, it stops this node alone
@@ -74,7 +77,7 @@ def execute(job: Job, ranks: Ranks = Ranks()) -> Outcome:  # noqa: B008
         return outcome
 
 
-def _begin(job: Job, store: Store) -> bool:
+def _begin(job: Job, store: Store, guard: FileGuard) -> bool:
     """Whether the node still has to be computed. If so, checks its inputs and clears its output folder."""
     stored, work = store.find(job.node.key), store.work(job.node.key)
     if stored and not stored.pruned:
@@ -86,6 +89,8 @@ def _begin(job: Job, store: Store) -> bool:
             if manifest and not manifest.pruned:
                 store.discard(key)
             raise NodeError(f"Its input {key} cannot be used: {damage}. Run again to compute that anew.")
+    guard.start()
+    guard.discard_doubtful_work()
     shutil.rmtree(work / "out", ignore_errors=True)
     (work / "out").mkdir(parents=True)
     for name in ("failure.json", "progress.json"):
@@ -94,11 +99,18 @@ def _begin(job: Job, store: Store) -> bool:
     return True
 
 
-def _compute(job: Job, store: Store, ranks: Ranks) -> None:
+def _compute(job: Job, ranks: Ranks, guard: FileGuard) -> None:
+    if not ranks.is_main:
+        guard.start()
+    # The check also covers the snapshots that a stage publishes on its way.
+    store = Store(job.store, before_publishing=guard.check)
     node, work = job.node, store.work(job.node.key)
     progress = _Progress(work / "progress.json") if ranks.is_main else lambda *_: None
-    space = Workspace(node, store, Path(job.folder), work, work / "out", job.threads, ranks, progress)
-    result = dict(node.spec.compute(space))
+    space = Workspace(
+        node, store, Path(job.folder), work, work / "out", job.threads, ranks, progress, guard.note_outputs
+    )
+    with importing_from(guard.sources):
+        result = dict(node.spec.compute(space))
     ranks.barrier()
     if ranks.is_main:
         store.publish(space.out, node.key, node.label, node.identity, result)
@@ -118,10 +130,8 @@ def _failure(error: Exception, job: Job, work: Path) -> Outcome:
             "error",
             "Out of memory. Lower --jobs or the stage's micro_batch_tokens, or set activation_checkpointing.",
         )
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "no space left" in text:
-        return Outcome(
-            "error", f"The disk of {job.store} is full. Free some (see `forklab store gc`) and run again."
-        )
+    if advice := store_advice(error, Path(job.store)):
+        return Outcome("error", advice)
     with suppress(OSError):
         work.mkdir(parents=True, exist_ok=True)
         (work / "traceback.txt").write_text(traceback.format_exc())

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar, cast
 from forklab.data.sources.pinned import PinnedSource
 from forklab.store.keys import digest_of
 from forklab.store.store import Manifest, Store
+from forklab.study.spec import Spec
 from forklab.train.ranks import Ranks
 
 Result = TypeVar("Result", bound=Mapping[str, Any])
@@ -36,6 +37,10 @@ class NodeSpec:
     def sources_read(self) -> Sequence[PinnedSource]:
         return ()
 
+    def settings(self) -> Spec | None:
+        """The stage, eval or judge that it runs, which may name code and files of the user's."""
+        return next((vars(self)[name] for name in ("stage", "eval", "judge") if name in vars(self)), None)
+
     def heading(self) -> str:
         """The row that it is counted under, with others that take about as long."""
         return "(preparation)" if self.prepares else f"({self.kind}s)"
@@ -50,6 +55,8 @@ class Node:
     spec: NodeSpec
     inputs: dict[str, str] = field(default_factory=dict)  # The keys of the nodes that it reads, by role.
     after: tuple[str, ...] = ()  # These go first, because they may produce this node on their way.
+    # The digests of the user's files as they were planned, by path. Jobs that 0.1.0 queued have None.
+    files: dict[str, str] | None = None
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -89,6 +96,9 @@ class Workspace:
     threads: int
     ranks: Ranks
     progress: Callable[..., None]  # done, total, and optionally a note
+    note_outputs: Callable[[], None] = lambda: (
+        None
+    )  # Records which of the user's files a command has written.
 
     def input(self, role: str) -> Path:
         return self.store.path(self.node.inputs[role])

@@ -1,6 +1,6 @@
 """A study's whole graph, and which of its nodes still have to be computed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from forklab.nodes.node import Node
@@ -39,6 +39,10 @@ class Plan:
         queue = [
             key for key, node in self.nodes.items() if not node.spec.on_demand and key not in self.stored
         ]
+        # Another study, or this one with other settings, may have deleted weights that this one keeps.
+        queue += [
+            key for key in self.stages.keys() & self.kept & self.stored.keys() if self.stored[key].pruned
+        ]
         missing = set()
         while queue:
             key = queue.pop()
@@ -65,6 +69,12 @@ class Plan:
                 (kept if keep else dropped).update(keys[name] for keys in graph.checkpoints.values())
         return frozenset(key for key in dropped - kept if self.nodes[key].kind != "base")
 
+    @cached_property
+    def kept(self) -> frozenset[str]:
+        """The checkpoints whose weights stay in the store."""
+        stages = (key for key, node in self.nodes.items() if isinstance(node.spec, StageSpec))
+        return frozenset(stages) - self.disposable
+
     @property
     def parameters(self) -> int | None:
         """Of the largest model."""
@@ -77,4 +87,8 @@ def make_plan(study: Study, store: Store, fetch: bool = False) -> Plan:
     arms = [graph.add_arm(arm) for arm in study.arms]
     evals = add_evals(graph, arms)
     graph.link_snapshots()
-    return Plan(study, store, graph.nodes, arms, evals, resolver.hashes, tuple(resolver.unresolved))
+    nodes = {
+        key: replace(node, files=resolver.files_of(settings) if (settings := node.spec.settings()) else {})
+        for key, node in graph.nodes.items()
+    }
+    return Plan(study, store, nodes, arms, evals, resolver.hashes, tuple(resolver.unresolved))

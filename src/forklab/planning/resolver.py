@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from forklab.data.readers.download import public_url
-from forklab.data.readers.files import expand
 from forklab.data.sources.pinned import PinnedFilter, PinnedSource, pin_source
 from forklab.errors import InputError, SettingError
 from forklab.kinds import plugin_of
 from forklab.nodes.data import FilterSpec
 from forklab.nodes.node import Node, make_node
+from forklab.nodes.own_files import EMPTY, OwnFiles, listed_files, own_files
 from forklab.planning.models import PinnedModel, pin_model
 from forklab.store.keys import UNRESOLVED, digest_of
 from forklab.store.store import Store
@@ -32,6 +32,8 @@ class Resolver:
         self._study, self._store, self._fetch = study, store, fetch
         self._models: dict[tuple[str, str | None], PinnedModel] = {}
         self._sources: dict[tuple[str, str], PinnedSource] = {}
+        self._own: dict[int, tuple[Spec, OwnFiles]] = {}
+        self._digests: dict[Path, str] = {}
         self.unresolved: dict[str, None] = {}
         self.filters: dict[str, Node] = {}  # The nodes that fit filters, by key.
 
@@ -96,22 +98,33 @@ class Resolver:
 
     def identity(self, spec: Spec, *without: Mark) -> dict[str, Any]:
         """Every setting that is not at its default, so that a field which is added later changes no key."""
+        own = self._own_files(spec)
+        digests = [[path.name, own.outputs.get(path) or self._digest(path)] for path in own.unlisted]
+        # An empty file, as `__init__.py` often is, enters the key only once it holds something.
+        unlisted = [entry for entry in digests if entry[1] != EMPTY]
+        return self._identity(spec, own, *without) | ({"unlisted files": unlisted} if unlisted else {})
+
+    def _identity(self, spec: Spec, own: OwnFiles, *without: Mark) -> dict[str, Any]:
         identity, left_out = dict[str, Any](), marked(spec, Mark.UNKEYED, *without)
         for name, field in type(spec).model_fields.items():
             value = getattr(spec, name)
             if name in left_out or (value == field.get_default(call_default_factory=True) and name != "kind"):
                 continue
             if Mark.FILES in field.metadata:
-                identity[name] = self._file_digests(value)
+                identity[name] = [
+                    own.outputs.get(path) or self._digest(path)
+                    for path in listed_files(value, self._study.folder)
+                    if path not in own.ignored
+                ]
             else:
                 identity[name] = (
-                    public_url(value) if value and Mark.URL in field.metadata else self._value(value)
+                    public_url(value) if value and Mark.URL in field.metadata else self._value(value, own)
                 )
         if pinned := self.loaded_model(spec):
             identity |= {"model": pinned.id, "revision": None}
         if isinstance(spec, Code):
             path = module_file(spec, self._study.folder)
-            identity["function"] = [self._store.digest(path), spec.function.rpartition(":")[2]]
+            identity["function"] = [self._digest(path), spec.function.rpartition(":")[2]]
         if spec.key_version > 1:
             identity["key version"] = spec.key_version
         if plugin := plugin_of(type(spec)):
@@ -125,17 +138,25 @@ class Resolver:
             else None
         )
 
-    def _value(self, value: Any) -> Any:
+    def _value(self, value: Any, own: OwnFiles) -> Any:
         if isinstance(value, Spec):
-            return self.identity(value)
+            return self._identity(value, own)
         if isinstance(value, dict):
-            return {key: self._value(item) for key, item in value.items()}
-        return [self._value(item) for item in value] if isinstance(value, tuple | list) else value
+            return {key: self._value(item, own) for key, item in value.items()}
+        return [self._value(item, own) for item in value] if isinstance(value, tuple | list) else value
 
-    def _file_digests(self, patterns: tuple[str, ...]) -> list[str]:
-        paths = []
-        for pattern in patterns:
-            path = self._study.folder / Path(pattern).expanduser()
-            inside = sorted(p for p in path.rglob("*") if p.is_file() and "__pycache__" not in p.parts)
-            paths += inside or expand(pattern, self._study.folder)
-        return [self._store.digest(path) for path in paths]
+    def files_of(self, spec: Spec) -> dict[str, str]:
+        """The digest of each of the user's files that the spec's key describes, by path."""
+        return {str(path): self._digest(path) for path in self._own_files(spec).everything}
+
+    def _own_files(self, spec: Spec) -> OwnFiles:
+        if id(spec) not in self._own:
+            # The spec is kept too, so that its id is not given to another.
+            self._own[id(spec)] = spec, own_files(spec, self._study.folder, self._store)
+        return self._own[id(spec)][1]
+
+    def _digest(self, path: Path) -> str:
+        """A file is read once, so that an edit during planning cannot give nodes different versions of it."""
+        if path not in self._digests:
+            self._digests[path] = self._store.digest(path)
+        return self._digests[path]

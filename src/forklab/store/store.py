@@ -5,7 +5,7 @@ work/KEY/     resume state, progress and the last error of a node that has start
 locks/        held while a node is computed, and while a run is alive
 runs/         the keys that each run's results refer to
 downloads/    files of `url` sources
-memos/        Hub commits for offline runs, and digests of large files
+memos/        Hub commits for offline runs, digests of large files, and the files that commands write
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,10 @@ class Manifest:
 class Store:
     """Opening a store writes nothing to disk. `create` makes its folders."""
 
-    def __init__(self, root: str | Path | None = None) -> None:
+    def __init__(
+        self, root: str | Path | None = None, before_publishing: Callable[[], None] = lambda: None
+    ) -> None:
+        self._before_publishing = before_publishing  # It raises an error to keep a result out.
         self.root = Path(root or os.environ.get("FORKLAB_STORE") or ".forklab").expanduser().absolute()
         if self.root.exists() and not self.root.is_dir():
             raise InputError(f"The store {self.root} is a file. Name a folder with --store.")
@@ -122,6 +125,7 @@ class Store:
         self, folder: Path, key: str, label: str, identity: dict[str, Any], result: dict[str, Any]
     ) -> None:
         """Move a whole folder into the store. The caller holds the key's lock."""
+        self._before_publishing()
         files = {}
         for path in sorted(path for path in folder.rglob("*") if path.is_file()):
             flush_to_disk(path)

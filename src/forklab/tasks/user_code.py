@@ -1,16 +1,27 @@
 """Finding and importing a user's reward function or eval."""
 
+import hashlib
 import importlib
 import importlib.util
+import inspect
+import signal
+import site
 import sys
-from collections.abc import Callable
-from importlib.machinery import PathFinder
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from forklab.errors import InputError, suggest
-from forklab.store.keys import file_digest
 from forklab.study.code import Code
+from forklab.tasks.local_modules import local_imports, module_files
+
+_STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+# The Python files of the node that is being computed, as they were hashed, by their resolved paths.
+_hashed: dict[Path, bytes] = {}
 
 
 def module_file(code: Code, folder: Path) -> Path:
@@ -23,6 +34,7 @@ def module_file(code: Code, folder: Path) -> Path:
             )
         return folder / module
     top, *rest = module.split(".")
+    PathFinder.invalidate_caches()
     spec = PathFinder.find_spec(top, [str(folder)]) or importlib.util.find_spec(top)
     for part in rest:
         spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
@@ -31,19 +43,39 @@ def module_file(code: Code, folder: Path) -> Path:
     return Path(spec.origin)
 
 
+def imported_files(code: Code, folder: Path) -> dict[Path, Path | None]:
+    """The local modules that importing the function runs, each with the folder that it is found in."""
+    path, name = module_file(code, folder), code.function.rpartition(":")[0]
+    if name.endswith(".py"):
+        return local_imports([path], list(dict.fromkeys([folder, path.parent])), _read)
+    own = dict[Path, Path | None].fromkeys(module_files(name, folder), folder)
+    return local_imports(list(own), [folder], _read) | own
+
+
+@contextmanager
+def importing_from(sources: dict[Path, bytes]) -> Iterator[None]:
+    """Within the block, `import_function` runs these bytes, whatever becomes of their files."""
+    _hashed.update({path.resolve(): source for path, source in sources.items()})
+    try:
+        yield
+    finally:
+        _hashed.clear()
+
+
 def import_function(code: Code, folder: Path) -> Callable[..., Any]:
+    """Imports the function and its helpers afresh: a module from before an edit is not what was hashed."""
     path, (module_name, _, name) = module_file(code, folder), code.function.rpartition(":")
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+    _FINDER.reset(folder, imported_files(code, folder))
     package = "" if module_name.endswith(".py") else module_name.rpartition(".")[0]
     try:
-        if package:
-            importlib.import_module(package)
-        # From its bytes each time: a module cached from before an edit would not be what the key describes.
-        module = type(sys)(f"{package}._forklab_{file_digest(path)[:16]}".lstrip("."))
-        module.__file__, module.__package__ = str(path), package
-        sys.modules[module.__name__] = module
-        exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
+        with exit_as_error():
+            if package:
+                importlib.import_module(package)
+            source = _read(path)
+            module = type(sys)(f"{package}._forklab_{hashlib.sha256(source).hexdigest()[:16]}".lstrip("."))
+            module.__file__, module.__package__ = str(path), package
+            sys.modules[module.__name__] = module
+            exec(compile(source, path, "exec"), module.__dict__)
     except Exception as error:
         raise InputError(
             f"{code.function}: importing {path} fails with {type(error).__name__}: {error}"
@@ -52,3 +84,86 @@ def import_function(code: Code, folder: Path) -> Callable[..., Any]:
     if name not in functions:
         raise InputError(f"{code.function}: {path} has no function '{name}'. {suggest(name, functions)}")
     return functions[name]
+
+
+@contextmanager
+def exit_as_error() -> Iterator[None]:
+    """Turns `sys.exit()` into an ordinary error, unless a signal's handler called it to end the process."""
+    try:
+        yield
+    except SystemExit as stop:
+        handlers = [getattr(signal.getsignal(number), "__code__", None) for number in _STOPPING_SIGNALS]
+        if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(stop.__traceback__)):
+            raise
+        raise RuntimeError(f"it called sys.exit({'' if stop.code is None else repr(stop.code)})") from stop
+
+
+def _read(path: Path) -> bytes:
+    source = _hashed.get(path.resolve())
+    return path.read_bytes() if source is None else source
+
+
+class _SourceLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        # Cached bytecode is not used, since it misses an edit that keeps a file's size and second.
+        return self.source_to_code(_read(Path(self.path)), self.path)
+
+
+class _LocalFinder:
+    """Finds the helpers of the function that was imported last, and leaves other modules to Python."""
+
+    def __init__(self) -> None:
+        self._roots: dict[str, str] = {}  # By the name of a top-level module.
+        self._files: set[Path] = set()
+        self._loaded: set[str] = set()
+        self._added_folder: str | None = None
+
+    def reset(self, folder: Path, modules: dict[Path, Path | None]) -> None:
+        roots = {path.relative_to(root).parts[0]: root for path, root in reversed(modules.items()) if root}
+        tops = {name.removesuffix(".py"): str(root) for name, root in roots.items()}
+        self._roots = {name: root for name, root in tops.items() if not _is_library(name)}
+        self._files = {*_hashed, *(path.resolve() for path in modules)}
+        self._forget_modules()
+        # The folder of an earlier study would hide this one's modules of the same names.
+        if self._added_folder in sys.path:
+            sys.path.remove(self._added_folder)
+        self._added_folder = None if str(folder) in sys.path else str(folder)
+        sys.path += filter(None, [self._added_folder])
+        if self not in sys.meta_path:
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+        importlib.invalidate_caches()
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path)
+        if name in self._roots and not (spec and (spec.origin is None or self._is_local(spec.origin))):
+            # Python would find nothing, or a namesake elsewhere that was not hashed.
+            spec = PathFinder.find_spec(name, [self._roots[name]])
+        if not (spec and spec.origin and self._is_local(spec.origin)):
+            return spec if name in self._roots else None
+        self._loaded.add(name)
+        spec.loader = _SourceLoader(name, spec.origin)
+        return spec
+
+    def _is_local(self, file: str) -> bool:
+        return Path(file).resolve() in self._files
+
+    def _forget_modules(self) -> None:
+        stale, file_names = self._loaded | self._roots.keys(), tuple(path.name for path in self._files)
+        for name, module in list(sys.modules.items()):
+            # Reading the attribute would make a lazy module import itself.
+            file = inspect.getattr_static(module, "__file__", None)
+            if isinstance(file, str) and file.endswith(file_names) and self._is_local(file):
+                stale.add(name)
+        # A package goes as a whole, because it holds on to its modules.
+        tops = {top for top in {name.partition(".")[0] for name in stale} if not _is_library(top)}
+        for name in [name for name in sys.modules if name.partition(".")[0] in tops]:
+            del sys.modules[name]
+        self._loaded = set()
+
+
+def _is_library(name: str) -> bool:
+    installed = PathFinder.find_spec(name, [*site.getsitepackages(), site.getusersitepackages()])
+    return name in ("forklab", "__main__") or bool(installed and installed.origin)
+
+
+_FINDER = _LocalFinder()

@@ -14,6 +14,7 @@ from forklab.store.keys import digest_of
 from forklab.tasks.base import BaseTask
 from forklab.tasks.catalog import draw_problem, reward
 from forklab.tasks.problems import Problem
+from forklab.tasks.user_code import exit_as_error
 from forklab.text.render import Renderer
 
 UserReward = Callable[[str, str, dict[str, Any]], Any]
@@ -74,7 +75,8 @@ def row_prompts(sampler: RowBatchSampler, custom: UserReward | None) -> PromptSa
 def _checked(custom: UserReward, prompt: str, row: dict[str, Any], completion: str) -> float:
     about = f"for the prompt {prompt[:80]!r} and the completion {completion[:80]!r}"
     try:
-        value = custom(prompt, completion, dict(row))
+        with exit_as_error():
+            value = custom(prompt, completion, dict(row))
     except Exception as error:
         raise NodeError(f"The reward function raised {type(error).__name__}: {error}, {about}.") from error
     # Leaving such a sample out would shift its group's baseline without a word.
