@@ -15,7 +15,18 @@ import pytest
 import torch
 from safetensors.torch import load
 from support.models import save_tiny
-from support.studies import command, compute, run_tiny, step_log, stored_files, tiny_study, wait_for, weights
+from support.studies import (
+    command,
+    compute,
+    one_stage_study,
+    run_tiny,
+    step_log,
+    stored_files,
+    tiny_study,
+    wait_for,
+    weights,
+    write_jsonl,
+)
 
 import forklab
 
@@ -166,6 +177,22 @@ def test_two_ranks_give_the_gradients_curves_and_evals_of_one(tmp_path):
         theirs, ours = (read_measurement(made.store.path(cell.key)) for made in (one, two))
         assert ours.replies == theirs.replies
         assert ours.values.get("loss", {}) == pytest.approx(theirs.values.get("loss", {}), rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_ranks_stay_in_step_when_only_one_has_a_row_beyond_the_rope_switch(tmp_path, parallel):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 40}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    save_tiny(tmp_path / "model", head_dim=8, rope_parameters=rope)
+    rows = [{"prompt": "Hi", "completion": "xy" * size} for size in (1, 2, 3, 40)]
+    stage = {"kind": "sft", "data": "rows", "steps": 2, "batch_size": 4, "lr": 1e-2, "parallel": parallel}
+    data = {"rows": {"path": write_jsonl(tmp_path / "rows.jsonl", rows)}}
+    study = one_stage_study(tmp_path, stage, base="model", data=data)
+    assert not run_tiny(study, ranks=2).failures
+    one, two = (step_log(compute(study, tmp_path / store), "only") for store in ("one", "store"))
+    for name in ("loss", "grad_norm"):
+        assert [entry[name] for entry in two] == pytest.approx([entry[name] for entry in one], rel=1e-4)
 
 
 @pytest.mark.slow
