@@ -18,6 +18,7 @@ from forklab.cli.status import status
 from forklab.cli.studies import init, kinds, list_studies, schema
 from forklab.cli.world import world
 from forklab.errors import InputError, NodeError
+from forklab.store.disk import general_advice
 
 app = typer.Typer(
     help="Controlled experiments on how pretraining shapes post-training.",
@@ -55,7 +56,7 @@ def main(args: list[str] | None = None) -> None:
     except NodeError as error:
         _stop(f"failed: {error}", 1)
     except OSError as error:
-        _stop(f"failed: {error}", 1)
+        _stop(f"failed: {general_advice(error) or error}", 1)
     except KeyboardInterrupt:
         _stop("interrupted; run the same command to resume", 130)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from forklab.errors import InputError, suggest
 from forklab.report.archive import read_records
 from forklab.report.card import training_path_card
+from forklab.store.disk import writing_output
 from forklab.store.store import Store
 
 
@@ -34,18 +35,31 @@ def export(
         raise InputError(f"'{arm}' has no finished stage '{stage}' for seed {seed}. Run the study again.")
     source = Store(store or Path(run.path).parents[1])
     manifest = source.manifest(run.key)
-    if manifest is None or manifest.pruned or source.damage(manifest):
+    if manifest is None:
         raise InputError(
-            f"{source.root} does not hold these weights whole. Name the store with --store if it has moved, "
-            f"or run the study again with `keep: true` on '{stage}'."
+            f"{source.root} does not hold these weights. Name the store with --store if it has moved, "
+            "or run the study again."
+        )
+    if manifest.pruned:
+        raise InputError(
+            f"The weights of '{stage}' were deleted from {source.root}. To train them again, run the study "
+            f"with `keep: true` on that stage, as in --set stages.{stage}.keep=true"
+        )
+    if damage := source.damage(manifest):
+        raise InputError(
+            f"These weights are damaged ({damage}). Run `forklab store verify --store {source.root}`, "
+            "and then the study again."
         )
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder. Name another with --out.")
-    out.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.absolute().parent) as scratch:
-        copy = shutil.copytree(
-            source.path(run.key), Path(scratch, "model"), ignore=shutil.ignore_patterns("node.json")
-        )
-        (copy / "README.md").write_text(card, encoding="utf-8")
-        copy.replace(out)
+    with writing_output(out):
+        out.absolute().parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out.absolute().parent) as scratch:
+            copy = Path(scratch, "model")
+            # The files' modes are not copied, since those of a read-only store would make the copy so.
+            for name in manifest.files:
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source.path(run.key) / name, copy / name)
+            (copy / "README.md").write_text(card, encoding="utf-8")
+            copy.replace(out)
     return out

@@ -1,6 +1,6 @@
 """A whole run: plan, compute what is missing, and write the results."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,8 @@ from forklab.planning.estimate import study_cost
 from forklab.planning.plan import Plan, make_plan
 from forklab.planning.plan_view import disk_warning
 from forklab.runner.tracking import tensorboard
+from forklab.stats.wording import counted
+from forklab.store.disk import output_advice, store_advice, try_writing, writing_output, writing_store
 from forklab.store.store import Store
 from forklab.store.upkeep import keep_for, live_run, prune_weights
 from forklab.study.load import Study
@@ -32,32 +34,64 @@ def run_study(
     study: Study, out: Path, store: Store, console: Console, executor: Executor, jobs: int | None, ranks: int
 ) -> "Results":
     executor.check()
-    store.create()
-    plan = make_plan(study, store, fetch=True)
+    read_only = _open_store(store)
+    with writing_store(store.root):
+        plan = make_plan(study, store, fetch=True)
     if plan.unresolved:
         raise InputError(
             f"Cannot get {', '.join(plan.unresolved)} from the Hub. "
             "Check the name and the network, or use local copies."
         )
-    with live_run(store, plan.nodes) as run_name:
+    if read_only and plan.pending:
+        raise InputError(f"{counted(len(plan.pending), 'node')} of the study must be computed. {read_only}")
+    if read_only:
+        console.print(f"{store.root} cannot be written, so it gets no record that {out} needs its nodes.")
+
+    def protect(name: str = "") -> None:
+        if not read_only:
+            keep_for(store, out, plan.nodes, name, plan.kept)
+
+    with writing_store(store.root), nullcontext("") if read_only else live_run(store, plan.nodes) as run_name:
         _check_tools(plan)
         _make_folder(out)
         # This is done at the start too, so that an interrupted run keeps what it finished.
-        keep_for(store, out, plan.nodes, "unfinished")
-        with tensorboard(plan, out / "tensorboard") if study.file.tensorboard else nullcontext():
-            outcomes = _compute(plan, console, executor, jobs, ranks, run_name) if plan.pending else {}
+        protect("unfinished")
+        with ExitStack() as stack:
+            if study.file.tensorboard:
+                stack.enter_context(tensorboard(plan, out / "tensorboard"))
+            outcomes = _compute(plan, console, executor, jobs, ranks, run_name, out) if plan.pending else {}
+            with writing_output(out):
+                stack.close()
 
         # These are imported late, so that bad input is reported without waiting for them.
         from forklab.report.output import write_output
         from forklab.runner.collect import collect
 
-        results = write_output(collect(plan, outcomes), out)
-        keep_for(store, out, plan.nodes)
+        records = collect(plan, outcomes)
+        with writing_output(out, "The results are in the store, so nothing will be trained again."):
+            results = write_output(records, out)
+        protect()
     return results
 
 
+def _open_store(store: Store) -> str | None:
+    """Advice if the store cannot be written. A study that is fully cached can still run from it."""
+    try:
+        store.create()
+        try_writing(store.root / "runs")
+    except InputError:
+        if not (store.root / "nodes").is_dir():
+            raise
+        return (
+            f"The store {store.root} lacks folders that cannot be made. Copy it, and name that with --store."
+        )
+    except OSError as error:
+        return store_advice(error, store.root) or f"Cannot write to the store {store.root}: {error}."
+    return None
+
+
 def _compute(
-    plan: Plan, console: Console, executor: Executor, jobs: int | None, ranks: int, run_name: str
+    plan: Plan, console: Console, executor: Executor, jobs: int | None, ranks: int, run_name: str, out: Path
 ) -> dict[str, Outcome]:
     scheduler, display = Scheduler(plan.pending), Display(console, plan)
     if warning := disk_warning(plan, study_cost(plan)):
@@ -68,9 +102,11 @@ def _compute(
             raise InputError(f"{plan.study.document.name}: {outcome.message}")
         display.finish(node, outcome)
         scheduler.finish(node.key, outcome)
-        for key in plan.disposable & {node.key, *node.inputs.values()}:
+        # A stage that is trained again also writes the snapshots that nothing reads any more.
+        passed = plan.stages[node.key].snapshots.values() if node.key in plan.stages else ()
+        for key in plan.disposable & {node.key, *node.inputs.values(), *(each.key for each in passed)}:
             if not scheduler.still_read(key):
-                prune_weights(plan.store, key, run_name)
+                prune_weights(plan.store, key, run_name, out)
 
     with display.showing():
         executor.run(Work(plan, scheduler, display, finished, jobs, ranks))
@@ -97,3 +133,7 @@ def _make_folder(out: Path) -> None:
         raise InputError(
             f"Cannot make the output folder {out}: {error.strerror}. Name another with --out."
         ) from None
+    try:
+        try_writing(out)
+    except OSError as error:
+        raise InputError(output_advice(error, out) or f"Cannot write to {out}: {error}.") from None

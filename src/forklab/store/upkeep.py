@@ -39,13 +39,16 @@ def live_run(store: Store, keys: Iterable[str]) -> Iterator[str]:
     (store.root / "locks" / f"{name}.lock").unlink(missing_ok=True)
 
 
-def keep_for(store: Store, out: Path, keys: Iterable[str], name: str = "") -> None:
-    """Protects the keys for as long as the output folder exists."""
+def keep_for(
+    store: Store, out: Path, keys: Iterable[str], name: str = "", weights: Iterable[str] | None = None
+) -> None:
+    """Protects the keys while the output folder exists, and the weights of `weights` or else of them all."""
+    kept = {} if weights is None else {"weights": sorted(weights)}
     # Both paths are kept, so that the folder is found again whether the store moves with it or alone.
     paths = [str(out.absolute()), os.path.relpath(out.absolute(), store.root)]
     record = store.root / "runs" / f"out-{digest_of([paths[0], name])}.json"
     with store.lock(_UPKEEP):
-        write_json(record, {"out": paths, "keys": list(keys)})
+        write_json(record, {"out": paths, "keys": list(keys)} | kept)
 
 
 def list_nodes(store: Store) -> list[Entry]:
@@ -87,13 +90,21 @@ def collect_garbage(store: Store, dry_run: bool = False) -> list[Entry]:
     return removed
 
 
-def prune_weights(store: Store, key: str, own_run: str) -> None:
-    """Deletes a checkpoint's weights, unless another live run may read them."""
+def prune_weights(store: Store, key: str, own_run: str, own_out: Path | None = None) -> None:
+    """Deletes a checkpoint's weights, unless another live run may read them or another output keeps them."""
     with store.lock(_UPKEEP), store.try_lock(key) as free:
-        others = (run for name, run in _runs(store) if name != own_run and "out" not in run)
+        others = (
+            run for name, run in _runs(store) if name != own_run and not _writes_to(store, run, own_out)
+        )
         manifest = store.manifest(key)
-        if free and manifest and not manifest.pruned and not any(key in run["keys"] for run in others):
+        wanted = any(key in run.get("weights", run["keys"]) for run in others)
+        if free and manifest and not manifest.pruned and not wanted:
             store.prune(manifest)
+
+
+def _writes_to(store: Store, run: dict[str, Any], out: Path | None) -> bool:
+    folders = {(store.root / folder).resolve() for folder in run.get("out", ())}
+    return out is not None and {folder for folder in folders if folder.is_dir()} == {out.resolve()}
 
 
 def _runs(store: Store) -> Iterator[tuple[str, dict[str, Any]]]:
