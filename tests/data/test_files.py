@@ -257,7 +257,7 @@ def test_expand_sorts_each_pattern_and_names_what_is_missing(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     found = expand([tmp_path / "d [1]", f"{tmp_path}/*.txt", tmp_path / "c.txt"])
-    assert [file.name for file in found] == ["z.csv.gz", "b.jsonl", "c.txt"]
+    assert [file.name for file in found] == ["z.csv.gz", "b.jsonl", "x.jsonl.zst", "c.txt"]
     assert expand(["*.jsonl"], base=tmp_path / "d [1]") == [found[1]]
     for pattern in ["no.csv", "*.csv"]:
         with pytest.raises(InputError, match=r"\.csv"):

@@ -17,7 +17,7 @@ _ROWS_SHOWN = 20
 
 
 def decontaminate(
-    eval_file: Annotated[Path, Argument(help="The eval's items, in any format that a study reads.")],
+    eval_file: Annotated[Path, Argument(help="The eval's items: a file or folder that a study can read.")],
     corpus: Annotated[list[str], Argument(help="Training data: files, folders or globs.")],
     column: Annotated[str | None, Option(help="The items' column. Default: their prompt.")] = None,
     corpus_column: Annotated[
@@ -39,7 +39,9 @@ def decontaminate(
     from forklab.data.readers.tables import write_csv
 
     items, files = _read_items(eval_file, column), expand(corpus)
-    if out is not None and out.resolve() in [file.resolve() for file in (eval_file, *files)]:
+    if out is not None and out.resolve() in [
+        file.resolve() for file in (*expand(eval_file, warn=False), *files)
+    ]:
         raise InputError(f"--out {out} is one of the input files. Choose another name.")
     skipped: Counter[str] = Counter()
     searched = 0
@@ -83,11 +85,11 @@ def decontaminate(
 
 def _read_items(path: Path, column: str | None) -> dict[str, str]:
     from forklab.data.layouts import as_prompt
-    from forklab.data.readers.files import read_rows
+    from forklab.data.readers.files import read_all
     from forklab.data.values import column_text
 
     items = {}
-    for row in read_rows(path):
+    for row in read_all(path):
         if column is None:
             prompts = (turn["content"] for turn in as_prompt(row) if turn["role"] == "user")
             items[row.origin] = "\n\n".join(prompts)

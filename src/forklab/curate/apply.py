@@ -76,17 +76,17 @@ def apply_filter(
             else:
                 pipeline.run_locally(step, done, workers or 1, report)
             _raise_first_error(out)
-        if _corpus(corpus, out) != identity["corpus"]:
+        if _corpus(corpus, out, warn=False) != identity["corpus"]:
             raise InputError("The corpus changed while it was being filtered. Run again with --restart.")
         return _summarise(out, shards, plan)
 
 
-def _corpus(corpus: Sequence[Path | str] | Path | str, out: Path) -> list[dict[str, Any]]:
+def _corpus(corpus: Sequence[Path | str] | Path | str, out: Path, warn: bool = True) -> list[dict[str, Any]]:
     patterns = [corpus] if isinstance(corpus, str | Path) else corpus
     for pattern in patterns:
         if out.is_relative_to(Path(pattern).resolve()):
             raise InputError(f"{out} is inside the corpus {pattern}. Choose an --out outside it.")
-    files = [file.absolute() for file in expand(patterns)]
+    files = [file.absolute() for file in expand(patterns, warn=warn)]
     for file in files:
         format_of(file)
         if any(file.resolve().is_relative_to(out / name) for name in (*_OUTPUTS, WORK)):

@@ -7,18 +7,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import get_args
 
+from forklab.data.readers.arrow_rows import arrow_rows
 from forklab.data.readers.csv_rows import csv_rows
+from forklab.data.readers.folders import FolderWalk
 from forklab.data.readers.json_rows import json_rows
-from forklab.data.readers.streams import open_bytes, open_text
+from forklab.data.readers.streams import open_text
 from forklab.data.readers.text_rows import text_rows
 from forklab.data.rows import OnBadRow, Row, stop
 from forklab.errors import InputError, suggest
 from forklab.study.sources import Format
 
-__all__ = ["Row", "expand", "format_of", "read_rows"]
+__all__ = ["Row", "expand", "format_of", "read_all", "read_rows"]
 
 _SEPARATORS = {"csv": ",", "tsv": "\t"}
-_PACKED_ENDINGS = (".gz", ".zst", ".xz", ".bz2")
+_PACKED_ENDINGS = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
 _FORMATS = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -27,6 +29,7 @@ _FORMATS = {
     ".tsv": "tsv",
     ".tab": "tsv",
     ".parquet": "parquet",
+    ".arrow": "arrow",
     ".txt": "text",
     ".text": "text",
     ".md": "paragraphs",
@@ -53,11 +56,21 @@ def read_rows(
         yield from rows
 
 
+def read_all(path: Path) -> Iterator[Row]:
+    """The rows of a file, or of all the data files in a folder. Each row's origin is unique."""
+    if not path.is_dir():
+        yield from read_rows(path)
+        return
+    for file in expand(path):
+        folders = "".join(f"{part}/" for part in file.parent.relative_to(path).parts)
+        yield from (Row(row.fields, folders + row.origin) for row in read_rows(file))
+
+
 def _rows(
     path: Path, kind: str, encoding: str | None, on_bad_row: OnBadRow, expected: Sequence[str]
 ) -> Iterator[Row]:
-    if kind == "parquet":
-        yield from _parquet_rows(path)
+    if kind in ("parquet", "arrow"):
+        yield from arrow_rows(path, kind)
         return
     with open_text(path, encoding, newline="" if kind in _SEPARATORS else None) as stream:
         if kind in _SEPARATORS:
@@ -74,7 +87,7 @@ def format_of(path: Path, declared: str | None = None) -> str:
         if declared not in get_args(Format):
             raise InputError(f"{path}: '{declared}' is not a format. {suggest(declared, get_args(Format))}")
         return declared
-    ending = _ending(path, _PACKED_ENDINGS)
+    ending = _ending(path)
     if ending not in _FORMATS:
         # Opening the file gives a better message if it is missing, a workbook or an archive.
         with open_text(path, "utf-8"):
@@ -85,59 +98,41 @@ def format_of(path: Path, declared: str | None = None) -> str:
     return _FORMATS[ending]
 
 
-def _ending(path: Path, ignored: tuple[str, ...]) -> str:
+def _ending(path: Path) -> str:
     name = Path(path.name.lower())
-    return Path(name.stem).suffix if name.suffix in ignored else name.suffix
+    return Path(name.stem).suffix if name.suffix in _PACKED_ENDINGS else name.suffix
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    with open_bytes(path) as raw:
-        try:
-            table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-            batches = table.iter_batches(batch_size=256, use_threads=False)
-            for number, fields in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield Row(fields, f"{path.name} (row {number})")
-        except (pyarrow.ArrowException, ValueError, OverflowError) as error:
-            raise InputError(f"{path} is not a whole Parquet file ({error}). Copy it again.") from None
-
-
-def expand(patterns: Iterable[Path | str] | Path | str, base: Path = Path()) -> list[Path]:
+def expand(patterns: Iterable[Path | str] | Path | str, base: Path = Path(), warn: bool = True) -> list[Path]:
     """The files that paths, globs and folders name: in the patterns' order, each one's files sorted."""
     files: dict[Path, Path] = {}
-    for pattern in [patterns] if isinstance(patterns, str | Path) else patterns:
-        for file in _matches(os.path.expanduser(pattern), base):  # noqa: PTH111
+    walks: dict[Path, FolderWalk] = {}
+    for given in [patterns] if isinstance(patterns, str | Path) else patterns:
+        pattern = os.path.expanduser(given)  # noqa: PTH111
+        walk = walks[base / pattern] = FolderWalk(lambda file: _ending(file) in _FORMATS)
+        found = _matches(pattern, base, walk)
+        if not found:
+            walk.warn(base / pattern, ())
+            raise InputError(f"{base / pattern} holds no data files ({', '.join(_FORMATS)}).")
+        for file in found:
             files.setdefault(file.resolve(), file)
+    for folder, walk in walks.items() if warn else ():
+        walk.warn(folder, files)
     return list(files.values())
 
 
-def _matches(pattern: str, base: Path) -> list[Path]:
+def _matches(pattern: str, base: Path, walk: FolderWalk) -> list[Path]:
     path = base / pattern
     try:
         if path.exists():  # A real name may hold brackets, which a glob would take for a pattern.
             found = [path]
         else:
             found = [base / name for name in glob.glob(pattern, root_dir=base, recursive=True)]  # noqa: PTH207
-        files = {file for match in found for file in (_data_files(match) if match.is_dir() else [match])}
+        files = {file for match in found for file in (walk.files(match) if match.is_dir() else [match])}
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path}: {error}.") from None
-    if files:
-        return sorted(files, key=lambda file: file.parts)
     if found:
-        raise InputError(f"{path} holds no data files ({', '.join(_FORMATS)}).")
+        return sorted(files, key=walk.order)
     if any(wildcard in pattern for wildcard in "*?["):
         raise InputError(f"No file matches {path}.")
     raise InputError(f"{path} does not exist. Check its spelling and folder.")
-
-
-def _data_files(folder: Path) -> Iterator[Path]:
-    for entry in folder.iterdir():
-        if entry.name.startswith((".", "_", "~$")) or entry.stem.upper() in ("README", "LICENSE"):
-            continue
-        if entry.is_dir():
-            if not folder.resolve().is_relative_to(entry.resolve()):  # A link back up would never end.
-                yield from _data_files(entry)
-        elif _ending(entry, (".gz",)) in _FORMATS:  # More endings would change the keys of stored nodes.
-            yield entry
