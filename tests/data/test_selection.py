@@ -92,3 +92,59 @@ def test_columns_win_over_recognised_names():
 def test_a_selection_that_cannot_work_says_why(selection, message):
     with pytest.raises(InputError, match=message):
         run(**selection)
+
+
+SCORED = [{"id": n, "score": score} for n, score in enumerate([3, "3,5", " 4 ", "4.5E+00", 10.0, "-1"])]
+
+
+@pytest.mark.parametrize(
+    ("bounds", "passing"),
+    [
+        ({"gte": 4}, [2, 3, 4]),
+        ({">=": "4"}, [2, 3, 4]),
+        ({">": 3, "<=": 4.5}, [1, 2, 3]),
+        ({"lt": 0, "gte": None}, [5]),
+        ({"==": 4}, [2]),
+        ({"!=": 4}, [0, 1, 3, 4, 5]),
+    ],
+)
+def test_numbers_are_compared_as_numbers(bounds, passing):
+    assert ids(rows=SCORED, where={"score": bounds}) == (passing, {"where": 6 - len(passing)})
+    others = [n for n in range(6) if n not in passing]
+    assert ids(rows=SCORED, where_not={"score": bounds}) == (others, {"where_not": len(passing)})
+
+
+def test_the_spelling_of_an_operator_is_not_part_of_the_settings():
+    assert Selection(where={"a": {">=": 4}}).model_dump() == Selection(where={"a": {"gte": 4.0}}).model_dump()
+
+
+@pytest.mark.parametrize("key", ["where", "where_not"])
+@pytest.mark.parametrize("cell", ["high", "", None, True, float("nan"), [4], "1,234"])
+def test_a_cell_that_is_no_number_is_a_bad_row(key, cell):
+    rows, condition = [*SCORED, {"id": 6, "score": cell}], {key: {"score": {"gt": 3}}}
+    with pytest.raises(InputError, match=r"a\.csv:8.*'score'"):
+        run(rows, **condition)
+    kept, skipped = ids(rows=rows, skip_bad_rows=True, **condition)
+    assert (6 in kept, skipped["bad row"]) == (False, 1)
+
+
+def test_a_plain_value_sets_aside_rows_that_have_no_number():
+    rows = [*SCORED, {"id": 6, "score": ""}]
+    assert ids(rows=rows, where={"score": {"gt": 5}}, where_not={"score": ""})[0] == [4]
+
+
+@pytest.mark.parametrize(
+    "bounds", [{}, {"over": 4}, {"gt": "four"}, {"gt": True}, {"gt": "nan"}, {"gt": 1, ">": 2}]
+)
+def test_a_comparison_that_means_nothing_is_refused(bounds):
+    with pytest.raises(ValueError, match=r"comparison|number|second time"):
+        Selection(where={"score": bounds})
+
+
+def test_text_like_a_comparison_stays_text_and_is_pointed_out_if_nothing_has_it(caplog):
+    assert ids(rows=[*SCORED, {"id": 6, "score": ">4"}], where={"score": ">4"})[0] == [6]
+    assert not caplog.messages
+    with pytest.raises(InputError, match=r'write \{score: \{">": 4\}\}'):
+        run(SCORED, where={"score": ">4"})
+    assert len(run(SCORED, where_not={"score": "<= 3.5"}, limit=2)[0]) == 2
+    assert 'write {score: {"<=": 3.5}}' in caplog.text

@@ -3,6 +3,8 @@
 import difflib
 import hashlib
 import json
+import logging
+import operator
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -14,9 +16,15 @@ from forklab.data.layouts import ROLES, as_document, as_prompt
 from forklab.data.rows import BAD_ROW, OnBadRow, Row, bad_row_handler, column_key, listing, missing_column
 from forklab.data.values import as_boolean, as_number, column_text, keyword
 from forklab.errors import InputError
-from forklab.study.sources import Scalar, Selection
+from forklab.study.sources import Condition, Scalar, Selection
+from forklab.study.spec import as_list
 
 _SLOT = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_OPERATORS = {
+    **{"gt": operator.gt, "gte": operator.ge, "eq": operator.eq},
+    **{"lt": operator.lt, "lte": operator.le, "ne": operator.ne},
+}
+_LIKE_COMPARISON = re.compile(r"\s*([<>]=?|[=!]=|[≤≥≠])\s*([-+]?\.?\d\S*)\s*")
 _VALUES_SHOWN = 12
 _ROWS_TO_FIND_COLUMN = 1000
 
@@ -25,9 +33,9 @@ def select(
     rows: Iterable[Row], selection: Selection, part: Literal["train", "eval"], skipped: Counter[str]
 ) -> Iterator[Row]:
     """The rows for training or for evals. What is dropped is counted in `skipped`, by reason."""
-    seen = _SelectionLog()
+    seen = _SelectionLog(_texts_like_comparisons(selection))
     on_bad_row = seen.recording(bad_row_handler(selection.skip_bad_rows, skipped))
-    kept = _filtered(rows, selection, skipped, seen)
+    kept = _filtered(rows, selection, skipped, seen, on_bad_row)
     if selection.unique is not None:
         kept = _deduplicated(kept, selection.unique, skipped, on_bad_row)
     kept = _with_roles(islice(kept, selection.limit), selection, on_bad_row)
@@ -39,15 +47,32 @@ def select(
         seen.held_out = len(held)
     first = next(kept, None)
     if first is None:
-        raise InputError(seen.why_nothing_is_left())
-    yield first
-    yield from kept
+        raise InputError(" ".join([seen.why_nothing_is_left(), *seen.unmatched.values()]))
+    try:
+        yield first
+        yield from kept
+    finally:  # A reader may stop before the last row.
+        for advice in seen.unmatched.values():
+            logging.getLogger(__name__).warning("%s: %s", seen.source, advice)
+
+
+def _texts_like_comparisons(selection: Selection) -> dict[tuple[str, str], str]:
+    """Advice for each column and text such as ">4", which is given if no row turns out to hold that text."""
+    return {
+        (name, text): f"In `{key}`, {text!r} is taken as text, and no row that was read has it in '{name}'. "
+        f'To compare numbers, write {{{name}: {{"{found[1]}": {found[2]}}}}}.'
+        for key, conditions in (("where", selection.where), ("where_not", selection.where_not))
+        for name, wanted in conditions.items()
+        for text in as_list(wanted)
+        if isinstance(text, str) and (found := _LIKE_COMPARISON.fullmatch(text))
+    }
 
 
 class _SelectionLog:
     """A record of the rows that were read, kept to explain a selection that leaves nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, unmatched: dict[tuple[str, str], str]) -> None:
+        self.unmatched = unmatched
         self.source = "The data"
         self.rows = self.held_out = 0
         self.values: dict[str, dict[str, None]] = {}
@@ -72,9 +97,14 @@ class _SelectionLog:
 
 
 def _filtered(
-    rows: Iterable[Row], selection: Selection, skipped: Counter[str], seen: _SelectionLog
+    rows: Iterable[Row],
+    selection: Selection,
+    skipped: Counter[str],
+    seen: _SelectionLog,
+    on_bad_row: OnBadRow,
 ) -> Iterator[Row]:
     columns = [*selection.where, *selection.where_not]
+    (values, bounds), (values_not, bounds_not) = map(_by_kind, (selection.where, selection.where_not))
     first = None
     for row in rows:
         if first is None:
@@ -83,22 +113,48 @@ def _filtered(
         for name in columns:
             if row.column(name) is not None and len(seen.values.setdefault(name, {})) <= _VALUES_SHOWN:
                 seen.values[name][str(row.get(name))[:80]] = None
+        for name, text in list(seen.unmatched):
+            if _matches(row.get(name), text):
+                del seen.unmatched[name, text]
         # JSON rows may leave a key out, so a column is missing only if many rows in a row lack it.
         if seen.rows == _ROWS_TO_FIND_COLUMN:
             _check_columns(columns, first, seen)
-        if not all(_matches(row.get(name), wanted) for name, wanted in selection.where.items()):
+        if not all(_matches(row.get(name), wanted) for name, wanted in values.items()):
             skipped["where"] += 1
             continue
         # A misspelt `where_not` would let every row through, and a reader may stop before the last.
         for name in selection.where_not:
             if name not in seen.values:
                 raise InputError(f"{row.origin}: `where_not`: {missing_column(name, row.fields)}")
-        if any(_matches(row.get(name), unwanted) for name, unwanted in selection.where_not.items()):
-            skipped["where_not"] += 1
+        # Comparisons come last, so that a plain value can set aside the rows that have no number.
+        try:
+            if any(_matches(row.get(name), unwanted) for name, unwanted in values_not.items()):
+                reason = "where_not"
+            elif not all(_compare(row, bounds)):
+                reason = "where"
+            else:
+                reason = "where_not" if any(_compare(row, bounds_not)) else ""
+        except InputError as error:
+            on_bad_row(error)
+            continue
+        if reason:
+            skipped[reason] += 1
         else:
             yield row
     if first is not None:
         _check_columns(columns, first, seen)
+
+
+def _by_kind(conditions: dict[str, Condition]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The conditions that list values, and those that compare numbers."""
+    bounds = {name: wanted for name, wanted in conditions.items() if isinstance(wanted, dict)}
+    return {name: wanted for name, wanted in conditions.items() if name not in bounds}, bounds
+
+
+def _compare(row: Row, bounds: dict[str, dict[str, float]]) -> list[bool]:
+    """For each column, whether its number is within all its bounds."""
+    numbers = {name: as_number(row.need(name), row.where(name)) for name in bounds}
+    return [all(_OPERATORS[sign](numbers[name], at) for sign, at in bounds[name].items()) for name in bounds]
 
 
 def _check_columns(columns: list[str], first: Row, seen: _SelectionLog) -> None:

@@ -1,10 +1,11 @@
 """What every entry under `data:` has, and what a kind of source must be able to do."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
@@ -17,6 +18,44 @@ if TYPE_CHECKING:
 
 Scalar = str | bool | int | float
 Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "lines", "paragraphs", "document"]
+
+Operator = Literal["gt", "gte", "lt", "lte", "eq", "ne"]
+_SPELLINGS = {
+    **{name: name for name in get_args(Operator)},
+    **{">": "gt", ">=": "gte", "≥": "gte", "ge": "gte", "min": "gte", "=": "eq", "==": "eq"},
+    **{"<": "lt", "<=": "lte", "≤": "lte", "le": "lte", "max": "lte", "!=": "ne", "≠": "ne"},
+}
+
+
+def _as_comparison(value: Any) -> Any:
+    """Gives each operator one spelling, so that how it is written does not change a key."""
+    if not isinstance(value, dict):
+        return value
+    bounds = {}
+    for written, bound in value.items():
+        name = _SPELLINGS.get(str(written).strip().lower().removeprefix("$"))
+        if name is None:
+            raise ValueError(f"'{written}' is not a comparison. Use gt, gte, lt, lte, eq or ne")
+        if bound is None:  # An arm removes a bound in this way.
+            continue
+        if name in bounds:
+            raise ValueError(f"'{written}' gives '{name}' a second time. Keep one, and spell it one way")
+        try:
+            bounds[name] = float(str(bound))
+        except ValueError:
+            bounds[name] = math.nan
+        if not math.isfinite(bounds[name]):
+            raise ValueError(f"'{written}' compares with a number, such as 4 or 0.5, not with {bound!r}")
+    if not bounds:
+        raise ValueError("give a value, or a comparison such as {gte: 4}")
+    return bounds
+
+
+_Values = Scalar | tuple[Scalar, ...]
+Condition = Annotated[
+    _Values | dict[Operator, float],
+    BeforeValidator(_as_comparison, json_schema_input_type=_Values | dict[str, float | None]),
+]
 
 
 class SourceFilter(Spec):
@@ -52,10 +91,10 @@ def _as_filter(value: Any) -> Any:
 class Selection(Spec):
     """Which rows of a source are used, and how their columns are read. Applied in this order."""
 
-    where: dict[str, Scalar | tuple[Scalar, ...]] = Field(default_factory=dict)
-    """Keep rows in which every named column has the value, or one of the values."""
-    where_not: dict[str, Scalar | tuple[Scalar, ...]] = Field(default_factory=dict)
-    """Drop rows in which any named column has the value, or one of the values."""
+    where: dict[str, Condition] = Field(default_factory=dict)
+    """Keep rows in which every named column has the value, one of the values, or passes as in `{gte: 4}`."""
+    where_not: dict[str, Condition] = Field(default_factory=dict)
+    """Drop rows in which any named column has the value, one of the values, or passes the comparison."""
     unique: str | None = None
     """Keep only the first row with each value of this column."""
     limit: Count | None = None
