@@ -1,13 +1,16 @@
 import csv
+import gzip
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from forklab.data.readers.csv_rows import unguard_formula
 from forklab.data.readers.files import read_rows
-from forklab.data.readers.tables import number_column, place, read_table, write_csv
+from forklab.data.readers.tables import csv_cell, number_column, place, read_table, write_cells, write_csv
 from forklab.data.values import as_boolean, as_number, as_text
 from forklab.errors import InputError
+from forklab.report.importers.table import parse_seed, read_items
 
 
 @pytest.fixture
@@ -127,8 +130,12 @@ def test_a_table_without_what_is_required_is_refused(table, name, text, message)
 @example(["'=1", "-5", "=SUM(A1)", "id"])
 def test_written_text_is_never_a_formula_and_reads_back(tmp_path_factory, texts):
     path = tmp_path_factory.getbasetemp() / "round-trip.csv"
+    write_cells(path, [["id", "text"], *(["1", csv_cell(text)] for text in texts)])
+    assert [unguard_formula(row.need("text")) for row in read_rows(path)] == texts
     write_csv(path, ["id", "text"], enumerate(texts))
-    assert [row.need("text") for row in read_rows(path)] == texts
+    once = path.read_bytes()
+    write_csv(path, ["id", "text"], [list(row.fields.values()) for row in read_rows(path)])
+    assert path.read_bytes() == once
     with path.open(newline="", encoding="utf-8") as file:
         for _, cell in csv.reader(file):
             if cell.startswith(("\t", "\r")) or cell.lstrip().startswith(tuple("=+-@")):
@@ -150,7 +157,43 @@ def test_a_column_that_first_appears_in_a_later_batch_is_empty_before_it(table):
 def test_numbers_stay_numbers(tmp_path):
     write_csv(tmp_path / "a.csv", "abcde", [(-0.1, -3, None, float("nan"), "-x")])
     assert (tmp_path / "a.csv").read_text() == "a,b,c,d,e\n-0.1,-3,,,'-x\n"
-    assert read_table(tmp_path / "a.csv")["e"].tolist() == ["-x"]
+
+
+def test_a_leading_quote_is_part_of_a_cell(tmp_path):
+    (tmp_path / "a.csv").write_text("'=name,b\n'@home' is a tag,'- so he said\n")
+    assert next(read_rows(tmp_path / "a.csv")).fields == {"'=name": "'@home' is a tag", "b": "'- so he said"}
+
+
+@pytest.mark.parametrize(
+    ("header", "names", "read"),
+    [
+        ("arm,seed,stage,eval,metric,item,value", ["'=a", "''@b"], ["=a", "'@b"]),
+        ("arm,seed,stage,eval,metric,item,value", ["'=a", "=a"], ["'=a", "=a"]),
+        ("arm,seed,eval,stage,metric,item,value", ["'@home' is a tag", "b"], ["'@home' is a tag", "b"]),
+    ],
+)
+def test_only_a_table_that_forklab_could_have_written_is_unescaped(tmp_path, header, names, read):
+    (tmp_path / "a.csv").write_text("\n".join([header, *(f"web,0,s,e,m,{name},'-1" for name in names)]))
+    items = read_items(tmp_path / "a.csv")
+    assert (items["item"].tolist(), items["value"].tolist()) == (read, [-1, -1])
+
+
+def test_labels_and_seeds_may_be_written_as_any_number():
+    assert [as_boolean(text) for text in ("1E+00", "1.00", "+1", "1,00E+00", "1,0")] == [True] * 5
+    assert [as_boolean(text) for text in ("0E+00", "0.000", "-0")] == [False] * 3
+    assert parse_seed("4.20E+01", "") == 42
+    for read, text in [(as_boolean, "1,000"), (as_boolean, "1E+01"), (parse_seed, "1.23E+08")]:
+        with pytest.raises(InputError):
+            read(text, "")
+
+
+def test_a_long_untidy_table_keeps_every_row_and_its_line(tmp_path):
+    rows = "".join(f" e\u0301{n % 3} ; {n}\n" for n in range(45_000))
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(f"Title\n\narm;value\n{rows}".encode()))
+    found = read_table(tmp_path / "a.csv.gz", ["arm", "value"])
+    assert found["arm"].tolist() == ["é0", "é1", "é2"] * 15_000
+    assert number_column(found, "value").tolist() == list(range(45_000))
+    assert place(found, found.index[-1]) == "a.csv.gz:45003"
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):

@@ -92,7 +92,7 @@ def test_a_bad_table_is_refused_with_its_line(table, options, complaint, tmp_pat
         (ITEMS.assign(eval="café; 你好"), True),
         (ITEMS.assign(eval="cafe\u0301"), False),
         (changed("arm", " web"), False),
-        (ITEMS.assign(eval="'=x"), False),
+        (ITEMS.assign(eval="'=x"), True),
     ],
 )
 def test_the_short_cut_reads_what_the_general_reader_does(ending, table, tidy, tmp_path, monkeypatch):
@@ -111,7 +111,8 @@ def test_the_short_cut_reads_what_the_general_reader_does(ending, table, tidy, t
     if tidy:
         slow = tables.read_table(path)
         # The general reader gives the line of a JSON row, which here is also its number.
-        assert tables.place(fast, fast.index[7]).replace("jsonl (row 8)", "jsonl:8") == slow.index[7]
+        where = tables.place(fast, fast.index[7]).replace("jsonl (row 8)", "jsonl:8")
+        assert where == tables.place(slow, slow.index[7])
 
 
 def test_the_input_is_never_overwritten(tmp_path):

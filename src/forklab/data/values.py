@@ -6,14 +6,15 @@ import math
 import numbers
 import re
 import unicodedata
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 from forklab.data.rows import Row, excerpt
 from forklab.errors import InputError
 
-_TRUE = {"true", "t", "yes", "y", "1", "1.0", "1,0"}
-_FALSE = {"false", "f", "no", "n", "0", "0.0", "0,0"}
+_TRUE = {"true", "t", "yes", "y", "1"}
+_FALSE = {"false", "f", "no", "n", "0"}
 _PLAIN = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]+)?")
 _GROUPED = {
     mark: re.compile(rf"[+-]?[1-9][0-9]{{0,2}}([{groups} '])[0-9]{{3}}(?:\1[0-9]{{3}})*(?:[{mark}][0-9]+)?")
@@ -59,9 +60,12 @@ def as_number(value: Any, where: str = "", decimal: str | None = None) -> float:
 
 def as_boolean(value: Any, where: str = "") -> bool:
     word = keyword(str(value))
-    if word not in _TRUE | _FALSE:
-        raise _bad_value(where, value, "is neither true nor false. Write true/false, yes/no or 1/0")
-    return word in _TRUE
+    if word in _TRUE or word in _FALSE:
+        return word in _TRUE
+    with suppress(InputError):  # A spreadsheet may write 1 as 1.00 or 1E+00.
+        if (number := as_number(word)) in (0, 1):
+            return number == 1
+    raise _bad_value(where, value, "is neither true nor false. Write true/false, yes/no or 1/0")
 
 
 def as_text(value: Any, where: str = "") -> str:

@@ -59,7 +59,15 @@ class _Dialect:
 def csv_rows(
     stream: TextIO, name: str, separator: str, on_bad_row: OnBadRow, expected: Sequence[str]
 ) -> Iterator[Row]:
-    """The stream must keep its line ends, since a quoted cell may hold them."""
+    columns, records = csv_records(stream, name, separator, on_bad_row, expected)
+    for line, cells in records:
+        yield Row(dict(zip(columns, cells, strict=True)), f"{name}:{line}")
+
+
+def csv_records(
+    stream: TextIO, name: str, separator: str, on_bad_row: OnBadRow, expected: Sequence[str]
+) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
+    """The columns, and each row's line and cells. The stream must keep line ends, which a cell may hold."""
     csv.field_size_limit(max(csv.field_size_limit(), streams.MAX_ROW_CHARS))
     dialect = _sniff(stream.read(_SAMPLE_CHARS), separator, expected)
     if dialect is None:
@@ -76,14 +84,13 @@ def csv_rows(
     columns = _column_names(header[: len(dialect.header.cells)], f"{name}:{len(above) + 1}")
     if "\r" in top[-1][-2:]:  # Whatever changed the file's line ends changed those inside its cells too.
         lines = (line.rstrip("\r\n") + "\n" for line in lines)
-    for line, cells in _records(lines, name, dialect, header, on_bad_row):
-        yield Row(dict(zip(columns, map(unguard_formula, cells), strict=True)), f"{name}:{line}")
+    return columns, _records(lines, name, dialect, header, on_bad_row)
 
 
 def _column_names(header: list[str], origin: str) -> list[str]:
     if is_damaged("".join(header)):
         raise streams.damaged(origin)
-    names = [unguard_formula(cell).strip() or f"column {number}" for number, cell in enumerate(header, 1)]
+    names = [cell.strip() or f"column {number}" for number, cell in enumerate(header, 1)]
     key, times = Counter(map(column_key, names)).most_common(1)[0]
     if times > 1:
         raise InputError(f"{origin}: the header has the column {excerpt(key)} {times} times. Rename one.")

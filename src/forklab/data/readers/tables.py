@@ -13,9 +13,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from forklab.data.readers.csv_rows import guard_formula
+from forklab.data.readers.csv_rows import csv_records, guard_formula
 from forklab.data.readers.files import format_of, read_rows
-from forklab.data.rows import column_key, excerpt, missing_column
+from forklab.data.readers.streams import open_text
+from forklab.data.rows import column_key, excerpt, missing_column, stop
 from forklab.data.values import as_boolean, as_number, keyword, number_readings
 from forklab.errors import InputError
 from forklab.store.atomic import replacing
@@ -26,8 +27,8 @@ if TYPE_CHECKING:
 
 MANY_ROWS = 50_000
 _FEW_NAMES = 100
-# Printable ASCII needs no tidying unless it is padded or begins with a quote that guards a formula.
-_TIDY = r"^([!-&(-~]([ -~]*[!-~])?)?$"
+# Printable ASCII needs no tidying unless it is padded.
+_TIDY = r"^([!-~]([ -~]*[!-~])?)?$"
 # A spreadsheet that splits at other separators too could find a formula after one of them.
 _NEEDS_QUOTES = ";\t|\r\n"
 
@@ -41,7 +42,7 @@ def read_table(path: Path | str, required: Sequence[str] = (), optional: Sequenc
     path = Path(path)
     table = _parse_with_arrow(path, required, [*required, *optional]) if required else None
     if table is None:
-        table = _parse_rows(path, required)
+        table = _parse_delimited(path, required) if is_delimited(path) else _parse_rows(path)
     for name in required:
         if name not in table:
             raise InputError(f"{path}: {missing_column(name, table.columns)}")
@@ -54,10 +55,51 @@ def place(table: pd.DataFrame, label: int | str) -> str:
     return f"{table.attrs.get('before', '')}{label}{table.attrs.get('after', '')}"
 
 
-def _parse_rows(path: Path, required: Sequence[str]) -> pd.DataFrame:
+def is_delimited(path: Path) -> bool:
+    return format_of(path) in ("csv", "tsv", "text")
+
+
+def _parse_delimited(path: Path, required: Sequence[str]) -> pd.DataFrame:
+    """Tidies whole columns, which is several times as fast as making a `Row` of each line."""
+    import numpy as np
     import pyarrow as pa
 
-    rows = read_rows(path, "tsv" if format_of(path) == "text" else None, expected=required)
+    lines, batches = [], []
+    with open_text(path, None, newline="") as stream:
+        separator = "," if format_of(path) == "csv" else "\t"
+        columns, records = csv_records(stream, path.name, separator, stop, required)
+        while True:
+            # The cells go in one flat list, because a list per row would keep the garbage collector busy.
+            batch_lines, cells = [], []
+            for line, record in islice(records, 20_000):
+                batch_lines.append(line)
+                cells += record
+            if not batch_lines:
+                break
+            lines.append(np.array(batch_lines))
+            tidied = [_tidy_column(cells[start :: len(columns)]) for start in range(len(columns))]
+            batches.append(pa.table(tidied, [column_key(name) for name in columns]))
+    if not batches:
+        raise InputError(f"{path} has no rows.")
+    table = pa.concat_tables(batches).to_pandas().set_axis(np.concatenate(lines))
+    table.attrs.update(before=f"{path.name}:")
+    return table
+
+
+def _tidy_column(cells: list[str]) -> Any:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    column = pc.utf8_trim_whitespace(pa.array(cells, pa.large_string()))
+    others = pc.invert(pc.string_is_ascii(column))
+    tidied = [_tidy(cell) for cell in column.filter(others).to_pylist()]
+    return pc.replace_with_mask(column, others, pa.array(tidied, pa.large_string())) if tidied else column
+
+
+def _parse_rows(path: Path) -> pd.DataFrame:
+    import pyarrow as pa
+
+    rows = read_rows(path)
     batches = []
     # Arrow holds text far more compactly than rows do, so only a few rows are kept at a time.
     while batch := list(islice(rows, 200)):
@@ -119,7 +161,7 @@ def _parse_with_arrow(path: Path, required: Sequence[str], wanted: Sequence[str]
         if name == required[0] and {"", name} & set(distinct.to_pylist()):
             return None  # The file may have an empty row or a repeated header.
         others = distinct.filter(pc.invert(pc.match_substring_regex(distinct, _TIDY))).to_pylist()
-        if any(text != _tidy(text) or text[0] == "'" or not text.isprintable() for text in others):
+        if any(text != _tidy(text) or not text.isprintable() for text in others):
             return None
     by_line = path.suffix in (".csv", ".tsv")
     first, before, after = (2, f"{path.name}:", "") if by_line else (1, f"{path.name} (row ", ")")
@@ -187,7 +229,9 @@ def _number_or_truth(text: str, where: str, decimal: str | None, only_truths: bo
 
 def write_csv(path: Path | str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Writes UTF-8 whole or not at all. Text that a spreadsheet would run gets a leading quote."""
-    cells = [[csv_cell(value) for value in row] for row in chain([header], rows)]
+    texts = (map(_text, row) for row in chain([header], rows))
+    # Text that has a leading quote is safe already, and would gain another each time it was written.
+    cells = [[text if text.startswith("'") else guard_formula(text) for text in row] for row in texts]
     if any(len(row) != len(header) for row in cells):
         raise ValueError(f"a row of {path} does not have {len(header)} cells")
     write_cells(path, cells)
@@ -208,6 +252,7 @@ def write_cells(path: Path | str, rows: Iterable[Sequence[str]]) -> None:
 
 
 def csv_cell(value: Any) -> str:
+    """A cell of a table that forklab reads back, from which `unguard_formula` recovers the exact text."""
     return guard_formula(_text(value))
 
 

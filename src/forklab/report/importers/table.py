@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from forklab.data.readers.tables import number_column, place, read_table
+from forklab.data.readers.csv_rows import guard_formula, unguard_formula
+from forklab.data.readers.tables import is_delimited, number_column, place, read_table
 from forklab.data.rows import excerpt
+from forklab.data.values import number_readings
 from forklab.errors import InputError
 from forklab.stats.records import ITEM_COLUMNS
 from forklab.stats.wording import counted
@@ -22,6 +24,8 @@ _SEED = re.compile(r"(?:seed[ _=-]?)?(-?[0-9]{1,18})(?:[.,]0+)?", re.IGNORECASE)
 def read_items(path: Path, average_duplicates: bool = False) -> pd.DataFrame:
     """A table with the columns ITEM_COLUMNS and those of LABELS that the file has."""
     table = read_table(path, _REQUIRED, optional=("metric", *LABELS))
+    if is_delimited(path):
+        _unguard_export(table)
     if "metric" not in table or (table["metric"] == "").all():
         table["metric"] = "value"
     for column in KEY:
@@ -50,9 +54,34 @@ def read_items(path: Path, average_duplicates: bool = False) -> pd.DataFrame:
     return by_key.mean().where(by_key.count() == by_key.size()).reset_index()
 
 
+def _unguard_export(table: pd.DataFrame) -> None:
+    """Removes the quotes that forklab put before formulas, if the table can be an `items.csv` of its own.
+
+    Such a table has forklab's columns in their order, and no name that a spreadsheet would run.
+    """
+    quoted = [column for column in ("seed", "value") if _has_quote(table[column])]  # No number has one.
+    names = [column for column in (*KEY, *LABELS) if column in table]
+    in_order = [column for column in table if column in ITEM_COLUMNS] == list(ITEM_COLUMNS)
+    if in_order and (guarded := [column for column in names if _has_quote(table[column])]):
+        texts = (text for column in names for text in table[column].unique())
+        if all(text.startswith("'") or guard_formula(text) == text for text in texts):
+            quoted += guarded
+    for column in set(quoted):
+        plain = {text: unguard_formula(text).strip() for text in table[column].unique()}
+        table[column] = table[column].map(plain)
+
+
+def _has_quote(column: pd.Series) -> bool:
+    return bool(column.str.startswith("'").any())
+
+
 def parse_seed(text: str, where: str) -> int:
     if match := _SEED.fullmatch(text):
         return int(match[1])
+    # A spreadsheet rounds a long number when it writes an exponent, so only short ones are trusted.
+    for number in number_readings(text).values() if "e" in text.lower() else ():
+        if number.is_integer() and abs(number) < 1000:
+            return int(number)
     raise InputError(f"{where}: the seed {excerpt(text)} is not a whole number. Write it like 0 or seed0.")
 
 
