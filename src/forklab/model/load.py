@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from forklab.errors import InputError, suggest
 from forklab.model.gru import GruConfig
+from forklab.model.pickled import refuse_pickled
 from forklab.study.base import Architecture
 from forklab.text.render import Renderer
 
@@ -33,6 +34,7 @@ def load_model(model: str | Path, revision: str | None = None, trust_remote_code
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # safetensors, json and transformers each raise their own errors.
+        refuse_pickled(model, revision)
         raise InputError(
             f"Cannot load '{model}' as a causal language model with safetensors weights: {error}"
         ) from None
