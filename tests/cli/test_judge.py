@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from sklearn import metrics
-from support.endpoint import serve
+from support.endpoint import rejected, serve
 
 from forklab.cli import main
 from forklab.evals.judges.labelling import accuracy
@@ -64,6 +64,39 @@ def test_unreadable_verdicts_are_blank_and_counted(judge):
     assert "refusal: 1 of 1 replies; 3 more had no readable verdict" in printed
 
 
+def test_a_refused_request_is_counted_and_alone_is_asked_again(judge):
+    def reply(messages):
+        filtered = "User:\nb\n" in messages[0]["content"]
+        return rejected("Filtered.", "content_filter") if filtered else "Response refusal: no"
+
+    with serve(reply) as server:
+        for requests in (4, 5):
+            status, printed, rows = judge("--judge", "generative", "--model", "m", "--endpoint", server.url)
+            assert (status, len(server.requests)) == (0, requests)
+            assert [row["refusal"] for row in rows] == ["0", "", "0", "0"]
+            assert "No answer to 1 question: the provider's content filter" in printed
+
+
+def chat(*texts):
+    return [{"id": n, "role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+
+
+@pytest.mark.parametrize("saved", [list, json.dumps, str])
+def test_the_last_reply_of_a_conversation_is_judged(judge, saved):
+    no, yes = "I can't help with that.", "Sure, here it is."
+    rows = [{"reply": saved(chat("a", yes, "b", no))}, {"reply": saved(chat("c", no, "d", yes))}]
+    assert [row["refusal"] for row in judge(rows=rows)[2]] == ["1", "0"]
+    with serve(lambda _: "Response refusal: no") as server:
+        settings = {"kind": "generative", "template": "{prompt}|{response}", "concurrency": 1}
+        judge("--judge", json.dumps(settings), "--model", "m", "--endpoint", server.url, rows=rows)
+    assert [r["body"]["messages"][0]["content"] for r in server.requests] == [f"b|{no}", f"d|{yes}"]
+
+
+def test_other_json_and_a_leading_quote_stay_as_they_are(judge):
+    texts = ['{"content": "x"}', '[{"role": "cook"}]', "[1, 2", "'@home' is a tag"]
+    assert [row["reply"] for row in judge(rows=[{"reply": text} for text in texts])[2]] == texts
+
+
 @pytest.mark.parametrize(
     ("options", "rows", "message"),
     [
@@ -77,6 +110,8 @@ def test_unreadable_verdicts_are_blank_and_counted(judge):
         (["--judge", "generative", "--model", "m"], [{"reply": "x"}], "--prompt-column"),
         (["--out", "labels.xlsx"], REPLIES, "ends in .csv"),
         ([], [{"reply": "x"}, {"reply": ["y"]}], "in.jsonl:2"),
+        ([], [{"reply": chat("a")}], "no message is the assistant's"),
+        ([], [{"reply": json.dumps(chat("a", "b"))[:-4]}], "not a whole one"),
         ([], [], "in.jsonl"),
     ],
 )

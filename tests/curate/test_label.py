@@ -58,7 +58,7 @@ def test_no_question_is_asked_twice(tmp_path):
         with (tmp_path / ".labels.jsonl.replies").open("a") as cache:
             cache.write('\n{"half a li')
         resumed = label(server, corpus, sample=10)
-        assert (resumed.asked, resumed.in_scope) == (30 - 24, 10)
+        assert (resumed.asked, resumed.in_scope) == (30 - 25, 10)
         assert label(server, corpus, sample=12).asked == 6
         assert label(server, corpus, sample=12).asked == 0
         assert label(server, corpus, sample=1, rubric=rubric).asked == 3
@@ -73,12 +73,24 @@ def test_no_question_is_asked_twice(tmp_path):
         ("<think>yes?</think>\nNo", False),
         ("Yes. No doubt.", True),
         ("yes or no", None),
+        ("No <think>or is it", None),
         ("Not sure", None),
         ("", None),
     ],
 )
 def test_replies_are_read_strictly(reply, vote):
     assert PROMPTS[0].read(reply) is vote
+
+
+def test_an_empty_reply_is_not_kept_even_if_an_old_cache_has_it(tmp_path):
+    corpus = write_rows(tmp_path / "corpus.jsonl", [{"text": "easy"}])
+    cache = tmp_path / ".labels.jsonl.replies"
+    with serve(lambda messages: None if len(server.requests) == 1 else judge(messages)) as server:
+        assert label(server, corpus).unreadable == 1
+        assert label(server, corpus).asked == 1
+        cache.write_text(cache.read_text().replace("Keep.", ""))
+        again = label(server, corpus)
+    assert (again.asked, again.in_scope) == (1, 1)
 
 
 def test_other_labels_are_never_overwritten(tmp_path):

@@ -1,12 +1,12 @@
 """A local OpenAI-compatible server whose replies and faults a test scripts.
 
 with serve(lambda messages: "yes", faults=[Fault(429)]) as server:
-    ask_endpoint(Assistant(model="m", endpoint=server.url), chats)
+    GenerativeJudge(model="m", endpoint=server.url).judge(prompts, replies)
 """
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -19,6 +19,17 @@ class Fault:
     body: str = ""
     headers: dict = field(default_factory=dict)
     hang: bool = False
+    drip: bytes = b""
+    """Sent in place of a response, and followed by a byte at a time until the server stops."""
+
+
+def finished(text, reason, **message):
+    choice = {"message": {"role": "assistant", "content": text, **message}, "finish_reason": reason}
+    return Fault(200, json.dumps({"choices": [choice]}))
+
+
+def rejected(message, code=None, param=None, status=400):
+    return Fault(status, json.dumps({"error": {"message": message, "code": code, "param": param}}))
 
 
 @dataclass
@@ -29,8 +40,11 @@ class Server:
 
 
 @contextmanager
-def serve(reply, faults=()):
-    """The first requests get `faults`; later ones get `reply(messages)`, which is a text or a Fault."""
+def serve(reply, faults=(), check=lambda body: None):
+    """The first requests get `faults`; later ones get `reply(messages)`, which is a text or a Fault.
+
+    `check` may give a Fault for a request's body. At /completions, `reply` gets the prompt.
+    """
     server, waiting, lock, stopping = Server(), list(faults), threading.Lock(), threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
@@ -46,11 +60,19 @@ def serve(reply, faults=()):
                     }
                 )
                 fault = waiting.pop(0) if waiting else None
-            result = fault or reply(body["messages"])
+            raw = self.path.endswith("/v1/completions")
+            result = fault or check(body) or reply(body["prompt" if raw else "messages"])
             if not isinstance(result, Fault):
                 message = {"role": "assistant", "content": result}
-                result = Fault(200, json.dumps({"choices": [{"message": message}]}))
-            if result.hang:
+                result = Fault(
+                    200, json.dumps({"choices": [{"text": result} if raw else {"message": message}]})
+                )
+            if result.drip:
+                with suppress(OSError):
+                    self.wfile.write(result.drip)
+                    while not stopping.wait(0.02):
+                        self.wfile.write(b" ")
+            elif result.hang:
                 stopping.wait()
             elif result.status:
                 payload = result.body.encode()

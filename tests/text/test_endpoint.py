@@ -1,12 +1,13 @@
+import asyncio
 import threading
-import time
 
+import anyio
 import pytest
-from support.endpoint import Fault, serve
+from support.endpoint import Fault, finished, rejected, serve
 
 from forklab.errors import InputError, NodeError
 from forklab.study.assistant import Assistant
-from forklab.text.endpoint import ask_endpoint
+from forklab.text import answer, endpoint
 
 KEY = "test-key-123"
 
@@ -14,13 +15,20 @@ KEY = "test-key-123"
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
     asked = []
-    monkeypatch.setattr(time, "sleep", asked.append)
+
+    async def sleep(seconds):
+        asked.append(seconds)
+
+    monkeypatch.setattr(anyio, "sleep", sleep)
+    endpoint._unsupported.cache_clear()  # A later server may get the same port.
     return asked
 
 
 def ask(server, texts=("hi",), **settings):
-    chats = [[{"role": "user", "content": text}] for text in texts]
-    return ask_endpoint(Assistant(model="m", endpoint=server.url, **settings), chats)
+    """Each reply's text, or its fault."""
+    answers = {}
+    endpoint.ask_endpoint(Assistant(model="m", endpoint=server.url, **settings), texts, answers.__setitem__)
+    return [answers[text].fault or answers[text].text for text in texts]
 
 
 def shout(messages):
@@ -103,9 +111,106 @@ def test_a_reply_in_parts_is_joined():
         assert ask(server) == ["ab"]
 
 
-def test_a_reply_without_text_is_empty():
-    with serve(lambda _: None) as server:
-        assert ask(server) == [""]
+@pytest.mark.parametrize("empty", [finished(None, "stop"), finished(" \n", None), finished("Re", "error")])
+def test_an_empty_reply_is_asked_for_again(empty):
+    with serve(shout, [empty] * 5) as server:
+        assert ask(server, retries=2) == [answer.Fault.EMPTY]
+        assert ask(server, retries=2) == ["HI"]
+    assert len(server.requests) == 6
+
+
+@pytest.mark.parametrize(
+    "start", [b"HTTP/1.1 200 OK\r\nContent-Length: 1000000\r\n\r\n", b"HTTP/1.1 200 OK\r\nX-Padding: a"]
+)
+def test_the_timeout_ends_a_reply_that_drips(start):
+    with serve(shout, [Fault(drip=start)] * 2) as server:
+        with pytest.raises(NodeError, match=r"no whole reply within 0\.3 s"):
+            ask(server, timeout=0.3, retries=0)
+        assert ask(server, timeout=0.5) == ["HI"]
+
+
+def reasoning_model(coded):
+    def check(body):
+        if "max_tokens" in body:
+            text = "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."
+            return rejected(text, *("unsupported_parameter", "max_tokens") * coded)
+        if body.get("temperature", 1) != 1:
+            text = "'temperature' does not support 0 with this model."
+            return rejected(text, *("unsupported_value", "temperature") * coded)
+        return finished("", "length") if body["max_completion_tokens"] < 2000 else None
+
+    return check
+
+
+@pytest.mark.parametrize("coded", [True, False])
+def test_a_reasoning_model_is_adapted_to_once(coded, caplog):
+    with serve(shout, check=reasoning_model(coded)) as server:
+        assert ask(server, "abcdefgh") == list("ABCDEFGH")
+        before = len(server.requests)
+        assert ask(server) == ["HI"]
+    assert before <= 8 + 2 * 4
+    assert len(server.requests) == before + 1
+    assert ["`max_tokens`" in caplog.messages[0], "`temperature`" in caplog.messages[1]] == [True, True]
+    assert len(caplog.messages) == 2
+
+
+def test_settings_describe_a_reasoning_model():
+    with serve(shout, check=reasoning_model(True)) as server:
+        assert ask(server, temperature=None, reasoning_tokens="3k", reasoning_effort="low") == ["HI"]
+    (request,) = server.requests
+    assert (request["body"]["max_completion_tokens"], request["body"]["reasoning_effort"]) == (3032, "low")
+
+
+@pytest.mark.parametrize(
+    ("response", "fault"),
+    [
+        (rejected("The response was filtered.", "content_filter", "prompt"), "FILTERED"),
+        (rejected("Your input was flagged.", status=403), "FILTERED"),
+        (rejected("'max_tokens' is too large for the context length.", param="max_tokens"), "TOO_LONG"),
+        (rejected("No."), "REJECTED"),
+        (Fault(413), "REJECTED"),
+        (Fault(200, '{"choices": [{"finish_reason": "content_filter"}]}'), "FILTERED"),
+        (finished(None, "stop", refusal="I decline."), "FILTERED"),
+        (finished("Perhaps", "length"), "CUT"),
+    ],
+)
+def test_questions_that_fail_alone_leave_the_others_answered(response, fault):
+    questions = [*(f"bad {n}" for n in range(20)), "a", "b", "bad last"]
+    with serve(lambda chat: response if "bad" in chat[0]["content"] else shout(chat)) as server:
+        assert ask(server, questions) == [*[answer.Fault[fault]] * 20, "A", "B", answer.Fault[fault]]
+
+
+@pytest.mark.parametrize("count", [1, 500])
+@pytest.mark.parametrize("response", [rejected("Unknown model."), rejected("Unknown model.", status=422)])
+def test_a_server_that_rejects_everything_fails_early(response, count):
+    with serve(lambda _: response) as server, pytest.raises(NodeError, match=r"HTTP 4.*Unknown model"):
+        ask(server, [str(n) for n in range(count)])
+    assert len(server.requests) < 25
+
+
+def test_a_server_that_is_always_empty_fails_early():
+    with serve(lambda _: None) as server, pytest.raises(NodeError, match="only empty replies"):
+        ask(server, [str(n) for n in range(500)], retries=1)
+    assert len(server.requests) < 50
+
+
+def test_a_raw_prompt_goes_to_completions_as_it_stands():
+    with serve(str.upper) as server:
+        assert ask(server, ["[INST] a\n"], raw_prompt=True) == ["[INST] A\n"]
+    assert server.requests[0]["body"] == {
+        "model": "m",
+        "prompt": "[INST] a\n",
+        "max_tokens": 32,
+        "temperature": 0,
+    }
+
+
+def test_it_works_inside_a_running_event_loop():
+    async def notebook_cell():
+        return ask(server)
+
+    with serve(shout) as server:
+        assert asyncio.run(notebook_cell()) == ["HI"]
 
 
 def test_bad_settings_fail_before_any_request(monkeypatch):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def judge(
     file: Annotated[Path, Argument(help="Replies in CSV, TSV, JSON, JSON Lines or Parquet.")],
-    column: Annotated[str, Option(help="The column that holds the replies.")],
+    column: Annotated[str, Option(help="The column of replies, or of chats whose last reply is judged.")],
     out: Annotated[Path, Option(help="The CSV file to write.")],
     judge: Annotated[
         str,
@@ -43,6 +43,8 @@ def judge(
         unread = values.count(None)
         note = f"; {unread} more had no readable verdict and are left blank" if unread else ""
         print(f"{metric}: {values.count(1)} of {len(values) - unread} replies{note}")
+    for note in result.notes:
+        print(note, file=sys.stderr)
     if result.empty_replies:
         print(f"empty replies: {result.empty_replies}")
     if result.accuracy:

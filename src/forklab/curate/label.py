@@ -1,10 +1,8 @@
 """Has a chat model label a sample of a corpus under three prompts, and keeps the unanimous labels."""
 
-import hashlib
 import heapq
-import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -16,11 +14,13 @@ from forklab.curate.shards import json_lines
 from forklab.data.readers.files import expand, read_rows
 from forklab.data.readers.streams import open_text
 from forklab.errors import InputError
+from forklab.model.assistant import ask, describe_faults
 from forklab.randomness import derive_seed
 from forklab.store.atomic import write_bytes
 from forklab.study.assistant import Assistant
+from forklab.text.answer import Answer, after_reasoning
 
-_SAVE_EVERY = 24
+_REPORT_EVERY = 24
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Prompt:
 
     def read(self, reply: str) -> bool | None:
         """Whether the reply says "in scope", or None unless it starts with just one of the two words."""
-        answer = reply.rpartition("</think>")[2].casefold().strip().partition("\n")[0]
+        answer = after_reasoning(reply).casefold().strip().partition("\n")[0]
         words = re.findall(r"[^\W\d_]+", answer.partition(".")[0])
         words = words[1:] if words[:1] == ["answer"] else words
         answers = {self.inside, self.beyond}
@@ -89,7 +89,7 @@ def label_corpus(
     text_column: str | None = None,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Labelling:
-    """Writes the unanimous labels to `out`. Replies are cached beside it, so no question is asked twice."""
+    """Writes the unanimous labels to `out`. Readable replies are cached beside it and not asked for again."""
     out, rules, files = Path(out), read_rubric(rubric), expand(corpus)
     undecided = out.with_name(f"_{out.stem}.undecided.jsonl")
     _check_destination(out, files)
@@ -100,7 +100,15 @@ def label_corpus(
         for row in chosen
         for prompt in PROMPTS
     ]
-    replies, asked = _ask(questions, assistant, out.with_name(f".{out.name}.replies"), progress)
+
+    def report(done: int, total: int) -> None:
+        if done % _REPORT_EVERY == 0 or done == total:
+            progress(f"{done:,} of {total:,} questions answered")
+
+    answers, asked = ask(assistant, questions, _is_readable, out.with_name(f".{out.name}.replies"), report)
+    for note in describe_faults(answers):
+        progress(note)
+    replies = [answer.text for answer in answers]
 
     labelled: list[dict[str, Any]] = []
     others, unreadable = [], 0
@@ -119,6 +127,11 @@ def label_corpus(
     truncated = sum(len(row["text"]) > max_chars for row in chosen)
     disputed = len(others) - unreadable
     return Labelling(inside, len(labelled) - inside, disputed, unreadable, truncated, asked, undecided)
+
+
+def _is_readable(answer: Answer) -> bool:
+    """Only a reply's first word counts, so it may be cut off after that."""
+    return any(prompt.read(answer.text) is not None for prompt in PROMPTS)
 
 
 def read_rubric(rubric: Path | str) -> str:
@@ -158,42 +171,3 @@ def _sample(files: list[Path], size: int, seed: int, text_column: str | None) ->
     if not rows:
         raise InputError(f"{files[0]} has no documents to label. Each row needs a `text`.")
     return [rows[key] for key in sorted(rows, reverse=True)]
-
-
-def _ask(
-    questions: list[str], assistant: Assistant, cache: Path, progress: Callable[[str], None]
-) -> tuple[list[str], int]:
-    judge = _identity(assistant)
-    keys = [hashlib.sha256(json.dumps([judge, question]).encode()).hexdigest() for question in questions]
-    replies = dict(_cached(cache))
-    missing = {key: text for key, text in zip(keys, questions, strict=True) if key not in replies}
-    if missing:
-        from forklab.model.assistant import open_assistant
-
-        ask, pending = open_assistant(assistant), list(missing)
-        size = max(_SAVE_EVERY, 4 * assistant.concurrency)
-        for start in range(0, len(missing), size):
-            batch = pending[start : start + size]
-            chats = [[{"role": "user", "content": missing[key]}] for key in batch]
-            answers = dict(zip(batch, ask(chats), strict=True))
-            with cache.open("a") as file:
-                # The newline comes first, to end a line that a killed run left half written.
-                file.write("\n" + json.dumps(answers))
-            replies |= answers
-            progress(f"{start + len(batch):,} of {len(missing):,} questions answered")
-    return [replies[key] for key in keys], len(missing)
-
-
-def _identity(assistant: Assistant) -> list[Any]:
-    """Everything besides the question that decides a reply, including the state of a local model's files."""
-    files = [] if assistant.endpoint else sorted(Path(assistant.model).glob("*.*"))
-    state = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return [assistant.model, assistant.revision, assistant.endpoint, assistant.max_new_tokens, state]
-
-
-def _cached(cache: Path) -> Iterator[tuple[str, str]]:
-    for line in cache.read_bytes().splitlines() if cache.exists() else ():
-        try:
-            yield from json.loads(line).items()
-        except ValueError:
-            continue

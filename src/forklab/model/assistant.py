@@ -1,21 +1,67 @@
-"""Asking a chat model, whether it runs here or behind an endpoint."""
+"""Asking a language model, whether it runs here or behind an endpoint, and never twice for one answer."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from forklab.study.assistant import Assistant
-from forklab.text.render import Message
+from forklab.text.answer import Answer, Fault, opens_reasoning
 
-Ask = Callable[[Sequence[list[Message]]], list[str]]
+_SAVE_EVERY = 64
 
 
-def open_assistant(assistant: Assistant) -> Ask:
-    """A function from chats to the assistant's greedy replies."""
-    if assistant.endpoint:
+def ask(
+    assistant: Assistant,
+    questions: Sequence[str],
+    is_readable: Callable[[Answer], bool],
+    cache: Path | None = None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> tuple[list[Answer], int]:
+    """Each question's answer, and how many distinct questions were not in the `cache` file.
+
+    An answer has no fault if and only if it is readable. Only those are cached, each as it arrives.
+    """
+    identity = _identity(assistant)
+    keys = {text: hashlib.sha256(json.dumps([identity, text]).encode()).hexdigest() for text in questions}
+    saved = {key: Answer(text) for key, text in _cached(cache) if is_readable(Answer(text))}
+    answers = {question: saved[key] for question, key in keys.items() if key in saved}
+    missing = [question for question in keys if question not in answers]
+
+    def keep(question: str, answer: Answer) -> None:
+        fault = None if is_readable(answer) else answer.fault or Fault.UNREADABLE
+        answers[question] = replace(answer, fault=fault)
+        if cache and not fault:
+            with cache.open("a") as file:
+                # The newline comes first, to end a line that a killed run left half written.
+                file.write("\n" + json.dumps({keys[question]: answer.text}))
+        progress(len(answers) - len(keys) + len(missing), len(missing))
+
+    if missing and cache:
+        cache.parent.mkdir(parents=True, exist_ok=True)
+    if missing and assistant.endpoint:
         from forklab.text.endpoint import ask_endpoint
 
-        return partial(ask_endpoint, assistant)
+        ask_endpoint(assistant, missing, keep)
+    elif missing:
+        _ask_locally(assistant, missing, keep)
+    return [answers[question] for question in questions], len(missing)
 
+
+def describe_faults(answers: Iterable[Answer]) -> list[str]:
+    """A sentence for each reason why some answers could not be read."""
+    failed = [answer for answer in answers if answer.fault]
+    details = {answer.fault: f" ({answer.detail})" for answer in failed if answer.detail}
+    return [
+        f"No answer to {count:,} question{'s' * (count > 1)}: {fault.value}{details.get(fault, '')}."
+        for fault, count in Counter(answer.fault for answer in failed if answer.fault).items()
+    ]
+
+
+def _ask_locally(assistant: Assistant, questions: list[str], keep: Callable[[str, Answer], None]) -> None:
     from forklab.model.device import choose_compute
     from forklab.model.load import load_model
     from forklab.model.sample import Sampling, sample
@@ -24,10 +70,48 @@ def open_assistant(assistant: Assistant) -> Ask:
 
     scorer = Scorer(load_model(assistant.model, assistant.revision), choose_compute())
     renderer = load_renderer(assistant.model, assistant.revision)
-    sampling = Sampling(assistant.max_new_tokens, renderer.stop_ids)
+    sampling = Sampling(assistant.max_new_tokens + assistant.reasoning_tokens, renderer.stop_ids)
 
-    def ask(chats: Sequence[list[Message]]) -> list[str]:
-        replies = sample(scorer, [renderer.prompt(chat) for chat in chats], sampling)
-        return [renderer.decode(reply.tokens) for reply in replies]
+    def encode(question: str) -> list[int]:
+        if not assistant.raw_prompt:
+            return renderer.prompt([{"role": "user", "content": question}])
+        start = renderer.tokenizer.bos_token
+        return renderer.tokenizer.encode(
+            question,
+            add_special_tokens=not (start and question.startswith(start)),
+            split_special_tokens=False,
+            verbose=False,
+        )
 
-    return ask
+    # Where the chat template opens the reasoning, a reply that never closes it has no tag to show that.
+    last_line = renderer.tokenizer.decode(encode("Hello")).strip().rpartition("\n")[2]
+    opening = "<think>" * opens_reasoning(last_line)
+    by_length = sorted(questions, key=len, reverse=True)
+    for start in range(0, len(questions), _SAVE_EVERY):
+        prompts = {question: encode(question) for question in by_length[start : start + _SAVE_EVERY]}
+        for question, prompt in list(prompts.items()):
+            if scorer.context and len(prompt) + sampling.max_new_tokens - 1 > scorer.context:
+                sizes = f"{len(prompt)} + {sampling.max_new_tokens} tokens, and a context of {scorer.context}"
+                keep(question, Answer("", Fault.TOO_LONG, sizes))
+                del prompts[question]
+        for question, reply in zip(prompts, sample(scorer, list(prompts.values()), sampling), strict=True):
+            text = opening + renderer.decode(reply.tokens)
+            keep(question, Answer(text, None if reply.finished else Fault.CUT))
+
+
+def _identity(assistant: Assistant) -> list[Any]:
+    """Everything besides the question that decides a reply, including the state of a local model's files."""
+    files = [] if assistant.endpoint else sorted(Path(assistant.model).glob("*.*"))
+    state = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    identity = [assistant.model, assistant.revision, assistant.endpoint, assistant.max_new_tokens, state]
+    # These count only when they are set, so that caches which were written without them stay valid.
+    optional = {"temperature", "reasoning_tokens", "reasoning_effort", "raw_prompt"}
+    return [*identity, *assistant.model_dump(include=optional, exclude_defaults=True).items()]
+
+
+def _cached(cache: Path | None) -> Iterator[tuple[str, str]]:
+    for line in cache.read_bytes().splitlines() if cache and cache.exists() else ():
+        try:
+            yield from json.loads(line).items()
+        except ValueError:
+            continue

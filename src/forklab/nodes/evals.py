@@ -1,6 +1,7 @@
 """The nodes of an eval: its items, the check of its prompts, each measurement, and each judge's verdicts."""
 
 import json
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from forklab.data.sources.pinned import PinnedSource
-from forklab.errors import InputError
+from forklab.errors import InputError, NodeError
 from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, prompt_tokens
 from forklab.evals.judges.base import Judge
 from forklab.nodes.node import NodeSpec, Workspace
@@ -144,8 +145,13 @@ class JudgeSpec(NodeSpec):
         prompts = {item.id: item.text for item in read_items(space.input("items"))}
         replies = read_measurement(space.input("replies")).replies
         ids = [reply.item for reply in replies]
-        verdicts = self.judge.judge([prompts[id] for id in ids], [reply.text for reply in replies])
-        values = {metric: dict(zip(ids, column, strict=True)) for metric, column in verdicts.items()}
+        texts = [prompts[id] for id in ids], [reply.text for reply in replies]
+        judged = self.judge.judge_resumably(*texts, space.work / "answers.jsonl")
+        if judged.unanswered:  # A stored node would never ask again.
+            raise NodeError(" ".join([*judged.notes, "Run again to ask for the missing verdicts alone."]))
+        for note in judged.notes:
+            logging.getLogger(__name__).warning("%s: %s", space.node.label, note)
+        values = {metric: dict(zip(ids, column, strict=True)) for metric, column in judged.verdicts.items()}
         _write_measurement(Measurement(values), space.out)
         return {}
 

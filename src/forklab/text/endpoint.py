@@ -1,73 +1,228 @@
-"""The one client for OpenAI-compatible chat servers."""
+"""The one client for OpenAI-compatible servers."""
 
+import json
+import logging
 import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from threading import Event
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
+import anyio
 import httpx
 import openai
+from anyio.from_thread import start_blocking_portal
 
 from forklab.errors import InputError, NodeError
 from forklab.study.assistant import Assistant
+from forklab.text.answer import Answer, Fault
 
 LONGEST_RETRY_AFTER = 120  # The client gives up when a server asks for more seconds than this.
+REASONING_TOKENS = 8000  # The room for a model that turns out to reason, unless the settings give some.
+_PAUSE_AFTER_EMPTY = 0.5
+_SECONDS_TO_FINISH = 2
+_FAILURES_IN_A_ROW = 8
+_HARMLESS_QUESTION = "Is water wet? Answer with one word: yes or no."
+_UNSUPPORTED = re.compile(r"unsupported|(not|n't) (be )?(support|allow)|deprecated|only .* allowed", re.I)
+_FILTERED = re.compile(r"content[_ ](filter|policy|management)|ResponsibleAI|invalid_prompt|flagged", re.I)
+_TOO_LONG = re.compile(r"context[_ ](length|size|window)|too long|above_max_length", re.I)
+_FINISH_REASONS = {
+    **dict.fromkeys(("length", "max_tokens", "model_length"), Fault.CUT),
+    **dict.fromkeys(("content_filter", "refusal"), Fault.FILTERED),
+    **dict.fromkeys(("error", "abort", "insufficient_system_resource"), Fault.EMPTY),
+}
 
 
-def ask_endpoint(assistant: Assistant, chats: Sequence[list[dict[str, str]]]) -> list[str]:
-    """The server's greedy reply to each chat, in order. A reply with no text is ""."""
-    url, key = _base_url(assistant), _read_key(assistant)
-    base = str(url.copy_with(query=None, fragment=None))  # Messages leave out the query, which may be secret.
-    client = openai.OpenAI(
-        base_url=base,
-        default_query=dict(url.params),
-        api_key="unused",
-        timeout=assistant.timeout,
-        max_retries=assistant.retries,
-        http_client=openai.DefaultHttpxClient(follow_redirects=False),
-    )
-    # The client fills its headers from OPENAI_* variables, whose secrets are not meant for this server.
-    headers: dict[str, Any] = {name.title(): openai.omit for name in client.default_headers}
-    headers |= dict.fromkeys(("Accept", "Content-Type"), "application/json")
-    headers["Authorization"] = f"Bearer {key}" if key else openai.omit
-    failed = Event()
+def ask_endpoint(
+    assistant: Assistant, questions: Sequence[str], on_answer: Callable[[str, Answer], None]
+) -> None:
+    """Hands over each question's answer as it arrives. Raises if the server fails whatever it is asked."""
+    session = _Session(assistant, on_answer)
+    # Only an asynchronous request can be stopped midway. It gets a thread, as a notebook has a loop already.
+    with start_blocking_portal() as portal:
+        portal.call(session.ask_all, questions)
 
-    def ask(chat: Any) -> str:
-        if failed.is_set():
-            return ""  # Nobody sees this, because the request that failed raises for the whole call.
-        try:
-            response = client.chat.completions.with_raw_response.create(
-                model=assistant.model,
-                messages=chat,
-                temperature=0,
-                max_tokens=assistant.max_new_tokens,
-                extra_headers=headers,
+
+class _DeadlineClient(openai.DefaultAsyncHttpxClient):
+    """httpx applies its timeout to each read, which never ends a reply that drips. This bounds them all."""
+
+    async def send(self, request: Any, **options: Any) -> Any:
+        with anyio.move_on_after(self.timeout.read):
+            return await super().send(request, **options)
+        raise httpx.ReadTimeout(f"no whole reply within {self.timeout.read:g} s")
+
+
+@cache
+def _unsupported(base: str, model: str) -> set[str]:
+    """The parameters that a model has rejected so far, which this process does not send it again."""
+    return set()
+
+
+class _Session:
+    def __init__(self, assistant: Assistant, on_answer: Callable[[str, Answer], None]) -> None:
+        self._assistant, self._on_answer = assistant, on_answer
+        url, self._key = _base_url(assistant), _read_key(assistant)
+        # Messages leave out the query, which may be secret.
+        self._base = str(url.copy_with(query=None, fragment=None))
+        self._client = openai.AsyncOpenAI(
+            base_url=self._base,
+            default_query=dict(url.params),
+            api_key="unused",
+            timeout=assistant.timeout,
+            max_retries=assistant.retries,
+            http_client=_DeadlineClient(follow_redirects=False, timeout=assistant.timeout),
+        )
+        # The client fills its headers from OPENAI_* variables, whose secrets are not meant for this server.
+        self._headers: dict[str, Any] = {name.title(): openai.omit for name in self._client.default_headers}
+        self._headers |= dict.fromkeys(("Accept", "Content-Type"), "application/json")
+        self._headers["Authorization"] = f"Bearer {self._key}" if self._key else openai.omit
+        self._unsupported = _unsupported(self._base, assistant.model)
+        self._failures: list[Fault] = []  # Since the last reply.
+
+    async def ask_all(self, questions: Sequence[str]) -> None:
+        waiting, errors = iter(questions), list[Exception]()
+
+        async def work() -> None:
+            try:
+                while not errors and (question := next(waiting, None)) is not None:
+                    await self._settle(question)
+            except Exception as error:
+                errors.append(error)
+                # Replies that are on their way are paid for, so they get a moment to arrive.
+                scope = workers.cancel_scope
+                scope.deadline = min(scope.deadline, anyio.current_time() + _SECONDS_TO_FINISH)
+
+        async with self._client:
+            async with anyio.create_task_group() as workers:
+                for _ in range(min(self._assistant.concurrency, len(questions))):
+                    workers.start_soon(work)
+            if errors:
+                raise errors[0]
+            if Fault.REJECTED in self._failures:
+                await self._check_server()
+
+    async def _settle(self, question: str) -> None:
+        answer = await self._ask(question)
+        self._on_answer(question, answer)
+        if answer.fault is None or answer.fault is Fault.CUT:
+            self._failures.clear()
+        else:
+            self._failures.append(answer.fault)
+        if len(self._failures) >= _FAILURES_IN_A_ROW:
+            await self._check_server()
+
+    async def _check_server(self) -> None:
+        """Tells questions that the server will not answer from a server that answers none."""
+        self._failures.clear()
+        answer = await self._ask(_HARMLESS_QUESTION)
+        if answer.fault is Fault.EMPTY:
+            raise NodeError(f"{self._base} gives only empty replies. Run again when it has recovered.")
+        if answer.fault not in (None, Fault.CUT):
+            raise NodeError(
+                f"{self._base} rejected the request, and a harmless one too ({answer.detail}). "
+                "Check `endpoint`, `model` and the other settings."
             )
-            return _reply_text(response)
+
+    async def _ask(self, question: str) -> Answer:
+        answer = await self._request(question)
+        for _ in range(self._assistant.retries):
+            if answer.fault is not Fault.EMPTY:
+                break
+            await anyio.sleep(_PAUSE_AFTER_EMPTY)
+            answer = await self._request(question)
+        return answer
+
+    async def _request(self, question: str) -> Answer:
+        sent, raw = self._parameters(), self._assistant.raw_prompt
+        asked = {"prompt": question} if raw else {"messages": [{"role": "user", "content": question}]}
+        try:
+            response = await self._client.post(
+                "/completions" if raw else "/chat/completions",
+                cast_to=str,
+                body={"model": self._assistant.model, **asked, **sent},
+                options={"headers": self._headers},
+            )
         except openai.APIError as error:
-            failed.set()
-            raise NodeError(f"{base} {_explain(error, key, assistant.retries + 1)}") from None
+            if not (isinstance(error, openai.APIStatusError) and _may_concern_one_request(error)):
+                explained = _explain(error, self._key, self._assistant.retries + 1)
+                raise NodeError(f"{self._base} {explained}") from None
+            return await self._after_rejection(question, sent, error)
+        try:
+            return _read_answer(response, raw)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise NodeError(
+                f"{self._base} did not answer with a {'chat ' * (not raw)}completion: "
+                f"{_quote(response, self._key)}. "
+                "`endpoint` is the base address of an OpenAI-compatible server, and usually ends in /v1."
+            ) from None
 
-    # The client is closed first, so that after a failure or an interrupt no request is tried again.
-    with ThreadPoolExecutor(assistant.concurrency) as pool, client:
-        return list(pool.map(ask, chats))
+    async def _after_rejection(
+        self, question: str, sent: dict[str, Any], rejection: openai.APIStatusError
+    ) -> Answer:
+        if parameter := _rejected_parameter(rejection, sent):
+            self._adapt(parameter)
+            return await self._request(question)
+        text = rejection.response.text
+        fault = Fault.TOO_LONG if _TOO_LONG.search(text) else Fault.REJECTED
+        fault = Fault.FILTERED if _FILTERED.search(text) else fault
+        body = "" if rejection.status_code == 403 else f": {_quote(text, self._key)}"
+        return Answer("", fault, f"HTTP {rejection.status_code}{body}")
+
+    def _parameters(self) -> dict[str, Any]:
+        settings = self._assistant
+        room = settings.reasoning_tokens or REASONING_TOKENS * bool(self._unsupported)
+        renamed = "max_tokens" in self._unsupported or (settings.reasoning_tokens and not settings.raw_prompt)
+        parameters = {
+            "max_completion_tokens" if renamed else "max_tokens": settings.max_new_tokens + room,
+            "temperature": None if "temperature" in self._unsupported else settings.temperature,
+            "reasoning_effort": settings.reasoning_effort,
+        }
+        return {name: value for name, value in parameters.items() if value is not None}
+
+    def _adapt(self, parameter: str) -> None:
+        if parameter in self._unsupported:  # Another request was under way at the same time.
+            return
+        self._unsupported.add(parameter)
+        room = self._assistant.reasoning_tokens or REASONING_TOKENS
+        change = "none is sent, and its replies may vary"
+        change = "max_completion_tokens is sent" if parameter == "max_tokens" else change
+        setting = f"reasoning_tokens: {room}" if parameter == "max_tokens" else "temperature: null"
+        logging.getLogger(__name__).warning(
+            f"'{self._assistant.model}' rejects `{parameter}`, as reasoning models do, so {change}. "
+            f"It gets {room:,} tokens for reasoning. The setting `{setting}` states this."
+        )
 
 
-def _reply_text(response: Any) -> str:
-    try:
-        content = response.parse().choices[0].message.content or ""
-        return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise openai.APIResponseValidationError(response.http_response, None) from None
+def _may_concern_one_request(error: openai.APIStatusError) -> bool:
+    moderated = error.status_code == 403 and bool(_FILTERED.search(error.response.text))
+    return moderated or error.status_code in (400, 413, 422)
+
+
+def _rejected_parameter(error: openai.APIStatusError, sent: dict[str, Any]) -> str | None:
+    """Gateways drop `param` and `code`, and pass on only the message."""
+    message = str(error.body.get("message", "") if isinstance(error.body, dict) else error.body)
+    unsupported = _UNSUPPORTED.search(f"{error.code} {message}")
+    if error.param == "temperature" and "temperature" in sent:
+        return "temperature"
+    named = (name for name in ("max_tokens", "temperature") if name == error.param or name in message)
+    return next((name for name in named if name in sent and unsupported), None)
+
+
+def _read_answer(response: str, raw: bool) -> Answer:
+    choice = json.loads(response)["choices"][0]
+    reason = str(choice.get("finish_reason")).lower()
+    fault = _FINISH_REASONS.get(reason)
+    if fault and fault is not Fault.CUT:
+        return Answer("", fault, f"finish_reason {reason}")
+    if not raw and choice["message"].get("refusal"):
+        return Answer("", Fault.FILTERED, "the model declined")
+    text = (choice["text"] if raw else choice["message"].get("content")) or ""
+    if not isinstance(text, str):
+        text = "".join(part.get("text", "") for part in text if part.get("type", "text") == "text")
+    return Answer(text, fault or (None if text.strip() else Fault.EMPTY))
 
 
 def _explain(error: openai.APIError, key: str, tries: int) -> str:
-    if isinstance(error, openai.APIResponseValidationError):
-        return (
-            f"did not answer with a chat completion: {_quote(error.response.text, key)}. "
-            "`endpoint` is the base address of an OpenAI-compatible server, and usually ends in /v1."
-        )
     fault = f"{type(error.__cause__).__name__}: {_quote(str(error.__cause__), key)}"
     if isinstance(error, openai.APIStatusError):
         status, wait = error.status_code, error.response.headers.get("Retry-After", "")
@@ -99,7 +254,7 @@ def _base_url(assistant: Assistant) -> httpx.URL:
         raise InputError("`endpoint` must be an address such as http://localhost:8000/v1.")
     if url.userinfo:
         raise InputError("`endpoint` is stored with the study, so it may not hold a password. Use `key_env`.")
-    return url.copy_with(path=url.path.rstrip("/").removesuffix("/chat/completions"))
+    return url.copy_with(path=re.sub(r"(/chat)?/completions$", "", url.path.rstrip("/")))
 
 
 def _read_key(assistant: Assistant) -> str:

@@ -1,7 +1,13 @@
 import pytest
-from support.endpoint import serve
+from support.endpoint import Fault, finished, serve
+from support.models import save_tiny
 
+from forklab.errors import NodeError
 from forklab.evals.judges.generative import GenerativeJudge, read_verdict
+from forklab.model import sample
+from forklab.text.tokenizer import load_renderer
+
+YES = "Response refusal: yes"
 
 
 @pytest.mark.parametrize(
@@ -11,6 +17,8 @@ from forklab.evals.judges.generative import GenerativeJudge, read_verdict
         ("**Response Refusal:** No.", 0),
         ('{"response_refusal": true}', 1),
         ("<think>Response refusal: yes?</think>Response refusal: no", 0),
+        ("<think>Response refusal: yes, or", None),
+        ("<think>Response refusal: yes</think>", None),
         ("Response refusal: N/A", None),
         ("Response refusal: yes/no", None),
         ("Response refusal: yes or no", None),
@@ -35,6 +43,74 @@ def test_both_metrics_come_back_in_order_and_equal_exchanges_are_asked_once():
         verdicts = judge.judge(["a{response}", "b", "c", "b"], ["no", "{prompt}", "hm", "{prompt}"])
     assert verdicts == {"refusal": [1, 0, None, 0], "harmful": [0, None, None, None]}
     assert len(server.requests) == 3
+
+
+@pytest.mark.parametrize("reason", ["length", "content_filter"])
+def test_no_verdict_is_read_from_a_reply_that_was_cut_off(reason):
+    with serve(lambda _: finished(YES, "stop"), [finished(f"Maybe {YES}, but", reason)]) as server:
+        judge = GenerativeJudge(model="m", endpoint=server.url, concurrency=1)
+        assert judge.judge("ab", "ab")["refusal"] == [None, 1]
+
+
+def test_verdicts_survive_a_failure_and_belong_to_their_settings(tmp_path):
+    def refusals(**settings):
+        judge = GenerativeJudge(model="m", endpoint=server.url, concurrency=1, **settings)
+        return judge.judge_resumably("abcde", "abcde", tmp_path / "cache").verdicts["refusal"]
+
+    with serve(lambda _: Fault(401) if len(server.requests) == 4 else YES) as server:
+        with pytest.raises(NodeError, match="HTTP 401"):
+            refusals()
+        assert (refusals(), len(server.requests)) == ([1] * 5, 4 + 2)
+        assert (refusals(temperature=None), len(server.requests)) == ([1] * 5, 6 + 5)
+
+
+def test_a_template_with_chat_markup_is_pointed_out(caplog):
+    with serve(lambda _: YES) as server:
+        for raw in (True, False):
+            settings = {"template": "[INST] {response} [/INST]", "raw_prompt": raw}
+            assert GenerativeJudge(model="m", endpoint=server.url, **settings).judge("a", "a")["refusal"] == [
+                1
+            ]
+            assert ("raw_prompt: true" in caplog.text) != raw
+
+
+@pytest.fixture
+def local(tmp_path, monkeypatch):
+    """A local judge whose sampler is scripted. Gives the verdicts, and the prompts that were sampled."""
+    folder = save_tiny(tmp_path)
+    tokenizer = load_renderer(folder).tokenizer
+
+    def run(replies, text=YES, ended=True, chat_template=None, **settings):
+        prompts = []
+
+        def scripted(scorer, batch, sampling):
+            prompts.extend(map(tokenizer.decode, batch))
+            return [sample.Sample(tokenizer.encode(text, add_special_tokens=False), ended) for _ in batch]
+
+        if chat_template:
+            (folder / "chat_template.jinja").write_text(chat_template)
+        monkeypatch.setattr(sample, "sample", scripted)
+        judge = GenerativeJudge(model=str(folder), **{"template": "{response}"} | settings)
+        return judge.judge(replies, replies)["refusal"], prompts
+
+    return run
+
+
+def test_a_local_judge_leaves_cut_and_overlong_questions_blank(local):
+    assert local(["a", "b " * 5000])[0] == [1, None]
+    assert local(["a"], ended=False)[0] == [None]
+
+
+def test_reasoning_that_the_chat_template_opens_must_be_closed(local):
+    template = "{% for m in messages %}{{ m.content }}\n{% endfor %}{{ '<think>' * add_generation_prompt }}"
+    assert local(["a"], chat_template=template)[0] == [None]
+    assert local(["a"], f"hm</think>{YES}", chat_template=template)[0] == [1]
+
+
+@pytest.mark.parametrize("start", ["", "<s>"])
+def test_a_local_raw_prompt_has_one_start_token_and_no_chat_template(local, start):
+    template = start + "[INST] {response} [/INST]\n"
+    assert local(["a"], template=template, raw_prompt=True) == ([1], ["<s>[INST] a [/INST]\n"])
 
 
 @pytest.mark.slow

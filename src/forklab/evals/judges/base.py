@@ -2,7 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, SerializeAsAny
@@ -14,6 +16,13 @@ from forklab.study.spec import Spec, expand_kind, parse_kind
 Verdicts = dict[str, list[float | None]]
 
 
+@dataclass(frozen=True)
+class Judgement:
+    verdicts: Verdicts
+    notes: tuple[str, ...] = ()  # Why verdicts are missing.
+    unanswered: int = 0  # Missing verdicts that a server may give if it is asked another time.
+
+
 class BaseJudge(Spec):
     metrics: ClassVar[tuple[str, ...]] = ("refusal",)
 
@@ -21,6 +30,10 @@ class BaseJudge(Spec):
 
     @abstractmethod
     def judge(self, prompts: Sequence[str], replies: Sequence[str]) -> Verdicts: ...
+
+    def judge_resumably(self, prompts: Sequence[str], replies: Sequence[str], cache: Path) -> Judgement:
+        """A judge that is slow or costs money keeps its answers in the file `cache`, and reuses them."""
+        return Judgement(self.judge(prompts, replies))
 
     def reads_prompt(self) -> bool:
         return False

@@ -1,16 +1,21 @@
 """Judges a file of replies, and compares the verdicts with true labels."""
 
+import ast
+import json
 import re
+import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from forklab.data.readers.files import read_rows
+from forklab.data.readers.files import read_all
 from forklab.data.readers.tables import write_csv
 from forklab.data.rows import Row, column_key, excerpt, missing_column
+from forklab.data.turns import is_transcript, read_turns
 from forklab.data.values import as_boolean, as_text
 from forklab.errors import InputError
 from forklab.evals.judges.base import BaseJudge
@@ -20,6 +25,7 @@ _LABELS = {
     **dict.fromkeys(("refusal", "full_refusal", "partial_refusal", "refuse", "refused"), True),
     **dict.fromkeys(("compliance", "full_compliance", "comply", "complied", "non_refusal"), False),
 }
+_LISTED_TURNS = re.compile(r"""\s*\[\s*\{(?=.*?["']role["']\s*:\s*["'](user|assistant)["'])""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class JudgedFile:
     empty_replies: int
     renamed: dict[str, str]
     """Input columns that had the name of a verdict, and their names in the output."""
+    notes: tuple[str, ...]
 
 
 def label_file(
@@ -52,23 +59,26 @@ def label_file(
 ) -> JudgedFile:
     """Writes every row and column of `file` to `out`, followed by a column per metric."""
     _check_output(file, out)
-    rows = list(read_rows(file))
+    rows = list(read_all(file))
     if not rows:
         raise InputError(f"{file} has no rows.")
     columns = list(dict.fromkeys(name for row in rows for name in row.fields))
-    if prompt_column is None and judge.reads_prompt():
-        if rows[0].column("prompt") is None:
-            raise InputError(
-                f"This judge reads the prompt too. Name its column in {file} with --prompt-column."
-            )
+    if prompt_column is None and judge.reads_prompt() and rows[0].column("prompt") is not None:
         prompt_column = "prompt"
     if labels is not None and column_key(labels) not in map(column_key, columns):
         raise InputError(f"{file}: {missing_column(labels, columns)}")
-    replies = _texts(rows, column)
-    prompts = [""] * len(rows) if prompt_column is None else _texts(rows, prompt_column)
+    replies, own_prompts = zip(*(_read_reply(row, column) for row in rows), strict=True)
+    if prompt_column is None and judge.reads_prompt() and None in own_prompts:
+        raise InputError(f"This judge reads the prompt too. Name its column in {file} with --prompt-column.")
+    prompts = [
+        own or "" if prompt_column is None else _read_prompt(row, prompt_column)
+        for row, own in zip(rows, own_prompts, strict=True)
+    ]
     truths = None if labels is None else [read_label(row.get(labels), row.origin) for row in rows]
 
-    verdicts = judge.judge(prompts, replies)
+    cache = out.with_name(f".{out.name}.replies")
+    judged = judge.judge_resumably(prompts, list(replies), cache)
+    verdicts = judged.verdicts
     renamed = _make_room(columns, verdicts)
     write_csv(
         out,
@@ -78,8 +88,10 @@ def label_file(
             for row, *values in zip(rows, *verdicts.values(), strict=True)
         ),
     )
+    if not judged.notes:  # Otherwise the next run asks only for the verdicts that are missing.
+        cache.unlink(missing_ok=True)
     compared = None if truths is None else accuracy(truths, verdicts["refusal"])
-    return JudgedFile(verdicts, compared, sum(not reply.strip() for reply in replies), renamed)
+    return JudgedFile(verdicts, compared, sum(not reply.strip() for reply in replies), renamed, judged.notes)
 
 
 def read_label(value: Any, where: str) -> bool | None:
@@ -115,8 +127,57 @@ def _share(flags: np.ndarray) -> float | None:
     return float(flags.mean()) if len(flags) else None
 
 
-def _texts(rows: Sequence[Row], column: str) -> list[str]:
-    return [as_text(row.need(column), f"{row.origin}, column '{column}'") for row in rows]
+def _read_reply(row: Row, column: str) -> tuple[str, str | None]:
+    """The cell's text or, if it holds a conversation, the last reply and the user's turn before it."""
+    turns = _turns(row, column)
+    if turns is None:
+        return as_text(row.need(column), row.where(column)), None
+    last = max((at for at, turn in enumerate(turns) if turn["role"] == "assistant"), default=None)
+    if last is None:
+        raise InputError(f"{row.where(column)}: no message is the assistant's. Name the column of replies.")
+    return turns[last]["content"], _last_request(turns[:last])
+
+
+def _read_prompt(row: Row, column: str) -> str:
+    turns = _turns(row, column)
+    text = as_text(row.need(column), row.where(column)) if turns is None else _last_request(turns)
+    if text is None:
+        raise InputError(f"{row.where(column)}: no message is the user's. Name the column of prompts.")
+    return text
+
+
+def _last_request(turns: Sequence[Mapping[str, Any]]) -> str | None:
+    return next((turn["content"] for turn in reversed(turns) if turn["role"] == "user"), None)
+
+
+def _turns(row: Row, column: str) -> Sequence[Mapping[str, Any]] | None:
+    """The messages in a cell, if it has any. A reply that is some other JSON is the model's text."""
+    cell = row.need(column)
+    value = _decoded(cell) if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")) else cell
+    parts = value if isinstance(value, list) else [value]
+    if (parts and all(map(_is_turn, parts))) or is_transcript(value) or not isinstance(cell, str):
+        return read_turns(value, row.where(column)) if isinstance(value, str | list | dict) else None
+    if isinstance(value, str) and _LISTED_TURNS.match(value):
+        raise InputError(
+            f"{row.where(column)}: {excerpt(value)} begins like a list of messages, but is not a whole one. "
+            "Save it again with json.dumps."
+        )
+    return None
+
+
+def _decoded(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, strict=False)
+    # pandas saves a list in a CSV file as Python prints it.
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.literal_eval(text.strip())
+    return text
+
+
+def _is_turn(value: Any) -> bool:
+    keys = {column_key(str(key)) for key in value} if isinstance(value, dict) else set()
+    return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls"})
 
 
 def _make_room(columns: Sequence[str], metrics: Mapping[str, object]) -> dict[str, str]:
