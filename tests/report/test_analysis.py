@@ -1,3 +1,4 @@
+import gzip
 import json
 import subprocess
 import sys
@@ -167,6 +168,15 @@ def test_lm_eval_logs_are_imported(logs):
     assert (results.contrasts[0].eval, results.contrasts[0].metric) == ("arc_easy", "acc")
     assert ["arc_easy: bleu"] in results.design.provenance.values()
     assert analyze(logs, metric="acc_norm", **OPTIONS).contrasts[0].estimate == 0
+
+
+def test_compressed_lm_eval_logs_are_read_once(logs, caplog):
+    moved, copied, *_ = logs.glob("web/**/*.jsonl")
+    for log in (moved, copied):
+        log.with_suffix(".jsonl.gz").write_bytes(gzip.compress(log.read_bytes()))
+    moved.unlink()
+    assert_expected(analyze(logs, **OPTIONS).contrasts[0])
+    assert caplog.messages == [f"Passed over {copied}.gz (a copy of a log that is read)."]
 
 
 def test_lm_eval_logs_that_cannot_be_paired_are_refused(logs):

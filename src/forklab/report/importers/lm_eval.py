@@ -1,5 +1,6 @@
 """Reads the per-sample logs that `lm_eval --log_samples` writes, from FOLDER/ARM/SEED/STAGE/."""
 
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ from forklab.report.importers.table import KEY, parse_seed
 from forklab.stats.records import ITEM_COLUMNS
 
 LAYOUT = "ARM/SEED/STAGE/samples_TASK_DATE.jsonl (with any folders below STAGE)"
-_FILE = re.compile(r"samples_(.+?)(?:_\d{4}-\d\d-\d\dT[\d.:-]+)?\.jsonl")
+_FILE = re.compile(r"samples_(.+?)(?:_\d{4}-\d\d-\d\dT[\d.:-]+)?\.jsonl(?:\.(?:gz|zst|xz|bz2))?")
 # Under this name a sample holds its log-likelihood; only lm-eval's aggregate is a perplexity.
 _RENAMED = {"perplexity": "log_likelihood"}
 
@@ -23,7 +24,7 @@ def read_lm_eval(folder: Path) -> tuple[pd.DataFrame, list[str]]:
     files: dict[tuple[str, int, str, str], Path] = {}
     documents: dict[tuple[str, str], tuple[str, str]] = {}
     left_out: dict[str, None] = {}
-    for path in sorted(folder.glob("*/**/samples_*.jsonl")):
+    for path in _logs(folder):
         parts, name = path.relative_to(folder).parts, _FILE.fullmatch(path.name)
         if len(parts) < 4 or name is None:
             raise InputError(f"Cannot tell the arm, seed and stage of {path}. Lay the logs out as {LAYOUT}.")
@@ -54,6 +55,17 @@ def read_lm_eval(folder: Path) -> tuple[pd.DataFrame, list[str]]:
             f"{files[arm, seed, stage, task]} has duplicate rows for document {item}. Remove one."
         )
     return items, list(left_out)
+
+
+def _logs(folder: Path) -> Iterator[Path]:
+    """Any other file that is named like a log is pointed out. lm-eval's summaries are expected beside them."""
+    for path in sorted(folder.glob("*/**/samples_*")):
+        is_copy = path.suffix != ".jsonl" and path.with_suffix("").is_file()
+        if _FILE.fullmatch(path.name) and not is_copy:
+            yield path
+        else:
+            why = "a copy of a log that is read" if is_copy else "not a .jsonl file"
+            logging.getLogger(__name__).warning("Passed over %s (%s).", path, why)
 
 
 def _metrics(row: Row) -> Iterator[tuple[str, object]]:
