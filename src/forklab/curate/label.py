@@ -18,7 +18,7 @@ from forklab.model.assistant import ask, describe_faults
 from forklab.randomness import derive_seed
 from forklab.store.atomic import write_bytes
 from forklab.study.assistant import Assistant
-from forklab.text.answer import Answer, after_reasoning
+from forklab.text.answer import ModelAnswer, after_reasoning
 
 _REPORT_EVERY = 24
 
@@ -129,7 +129,7 @@ def label_corpus(
     return Labelling(inside, len(labelled) - inside, disputed, unreadable, truncated, asked, undecided)
 
 
-def _is_readable(answer: Answer) -> bool:
+def _is_readable(answer: ModelAnswer) -> bool:
     """Only a reply's first word counts, so it may be cut off after that."""
     return any(prompt.read(answer.text) is not None for prompt in PROMPTS)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from forklab.study.assistant import Assistant
-from forklab.text.answer import Answer, Fault, opens_reasoning
+from forklab.text.answer import Fault, ModelAnswer, opens_reasoning
 
 _SAVE_EVERY = 64
 
@@ -17,21 +17,21 @@ _SAVE_EVERY = 64
 def ask(
     assistant: Assistant,
     questions: Sequence[str],
-    is_readable: Callable[[Answer], bool],
+    is_readable: Callable[[ModelAnswer], bool],
     cache: Path | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
-) -> tuple[list[Answer], int]:
+) -> tuple[list[ModelAnswer], int]:
     """Each question's answer, and how many distinct questions were not in the `cache` file.
 
     An answer has no fault if and only if it is readable. Only those are cached, each as it arrives.
     """
     identity = _identity(assistant)
     keys = {text: hashlib.sha256(json.dumps([identity, text]).encode()).hexdigest() for text in questions}
-    saved = {key: Answer(text) for key, text in _cached(cache) if is_readable(Answer(text))}
+    saved = {key: ModelAnswer(text) for key, text in _cached(cache) if is_readable(ModelAnswer(text))}
     answers = {question: saved[key] for question, key in keys.items() if key in saved}
     missing = [question for question in keys if question not in answers]
 
-    def keep(question: str, answer: Answer) -> None:
+    def keep(question: str, answer: ModelAnswer) -> None:
         fault = None if is_readable(answer) else answer.fault or Fault.UNREADABLE
         answers[question] = replace(answer, fault=fault)
         if cache and not fault:
@@ -51,7 +51,7 @@ def ask(
     return [answers[question] for question in questions], len(missing)
 
 
-def describe_faults(answers: Iterable[Answer]) -> list[str]:
+def describe_faults(answers: Iterable[ModelAnswer]) -> list[str]:
     """A sentence for each reason why some answers could not be read."""
     failed = [answer for answer in answers if answer.fault]
     details = {answer.fault: f" ({answer.detail})" for answer in failed if answer.detail}
@@ -61,7 +61,9 @@ def describe_faults(answers: Iterable[Answer]) -> list[str]:
     ]
 
 
-def _ask_locally(assistant: Assistant, questions: list[str], keep: Callable[[str, Answer], None]) -> None:
+def _ask_locally(
+    assistant: Assistant, questions: list[str], keep: Callable[[str, ModelAnswer], None]
+) -> None:
     from forklab.model.device import choose_compute
     from forklab.model.load import load_model
     from forklab.model.sample import Sampling, sample
@@ -92,11 +94,11 @@ def _ask_locally(assistant: Assistant, questions: list[str], keep: Callable[[str
         for question, prompt in list(prompts.items()):
             if scorer.context and len(prompt) + sampling.max_new_tokens - 1 > scorer.context:
                 sizes = f"{len(prompt)} + {sampling.max_new_tokens} tokens, and a context of {scorer.context}"
-                keep(question, Answer("", Fault.TOO_LONG, sizes))
+                keep(question, ModelAnswer("", Fault.TOO_LONG, sizes))
                 del prompts[question]
         for question, reply in zip(prompts, sample(scorer, list(prompts.values()), sampling), strict=True):
             text = opening + renderer.decode(reply.tokens)
-            keep(question, Answer(text, None if reply.finished else Fault.CUT))
+            keep(question, ModelAnswer(text, None if reply.finished else Fault.CUT))
 
 
 def _identity(assistant: Assistant) -> list[Any]:

@@ -19,7 +19,7 @@ class Fault(Enum):
 
 
 @dataclass(frozen=True)
-class Answer:
+class ModelAnswer:
     text: str
     fault: Fault | None = None
     detail: str = ""  # What the server said about the fault.

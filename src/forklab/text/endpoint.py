@@ -15,7 +15,7 @@ from anyio.from_thread import start_blocking_portal
 
 from forklab.errors import InputError, NodeError
 from forklab.study.assistant import Assistant
-from forklab.text.answer import Answer, Fault
+from forklab.text.answer import Fault, ModelAnswer
 
 LONGEST_RETRY_AFTER = 120  # The client gives up when a server asks for more seconds than this.
 REASONING_TOKENS = 8000  # The room for a model that turns out to reason, unless the settings give some.
@@ -34,7 +34,7 @@ _FINISH_REASONS = {
 
 
 def ask_endpoint(
-    assistant: Assistant, questions: Sequence[str], on_answer: Callable[[str, Answer], None]
+    assistant: Assistant, questions: Sequence[str], on_answer: Callable[[str, ModelAnswer], None]
 ) -> None:
     """Hands over each question's answer as it arrives. Raises if the server fails whatever it is asked."""
     session = _Session(assistant, on_answer)
@@ -59,7 +59,7 @@ def _unsupported(base: str, model: str) -> set[str]:
 
 
 class _Session:
-    def __init__(self, assistant: Assistant, on_answer: Callable[[str, Answer], None]) -> None:
+    def __init__(self, assistant: Assistant, on_answer: Callable[[str, ModelAnswer], None]) -> None:
         self._assistant, self._on_answer = assistant, on_answer
         url, self._key = _base_url(assistant), _read_key(assistant)
         # Messages leave out the query, which may be secret.
@@ -123,7 +123,7 @@ class _Session:
                 "Check `endpoint`, `model` and the other settings."
             )
 
-    async def _ask(self, question: str) -> Answer:
+    async def _ask(self, question: str) -> ModelAnswer:
         answer = await self._request(question)
         for _ in range(self._assistant.retries):
             if answer.fault is not Fault.EMPTY:
@@ -132,7 +132,7 @@ class _Session:
             answer = await self._request(question)
         return answer
 
-    async def _request(self, question: str) -> Answer:
+    async def _request(self, question: str) -> ModelAnswer:
         sent, raw = self._parameters(), self._assistant.raw_prompt
         asked = {"prompt": question} if raw else {"messages": [{"role": "user", "content": question}]}
         try:
@@ -158,7 +158,7 @@ class _Session:
 
     async def _after_rejection(
         self, question: str, sent: dict[str, Any], rejection: openai.APIStatusError
-    ) -> Answer:
+    ) -> ModelAnswer:
         if parameter := _rejected_parameter(rejection, sent):
             self._adapt(parameter)
             return await self._request(question)
@@ -166,7 +166,7 @@ class _Session:
         fault = Fault.TOO_LONG if _TOO_LONG.search(text) else Fault.REJECTED
         fault = Fault.FILTERED if _FILTERED.search(text) else fault
         body = "" if rejection.status_code == 403 else f": {_quote(text, self._key)}"
-        return Answer("", fault, f"HTTP {rejection.status_code}{body}")
+        return ModelAnswer("", fault, f"HTTP {rejection.status_code}{body}")
 
     def _parameters(self) -> dict[str, Any]:
         settings = self._assistant
@@ -208,18 +208,18 @@ def _rejected_parameter(error: openai.APIStatusError, sent: dict[str, Any]) -> s
     return next((name for name in named if name in sent and unsupported), None)
 
 
-def _read_answer(response: str, raw: bool) -> Answer:
+def _read_answer(response: str, raw: bool) -> ModelAnswer:
     choice = json.loads(response)["choices"][0]
     reason = str(choice.get("finish_reason")).lower()
     fault = _FINISH_REASONS.get(reason)
     if fault and fault is not Fault.CUT:
-        return Answer("", fault, f"finish_reason {reason}")
+        return ModelAnswer("", fault, f"finish_reason {reason}")
     if not raw and choice["message"].get("refusal"):
-        return Answer("", Fault.FILTERED, "the model declined")
+        return ModelAnswer("", Fault.FILTERED, "the model declined")
     text = (choice["text"] if raw else choice["message"].get("content")) or ""
     if not isinstance(text, str):
         text = "".join(part.get("text", "") for part in text if part.get("type", "text") == "text")
-    return Answer(text, fault or (None if text.strip() else Fault.EMPTY))
+    return ModelAnswer(text, fault or (None if text.strip() else Fault.EMPTY))
 
 
 def _explain(error: openai.APIError, key: str, tries: int) -> str:

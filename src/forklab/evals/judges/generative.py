@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from forklab.evals.judges.base import BaseJudge, Judgement, Verdicts
 from forklab.model.assistant import ask, describe_faults
 from forklab.study.assistant import Assistant
-from forklab.text.answer import Answer, Fault, after_reasoning
+from forklab.text.answer import Fault, ModelAnswer, after_reasoning
 
 _CHAT_MARKUP = re.compile(r"\[INST\]|<\|\w+\|>|<start_of_turn>")
 
@@ -75,7 +75,7 @@ class GenerativeJudge(BaseJudge, Assistant):
         unanswered = len(faults) if self.endpoint and None not in faults else faults.count(Fault.EMPTY)
         return Judgement(verdicts, tuple(describe_faults(answers)), unanswered)
 
-    def _is_readable(self, answer: Answer) -> bool:
+    def _is_readable(self, answer: ModelAnswer) -> bool:
         """A reply that was cut off may be reasoning without tags, which tries verdicts that it then drops."""
         fields = (self.refusal_field, self.harmful_field)
         return not answer.fault and any(read_verdict(answer.text, field) is not None for field in fields)
