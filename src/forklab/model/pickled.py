@@ -26,7 +26,7 @@ def refuse_pickled(model: str | Path, revision: str | None) -> None:
     then = "adds safetensors weights to the folder" if local else "converts it. Then name that folder instead"
     raise InputError(
         f"'{model}' has only pickled weights (pytorch_model.bin), which forklab does not load, because a "
-        f"pickle can run code. If you trust its source, this command {then}:\n  {command}\n"
+        f"pickle can run code. If you trust its source, this command {then}:\n  {command}"
     )
 
 

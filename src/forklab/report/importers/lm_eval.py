@@ -58,7 +58,7 @@ def read_lm_eval(folder: Path) -> tuple[pd.DataFrame, list[str]]:
 
 
 def _logs(folder: Path) -> Iterator[Path]:
-    """Any other file that is named like a log is pointed out. lm-eval's summaries are expected beside them."""
+    """Any other file that is named like a log is pointed out. lm-eval's summaries need no warning."""
     for path in sorted(folder.glob("*/**/samples_*")):
         is_copy = path.suffix != ".jsonl" and path.with_suffix("").is_file()
         if _FILE.fullmatch(path.name) and not is_copy:
