@@ -1,3 +1,4 @@
+import gzip
 import json
 import subprocess
 import sys
@@ -92,7 +93,7 @@ def test_a_bad_table_is_refused_with_its_line(table, options, complaint, tmp_pat
         (ITEMS.assign(eval="café; 你好"), True),
         (ITEMS.assign(eval="cafe\u0301"), False),
         (changed("arm", " web"), False),
-        (ITEMS.assign(eval="'=x"), False),
+        (ITEMS.assign(eval="'=x"), True),
     ],
 )
 def test_the_short_cut_reads_what_the_general_reader_does(ending, table, tidy, tmp_path, monkeypatch):
@@ -111,7 +112,8 @@ def test_the_short_cut_reads_what_the_general_reader_does(ending, table, tidy, t
     if tidy:
         slow = tables.read_table(path)
         # The general reader gives the line of a JSON row, which here is also its number.
-        assert tables.place(fast, fast.index[7]).replace("jsonl (row 8)", "jsonl:8") == slow.index[7]
+        where = tables.place(fast, fast.index[7]).replace("jsonl (row 8)", "jsonl:8")
+        assert where == tables.place(slow, slow.index[7])
 
 
 def test_the_input_is_never_overwritten(tmp_path):
@@ -166,6 +168,15 @@ def test_lm_eval_logs_are_imported(logs):
     assert (results.contrasts[0].eval, results.contrasts[0].metric) == ("arc_easy", "acc")
     assert ["arc_easy: bleu"] in results.design.provenance.values()
     assert analyze(logs, metric="acc_norm", **OPTIONS).contrasts[0].estimate == 0
+
+
+def test_compressed_lm_eval_logs_are_read_once(logs, caplog):
+    moved, copied, *_ = logs.glob("web/**/*.jsonl")
+    for log in (moved, copied):
+        log.with_suffix(".jsonl.gz").write_bytes(gzip.compress(log.read_bytes()))
+    moved.unlink()
+    assert_expected(analyze(logs, **OPTIONS).contrasts[0])
+    assert caplog.messages == [f"Passed over {copied}.gz (a copy of a log that is read)."]
 
 
 def test_lm_eval_logs_that_cannot_be_paired_are_refused(logs):
