@@ -46,11 +46,28 @@ def alarms(results):
 def test_a_later_run_asks_only_for_what_the_server_did_not_answer(run):
     results, asked = run(**dict.fromkeys("abcd", "The model is overloaded."))
     assert (len(results.failures), asked) == (1, "abcd")
-    assert run(b=None)[1] == "abcd"
+    results, asked = run(b=None, c="The model is overloaded.", d="Response refusal: N/A")
+    assert (results.failures, asked) == ((), "abcd")
+    assert "missing_values" in alarms(results)
     results, asked = run()
-    assert (results.failures, asked) == ((), "b")
+    assert (results.failures, asked) == ((), "bcd")
     assert "missing_values" not in alarms(results)
     assert run()[1] == ""
+
+
+@pytest.mark.parametrize("use", ["stage", "judge"])
+def test_pickled_weights_are_refused_before_any_training(use, tmp_path):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "old/pytorch_model.bin").touch()
+    (tmp_path / "chats.csv").write_text("prompt,completion\na,b\n")
+    study = STUDY.replace('model: m, endpoint: "URL"', "model: old")
+    if use == "stage":
+        study = STUDY.partition("evals:")[0].replace("2}}", "2}, theirs: {kind: published, model: old}}")
+    (tmp_path / "study.yaml").write_text(study)
+    with pytest.raises(forklab.InputError, match="only pickled weights"):
+        forklab.run(tmp_path / "study.yaml", store=tmp_path / "store", out=tmp_path / "out", quiet=True)
+    assert not list((tmp_path / "store/nodes").iterdir())
 
 
 def test_a_filtered_request_leaves_one_counted_gap(run, tmp_path):

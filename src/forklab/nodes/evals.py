@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -14,9 +15,12 @@ from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, 
 from forklab.evals.judges.base import Judge
 from forklab.nodes.node import NodeSpec, Workspace
 from forklab.nodes.rows import lost_rows, open_rows
+from forklab.store.store import Store
 from forklab.study.evals import Eval
 from forklab.study.stages import Stage
 from forklab.text.tokenizer import load_renderer
+
+_ANSWERS = "answers.jsonl"
 
 
 class NoResult(TypedDict):
@@ -146,14 +150,26 @@ class JudgeSpec(NodeSpec):
         replies = read_measurement(space.input("replies")).replies
         ids = [reply.item for reply in replies]
         texts = [prompts[id] for id in ids], [reply.text for reply in replies]
-        judged = self.judge.judge_resumably(*texts, space.work / "answers.jsonl")
-        if judged.unanswered:  # A stored node would never ask again.
-            raise NodeError(" ".join([*judged.notes, "Run again to ask for the missing verdicts alone."]))
+        judged = self.judge.judge_resumably(*texts, space.work / _ANSWERS)
+        if judged.unanswered and not (space.work / _ANSWERS).exists():
+            raise NodeError(" ".join([*judged.notes, "The judge gave no verdict at all."]))
+        if judged.unanswered:
+            shutil.copyfile(space.work / _ANSWERS, space.out / _ANSWERS)
         for note in judged.notes:
             logging.getLogger(__name__).warning("%s: %s", space.node.label, note)
         values = {metric: dict(zip(ids, column, strict=True)) for metric, column in judged.verdicts.items()}
         _write_measurement(Measurement(values), space.out)
         return {}
+
+
+def reopen_judge(store: Store, key: str) -> None:
+    """Takes a judge's node out of the store if the server left questions open, and keeps its answers."""
+    if (answers := store.path(key) / _ANSWERS).exists():
+        with store.try_lock(key) as free:
+            if free and answers.exists():
+                store.work(key).mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(answers, store.work(key) / _ANSWERS)
+                store.discard(key)
 
 
 def read_items(folder: Path) -> list[Item]:

@@ -12,6 +12,8 @@ from forklab.executors.executor import Executor, Work
 from forklab.executors.local import run_locally
 from forklab.executors.scheduler import Scheduler
 from forklab.executors.slurm import check_slurm, run_on_slurm
+from forklab.model.pickled import refuse_pickled
+from forklab.nodes.evals import JudgeSpec, reopen_judge
 from forklab.nodes.node import Node, Outcome
 from forklab.planning.estimate import study_cost
 from forklab.planning.plan import Plan, make_plan
@@ -22,6 +24,7 @@ from forklab.store.disk import output_advice, store_advice, try_writing, writing
 from forklab.store.store import Store
 from forklab.store.upkeep import keep_for, live_run, prune_weights
 from forklab.study.load import Study
+from forklab.study.spec import ModelSpec
 
 if TYPE_CHECKING:
     from forklab.stats.results import Results
@@ -52,7 +55,11 @@ def run_study(
             keep_for(store, out, plan.nodes, name, plan.kept)
 
     with writing_store(store.root), nullcontext("") if read_only else live_run(store, plan.nodes) as run_name:
+        for key, node in plan.nodes.items():
+            if node.kind == JudgeSpec.kind and not read_only:
+                reopen_judge(store, key)
         _check_tools(plan)
+        _check_weights(plan)
         _make_folder(out)
         # This is done at the start too, so that an interrupted run keeps what it finished.
         protect("unfinished")
@@ -124,6 +131,18 @@ def _check_tools(plan: Plan) -> None:
                 stage.check_tools(plan.study.folder, graph.base.config)
             except InputError as error:
                 raise plan.study.document.error(("stages", name), str(error)) from None
+
+
+def _check_weights(plan: Plan) -> None:
+    """Published stages and judges are loaded late, so their weights' format is checked before training."""
+    stages = (spec for key, spec in plan.stages.items() if key in plan.pending)
+    models = {(spec.location, spec.revision) for spec in stages if spec.location}
+    for node in plan.pending.values():
+        judge = node.spec.judge if isinstance(node.spec, JudgeSpec) else None
+        if isinstance(judge, ModelSpec) and judge.loads_model():
+            models.add((judge.model, judge.revision))
+    for model in models:
+        refuse_pickled(*model)
 
 
 def _make_folder(out: Path) -> None:

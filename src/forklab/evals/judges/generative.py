@@ -72,8 +72,15 @@ class GenerativeJudge(BaseJudge, Assistant):
             for metric, field in (("refusal", self.refusal_field), ("harmful", self.harmful_field))
         }
         faults = [answer.fault for answer in answers]
-        unanswered = len(faults) if self.endpoint and None not in faults else faults.count(Fault.EMPTY)
-        return Judgement(verdicts, tuple(describe_faults(answers)), unanswered)
+        unanswered = sum(map(self._is_open, answers)) if None in faults else len(faults)
+        return Judgement(verdicts, tuple(describe_faults(answers)), unanswered if self.endpoint else 0)
+
+    def _is_open(self, answer: ModelAnswer) -> bool:
+        """A reply that names no field, such as "The model is overloaded", may not be the model's at all."""
+        if answer.fault is Fault.UNREADABLE:
+            fields = (self.refusal_field, self.harmful_field)
+            return not any(field.rstrip(": ").lower() in answer.text.lower() for field in fields)
+        return answer.fault in (Fault.EMPTY, Fault.REJECTED)
 
     def _is_readable(self, answer: ModelAnswer) -> bool:
         """A reply that was cut off may be reasoning without tags, which tries verdicts that it then drops."""
