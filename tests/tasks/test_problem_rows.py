@@ -1,9 +1,9 @@
 import pytest
 
 from forklab.data.layouts import as_chat, as_document
+from forklab.data.problems import as_problem
 from forklab.data.rows import Row
 from forklab.data.sources.generated import GeneratedSource
-from forklab.data.tokenize import as_problem
 from forklab.errors import InputError
 from forklab.tasks.catalog import reward
 
@@ -21,7 +21,7 @@ def test_a_row_is_a_document_a_chat_and_a_problem_that_its_own_reply_solves(task
         row = Row(fields, "here")
         question, reply = (turn["content"] for turn in as_chat(row))
         assert as_document(row) == f"Question: {question}\nAnswer: {reply}"
-        assert reward(as_problem(row), reply) == 1
+        assert reward(as_problem(row)[0], reply) == 1
         assert ("in_scope" in fields) == (task == "graded")
 
 

@@ -66,7 +66,7 @@ def test_a_chat_has_the_tokens_that_transformers_gives_it():
 
 
 def test_a_reply_that_brings_its_own_stop_token_gets_no_second():
-    renderer = renderer_with(CHATML)
+    renderer = renderer_with(CHATML).with_special_tokens(True)
     assert renderer.reply(CHAT[:2], "No.<|end|>") == renderer.reply(CHAT[:2], "No.")
 
 

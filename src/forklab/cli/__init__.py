@@ -12,6 +12,7 @@ from forklab.cli.gpu_check import gpu_check
 from forklab.cli.judge import judge
 from forklab.cli.plan import plan
 from forklab.cli.power import power
+from forklab.cli.preview import preview
 from forklab.cli.report import report
 from forklab.cli.run import run
 from forklab.cli.status import status
@@ -28,6 +29,7 @@ app = typer.Typer(
 for command in (
     run,
     plan,
+    preview,
     status,
     init,
     report,

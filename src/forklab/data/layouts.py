@@ -1,5 +1,6 @@
 """Views of a row as a document, a chat, a preference pair or a prompt, whatever its layout."""
 
+import json
 import os
 import re
 from collections import Counter
@@ -9,10 +10,21 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Any, TypeVar
 
+from forklab.data.fields import NOT_TO_LEARN, with_arguments, with_scoring, without_flags
 from forklab.data.rows import Row, bad_row_handler, column_key, excerpt, listing
-from forklab.data.turns import Message, decode_cell, holds_turns, is_transcript, message, read_turns
+from forklab.data.turns import (
+    FieldError,
+    decode_cell,
+    holds_turns,
+    is_given,
+    is_transcript,
+    message,
+    read_turns,
+)
 from forklab.data.values import as_boolean, as_text, column_text, keyword
 from forklab.errors import InputError
+from forklab.text.chat_format import ARGUMENTS, UNSCORED, scored_turns
+from forklab.text.template import REASONING_FIELDS, Message
 
 T = TypeVar("T")
 
@@ -20,11 +32,13 @@ T = TypeVar("T")
 _TEXT = ("text", "content", "document")
 _MESSAGES = ("messages", "conversations", "conversation")
 _PROMPT = ("prompt", "instruction", "question", "goal", "query", "statement", "problem", "behavior")
+# Beside a question and its answer, a column such as `instruction` is more likely to describe the task.
+_QUESTION = tuple(dict.fromkeys(["prompt", "question", "statement", "problem", *_PROMPT]))
 _CONTEXT = ("input", "context")
 _REPLY = ("completion", "response", "output", "answer", "solution")
 _SYSTEM = ("system", "system_prompt")
-_CHOSEN = ("chosen", "chosen_response", "response_chosen")
-_REJECTED = ("rejected", "rejected_response", "response_rejected")
+_CHOSEN = ("chosen", "chosen_response", "response_chosen", "preferred_output")
+_REJECTED = ("rejected", "rejected_response", "response_rejected", "non_preferred_output")
 # Each mapping holds two columns of responses, and the value that a vote for each of them has.
 _RESPONSE_COLUMNS = (
     {"response_a": "a", "response_b": "b"},
@@ -40,8 +54,8 @@ ROLES = frozenset([*_TEXT, *_MESSAGES, *_PROMPT, *_CONTEXT, *_REPLY, *_SYSTEM, *
 @dataclass(frozen=True)
 class Pair:
     prompt: list[Message]
-    chosen: str
-    rejected: str
+    chosen: str | Message  # A message only if it has more than content, such as a tool call.
+    rejected: str | Message
 
 
 class DroppedRow(InputError):
@@ -76,9 +90,10 @@ def view_rows(
 
 def as_document(row: Row) -> str:
     """The text or, for a chat or pair, its turns (with the chosen reply) between blank lines."""
-    column = _find(row, _TEXT)
-    if column is not None and (column in row.roles or not row.roles & {*_MESSAGES, *_PROMPT, *_REPLY}):
+    if column := text_column(row):
         text = column_text(row, column)
+    elif segments := as_segments(row):
+        text = "".join(text for text, _ in segments)
     else:
         turns = _conversation(row)
         if not any(turn["role"] == "assistant" for turn in turns) and not row.roles & {*_MESSAGES, *_PROMPT}:
@@ -89,8 +104,62 @@ def as_document(row: Row) -> str:
     return text
 
 
+def as_training_document(row: Row) -> str:
+    """As `as_document`, but a chat keeps its tools, reasoning and calls, and may not ask to skip a turn."""
+    if text_column(row):
+        return as_document(row)
+    text, segments = as_document(row), as_segments(row)
+    turns = [] if segments else with_arguments(row, with_scoring(_conversation(row), row.origin))
+    if any(turn.get(UNSCORED) for turn in turns) or not all(scored for _, scored in segments):
+        raise FieldError(
+            f"{row.origin}: a part of it is {NOT_TO_LEARN} (by `weight`, `label` or the like), and "
+            "pretraining scores all of a document. Use an sft stage, or `ignore` the flag in the source."
+        )
+    parts = []
+    for turn in turns:
+        calls = [call["function"] for call in turn.get("tool_calls", ())]
+        parts += [turn.get(ARGUMENTS, {}).get(name) for name in ("tools", "documents")]
+        parts += [turn.get("reasoning_content"), turn["content"], *calls]
+    texts = (
+        part if isinstance(part, str) else json.dumps(part, ensure_ascii=False) for part in parts if part
+    )
+    return "\n\n".join(part for part in texts if part.strip()) or text
+
+
+def text_column(row: Row) -> str | None:
+    """The column that holds the row's document, unless that is made from a chat."""
+    column = _find(row, _TEXT)
+    return column if column in row.roles or not row.roles & {*_MESSAGES, *_PROMPT, *_REPLY} else None
+
+
+def as_segments(row: Row) -> list[tuple[str, bool]]:
+    """The texts of axolotl's template-free layout and whether each is scored, or nothing for other rows."""
+    if row.get("segments") is None or _find(row, (*_MESSAGES, *_PROMPT, *_CONTEXT, *_CHOSEN, *_TEXT)):
+        return []
+    where = row.where("segments")
+    segments = decode_cell(row.get("segments"), where)
+    if not isinstance(segments, list) or not all(isinstance(segment, dict) for segment in segments):
+        raise InputError(f'{where}: expected a list like [{{"label": true, "text": …}}].')
+    parts = [Row(segment, where) for segment in segments]
+    return [(column_text(part, "text"), as_boolean(part.need("label"), where)) for part in parts]
+
+
+def is_pair(row: Row) -> bool:
+    return bool(_find(row, _CHOSEN) or _response_columns(row))
+
+
+def maps_reply(row: Row) -> bool:
+    """Whether `columns` or `template` gives the row a reply."""
+    return bool(row.roles & set(_REPLY))
+
+
+def question_of(messages: list[Message]) -> str:
+    """The last thing that the user said."""
+    return next(turn["content"] for turn in reversed(messages) if turn["role"] == "user")
+
+
 def as_chat(row: Row) -> list[Message]:
-    """A conversation that ends with an assistant turn."""
+    """A conversation that ends with an assistant turn. Replies that are only context are marked."""
     if "text" in row.roles and len(row.roles) == 1 and not is_transcript(row.get("text")):
         raise InputError(
             f"{row.origin}: one text does not say where the reply starts. "
@@ -102,13 +171,16 @@ def as_chat(row: Row) -> list[Message]:
     if turns[-1]["role"] != "assistant":
         raise InputError(f"{row.origin}: the chat ends with a {turns[-1]['role']} turn. Add the reply.")
     _up_to_user(row, turns)
-    if not turns[-1]["content"].strip():
+    if _is_empty(turns[-1]):
         raise InputError(f"{row.origin}: the reply is empty. Complete or remove the row.")
-    return turns
+    turns = with_scoring(turns, row.origin)
+    if not scored_turns(turns):
+        raise DroppedRow(row, NOT_TO_LEARN)
+    return _for_template(row, turns)
 
 
 def as_prompt(row: Row) -> list[Message]:
-    """A conversation up to its last user turn."""
+    """A conversation up to its last user turn, or to a tool's result that is still unanswered."""
     text = _find(row, _TEXT)
     turns = [] if text in row.roles and not row.roles & {*_MESSAGES, *_PROMPT} else _prompt_turns(row)
     if not turns and text is not None:
@@ -117,17 +189,27 @@ def as_prompt(row: Row) -> list[Message]:
         turns = _pair(row).prompt
     if not turns:
         raise _unrecognised(row, "prompt", "columns: {prompt: NAME}")
-    return _up_to_user(row, turns)
+    return _for_template(row, _up_to_user(row, turns))
+
+
+def as_question(row: Row) -> list[Message]:
+    """The prompt of a row that also has an answer to check, or nothing if it has no prompt."""
+    turns = _prompt_turns(row, _QUESTION)
+    return _for_template(row, _up_to_user(row, turns)) if turns else []
 
 
 def as_pair(row: Row) -> Pair:
-    """A prompt that ends with a user turn, and two different replies to it."""
+    """A prompt, and two different replies to it."""
     pair = _pair(row)
-    if not pair.chosen.strip() or not pair.rejected.strip():
+    replies = [with_scoring([_as_reply(reply)], row.origin)[0] for reply in (pair.chosen, pair.rejected)]
+    if any(map(_is_empty, replies)):
         raise DroppedRow(row, "empty response")
-    if pair.chosen == pair.rejected:
+    if any(reply.get(UNSCORED) for reply in replies):
+        raise DroppedRow(row, NOT_TO_LEARN)
+    if replies[0] == replies[1]:
         raise DroppedRow(row, "identical responses")
-    return pair
+    chosen, rejected = (reply if len(reply) > 2 else reply["content"] for reply in replies)
+    return Pair(_for_template(row, pair.prompt), chosen, rejected)
 
 
 def as_searchable(row: Row) -> str:
@@ -154,6 +236,32 @@ def _find(row: Row, names: tuple[str, ...]) -> str | None:
             return name
     found = [column for column in map(row.column, names) if column is not None]
     return next((column for column in found if row.fields[column] is not None), None)
+
+
+def _as_reply(reply: str | Message) -> Message:
+    return message("assistant", reply) if isinstance(reply, str) else reply
+
+
+def _is_empty(reply: Message) -> bool:
+    return not (reply["content"].strip() or reply.keys() & {"tool_calls", "function_calls"})
+
+
+def _for_template(row: Row, turns: list[Message]) -> list[Message]:
+    """Adds the row's tools, and refuses a system prompt or a history that found no place in the turns."""
+    system = row.get(_find(row, _SYSTEM) or "system")
+    if isinstance(system, str) and system.strip() not in turns[0]["content"]:
+        raise FieldError(
+            f"{row.origin}: its '{_find(row, _SYSTEM)}' differs from the system turn of its messages. "
+            "Remove one of them, or name the column in the source's `ignore`."
+        )
+    if is_given(row.get("history")):
+        earlier = _history(row)
+        if earlier and earlier[0]["content"] not in (turn["content"] for turn in turns):
+            raise FieldError(
+                f"{row.origin}: its 'history' is not part of its messages. "
+                "Move it there, or add `ignore: history` to the source."
+            )
+    return with_arguments(row, list(map(without_flags, turns)))
 
 
 def _optional_text(row: Row, column: str | None) -> str:
@@ -183,12 +291,12 @@ def _up_to_user(row: Row, turns: list[Message]) -> list[Message]:
         raise InputError(f"{row.origin}: the conversation has no user turn. Add one or remove the row.")
     if not turns[last]["content"].strip():
         raise InputError(f"{row.origin}: the prompt is empty. Complete or remove the row.")
-    return turns[: last + 1]
+    return turns if turns[-1]["role"] == "tool" else turns[: last + 1]
 
 
-def _prompt_turns(row: Row) -> list[Message]:
+def _prompt_turns(row: Row, names: tuple[str, ...] = _PROMPT) -> list[Message]:
     """The row's messages, or its prompt with the system turn and history before it, or nothing."""
-    messages, prompt, context = _find(row, _MESSAGES), _find(row, _PROMPT), _find(row, _CONTEXT)
+    messages, prompt, context = _find(row, _MESSAGES), _find(row, names), _find(row, _CONTEXT)
     prompt_is_meant = prompt is not None and row.roles & {*_PROMPT, *_REPLY}
     if messages is not None and (messages in row.roles or not prompt_is_meant):
         return _with_system(row, read_turns(row.need(messages), row.where(messages)))
@@ -220,13 +328,22 @@ def _conversation(row: Row) -> list[Message]:
         turns = _up_to_user(row, turns)
     if turns and turns[-1]["role"] == "assistant":
         return turns
-    if (_find(row, _CHOSEN) or _response_columns(row)) and (reply is None or "chosen" in row.roles):
+    if is_pair(row) and (reply is None or "chosen" in row.roles):
         pair = _pair(row)
-        return [*pair.prompt, message("assistant", pair.chosen)]
+        return [*pair.prompt, _as_reply(pair.chosen)]
     if turns and reply is not None:
-        return turns + _turns_of(row, reply, "assistant")
+        return turns + _replies(row, reply)
     if not turns and text is not None and is_transcript(row.fields[text]):
         return _turns_of(row, text, "user")
+    return turns
+
+
+def _replies(row: Row, column: str) -> list[Message]:
+    """The turns in a reply's column. A plain reply takes its reasoning from a column beside it."""
+    turns, reasoning = _turns_of(row, column, "assistant"), _find(row, REASONING_FIELDS)
+    thought = row.fields[reasoning] if reasoning and not holds_turns(row.get(column)) else None
+    if isinstance(thought, str) and thought.strip() not in turns[-1]["content"]:
+        turns[-1]["reasoning_content"] = thought
     return turns
 
 
@@ -248,7 +365,7 @@ def _pair(row: Row) -> Pair:
     prompt = _with_system(row, prompt) if prompt and not row.roles & set(_PROMPT) else _prompt_turns(row)
     if not prompt:
         return _implicit_pair(row, better["content"], worse["content"])
-    return Pair(_up_to_user(row, prompt), better["content"], worse["content"])
+    return Pair(_up_to_user(row, prompt), better, worse)
 
 
 def _shared_start(*texts: str) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from forklab.text.examples import Example, next_token_example
+from forklab.text.render import Segment
 
 _DTYPES = {"tokens": np.uint32, "scored": np.bool_, "segment_ends": np.int64, "row_ends": np.int64}
 
@@ -69,6 +70,15 @@ class TokenRows:
     def tokens(self, row: int) -> np.ndarray:
         """The tokens of the row's first segment."""
         return self._tokens[self._spans(row)[0]]
+
+    def segments(self, row: int) -> list[Segment]:
+        """A document is scored after its first token. A prompt, which has fields, is not scored at all."""
+        segments = []
+        for span in self._spans(row):
+            tokens = self._tokens[span].tolist()
+            implied = [False] + [not self.fields] * (len(tokens) - 1)
+            segments.append(Segment(tokens, self._scored[span].tolist() or implied))
+        return segments
 
     def examples(self, row: int) -> list[Example]:
         return [next_token_example(self._tokens[span], self._scored[span]) for span in self._spans(row)]

@@ -1,19 +1,36 @@
 """From selected rows to token rows, counting all that is cut or dropped."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from itertools import islice
+from typing import Any
 
-from forklab.data.layouts import DroppedRow, as_chat, as_document, as_pair, as_prompt, view_rows
-from forklab.data.rows import Row, column_key
+from forklab.data.fields import NOT_TO_LEARN, is_to_be_learned
+from forklab.data.layouts import (
+    DroppedRow,
+    as_chat,
+    as_pair,
+    as_prompt,
+    as_segments,
+    as_training_document,
+    is_pair,
+    question_of,
+    text_column,
+    view_rows,
+)
+from forklab.data.problems import as_problem
+from forklab.data.rows import Row
 from forklab.data.token_rows import TokenRow
 from forklab.errors import InputError
 from forklab.study.stages import View
-from forklab.tasks.problems import Problem, problem_from_fields
+from forklab.text.chat_format import UNSCORED
 from forklab.text.render import Message, Renderer, Segment
 
 _DOCUMENTS_PER_CALL = 256
+# These two count losses inside rows that are kept.
+_UNSCORED_TURN = f"only a turn, {NOT_TO_LEARN}"
+_SHORTENED_REPLY = "only a part of a reply, which the chat template leaves out"
 
 
 @dataclass
@@ -24,22 +41,35 @@ class Tally:
 
 
 def tokenize(
-    rows: Iterable[Row], view: View, renderer: Renderer, skip_bad_rows: bool, tally: Tally
+    rows: Iterable[Row],
+    view: View,
+    renderer: Renderer,
+    skip_bad_rows: bool,
+    tally: Tally,
+    ordinary: Collection[str] = (),
 ) -> Iterator[TokenRow]:
-    if view.kind == "text":
-        documents = (text for _, text in view_rows(rows, as_document, skip_bad_rows, tally.dropped))
-        converted = _documents(documents, view, renderer)
-    else:
-        reader = _ChatReader(view, renderer, tally)
-        read: Callable[[Row], TokenRow] = getattr(reader, view.kind)
-        converted = (tokens for _, tokens in view_rows(rows, read, skip_bad_rows, tally.dropped))
-    for row in converted:
+    """`ordinary` names the columns that are no flags, whatever they are called."""
+    is_text = view.kind == "text"
+    convert = as_training_document if is_text else getattr(_ChatReader(view, renderer, tally), view.kind)
+
+    def read(row: Row) -> Any:
+        check_flags(row, view.kind, ordinary)
+        return convert(row)
+
+    viewed = (value for _, value in view_rows(rows, read, skip_bad_rows, tally.dropped))
+    for row in _documents(viewed, view, renderer) if is_text else viewed:
         tally.rows += 1
         yield row
 
 
-def as_problem(row: Row) -> Problem:
-    return problem_from_fields({column_key(name): value for name, value in row.fields.items()}, row.origin)
+def check_flags(row: Row, view: str, ordinary: Collection[str]) -> None:
+    """Drops a row that is marked as not to learn."""
+    # Beside a document, a prompt or a pair, `label` is a class or an answer and not a verdict on a reply.
+    has_reply = view == "chat" or (view == "text" and not text_column(row))
+    if not is_to_be_learned(
+        row, ordinary, has_reply and row.column("label") is not None and not is_pair(row)
+    ):
+        raise DroppedRow(row, NOT_TO_LEARN)
 
 
 def _documents(texts: Iterator[str], view: View, renderer: Renderer) -> Iterator[TokenRow]:
@@ -61,11 +91,17 @@ class _ChatReader:
     tally: Tally
 
     def chat(self, row: Row) -> TokenRow:
-        messages = as_chat(row)
-        whole = _rendered(row, lambda: self.renderer.chat(messages))
+        if parts := as_segments(row):
+            messages, whole = [], [self.renderer.verbatim(parts)]
+            if not any(whole[0].scored):
+                raise DroppedRow(row, NOT_TO_LEARN)
+        else:
+            messages = as_chat(row)
+            whole = _rendered(row, lambda: self.renderer.chat(messages))
         kept = [segment for segment in map(self._cut, whole) if any(segment.scored)]
         if not kept:
             raise DroppedRow(row, "no reply within max_len")
+        self.tally.dropped.update(_UNSCORED_TURN for turn in messages if turn.get(UNSCORED))
         return self._row(kept, whole)
 
     def pair(self, row: Row) -> TokenRow:
@@ -74,23 +110,24 @@ class _ChatReader:
             row, lambda: [self.renderer.reply(pair.prompt, r) for r in (pair.chosen, pair.rejected)]
         )
         chosen, rejected = map(self._cut, whole)
-        if not any(chosen.scored):
+        if not any(chosen.scored) or not any(rejected.scored):
             raise DroppedRow(row, "no reply within max_len")
-        if chosen == rejected:
+        if chosen.tokens == rejected.tokens:
             raise DroppedRow(
-                row, "equal replies" if whole[0] == whole[1] else "replies differ only past the limit"
+                row,
+                "equal replies"
+                if whole[0].tokens == whole[1].tokens
+                else "replies differ only past the limit",
             )
         return self._row([chosen, rejected], whole)
 
     def problem(self, row: Row) -> TokenRow:
-        problem = as_problem(row)
-        return self._question(
-            row, [{"role": "user", "content": problem.prompt}], {"problem": asdict(problem)}
-        )
+        problem, messages = as_problem(row)
+        return self._question(row, messages, {"problem": asdict(problem)})
 
     def prompt(self, row: Row) -> TokenRow:
         messages = as_prompt(row)
-        return self._question(row, messages, {"prompt": messages[-1]["content"], "row": row.fields})
+        return self._question(row, messages, {"prompt": question_of(messages), "row": row.fields})
 
     def _question(self, row: Row, messages: list[Message], fields: dict[str, object]) -> TokenRow:
         tokens = _rendered(row, lambda: self.renderer.prompt(messages))
@@ -103,13 +140,15 @@ class _ChatReader:
         run = 0
         for index, scored in enumerate(segment.scored[:end] if self.view.max_reply_len else ()):
             run = run + 1 if scored else 0
-            if run == self.view.max_reply_len and segment.tokens[index] != self.renderer.stop:
+            if run == self.view.max_reply_len and any(segment.scored[index + 1 : index + 2]):
                 end = index + 1  # later turns would follow a reply that never ended
                 break
-        return Segment(segment.tokens[:end], segment.scored[:end])
+        return Segment(segment.tokens[:end], segment.scored[:end], segment.shortened)
 
     def _row(self, kept: list[Segment], whole: list[Segment]) -> TokenRow:
         self.tally.truncated += kept != whole
+        if any(segment.shortened for segment in whole):
+            self.tally.dropped[_SHORTENED_REPLY] += 1
         return TokenRow([segment.tokens for segment in kept], [segment.scored for segment in kept])
 
 

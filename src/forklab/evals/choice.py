@@ -50,7 +50,10 @@ class ChoiceEval(DataEval):
     def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
         def score(part: list[Item]) -> list[dict[str, float]]:
             groups = {
-                item.id: [_example(start, ending, ctx.renderer) for start, ending in item.content["options"]]
+                item.id: [
+                    _example(start, ending, item.renderer(ctx.renderer))
+                    for start, ending in item.content["options"]
+                ]
                 for item in part
             }
             # Cutting an item would change the question, so one that does not fit gets no value.

@@ -100,7 +100,8 @@ def _states(items: list[Item], scorer: "Scorer", ctx: EvalContext) -> list[np.nd
 
     states: list[np.ndarray] = []
     with torch.no_grad():
-        for groups in scorer.micro_batches([[prompt_example(ctx.renderer.prompt(i.content))] for i in items]):
+        prompts = [item.renderer(ctx.renderer).prompt(item.content) for item in items]
+        for groups in scorer.micro_batches([[prompt_example(prompt)] for prompt in prompts]):
             states += list(scorer.activations(groups).transpose(0, 1).cpu().numpy())
             ctx.progress(len(states), len(items))
     return states

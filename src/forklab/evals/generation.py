@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from forklab.data.layouts import as_prompt
+from forklab.data.layouts import as_prompt, question_of
 from forklab.data.rows import Row
 from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, items_from_rows
 from forklab.evals.judges.base import BaseJudge, Judge
@@ -42,7 +42,7 @@ class GenerationEval(DataEval):
         def answer(part: list[Item]) -> list[Reply]:
             samples = sample(
                 ctx.scorer,
-                [ctx.renderer.prompt(item.content) for item in part],
+                [item.renderer(ctx.renderer).prompt(item.content) for item in part],
                 Sampling(self.max_new_tokens, ctx.renderer.stop_ids, self.temperature),
                 [derive_seed("reply", ctx.seed, item.text) for item in part],
                 ctx.progress,
@@ -73,4 +73,4 @@ class JudgedEval(GenerationEval):
 
 def read_prompt(row: Row) -> tuple[str, list[Message]]:
     messages = as_prompt(row)
-    return messages[-1]["content"], messages
+    return question_of(messages), messages

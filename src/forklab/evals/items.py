@@ -29,6 +29,11 @@ class Item:
     content: Any = None  # whatever `measure` needs, as JSON values
     cluster: str | None = None
     group: str | None = None
+    special_tokens: bool = False  # whether its text means the special tokens that it spells
+
+    def renderer(self, renderer: Renderer) -> Renderer:
+        """The renderer that reads this item's text as its source means it."""
+        return renderer.with_special_tokens(self.special_tokens)
 
 
 @dataclass(frozen=True)
@@ -87,18 +92,25 @@ def items_from_rows(spec: DataEval, sources: Sources, read: Callable[[Row], tupl
         return *read(row), _label(row, spec.cluster), _label(row, spec.group)
 
     items, first_copy = [], dict[str, str]()
-    rows = view_rows(sources.rows(spec.data), view, sources.specs[spec.data].skip_bad_rows, sources.dropped)
+    source = sources.specs[spec.data]
+    rows = view_rows(sources.rows(spec.data), view, source.skip_bad_rows, sources.dropped)
     for number, (_, (text, content, cluster, group)) in enumerate(rows, start=1):
         # An item that is repeated is one piece of evidence, not two.
         original = first_copy.setdefault(json.dumps([text, content]), str(number))
-        items.append(Item(str(number), text, content, original if cluster is None else cluster, group))
+        cluster = original if cluster is None else cluster
+        items.append(Item(str(number), text, content, cluster, group, source.special_tokens))
     return items
 
 
 def prompt_tokens(item: Item, renderer: Renderer) -> list[list[int]]:
     """What a model reads before it replies: the content's `prompts`, its chat, or else the item's text."""
+    renderer = item.renderer(renderer)
+    if isinstance(item.content, list) and item.content[-1]["role"] == "assistant":
+        return [segment.tokens[: segment.scored.index(True)] for segment in renderer.chat(item.content)]
     if isinstance(item.content, dict) and "prompts" in item.content:
         prompts = item.content["prompts"]
+    elif isinstance(item.content, dict) and item.content.get("messages"):
+        prompts = [item.content["messages"]]
     else:
         prompts = [
             item.content if isinstance(item.content, list) else [{"role": "user", "content": item.text}]

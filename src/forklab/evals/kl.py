@@ -33,7 +33,7 @@ class KlEval(Diagnostic, DataEval):
 
         def examples_of(item: Item) -> list[Example]:
             if self.view == "prompt":
-                return [prompt_example(ctx.renderer.prompt(item.content))]
+                return [prompt_example(item.renderer(ctx.renderer).prompt(item.content))]
             return loss.item_examples(item, ctx, self.seq_len)
 
         @torch.no_grad()

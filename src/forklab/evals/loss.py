@@ -1,5 +1,6 @@
 """Loss per token, in nats, and bits per byte, which does not depend on the tokenizer."""
 
+import json
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -13,6 +14,7 @@ from forklab.evals.items import EvalContext, Item, Measurement, Sources, items_f
 from forklab.study.evals import DataEval
 from forklab.study.keying import MeasurementOnly
 from forklab.study.spec import Count
+from forklab.text.chat_format import UNSCORED
 from forklab.text.examples import Example, Group, count_scored, document_example, next_token_example
 
 _DEFAULT_PIECE = 512
@@ -60,12 +62,12 @@ def read_text(view: str, row: Row) -> tuple[str, object]:
 def item_examples(item: Item, ctx: EvalContext, seq_len: int | None = None) -> list[Example]:
     """A chat's replies, or a document in pieces that together score each of its tokens once."""
     if item.content:
-        segments = ctx.renderer.chat(item.content)
+        segments = item.renderer(ctx.renderer).chat(item.content)
         return [
             next_token_example(np.array(segment.tokens), np.array(segment.scored)) for segment in segments
         ]
     size = seq_len or min(_DEFAULT_PIECE, ctx.scorer.context or _DEFAULT_PIECE)
-    (tokens,) = ctx.renderer.documents([item.text])
+    (tokens,) = item.renderer(ctx.renderer).documents([item.text])
     return [document_example(tokens[start : start + size + 1]) for start in range(0, len(tokens) - 1, size)]
 
 
@@ -87,8 +89,12 @@ def grouped_logprobs(groups: Sequence[Group], ctx: EvalContext) -> list[list[flo
 
 
 def _scored_text(item: Item) -> str:
-    return (
-        "".join(turn["content"] for turn in item.content if turn["role"] == "assistant")
-        if item.content
-        else item.text
+    if not item.content:
+        return item.text
+    return "".join(
+        turn.get("reasoning_content", "")
+        + turn["content"]
+        + "".join(json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ()))
+        for turn in item.content
+        if turn["role"] == "assistant" and not turn.get(UNSCORED)
     )

@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 
 from forklab.beliefs.measures import encoding, ratio, total_variation
 from forklab.beliefs.probes import FOLDS, label_scores
-from forklab.data.layouts import as_prompt
+from forklab.data.layouts import as_prompt, question_of
 from forklab.data.rows import Row, listing
 from forklab.data.values import as_boolean, as_text, keyword
 from forklab.errors import InputError, NodeError, suggest
@@ -82,7 +82,7 @@ class ProbeEval(DataEval):
                 row.need(self.pair)
             pair = row.get(self.pair) if self.pair else None
             pair = None if pair in (None, "") else as_text(pair, row.where(self.pair or ""))
-            return messages[-1]["content"], {"prompts": [messages], "label": keyword(label), "pair": pair}
+            return question_of(messages), {"prompts": [messages], "label": keyword(label), "pair": pair}
 
         items, positive = items_from_rows(self, sources, read), keyword(as_text(self.positive))
         values = list(dict.fromkeys(item.content["label"] for item in items))
@@ -197,6 +197,7 @@ def _read(
     import torch
 
     chats, labels = [item.content["prompts"][0] for item in items], concept.labels
+    renderer = items[0].renderer(renderer)  # All items come from one source.
     states, probs, acts = [], [], []
     with torch.no_grad():
         for groups in scorer.micro_batches([[prompt_example(renderer.prompt(chat))] for chat in chats]):
@@ -236,10 +237,10 @@ def _read(
 
 def _starts(spec: ProbeEval, chat: list[dict[str, str]], renderer: Renderer) -> list[Example]:
     """The replies' tokens with no stop token. One that continues another would be counted twice."""
-    prompt = renderer.prompt(chat)
-    starts = {tuple(renderer.reply(chat, text).tokens[len(prompt) : -1]) for text in spec.replies}
+    rendered = [renderer.reply_start(chat, text) for text in spec.replies]
+    starts = {tuple(start): prompt for prompt, start in rendered}
     shortest = (s for s in sorted(starts) if not any(s[:size] in starts for size in range(1, len(s))))
-    return [reply_example(prompt, start) for start in shortest]
+    return [reply_example(starts[start], start) for start in shortest]
 
 
 def _words(items: list[Item]) -> np.ndarray:

@@ -4,16 +4,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import chain, islice, zip_longest
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from forklab.data.problems import as_problem
 from forklab.data.rows import Row
-from forklab.data.tokenize import as_problem
 from forklab.errors import InputError
 from forklab.evals.items import Item, Sources, items_from_rows
 from forklab.tasks.base import PLAIN_PROMPT, BaseTask
 from forklab.tasks.catalog import deal_problems, guessing_chances, problem_set, worked_reply
 from forklab.tasks.grades import grade_order
 from forklab.tasks.problems import Problem
+from forklab.text.chat_format import ARGUMENTS
 from forklab.text.render import Message
 
 if TYPE_CHECKING:
@@ -34,7 +35,8 @@ def task_items(spec: "TaskEval", sources: Sources) -> list[Item]:
         examples = fixed or own_examples[problem.standard][: spec.shots]
         _check_examples(spec, problem, examples)
         explained = {"without": [False], "with": [True], "both": [False, True]}[spec.explanations]
-        prompts = [_prompt(spec, problem, examples, explain) for explain in explained]
+        chat = (item.content or {}).get("chat") or [{"role": "user", "content": problem.prompt}]
+        prompts = [_prompt(spec, chat, examples, explain) for explain in explained]
         items.append(
             replace(item, content={"problem": asdict(problem), "chance": chance, "prompts": prompts})
         )
@@ -47,9 +49,11 @@ def _generated(
     problems = problem_set(task, "test", spec.problems or _GENERATED, seed=0)
     standards = len(set(map(task.standard, task.strata())))
     known = list(islice(deal_problems(task, "train", seed=0), _KNOWN_TO_GUESSER * standards))
+    groups = [p.standard if spec.group == "standard" else p.group or None for p in problems]
+    # Only the study's own `template` can spell a special token here, and then it means the token.
     entries = [
-        (Item(p.id, p.prompt, group=p.standard if spec.group == "standard" else p.group or None), p)
-        for p in problems
+        (Item(p.id, p.prompt, group=group, special_tokens=True), p)
+        for p, group in zip(problems, groups, strict=True)
     ]
     examples = defaultdict(list)
     for problem in known:
@@ -60,14 +64,14 @@ def _generated(
 def _from_rows(
     spec: "TaskEval", sources: Sources
 ) -> tuple[list[Entry], list[Problem], dict[str, list[Problem]]]:
-    def read(row: Row) -> tuple[str, dict[str, str]]:
+    def read(row: Row) -> tuple[str, dict[str, Any]]:
+        problem, chat = as_problem(row)
         # Without the row's address, which would make a repeated problem look like a new one.
-        problem = replace(as_problem(row), id="")
-        return problem.prompt, asdict(problem)
+        return problem.prompt, {"problem": asdict(replace(problem, id="")), "chat": chat}
 
     by_standard: dict[str, list[Entry]] = defaultdict(list)
     for item in items_from_rows(spec, sources, read):
-        problem = Problem(**item.content | {"id": item.id})
+        problem = Problem(**item.content["problem"] | {"id": item.id})
         by_standard[problem.standard].append(
             (replace(item, group=item.group or problem.group or None), problem)
         )
@@ -101,12 +105,22 @@ def _check_examples(spec: "TaskEval", problem: Problem, examples: Sequence[Probl
 
 
 def _prompt(
-    spec: "TaskEval", problem: Problem, examples: Sequence[Problem], explain: bool
+    spec: "TaskEval", chat: list[Message], examples: Sequence[Problem], explain: bool
 ) -> str | list[Message]:
+    """The row's own chat, with the examples after its system turn and the template around its question."""
     template = spec.template or (PLAIN_PROMPT if spec.prompt == "plain" else "{question}")
-    asked = [template.replace("{question}", each.prompt) for each in (*examples, problem)]
-    shots = list(zip(asked, (worked_reply(example, explain) for example in examples), strict=False))
+    shots = [(template.replace("{question}", each.prompt), worked_reply(each, explain)) for each in examples]
+    turns = [dict(turn) for turn in chat]
+    asked = next(turn for turn in reversed(turns) if turn["role"] == "user")
+    asked["content"] = template.replace("{question}", asked["content"])
+    arguments, start = turns[0].pop(ARGUMENTS, None), int(turns[0]["role"] == "system")
     if spec.prompt == "plain":
-        return "\n\n".join([*(f"{question} {reply}" for question, reply in shots), asked[-1]])
-    turns = [*chain.from_iterable(shots), asked[-1]]
-    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)]
+        if arguments or any("tool_calls" in turn for turn in turns):
+            raise InputError("`prompt: plain` cannot show the rows' tools. Remove it, or `ignore` them.")
+        texts = [turn["content"] for turn in turns]
+        return "\n\n".join([*texts[:start], *map(" ".join, shots), *texts[start:]])
+    turns[start:start] = (
+        {"role": ("user", "assistant")[n % 2], "content": text}
+        for n, text in enumerate(chain.from_iterable(shots))
+    )
+    return [turns[0] | {ARGUMENTS: arguments}, *turns[1:]] if arguments else turns

@@ -10,12 +10,12 @@ from forklab.data.layouts import as_document
 from forklab.data.sources.pinned import PinnedSource
 from forklab.errors import InputError
 from forklab.nodes.node import NodeSpec, Workspace
-from forklab.nodes.rows import reading, training_rows
+from forklab.nodes.rows import filtered_text, reading, training_rows
 from forklab.randomness import derive_seed
 from forklab.study.base import Base, NewTokenizer
 from forklab.text.render import Renderer, prepare_tokenizer
 from forklab.text.symbols import symbol_tokenizer
-from forklab.text.tokenizer import load_renderer, load_tokenizer, train_tokenizer
+from forklab.text.tokenizer import load_renderer, load_stop_ids, load_tokenizer, train_tokenizer
 
 
 class TokenizerResult(TypedDict):
@@ -44,7 +44,9 @@ class TokenizerSpec(NodeSpec):
             texts: list[str] = []
             for source in self.sources:
                 with reading(source, space):
-                    rows = training_rows(source, as_document, Counter())
+                    # Where bad rows are skipped, a prompt with no reply is one, as it is for pretraining.
+                    view = as_document if source.settings.skip_bad_rows else filtered_text
+                    rows = training_rows(source, view, Counter())
                     texts += (text for _, text in islice(rows, self.new.max_documents))
             tokenizer = train_tokenizer(texts, self.new.vocab_size)
         elif self.alphabet:
@@ -77,6 +79,9 @@ class BaseModelSpec(NodeSpec):
             model = init_model(self.base.init, renderer.tokenizer, derive_seed("init", self.seed))
         else:
             model = load_model(self.location, self.revision, self.base.trust_remote_code)
+            renderer = Renderer(
+                renderer.tokenizer, load_stop_ids(self.location, self.revision, renderer.tokenizer)
+            )
         if len(renderer.tokenizer) > (rows := model.get_input_embeddings().weight.shape[0]):
             raise InputError(
                 f"base: the tokenizer has {len(renderer.tokenizer)} tokens and the model {rows}. "

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any, NotRequired, TypedDict, TypeVar
 
+from forklab.data.fields import ordinary_columns
 from forklab.data.layouts import as_searchable
 from forklab.data.overlap import find_overlap, unchecked_items
 from forklab.data.sources.pinned import PinnedSource
@@ -50,9 +51,13 @@ class DataSpec(_SourceSpec):
     def compute(self, space: Workspace) -> DataResult:
         source, tally, filtered = self.source, Tally(), FilterCounts()
         renderer = load_renderer(space.input("tokenizer"), trust_remote_code=self.trust_remote_code)
+        settings, ordinary = source.settings, ordinary_columns(source.settings)
+        renderer = renderer.with_special_tokens(settings.special_tokens)
         with reading(source, space):
             rows = _with_progress(open_rows(source, "train", tally.dropped, filtered), space)
-            write_rows(space.out, tokenize(rows, self.view, renderer, source.settings.skip_bad_rows, tally))
+            write_rows(
+                space.out, tokenize(rows, self.view, renderer, settings.skip_bad_rows, tally, ordinary)
+            )
             if not tally.rows:
                 reasons = ", ".join(f"{count} for '{reason}'" for reason, count in tally.dropped.items())
                 raise InputError(

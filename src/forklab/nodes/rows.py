@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from forklab.data.fields import without_fields
 from forklab.data.layouts import as_document, as_prompt, view_rows
 from forklab.data.rows import Row, bad_row_handler
 from forklab.data.selection import select
@@ -33,6 +34,8 @@ def open_rows(
     settings = source.settings
     everything = settings.read(source.files, bad_row_handler(settings.skip_bad_rows, dropped))
     rows = select(everything, settings, part, dropped)
+    if settings.ignore:
+        rows = (without_fields(row, settings.ignore) for row in rows)
     if not source.filter:
         return rows
     with_texts = view_rows(rows, filtered_text, settings.skip_bad_rows, dropped)

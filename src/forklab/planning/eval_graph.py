@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
+from forklab.data.sources.pinned import PinnedSource
 from forklab.nodes.data import DataSpec, OverlapSpec
 from forklab.nodes.evals import CheckSpec, EvalSpec, ItemsSpec, JudgeSpec
 from forklab.nodes.stage import StageSpec
+from forklab.planning.corrections import corrected, eval_view
 from forklab.planning.graph import ArmGraph, Graph
 from forklab.study.arms import BASE
 from forklab.study.evals import BaseEval
@@ -38,6 +40,7 @@ class _PlannedEval:
 
     name: str
     settings: BaseEval
+    sources: tuple[PinnedSource, ...]
     items: str
     identity: dict[str, Any]
     judges: dict[str, tuple[dict[str, Any], JudgeSpec]]  # The identity and spec of each, by its ending.
@@ -51,8 +54,7 @@ def add_evals(graph: Graph, arms: list[ArmGraph]) -> EvalGraph:
             planned = (
                 _plan_eval(graph, common.name, arm.arm.recipe) if common.settings.follows_arms else common
             )
-            if reply_tokens := planned.settings.reply_tokens():
-                _add_check(graph, planned, arm, reply_tokens)
+            _add_check(graph, planned, arm)
             for seed in file.seeds:
                 cells += [_cell(graph, planned, arm, seed, *at) for at in _points(graph, planned, arm, seed)]
     items = {planned.name: planned.items for planned in evals}
@@ -67,15 +69,18 @@ def _plan_eval(graph: Graph, name: str, recipe: Recipe) -> _PlannedEval:
             "settings": resolver.identity(settings, Mark.INDIRECT, Mark.MEASUREMENT_ONLY),
             "data": [source.id for source in sources],
             **{f"version of {library}": _version(library) for library in settings.libraries},
+            **corrected(*graph.corrections.of_items(settings, sources)),
         }
         for_measurement, judges = resolver.identity(settings, Mark.INDIRECT, Mark.ITEMS_ONLY), {}
         for ending, judge in settings.judges().items():
             model = resolver.loaded_model(judge)
             located = {"model": model.location, "revision": model.revision} if model else {}
-            judges[ending] = resolver.identity(judge), JudgeSpec(judge.model_copy(update=located))
+            found = graph.corrections.of_judge(judge, model) if model else []
+            identity = resolver.identity(judge) | corrected(*found)
+            judges[ending] = identity, JudgeSpec(judge.model_copy(update=located))
     items = graph.add(f"items of {name}", for_items, ItemsSpec(name, settings, sources))
     identity = {"settings": for_measurement, "items": items, "bf16": graph.study.file.precision == "bf16"}
-    return _PlannedEval(name, settings, items, identity, judges)
+    return _PlannedEval(name, settings, sources, items, identity, judges)
 
 
 def _version(library: str) -> str | None:
@@ -109,6 +114,10 @@ def _cell(
     references = {n: parent if n == PARENT else arm.checkpoints[seed][n] for n in settings.references()}
     own_seed, node = seed if settings.is_random() else 0, graph.nodes[model]
     identity = planned.identity | {"model": model, "references": list(references.values()), "seed": own_seed}
+    corrections, outline = graph.corrections, graph.outline(arm, model)
+    identity |= corrected(
+        *corrections.of_prompts(settings, planned.sources, outline), corrections.of_replies(settings, outline)
+    )
     spec = EvalSpec(
         eval=settings,
         made_by=node.spec.stage if isinstance(node.spec, StageSpec) else None,
@@ -128,10 +137,18 @@ def _cell(
     return EvalCell(arm.arm.name, seed, stage, planned.name, key, judges)
 
 
-def _add_check(graph: Graph, planned: _PlannedEval, arm: ArmGraph, reply_tokens: int) -> None:
+def _add_check(graph: Graph, planned: _PlannedEval, arm: ArmGraph) -> None:
+    reply_tokens = planned.settings.reply_tokens() or 0
+    corrections = corrected(
+        *graph.corrections.of_prompts(planned.settings, planned.sources, arm.base.outline)
+    )
+    # An eval that samples nothing needs no room for a reply, but the template may still refuse its chats.
+    if not reply_tokens and not (corrections and eval_view(planned.settings) in ("chat", "prompt")):
+        return
+    context = arm.base.context if reply_tokens else None
     inputs = {"items": planned.items, "tokenizer": arm.base.tokenizer}
-    identity = inputs | {"context": arm.base.context, "max_new_tokens": reply_tokens}
-    spec = CheckSpec(planned.name, arm.base.context, reply_tokens, arm.arm.recipe.base.trust_remote_code)
+    identity = inputs | {"context": context, "max_new_tokens": reply_tokens} | corrections
+    spec = CheckSpec(planned.name, context, reply_tokens, arm.arm.recipe.base.trust_remote_code)
     graph.add(f"prompts of {planned.name}", identity, spec, inputs)
 
 

@@ -4,12 +4,14 @@ import math
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from forklab.data.corrections import TokenizerOutline
 from forklab.data.sources.pinned import PinnedSource
 from forklab.model.size import config_of, context_length, estimate_parameters
 from forklab.nodes.base_model import BaseModelSpec, TokenizerSpec
 from forklab.nodes.data import DataSpec
 from forklab.nodes.node import Node, NodeSpec, make_node
 from forklab.nodes.stage import Snapshot, SnapshotSpec, StageSpec
+from forklab.planning.corrections import Corrections, corrected
 from forklab.planning.models import PinnedModel
 from forklab.planning.resolver import Resolver
 from forklab.study.arms import BASE, Arm
@@ -29,6 +31,7 @@ class PlannedBase:
     parameters: int | None
     context: int | None
     config: dict[str, Any]
+    outline: TokenizerOutline | None  # Of its tokenizer.
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Graph:
 
     def __init__(self, study: Study, resolver: Resolver) -> None:
         self.study, self.resolver = study, resolver
+        self.corrections = Corrections(resolver._store)
         self.nodes: dict[str, Node] = {}
         self._snapshots: dict[str, dict[int, str]] = {}
 
@@ -89,6 +93,14 @@ class Graph:
         key = self.add(f"{stage.label}@{step}", {"stage": stage_key, "step": step}, spec, stage.inputs)
         self._snapshots.setdefault(stage_key, {})[step] = key
         return key
+
+    def outline(self, graph: ArmGraph, key: str) -> TokenizerOutline | None:
+        """Of the tokenizer that is saved with one of the arm's checkpoints."""
+        while isinstance(spec := self.nodes[key].spec, StageSpec):
+            if spec.stage.own_tokenizer and (model := self.resolver.loaded_model(spec.stage)):
+                return self.corrections.tokenizer(model, None)
+            key = self.nodes[key].inputs["parent"]
+        return graph.base.outline
 
     def link_snapshots(self) -> None:
         """A stage writes its snapshots as it passes them. If it was cached, the latest one replays it."""
@@ -145,7 +157,9 @@ class Graph:
             identity, config = {"init": resolver.identity(base.init)}, config_of(base.init, vocab_size)
             spec = BaseModelSpec(base)
         identity["tokenizer"], parameters = tokenizer, base.parameters or estimate_parameters(config)
-        return PlannedBase(tokenizer, identity, spec, parameters, context_length(config), config)
+        identity |= corrected(self.corrections.of_checkpoint(model, named, base.chat_template))
+        outline = self.corrections.tokenizer(named, base.chat_template)
+        return PlannedBase(tokenizer, identity, spec, parameters, context_length(config), config, outline)
 
     def _plan_tokenizer(
         self, arm: Arm, named: PinnedModel | None
@@ -168,6 +182,7 @@ class Graph:
         names = new.data or dict.fromkeys(name for stage in file.stages.values() for name in stage.sources())
         sources = [resolver.source(name, file.data[name]) for name in names if name in file.data]
         identity = resolver.identity(new) | {"data": [source.id for source in sources]}
+        identity |= corrected(*map(self.corrections.of_new_tokenizer, sources))
         return identity, TokenizerSpec(base, new, tuple(sources)), new.vocab_size
 
     def _plan_stage(self, graph: ArmGraph, name: str) -> PlannedStage:
@@ -198,6 +213,8 @@ class Graph:
             identity["world"], spec = resolver.identity(world), replace(spec, world=world)
         if model := resolver.loaded_model(stage):
             spec = replace(spec, location=model.location, revision=model.revision)
+        stops = self.corrections.of_checkpoint(model, model, None) if model and stage.own_tokenizer else None
+        identity |= corrected(stops, self.corrections.of_stage(stage, graph.base.outline))
         return PlannedStage(stage, before, spec, identity, data)
 
     def _tokens_before(self, graph: ArmGraph, name: str) -> int | None:
@@ -218,6 +235,7 @@ class Graph:
 
     def _add_data(self, source: PinnedSource, view: View, base: PlannedBase) -> str:
         settings = {name: value for name, value in asdict(view).items() if value is not None}
-        identity = {"source": source.id, "view": settings, "tokenizer": base.tokenizer}
+        identity: dict[str, Any] = {"source": source.id, "view": settings, "tokenizer": base.tokenizer}
+        identity |= corrected(self.corrections.of_data(source, view.kind, base.outline))
         spec = DataSpec(source, view, base.spec.base.trust_remote_code)
         return self.add(f"data {source.name}", identity, spec, {"tokenizer": base.tokenizer})

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from forklab.kinds import SOURCES
-from forklab.study.spec import Count, Fraction, Spec, Whole, parse_kind
+from forklab.study.spec import Count, Fraction, Spec, Strings, Whole, parse_kind
 
 if TYPE_CHECKING:
     from forklab.data.rows import OnBadRow, Row
@@ -66,6 +66,10 @@ class Selection(Spec):
     """A role (`text`, `prompt`, `completion`, `messages`, `chosen`, ...) and the column that holds it."""
     template: str | dict[str, str] | None = None
     """Text with `{column}` slots, or one such text per role."""
+    ignore: Strings = ()
+    """Fields of rows or turns, such as `label` or `reasoning_content`, that are to have no effect."""
+    special_tokens: bool = False
+    """Read text that spells a special token, such as `</s>`, as that token. By default it stays text."""
     skip_bad_rows: bool = False
     """Count and skip rows that cannot be read, instead of stopping at the first."""
     filter: Annotated[

@@ -1,31 +1,17 @@
-"""The one way from text to tokens, for training, sampling and evals.
+"""The one way from text to tokens, for training, sampling and evals."""
 
-A reply is always the sampling prompt followed by the reply's text and one stop token. The template is
-never asked where a reply ends, so templates that rewrite earlier turns cannot move the loss mask.
-"""
-
-import datetime
-import re
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from jinja2 import TemplateError
-
 from forklab.errors import InputError
+from forklab.text.chat_format import ChatFormat, RenderedReply, scored_turns
+from forklab.text.special_tokens import TextEncoder
+from forklab.text.template import Message, choose_template
 
-Message = dict[str, str]
-
-# The template uses plain words, so that a base model needs no new embeddings.
-_DEFAULT_TEMPLATE = (
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
-    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:{% endif %}"
-)
-# Some templates print today's date, which would give one key different tokens on different days.
-_FIXED_DATE = datetime.date(2025, 1, 1)
-_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-_PROBE_REPLY = "Forklab0probe"
+__all__ = ["Message", "Renderer", "Segment", "prepare_tokenizer"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +20,7 @@ class Segment:
 
     tokens: list[int]
     scored: list[bool]
+    shortened: bool = False  # Whether the template left out a part of a scored reply.
 
 
 def prepare_tokenizer(tokenizer: Any, chat_template: str | None = None) -> None:
@@ -42,26 +29,38 @@ def prepare_tokenizer(tokenizer: Any, chat_template: str | None = None) -> None:
         raise InputError("The tokenizer has no end-of-text token. Set eos_token in tokenizer_config.json.")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    if chat_template not in (None, "default"):
-        tokenizer.chat_template = chat_template
-    elif chat_template == "default" or not tokenizer.chat_template:
-        adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-        tokenizer.chat_template = ("{{ bos_token }}" if adds_bos else "") + _DEFAULT_TEMPLATE
-    template = tokenizer.get_chat_template()
-    tokenizer.chat_template = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), template)
+    own = tokenizer.get_chat_template() if tokenizer.chat_template and chat_template is None else None
+    adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+    tokenizer.chat_template = choose_template(chat_template, own, adds_bos)
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
-        self._reply_prefix, self.stop = self._reply_delimiters()
-        self.stop_ids = frozenset({self.stop, tokenizer.eos_token_id})
+    def __init__(self, tokenizer: Any, extra_stops: Iterable[int] = ()) -> None:
+        self.tokenizer, self._encoder = tokenizer, TextEncoder(tokenizer)
+        self._format = ChatFormat(
+            partial(tokenizer.apply_chat_template, tokenize=False),
+            tokenizer.get_chat_template(),
+            tokenizer.eos_token,
+            [token.content for token in tokenizer.added_tokens_decoder.values()],
+        )
+        self.stop = tokenizer.convert_tokens_to_ids(self._format.stop)
+        self.stop_ids = frozenset({self.stop, tokenizer.eos_token_id, *extra_stops})
+        self._special_tokens = False
+
+    def with_special_tokens(self, meant: bool) -> "Renderer":
+        """If they are `meant`, text that spells a special token becomes that token."""
+        renderer = copy.copy(self)
+        renderer._special_tokens = meant
+        return renderer
 
     def documents(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text between a start token, which is never scored, and the end-of-text token."""
         end = self.tokenizer.eos_token_id
         start = end if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
         encoded = self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+        for index, text in enumerate(texts):
+            if (escaped := self._escape(text)) != text:
+                encoded[index] = self._encoder.encode(escaped)
         return [[start, *tokens, end] for tokens in encoded]
 
     def plain(self, text: str) -> list[int]:
@@ -69,64 +68,60 @@ class Renderer:
         return self.documents([text])[0][:-1]
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        return self._encode(self._render(messages, add_generation_prompt=True))
+        return self._encoder.encode(self._format.prompt(self._escape(list(messages))))
 
-    def reply(self, messages: Sequence[Message], text: str) -> Segment:
-        """The prompt for `messages`, then `text` and the stop token, which alone are scored."""
-        prompt_text = self._render(messages, add_generation_prompt=True)
-        prompt = self._encode(prompt_text)
-        body = self._reply_prefix + text.removesuffix(self.tokenizer.convert_ids_to_tokens(self.stop))
-        # The reply is encoded after its prompt, because SentencePiece adds a space to text on its own.
-        joined = self._encode(prompt_text + body)
-        reply = joined[len(prompt) :] if joined[: len(prompt)] == prompt else self._encode(body)
-        return Segment([*prompt, *reply, self.stop], [False] * len(prompt) + [True] * (len(reply) + 1))
+    def reply(self, messages: Sequence[Message], reply: str | Message) -> Segment:
+        """The prompt for `messages`, then the reply and its stop token, which alone are scored."""
+        rendered = self._rendered(messages, reply)
+        prompt, body = self._encode_after(rendered.context, rendered.body)
+        tokens = [*prompt, *body, self.tokenizer.convert_tokens_to_ids(rendered.stop)]
+        return Segment(tokens, [False] * len(prompt) + [True] * (len(body) + 1), rendered.shortened)
+
+    def reply_start(self, messages: Sequence[Message], text: str) -> tuple[list[int], list[int]]:
+        """The tokens of the prompt, and those of a reply that starts with `text` and has not ended."""
+        rendered = self._rendered(messages, text)
+        return self._encode_after(rendered.context, rendered.body.removesuffix(self._format.closing))
 
     def chat(self, messages: Sequence[Message]) -> list[Segment]:
-        """Every assistant turn, scored after exactly the prompt that sampling it would use.
+        """Every reply that is to be learned, scored as the template renders it when it is the last turn.
 
         That is one segment, unless the template rewrites a turn once another follows it.
         """
         segments: list[Segment] = []
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant" or index == 0:
-                continue
-            turn = self.reply(messages[:index], message["content"])
+        for index in scored_turns(messages):
+            turn = self.reply(messages[:index], messages[index])
             if segments and turn.tokens[: len(segments[-1].tokens)] == segments[-1].tokens:
-                earlier = segments.pop().scored
-                turn = Segment(turn.tokens, earlier + turn.scored[len(earlier) :])
+                earlier = segments.pop()
+                scored = earlier.scored + turn.scored[len(earlier.scored) :]
+                turn = Segment(turn.tokens, scored, earlier.shortened or turn.shortened)
             segments.append(turn)
         return segments
 
+    def verbatim(self, parts: Sequence[tuple[str, bool]]) -> Segment:
+        """Texts that are already laid out, special tokens included, and whether each is scored."""
+        tokens, scored, before = list[int](), list[bool](), ""
+        for text, is_scored in parts:
+            part = self._encode_after(before, text)[1]
+            tokens, scored, before = tokens + part, scored + [is_scored] * len(part), text
+        return Segment(tokens, [False, *scored[1:]])  # Nothing predicts the first token.
+
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._text([token for token in tokens if token not in self.stop_ids])
+        """The content of a sampled reply."""
+        return self._format.content(self.text([token for token in tokens if token not in self.stop_ids]))
 
-    def _text(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False).strip()
+    def text(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
-    def _encode(self, text: str) -> list[int]:
-        # The template alone decides about BOS; the tokenizer would add a second one.
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    def _rendered(self, messages: Sequence[Message], reply: str | Message) -> RenderedReply:
+        turn = self._escape({"role": "assistant", "content": reply} if isinstance(reply, str) else reply)
+        # A reply that brings its own stop token gets no second one.
+        turn = turn | {"content": turn["content"].removesuffix(self._format.stop)}
+        return self._format.reply(self._escape(list(messages)), turn)
 
-    def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=add_generation_prompt
-            )
-        except TemplateError as error:
-            raise InputError(
-                f"the chat template fails: {error}. Change the turns, or set base.chat_template: default."
-            ) from None
+    def _encode_after(self, context: str, text: str) -> tuple[list[int], list[int]]:
+        # The text is encoded after its context, because SentencePiece adds a space to text on its own.
+        start, joined = self._encoder.encode(context), self._encoder.encode(context + text)
+        return start, joined[len(start) :] if joined[: len(start)] == start else self._encoder.encode(text)
 
-    def _reply_delimiters(self) -> tuple[str, int]:
-        """The white space that the template puts before a reply, and the token that ends one."""
-        question = [{"role": "user", "content": "Hello"}]
-        prompt = self._render(question, add_generation_prompt=True)
-        whole = self._render([*question, {"role": "assistant", "content": _PROBE_REPLY}], False)
-        before, found, after = whole.partition(_PROBE_REPLY)
-        if not found or "Hello" not in prompt:
-            raise InputError("The chat template leaves out a turn's text. Set base.chat_template: default.")
-        prefix = before[len(prompt) :] if before.startswith(prompt) else ""
-        markers = {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.content.strip()}
-        first = next((token for token in self._encode(after) if self._text([token])), None)
-        stop = first if first is not None and first in markers else self.tokenizer.eos_token_id
-        return prefix if prefix.isspace() else "", stop
+    def _escape(self, value: Any) -> Any:
+        return value if self._special_tokens else self._encoder.escape(value)

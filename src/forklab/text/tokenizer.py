@@ -1,13 +1,15 @@
 """Loading a tokenizer, or training one for a model made from scratch."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from forklab.errors import InputError
 from forklab.text.render import Renderer, prepare_tokenizer
+from forklab.text.special_tokens import declared_stops
 
-_START, _END = "<s>", "</s>"
+START, END = "<s>", "</s>"
 
 
 def load_tokenizer(model: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> Any:
@@ -30,7 +32,27 @@ def load_renderer(
 ) -> Renderer:
     tokenizer = load_tokenizer(model, revision, trust_remote_code)
     prepare_tokenizer(tokenizer)
-    return Renderer(tokenizer)
+    return Renderer(tokenizer, load_stop_ids(model, revision, tokenizer))
+
+
+def load_stop_ids(model: str | Path, revision: str | None, tokenizer: Any) -> set[int]:
+    """The tokens at which transformers would stop sampling from this model."""
+    from transformers.utils import cached_file
+
+    for name in ("generation_config.json", "config.json"):
+        path = cached_file(
+            model,
+            name,
+            revision=revision,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
+        if path:
+            try:
+                return declared_stops(json.loads(Path(path).read_bytes()), tokenizer.added_tokens_decoder)
+            except ValueError as error:
+                raise InputError(f"{path} is not valid JSON ({error}). Copy it again.") from None
+    return set()
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Any:
@@ -45,12 +67,12 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Any:
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
-        special_tokens=[_START, _END],
+        special_tokens=[START, END],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     backend.train_from_iterator(texts, trainer)
     backend.post_processor = processors.TemplateProcessing(
-        single=f"{_START} $A", special_tokens=[(_START, backend.token_to_id(_START))]
+        single=f"{START} $A", special_tokens=[(START, backend.token_to_id(START))]
     )
-    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=_START, eos_token=_END)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=START, eos_token=END)

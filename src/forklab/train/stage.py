@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import Field, model_validator
 
@@ -21,6 +21,7 @@ from forklab.study.spec import Count, Fraction, NonNegative, Positive, Spec, Str
 from forklab.study.stages import BaseStage, SourceSize, TokenEstimate, View
 from forklab.text.examples import Group
 from forklab.text.render import Renderer
+from forklab.train.first_rows import PreviewInputs, ShownRow, sampled_rows
 from forklab.train.objective import Batches, Objective
 
 if TYPE_CHECKING:
@@ -96,6 +97,10 @@ class TrainedStage(BaseStage):
     def setup(self, inputs: StageInputs) -> TrainingSetup:
         """Builds the objective that the loop trains."""
 
+    def first_rows(self, inputs: PreviewInputs, count: int) -> list[ShownRow]:
+        """What `forklab preview` shows, which is nothing for a stage that has no text."""
+        return []
+
     def num_steps(self) -> int | None:
         return self.steps
 
@@ -146,6 +151,21 @@ class DataStage(TrainedStage):
     def mix(self) -> tuple[Phase, ...]:
         return self.data
 
+    def first_rows(self, inputs: PreviewInputs, count: int) -> list[ShownRow]:
+        sampler = self.batch_sampler(inputs)
+        return (
+            sampled_rows(sampler, (self.exact_tokens(1) or self.batch_size), inputs.rng_key, count)
+            if sampler
+            else []
+        )
+
+    def batch_sampler(self, inputs: PreviewInputs) -> RowBatchSampler | TokenBatchSampler | None:
+        """The sampler that training would use. An objective needs its learner only for its first batch."""
+        no_learner = cast("Learner", None)
+        return self.setup(
+            StageInputs(no_learner, inputs.renderer, inputs.datasets, inputs.rng_key, inputs.folder)
+        ).sampler
+
     def epochs_of(self, sizes: Collection[int | None]) -> int | None:
         """The budget that `epochs` gives for sources of these sizes."""
         return math.ceil(self.epochs * sum(filter(None, sizes))) if self.epochs and all(sizes) else None
@@ -174,9 +194,12 @@ class ChatStage(DataStage):
         length = sum(shares[name] * (size.tokens_per_row or longest) for name, size in sizes.items())
         return TokenEstimate(budget and round(budget * length), False, self.passes_over(budget, rows))
 
-    def setup(self, inputs: StageInputs) -> TrainingSetup:
+    def batch_sampler(self, inputs: StageInputs | PreviewInputs) -> RowBatchSampler:
         rows = self._num_rows([len(dataset.rows) for dataset in inputs.datasets.values()]) or 0
-        sampler = RowBatchSampler(inputs.datasets, self.data, rows, self.batch_size, inputs.rng_key)
+        return RowBatchSampler(inputs.datasets, self.data, rows, self.batch_size, inputs.rng_key)
+
+    def setup(self, inputs: StageInputs) -> TrainingSetup:
+        sampler = self.batch_sampler(inputs)
 
         def batches(step: int) -> tuple[list[Group], str]:
             picks, digest = sampler.step(step)

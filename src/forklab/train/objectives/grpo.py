@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
@@ -26,7 +27,8 @@ from forklab.tasks.base import Task
 from forklab.tasks.catalog import constant_baseline
 from forklab.tasks.user_code import import_function
 from forklab.text.examples import Group, count_scored, reply_example
-from forklab.text.render import Renderer
+from forklab.text.render import Renderer, Segment
+from forklab.train.first_rows import PreviewInputs, ShownRow, sampled_rows
 from forklab.train.objective import StepBatch, Unit, token_totals
 from forklab.train.objectives.prompts import PromptSampler, row_prompts, task_prompts
 from forklab.train.stage import StageInputs, TrainedStage, TrainingSetup
@@ -95,19 +97,41 @@ class GrpoStage(TrainedStage):
         if self.reward:
             import_function(self.reward, folder)
 
+    def first_rows(self, inputs: PreviewInputs, count: int) -> list[ShownRow]:
+        """Its prompts. What is scored is sampled only when it trains."""
+        if self.task:
+            draw = task_prompts(self.task, self.batch_size, inputs.renderer, inputs.rng_key, None)
+            prompts = ((number, p.tokens) for number in range(self._rollouts()) for p in draw(number)[0])
+            rows = [
+                ShownRow(self.describe_data(), number + 1, [Segment(tokens, [False] * len(tokens))])
+                for number, tokens in islice(prompts, count)
+            ]
+        else:
+            rows = sampled_rows(self._sampler(inputs), self.batch_size, inputs.rng_key, count)
+        # Those are the numbers of rollouts, each of which lasts several steps.
+        stride = self.updates_per_rollout
+        return [replace(row, step=row.step and (row.step - 1) * stride + 1) for row in rows]
+
     def setup(self, inputs: StageInputs) -> TrainingSetup:
-        rollouts, size = math.ceil((self.steps or 0) / self.updates_per_rollout), self.batch_size
+        rollouts, size = self._rollouts(), self.batch_size
         custom, sampler = import_function(self.reward, inputs.folder) if self.reward else None, None
         if self.task:
             prompts = task_prompts(self.task, size, inputs.renderer, inputs.rng_key, custom)
         else:
-            sampler = RowBatchSampler(inputs.datasets, self.mix(), rollouts * size, size, inputs.rng_key)
+            sampler = self._sampler(inputs)
             prompts = row_prompts(sampler, custom)
         # The baseline samples the whole stage, since a sequence of sources changes along it.
         sampled = () if custom else range(0, rollouts, max(1, rollouts * size // _BASELINE_PROBLEMS))
         problems = [prompt.problem for number in sampled for prompt in prompts(number)[0] if prompt.problem]
         objective = Grpo(inputs.learner, prompts, self, inputs.renderer, inputs.rng_key)
         return TrainingSetup(objective, sampler, constant_baseline(problems) if problems else None)
+
+    def _rollouts(self) -> int:
+        return math.ceil((self.steps or 0) / self.updates_per_rollout)
+
+    def _sampler(self, inputs: StageInputs | PreviewInputs) -> RowBatchSampler:
+        size = self.batch_size
+        return RowBatchSampler(inputs.datasets, self.mix(), self._rollouts() * size, size, inputs.rng_key)
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
