@@ -51,7 +51,8 @@ class ChoiceEval(DataEval):
             # Cutting an item would change the question, so one that does not fit gets no value.
             context, fitting = ctx.scorer.context or np.inf, {}
             for item in part:
-                group = [_example(start, ending, ctx.renderer) for start, ending in item.content["options"]]
+                renderer = item.renderer(ctx.renderer)
+                group = [_example(start, ending, renderer) for start, ending in item.content["options"]]
                 if max(len(example.inputs) for example in group) <= context:
                     fitting[item.id] = group
             logprobs = dict(zip(fitting, grouped_logprobs(list(fitting.values()), ctx), strict=True))
