@@ -42,6 +42,7 @@ def test_numbers_are_read_one_way_for_the_whole_file():
     assert rights([1, 2, 3]) == [0, 1, 2]
     assert rights([1, 2, 7], choices=[2, 7, 1]) == [2, 0, 1]
     assert rights([1, 2], answers="number") == [0, 1]
+    assert rights(["1.00", "2E+00"], answers="number") == [0, 1]
     with pytest.raises(InputError, match="one of: index, number"):
         rights([1, 2])
 

@@ -38,7 +38,10 @@ DOCUMENTED = {
 
 def corrected(study):
     """The kinds of node whose released results could be wrong, and whose keys must therefore differ."""
-    return {"judge"} & KEYS[study].keys()  # The default judge missed some refusals.
+    # The default judge missed some refusals. The answer checker misread formulas, which only a model that
+    # has read more than generated text can write.
+    checked = study in ("ceiling-paper", "final-window-paper", "every-kind", "every-setting")
+    return {"judge", *("stage", "eval") * checked} & KEYS[study].keys()
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from typing import Any
 
 from forklab.data.rows import Row, column_key, excerpt, listing
 from forklab.data.turns import decode_cell
-from forklab.data.values import as_text, column_text, keyword
+from forklab.data.values import as_text, column_text, keyword, number_readings
 from forklab.errors import InputError
 
 _QUESTION = ("question", "query", "prompt")
@@ -47,7 +47,13 @@ class ChoiceQuestion:
             "number": [str(place + 1) for place in places],
             "text": [choice.strip() for choice in self.choices],
         }[style]
-        wanted = self.answer.strip() if style == "text" else keyword(self.answer).removesuffix(".0")
+        wanted = self.answer.strip() if style == "text" else keyword(self.answer)
+        if (
+            style != "text"
+            and wanted not in names
+            and len(readings := set(number_readings(wanted).values())) == 1
+        ):
+            wanted = f"{readings.pop():g}"  # Spreadsheets write 1 as 1.0 or 1E+00.
         return names.index(wanted) if wanted in names else None
 
     def right(self, style: str) -> int:

@@ -22,6 +22,7 @@ from pydantic import Field
 
 from forklab.errors import InputError, NodeError, require, suggest
 from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources
+from forklab.model.size import rope_switches
 from forklab.store.keys import digest_of
 from forklab.study.evals import Direction, OpenEval
 from forklab.study.keying import Files
@@ -104,8 +105,10 @@ def _evaluate(tasks: list[Any], spec: LmEval, ctx: EvalContext) -> list[tuple[li
 
     model = load_model(ctx.path, trust_remote_code=ctx.trust_remote_code).to(choose_compute().device)
     tokenizer, dtype = ctx.renderer.tokenizer, "bfloat16" if ctx.precision == "bf16" else None
+    # With LongRoPE, the longest sequence of a batch picks the rotary embeddings of all.
+    batch_size = 1 if rope_switches(model.config.to_dict()) else spec.batch_size
     with _harness(ctx.folder):
-        harness = HFLM(model, tokenizer=tokenizer, batch_size=spec.batch_size, mixed_precision_dtype=dtype)
+        harness = HFLM(model, tokenizer=tokenizer, batch_size=batch_size, mixed_precision_dtype=dtype)
     records = []
     for task in tasks:
         with _harness(ctx.folder):

@@ -10,6 +10,7 @@ from forklab.nodes.evals import CheckSpec, EvalSpec, ItemsSpec, JudgeSpec
 from forklab.nodes.stage import StageSpec
 from forklab.planning.corrections import corrected, eval_view
 from forklab.planning.graph import ArmGraph, Graph
+from forklab.planning.lineage_corrections import lineage_corrections
 from forklab.study.arms import BASE
 from forklab.study.evals import BaseEval
 from forklab.study.keying import Mark
@@ -116,7 +117,9 @@ def _cell(
     identity = planned.identity | {"model": model, "references": list(references.values()), "seed": own_seed}
     corrections, outline = graph.corrections, graph.outline(arm, model)
     identity |= corrected(
-        *corrections.of_prompts(settings, planned.sources, outline), corrections.of_replies(settings, outline)
+        *corrections.of_prompts(settings, planned.sources, outline),
+        corrections.of_replies(settings, outline),
+        *lineage_corrections(settings, arm.arm, stage.partition("@")[0], arm.base.config, graph.resolver),
     )
     spec = EvalSpec(
         eval=settings,

@@ -12,6 +12,7 @@ from forklab.nodes.data import DataSpec
 from forklab.nodes.node import Node, NodeSpec, make_node
 from forklab.nodes.stage import Snapshot, SnapshotSpec, StageSpec
 from forklab.planning.corrections import Corrections, corrected
+from forklab.planning.lineage_corrections import lineage_corrections
 from forklab.planning.models import PinnedModel
 from forklab.planning.resolver import Resolver
 from forklab.study.arms import BASE, Arm
@@ -214,7 +215,8 @@ class Graph:
         if model := resolver.loaded_model(stage):
             spec = replace(spec, location=model.location, revision=model.revision)
         stops = self.corrections.of_checkpoint(model, model, None) if model and stage.own_tokenizer else None
-        identity |= corrected(stops, self.corrections.of_stage(stage, graph.base.outline))
+        inherited = lineage_corrections(stage, graph.arm, name, graph.base.config, resolver)
+        identity |= corrected(stops, self.corrections.of_stage(stage, graph.base.outline), *inherited)
         return PlannedStage(stage, before, spec, identity, data)
 
     def _tokens_before(self, graph: ArmGraph, name: str) -> int | None:
