@@ -16,6 +16,7 @@ from forklab.data.layouts import (
     as_prompt,
     as_segments,
     as_training_document,
+    context_beside_prompt,
     is_pair,
     maps_reply,
     text_column,
@@ -26,7 +27,7 @@ from forklab.data.tokenize import check_flags
 from forklab.data.turns import FieldError, message
 from forklab.errors import InputError
 from forklab.store.keys import digest_of
-from forklab.tasks.problems import QUESTION_COLUMNS, gold_was_misread
+from forklab.tasks.problems import QUESTION_COLUMNS, gold_was_misread, problem_from_fields
 from forklab.text.chat_format import PROBE_QUESTION, PROBE_REPLY, UNSCORED, ChatFormat, scored_turns
 from forklab.text.special_tokens import any_of
 from forklab.text.template import Message, compile_template, searched_strings
@@ -148,7 +149,11 @@ class RowCheck:
         answer = fields.get("answer")
         if isinstance(answer, str) and gold_was_misread(answer):
             return GOLD
-        problem, turns = as_problem(row)
+        try:
+            problem, turns = as_problem(row)
+        except InputError:
+            problem_from_fields(fields, row.origin)  # This raises too if the release refused the row.
+            return PROMPT
         questions = (str(fields[name]).strip() for name in QUESTION_COLUMNS if fields.get(name) is not None)
         if answer in (None, "") or turns != [message("user", next(filter(None, questions), ""))]:
             return PROMPT
@@ -168,6 +173,8 @@ class RowCheck:
         self, row: Row, turns: list[Message], exchanges: Callable[[], list[tuple[list[Message], Any]]]
     ) -> str | None:
         """`exchanges` gives each prompt that is rendered, with the reply to it or None."""
+        if context_beside_prompt(row):
+            return PROMPT
         plain = all(len(turn) == 2 for turn in turns)
         contents = [turn["content"] for turn in turns]
         if found := self._in_texts(row, contents):

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import cycle
 from typing import Any, TypeVar
 
@@ -153,6 +154,18 @@ def maps_reply(row: Row) -> bool:
     return bool(row.roles & set(_REPLY))
 
 
+def context_beside_prompt(row: Row) -> str:
+    """The text of `input` or `context`, if the row has a column `prompt` that does not include it."""
+    column = _find(row, _CONTEXT)
+    if column is None or row.roles & {*_MESSAGES, *_PROMPT, *_CONTEXT, *_TEXT} or _find(row, _MESSAGES):
+        return ""
+    prompt, context = row.get("prompt"), row.fields[column]
+    if not isinstance(context, str) or holds_turns(context) or prompt is None:
+        return ""
+    turns = _turns_of(row, "prompt", "user")
+    return "" if any(_holds(turn["content"], context) for turn in turns) else context
+
+
 def question_of(messages: list[Message]) -> str:
     """The last thing that the user said."""
     return next(turn["content"] for turn in reversed(messages) if turn["role"] == "user")
@@ -234,8 +247,17 @@ def _find(row: Row, names: tuple[str, ...]) -> str | None:
     for name in names:
         if name in row.roles:
             return name
-    found = [column for column in map(row.column, names) if column is not None]
-    return next((column for column in found if row.fields[column] is not None), None)
+    for column in _among(tuple(row.fields), names):
+        if row.fields[column] is not None:
+            return column
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _among(columns: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
+    """The columns that have one of the names. A source's rows mostly share their columns."""
+    row = Row(dict.fromkeys(columns), "")
+    return [column for column in map(row.column, names) if column is not None]
 
 
 def _as_reply(reply: str | Message) -> Message:
@@ -247,21 +269,31 @@ def _is_empty(reply: Message) -> bool:
 
 
 def _for_template(row: Row, turns: list[Message]) -> list[Message]:
-    """Adds the row's tools, and refuses a system prompt or a history that found no place in the turns."""
-    system = row.get(_find(row, _SYSTEM) or "system")
-    if isinstance(system, str) and system.strip() not in turns[0]["content"]:
-        raise FieldError(
-            f"{row.origin}: its '{_find(row, _SYSTEM)}' differs from the system turn of its messages. "
-            "Remove one of them, or name the column in the source's `ignore`."
-        )
+    """Adds the row's tools and context, and refuses any column that found no place in the turns."""
+    turns = list(map(without_flags, turns))
+    if context := context_beside_prompt(row):
+        last = max(index for index, turn in enumerate(turns) if turn["role"] == "user")
+        turns[last] = turns[last] | {"content": f"{turns[last]['content']}\n\n{context}"}
+    texts = {column: row.fields[column] for names in (_SYSTEM, ("context",)) if (column := _find(row, names))}
+    # A prompt that the study puts together has as much of the context as it is meant to have.
+    if row.roles & {*_MESSAGES, *_PROMPT, *_TEXT} or not _find(row, _MESSAGES):
+        texts.pop(row.column("context") or "", None)
     if is_given(row.get("history")):
-        earlier = _history(row)
-        if earlier and earlier[0]["content"] not in (turn["content"] for turn in turns):
+        try:
+            texts["history"] = _history(row)[0]["content"]
+        except InputError as error:
+            raise FieldError(str(error)) from None
+    for column, text in texts.items():
+        if isinstance(text, str) and not any(_holds(turn["content"], text) for turn in turns):
             raise FieldError(
-                f"{row.origin}: its 'history' is not part of its messages. "
-                "Move it there, or add `ignore: history` to the source."
+                f"{row.origin}: its '{column}' is not part of its messages. "
+                f"Move it there, or add `ignore: {column}` to the source."
             )
-    return with_arguments(row, list(map(without_flags, turns)))
+    return with_arguments(row, turns)
+
+
+def _holds(whole: str, part: str) -> bool:
+    return part in whole or " ".join(part.split()) in " ".join(whole.split())
 
 
 def _optional_text(row: Row, column: str | None) -> str:
@@ -305,7 +337,7 @@ def _prompt_turns(row: Row, names: tuple[str, ...] = _PROMPT) -> list[Message]:
     if prompt is None:
         return []
     turns = [message("user", _first_turn(row, prompt))] if _is_arena(row) else _turns_of(row, prompt, "user")
-    # A column called `prompt` is taken to include its context; an instruction or a question is not.
+    # A column called `prompt` mostly includes its context already; an instruction or a question does not.
     if context in row.roles or column_key(prompt) != "prompt":
         parts = turns[-1]["content"], _optional_text(row, context)
         turns[-1]["content"] = "\n\n".join(part for part in parts if part.strip())
@@ -327,24 +359,29 @@ def _conversation(row: Row) -> list[Message]:
     if turns and reply in row.roles:
         turns = _up_to_user(row, turns)
     if turns and turns[-1]["role"] == "assistant":
-        return turns
+        return _with_reasoning(row, turns)
     if is_pair(row) and (reply is None or "chosen" in row.roles):
         pair = _pair(row)
         return [*pair.prompt, _as_reply(pair.chosen)]
     if turns and reply is not None:
-        return turns + _replies(row, reply)
+        return _with_reasoning(row, turns + _turns_of(row, reply, "assistant"))
     if not turns and text is not None and is_transcript(row.fields[text]):
         return _turns_of(row, text, "user")
     return turns
 
 
-def _replies(row: Row, column: str) -> list[Message]:
-    """The turns in a reply's column. A plain reply takes its reasoning from a column beside it."""
-    turns, reasoning = _turns_of(row, column, "assistant"), _find(row, REASONING_FIELDS)
-    thought = row.fields[reasoning] if reasoning and not holds_turns(row.get(column)) else None
-    if isinstance(thought, str) and thought.strip() not in turns[-1]["content"]:
-        turns[-1]["reasoning_content"] = thought
-    return turns
+def _with_reasoning(row: Row, turns: list[Message]) -> list[Message]:
+    """Gives the last reply the reasoning that the row keeps in a column beside it."""
+    column = _find(row, REASONING_FIELDS)
+    thought = row.fields[column] if column else None
+    # Where the study says what the reply is, it may leave a column of working out on purpose.
+    if maps_reply(row) and column not in (*row.roles, "reasoning_content"):
+        return turns
+    if not isinstance(thought, str) or keyword(thought) in ("on", "off"):  # Those only name a mode.
+        return turns
+    if is_pair(row) or any(_holds(turn["content"], thought) for turn in turns):
+        return turns
+    return [*turns[:-1], {"reasoning_content": thought} | turns[-1]]
 
 
 def _pair(row: Row) -> Pair:
@@ -383,7 +420,8 @@ def _implicit_pair(row: Row, chosen: str, rejected: str) -> Pair:
 
 
 def _response_columns(row: Row) -> dict[str, str] | None:
-    return next((responses for responses in _RESPONSE_COLUMNS if all(map(row.column, responses))), None)
+    columns = tuple(row.fields)
+    return next((pair for pair in _RESPONSE_COLUMNS if len(_among(columns, tuple(pair))) == 2), None)
 
 
 def _is_arena(row: Row) -> bool:
