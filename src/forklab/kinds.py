@@ -169,6 +169,7 @@ ALARMS = Family(
         "low_doses": "stats.alarms.erosion:low_doses",
         "repeated_data": "stats.alarms.training:repeated_data",
         "lost_rows": "stats.alarms.training:lost_rows",
+        "uncorrected_streams": "stats.alarms.rows:uncorrected_streams",
         "missing_values": "stats.alarms.measurement:missing_values",
         "identical_seeds": "stats.alarms.measurement:identical_seeds",
         "degenerate_replies": "stats.alarms.measurement:degenerate_replies",

@@ -39,6 +39,7 @@ class DataResult(TypedDict):
     truncated: int
     dropped: dict[str, int]
     filtered: NotRequired[FilterCounts]
+    corrected: NotRequired[bool]  # A stream's key cannot tell its rows from those that version 0.1.0 read.
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class DataSpec(_SourceSpec):
                 )
         tokens, dropped = int(TokenRows(space.out).lengths.sum()), lost_rows(tally.dropped)
         result = DataResult(rows=tally.rows, tokens=tokens, truncated=tally.truncated, dropped=dropped)
+        if settings.streams:
+            result["corrected"] = True
         return result | {"filtered": filtered} if filtered else result
 
 

@@ -108,7 +108,8 @@ class Corrections:
     def of_data(self, source: PinnedSource, view: str, tokenizer: TokenizerOutline | None) -> str | None:
         return self._scan(source, "train", view, tokenizer)
 
-    def of_new_tokenizer(self, source: PinnedSource) -> str | None:
+    def of_documents(self, source: PinnedSource) -> str | None:
+        """For what reads them as text and not as tokens: a new tokenizer, or a filter's fit."""
         # A row that the release could not read made it stop, unless it was allowed to skip the row.
         skips = source.settings.skip_bad_rows
         return self._scan(source, "train", "document", None) if skips or _tables(source) else None

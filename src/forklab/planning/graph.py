@@ -11,7 +11,7 @@ from forklab.nodes.base_model import BaseModelSpec, TokenizerSpec
 from forklab.nodes.data import DataSpec
 from forklab.nodes.node import Node, NodeSpec, make_node
 from forklab.nodes.stage import Snapshot, SnapshotSpec, StageSpec
-from forklab.planning.corrections import Corrections, corrected
+from forklab.planning.corrections import corrected
 from forklab.planning.lineage_corrections import lineage_corrections
 from forklab.planning.models import PinnedModel
 from forklab.planning.resolver import Resolver
@@ -64,7 +64,7 @@ class Graph:
 
     def __init__(self, study: Study, resolver: Resolver) -> None:
         self.study, self.resolver = study, resolver
-        self.corrections = Corrections(resolver._store)
+        self.corrections = resolver.corrections
         self.nodes: dict[str, Node] = {}
         self._snapshots: dict[str, dict[int, str]] = {}
 
@@ -183,7 +183,7 @@ class Graph:
         names = new.data or dict.fromkeys(name for stage in file.stages.values() for name in stage.sources())
         sources = [resolver.source(name, file.data[name]) for name in names if name in file.data]
         identity = resolver.identity(new) | {"data": [source.id for source in sources]}
-        identity |= corrected(*map(self.corrections.of_new_tokenizer, sources))
+        identity |= corrected(*map(self.corrections.of_documents, sources))
         return identity, TokenizerSpec(base, new, tuple(sources)), new.vocab_size
 
     def _plan_stage(self, graph: ArmGraph, name: str) -> PlannedStage:

@@ -13,6 +13,7 @@ from forklab.kinds import plugin_of
 from forklab.nodes.data import FilterSpec
 from forklab.nodes.node import Node, make_node
 from forklab.nodes.own_files import EMPTY, OwnFiles, listed_files, own_files
+from forklab.planning.corrections import Corrections, corrected
 from forklab.planning.models import PinnedModel, pin_model
 from forklab.store.keys import UNRESOLVED, digest_of
 from forklab.store.store import Store
@@ -35,6 +36,7 @@ class Resolver:
         self._own: dict[int, tuple[Spec, OwnFiles]] = {}
         self._digests: dict[Path, str] = {}
         self.unresolved: dict[str, None] = {}
+        self.corrections = Corrections(store)
         self.filters: dict[str, Node] = {}  # The nodes that fit filters, by key.
 
     @contextmanager
@@ -74,7 +76,9 @@ class Resolver:
     def _filtered(self, source: PinnedSource, settings: SourceFilter) -> PinnedSource:
         if settings.labelled:
             labelled = self.source(settings.labelled, self._study.file.data[settings.labelled])
-            identity = {"max_leak": settings.max_leak, "preset": settings.preset, "labelled": labelled.id}
+            identity: dict[str, Any] = {"max_leak": settings.max_leak, "preset": settings.preset}
+            identity["labelled"] = labelled.id
+            identity |= corrected(self.corrections.of_documents(labelled))
             spec = FilterSpec(labelled, settings.max_leak, settings.preset)
             node = make_node(f"filter from {labelled.name}", identity, spec)
             id = self.filters.setdefault(node.key, node).key

@@ -137,7 +137,8 @@ class _Reader:
                     continue
                 endless = [{"tokens": result["tokens"], "passes": None}] if planned.stage.source_kind else []
                 uses = zip(planned.stage.sources(), endless or result.get("sources", ()), strict=False)
-                sources = tuple(records.SourceUse(source, **use) for source, use in uses)
+                data = graph.arm.recipe.data
+                sources = tuple(records.SourceUse(n, **use, streamed=data[n].streams) for n, use in uses)
                 earlier = self._tokens_before(key, graph.arm)
                 training: dict[str, Any] = {**result, "sources": sources, "earlier_tokens": earlier}
                 runs.append(StageRun(*where, records.Training(**training), self._log(key)))

@@ -68,6 +68,8 @@ class SourceUse:
     dropped: dict[str, int] = field(default_factory=dict)  # reason -> rows
     truncated: int = 0
     filtered: FilterCounts = field(default_factory=dict)  # empty if the source has no filter
+    streamed: bool = False
+    corrected: bool = False  # for a stream: whether a version after 0.1.0 tokenized it
 
 
 @dataclass(frozen=True)
