@@ -15,6 +15,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack
 from itertools import islice
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
@@ -52,6 +53,12 @@ def matmul_peak(precision):
         float((matrix @ matrix)[0, 0])
         times.append(clock() - began)
     return 2 * size**3 / min(times)
+
+
+def precision_of(model):
+    """The check runs in a process of its own, because a child's peak memory starts at its parent's."""
+    with get_context("spawn").Pool(1) as pool:
+        return pool.apply(compute_for, (model,)).precision
 
 
 def race(task, model, precision, rounds, scale):
@@ -104,7 +111,7 @@ def agreement(task, precision, ours, theirs):
 
 
 def time_stages(model, tasks, rounds, scale):
-    precision = compute_for(model).precision
+    precision = precision_of(model)
     peak = matmul_peak(precision)
     loaded = load_model(model)
     tied = loaded.get_input_embeddings().weight is loaded.get_output_embeddings().weight
@@ -214,7 +221,7 @@ def time_study(rounds, scale):
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         return usage.ru_utime + usage.ru_stime if DEVICE == "cpu" else time.perf_counter()
 
-    precision = compute_for(SMALL_MODEL).precision
+    precision = precision_of(SMALL_MODEL)
     seconds = {"forklab": [], "trl": []}
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as scratch:
