@@ -111,10 +111,12 @@ def _compute(job: Job, ranks: Ranks, guard: FileGuard) -> None:
     space = Workspace(
         node, store, Path(job.folder), work, work / "out", job.threads, ranks, progress, guard.note_outputs
     )
+    began = time.time()
     with importing_from(guard.sources):
         result = dict(node.spec.compute(space))
     ranks.barrier()
     if ranks.is_main:
+        store.remember(("ran", node.key), [began, time.time()])  # For a budget of `minutes`.
         store.publish(space.out, node.key, node.label, node.identity, result)
         shutil.rmtree(work, ignore_errors=True)
 

@@ -56,7 +56,7 @@ def add_evals(graph: Graph, arms: list[ArmGraph]) -> EvalGraph:
                 _plan_eval(graph, common.name, arm.arm.recipe) if common.settings.follows_arms else common
             )
             _add_check(graph, planned, arm)
-            for seed in file.seeds:
+            for seed in arm.checkpoints:
                 cells += [_cell(graph, planned, arm, seed, *at) for at in _points(graph, planned, arm, seed)]
     items = {planned.name: planned.items for planned in evals}
     return EvalGraph(items, cells, _overlaps(graph, items) if file.decontaminate and items else [])

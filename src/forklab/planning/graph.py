@@ -77,13 +77,18 @@ class Graph:
         node = make_node(label, identity, spec, (inputs or {}) | {f"filter:{key}": key for key in fits})
         return self.nodes.setdefault(node.key, node).key
 
-    def add_arm(self, arm: Arm) -> ArmGraph:
-        graph = ArmGraph(arm, self._plan_base(arm), {}, {}, {})
-        for name in arm.recipe.stages:
-            graph.stages[name] = self._plan_stage(graph, name)
-        for seed in self.study.file.seeds:
-            self._add_seed(graph, seed)
-        return graph
+    def add_arms(self) -> list[ArmGraph]:
+        graphs = []
+        for arm in self.study.arms:
+            graphs.append(graph := ArmGraph(arm, self._plan_base(arm), {}, {}, {}))
+            for name in arm.recipe.stages:
+                graph.stages[name] = self._plan_stage(graph, name)
+        # Nodes run in this order, so a run that is cut short has compared all arms on its first seeds.
+        for number, seed in enumerate(self.study.seeds()):
+            for graph in graphs:
+                if number < self.study.seed_counts[graph.arm.name]:
+                    self._add_seed(graph, seed)
+        return graphs
 
     def snapshot(self, stage_key: str, step: int, steps: int | None) -> str:
         """The checkpoint after so many steps of a stage."""

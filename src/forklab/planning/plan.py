@@ -77,6 +77,9 @@ class Plan:
                     else planned.stage.keep
                 )
                 (kept if keep else dropped).update(keys[name] for keys in graph.checkpoints.values())
+        if self.study.file.until:  # The seeds of a later look would have to train a shared stage again.
+            specs = ((key, node.spec) for key, node in self.nodes.items())
+            kept |= {key for key, spec in specs if isinstance(spec, StageSpec) and spec.stage.shared}
         return frozenset(key for key in dropped - kept if self.nodes[key].kind != "base")
 
     @cached_property
@@ -94,7 +97,7 @@ class Plan:
 def make_plan(study: Study, store: Store, fetch: bool = False) -> Plan:
     resolver = Resolver(study, store, fetch)
     graph = Graph(study, resolver)
-    arms = [graph.add_arm(arm) for arm in study.arms]
+    arms = graph.add_arms()
     evals = add_evals(graph, arms)
     graph.link_snapshots()
     add_holdout_checks(graph, evals)

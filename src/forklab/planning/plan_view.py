@@ -11,6 +11,7 @@ from rich.tree import Tree
 from forklab.nodes.node import Node
 from forklab.planning.estimate import StudyCost, stage_estimate, study_cost
 from forklab.planning.graph import ArmGraph
+from forklab.planning.looks import largest_plan
 from forklab.planning.plan import Plan
 from forklab.stats.wording import counted
 from forklab.store.store import Manifest
@@ -26,12 +27,14 @@ _MOST_NAMES_SHOWN = 3
 
 def describe_plan(plan: Plan) -> Group:
     file, cost = plan.study.file, study_cost(plan)
-    seeds = ", ".join(map(str, file.seeds)) if len(file.seeds) <= 10 else f"{len(file.seeds)} in all"
+    first = plan.study.seeds()
+    seeds = ", ".join(map(str, first)) if len(first) <= 10 else f"{len(first)} in all"
     title = f"{file.name}: {counted(len(plan.arms), 'arm')}, seeds {seeds}"
     lines: list[Any] = [Text(title, "bold"), *_trees(plan)]
     if len(plan.arms) > _MOST_ARMS_SHOWN:
         lines.append(Text(f"… and {len(plan.arms) - _MOST_ARMS_SHOWN} more arms"))
     lines += [Text(""), *map(Text, _differences(plan)), Text(""), *map(Text, _totals(plan, cost))]
+    lines += map(Text, _later_looks(plan))
     lines += [Text(line, "yellow") for line in _cautions(plan)]
     return Group(*lines, *filter(None, [disk_warning(plan, cost)]))
 
@@ -130,6 +133,17 @@ def _totals(plan: Plan, cost: StudyCost) -> Iterator[str]:
         yield f"Disk: about {format_bytes(cost.disk)} more; {format_bytes(cost.free_disk)} is free."
     if cost.unknown:
         yield f"The cost of {_some(list(cost.unknown))} is unknown, and left out of these sums."
+
+
+def _later_looks(plan: Plan) -> Iterator[str]:
+    if (until := plan.study.file.until) is None:
+        return
+    looks, limit = plan.study.file.looks(), f", or {until.minutes:g} minutes" if until.minutes else ""
+    yield (
+        f"\nThat is the least: the first of the looks at {', '.join(map(str, looks))} seeds. "
+        f"The most is {looks[-1]} seeds in every arm{limit}:"
+    )
+    yield from _totals(largest := largest_plan(plan), study_cost(largest))
 
 
 def _gpu_hours(plan: Plan, cost: StudyCost) -> str:

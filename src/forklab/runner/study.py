@@ -1,6 +1,9 @@
 """A whole run: plan, compute what is missing, and write the results."""
 
-from contextlib import ExitStack, nullcontext
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,10 +19,11 @@ from forklab.model.pickled import refuse_pickled
 from forklab.nodes.evals import JudgeSpec, reopen_judge
 from forklab.nodes.node import Node, Outcome
 from forklab.planning.estimate import study_cost
+from forklab.planning.looks import finished_seeds
 from forklab.planning.plan import Plan, make_plan
 from forklab.planning.plan_view import disk_warning
 from forklab.runner.tracking import tensorboard
-from forklab.stats.wording import counted
+from forklab.stats.wording import counted, some
 from forklab.store.disk import output_advice, store_advice, try_writing, writing_output, writing_store
 from forklab.store.store import Store
 from forklab.store.upkeep import keep_for, live_run, prune_weights
@@ -38,8 +42,58 @@ def run_study(
 ) -> "Results":
     executor.check()
     read_only = _open_store(store)
-    with writing_store(store.root):
-        plan = make_plan(study, store, fetch=True)
+    outcomes: dict[str, Outcome] = {}
+
+    def protect(plan: Plan, name: str = "") -> None:
+        if not read_only:
+            keep_for(store, out, plan.nodes, name, plan.kept)
+
+    with writing_store(store.root), ExitStack() as running:
+        while True:
+            plan = make_plan(study, store, fetch=True)
+            _check_plan(plan, read_only)
+            run_name = "" if read_only else running.enter_context(live_run(store, plan.nodes))
+            for key, node in plan.nodes.items():
+                if node.kind == JudgeSpec.kind and not read_only and key not in outcomes:
+                    reopen_judge(store, key)
+            _check_tools(plan)
+            _check_weights(plan)
+            _make_folder(out)
+            # This is done at the start too, so that an interrupted run keeps what it finished.
+            protect(plan, "unfinished")
+            with ExitStack() as stack:
+                stack.enter_context(_reporting_interruption(plan, out, console))
+                if study.file.tensorboard:
+                    stack.enter_context(tensorboard(plan, out / "tensorboard"))
+                if plan.pending:
+                    outcomes |= _compute(plan, console, executor, jobs, ranks, run_name, out)
+                with writing_output(out):
+                    stack.close()
+
+            # These are imported late, so that bad input is reported without waiting for them.
+            from forklab.report.output import write_output
+            from forklab.runner.collect import collect
+            from forklab.runner.looks import INTERIM, after_look
+
+            records = collect(plan, outcomes)
+            if not isinstance(decision := after_look(plan, records), dict):
+                break
+            growing = [arm for arm, seeds in decision.items() if seeds > study.seed_counts[arm]]
+            now, then = len(study.seeds()), max(decision.values())
+            console.print(f"Undecided with {now} seeds, so going on to {then} in {some(growing)}.")
+            study = replace(study, seed_counts=decision)
+
+        if read_only:
+            console.print(f"{store.root} cannot be written, so it gets no record that {out} needs its nodes.")
+        with writing_output(out, "The results are in the store, so nothing will be trained again."):
+            results = write_output(replace(records, design=replace(records.design, stopping=decision)), out)
+            if (out / INTERIM / "records.zip").exists():
+                shutil.rmtree(out / INTERIM)
+        protect(plan)
+    return results
+
+
+def _check_plan(plan: Plan, read_only: str | None) -> None:
     if plan.unresolved:
         raise InputError(
             f"Cannot get {', '.join(plan.unresolved)} from the Hub. "
@@ -47,38 +101,21 @@ def run_study(
         )
     if read_only and plan.pending:
         raise InputError(f"{counted(len(plan.pending), 'node')} of the study must be computed. {read_only}")
-    if read_only:
-        console.print(f"{store.root} cannot be written, so it gets no record that {out} needs its nodes.")
 
-    def protect(name: str = "") -> None:
-        if not read_only:
-            keep_for(store, out, plan.nodes, name, plan.kept)
 
-    with writing_store(store.root), nullcontext("") if read_only else live_run(store, plan.nodes) as run_name:
-        for key, node in plan.nodes.items():
-            if node.kind == JudgeSpec.kind and not read_only:
-                reopen_judge(store, key)
-        _check_tools(plan)
-        _check_weights(plan)
-        _make_folder(out)
-        # This is done at the start too, so that an interrupted run keeps what it finished.
-        protect("unfinished")
-        with ExitStack() as stack:
-            if study.file.tensorboard:
-                stack.enter_context(tensorboard(plan, out / "tensorboard"))
-            outcomes = _compute(plan, console, executor, jobs, ranks, run_name, out) if plan.pending else {}
+@contextmanager
+def _reporting_interruption(plan: Plan, out: Path, console: Console) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if all(finished_seeds(plan).values()):
+            console.print("Writing a report of the seeds that are done. Press Ctrl-C again to skip it.")
+
+            from forklab.runner.looks import write_interim
+
             with writing_output(out):
-                stack.close()
-
-        # These are imported late, so that bad input is reported without waiting for them.
-        from forklab.report.output import write_output
-        from forklab.runner.collect import collect
-
-        records = collect(plan, outcomes)
-        with writing_output(out, "The results are in the store, so nothing will be trained again."):
-            results = write_output(records, out)
-        protect()
-    return results
+                console.print(f"Interim report: {write_interim(plan, out.absolute())}", soft_wrap=True)
+        raise
 
 
 def _open_store(store: Store) -> str | None:

@@ -11,7 +11,8 @@ from forklab.stats.levels import saturations
 from forklab.stats.lineage import BASE, ancestors, places, split_step, stages_run_once
 from forklab.stats.records import OVERALL, Design, EvalInfo
 from forklab.stats.replies import MANY_CUT, ReplyCounts
-from forklab.stats.scores import PairedEstimate, Scores, ScoreTable, measure
+from forklab.stats.scores import Filter, PairedEstimate, Scores, ScoreTable, Tables, Weights, measure
+from forklab.stats.sequential.spending import look_at
 from forklab.stats.terms import Term, cell_weights
 from forklab.stats.verdicts import ContrastResult, Variant, decide
 from forklab.stats.wording import counted, percent, some
@@ -74,7 +75,7 @@ def declared_contrasts(
         targets = targets_of(design, scores, contrast)
         for term in contrast.terms(design):
             for target in targets:
-                row = _row(scores, replies, name, contrast, term, target)
+                row = _row(design, scores, replies, name, contrast, term, target)
                 notes = (*row.notes, *_scope_notes(design, term, once))
                 rows.append(replace(row, primary=name in primary and target.headline, notes=notes))
     return decide(rows)
@@ -97,7 +98,7 @@ def unplanned_differences(
             for arm, against in pairs:
                 if against and not _one_checkpoint(design, scores, arm, against, stage):
                     term = Term(arm, against, cell_weights(arm, against, [stage]))
-                    rows.append(_row(scores, replies, name, contrast, term, target))
+                    rows.append(_row(design, scores, replies, name, contrast, term, target))
     return decide(rows)
 
 
@@ -126,7 +127,21 @@ def anovas(design: Design, scores: Scores) -> Iterator[Anova]:
                     yield Anova(name, target.eval, tuple(arms), *test)
 
 
+def measure_at_look(
+    design: Design, scores: Scores, tables: Tables, weights: Weights, keep: Filter | None = None
+) -> PairedEstimate:
+    """As `measure`, with an interval that holds at all of the study's looks together."""
+    found = measure(scores, tables, weights, keep)
+    if found.interval is None:
+        return found
+    unplanned = design.unplanned_seeds(*(arm for arm, _ in weights))
+    look = look_at(design.looks, len(design.seeds) - len(unplanned))
+    lost = tuple(seed for seed in found.lost_seeds if seed not in unplanned)
+    return replace(found, interval=replace(found.interval, look=look), lost_seeds=lost)
+
+
 def _row(
+    design: Design,
     scores: Scores,
     replies: Sequence[ReplyCounts],
     name: str,
@@ -139,7 +154,7 @@ def _row(
     row = replace(row, headline=target.headline, rate=target.rate, per=term.per, margin=contrast.margin)
     if term.problem:
         return replace(row, reason=term.problem)
-    found = measure(scores, target.tables, term.weights)
+    found = measure_at_look(design, scores, target.tables, term.weights)
     if found.interval is None:
         return replace(row, reason=_why_nothing(target, term))
     low, high = found.interval.bounds()
@@ -151,6 +166,7 @@ def _row(
         means = float(np.mean(own)), float(np.mean(other))
         row = replace(row, arm_value=means[0], against_value=means[1], welch_p=welch(own, other))
     caveats, notes = _caveats(found, target, term, replies)
+    caveats += ["the run has not finished"] * design.interim
     return replace(
         row,
         estimate=found.interval.estimate,
@@ -162,9 +178,10 @@ def _row(
         per_seed=dict(zip(found.seeds, found.interval.seed_means, strict=True)),
         items=found.items,
         clustered=any(table.clusters is not None for table in target.tables),
-        variants=tuple(_variants(scores, target, term)),
+        variants=tuple(_variants(design, scores, target, term)),
         notes=(*_loss_notes(found), *notes),
         caveats=tuple(caveats),
+        one_replicate=found.one_node,
         good_sign=_good_sign(target, term, stages),
         interval=found.interval,
     )
@@ -177,7 +194,7 @@ def _own(found: PairedEstimate, arm: str, stages: Sequence[str]) -> list[float]:
     return np.sum([weight * found.means[cell] for cell, weight in weights.items()], axis=0).tolist()
 
 
-def _variants(scores: Scores, target: Target, term: Term) -> Iterator[Variant]:
+def _variants(design: Design, scores: Scores, target: Target, term: Term) -> Iterator[Variant]:
     def numbers(found: PairedEstimate) -> tuple[float | None, float | None, float | None, int]:
         if found.interval is None:
             return None, None, None, 0
@@ -187,19 +204,20 @@ def _variants(scores: Scores, target: Target, term: Term) -> Iterator[Variant]:
     overlapping = sum(int((~_clean_items(table)).sum()) for table in target.tables if table.info.overlap)
     if overlapping:
         label = f"without the {counted(overlapping, 'item')} found in training data"
-        clean = measure(scores, target.tables, term.weights, _clean_items)
+        clean = measure_at_look(design, scores, target.tables, term.weights, _clean_items)
         yield Variant("without_overlap", label, *numbers(clean))
     if target.eval == OVERALL:
         saturated = [table.info.name for table in target.tables if saturations(table, term.weights)]
         rest = [table for table in target.tables if table.info.name not in saturated]
         if saturated and rest:
             label = f"without the saturated {some(saturated)}"
-            yield Variant("without_saturated", label, *numbers(measure(scores, rest, term.weights)))
+            found = measure_at_look(design, scores, rest, term.weights)
+            yield Variant("without_saturated", label, *numbers(found))
     judges = target.tables[0].info.judges
     for metric in judges if target.metric in judges else ():
         keys = [(table.info.name, metric) for table in target.tables]
         if metric != target.metric and all(key in scores.tables for key in keys):
-            found = measure(scores, [scores.tables[key] for key in keys], term.weights)
+            found = measure_at_look(design, scores, [scores.tables[key] for key in keys], term.weights)
             yield Variant("other_judge", f"as judged by {judges[metric]}", *numbers(found))
 
 

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 from scipy import special
+
+from forklab.stats.sequential.spending import Look
 
 Covers = Literal["seeds and items", "seeds only", "items only", "nothing"]
 
@@ -30,6 +32,7 @@ class Interval:
     strata: tuple[Stratum, ...]
     all_zero: bool
     limit: float = math.inf  # The largest size that the quantity can have.
+    look: Look = field(default_factory=Look)
 
     @property
     def covers(self) -> Covers:
@@ -41,7 +44,9 @@ class Interval:
     def bounds(self, level: float = 0.95) -> tuple[float, float] | tuple[None, None]:
         if self.error is None or self.df is None:
             return None, None
-        half_width = float(special.stdtrit(self.df, 0.5 + level / 2)) * self.error
+        half_width = (
+            float(special.stdtrit(self.df, 1 - self.look.level(round(1 - level, 12)) / 2)) * self.error
+        )
         return max(self.estimate - half_width, -self.limit), min(self.estimate + half_width, self.limit)
 
 

@@ -167,6 +167,14 @@ class PrecisionCheck:
 
 
 @dataclass(frozen=True)
+class Stopping:
+    """Why a study with `until` added no more seeds."""
+
+    reason: Literal["decided", "max_seeds", "minutes", "items"]
+    seeds: int  # Of the arms that have most.
+
+
+@dataclass(frozen=True)
 class Design:
     """The study as it ran."""
 
@@ -182,6 +190,14 @@ class Design:
     provenance: dict[str, Any] = field(default_factory=dict)  # command, versions, hardware, hashes
     precision: str | None = None  # The study's setting, if it is known.
     precision_checks: tuple[PrecisionCheck, ...] = ()
+    looks: tuple[int, ...] = ()  # The number of seeds at each planned look.
+    seed_counts: dict[str, int] = field(default_factory=dict)  # Of the arms that have only the first seeds.
+    stopping: Stopping | None = None
+    interim: bool = False  # Whether the run was still going, or was interrupted.
+
+    def unplanned_seeds(self, *arms: str) -> tuple[int, ...]:
+        """Those that one of these arms was not given, and has therefore not lost."""
+        return self.seeds[min(self.seed_counts.get(arm, len(self.seeds)) for arm in arms) :]
 
 
 @dataclass(frozen=True)

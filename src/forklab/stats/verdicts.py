@@ -66,6 +66,7 @@ class ContrastResult:
     variants: tuple[Variant, ...] = ()
     notes: tuple[str, ...] = ()
     caveats: tuple[str, ...] = ()  # Faults that make a verdict provisional, each as a clause.
+    one_replicate: bool = field(default=False, metadata={"json": False})  # All seeds share its checkpoints.
     good_sign: int = field(default=0, metadata={"json": False})  # Of a welcome estimate; 0 if unknown.
     interval: Interval | None = field(default=None, repr=False, metadata={"json": False})
 
@@ -83,7 +84,8 @@ def decide(rows: Sequence[ContrastResult]) -> list[ContrastResult]:
     decided = list(rows)
     for primary in (True, False):
         tested = (at for at, row in enumerate(rows) if row.primary == primary and row.seeds > 1)
-        family = {at: p for at in tested if (p := rows[at].p) is not None}
+        intervals = {at: rows[at].interval for at in tested}
+        family = {at: i.look.repeated_p(i.p) for at, i in intervals.items() if i and i.p is not None}
         for at, adjusted in zip(family, holm(list(family.values())), strict=True):
             decided[at] = replace(rows[at], p_adjusted=adjusted, tests=len(family))
     return [_with_verdict(row) for row in decided]
@@ -122,8 +124,11 @@ def _verdict(row: ContrastResult) -> tuple[Verdict, str]:
         inner = span(low, high, row.rate)
         return "equivalent", f"the 90% interval ({inner}) lies within ±{amount(row.margin, row.rate)}"
     evidence = p_equals(row.p_adjusted)
-    if row.tests > 1:
-        evidence += f" after Holm's adjustment for {row.tests} tests"
+    looks = len(interval.look.planned)
+    adjustments = [f"allowing for {looks} looks"] * (looks > 1)
+    adjustments += [f"Holm's adjustment for {row.tests} tests"] * (row.tests > 1)
+    if adjustments:
+        evidence += f" after {' and '.join(adjustments)}"
     if not interval.error:
         evidence = f"every difference is the same, and a sign test gives {evidence}"
     if row.p_adjusted is not None and row.p_adjusted < ALPHA:
@@ -136,9 +141,10 @@ def _verdict(row: ContrastResult) -> tuple[Verdict, str]:
 def _what_would_settle(row: ContrastResult, interval: Interval) -> str:
     if not interval.error:
         return "more seeds would settle it"
-    goals = [Goal(interval.estimate, alpha=ALPHA / row.tests)]
+    last = interval.look.last()
+    goals = [Goal(interval.estimate, alpha=last.level(ALPHA / row.tests))]
     if row.margin is not None:
-        goals.append(Goal(interval.estimate, row.margin))
+        goals.append(Goal(interval.estimate, row.margin, last.level(2 * ALPHA) / 2))
     for more_items in (1, 4) if row.covers == "seeds and items" else (1,):
         if counts := [count for goal in goals if (count := seeds_needed(interval, goal, more_items))]:
             needed = counted(max(min(counts), row.seeds + 1), "seed")
@@ -146,7 +152,7 @@ def _what_would_settle(row: ContrastResult, interval: Interval) -> str:
             return f"about {needed}{items} would probably settle it, if the estimate is right"
     # An estimate near zero does not show that the effect is small, so the advice goes by the interval.
     error, df = expected_error(interval, 4 * row.seeds)
-    half_width = float(special.stdtrit(df, 1 - ALPHA / 2)) * error
+    half_width = float(special.stdtrit(df, 1 - last.level(ALPHA) / 2)) * error
     advice = (
         f"the effect could lie anywhere in its interval, which {counted(4 * row.seeds, 'seed')} would narrow "
         f"to about ±{amount(half_width, row.rate)}"

@@ -54,7 +54,7 @@ def expand_arms(study: StudyFile, document: Document) -> list[tuple[Arm, Blame]]
         raise document.error(("control",), f"there is no arm '{control}'. {suggest(control, families)}")
     factors = _factors(study, document)
     count = len(families) * math.prod(map(len, factors.values()))
-    if count > MAX_ARMS or count * len(study.seeds) * len(study.stages) > MAX_RUNS:
+    if count > MAX_ARMS or count * max((len(study.seeds), *study.looks())) * len(study.stages) > MAX_RUNS:
         raise document.error(
             ("sweep",) if factors else ("arms",),
             f"this makes {count:,} arms; the limits are {MAX_ARMS:,} arms, and {MAX_RUNS:,} for "

@@ -24,6 +24,12 @@ class Study:
     arms: tuple[Arm, ...]
     folder: Path  # what its paths are relative to
     document: Document
+    seed_counts: dict[str, int]  # Under `until`, an arm that is settled has fewer than the others.
+
+    def seeds(self, arm: str | None = None) -> tuple[int, ...]:
+        """Those of one arm or of any: the file's, and then the numbers that follow them."""
+        count, given = self.seed_counts[arm] if arm else max(self.seed_counts.values()), self.file.seeds
+        return (*given, *range(max(given) + 1, max(given) + 1 + count))[:count]
 
 
 def bundled_studies() -> dict[str, Path]:
@@ -62,7 +68,17 @@ def _check(document: Document, folder: Path) -> Study:
         check_arm(arm, file, blame)
         arms.append(arm)
     check_measurements(file, arms, document)
-    return Study(file, tuple(arms), folder, document)
+    _check_until(file, document)
+    seeds = file.looks()[0] if file.until else len(file.seeds)
+    return Study(file, tuple(arms), folder, document, {arm.name: seeds for arm in arms})
+
+
+def _check_until(file: StudyFile, document: Document) -> None:
+    if file.until and not file.contrasts:
+        raise document.error(("until",), "there is no question to decide. Add one under `contrasts`.")
+    if file.until and len(file.seeds) > file.until.max_seeds:
+        problem = f"`seeds` already lists {len(file.seeds)}. Raise this, or list fewer."
+        raise document.error(("until", "max_seeds"), problem)
 
 
 def _null_study(study: Study) -> Document:

@@ -2,9 +2,9 @@
 
 import logging
 import pkgutil
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 from pydantic.json_schema import models_json_schema
 
 from forklab import kinds
@@ -13,10 +13,11 @@ from forklab.study.base import BaseField
 from forklab.study.contrasts import Contrast
 from forklab.study.evals import Eval
 from forklab.study.sources import Source
-from forklab.study.spec import Name, Spec, Whole
+from forklab.study.spec import Count, Name, Positive, Spec, Whole
 from forklab.study.stages import Resources, Stage
 
-MAX_SEEDS = 1000
+MAX_SEEDS, MAX_LOOKS = 1000, 20
+_FIRST_LOOK = 5  # For a study with one seed, which can decide nothing.
 _FAMILIES = (kinds.STAGES, kinds.SOURCES, kinds.TASKS, kinds.EVALS, kinds.JUDGES, kinds.CONTRASTS)
 
 
@@ -24,6 +25,22 @@ def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
     if len(set(seeds)) < len(seeds):
         raise ValueError("a seed is listed twice, which would count one run as two; remove the repeat")
     return seeds
+
+
+class Until(Spec):
+    """Add seeds at planned looks until the primary contrasts are decided."""
+
+    max_seeds: Annotated[Count, Field(ge=2, le=MAX_SEEDS)]
+    minutes: Positive | None = None
+    """A look that would probably end later than this is not started. The first look always is."""
+    looks: tuple[Annotated[Count, Field(ge=2)], ...] = Field(default=(), max_length=MAX_LOOKS)
+    """The number of seeds at each look. By default they double, from the number of `seeds`."""
+
+    @model_validator(mode="after")
+    def _rising(self) -> Self:
+        if list(self.looks) != sorted(set(self.looks)) or max(self.looks, default=0) > self.max_seeds:
+            raise ValueError("`looks` must rise and stay within `max_seeds`, as in [5, 10, 20]")
+        return self
 
 
 class Recipe(Spec):
@@ -43,6 +60,7 @@ class StudyFile(Recipe):
     seeds: Annotated[
         tuple[Whole, ...], Field(min_length=1, max_length=MAX_SEEDS), AfterValidator(_distinct)
     ] = (0,)
+    until: Until | None = None
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` trains in bf16 where that is fast and passes a check against fp32, and measures in fp32."""
     arms: dict[Name, dict[str, Any] | None] = Field(default_factory=dict)
@@ -61,6 +79,14 @@ class StudyFile(Recipe):
     """Copy the step logs to `tensorboard/` in the output folder."""
     resources: Resources = Resources()
     """The default for every node on a Slurm cluster."""
+
+    def looks(self) -> tuple[int, ...]:
+        """The number of seeds at each planned look. A study without `until` has none."""
+        if self.until is None:
+            return ()
+        most, first = self.until.max_seeds, len(self.seeds) if len(self.seeds) > 1 else _FIRST_LOOK
+        earlier = self.until.looks or (first << doublings for doublings in range(MAX_SEEDS.bit_length()))
+        return (*(count for count in earlier if count < most), most)
 
 
 def json_schema() -> dict[str, Any]:

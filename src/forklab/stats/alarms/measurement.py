@@ -26,7 +26,8 @@ def missing_values(evidence: Evidence) -> Iterator[Alarm]:
         name = table.info.name if table.metric == table.info.metric else f"{table.info.name} ({table.metric})"
         expected = [(arm.name, stage) for stage in table.whole_stages() for arm in design.arms]
         for cell in dict.fromkeys([*expected, *table.cells]):
-            for row, seed in enumerate(scores.seeds):
+            unplanned = design.unplanned_seeds(cell[0])
+            for row, seed in (pair for pair in enumerate(scores.seeds) if pair[1] not in unplanned):
                 where = f"{name} for {cell[0]}, seed {seed}, after {cell[1]}"
                 if cell not in table.cells or not table.recorded[cell][row]:
                     due = not table.info.kind_class.metrics_vary and _main_is_there(scores, table, cell, row)

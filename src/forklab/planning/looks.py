@@ -1,0 +1,59 @@
+"""The plans of a study's looks, and the time that they took."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from forklab.planning.plan import Plan, make_plan
+from forklab.store.store import Store
+
+
+def with_seeds(plan: Plan, counts: dict[str, int], fetch: bool = False) -> Plan:
+    return make_plan(replace(plan.study, seed_counts=counts), plan.store, fetch)
+
+
+def largest_plan(plan: Plan) -> Plan:
+    """That of the last look, if no arm is settled before it."""
+    looks = plan.study.file.looks()
+    return with_seeds(plan, dict.fromkeys(plan.study.seed_counts, looks[-1])) if looks else plan
+
+
+def finished_seeds(plan: Plan) -> dict[str, int]:
+    """For each arm, how many of its first seeds are trained and measured."""
+    counts = dict(plan.study.seed_counts)
+    needed = [(cell.arm, cell.seed, (cell.key, *cell.judges.values())) for cell in plan.evals.cells]
+    needed += [
+        (graph.arm.name, seed, tuple(keys[name] for name, planned in graph.stages.items() if planned.spec))
+        for graph in plan.arms
+        for seed, keys in graph.checkpoints.items()
+    ]
+    order = {seed: number for number, seed in enumerate(plan.study.seeds())}
+    for arm, seed, keys in needed:
+        if order[seed] < counts[arm] and not all(map(plan.store.find, keys)):
+            counts[arm] = order[seed]
+    return counts
+
+
+def minutes_until(plan: Plan, counts: dict[str, int]) -> float:
+    """The time that the plan's nodes took, plus that of further seeds at the same pace.
+
+    It comes from the store's records and not from a clock, so a warm store stops where a cold one did.
+    """
+    seeds_of: dict[str, set[int]] = {}
+    for graph in plan.arms:
+        for seed, keys in graph.checkpoints.items():
+            for key in keys.values():
+                seeds_of.setdefault(key, set()).add(seed)
+    for cell in plan.evals.cells:
+        for key in (cell.key, *cell.judges.values()):
+            seeds_of.setdefault(key, set()).add(cell.seed)
+    repeated = _busy_seconds(plan.store, (key for key, seeds in seeds_of.items() if len(seeds) == 1))
+    growth = sum(counts.values()) / sum(plan.study.seed_counts.values()) - 1
+    return (_busy_seconds(plan.store, plan.nodes) + growth * repeated) / 60
+
+
+def _busy_seconds(store: Store, keys: Iterable[str]) -> float:
+    """The time in which at least one of these nodes was running."""
+    total, latest = 0.0, 0.0
+    for began, ended in sorted(filter(None, (store.recall(("ran", key)) for key in keys))):
+        total, latest = total + max(0.0, ended - max(began, latest)), max(latest, ended)
+    return total

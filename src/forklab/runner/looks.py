@@ -1,0 +1,50 @@
+"""A study with `until`: what each look decides, and the report of a run that has not finished."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from forklab.planning.looks import finished_seeds, minutes_until, with_seeds
+from forklab.planning.plan import Plan
+from forklab.report.output import write_output
+from forklab.runner.collect import collect
+from forklab.stats.comparisons import declared_contrasts
+from forklab.stats.records import Records, Stopping
+from forklab.stats.replies import reply_counts
+from forklab.stats.scores import index_scores
+from forklab.stats.sequential.stopping import next_look
+
+INTERIM = "interim"
+
+
+def after_look(plan: Plan, records: Records) -> dict[str, int] | Stopping | None:
+    """Each arm's seeds at the next look, or why there is none. None if there is no rule to follow.
+
+    It depends on the store alone, so a run that was killed comes to the same looks again.
+    """
+    until, design = plan.study.file.until, records.design
+    # An error would probably come again with every further seed. A run that diverged is a result.
+    if until is None or any(failure.kind == "error" for failure in design.failures):
+        return None
+    decision = next_look(design, declared_contrasts(design, index_scores(records), reply_counts(records)))
+    if isinstance(decision, dict) and until.minutes and minutes_until(plan, decision) > until.minutes:
+        return Stopping("minutes", len(design.seeds))
+    return decision
+
+
+def current_plan(plan: Plan) -> Plan:
+    """The plan of the first look that the store lacks, or of the look at which the study stopped."""
+    while plan.study.file.until and not plan.pending:
+        if not isinstance(counts := after_look(plan, collect(plan, {})), dict):
+            break
+        plan = with_seeds(plan, counts)
+    return plan
+
+
+def write_interim(plan: Plan, out: Path) -> Path | None:
+    """Reports the seeds that are done, beside any finished report. None if an arm has none yet."""
+    counts = finished_seeds(plan)
+    if not all(counts.values()):
+        return None
+    records = collect(with_seeds(plan, counts), {})
+    write_output(replace(records, design=replace(records.design, interim=True)), out / INTERIM)
+    return out / INTERIM / "report.html"

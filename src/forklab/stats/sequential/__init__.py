@@ -1,0 +1,1 @@
+"""Planned looks: intervals that hold at all of them, and when to stop."""

@@ -1,0 +1,49 @@
+"""What a look concludes: which questions are open, which arms they need, and whether seeds can help."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from forklab.stats.power import expected_error
+from forklab.stats.records import Design, Stopping
+from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, ContrastResult
+
+# If all the seeds that are left would leave this share of the standard error, the items are the limit.
+_ITEM_LIMIT = 0.85
+
+
+def next_look(design: Design, contrasts: Sequence[ContrastResult]) -> dict[str, int] | Stopping:
+    """Each arm's number of seeds at the next look, or why there is none."""
+    seeds = len(design.seeds)
+    questions = [row for row in contrasts if row.primary and row.verdict == "inconclusive"]
+    if not questions:
+        return Stopping("decided", seeds)
+    if seeds == design.looks[-1]:
+        return Stopping("max_seeds", seeds)
+    needed = {
+        arm
+        for row in filter(_seeds_can_help, questions)
+        for term in design.contrasts[row.name].terms(design)
+        if (term.arm, term.against) == (row.arm, row.against)
+        for arm, _ in term.weights
+    }
+    if not needed:
+        return Stopping("items", seeds)
+    counts = {arm.name: design.seed_counts.get(arm.name, seeds) for arm in design.arms}
+    return counts | dict.fromkeys(needed, design.looks[design.looks.index(seeds) + 1])
+
+
+def _seeds_can_help(row: ContrastResult) -> bool:
+    """Giving up can only lose a finding. It cannot make a false one."""
+    interval = row.interval
+    if interval is None or row.one_replicate:
+        return False
+    if not interval.error or row.seeds < ENOUGH_SEEDS:
+        return True
+    error, df = expected_error(interval, interval.look.planned[-1])
+    if error < _ITEM_LIMIT * interval.error:
+        return True
+    # The last look has the widest level, which may be enough for an estimate that is nearly decided.
+    last = replace(interval, error=error, df=df, look=interval.look.last())
+    (low, high), (inner_low, inner_high) = last.bounds(1 - ALPHA / row.tests), last.bounds(0.9)
+    assert low is not None and high is not None and inner_low is not None and inner_high is not None
+    return low > 0 or high < 0 or max(-inner_low, inner_high) < (row.margin or 0)
