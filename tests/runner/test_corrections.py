@@ -68,9 +68,9 @@ def study_on(folder, kind, row, template=None, **changes):
     ],
 )
 def test_tokenized_data_gets_a_new_key_only_if_it_changes(tmp_path, kind, row, template, correction):
-    assert corrected(study_on(tmp_path, kind, row, template)) == (
-        {"data": [correction]} if correction else {}
-    )
+    expected = {"data": [correction]} if correction else {}
+    expected |= {"stage": ["answer checker"]} if kind == "grpo" else {}
+    assert corrected(study_on(tmp_path, kind, row, template)) == expected
 
 
 def test_a_special_token_is_found_behind_json_escapes_but_not_in_rows_that_are_left_out(tmp_path):

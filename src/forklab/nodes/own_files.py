@@ -26,6 +26,10 @@ class OwnFiles:
     ignored: set[Path]
     # Files that the command turned out to write after they were hashed. They keep that digest for good.
     outputs: dict[Path, str]
+    store: Path | None  # Its files are ignored too, even those that planning itself writes.
+
+    def ignores(self, path: Path) -> bool:
+        return path in self.ignored or bool(self.store and path.is_relative_to(self.store))
 
     @property
     def everything(self) -> list[Path]:
@@ -64,6 +68,7 @@ def own_files(spec: Spec, folder: Path, store: Store) -> OwnFiles:
         [path for resolved, path in unlisted.items() if resolved not in hashed],
         ignored,
         outputs,
+        None if names_stored else store.root,
     )
 
 

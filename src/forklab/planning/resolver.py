@@ -118,7 +118,7 @@ class Resolver:
                 identity[name] = [
                     own.outputs.get(path) or self._digest(path)
                     for path in listed_files(value, self._study.folder)
-                    if path not in own.ignored
+                    if not own.ignores(path)
                 ]
             else:
                 identity[name] = (
