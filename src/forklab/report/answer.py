@@ -10,12 +10,13 @@ from forklab.stats.contrasts.match import still_matched
 from forklab.stats.contrasts.sentences import Statement, estimate_text, score_name, sentence, subject, when
 from forklab.stats.levels import mean_level
 from forklab.stats.results import Results
+from forklab.stats.sequential.sentences import stopping_statements
 from forklab.stats.verdicts import ContrastResult, Verdict
 from forklab.stats.wording import amount, counted, level, some, with_interval
 
 MOST_SENTENCES = 6  # per contrast; more rows than this are counted instead
 # What is said before and after the contrasts. Each says nothing of a study that it does not concern.
-OPENINGS = (fates.world_statements, sweeps.explanations, still_matched)
+OPENINGS = (stopping_statements, fates.world_statements, sweeps.explanations, still_matched)
 CLOSINGS = (fates.concept_statements,)
 
 

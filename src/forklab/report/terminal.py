@@ -61,7 +61,7 @@ def print_power(plans: Sequence[PowerPlan], console: Console) -> None:
     console.print(
         "'To be safe' allows for how little a pilot says about the spread between seeds. A pilot's own "
         "estimate tends to flatter, so plan with --effect for the smallest effect that matters. "
-        "Adding seeds to a study reuses all finished work.",
+        "To add seeds and look again without raising the risk of a false finding, use `until`.",
         highlight=False,
     )
 

@@ -10,7 +10,7 @@ from forklab.stats.alarms.alarm import Alarm, Evidence, raise_alarms
 from forklab.stats.comparisons import Anova, anovas, declared_contrasts, unplanned_differences
 from forklab.stats.grid import Explanation, explanations
 from forklab.stats.levels import GroupResult, Metric, groups_of, metrics_of
-from forklab.stats.records import Design, Failure, Records
+from forklab.stats.records import Design, Failure, Records, Stopping
 from forklab.stats.replies import Agreement, ReplyCounts, agreements, reply_counts
 from forklab.stats.scores import Scores, index_scores
 from forklab.stats.verdicts import ContrastResult
@@ -46,6 +46,8 @@ class Results:
     design: Design = field(repr=False, metadata={"json": False})
     items: pd.DataFrame = field(repr=False, compare=False, metadata={"json": False})
     scores: Scores = field(repr=False, compare=False, metadata={"json": False})
+    stopping: Stopping | None = None
+    interim: bool = False
 
     def frame(self, part: Part = "contrasts") -> pd.DataFrame:
         """One part of the results as a data frame, with its columns even when it has no rows."""
@@ -91,4 +93,6 @@ def summarise(records: Records) -> Results:
         design=design,
         items=records.items,
         scores=scores,
+        stopping=design.stopping,
+        interim=design.interim,
     )

@@ -1,0 +1,111 @@
+"""A study that adds seeds by itself."""
+
+import json
+
+import pytest
+from rich.console import Console
+from support.studies import run_tiny, tiny_study
+
+import forklab
+from forklab.nodes.stage import StageSpec
+from forklab.planning.plan_view import describe_plan
+from forklab.runner.looks import current_plan
+from forklab.stats.records import Stopping
+from forklab.store.store import Store
+
+STAGE = {"kind": "pretrain", "data": "web", "steps": 2, "seq_len": 16, "batch_size": 2, "lr": 1e-2}
+
+
+def until_study(folder, **changes):
+    """`slow` learns far less than the control, and `again` is the control with its data reshuffled."""
+    sections = {
+        "stages": {"first": STAGE | {"steps": 1, "lr": 1e-9, "shared": True}, "only": STAGE},
+        "arms": {"web": {}, "slow": {"only": {"lr": 1e-9}}, "again": {"only": {"reshuffle": 1}}},
+        "evals": {"loss": {"kind": "loss", "data": "web", "after": "only"}},
+        "contrasts": {"gap": {"kind": "difference", "eval": "loss", "at": "only"}},
+        "seeds": [7, 2, 4],
+        "until": {"max_seeds": 5},
+        "keep": "final",
+    }
+    return tiny_study(folder, sections, **changes)
+
+
+def figures(results):
+    return results.design.stopping, results.contrasts, results.items.to_dict()
+
+
+@pytest.fixture
+def trainings(monkeypatch):
+    """The labels of the stages that are trained. Putting one in `stop_at` presses Ctrl-C there."""
+
+    class Trainings(list):
+        stop_at = None
+
+    def compute(self, space, compute=StageSpec.compute):
+        if space.node.label == seen.stop_at:
+            raise KeyboardInterrupt
+        seen.append(space.node.label)
+        return compute(self, space)
+
+    seen = Trainings()
+    monkeypatch.setattr(StageSpec, "compute", compute)
+    return seen
+
+
+def test_an_interrupted_study_reports_what_is_done_and_ends_as_if_it_had_not_been(tmp_path, trainings):
+    whole = run_tiny(until_study(tmp_path / "whole"))
+    first = [f"{arm}/seed {seed}/only" for seed in (7, 2, 4) for arm in ("web", "slow", "again")]
+    later = [f"{arm}/seed {seed}/only" for seed in (8, 9) for arm in ("web", "again")]
+    assert trainings[1:] == first + later
+    assert [(row.verdict, row.seeds) for row in whole.contrasts] == [("higher", 3), ("inconclusive", 5)]
+    stored = json.loads((tmp_path / "whole/out/results.json").read_text())
+    assert stored["stopping"] == {"reason": "max_seeds", "seeds": 5}
+
+    study, interim = until_study(tmp_path / "cut"), tmp_path / "cut/out/interim"
+    trainings.stop_at = "again/seed 9/only"
+    with pytest.raises(KeyboardInterrupt):
+        run_tiny(study)
+    partial = forklab.rebuild_report(interim)
+    assert [(row.seeds, row.provisional) for row in partial.contrasts] == [(3, True), (4, True)]
+    assert "Interim" in (interim / "report.html").read_text()
+    waiting = current_plan(forklab.plan(study, store=study.parent / "store")).pending.values()
+    assert [node.label for node in waiting if node.kind == "stage"] == [trainings.stop_at]
+    trainings.stop_at = None
+    assert figures(run_tiny(study)) == figures(whole) and not interim.exists()
+
+
+def test_the_budget_counts_what_the_store_already_holds(tmp_path, monkeypatch):
+    recall, clock = Store.recall, {}
+
+    def a_minute_each(store, topic):
+        if topic[0] != "ran" or not recall(store, topic) or not topic[1].startswith("stage"):
+            return None if topic[0] == "ran" else recall(store, topic)
+        return clock.setdefault(topic[1], [60 * len(clock), 60 * len(clock) + 60])
+
+    monkeypatch.setattr(Store, "recall", a_minute_each)
+    # The first look has ten stages, and the second four more.
+    for minutes, stopping in ((14.1, Stopping("max_seeds", 5)), (13.9, Stopping("minutes", 3))):
+        assert run_tiny(until_study(tmp_path, until={"minutes": minutes})).design.stopping == stopping
+
+
+def test_a_plan_shows_the_least_and_the_most(tmp_path):
+    console = Console(record=True, width=200)
+    console.print(
+        describe_plan(forklab.plan(until_study(tmp_path, until={"max_seeds": 20}), store=tmp_path / "s"))
+    )
+    text = console.export_text()
+    assert text.index("10 of 10 stages") < text.index("3, 6, 12, 20 seeds") < text.index("61 of 61 stages")
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"until.max_seeds": 2}, "`seeds` already lists 3"),
+        ({"until.looks": [4, 3]}, "must rise"),
+        ({"until.looks": [3, 9]}, "within `max_seeds`"),
+        ({"contrasts": {}}, "no question to decide"),
+    ],
+)
+def test_a_rule_that_cannot_be_followed_is_refused(tmp_path, change, problem):
+    with pytest.raises(forklab.InputError, match=problem):
+        forklab.plan(until_study(tmp_path), store=tmp_path / "store", set=change)

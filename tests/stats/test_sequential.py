@@ -1,0 +1,92 @@
+"""Intervals that hold at all planned looks, and the rule that stops a study."""
+
+import numpy as np
+import pytest
+from scipy import stats
+from support.records import from_tables, with_design
+
+from forklab.stats.records import Stopping
+from forklab.stats.results import summarise
+from forklab.stats.sequential.spending import Look, levels
+from forklab.stats.sequential.stopping import next_look
+
+LOOKS = (5, 10, 20, 40, 80)
+
+
+def test_equally_spaced_looks_give_the_published_boundaries():
+    boundaries = stats.norm.isf(np.array(levels((1, 2, 3, 4, 5), 0.05)) / 2)
+    assert boundaries == pytest.approx([2.438, 2.427, 2.410, 2.397, 2.386], abs=1e-3)
+
+
+@pytest.mark.parametrize(("looks", "alpha"), [(LOOKS, 0.05), ((3, 4, 30), 0.1), ((2, 4, 8, 9), 0.01)])
+def test_random_walks_cross_as_often_as_the_spending_function_says(looks, alpha):
+    steps = np.random.default_rng(0).normal(size=(400_000, len(looks))) * np.sqrt(np.diff((0, *looks)))
+    p = 2 * stats.norm.sf(np.abs(steps.cumsum(axis=1)) / np.sqrt(looks))
+    crossed = np.maximum.accumulate(p < levels(looks, alpha), axis=1).mean(axis=0)
+    spent = alpha * np.log(1 + (np.e - 1) * np.array(looks) / looks[-1])
+    assert crossed == pytest.approx(spent, abs=4 * np.sqrt(alpha / len(steps)))
+
+
+@pytest.mark.parametrize("number", range(5))
+@pytest.mark.parametrize("alpha", [1e-9, 0.003, 0.05 / 3, 0.05, 0.3])
+def test_a_repeated_p_is_the_error_rate_at_which_the_look_would_reject(number, alpha):
+    look = Look(LOOKS, number)
+    assert look.repeated_p(look.level(alpha)) == pytest.approx(alpha, rel=0.05 if alpha < 1e-8 else 0.01)
+
+
+def look(differences, margin=None, looks=LOOKS):
+    """Each arm's seeds × items table of differences from a control that has as many seeds as any."""
+    seeds, items = max(table.shape for table in differences.values())
+    tables = {("web", "dpo"): np.zeros((seeds, items))} | {(a, "dpo"): t for a, t in differences.items()}
+    contrasts = {"question": {"kind": "difference", "eval": "bench", "at": "dpo", "margin": margin}}
+    counts = {arm: len(table) for arm, table in differences.items() if len(table) < seeds}
+    results = summarise(with_design(from_tables(tables, contrasts), looks=looks, seed_counts=counts))
+    return results, next_look(results.design, results.contrasts)
+
+
+def seeds_around(mean, seeds):
+    noise = np.random.default_rng(seeds).normal(size=(seeds, 1))
+    return mean + 0.1 * (noise - noise.mean()) / noise.std(ddof=1)
+
+
+def test_an_interval_is_the_t_interval_at_its_looks_level():
+    table = seeds_around(0.08, 10)
+    results, decision = look({"safety": table})
+    (row,), test = results.contrasts, stats.ttest_1samp(table[:, 0], 0)
+    assert (row.low, row.high) == pytest.approx(tuple(test.confidence_interval(1 - levels(LOOKS, 0.05)[1])))
+    assert row.p == pytest.approx(test.pvalue) and row.p < 0.05 < row.p_adjusted
+    assert (row.verdict, decision) == ("inconclusive", {"web": 20, "safety": 20})
+
+
+def test_equivalence_allows_for_the_looks_too():
+    table = seeds_around(0, 10)
+    assert look({"safety": table}, margin=0.07, looks=(10,))[1] == Stopping("decided", 10)
+    assert look({"safety": table}, margin=0.07)[1] == {"web": 20, "safety": 20}
+    assert look({"safety": table}, margin=0.11)[1] == Stopping("decided", 10)
+
+
+def test_a_settled_arm_gets_no_more_seeds_and_has_lost_none():
+    results, decision = look({"clear": seeds_around(0.5, 5), "unclear": seeds_around(0, 10)})
+    assert decision == {"web": 20, "clear": 5, "unclear": 20}
+    clear = results.contrasts[0]
+    assert (clear.verdict, clear.provisional, clear.notes, clear.interval.look.number) == (
+        "higher",
+        False,
+        (),
+        0,
+    )
+    assert "missing_cells" not in {alarm.kind for alarm in results.alarms}
+
+
+def test_the_last_look_ends_the_study():
+    assert look({"safety": seeds_around(0, 80)})[1] == Stopping("max_seeds", 80)
+
+
+def test_it_stops_when_the_items_are_the_limit():
+    rng = np.random.default_rng(0)
+    items = np.linspace(-0.5, 0.5, 12) + rng.normal(0, 0.01, (5, 12))
+    assert look({"safety": items})[1] == Stopping("items", 5)
+    assert look({"safety": items + 3 * seeds_around(0, 5)})[1] == {"web": 10, "safety": 10}
+    # The wider level of a later look will decide this one, although its standard error will not shrink.
+    results, decision = look({"safety": items + 0.29})
+    assert (results.contrasts[0].verdict, decision) == ("inconclusive", {"web": 10, "safety": 10})
