@@ -152,6 +152,7 @@ CONTRASTS = Family(
         "order": "stats.contrasts.order:OrderContrast",
         "trend": "stats.contrasts.trend:TrendContrast",
         "interaction": "stats.contrasts.interaction:InteractionContrast",
+        "ranking": "stats.contrasts.ranking:RankingContrast",
     },
 )
 # An alarm is a function. Every study is checked by all of them, in this order.
@@ -178,6 +179,7 @@ ALARMS = Family(
         "judges_disagree": "stats.alarms.erosion:judges_disagree",
         "overlap": "stats.alarms.measurement:overlap",
         "cut_replies": "stats.alarms.measurement:cut_replies",
+        "outlying_seeds": "stats.alarms.outliers:outlying_seeds",
         "few_items": "stats.alarms.measurement:few_items",
         "few_seeds": "stats.alarms.measurement:few_seeds",
     },

@@ -7,6 +7,7 @@ import numpy as np
 
 from forklab.stats.classical import anova, welch
 from forklab.stats.contrasts.difference import DifferenceContrast
+from forklab.stats.contrasts.unpaired import UnpairedEstimate, compare
 from forklab.stats.levels import saturations
 from forklab.stats.lineage import BASE, ancestors, places, split_step, stages_run_once
 from forklab.stats.records import OVERALL, Design, EvalInfo
@@ -53,8 +54,9 @@ def targets_of(design: Design, scores: Scores, contrast: BaseContrast) -> list[T
             benchmarks.append(singles[-1])
     recorded = [target for target in benchmarks if target.tables]
     metrics, rates = {target.metric for target in recorded}, {target.rate for target in recorded}
-    # A mean of a rate and a loss would be a number with no meaning.
-    if len(benchmarks) > 1 and (rates == {True} or (rates == {False} and len(metrics) == 1)):
+    opposed = {"higher", "lower"} <= {infos[target.eval].better.get(target.metric) for target in recorded}
+    # A mean of a rate and a loss, or of a good and a bad thing, would be a number with no meaning.
+    if len(benchmarks) > 1 and not opposed and (rates == {True} or (rates == {False} and len(metrics) == 1)):
         complete = len(recorded) == len(benchmarks)
         tables = tuple(target.tables[0] for target in benchmarks) if complete else ()
         metric = metrics.pop() if len(metrics) == 1 else "mean"
@@ -75,7 +77,7 @@ def declared_contrasts(
         for term in contrast.terms(design):
             for target in targets:
                 row = _row(scores, replies, name, contrast, term, target)
-                notes = (*row.notes, *_scope_notes(design, term, once))
+                notes = (*row.notes, *scope_notes(design, term, once))
                 rows.append(replace(row, primary=name in primary and target.headline, notes=notes))
     return decide(rows)
 
@@ -139,7 +141,7 @@ def _row(
     row = replace(row, headline=target.headline, rate=target.rate, per=term.per, margin=contrast.margin)
     if term.problem:
         return replace(row, reason=term.problem)
-    found = measure(scores, target.tables, term.weights)
+    found = compare(scores, target.tables, term.weights)
     if found.interval is None:
         return replace(row, reason=_why_nothing(target, term))
     low, high = found.interval.bounds()
@@ -194,7 +196,7 @@ def _variants(scores: Scores, target: Target, term: Term) -> Iterator[Variant]:
         rest = [table for table in target.tables if table.info.name not in saturated]
         if saturated and rest:
             label = f"without the saturated {some(saturated)}"
-            yield Variant("without_saturated", label, *numbers(measure(scores, rest, term.weights)))
+            yield Variant("without_saturated", label, *numbers(compare(scores, rest, term.weights)))
     judges = target.tables[0].info.judges
     for metric in judges if target.metric in judges else ():
         keys = [(table.info.name, metric) for table in target.tables]
@@ -209,6 +211,8 @@ def _clean_items(table: ScoreTable) -> np.ndarray:
 
 
 def _loss_notes(found: PairedEstimate) -> Iterator[str]:
+    if isinstance(found, UnpairedEstimate):
+        yield found.note
     if found.lost_seeds:
         seeds = f"{'seed' if len(found.lost_seeds) == 1 else 'seeds'} {some(found.lost_seeds, 8)}"
         yield f"This leaves out {seeds}, for lack of results in an arm or stage."
@@ -252,7 +256,7 @@ def _good_sign(target: Target, term: Term, stages: Sequence[str]) -> int:
     return int(np.sign(weight)) * (1 if directions == {"higher"} else -1 if directions == {"lower"} else 0)
 
 
-def _scope_notes(design: Design, term: Term, once: set[tuple[str, str]]) -> Iterator[str]:
+def scope_notes(design: Design, term: Term, once: set[tuple[str, str]]) -> Iterator[str]:
     """A verdict is about a recipe only if the place where the arms differ was reseeded."""
     arms = {arm.name: arm for arm in design.arms}
     differing = {

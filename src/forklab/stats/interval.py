@@ -30,6 +30,7 @@ class Interval:
     strata: tuple[Stratum, ...]
     all_zero: bool
     limit: float = math.inf  # The largest size that the quantity can have.
+    unpaired_variance: float = 0.0  # What the other arm's seeds add to the variance of `seed_means`.
 
     @property
     def covers(self) -> Covers:

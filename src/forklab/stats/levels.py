@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from forklab.stats.contrasts.unpaired import compare
 from forklab.stats.records import Design
 from forklab.stats.scores import Cell, Scores, ScoreTable, measure
 from forklab.stats.terms import cell_weights
@@ -115,7 +116,7 @@ def _group_results(design: Design, scores: Scores, table: ScoreTable, group: str
             if own.interval is None:
                 continue
             weights = cell_weights(arm.name, arm.control, [stage])
-            gap = measure(scores, [table], weights, lambda _: members).interval if arm.control else None
+            gap = compare(scores, [table], weights, lambda _: members).interval if arm.control else None
             low, high = gap.bounds() if gap else (None, None)
             where = (table.info.name, table.metric, stage, group, arm.name)
             difference = gap.estimate if gap else None

@@ -28,7 +28,7 @@ def expected_error(
     """The standard error and degrees of freedom with so many seeds and `more_items` times the items."""
     pilot_seeds, weight = len(pilot.seed_means), len(pilot.strata) ** -2
     residual = weight * sum(part.residual_ms / part.items for part in pilot.strata)
-    between_seeds = float(np.var(pilot.seed_means, ddof=1))
+    between_seeds = float(np.var(pilot.seed_means, ddof=1)) + pilot.unpaired_variance
     if cautious:
         # The upper 80% confidence bound: a few seeds say little about how much seeds vary.
         between_seeds *= (pilot_seeds - 1) / float(special.chdtri(pilot_seeds - 1, 0.8))

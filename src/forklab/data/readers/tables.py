@@ -46,7 +46,7 @@ def read_table(path: Path | str, required: Sequence[str] = (), optional: Sequenc
     for name in required:
         if name not in table:
             raise InputError(f"{path}: {missing_column(name, table.columns)}")
-        _note_look_alikes(table, name)
+        note_look_alikes(table, name)
     return table
 
 
@@ -170,7 +170,7 @@ def _parse_with_arrow(path: Path, required: Sequence[str], wanted: Sequence[str]
     return table
 
 
-def _note_look_alikes(table: pd.DataFrame, column: str) -> None:
+def note_look_alikes(table: pd.DataFrame, column: str) -> None:
     """Warns of names like "web" and "Web.", which are probably one arm and would be analysed as two."""
     names = table[column].unique()
     first: dict[str, str] = {}

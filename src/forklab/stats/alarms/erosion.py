@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from forklab.stats.alarms.alarm import Alarm, Evidence
+from forklab.stats.contrasts.unpaired import compare
 from forklab.stats.erosion import asks_about_erosion, relative_dose
 from forklab.stats.lineage import paired_runs, places, stage_class
 from forklab.stats.records import OVERALL
@@ -48,7 +49,7 @@ def unmatched(evidence: Evidence) -> Iterator[Alarm]:
     found: dict[str, list[str]] = defaultdict(list)
     for row, table in _across_updates(evidence):
         before = row.stages[0]
-        gap = measure(evidence.scores, [table], cell_weights(row.arm, row.against, [before])).interval
+        gap = compare(evidence.scores, [table], cell_weights(row.arm, row.against, [before])).interval
         if row.against is None or gap is None:
             continue
         margin = margins.get((row.eval, before)) or (MATCH_MARGIN if row.rate else None)

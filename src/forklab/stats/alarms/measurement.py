@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from forklab.stats.alarms.alarm import Alarm, Evidence
+from forklab.stats.contrasts.unpaired import seeds_due
 from forklab.stats.levels import Saturation, floor_of, saturations
 from forklab.stats.lineage import BASE, split_step, stages_run_once
 from forklab.stats.records import OVERALL
@@ -22,6 +23,8 @@ def missing_values(evidence: Evidence) -> Iterator[Alarm]:
     design, scores = evidence.design, evidence.scores
     absent = [info.name for info in design.evals if not any(name == info.name for name, _ in scores.tables)]
     gaps, values = [], 0
+    arms = [arm.name for arm in design.arms]
+    seeds = {arm: seeds_due(scores, arm, arms) for arm in arms}
     for table in scores.tables.values():
         name = table.info.name if table.metric == table.info.metric else f"{table.info.name} ({table.metric})"
         expected = [(arm.name, stage) for stage in table.whole_stages() for arm in design.arms]
@@ -30,7 +33,7 @@ def missing_values(evidence: Evidence) -> Iterator[Alarm]:
                 where = f"{name} for {cell[0]}, seed {seed}, after {cell[1]}"
                 if cell not in table.cells or not table.recorded[cell][row]:
                     due = not table.info.kind_class.metrics_vary and _main_is_there(scores, table, cell, row)
-                    if table.metric == table.info.metric or due:
+                    if seeds[cell[0]][row] and (table.metric == table.info.metric or due):
                         absent.append(where)
                 elif len(holes := np.flatnonzero(np.isnan(table.cells[cell][row]))):
                     values += len(holes)
