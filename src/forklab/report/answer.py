@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import get_args
 
-from forklab.report.sections import erosion, fates, sweeps
+from forklab.report.sections import erosion, fates, rankings, sweeps
 from forklab.stats.comparisons import costs_of
 from forklab.stats.contrasts.match import still_matched
 from forklab.stats.contrasts.sentences import Statement, estimate_text, score_name, sentence, subject, when
 from forklab.stats.levels import mean_level
+from forklab.stats.records import OVERALL
 from forklab.stats.results import Results
 from forklab.stats.verdicts import ContrastResult, Verdict
 from forklab.stats.wording import amount, counted, level, some, with_interval
@@ -22,9 +23,11 @@ CLOSINGS = (fates.concept_statements,)
 def answer(results: Results) -> list[Statement]:
     statements = [statement for opening in OPENINGS for statement in opening(results)]
     primary = {row.name for row in results.contrasts if row.primary}
+    declared = {name for name, contrast in results.design.contrasts.items() if contrast.primary}
+    primary |= declared  # A ranking has no rows among the contrasts.
     for name in sorted(results.design.contrasts, key=lambda name: name not in primary):
         rows = [row for row in results.contrasts if row.name == name and row.headline]
-        statements += _about(results, name, rows)
+        statements += rankings.statements(results, name)[:MOST_SENTENCES] or _about(results, name, rows)
     if not results.design.contrasts:
         statements += _without_contrasts(results)
     return _each_cost_once(statements) + [statement for closing in CLOSINGS for statement in closing(results)]
@@ -94,12 +97,24 @@ def _statement(results: Results, row: ContrastResult) -> Statement:
         figure = with_interval(variant.estimate, variant.low, variant.high, row.rate)
         figure = "no item is left" if variant.estimate is None else f"it is {figure}"
         details.insert(1, sentence(f"{variant.label}, {figure}."))
-    details += [*_cost_sentences(results, row), *row.notes]
+    details += [*_clear_benchmarks(results, row), *_cost_sentences(results, row), *row.notes]
     provisional = row.provisional and row.verdict != "inconclusive"
     outcome = row.outcome if row.outcome in ("better", "worse") else ""
     sentences = [contrast.claim(row), *([f"That is {outcome}."] if outcome else [])]
     sentences += [f"But {caveat}." for caveat in row.caveats]
     return Statement(" ".join(sentences), tuple(details), row.name, row.verdict, provisional, outcome)
+
+
+def _clear_benchmarks(results: Results, row: ContrastResult) -> list[str]:
+    """A mean over benchmarks can hide a clear effect on one of them."""
+    benchmarks = {info.name for info in results.design.evals if info.role == "benchmark"}
+    clear = [
+        f"on {part.eval} it is {estimate_text(part)}, which is {part.verdict}"
+        for part in results.contrasts
+        if (part.name, part.arm) == (row.name, row.arm) and part.eval in benchmarks
+        if row.eval == OVERALL and part.verdict in ("higher", "lower")
+    ]
+    return [sentence(f"{some(clear, 3, '; ')}.")] if clear else []
 
 
 def _cost_sentences(results: Results, row: ContrastResult) -> list[str]:

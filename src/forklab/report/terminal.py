@@ -24,7 +24,9 @@ _STYLES = {"higher": "bold blue", "lower": "bold yellow", "equivalent": "bold gr
 def print_summary(results: Results, console: Console) -> None:
     if results.contrasts:
         _print_contrasts(results, console)
-    else:
+    if results.rankings:
+        _print_rankings(results, console)
+    if not results.contrasts and not results.rankings:
         _print_scores(results, console)
     if results.design.description and not results.design.runs:
         console.print(plain_text(results.design.description))
@@ -100,8 +102,25 @@ def _print_contrasts(results: Results, console: Console) -> None:
         )
     columns = ["contrast", "arm", "eval", "verdict", "estimate", "95% interval", "adj. p"]
     print_table(console, columns, cells, 4)
-    notes = ["Rates are in points."] if any(row.rate for row in rows) else []
-    if left_out := len(results.contrasts) - len(rows):
+    _print_footnote(console, any(row.rate for row in rows), len(results.contrasts) - len(rows))
+
+
+def _print_rankings(results: Results, console: Console) -> None:
+    rows = []
+    for row in results.rankings[:MOST_ROWS]:
+        figures = [
+            str(row.rank or UNKNOWN),
+            *(number(x, row.rate) for x in (row.estimate, row.trails_at_most)),
+        ]
+        rows.append([row.name, row.eval, row.arm, "yes" if row.could_be_best else "no", *figures])
+    columns = ["contrast", "eval", "arm", "could be best", "rank", "estimate", "trails at most"]
+    print_table(console, columns, rows, 4)
+    _print_footnote(console, any(row.rate for row in results.rankings), len(results.rankings) - len(rows))
+
+
+def _print_footnote(console: Console, rates: bool, left_out: int) -> None:
+    notes = ["Rates are in points."] if rates else []
+    if left_out:
         notes.append(f"The report has {left_out} more rows.")
     if notes:
         console.print(plain_text(" ".join(notes), "dim"))

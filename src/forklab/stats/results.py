@@ -8,6 +8,7 @@ import pandas as pd
 from forklab.errors import InputError, suggest
 from forklab.stats.alarms.alarm import Alarm, Evidence, raise_alarms
 from forklab.stats.comparisons import Anova, anovas, declared_contrasts, unplanned_differences
+from forklab.stats.contrasts.ranking import RankedArm, rankings
 from forklab.stats.grid import Explanation, explanations
 from forklab.stats.levels import GroupResult, Metric, groups_of, metrics_of
 from forklab.stats.records import Design, Failure, Records
@@ -15,7 +16,9 @@ from forklab.stats.replies import Agreement, ReplyCounts, agreements, reply_coun
 from forklab.stats.scores import Scores, index_scores
 from forklab.stats.verdicts import ContrastResult
 
-Part = Literal["contrasts", "metrics", "items", "nodes", "unplanned", "groups", "alarms", "failures"]
+Part = Literal[
+    "contrasts", "rankings", "metrics", "items", "nodes", "unplanned", "groups", "alarms", "failures"
+]
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Results:
     anovas: tuple[Anova, ...]
     agreements: tuple[Agreement, ...]
     replies: tuple[ReplyCounts, ...]
+    rankings: tuple[RankedArm, ...]
     # What the rest was computed from.
     design: Design = field(repr=False, metadata={"json": False})
     items: pd.DataFrame = field(repr=False, compare=False, metadata={"json": False})
@@ -61,6 +65,7 @@ class Results:
 
 _ROW_TYPES: dict[str, type] = {
     "contrasts": ContrastResult,
+    "rankings": RankedArm,
     "metrics": Metric,
     "nodes": CheckpointInfo,
     "unplanned": ContrastResult,
@@ -88,6 +93,7 @@ def summarise(records: Records) -> Results:
         anovas=tuple(anovas(design, scores)),
         agreements=tuple(agreements(records, scores)),
         replies=tuple(replies),
+        rankings=tuple(rankings(design, scores, replies)),
         design=design,
         items=records.items,
         scores=scores,

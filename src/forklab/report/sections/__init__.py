@@ -16,6 +16,7 @@ from forklab.report.sections import (
     filters,
     gaps,
     provenance,
+    rankings,
     scores,
     study,
     sweeps,
@@ -24,6 +25,7 @@ from forklab.stats.records import Records
 from forklab.stats.results import Results
 
 SECTIONS: list[Callable[[Records, Results], Section | None]] = [
+    rankings.rankings,
     fates.fates,
     study.study,
     filters.filters,

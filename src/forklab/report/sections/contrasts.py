@@ -9,6 +9,7 @@ from forklab.report.figures.plots import Estimate, SeriesStyle, arm_styles, look
 from forklab.report.sections import erosion
 from forklab.stats.comparisons import costs_of
 from forklab.stats.contrasts.sentences import measure_name, subject
+from forklab.stats.contrasts.unpaired import are_unpaired
 from forklab.stats.records import Design, Records
 from forklab.stats.results import Results
 from forklab.stats.verdicts import ContrastResult
@@ -39,11 +40,21 @@ def contrasts(records: Records, results: Results) -> Section | None:
         charts.append(_forest(records.design, "-".join(parts), members))
     return section(
         "Contrasts" if results.contrasts else "Unplanned differences",
-        blocks.Paragraph(METHOD + erosion.method(records.design)),
+        blocks.Paragraph(METHOD + _unpaired(results, rows) + erosion.method(records.design)),
         Gallery(charts, FOREST_CAPTION),
         contrast_table("contrasts", "Every contrast", rows),
         _variant_table(rows),
         _paper_table(results),
+    )
+
+
+def _unpaired(results: Results, rows: Sequence[ContrastResult]) -> str:
+    arms = [row.arm for row in rows if row.against and are_unpaired(results.scores, row.arm, row.against)]
+    if not arms:
+        return ""
+    return (
+        f" The exception is {some(arms)}, whose seeds are not the control's: there the seeds are unpaired, "
+        "and a dot is one seed set against the other arm's mean."
     )
 
 

@@ -1,0 +1,75 @@
+"""Rankings, as sentences and as a table."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from forklab.report.blocks import Cells, Paragraph, Section, Table, count, quantity, section
+from forklab.stats.contrasts.ranking import RankedArm
+from forklab.stats.contrasts.sentences import Statement, score_name, sentence, when
+from forklab.stats.records import OVERALL, Records
+from forklab.stats.results import Results
+from forklab.stats.wording import amount, level, some
+
+METHOD = (
+    "An arm is ruled out when another is clearly better, allowing for the noise of both seeds and items and "
+    "for the number of arms. In each ranking, the arms that remain include the best one, and no arm "
+    "trails the best by more than its bound, with 95% confidence for all of this together."
+)
+
+
+def rankings(records: Records, results: Results) -> Section | None:
+    return section("Rankings", Paragraph(METHOD), ranking_table(results.rankings))
+
+
+def ranking_table(rows: Sequence[RankedArm]) -> Table:
+    cells: list[Cells] = []
+    for row in rows:
+        figures = (quantity(x, row.rate) for x in (row.estimate, row.trails_at_most))
+        verdict: Cells = [row.arm, "yes" if row.could_be_best else "no", count(row.rank)]
+        basis: Cells = [count(row.seeds), "points" if row.rate else row.metric, row.stage]
+        cells.append([row.name, row.eval, *verdict, *figures, *basis, row.better or "higher (assumed)"])
+    columns = ["contrast", "eval", "arm", "could be best", "rank", "estimate"]
+    columns += ["trails at most", "seeds", "unit", "stage", "better"]
+    caption = "The estimate of the first arm tends to flatter it, since it was picked for being first."
+    return Table("rankings", "Every ranking", columns, cells, caption, folded=len(cells) > 40)
+
+
+def statements(results: Results, name: str) -> list[Statement]:
+    rows = (row for row in results.rankings if row.name == name)
+    return [_statement(list(arms)) for _, arms in groupby(rows, key=lambda row: row.eval)]
+
+
+def _statement(rows: Sequence[RankedArm]) -> Statement:
+    first, contenders = rows[0], [row for row in rows if row.could_be_best]
+    what = "the overall score" if first.eval == OVERALL else score_name(first.eval, first.metric)
+    if first.estimate is None:
+        text = f"The arms could not be ranked by {what}, since there are no results {when([first.stage])}."
+        return Statement(text, (), first.name, "inconclusive")
+    best = "best" if first.better else "highest"
+    safest = min(rows, key=lambda row: float("inf") if row.trails_at_most is None else row.trails_at_most)
+    if len(contenders) == 1:
+        claim = f"{contenders[0].arm} is {best} in {what}"
+    elif first.decided:
+        claim = (
+            f"{safest.arm} is {best} in {what}, or within {amount(first.margin, first.rate)} of the {best}"
+        )
+    elif len(contenders) == len(rows):
+        claim = f"the data cannot tell which of the {len(rows)} arms is {best} in {what}"
+    else:
+        claim = f"any of {some(row.arm for row in contenders)} could be {best} in {what}"
+    sentences = [sentence(f"{when([first.stage])}, {claim}."), *(f"But {text}." for text in first.caveats)]
+    details = (*_details(rows, safest, best), *first.notes)
+    verdict = "" if first.decided else "inconclusive"
+    return Statement(" ".join(sentences), details, first.name, verdict, first.provisional and first.decided)
+
+
+def _details(rows: Sequence[RankedArm], safest: RankedArm, best: str) -> Iterator[str]:
+    first, out = rows[0], [row for row in rows if not row.could_be_best]
+    yield f"In order: {some((f'{row.arm} ({level(row.estimate, row.rate)})' for row in rows), 6)}."
+    if safest.trails_at_most:
+        most = amount(safest.trails_at_most, safest.rate)
+        yield f"The safest choice is {safest.arm}, which trails the {best} by at most {most}."
+    if out:
+        yield f"Ruled out: {some((row.arm for row in out), 8)}."
+    if first.better is None:
+        yield "The eval does not say which way is better, so the highest score comes first."
