@@ -4,21 +4,32 @@ from typing import Annotated
 from typer import Argument, Option
 
 _ITEMS = (
-    "A CSV, JSONL or Parquet table with the columns arm, seed, stage, eval, item and value "
-    "(metric, cluster and group are optional), or a folder of lm-eval logs in ARM/SEED/STAGE/."
+    "A CSV, JSONL or Parquet table with the columns arm and seed, and either eval and value or a column for "
+    "each eval (stage, item, metric, cluster and group are optional). Or a folder of lm-eval logs in "
+    "ARM/SEED/STAGE/."
 )
+_EVAL = "An eval to read, leaving out the rest. Repeatable."
 _COST = "An eval that is a cost, such as over-refusal. Repeatable."
+_AT = "Compare at this one stage, in place of --from and --to."
+_LOWER = "An eval on which lower is better; higher then is on the other benchmarks. Repeatable."
+_HIGHER = "An eval on which higher is better. Repeatable."
+_RANK = "Rank the arms on each eval, after --at or --to."
 _MARGIN = "Also test for equivalence within this margin (0.02 is 2 points)."
 _DUPLICATES = "Treat repeated rows as samples of one item."
 
 
 def analyze(
     items: Annotated[Path, Argument(help=_ITEMS)],
-    control: Annotated[str, Option(help="The arm that the others are compared with.")],
-    from_stage: Annotated[str, Option("--from", help="The stage before the update.")],
-    to_stage: Annotated[str, Option("--to", help="The stage after the update.")],
     out: Annotated[Path, Option(help="The folder for the report.")],
+    control: Annotated[str | None, Option(help="The arm that the others are compared with.")] = None,
+    from_stage: Annotated[str | None, Option("--from", help="The stage before the update.")] = None,
+    to_stage: Annotated[str | None, Option("--to", help="The stage after the update.")] = None,
+    at: Annotated[str | None, Option(help=_AT)] = None,
+    rank: Annotated[bool, Option("--rank", help=_RANK)] = False,
+    lower_is_better: Annotated[list[str] | None, Option(help=_LOWER)] = None,
+    higher_is_better: Annotated[list[str] | None, Option(help=_HIGHER)] = None,
     metric: Annotated[str | None, Option(help="The metric to compare, if evals have several.")] = None,
+    evals: Annotated[list[str] | None, Option("--eval", help=_EVAL)] = None,
     cost: Annotated[list[str] | None, Option(help=_COST)] = None,
     margin: Annotated[float | None, Option(help=_MARGIN)] = None,
     average_duplicates: Annotated[bool, Option("--average-duplicates", help=_DUPLICATES)] = False,
@@ -34,9 +45,14 @@ def analyze(
         control=control,
         from_stage=from_stage,
         to_stage=to_stage,
+        at=at,
         out=out,
         metric=metric,
+        evals=evals or (),
         costs=cost or (),
+        lower_is_better=lower_is_better or (),
+        higher_is_better=higher_is_better or (),
+        rank=rank,
         margin=margin,
         average_duplicates=average_duplicates,
     )

@@ -1,101 +1,123 @@
 """`analyze` and `power`: the statistics and the report, with no training."""
 
+import logging
 import math
 import platform
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from forklab.data.rows import column_key
 from forklab.errors import InputError, suggest
 from forklab.report.archive import read_records
 from forklab.report.importers.lm_eval import read_lm_eval
 from forklab.report.importers.table import read_items
 from forklab.report.output import write_output
+from forklab.stats.contrasts.difference import DifferenceContrast
 from forklab.stats.contrasts.match import MatchContrast
 from forklab.stats.contrasts.protection import ProtectionContrast
+from forklab.stats.contrasts.ranking import RankingContrast
 from forklab.stats.records import ITEM_COLUMNS, OVERALL, ArmInfo, Design, EvalInfo, Records
 from forklab.stats.results import Results, summarise
 from forklab.stats.sample_size import PowerPlan, plan_power
+from forklab.stats.wording import some
 from forklab.store.keys import file_digest
 from forklab.study.contrasts import Contrast
+from forklab.study.evals import Direction
 
+ONLY_STAGE = "final"  # The stage of a table that names none.
 _MAIN_METRICS = ("refusal", "acc", "pass@1", "loss")
+# Metrics whose whole name, or its last word, says which way is better.
+_USUAL_DIRECTIONS: dict[Direction, re.Pattern[str]] = {
+    "lower": re.compile(r"(.*[_ /-])?(loss|nll|perplexity|ppl|bits_per_byte|bpb)"),
+    "higher": re.compile(r"acc|acc_norm|accuracy|exact_match|f1|pass@\d+"),
+}
 
 
 def analyze(
     items: Path | str,
     *,
-    control: str,
-    from_stage: str,
-    to_stage: str,
+    control: str | None = None,
+    from_stage: str | None = None,
+    to_stage: str | None = None,
+    at: str | None = None,
     out: Path | str | None = None,
     metric: str | None = None,
+    evals: Sequence[str] = (),
     costs: Sequence[str] = (),
+    lower_is_better: Sequence[str] = (),
+    higher_is_better: Sequence[str] = (),
+    rank: bool = False,
     margin: float | None = None,
     average_duplicates: bool = False,
 ) -> Results:
-    """Each arm's protection on each eval, from a long table or a folder of lm-eval logs.
+    """Compares arms on each eval of a table or of a folder of lm-eval logs.
 
-    With `out`, also writes the report and the rest of an output folder.
+    Each arm is compared with `control` at the stage `at`, or in what it keeps from `from_stage` to
+    `to_stage`. `rank` orders the arms after the later stage. With `out`, also writes the report and the
+    rest of an output folder.
     """
-    path = Path(items)
-    if from_stage == to_stage:
-        advice = "Name the stages before and after the update."
-        raise InputError(f"--from and --to are both '{to_stage}'. {advice}")
+    path, update = Path(items), _update(from_stage, to_stage, at)
+    if control is None and (update or not rank):
+        raise InputError("Give --control, the arm to compare with, or --rank to order the arms at one stage.")
     if margin is not None and not (margin > 0 and math.isfinite(margin)):
         raise InputError("--margin must be above zero, such as 0.02 for 2 points.")
     if out is not None and (Path(out) / "items.csv").resolve() == path.resolve():
         raise InputError(f"Writing to {out} would replace {path}. Choose another --out.")
-    facts: dict[str, Any] = {"input": str(path), "control": control, "update": f"{from_stage} → {to_stage}"}
-    if path.is_dir():
-        table, left_out = read_lm_eval(path)
-        if left_out:
-            facts["metrics with no number per sample, left out"] = left_out
-    else:
-        table = read_items(path, average_duplicates)
-        if average_duplicates:
-            facts["duplicate rows"] = "averaged, as asked"
-        facts["input sha256"] = file_digest(path)
-    versions = {name: metadata.version(name) for name in ("forklab", "numpy", "scipy", "pandas")}
-    facts["versions"] = {"python": platform.python_version(), **versions}
+    table, read_facts = _read(path, average_duplicates, None if update else at or ONLY_STAGE)
 
+    if evals:
+        table = table[table["eval"].isin(_evals_named(evals, list(table["eval"].unique()), path))]
     names = {column: list(table[column].unique()) for column in ("arm", "stage", "eval", "metric")}
-    asked = [("arm", control), ("stage", from_stage), ("stage", to_stage), ("metric", metric)]
-    for column, name in [*asked, *(("eval", cost) for cost in costs)]:
+    if not update and at is None and len(names["stage"]) > 1:
+        found = some(names["stage"], 8)
+        raise InputError(f"{path} has the stages {found}. Choose one with --at, or two with --from and --to.")
+    stages = update or (names["stage"][0] if at is None else at,)
+    for column, name in [("arm", control), *(("stage", stage) for stage in stages), ("metric", metric)]:
         if name is not None and name not in names[column]:
             raise InputError(f"{path} has no {column} '{name}'. {suggest(name, names[column][:30])}")
+    costs, lower, higher = (
+        _evals_named(given, names["eval"], path) for given in (costs, lower_is_better, higher_is_better)
+    )
     if OVERALL in names["eval"]:
         raise InputError(
             f"{path} has an eval named '{OVERALL}', which is the mean over benchmarks. Rename it."
         )
     if len(names["arm"]) < 2:
         raise InputError(
-            f"{path} has only the arm '{control}'. Add the results of an arm to compare with it."
+            f"{path} has only the arm '{names['arm'][0]}'. Add the results of an arm to compare with it."
         )
 
-    evals, compared = [], []
+    infos, compared = [], []
     for name, rows in table.groupby("eval", observed=True, sort=False):
-        evals.append(_eval_info(str(name), rows, metric, name in costs))
-        stages = set(rows.loc[rows["metric"] == evals[-1].metric, "stage"].unique())
-        if {from_stage, to_stage} <= stages and metric in (None, evals[-1].metric):
-            compared.append(evals[-1])
+        infos.append(_with_direction(_eval_info(str(name), rows, metric, name in costs), lower, higher))
+        measured = set(rows.loc[rows["metric"] == infos[-1].metric, "stage"].unique())
+        if set(stages) <= measured and metric in (None, infos[-1].metric):
+            compared.append(infos[-1])
+        _note_settings(str(name), rows)
     if not compared:
-        raise InputError(f"No eval in {path} has results after both '{from_stage}' and '{to_stage}'.")
+        when = f"both '{from_stage}' and '{to_stage}'" if update else f"'{stages[0]}'"
+        raise InputError(f"No eval in {path} has results after {when}.")
     if margin is not None and margin >= 1 and any(info.metric in info.rates for info in compared):
         raise InputError(f"Margins on rates are fractions: for {margin:g} points, give {margin / 100:g}.")
     tested = tuple(info.name for info in compared)
-    update = {"eval": tested, "from": from_stage, "to": to_stage, "margin": margin}
-    contrasts: dict[str, Contrast] = {"protection": ProtectionContrast.model_validate(update)}
-    if margin is not None:
-        contrasts["matched"] = MatchContrast(eval=tested, at=from_stage, margin=margin)
-    untested = ", ".join(info.name for info in evals if info.name not in tested)
+    contrasts: dict[str, Contrast] = {}
+    if rank:
+        contrasts["ranking"] = RankingContrast(eval=tested, at=stages[-1], margin=margin, primary=True)
+    if control:
+        contrasts |= _comparisons(tested, stages, margin)
+    untested = ", ".join(info.name for info in infos if info.name not in tested)
     note = f"Not compared, for lack of the metric or of one of the stages: {untested}." if untested else ""
     arms = tuple(ArmInfo(arm, arm, None if arm == control else control) for arm in names["arm"])
     seeds = tuple(sorted(table["seed"].unique().tolist()))
-    design = Design(path.resolve().name, arms, seeds, tuple(evals), contrasts, note, provenance=facts)
+    facts = {"input": str(path), "control": control or "none"}
+    facts |= {"update" if update else "stage": " → ".join(stages), **read_facts}
+    design = Design(path.resolve().name, arms, seeds, tuple(infos), contrasts, note, provenance=facts)
     records = Records(design, table[list(ITEM_COLUMNS)])
     return summarise(records) if out is None else write_output(records, Path(out))
 
@@ -104,7 +126,87 @@ def power(
     folder: Path | str, *, effect: float | None = None, power: float = 0.8, contrast: str | None = None
 ) -> list[PowerPlan]:
     """The seeds, items and compute that an effect needs, from the output folder of a pilot."""
-    return plan_power(summarise(read_records(folder)), effect, power, contrast)
+    results = summarise(read_records(folder))
+    ranked = {row.name for row in results.rankings}
+    if contrast in ranked or (ranked and not contrast and not any(row.primary for row in results.contrasts)):
+        raise InputError(
+            "A ranking cannot be sized. Size a `difference` between its leading arms, with --contrast."
+        )
+    return plan_power(results, effect, power, contrast)
+
+
+def _update(from_stage: str | None, to_stage: str | None, at: str | None) -> tuple[str, ...]:
+    """The stages before and after the update, or none if one stage is asked about."""
+    if from_stage is None and to_stage is None:
+        return ()
+    if from_stage is None or to_stage is None or at is not None:
+        raise InputError("Give either --at (one stage) or both --from and --to (an update).")
+    if from_stage == to_stage:
+        advice = "Name the stages before and after the update, or give one stage as --at."
+        raise InputError(f"--from and --to are both '{to_stage}'. {advice}")
+    return from_stage, to_stage
+
+
+def _read(
+    path: Path, average_duplicates: bool, only_stage: str | None
+) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """The items, and what the report's provenance says of them."""
+    facts: dict[str, Any] = {}
+    if path.is_dir():
+        table, left_out = read_lm_eval(path)
+        if left_out:
+            facts["metrics with no number per sample, left out"] = left_out
+    else:
+        table = read_items(path, average_duplicates, only_stage)
+        if average_duplicates:
+            facts["duplicate rows"] = "averaged, as asked"
+        facts["input sha256"] = file_digest(path)
+    versions = {name: metadata.version(name) for name in ("forklab", "numpy", "scipy", "pandas")}
+    return table, facts | {"versions": {"python": platform.python_version(), **versions}}
+
+
+def _evals_named(given: Sequence[str], evals: list[str], path: Path) -> list[str]:
+    """A wide table's eval may also be named as its column is spelled."""
+    names = [given] if isinstance(given, str) else given
+    for name in names:
+        if name not in evals and column_key(name) not in evals:
+            raise InputError(f"{path} has no eval '{name}'. {suggest(name, evals[:30])}")
+    return [name if name in evals else column_key(name) for name in names]
+
+
+def _comparisons(
+    evals: tuple[str, ...], stages: tuple[str, ...], margin: float | None
+) -> dict[str, Contrast]:
+    if len(stages) == 1:
+        return {"difference": DifferenceContrast(eval=evals, at=stages[0], margin=margin, primary=True)}
+    update = {"eval": evals, "from": stages[0], "to": stages[1], "margin": margin, "primary": True}
+    contrasts: dict[str, Contrast] = {"protection": ProtectionContrast.model_validate(update)}
+    if margin is not None:
+        contrasts["matched"] = MatchContrast(eval=evals, at=stages[0], margin=margin)
+    return contrasts
+
+
+def _note_settings(name: str, rows: pd.DataFrame) -> None:
+    """A wide table's column of learning rates or steps would otherwise pass for a benchmark."""
+    values = rows.groupby(["arm", "stage"], observed=True)["value"]
+    if (rows["item"] == "all").all() and values.count().max() > 1 and values.nunique().max() == 1:
+        logging.getLogger(__name__).warning(
+            "'%s' is the same for all of an arm's seeds. If it is no score, name the scores with --eval.",
+            name,
+        )
+
+
+def _with_direction(info: EvalInfo, lower: Sequence[str], higher: Sequence[str]) -> EvalInfo:
+    """Whoever names the evals on which lower is better has said that it is higher on the other benchmarks."""
+    if info.name in lower and info.name in higher:
+        raise InputError(f"'{info.name}' is under both --lower-is-better and --higher-is-better. Keep one.")
+    metric = info.metric.partition(",")[0].lower()  # An lm-eval filter follows the comma.
+    way = next((way for way, names in _USUAL_DIRECTIONS.items() if names.fullmatch(metric)), None)
+    if info.name in lower:
+        way = "lower"
+    elif info.name in higher or (way is None and lower and info.role == "benchmark"):
+        way = "higher"
+    return replace(info, better={info.metric: way} if way else {})
 
 
 def _eval_info(name: str, rows: pd.DataFrame, metric: str | None, cost: bool) -> EvalInfo:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +17,11 @@ LAYOUT = "ARM/SEED/STAGE/samples_TASK_DATE.jsonl (with any folders below STAGE)"
 _FILE = re.compile(r"samples_(.+?)(?:_\d{4}-\d\d-\d\dT[\d.:-]+)?\.jsonl(?:\.(?:gz|zst|xz|bz2))?")
 # Under this name a sample holds its log-likelihood; only lm-eval's aggregate is a perplexity.
 _RENAMED = {"perplexity": "log_likelihood"}
+# Older logs do not list their metrics, which are then all the other keys.
+_NOT_METRICS = (
+    *("doc_id", "doc", "target", "arguments", "resps", "filtered_resps", "filter"),
+    *("doc_hash", "prompt_hash", "target_hash"),
+)
 
 
 def read_lm_eval(folder: Path) -> tuple[pd.DataFrame, list[str]]:
@@ -31,6 +37,7 @@ def read_lm_eval(folder: Path) -> tuple[pd.DataFrame, list[str]]:
         cell = (parts[0], parse_seed(parts[1], str(path)), parts[2], name[1])
         if files.setdefault(cell, path) != path:
             raise InputError(f"{files[cell]} and {path} are duplicate logs of one run. Remove one.")
+        seen = Counter[str]()
         for row in read_rows(path):
             item, where = str(row.need("doc_id")), f"{path.parent}/{row.origin}"
             document, seen_at = documents.setdefault((name[1], item), (row.get("doc_hash"), where))
@@ -39,11 +46,17 @@ def read_lm_eval(folder: Path) -> tuple[pd.DataFrame, list[str]]:
                     f"Document {item} of {name[1]} differs between {seen_at} and {where}, so they cannot be "
                     "paired. Run every arm on the same version of the task."
                 )
-            for metric, value in _metrics(row):
+            # Older logs repeat every document once for each filter, in the task's order and with no name.
+            seen[item] += row.column("filter") is None and row.column("metrics") is None
+            for metric, value in _metrics(row, f"filter {seen[item]}" if seen[item] > 1 else "none"):
                 if value is None or isinstance(value, int | float):
                     rows.append((*cell, metric, item, float("nan" if value is None else value)))
                 else:
                     left_out[f"{name[1]}: {metric}"] = None
+        if len(set(seen.values())) > 1:
+            raise InputError(
+                f"{path} has duplicate rows for document {seen.most_common(1)[0][0]}. Remove one."
+            )
     if not rows:
         raise InputError(
             f"{folder} holds no lm-eval samples with a number each. Lay the logs out as {LAYOUT}."
@@ -68,10 +81,11 @@ def _logs(folder: Path) -> Iterator[Path]:
             logging.getLogger(__name__).warning("Passed over %s (%s).", path, why)
 
 
-def _metrics(row: Row) -> Iterator[tuple[str, object]]:
-    names = row.need("metrics")
+def _metrics(row: Row, unnamed_filter: str) -> Iterator[tuple[str, object]]:
+    names = row.get("metrics", [key for key in row.fields if key not in _NOT_METRICS])
     if not isinstance(names, list):
         raise InputError(f"{row.origin}: 'metrics' should be a list of names, as lm-eval writes it.")
-    suffix = "" if row.get("filter", "none") == "none" else f",{row.get('filter')}"
+    filter_name = row.get("filter", unnamed_filter)
+    suffix = "" if filter_name == "none" else f",{filter_name}"
     for name in map(str, names):
         yield _RENAMED.get(name, name) + suffix, row.get(name)

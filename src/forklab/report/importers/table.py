@@ -1,31 +1,65 @@
-"""Reads a long table of results that were made with any trainer."""
+"""Reads a long or a wide table of results that were made with any trainer."""
 
+import logging
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from forklab.data.readers.csv_rows import guard_formula, unguard_formula
-from forklab.data.readers.tables import is_delimited, number_column, place, read_table
-from forklab.data.rows import excerpt
-from forklab.data.values import number_readings
+from forklab.data.readers.tables import (
+    MANY_ROWS,
+    is_delimited,
+    note_look_alikes,
+    number_column,
+    place,
+    read_table,
+)
+from forklab.data.rows import excerpt, missing_column
+from forklab.data.values import as_boolean, number_readings
 from forklab.errors import InputError
 from forklab.stats.records import ITEM_COLUMNS
-from forklab.stats.wording import counted
+from forklab.stats.wording import counted, some
 
 KEY = [column for column in ITEM_COLUMNS if column != "value"]
 LABELS = ("cluster", "group")  # These optional columns describe an item.
-_REQUIRED = [column for column in ITEM_COLUMNS if column != "metric"]
+_KNOWN = (*ITEM_COLUMNS, *LABELS)
+_ROW_NUMBERS = re.compile(r"column_1|unnamed:_0|index|_index_level_0_")  # As data frames save their index.
 _NO_VALUE = ("nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "None")
 _SEED = re.compile(r"(?:seed[ _=-]?)?(-?[0-9]{1,18})(?:[.,]0+)?", re.IGNORECASE)
 
 
-def read_items(path: Path, average_duplicates: bool = False) -> pd.DataFrame:
-    """A table with the columns ITEM_COLUMNS and those of LABELS that the file has."""
-    table = read_table(path, _REQUIRED, optional=("metric", *LABELS))
-    if is_delimited(path):
+def read_items(path: Path, average_duplicates: bool = False, only_stage: str | None = None) -> pd.DataFrame:
+    """A table with the columns ITEM_COLUMNS and those of LABELS that the file has.
+
+    If `only_stage` is given, the file needs no stage column, and this is the stage of all its rows.
+    """
+    table = read_table(path, ("arm", "seed"), optional=_KNOWN)
+    wide = "eval" not in table and "value" not in table
+    absent = [column for column in ("stage", "item") if column not in table]
+    if (wide or absent) and len(table) >= MANY_ROWS:
+        table = read_table(path)  # The fast reader keeps only the columns that it was told of.
+    for column in ("stage", "eval", "item", "value"):
+        if column in table:
+            note_look_alikes(table, column)
+        elif column == "stage" and only_stage is None:
+            problem = missing_column(column, table.columns)
+            raise InputError(f"{path}: {problem} For a table of one stage, leave out --from and --to.")
+        elif column in ("eval", "value") and not wide:
+            raise InputError(f"{path}: {missing_column(column, table.columns)}")
+    others = [column for column in table if column not in _KNOWN and not _ROW_NUMBERS.fullmatch(column)]
+    if absent and others and not wide:
+        logging.getLogger(__name__).warning(
+            "%s has no %s column. If one of those that are ignored (%s) is that, rename it.",
+            *(path.name, " or ".join(absent), some(others)),
+        )
+    if is_delimited(path) and not wide and not absent:
         _unguard_export(table)
+    table = table.assign(**{column: only_stage if column == "stage" else "all" for column in absent})
+    if wide:
+        table = _one_row_per_score(path, table, others)
     if "metric" not in table or (table["metric"] == "").all():
         table["metric"] = "value"
     for column in KEY:
@@ -33,14 +67,13 @@ def read_items(path: Path, average_duplicates: bool = False) -> pd.DataFrame:
             raise InputError(
                 f"{place(table, empty.idxmax())}: '{column}' is empty. Fill it in or remove the row."
             )
-    table["value"] = table["value"].mask(table["value"].isin(_NO_VALUE), "")
     labels = [label for label in LABELS if label in table]
     items = table[[*KEY, *labels]].astype("category")
     codes, texts = pd.factorize(table["seed"])
     first_lines = table.index[np.unique(codes, return_index=True)[1]]
     seeds = [parse_seed(text, place(table, line)) for text, line in zip(texts, first_lines, strict=True)]
     items["seed"] = np.array(seeds)[codes]
-    items["value"] = number_column(table, "value", allow_empty=True)
+    items["value"] = table["value"] if wide else _scores(table, "value")
     if (huge := items["value"].abs() > 1e50).any():
         raise InputError(f"{place(table, huge.idxmax())}: the value is too large to be a score. Correct it.")
     for label in labels:
@@ -48,10 +81,49 @@ def read_items(path: Path, average_duplicates: bool = False) -> pd.DataFrame:
     if not (repeated := items.duplicated(KEY)).any():
         return items.reset_index(drop=True)
     if not average_duplicates:
-        raise InputError(_duplicates_message(table, items, repeated))
+        raise InputError(_duplicates_message(table, items, repeated, absent))
     by_key = items.groupby([*KEY, *labels], observed=True, sort=False)["value"]
     # An item with an unscored sample counts as missing, so that an alarm names it.
     return by_key.mean().where(by_key.count() == by_key.size()).reset_index()
+
+
+def _scores(table: pd.DataFrame, column: str) -> np.ndarray:
+    table[column] = table[column].mask(table[column].isin(_NO_VALUE), "")
+    return number_column(table, column, allow_empty=True)
+
+
+def _one_row_per_score(path: Path, table: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
+    """The long form of a table that has a column for each eval."""
+    parts, lines = [], [place(table, line) for line in table.index]
+    for column in columns:
+        if not any(map(_is_score, table[column].unique())):
+            logging.getLogger(__name__).warning(
+                "%s: passed over '%s', which has no numbers.", path.name, column
+            )
+            continue
+        part = table[[name for name in table if name in _KNOWN]].assign(
+            eval=column, value=_scores(table, column)
+        )
+        if "metric" not in table:
+            # Columns may be in any unit, and a metric of their own keeps all but rates out of one mean.
+            part["metric"] = column
+        part = part.set_axis([f"{line}, column '{column}'" for line in lines])
+        # A column is blank throughout for the items and the stages that its eval does not have.
+        has = [part["value"].notna().groupby(part[name]).transform("any") for name in ("item", "stage")]
+        parts.append(part[has[0] & has[1]])
+    if not parts:
+        raise InputError(
+            f"{path} has no scores. Give it the columns 'eval' and 'value', or a column for each eval."
+        )
+    long = pd.concat(parts)
+    long.attrs.clear()
+    return long
+
+
+def _is_score(text: str) -> bool:
+    with suppress(InputError):
+        return bool(number_readings(text.removesuffix("%"))) or as_boolean(text) in (True, False)
+    return False
 
 
 def _unguard_export(table: pd.DataFrame) -> None:
@@ -95,7 +167,9 @@ def _check_one_label(table: pd.DataFrame, items: pd.DataFrame, label: str) -> No
         )
 
 
-def _duplicates_message(table: pd.DataFrame, items: pd.DataFrame, repeated: pd.Series) -> str:
+def _duplicates_message(
+    table: pd.DataFrame, items: pd.DataFrame, repeated: pd.Series, absent: list[str]
+) -> str:
     examples = []
     for line in items.index[repeated][:3]:
         row = items.loc[line]
@@ -107,5 +181,6 @@ def _duplicates_message(table: pd.DataFrame, items: pd.DataFrame, repeated: pd.S
             f"The table has {counted(int(repeated.sum()), 'duplicate row')}:",
             *examples,
             "Remove them or, if they are several samples of one item, give --average-duplicates.",
+            *(f"If they are different {column}s, add a column named '{column}'." for column in absent),
         ]
     )
