@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 from support.records import from_tables, with_design
 
+import forklab
 from forklab.stats.records import Stopping
 from forklab.stats.results import summarise
 from forklab.stats.sequential.spending import Look, levels
@@ -90,3 +91,27 @@ def test_it_stops_when_the_items_are_the_limit():
     # The wider level of a later look will decide this one, although its standard error will not shrink.
     results, decision = look({"safety": items + 0.29})
     assert (results.contrasts[0].verdict, decision) == ("inconclusive", {"web": 10, "safety": 10})
+
+
+def test_a_ranking_gives_seeds_to_the_arms_that_could_be_best():
+    def ranked(looks):
+        tables = {"web": np.zeros((10, 1)), "near": seeds_around(0.09, 10), "far": seeds_around(-0.5, 5)}
+        contrasts = {"best": {"kind": "ranking", "eval": "bench", "at": "dpo"}}
+        records = from_tables({(arm, "dpo"): table for arm, table in tables.items()}, contrasts)
+        results = summarise(with_design(records, looks=looks, seed_counts={"far": 5}))
+        assert not any(row.caveats for row in results.rankings)
+        return next_look(results.design, results.contrasts, results.rankings)
+
+    assert ranked(LOOKS) == {"web": 20, "near": 20, "far": 5}
+    assert ranked((5, 10)) == Stopping("decided", 10)
+
+
+def test_analyze_takes_a_table_as_one_of_the_planned_looks(tmp_path):
+    differences = seeds_around(0.08, 10)[:, 0]
+    rows = [f"a,{seed},0\nb,{seed},{value}\n" for seed, value in enumerate(differences)]
+    (tmp_path / "scores.csv").write_text("arm,seed,score\n" + "".join(rows))
+    (row,) = forklab.analyze(tmp_path / "scores.csv", control="a", looks=LOOKS).contrasts
+    expected = stats.ttest_1samp(differences, 0).confidence_interval(1 - levels(LOOKS, 0.05)[1])
+    assert (row.low, row.high) == pytest.approx(tuple(expected))
+    with pytest.raises(forklab.InputError, match="10 seeds in an arm, which is none of the looks"):
+        forklab.analyze(tmp_path / "scores.csv", control="a", looks=(5, 20))

@@ -8,6 +8,7 @@ from forklab.planning.plan import Plan
 from forklab.report.output import write_output
 from forklab.runner.collect import collect
 from forklab.stats.comparisons import declared_contrasts
+from forklab.stats.contrasts.ranking import rankings
 from forklab.stats.records import Records, Stopping
 from forklab.stats.replies import reply_counts
 from forklab.stats.scores import index_scores
@@ -25,7 +26,8 @@ def after_look(plan: Plan, records: Records) -> dict[str, int] | Stopping | None
     # An error would probably come again with every further seed. A run that diverged is a result.
     if until is None or any(failure.kind == "error" for failure in design.failures):
         return None
-    decision = next_look(design, declared_contrasts(design, index_scores(records), reply_counts(records)))
+    evidence = design, index_scores(records), reply_counts(records)
+    decision = next_look(design, declared_contrasts(*evidence), rankings(*evidence))
     if isinstance(decision, dict) and until.minutes and minutes_until(plan, decision) > until.minutes:
         return Stopping("minutes", len(design.seeds))
     return decision

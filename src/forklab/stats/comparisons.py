@@ -7,6 +7,7 @@ import numpy as np
 
 from forklab.stats.classical import anova, welch
 from forklab.stats.contrasts.difference import DifferenceContrast
+from forklab.stats.contrasts.unpaired import UnpairedEstimate, compare
 from forklab.stats.levels import saturations
 from forklab.stats.lineage import BASE, ancestors, places, split_step, stages_run_once
 from forklab.stats.records import OVERALL, Design, EvalInfo
@@ -54,8 +55,9 @@ def targets_of(design: Design, scores: Scores, contrast: BaseContrast) -> list[T
             benchmarks.append(singles[-1])
     recorded = [target for target in benchmarks if target.tables]
     metrics, rates = {target.metric for target in recorded}, {target.rate for target in recorded}
-    # A mean of a rate and a loss would be a number with no meaning.
-    if len(benchmarks) > 1 and (rates == {True} or (rates == {False} and len(metrics) == 1)):
+    opposed = {"higher", "lower"} <= {infos[target.eval].better.get(target.metric) for target in recorded}
+    # A mean of a rate and a loss, or of a good and a bad thing, would be a number with no meaning.
+    if len(benchmarks) > 1 and not opposed and (rates == {True} or (rates == {False} and len(metrics) == 1)):
         complete = len(recorded) == len(benchmarks)
         tables = tuple(target.tables[0] for target in benchmarks) if complete else ()
         metric = metrics.pop() if len(metrics) == 1 else "mean"
@@ -64,19 +66,22 @@ def targets_of(design: Design, scores: Scores, contrast: BaseContrast) -> list[T
     return [replace(target, headline=target.eval in headlines) for target in singles]
 
 
+def primary_contrasts(design: Design) -> list[str]:
+    marked = [name for name, contrast in design.contrasts.items() if contrast.primary]
+    return marked or list(design.contrasts)[:1]
+
+
 def declared_contrasts(
     design: Design, scores: Scores, replies: Sequence[ReplyCounts]
 ) -> list[ContrastResult]:
-    primary = [name for name, contrast in design.contrasts.items() if contrast.primary]
-    primary = primary or list(design.contrasts)[:1]
-    once = stages_run_once(design)
+    primary, once = primary_contrasts(design), stages_run_once(design)
     rows = []
     for name, contrast in design.contrasts.items():
         targets = targets_of(design, scores, contrast)
         for term in contrast.terms(design):
             for target in targets:
                 row = _row(design, scores, replies, name, contrast, term, target)
-                notes = (*row.notes, *_scope_notes(design, term, once))
+                notes = (*row.notes, *scope_notes(design, term, once))
                 rows.append(replace(row, primary=name in primary and target.headline, notes=notes))
     return decide(rows)
 
@@ -130,12 +135,14 @@ def anovas(design: Design, scores: Scores) -> Iterator[Anova]:
 def measure_at_look(
     design: Design, scores: Scores, tables: Tables, weights: Weights, keep: Filter | None = None
 ) -> PairedEstimate:
-    """As `measure`, with an interval that holds at all of the study's looks together."""
-    found = measure(scores, tables, weights, keep)
+    """As `compare`, with an interval that holds at all of the study's looks together."""
+    found = compare(scores, tables, weights, keep)
     if found.interval is None:
         return found
     unplanned = design.unplanned_seeds(*(arm for arm, _ in weights))
-    look = look_at(design.looks, len(design.seeds) - len(unplanned))
+    # Unpaired arms have different seeds, so the study has more than any of its arms.
+    seeds = len(found.seeds) if isinstance(found, UnpairedEstimate) else len(design.seeds) - len(unplanned)
+    look = look_at(design.looks, seeds)
     lost = tuple(seed for seed in found.lost_seeds if seed not in unplanned)
     return replace(found, interval=replace(found.interval, look=look), lost_seeds=lost)
 
@@ -227,6 +234,8 @@ def _clean_items(table: ScoreTable) -> np.ndarray:
 
 
 def _loss_notes(found: PairedEstimate) -> Iterator[str]:
+    if isinstance(found, UnpairedEstimate):
+        yield found.note
     if found.lost_seeds:
         seeds = f"{'seed' if len(found.lost_seeds) == 1 else 'seeds'} {some(found.lost_seeds, 8)}"
         yield f"This leaves out {seeds}, for lack of results in an arm or stage."
@@ -270,7 +279,7 @@ def _good_sign(target: Target, term: Term, stages: Sequence[str]) -> int:
     return int(np.sign(weight)) * (1 if directions == {"higher"} else -1 if directions == {"lower"} else 0)
 
 
-def _scope_notes(design: Design, term: Term, once: set[tuple[str, str]]) -> Iterator[str]:
+def scope_notes(design: Design, term: Term, once: set[tuple[str, str]]) -> Iterator[str]:
     """A verdict is about a recipe only if the place where the arms differ was reseeded."""
     arms = {arm.name: arm for arm in design.arms}
     differing = {

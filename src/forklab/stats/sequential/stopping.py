@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from forklab.stats.contrasts.ranking import RankedArm
 from forklab.stats.power import expected_error
 from forklab.stats.records import Design, Stopping
 from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, ContrastResult
@@ -11,15 +12,18 @@ from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, ContrastResult
 _ITEM_LIMIT = 0.85
 
 
-def next_look(design: Design, contrasts: Sequence[ContrastResult]) -> dict[str, int] | Stopping:
+def next_look(
+    design: Design, contrasts: Sequence[ContrastResult], ranked: Sequence[RankedArm] = ()
+) -> dict[str, int] | Stopping:
     """Each arm's number of seeds at the next look, or why there is none."""
     seeds = len(design.seeds)
     questions = [row for row in contrasts if row.primary and row.verdict == "inconclusive"]
-    if not questions:
+    contenders = {row.arm for row in ranked if row.primary and not row.decided and row.could_be_best}
+    if not questions and not contenders:
         return Stopping("decided", seeds)
     if seeds == design.looks[-1]:
         return Stopping("max_seeds", seeds)
-    needed = {
+    needed = contenders | {
         arm
         for row in filter(_seeds_can_help, questions)
         for term in design.contrasts[row.name].terms(design)
