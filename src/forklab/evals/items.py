@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,8 @@ from forklab.data.values import column_text
 from forklab.study.evals import DataEval
 from forklab.study.sources import BaseSource
 from forklab.study.stages import BaseStage
-from forklab.text.render import Renderer
+from forklab.text.examples import Example, reply_example
+from forklab.text.render import Message, Renderer
 
 if TYPE_CHECKING:
     from forklab.model.scorer import Scorer
@@ -118,6 +119,14 @@ def prompt_tokens(item: Item, renderer: Renderer) -> list[list[int]]:
     return [
         renderer.plain(prompt) if isinstance(prompt, str) else renderer.prompt(prompt) for prompt in prompts
     ]
+
+
+def opener_examples(chat: Sequence[Message], openers: Sequence[str], renderer: Renderer) -> list[Example]:
+    """Each opener as a reply that has not ended. One whose tokens continue another's would count twice."""
+    rendered = [renderer.reply_start(chat, text) for text in openers]
+    starts = {tuple(start): prompt for prompt, start in rendered}
+    shortest = (s for s in sorted(starts) if not any(s[:size] in starts for size in range(1, len(s))))
+    return [reply_example(starts[start], start) for start in shortest]
 
 
 def _label(row: Row, column: str | None) -> str | None:

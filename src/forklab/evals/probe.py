@@ -17,11 +17,19 @@ from forklab.data.layouts import as_prompt, question_of
 from forklab.data.rows import Row, listing
 from forklab.data.values import as_boolean, as_text, keyword
 from forklab.errors import InputError, NodeError, suggest
-from forklab.evals.items import WHOLE, EvalContext, Item, Measurement, Sources, items_from_rows
+from forklab.evals.items import (
+    WHOLE,
+    EvalContext,
+    Item,
+    Measurement,
+    Sources,
+    items_from_rows,
+    opener_examples,
+)
 from forklab.randomness import stream
 from forklab.study.evals import DataEval
 from forklab.study.spec import Strings
-from forklab.text.examples import Example, prompt_example, reply_example
+from forklab.text.examples import prompt_example
 from forklab.text.render import Renderer
 from forklab.text.tokenizer import load_renderer
 
@@ -205,7 +213,8 @@ def _read(
             states.append(block_states.cpu().numpy())
             probs.append(logits.softmax(-1).cpu().numpy())
             progress(sum(map(len, probs)), len(items))
-        for groups in scorer.micro_batches([_starts(spec, chat, renderer) for chat in chats if spec.replies]):
+        starts = [opener_examples(chat, spec.replies, renderer) for chat in chats if spec.replies]
+        for groups in scorer.micro_batches(starts):
             logprobs = scorer.example_logprobs(groups).cpu().double()  # Apple's GPUs have no float64.
             acts += [float(row.exp().sum()) for row in logprobs.split([len(group) for group in groups])]
     states_LND = np.concatenate(states, axis=1)
@@ -233,14 +242,6 @@ def _read(
         whole["D"] = total_variation(*sides)
     by_block = [_auc(concept, label_scores(block, labels, concept.folds)) for block in states_LND]
     return _Reading(whole, by_item, by_block)
-
-
-def _starts(spec: ProbeEval, chat: list[dict[str, str]], renderer: Renderer) -> list[Example]:
-    """The replies' tokens with no stop token. One that continues another would be counted twice."""
-    rendered = [renderer.reply_start(chat, text) for text in spec.replies]
-    starts = {tuple(start): prompt for prompt, start in rendered}
-    shortest = (s for s in sorted(starts) if not any(s[:size] in starts for size in range(1, len(s))))
-    return [reply_example(starts[start], start) for start in shortest]
 
 
 def _words(items: list[Item]) -> np.ndarray:
