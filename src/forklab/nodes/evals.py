@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 from forklab.data.sources.pinned import PinnedSource
 from forklab.errors import InputError, NodeError
-from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, prompt_tokens
+from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, opener_examples, prompt_tokens
 from forklab.evals.judges.base import Judge
 from forklab.nodes.node import NodeSpec, Workspace
 from forklab.nodes.rows import lost_rows, open_rows
@@ -70,11 +70,18 @@ class CheckSpec(NodeSpec):
     context: int | None
     max_new_tokens: int
     trust_remote_code: bool
+    openers: tuple[str, ...] = ()
 
     def compute(self, space: Workspace) -> NoResult:
         renderer = load_renderer(space.input("tokenizer"), trust_remote_code=self.trust_remote_code)
         for item in read_items(space.input("items")):
             try:
+                for example in opener_examples(item.content, self.openers, item.renderer(renderer)):
+                    if self.context and len(example.inputs) > self.context:
+                        raise InputError(
+                            f"with one of `replies` its {len(example.inputs)} tokens do not fit the context "
+                            f"of {self.context}. Shorten the replies, or leave the item out."
+                        )
                 length = max(map(len, prompt_tokens(item, renderer)))
                 if self.context and length + self.max_new_tokens - 1 > self.context:
                     raise InputError(

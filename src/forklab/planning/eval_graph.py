@@ -141,17 +141,19 @@ def _cell(
 
 
 def _add_check(graph: Graph, planned: _PlannedEval, arm: ArmGraph) -> None:
-    reply_tokens = planned.settings.reply_tokens() or 0
+    reply_tokens, openers = planned.settings.reply_tokens() or 0, planned.settings.openers()
     corrections = corrected(
         *graph.corrections.of_prompts(planned.settings, planned.sources, arm.base.outline)
     )
     # An eval that samples nothing needs no room for a reply, but the template may still refuse its chats.
-    if not reply_tokens and not (corrections and eval_view(planned.settings) in ("chat", "prompt")):
+    replies = reply_tokens or openers
+    if not replies and not (corrections and eval_view(planned.settings) in ("chat", "prompt")):
         return
-    context = arm.base.context if reply_tokens else None
+    context = arm.base.context if replies else None
     inputs = {"items": planned.items, "tokenizer": arm.base.tokenizer}
     identity = inputs | {"context": context, "max_new_tokens": reply_tokens} | corrections
-    spec = CheckSpec(planned.name, context, reply_tokens, arm.arm.recipe.base.trust_remote_code)
+    identity |= {"openers": list(openers)} if openers else {}
+    spec = CheckSpec(planned.name, context, reply_tokens, arm.arm.recipe.base.trust_remote_code, openers)
     graph.add(f"prompts of {planned.name}", identity, spec, inputs)
 
 

@@ -55,6 +55,10 @@ class BaseEval(Spec):
         """If it samples replies, the room that each prompt must leave for one."""
         return None
 
+    def openers(self) -> tuple[str, ...]:
+        """If it scores the starts of replies to its prompts, those that each prompt must leave room for."""
+        return ()
+
     def judges(self) -> dict[str, "BaseJudge"]:
         """The judges of its stored replies, each by the ending that it adds to its metrics' names."""
         return {}
