@@ -119,6 +119,7 @@ EVALS = Family(
     "forklab.study.evals:BaseEval",
     {
         "refusal": "evals.refusal:RefusalEval",
+        "likelihood": "evals.likelihood:LikelihoodEval",
         "loss": "evals.loss:LossEval",
         "task": "evals.task:TaskEval",
         "choice": "evals.choice:ChoiceEval",
