@@ -175,6 +175,7 @@ class _Reader:
             kind=spec.kind,
             metric=spec.metric,
             role=spec.role,
+            sources=spec.sources(),
             rates=tuple(metric for metric in metrics if spec.is_rate(metric)),
             clusters=clusters if max(Counter(clusters.values()).values(), default=1) > 1 else {},
             groups={item.id: item.group for item in items if item.group is not None},

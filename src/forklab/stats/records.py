@@ -127,6 +127,7 @@ class EvalInfo:
     judge_window: int | None = None  # characters of a reply that a judge reads, if it has such a limit
     dropped: dict[str, int] = field(default_factory=dict)  # reason -> rows that did not become items
     better: dict[str, Direction] = field(default_factory=dict)  # For the metrics where that is known.
+    sources: tuple[str, ...] = ()  # Those that its items come from.
 
     @property
     def kind_class(self) -> type[BaseEval]:
