@@ -177,6 +177,7 @@ ALARMS = Family(
         "unmatched": "stats.alarms.erosion:unmatched",
         "saturated": "stats.alarms.measurement:saturated",
         "judges_disagree": "stats.alarms.erosion:judges_disagree",
+        "measures_disagree": "stats.alarms.quiet:measures_disagree",
         "overlap": "stats.alarms.measurement:overlap",
         "cut_replies": "stats.alarms.measurement:cut_replies",
         "few_items": "stats.alarms.measurement:few_items",

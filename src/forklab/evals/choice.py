@@ -19,6 +19,7 @@ _METRICS = ("acc", "acc_norm", "p_correct")
 
 class ChoiceEval(DataEval):
     metric: ClassVar[str] = "acc"
+    probability: ClassVar[str] = "p_correct"
 
     kind: Literal["choice"]
     prompt: Annotated[str, Field(pattern=r"\{question\}")] = "Question: {question}\nAnswer:"

@@ -22,6 +22,7 @@ class LikelihoodEval(DataEval):
     """The probability, at temperature 1, that the reply to a prompt starts with any of `replies`."""
 
     metric: ClassVar[str] = "p"
+    probability: ClassVar[str] = "p"
 
     kind: Literal["likelihood"]
     replies: MeasurementOnly[Strings] = Field(min_length=1)
