@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 class DpoStage(ChatStage):
     view: ClassVar[Literal["pair"]] = "pair"
+    progress_log: ClassVar[str] = "margin"
 
     kind: Literal["dpo"]
     beta: Positive = 0.1

@@ -45,6 +45,7 @@ _GENERATED_PROMPT_TOKENS = 32  # roughly
 class GrpoStage(TrainedStage):
     # The model writes its own tokens, so only the steps can be held equal.
     dose_unit: ClassVar[Literal["steps"]] = "steps"
+    progress_log: ClassVar[str] = "reward"
     alternatives: ClassVar[tuple[set[str], ...]] = ({"task", "data"},)
 
     kind: Literal["grpo"]
