@@ -165,6 +165,7 @@ ALARMS = Family(
         "dead_stages": "stats.alarms.training:dead_stages",
         "several_differences": "stats.alarms.training:several_differences",
         "unequal_doses": "stats.alarms.training:unequal_doses",
+        "unequal_progress": "stats.alarms.progress:unequal_progress",
         "different_batches": "stats.alarms.training:different_batches",
         "different_placements": "stats.alarms.training:different_placements",
         "low_doses": "stats.alarms.erosion:low_doses",

@@ -17,6 +17,7 @@ _TOKENS_AT_ONCE = 512
 
 class KlEval(Diagnostic, DataEval):
     metric: ClassVar[str] = "kl"
+    is_distance: ClassVar[bool] = True
 
     kind: Literal["kl"]
     view: Literal["text", "chat", "prompt"] = "text"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from forklab.stats.records import ArmInfo, Design, StageInfo, StageRun, Training
+from forklab.study.contrasts import parse_point
 from forklab.study.stages import BaseStage
 
 BASE = "base"
@@ -18,7 +19,7 @@ def path_to(arm: ArmInfo, stage: str) -> list[StageInfo]:
     """The stages that lead to this one, first to last, itself included."""
     stages = {info.name: info for info in arm.stages}
     path = []
-    while info := stages.pop(split_step(stage)[0], None):
+    while info := stages.pop(parse_point(stage).stage, None):
         path.append(info)
         stage = info.parent
     return path[::-1]

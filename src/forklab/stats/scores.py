@@ -1,7 +1,7 @@
 """The item records as arrays, and the one way in which a weighted sum of them is measured."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,10 @@ import pandas as pd
 from forklab.errors import InputError
 from forklab.stats.interval import Interval, crossed_interval, fill_blanks
 from forklab.stats.lineage import BASE, split_step
+from forklab.stats.progress.curves import Crossings
+from forklab.stats.progress.points import with_points
 from forklab.stats.records import Design, EvalInfo, Records
+from forklab.study.contrasts import parse_point
 
 Cell = tuple[str, str]  # arm, stage
 Weights = Mapping[Cell, float]
@@ -25,6 +28,14 @@ class ScoreTable:
     clusters: np.ndarray | None  # a cluster number per item
     cells: dict[Cell, np.ndarray]  # seeds × items; NaN where there is no finite value
     recorded: dict[Cell, np.ndarray]  # per seed: whether it has any row at all
+    # Like `cells`, for points such as `dpo@last3` that contrasts name and no single checkpoint stands for.
+    derived: dict[Cell, np.ndarray] = field(default_factory=dict)
+
+    def has(self, cell: Cell) -> bool:
+        return cell in self.cells or cell in self.derived
+
+    def values(self, cell: Cell) -> np.ndarray:
+        return self.cells[cell] if cell in self.cells else self.derived[cell]
 
     @property
     def rate(self) -> bool:
@@ -47,7 +58,7 @@ class ScoreTable:
         """Each seed's mean over the items that it has."""
         return [
             float(self.by_cluster(row[None], kept).mean()) if (kept := ~np.isnan(row)).any() else None
-            for row in self.cells[cell]
+            for row in self.values(cell)
         ]
 
 
@@ -56,6 +67,7 @@ class Scores:
     seeds: tuple[int, ...]
     tables: dict[tuple[str, str], ScoreTable]  # by eval and metric
     keys: dict[tuple[str, int, str], str]  # arm, seed, stage -> the key of its node
+    matched: dict[str, Crossings] = field(default_factory=dict)  # By the point's name, such as `dpo@kl=0.2`.
 
     def main_tables(self) -> list[ScoreTable]:
         return [table for table in self.tables.values() if table.metric == table.info.metric]
@@ -86,9 +98,9 @@ def measure(scores: Scores, tables: Tables, weights: Weights, keep: Filter | Non
     A blank leaves out that one item of that one seed, in all the cells. A seed that is left with under
     half as many items as the best seed is left out whole.
     """
-    if not tables or any(cell not in table.cells for table in tables for cell in weights):
+    if not tables or not all(table.has(cell) for table in tables for cell in weights):
         return PairedEstimate(None, lost_seeds=scores.seeds)
-    stacks = [np.array([table.cells[cell] for cell in weights]) for table in tables]
+    stacks = [np.array([table.values(cell) for cell in weights]) for table in tables]
     counts = [(~np.isnan(stack).any(axis=0)).sum(axis=1) for stack in stacks]
     present = np.all([(count > 0) & (2 * count >= count.max()) for count in counts], axis=0)
     lost_seeds = tuple(seed for seed, has in zip(scores.seeds, present, strict=True) if not has)
@@ -136,10 +148,10 @@ def _replicates(scores: Scores, tables: Tables, weights: Weights, rows: list[int
 
     def node(cell: Cell, row: int) -> object:
         arm, stage = cell
-        if key := scores.keys.get((arm, scores.seeds[row], split_step(stage)[0])):
+        if key := scores.keys.get((arm, scores.seeds[row], parse_point(stage).stage)):
             return key
         # A base has no node. It is one checkpoint unless each seed initialises its own.
-        matrices = (table.cells[cell] for table in tables)
+        matrices = (table.values(cell) for table in tables)
         if stage == BASE and all(np.array_equal(t[row], t[rows[0]], equal_nan=True) for t in matrices):
             return BASE
         return row
@@ -193,7 +205,8 @@ def index_scores(records: Records) -> Scores:
         clusters = _cluster_numbers(info, items)
         tables[name, metric] = ScoreTable(info, metric, items, clusters, values_of, seeds_of)
     eval_order = list(infos)
-    return Scores(seeds, dict(sorted(tables.items(), key=lambda entry: eval_order.index(entry[0][0]))), keys)
+    tables = dict(sorted(tables.items(), key=lambda entry: eval_order.index(entry[0][0])))
+    return with_points(design, Scores(seeds, tables, keys))
 
 
 def _stage_order(design: Design, measured: list[str]) -> list[str]:

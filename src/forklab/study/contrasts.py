@@ -1,6 +1,8 @@
 """What every entry under `contrasts:` has, and what a kind of contrast must be able to do."""
 
+import re
 from abc import abstractmethod
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
@@ -13,6 +15,38 @@ if TYPE_CHECKING:
     from forklab.stats.records import ArmInfo, Design
     from forklab.stats.terms import Term
     from forklab.stats.verdicts import ContrastResult
+
+LOGGED = "train/"  # It starts the name of a quantity in a stage's training log.
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?"
+_POINT = re.compile(rf"([^@]+)@(?:(0|[1-9][0-9]*)|last([1-9][0-9]*)|([^=\s]+)=(?:auto|({_NUMBER})))")
+
+
+@dataclass(frozen=True)
+class StagePoint:
+    """Where a contrast reads its scores: `dpo`, `dpo@20`, `dpo@last3`, `dpo@kl=0.2` or `dpo@kl=auto`."""
+
+    stage: str
+    step: int | None = None
+    last: int | None = None  # So many of the last measured checkpoints are averaged.
+    progress: str = ""  # What the runs are matched on: EVAL, EVAL.METRIC or train/NAME.
+    level: float | None = None  # None stands for the furthest that every run reaches.
+
+    @property
+    def logged(self) -> str:
+        """The name in the training log, if that is where progress is read."""
+        return self.progress.removeprefix(LOGGED) if self.progress.startswith(LOGGED) else ""
+
+    def eval_and_metric(self) -> tuple[str, str]:
+        name, _, metric = self.progress.partition(".")
+        return name, metric
+
+
+def parse_point(name: str) -> StagePoint:
+    """A name of any other form is taken whole for a stage's, as an imported one may be."""
+    if not (found := _POINT.fullmatch(name)):
+        return StagePoint(name)
+    step, last = (None if count is None else int(count) for count in found.group(2, 3))
+    return StagePoint(found[1], step, last, found[4] or "", None if found[5] is None else float(found[5]))
 
 
 class BaseContrast(Spec):
@@ -27,7 +61,7 @@ class BaseContrast(Spec):
     metric: str | None = None
     """The eval's main metric unless given."""
     arm: Strings = ()
-    """The arms to test, by their names under `arms:`. All of them unless given."""
+    """The arms to test, named as under `arms:` or, in a sweep, like `rule[lr=0.01]`. All unless given."""
     margin: Positive | None = None
     """The largest difference that does not matter, as a fraction for rates (0.02 is 2 points)."""
     primary: bool = False

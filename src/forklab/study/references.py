@@ -1,11 +1,12 @@
 """Checking that every name in a study refers to something."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from forklab.errors import suggest
 from forklab.kinds import SOURCES
 from forklab.study.arms import BASE, Arm
 from forklab.study.base import NewTokenizer
+from forklab.study.contrasts import LOGGED, BaseContrast, StagePoint, parse_point
 from forklab.study.document import Document, Place
 from forklab.study.evals import BaseEval
 from forklab.study.schema import Recipe, StudyFile
@@ -68,17 +69,78 @@ def check_measurements(study: StudyFile, arms: list[Arm], document: Document) ->
     for name, contrast in study.contrasts.items():
         place = ("contrasts", name)
         _need(contrast.evals(), study.evals, "eval", (*place, "eval"), blame)
-        _need(contrast.stages(), stages, "stage", place, blame)
-        _need(contrast.arms(), {arm.family for arm in arms}, "arm", place, blame)
+        points = [parse_point(stage) for stage in contrast.stages()]
+        for point in (point for point in points if "@" in point.stage):
+            forms = "dpo@20, dpo@last3, dpo@kl=0.2 or dpo@train/margin=auto"
+            raise blame(place, f"'{point.stage}' is no point within a stage. Write it like {forms}.")
+        _need((point.stage for point in points), stages, "stage", place, blame)
+        families = dict.fromkeys(arm.family for arm in arms)
+        # A slope runs along a sweep, so it cannot take one point of it.
+        swept = [] if contrast.factors() else [arm.name for arm in arms if arm.factors]
+        _need(contrast.arms(), [*families, *swept], "arm", place, blame)
         _need(contrast.factors(), arms[0].factors, "swept factor", (*place, "over"), blame)
         for eval_name in contrast.evals():
             spec = study.evals[eval_name]
             if contrast.metric and not spec.has_metric(contrast.metric):
                 problem = f"'{eval_name}' has no such metric. Its main one is '{spec.metric}'."
                 raise blame((*place, "metric"), problem)
-            for stage in set(contrast.stages()) - set(measured_stages(study, eval_name)):
+            for stage in {point.stage for point in points} - set(measured_stages(study, eval_name)):
                 problem = f"'{eval_name}' does not run after '{stage}'. Add it to evals.{eval_name}.after."
                 raise blame(place, problem)
+        for point in (point for point in points if point != StagePoint(point.stage)):
+            _check_point(study, contrast, point, place, blame)
+
+
+def check_steps(study: StudyFile, arm: Arm, steps: Mapping[str, int | None], blame: Blame) -> None:
+    """Whether the arm has the checkpoints that contrasts name. Only a plan knows each stage's `steps`."""
+    for name, contrast in study.contrasts.items():
+        if contrast.arm and not {arm.name, arm.family} & set(contrast.arms()):
+            continue
+        for point in (parse_point(stage) for stage in contrast.stages() if "@" in stage):
+            place, stage = ("contrasts", name), arm.recipe.stages[point.stage]
+            if stage.skip or not (length := steps[point.stage]):
+                raise blame(place, f"{arm.name} skips '{point.stage}'. Name the other arms under `arm`.")
+            logs = [log for log in (stage.progress_log, "loss") if log and stage.trained]
+            if point.logged:
+                known = [LOGGED + log for log in logs]
+                _need([point.progress], known, f"measure of progress in {point.stage} called", place, blame)
+            for eval_name in contrast.evals():
+                every = study.evals[eval_name].every[point.stage]
+                measured = [*range(0, length, every), length]
+                if point.step not in (None, *measured) or (point.last or 0) >= len(measured):
+                    raise blame(
+                        place,
+                        f"in {arm.name}, '{eval_name}' runs every {every} of the {length} steps of "
+                        f"'{point.stage}', so it has no {_checkpoints(point)}. Change one or the other.",
+                    )
+
+
+def _checkpoints(point: StagePoint) -> str:
+    return f"last {point.last} checkpoints" if point.last else f"checkpoint at step {point.step}"
+
+
+def _check_point(
+    study: StudyFile, contrast: BaseContrast, point: StagePoint, place: Place, blame: Blame
+) -> None:
+    _need([point.stage], study.stages, "stage with steps called", place, blame)
+    needed = list(contrast.evals())
+    if point.progress and not point.logged:
+        name, metric = point.eval_and_metric()
+        if name not in study.evals:
+            logs = f"For the training log, write {LOGGED}{name}."
+            raise blame(place, f"there is no eval '{name}'. {logs} {suggest(name, study.evals)}")
+        spec = study.evals[name]
+        if metric and not spec.has_metric(metric):
+            raise blame(place, f"'{name}' has no metric '{metric}'. Its main one is '{spec.metric}'.")
+        if name in needed and (metric or spec.metric) == (contrast.metric or spec.metric):
+            raise blame(
+                place, f"arms that are matched on '{name}' cannot differ in it. Match on another eval."
+            )
+        if spec.is_rate(metric or spec.metric) and not 0 <= (point.level or 0) <= 1:
+            raise blame(place, f"'{point.progress}' is a rate. Give its level as a fraction, such as 0.5.")
+        needed.append(name)
+    for name in (name for name in needed if point.stage not in study.evals[name].every):
+        raise blame(place, f"'{name}' does not run during '{point.stage}'. Add it to evals.{name}.every.")
 
 
 def measured_stages(study: StudyFile, eval_name: str) -> tuple[str, ...]:

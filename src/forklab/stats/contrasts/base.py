@@ -76,7 +76,7 @@ class Comparison(PerArm):
 
 class AtStage(PerArm):
     at: str
-    """The stage after which the arms are measured."""
+    """The stage after which the arms are measured, or a point within one, such as `dpo@20`."""
 
     def stages(self) -> tuple[str, ...]:
         return (self.at,)
@@ -86,7 +86,7 @@ class AcrossUpdate(PerArm):
     from_: str = Field(alias="from")
     """The stage before the update."""
     to: str
-    """The stage after the update."""
+    """The stage after the update, or a point within it, such as `dpo@last3` or `dpo@kl=auto`."""
 
     @model_validator(mode="after")
     def _two_stages(self) -> Self:

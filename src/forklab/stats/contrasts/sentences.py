@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from forklab.stats.records import OVERALL
 from forklab.stats.verdicts import ContrastResult
 from forklab.stats.wording import with_interval
+from forklab.study.contrasts import parse_point
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,21 @@ def measure_name(stages: Sequence[str], against: str | None) -> str:
 
 def when(stages: Sequence[str]) -> str:
     if len(stages) == 2:
-        return f"from {stages[0]} to {stages[1]}"
-    return "before any training here" if stages[0] == "base" else f"after {stages[0]}"
+        return f"from {point_name(stages[0])} to {point_name(stages[1])}"
+    point, name = parse_point(stages[0]), point_name(stages[0])
+    if point.last or point.progress:
+        return f"{'over' if point.last else 'at'} {name}"
+    return "before any training here" if name == "base" else f"after {name}"
+
+
+def point_name(name: str) -> str:
+    point = parse_point(name)
+    if point.last:
+        return f"the last {point.last} checkpoints of {point.stage}" if point.last > 1 else point.stage
+    if point.progress:
+        level = f"equal {point.progress}" if point.level is None else f"{point.progress} = {point.level:g}"
+        return f"{level} in {point.stage}"
+    return name if point.step is None else f"step {point.step} of {point.stage}"
 
 
 def sentence(text: str) -> str:

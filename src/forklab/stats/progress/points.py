@@ -1,0 +1,115 @@
+"""The scores at the points within a stage that contrasts name, derived from its measured checkpoints."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from forklab.stats.lineage import split_step
+from forklab.stats.progress.curves import Crossings, ProgressCurve, crossings, logged_curve
+from forklab.stats.records import Design
+from forklab.study.contrasts import StagePoint, parse_point
+
+if TYPE_CHECKING:
+    from forklab.stats.scores import Cell, Scores, ScoreTable
+
+Lengths = dict[tuple[str, str], int]  # The steps of each arm's stages.
+
+
+def with_points(design: Design, scores: Scores) -> Scores:
+    lengths = {(r.arm, r.stage): r.training.steps for r in design.runs if r.training and r.training.steps}
+    derived: dict[tuple[str, str], dict[Cell, np.ndarray]] = {key: {} for key in scores.tables}
+    matched = {}
+    for name, arms in _named_points(design, scores).items():
+        point = parse_point(name)
+        if point.progress:
+            matched[name] = _match(design, scores, point, arms, lengths)
+        for key, table in scores.tables.items():
+            for arm in arms:
+                by_step = checkpoints(table, arm, point.stage, lengths.get((arm, point.stage)))
+                if point.progress:
+                    values = _interpolate(table, by_step, scores.seeds, arm, matched[name])
+                elif point.last:
+                    values = _mean_of_last(table, by_step, (arm, point.stage), point.last)
+                else:  # A step that is a snapshot in one arm may be the end of a shorter stage in another.
+                    values = table.cells[by_step[point.step]] if point.step in by_step else None
+                if values is not None:
+                    derived[key][arm, name] = values
+    tables = {key: replace(table, derived=derived[key]) for key, table in scores.tables.items()}
+    return replace(scores, tables=tables, matched=matched)
+
+
+def checkpoints(table: ScoreTable, arm: str, stage: str, length: int | None) -> dict[int, Cell]:
+    """An arm's measured checkpoints of a stage, in the order of their steps."""
+    found = {}
+    for cell in (cell for cell in table.cells if cell[0] == arm):
+        name, step = split_step(cell[1])
+        if name == stage and (step := length if step is None else step) is not None:
+            found[step] = cell
+    return dict(sorted(found.items()))
+
+
+def _named_points(design: Design, scores: Scores) -> dict[str, list[str]]:
+    """Each point within a stage that a contrast names, with the arms that are compared there."""
+    whole = {stage for table in scores.tables.values() for stage in table.whole_stages()}
+    named: dict[str, dict[str, None]] = {}
+    for contrast in design.contrasts.values():
+        for name in contrast.stages():
+            if name not in whole and parse_point(name).stage != name:
+                arms = (each for arm, other in contrast.pairs(design) for each in (arm.name, other) if each)
+                named.setdefault(name, {}).update(dict.fromkeys(arms))
+    return {name: list(arms) for name, arms in named.items()}
+
+
+def _mean_of_last(table: ScoreTable, by_step: dict[int, Cell], end: Cell, count: int) -> np.ndarray | None:
+    # Step 0 is the checkpoint that the stage started from, and no product of it.
+    cells = [*(cell for step, cell in by_step.items() if step and cell != end), end][-count:]
+    if end not in table.cells or len(cells) < count:
+        return None
+    return np.mean([table.cells[cell] for cell in cells], axis=0)
+
+
+def _match(design: Design, scores: Scores, point: StagePoint, arms: list[str], lengths: Lengths) -> Crossings:
+    curves: dict[tuple[str, int], ProgressCurve | None] = {}
+    if point.logged:
+        runs = (run for run in design.runs if run.stage == point.stage and run.arm in arms)
+        curves = {(run.arm, run.seed): logged_curve(run, point.logged) for run in runs}
+    elif table := _progress_table(scores, point):
+        for arm in arms:
+            by_step = checkpoints(table, arm, point.stage, lengths.get((arm, point.stage)))
+            means = np.array([table.seed_means(cell) for cell in by_step.values()], float)
+            for seed, values in zip(scores.seeds, means.T, strict=False):
+                curves[arm, seed] = ProgressCurve(np.array(list(by_step)), values)
+    usable = {
+        run: curve
+        for run, curve in curves.items()
+        if curve and len(curve.steps) > 1 and np.isfinite(curve.values).all()
+    }
+    if not usable:
+        return Crossings(problem=f"there are no records of {point.progress} during {point.stage}")
+    return crossings(usable, point.level, smooth=bool(point.logged))
+
+
+def _progress_table(scores: Scores, point: StagePoint) -> ScoreTable | None:
+    name, metric = point.eval_and_metric()
+    tables = (table for table in scores.tables.values() if table.info.name == name)
+    return next((table for table in tables if table.metric == (metric or table.info.metric)), None)
+
+
+def _interpolate(
+    table: ScoreTable, by_step: dict[int, Cell], seeds: tuple[int, ...], arm: str, found: Crossings
+) -> np.ndarray | None:
+    """Each item's score on the straight line between the checkpoints on either side of the crossing."""
+    if len(by_step) < 2:
+        return None
+    steps, cells = list(by_step), list(by_step.values())
+    values = np.full((len(seeds), len(table.items)), np.nan)
+    for row, seed in enumerate(seeds):
+        step = found.steps.get((arm, seed))
+        if step is not None and steps[0] <= step <= steps[-1]:
+            place = float(np.interp(step, steps, range(len(steps))))
+            before, after = (table.cells[cells[int(at)]][row] for at in (np.floor(place), np.ceil(place)))
+            values[row] = before + place % 1 * (after - before)
+    return values
