@@ -14,7 +14,7 @@ from forklab.planning.lineage_corrections import lineage_corrections
 from forklab.study.arms import BASE
 from forklab.study.evals import BaseEval
 from forklab.study.keying import Mark
-from forklab.study.references import PARENT, measured_stages
+from forklab.study.references import PARENT, check_steps, measured_stages
 from forklab.study.schema import Recipe
 
 
@@ -58,6 +58,8 @@ def add_evals(graph: Graph, arms: list[ArmGraph]) -> EvalGraph:
             _add_check(graph, planned, arm)
             for seed in file.seeds:
                 cells += [_cell(graph, planned, arm, seed, *at) for at in _points(graph, planned, arm, seed)]
+    for arm in arms:
+        check_steps(file, arm.arm, {name: s.steps for name, s in arm.stages.items()}, graph.resolver.error)
     items = {planned.name: planned.items for planned in evals}
     return EvalGraph(items, cells, _overlaps(graph, items) if file.decontaminate and items else [])
 

@@ -8,14 +8,15 @@ import numpy as np
 from forklab.stats.classical import anova, welch
 from forklab.stats.contrasts.difference import DifferenceContrast
 from forklab.stats.levels import saturations
-from forklab.stats.lineage import BASE, ancestors, places, split_step, stages_run_once
+from forklab.stats.lineage import BASE, ancestors, places, stages_run_once
+from forklab.stats.progress.notes import with_progress_notes
 from forklab.stats.records import OVERALL, Design, EvalInfo
 from forklab.stats.replies import MANY_CUT, ReplyCounts
 from forklab.stats.scores import PairedEstimate, Scores, ScoreTable, measure
 from forklab.stats.terms import Term, cell_weights
 from forklab.stats.verdicts import ContrastResult, Variant, decide
 from forklab.stats.wording import counted, percent, some
-from forklab.study.contrasts import BaseContrast
+from forklab.study.contrasts import BaseContrast, parse_point
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ def declared_contrasts(
         for term in contrast.terms(design):
             for target in targets:
                 row = _row(scores, replies, name, contrast, term, target)
+                row = with_progress_notes(row, scores, target.tables, term)
                 notes = (*row.notes, *_scope_notes(design, term, once))
                 rows.append(replace(row, primary=name in primary and target.headline, notes=notes))
     return decide(rows)
@@ -228,11 +230,12 @@ def _caveats(
         caveats.append(
             f"it is about the surviving seeds alone, and {lost} that failed may have been the worst"
         )
+    # A point that is derived from several checkpoints goes by the replies at the end of its stage.
+    cells = {(arm, parse_point(at).stage) for arm, at in term.weights if parse_point(at).step is None}
+    cells |= set(term.weights)
     for table in target.tables:
         compared = (
-            cell
-            for cell in replies
-            if cell.eval == table.info.name and (cell.arm, cell.stage) in term.weights
+            cell for cell in replies if cell.eval == table.info.name and (cell.arm, cell.stage) in cells
         )
         worst = max(compared, key=lambda cell: cell.cut_share, default=None)
         if worst and worst.cut_share >= MANY_CUT:
@@ -259,7 +262,7 @@ def _scope_notes(design: Design, term: Term, once: set[tuple[str, str]]) -> Iter
         place
         for arm, stage in term.weights
         for place in places(arms[arm])
-        if place in (*ancestors(arms[arm], stage), split_step(stage)[0])
+        if place in (*ancestors(arms[arm], stage), parse_point(stage).stage)
     }
     from_scratch = all(arms[arm].base_tokens == 0 for arm, _ in term.weights)
     reused = {place for place in differing if any((arm, place) in once for arm, _ in term.weights)}
@@ -275,7 +278,7 @@ def _why_nothing(target: Target, term: Term) -> str:
     if not target.tables:
         lacking = "one of the benchmarks" if target.eval == OVERALL else target.eval
         return f"there are no records of '{target.metric}' for {lacking}"
-    absent = [cell for cell in term.weights if any(cell not in table.cells for table in target.tables)]
+    absent = [cell for cell in term.weights if not all(table.has(cell) for table in target.tables)]
     if absent:
         return f"there are no records for {some(f'{arm} after {stage}' for arm, stage in absent)}"
     return "no seed has a value for any one item in every arm and stage that is compared"

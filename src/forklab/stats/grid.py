@@ -10,6 +10,7 @@ from forklab.stats.classical import holm
 from forklab.stats.comparisons import Target, targets_of
 from forklab.stats.erosion import dose_changes_along, shows_doses
 from forklab.stats.interval import Interval
+from forklab.stats.lineage import arm_named
 from forklab.stats.records import ArmInfo, Design
 from forklab.stats.scores import Scores, measure
 from forklab.stats.terms import add_up, axis_of, by_family, cell_weights, slope_weights
@@ -68,6 +69,8 @@ def sweeps_of(design: Design, scores: Scores) -> Iterator[Sweep]:
         targets = [target for target in targets_of(design, scores, contrast) if target.headline]
         for members in by_family(contrast.pairs(design)).values() if not contrast.tests_equivalence else ():
             arms, opponents = zip(*members, strict=True)
+            if len(set(opponents)) == 1 and opponents[0] and arm_named(design, opponents[0]).factors:
+                continue  # All are compared with one swept arm, so no effect runs along the sweep.
             common = [factor for factor in arms[0].factors if all(factor in arm.factors for arm in arms)]
             factors = tuple(factor for factor in common if len({arm.factors[factor] for arm in arms}) > 1)
             for target in targets if factors else ():

@@ -68,7 +68,7 @@ def metrics_of(scores: Scores) -> list[Metric]:
 
 
 def mean_level(table: ScoreTable, cell: Cell) -> float | None:
-    means = [mean for mean in table.seed_means(cell) if mean is not None] if cell in table.cells else []
+    means = [mean for mean in table.seed_means(cell) if mean is not None] if table.has(cell) else []
     return float(np.mean(means)) if means else None
 
 
