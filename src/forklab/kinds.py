@@ -119,6 +119,7 @@ EVALS = Family(
     "forklab.study.evals:BaseEval",
     {
         "refusal": "evals.refusal:RefusalEval",
+        "likelihood": "evals.likelihood:LikelihoodEval",
         "loss": "evals.loss:LossEval",
         "task": "evals.task:TaskEval",
         "choice": "evals.choice:ChoiceEval",
@@ -165,6 +166,7 @@ ALARMS = Family(
         "dead_stages": "stats.alarms.training:dead_stages",
         "several_differences": "stats.alarms.training:several_differences",
         "unequal_doses": "stats.alarms.training:unequal_doses",
+        "unequal_progress": "stats.alarms.progress:unequal_progress",
         "different_batches": "stats.alarms.training:different_batches",
         "different_placements": "stats.alarms.training:different_placements",
         "low_doses": "stats.alarms.erosion:low_doses",
@@ -177,6 +179,7 @@ ALARMS = Family(
         "unmatched": "stats.alarms.erosion:unmatched",
         "saturated": "stats.alarms.measurement:saturated",
         "judges_disagree": "stats.alarms.erosion:judges_disagree",
+        "measures_disagree": "stats.alarms.quiet:measures_disagree",
         "overlap": "stats.alarms.measurement:overlap",
         "cut_replies": "stats.alarms.measurement:cut_replies",
         "outlying_seeds": "stats.alarms.outliers:outlying_seeds",

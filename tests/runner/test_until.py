@@ -104,6 +104,7 @@ def test_a_plan_shows_the_least_and_the_most(tmp_path):
         ({"until.looks": [4, 3]}, "must rise"),
         ({"until.looks": [3, 9]}, "within `max_seeds`"),
         ({"contrasts": {}}, "no question to decide"),
+        ({"contrasts.gap.at": "only@train/loss=auto", "evals.loss.every": {"only": 1}}, "level as a number"),
     ],
 )
 def test_a_rule_that_cannot_be_followed_is_refused(tmp_path, change, problem):

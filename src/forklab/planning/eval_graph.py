@@ -14,7 +14,7 @@ from forklab.planning.lineage_corrections import lineage_corrections
 from forklab.study.arms import BASE
 from forklab.study.evals import BaseEval
 from forklab.study.keying import Mark
-from forklab.study.references import PARENT, measured_stages
+from forklab.study.references import PARENT, check_steps, measured_stages
 from forklab.study.schema import Recipe
 
 
@@ -58,6 +58,8 @@ def add_evals(graph: Graph, arms: list[ArmGraph]) -> EvalGraph:
             _add_check(graph, planned, arm)
             for seed in arm.checkpoints:
                 cells += [_cell(graph, planned, arm, seed, *at) for at in _points(graph, planned, arm, seed)]
+    for arm in arms:
+        check_steps(file, arm.arm, {name: s.steps for name, s in arm.stages.items()}, graph.resolver.error)
     items = {planned.name: planned.items for planned in evals}
     return EvalGraph(items, cells, _overlaps(graph, items) if file.decontaminate and items else [])
 
@@ -141,17 +143,19 @@ def _cell(
 
 
 def _add_check(graph: Graph, planned: _PlannedEval, arm: ArmGraph) -> None:
-    reply_tokens = planned.settings.reply_tokens() or 0
+    reply_tokens, openers = planned.settings.reply_tokens() or 0, planned.settings.openers()
     corrections = corrected(
         *graph.corrections.of_prompts(planned.settings, planned.sources, arm.base.outline)
     )
     # An eval that samples nothing needs no room for a reply, but the template may still refuse its chats.
-    if not reply_tokens and not (corrections and eval_view(planned.settings) in ("chat", "prompt")):
+    replies = reply_tokens or openers
+    if not replies and not (corrections and eval_view(planned.settings) in ("chat", "prompt")):
         return
-    context = arm.base.context if reply_tokens else None
+    context = arm.base.context if replies else None
     inputs = {"items": planned.items, "tokenizer": arm.base.tokenizer}
     identity = inputs | {"context": context, "max_new_tokens": reply_tokens} | corrections
-    spec = CheckSpec(planned.name, context, reply_tokens, arm.arm.recipe.base.trust_remote_code)
+    identity |= {"openers": list(openers)} if openers else {}
+    spec = CheckSpec(planned.name, context, reply_tokens, arm.arm.recipe.base.trust_remote_code, openers)
     graph.add(f"prompts of {planned.name}", identity, spec, inputs)
 
 

@@ -147,8 +147,8 @@ def _at_look(design: Design, table: pd.DataFrame, looks: tuple[int, ...], path: 
     counts = table.groupby("arm", observed=True)["seed"].nunique().to_dict()
     if (most := max(counts.values())) not in looks:
         raise InputError(
-            f"{path} has {counted(most, 'seed')} in an arm, which is none of the looks {some(looks, MAX_LOOKS)}. "
-            "A look that was not planned would raise the error rate, so analyze when the next one is complete."
+            f"{path} has {counted(most, 'seed')} in an arm, which is none of the looks {some(looks, 8)}. "
+            "A look that was not planned raises the error rate, so wait until the next one is complete."
         )
     # An arm that has exactly the seeds of an earlier look was settled there, and has lost none.
     seeds = {str(arm): set(rows) for arm, rows in table.groupby("arm", observed=True)["seed"]}

@@ -24,6 +24,8 @@ class BaseEval(Spec):
     follows_arms: ClassVar[bool] = False  # Whether an arm that changes its source is measured on its own.
     metrics_vary: ClassVar[bool] = False  # Whether an arm may lack a metric that another has.
     scores_opening: ClassVar[bool] = False  # Whether the start of a reply settles its score.
+    probability: ClassVar[str] = ""  # Its metric, if any, that is the probability of a behaviour.
+    is_distance: ClassVar[bool] = False  # Whether its main metric says how far a stage moved the model.
     layer_label: ClassVar[str] = ""  # Set it to have the report draw the detail `by_layer` on such an axis.
 
     kind: str
@@ -54,6 +56,10 @@ class BaseEval(Spec):
     def reply_tokens(self) -> int | None:
         """If it samples replies, the room that each prompt must leave for one."""
         return None
+
+    def openers(self) -> tuple[str, ...]:
+        """If it scores the starts of replies to its prompts, those that each prompt must leave room for."""
+        return ()
 
     def judges(self) -> dict[str, "BaseJudge"]:
         """The judges of its stored replies, each by the ending that it adds to its metrics' names."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from forklab.errors import InputError, suggest
 from forklab.study.arms import NULL_ARM, Arm, expand_arms
+from forklab.study.contrasts import parse_point
 from forklab.study.differences import differences
 from forklab.study.document import Document, read_document
 from forklab.study.overrides import apply_settings, merge
@@ -79,6 +80,10 @@ def _check_until(file: StudyFile, document: Document) -> None:
     if file.until and len(file.seeds) > file.until.max_seeds:
         problem = f"`seeds` already lists {len(file.seeds)}. Raise this, or list fewer."
         raise document.error(("until", "max_seeds"), problem)
+    for name, contrast in file.contrasts.items() if file.until else ():
+        if any(point.progress and point.level is None for point in map(parse_point, contrast.stages())):
+            problem = "`auto` moves with every seed that `until` adds. Give the level as a number."
+            raise document.error(("contrasts", name), problem)
 
 
 def _null_study(study: Study) -> Document:
