@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 from forklab.report.answer import Statement, answer
-from forklab.report.blocks import Chart, Number, Section
+from forklab.report.blocks import Chart, Gallery, Number, Section
 from forklab.report.figures.files import figure_path
 from forklab.report.files import file_stem
 from forklab.stats.alarms.alarm import Alarm
@@ -34,6 +34,7 @@ class Page:
     description: str = ""
     made_elsewhere: bool = False  # the records were imported, so the training could not be checked
     most_rows: int = MOST_ROWS
+    lead: Chart | None = None  # It stands beside the answer.
 
 
 def render_page(results: Results, sections: Sequence[Section], out: Path) -> str:
@@ -41,7 +42,16 @@ def render_page(results: Results, sections: Sequence[Section], out: Path) -> str
     sizes = ((len(design.arms), "arm"), (len(results.scores.seeds), "seed"), (len(design.evals), "eval"))
     facts = [counted(*size) for size in sizes]
     page = Page(design.name, facts, answer(results), results.alarms, sections, _FOOTER, design.description)
-    return fill_frame(replace(page, made_elsewhere=not design.runs), out)
+    return fill_frame(replace(page, made_elsewhere=not design.runs, lead=_lead(results, sections)), out)
+
+
+def _lead(results: Results, sections: Sequence[Section]) -> Chart | None:
+    """The forest plot of the primary contrast."""
+    blocks = (block for section in sections for block in section.blocks if isinstance(block, Gallery))
+    charts = {chart.name: chart for block in blocks for chart in block.charts}
+    rows = (row for row in results.contrasts if row.primary)
+    names = (f"forest-{row.name}" + ("" if row.rate else f"-{row.metric}") for row in rows)
+    return next((charts[name] for name in names if name in charts), None)
 
 
 def fill_frame(page: Page, out: Path) -> str:

@@ -1,4 +1,4 @@
-"""The alarm for arms that the same update moved by different amounts."""
+"""The alarm for arms that an update moved by different amounts."""
 
 from collections.abc import Iterator
 
@@ -36,11 +36,11 @@ def unequal_progress(evidence: Evidence) -> Iterator[Alarm]:
             if p is not None and p < ALPHA and abs(own - other) > FAR_APART * max(abs(own), abs(other)):
                 moved = f"{number(own)} in {row.arm} but by {number(other)} in {row.against}"
                 found.append(f"in {end.stage}, {name} moved by {moved}")
-                points.append(f"{end.stage}@{name}=auto")
+                points.append(f"{end.stage}@{name}={'LEVEL' if evidence.design.looks else 'auto'}")
     if found:
         yield Alarm(
             "unequal_progress",
-            f"The same update took the arms unequally far: {some(found, 3, '; ')}.",
+            f"An update took the arms unequally far: {some(found, 3, '; ')}.",
             "An arm may keep more only because it moved less. Run the evals during the stage with `every`, "
             f"and add the same contrast with `to: {points[0]}`.",
         )

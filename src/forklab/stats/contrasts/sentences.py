@@ -9,6 +9,8 @@ from forklab.stats.verdicts import ContrastResult
 from forklab.stats.wording import with_interval
 from forklab.study.contrasts import parse_point
 
+_METRICS = {"p": "probability"}  # In a sentence, `p` would read as a p value.
+
 
 @dataclass(frozen=True)
 class Statement:
@@ -28,7 +30,11 @@ def subject(row: ContrastResult) -> str:
 
 
 def score_name(name: str, metric: str) -> str:
-    return name if metric in (*re.split(r"[-_]", name), name, "value") else f"{metric} on {name}"
+    return (
+        name
+        if metric in (*re.split(r"[-_]", name), name, "value")
+        else f"{_METRICS.get(metric, metric)} on {name}"
+    )
 
 
 def estimate_text(row: ContrastResult) -> str:

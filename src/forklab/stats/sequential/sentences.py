@@ -10,8 +10,8 @@ if TYPE_CHECKING:
 
 _REASONS = {
     "decided": "Decided with {seeds}.",
-    "max_seeds": "Stopped at {seeds}, the most that `until` allows, with a question still open.",
-    "minutes": "Stopped at {seeds} with a question still open, since the next look would exceed `minutes`.",
+    "max_seeds": "Stopped at {seeds}, the most allowed, with a question still open.",
+    "minutes": "Stopped at {seeds} with a question still open, since the next look would exceed the budget.",
     "items": "Stopped at {seeds} with a question still open, since more seeds cannot help. More items may.",
 }
 
