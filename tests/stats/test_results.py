@@ -279,3 +279,16 @@ def test_results_come_as_data_frames():
     assert "message" in results.frame("failures")
     with pytest.raises(InputError, match="Did you mean 'metrics'"):
         results.frame("metric")
+
+
+def test_the_noise_is_split_between_seeds_items_and_pairing():
+    rng, seeds, items = np.random.default_rng(0), 400, 400
+    common = rng.normal(0, 3**0.5, (seeds, 1))
+    tables = {
+        (name, "dpo"): common + rng.normal(0, 1, (seeds, 1)) + rng.normal(0, 3**0.5, items)
+        for name in ("web", "safety")
+    }
+    contrasts = {"gap": {"kind": "difference", "eval": "bench", "at": "dpo"}}
+    (row,) = summarise(from_tables(tables, contrasts)).contrasts
+    # The items' variance is three times the seeds', and three parts in four of an arm's own are common.
+    assert (row.item_share, row.pairing_removed) == pytest.approx((0.75, 0.75), abs=0.05)

@@ -174,6 +174,9 @@ def _row(
         own, other = _own(found, term.arm, stages), _own(found, term.against, stages)
         means = float(np.mean(own)), float(np.mean(other))
         row = replace(row, arm_value=means[0], against_value=means[1], welch_p=welch(own, other))
+        if len(own) > 1 and np.ptp(own) + np.ptp(other) > 0 and not isinstance(found, UnpairedEstimate):
+            kept = np.var(np.subtract(own, other)) / (np.var(own) + np.var(other))
+            row = replace(row, pairing_removed=float(1 - kept))
     caveats, notes = _caveats(found, target, term, replies)
     caveats += ["the run has not finished"] * design.interim
     return replace(
@@ -190,6 +193,7 @@ def _row(
         variants=tuple(_variants(design, scores, target, term)),
         notes=(*_loss_notes(found), *notes),
         caveats=tuple(caveats),
+        item_share=found.interval.item_share,
         one_replicate=found.one_node,
         good_sign=_good_sign(target, term, stages),
         interval=found.interval,

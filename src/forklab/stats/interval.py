@@ -42,6 +42,13 @@ class Interval:
             return "seeds and items" if many_items else "seeds only"
         return "items only" if many_items else "nothing"
 
+    @property
+    def item_share(self) -> float | None:
+        """The share of the estimate's variance that comes from the items, which no seed reduces."""
+        if not self.error or self.covers != "seeds and items":
+            return None
+        return min(1.0, variance_and_df(0, len(self.seed_means), self.strata)[0] / self.error**2)
+
     def bounds(self, level: float = 0.95) -> tuple[float, float] | tuple[None, None]:
         if self.error is None or self.df is None:
             return None, None

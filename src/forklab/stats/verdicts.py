@@ -63,6 +63,8 @@ class ContrastResult:
     arm_value: float | None = None  # the arm's own score or erosion, on the same seeds and items
     against_value: float | None = None
     welch_p: float | None = None
+    item_share: float | None = None  # Of the variance. The rest comes from the seeds.
+    pairing_removed: float | None = None  # The share of the seeds' variance. It can be negative by chance.
     variants: tuple[Variant, ...] = ()
     notes: tuple[str, ...] = ()
     caveats: tuple[str, ...] = ()  # Faults that make a verdict provisional, each as a clause.

@@ -43,6 +43,7 @@ def contrasts(records: Records, results: Results) -> Section | None:
         blocks.Paragraph(METHOD + _unpaired(results, rows) + erosion.method(records.design)),
         Gallery(charts, FOREST_CAPTION),
         contrast_table("contrasts", "Every contrast", rows),
+        _noise_table(rows),
         _variant_table(rows),
         _paper_table(results),
     )
@@ -73,6 +74,23 @@ def contrast_table(name: str, title: str, rows: Sequence[ContrastResult]) -> Tab
 
 def _unit(row: ContrastResult) -> str:
     return f"{'points' if row.rate else row.metric} {row.per}".strip()
+
+
+def _noise_table(rows: Sequence[ContrastResult]) -> Table:
+    cells: list[Cells] = []
+    for row in rows:
+        if row.item_share is not None or row.pairing_removed is not None:
+            from_seeds = None if row.item_share is None else 1 - row.item_share
+            shares = (from_seeds, row.item_share, row.pairing_removed)
+            cells.append(
+                [row.name, row.arm, row.eval, *(blocks.quantity(share, rate=True) for share in shares)]
+            )
+    columns = ["contrast", "arm", "eval", "from seeds, %", "from items, %", "removed by pairing, %"]
+    caption = (
+        "Shares of each estimate's variance. More seeds shrink only the first. The last is how much less the "
+        "seeds vary than they would if the arms were not paired. With few seeds, all three are rough."
+    )
+    return Table("noise", "Where the noise comes from", columns, cells, caption, folded=len(cells) > 12)
 
 
 def _variant_table(rows: Sequence[ContrastResult]) -> Table:
