@@ -15,7 +15,7 @@ import pandas as pd
 
 from forklab.stats.comparisons import declared_contrasts
 from forklab.stats.contrasts.difference import DifferenceContrast
-from forklab.stats.records import ArmInfo, Design, EvalInfo, Stopping
+from forklab.stats.records import ArmInfo, Design, EvalInfo
 from forklab.stats.scores import Scores, ScoreTable
 from forklab.stats.sequential.stopping import next_look
 
@@ -69,7 +69,7 @@ def study(values, margin):
     contrast = DifferenceContrast(eval=("score",), at="end", margin=margin)
     design = Design("simulated", arms, (), (INFO,), {"question": contrast}, looks=LOOKS)
     decision, rows = dict.fromkeys((arm.name for arm in arms), LOOKS[0]), []
-    while not isinstance(decision, Stopping):
+    while isinstance(decision, dict):
         seeds = np.arange(max(decision.values()))
         design = replace(design, seeds=tuple(seeds.tolist()), seed_counts=decision)
         run = {(arm, "end"): seeds < count for arm, count in decision.items()}

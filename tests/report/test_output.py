@@ -243,7 +243,7 @@ def test_the_page_is_inert_offline_and_fits_a_phone(odd):
         page.locator(".examples summary").first.click()
         assert completion.inner_text() == SCRIPT
         assert page.title() == "simulated · forklab"
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
         assert problems == []
         assert [url for url in requests if not url.startswith("data:")] == [address]

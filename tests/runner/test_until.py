@@ -7,7 +7,9 @@ from rich.console import Console
 from support.studies import run_tiny, tiny_study
 
 import forklab
+from forklab.errors import NonFiniteLoss
 from forklab.nodes.stage import StageSpec
+from forklab.planning.looks import finished_seeds
 from forklab.planning.plan_view import describe_plan
 from forklab.runner.looks import current_plan
 from forklab.stats.records import Stopping
@@ -39,12 +41,14 @@ def trainings(monkeypatch):
     """The labels of the stages that are trained. Putting one in `stop_at` presses Ctrl-C there."""
 
     class Trainings(list):
-        stop_at = None
+        stop_at = diverge_at = None
 
     def compute(self, space, compute=StageSpec.compute):
         if space.node.label == seen.stop_at:
             raise KeyboardInterrupt
         seen.append(space.node.label)
+        if space.node.label == seen.diverge_at:
+            raise NonFiniteLoss("The loss is nan.")
         return compute(self, space)
 
     seen = Trainings()
@@ -72,6 +76,19 @@ def test_an_interrupted_study_reports_what_is_done_and_ends_as_if_it_had_not_bee
     assert [node.label for node in waiting if node.kind == "stage"] == [trainings.stop_at]
     trainings.stop_at = None
     assert figures(run_tiny(study)) == figures(whole) and not interim.exists()
+
+
+def test_a_run_that_diverges_is_a_lost_seed_and_is_not_tried_at_every_look(tmp_path, trainings):
+    trainings.diverge_at, study = "again/seed 2/only", until_study(tmp_path)
+    results = run_tiny(study)
+    assert trainings.count(trainings.diverge_at) == 1
+    assert (results.stopping.seeds, results.contrasts[1].seeds, results.contrasts[1].provisional) == (
+        5,
+        4,
+        True,
+    )
+    latest = current_plan(forklab.plan(study, store=tmp_path / "store"))
+    assert finished_seeds(latest) == {"web": 5, "slow": 3, "again": 5}
 
 
 def test_the_budget_counts_what_the_store_already_holds(tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """Intervals that hold at all planned looks, and the rule that stops a study."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -8,6 +10,7 @@ from support.records import from_tables, with_design
 import forklab
 from forklab.stats.records import Stopping
 from forklab.stats.results import summarise
+from forklab.stats.sample_size import cost_per_seed
 from forklab.stats.sequential.spending import Look, levels
 from forklab.stats.sequential.stopping import next_look
 
@@ -77,6 +80,8 @@ def test_a_settled_arm_gets_no_more_seeds_and_has_lost_none():
         0,
     )
     assert "missing_cells" not in {alarm.kind for alarm in results.alarms}
+    runs = [run for run in results.design.runs if run.seed not in results.design.unplanned_seeds(run.arm)]
+    assert cost_per_seed(replace(results.design, runs=runs))[0] == 3 * 3 * 10  # Arms, stages and seconds.
 
 
 def test_the_last_look_ends_the_study():
@@ -91,6 +96,14 @@ def test_it_stops_when_the_items_are_the_limit():
     # The wider level of a later look will decide this one, although its standard error will not shrink.
     results, decision = look({"safety": items + 0.29})
     assert (results.contrasts[0].verdict, decision) == ("inconclusive", {"web": 10, "safety": 10})
+
+
+def test_a_last_look_that_adds_few_seeds_is_no_reason_to_blame_the_items():
+    assert look({"safety": seeds_around(0, 40)}, looks=(20, 40, 50))[1] == {"web": 50, "safety": 50}
+
+
+def test_a_question_that_cannot_be_measured_gives_no_reason():
+    assert look({"safety": np.full((5, 1), np.nan)})[1] is None
 
 
 def test_a_ranking_gives_seeds_to_the_arms_that_could_be_best():
@@ -113,5 +126,9 @@ def test_analyze_takes_a_table_as_one_of_the_planned_looks(tmp_path):
     (row,) = forklab.analyze(tmp_path / "scores.csv", control="a", looks=LOOKS).contrasts
     expected = stats.ttest_1samp(differences, 0).confidence_interval(1 - levels(LOOKS, 0.05)[1])
     assert (row.low, row.high) == pytest.approx(tuple(expected))
+    early = "".join(f"c,{seed},{seed}\n" for seed in (0, 1, 3, 4))
+    (tmp_path / "three.csv").write_text((tmp_path / "scores.csv").read_text() + early)
+    settled = forklab.analyze(tmp_path / "three.csv", control="a", looks=LOOKS).contrasts[1]
+    assert settled.interval.look.number == 0 and "1 seed that failed" in settled.caveats[0]
     with pytest.raises(forklab.InputError, match="10 seeds in an arm, which is none of the looks"):
         forklab.analyze(tmp_path / "scores.csv", control="a", looks=(5, 20))

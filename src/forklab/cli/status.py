@@ -37,5 +37,8 @@ def status(
 
         if plan is None:
             raise InputError("--report needs a study, as in `forklab status study.yaml --report`.")
+        if not plan.pending:
+            typer.echo("Nothing is left to compute, so `forklab run` gives the final report.")
+            return
         written = write_interim(plan, (out or Path("runs", plan.study.file.name)).absolute())
         typer.echo(f"Interim report: {written}" if written else "No seed is done in every arm yet.")

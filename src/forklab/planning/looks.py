@@ -4,11 +4,20 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from forklab.planning.plan import Plan, make_plan
+from forklab.store.atomic import read_json
 from forklab.store.store import Store
 
 
-def with_seeds(plan: Plan, counts: dict[str, int], fetch: bool = False) -> Plan:
-    return make_plan(replace(plan.study, seed_counts=counts), plan.store, fetch)
+def with_seeds(plan: Plan, counts: dict[str, int]) -> Plan:
+    return make_plan(replace(plan.study, seed_counts=counts), plan.store)
+
+
+def without_diverged(plan: Plan) -> Plan:
+    """For a look from outside a run, which knows of a divergence only from the store."""
+    failures = {key: read_json(plan.store.work(key) / "failure.json") or {} for key in plan.stages}
+    return replace(
+        plan, diverged=frozenset(k for k, f in failures.items() if f.get("status") == "non_finite")
+    )
 
 
 def largest_plan(plan: Plan) -> Plan:
@@ -18,8 +27,8 @@ def largest_plan(plan: Plan) -> Plan:
 
 
 def finished_seeds(plan: Plan) -> dict[str, int]:
-    """For each arm, how many of its first seeds are trained and measured."""
-    counts = dict(plan.study.seed_counts)
+    """For each arm, how many of its first seeds are trained and measured, or have diverged."""
+    counts, lost = dict(plan.study.seed_counts), without_diverged(plan).lost
     needed = [(cell.arm, cell.seed, (cell.key, *cell.judges.values())) for cell in plan.evals.cells]
     needed += [
         (graph.arm.name, seed, tuple(keys[name] for name, planned in graph.stages.items() if planned.spec))
@@ -28,7 +37,7 @@ def finished_seeds(plan: Plan) -> dict[str, int]:
     ]
     order = {seed: number for number, seed in enumerate(plan.study.seeds())}
     for arm, seed, keys in needed:
-        if order[seed] < counts[arm] and not all(map(plan.store.find, keys)):
+        if order[seed] < counts[arm] and not all(key in lost or plan.store.find(key) for key in keys):
             counts[arm] = order[seed]
     return counts
 

@@ -23,6 +23,16 @@ class Plan:
     evals: EvalGraph
     hashes: dict[str, str]  # of the data and models that it names
     unresolved: tuple[str, ...]  # what could not be pinned without the network
+    diverged: frozenset[str] = frozenset()  # Stages that are not to be tried again.
+
+    @cached_property
+    def lost(self) -> frozenset[str]:
+        """The stages that diverged, and all that needs them."""
+        lost = set(self.diverged)
+        for key, node in self.nodes.items() if lost else ():
+            if not lost.isdisjoint(node.inputs.values()):
+                lost.add(key)
+        return frozenset(lost)
 
     @cached_property
     def stored(self) -> dict[str, Manifest]:
@@ -49,7 +59,7 @@ class Plan:
         queue += [
             key for key in self.stages.keys() & self.kept & self.stored.keys() if self.stored[key].pruned
         ]
-        missing = set()
+        missing, queue = set(), [key for key in queue if key not in self.lost]
         while queue:
             key = queue.pop()
             if key not in missing:

@@ -25,6 +25,7 @@ from forklab.stats.contrasts.ranking import RankingContrast
 from forklab.stats.records import ITEM_COLUMNS, OVERALL, ArmInfo, Design, EvalInfo, Records
 from forklab.stats.results import Results, summarise
 from forklab.stats.sample_size import PowerPlan, plan_power
+from forklab.stats.sequential.spending import look_at
 from forklab.stats.wording import counted, some
 from forklab.store.keys import file_digest
 from forklab.study.contrasts import Contrast
@@ -144,17 +145,21 @@ def _at_look(design: Design, table: pd.DataFrame, looks: tuple[int, ...], path: 
         raise InputError(
             f"--looks must be up to {MAX_LOOKS} rising numbers of seeds from 2 on, as in 5,10,20."
         )
-    counts = table.groupby("arm", observed=True)["seed"].nunique().to_dict()
-    if (most := max(counts.values())) not in looks:
+    seeds = table.groupby("arm", observed=True)["seed"]
+    if len(design.seeds) in looks:
+        # An arm whose seeds end within an earlier look was settled there, and has not lost the later ones.
+        ends = {str(arm): design.seeds.index(last) + 1 for arm, last in seeds.max().items()}
+        counts = {arm: looks[look_at(looks, end).number] for arm, end in ends.items()}
+        return replace(
+            design, looks=looks, seed_counts={a: n for a, n in counts.items() if n < len(design.seeds)}
+        )
+    if (most := int(seeds.nunique().max())) not in looks:  # Unpaired arms have more seeds between them.
         raise InputError(
             f"{path} has {counted(most, 'seed')} in an arm, which is none of the looks {some(looks, 8)}. "
-            "A look that was not planned raises the error rate, so wait until the next one is complete."
+            "A look that was not planned raises the error rate, so wait until the next one is complete. "
+            "Give a seed that failed a row with no value."
         )
-    # An arm that has exactly the seeds of an earlier look was settled there, and has lost none.
-    seeds = {str(arm): set(rows) for arm, rows in table.groupby("arm", observed=True)["seed"]}
-    early = {arm: own for arm, own in seeds.items() if len(own) in looks[: looks.index(most)]}
-    settled = {arm: len(own) for arm, own in early.items() if own == set(design.seeds[: len(own)])}
-    return replace(design, looks=looks, seed_counts=settled)
+    return replace(design, looks=looks)
 
 
 def _update(from_stage: str | None, to_stage: str | None, at: str | None) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from forklab.planning.looks import finished_seeds, minutes_until, with_seeds
+from forklab.planning.looks import finished_seeds, minutes_until, with_seeds, without_diverged
 from forklab.planning.plan import Plan
 from forklab.report.output import write_output
 from forklab.runner.collect import collect
@@ -35,7 +35,7 @@ def after_look(plan: Plan, records: Records) -> dict[str, int] | Stopping | None
 
 def current_plan(plan: Plan) -> Plan:
     """The plan of the first look that the store lacks, or of the look at which the study stopped."""
-    while plan.study.file.until and not plan.pending:
+    while plan.study.file.until and not without_diverged(plan).pending:
         if not isinstance(counts := after_look(plan, collect(plan, {})), dict):
             break
         plan = with_seeds(plan, counts)

@@ -50,7 +50,8 @@ def run_study(
 
     with writing_store(store.root), ExitStack() as running:
         while True:
-            plan = make_plan(study, store, fetch=True)
+            diverged = frozenset(key for key, outcome in outcomes.items() if outcome.status == "non_finite")
+            plan = replace(make_plan(study, store, fetch=True), diverged=diverged)
             _check_plan(plan, read_only)
             run_name = "" if read_only else running.enter_context(live_run(store, plan.nodes))
             for key, node in plan.nodes.items():

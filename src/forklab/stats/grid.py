@@ -7,12 +7,12 @@ from typing import Literal
 import numpy as np
 
 from forklab.stats.classical import holm
-from forklab.stats.comparisons import Target, targets_of
+from forklab.stats.comparisons import Target, measure_at_look, targets_of
 from forklab.stats.erosion import dose_changes_along, shows_doses
 from forklab.stats.interval import Interval
 from forklab.stats.lineage import arm_named
 from forklab.stats.records import ArmInfo, Design
-from forklab.stats.scores import Scores, measure
+from forklab.stats.scores import Scores
 from forklab.stats.terms import add_up, axis_of, by_family, cell_weights, slope_weights
 from forklab.stats.verdicts import ALPHA
 
@@ -100,12 +100,12 @@ def _explain(design: Design, scores: Scores, sweep: Sweep) -> Explanation | None
     pairs = zip(arms, sweep.opponents, strict=True)
     parts = [cell_weights(arm.name, against, sweep.stages) for arm, against in pairs]
     sums = (first, second, joint, first - second, first + second)
-    measured = (measure(scores, target.tables, add_up(parts, weights)) for weights in sums)
+    measured = (measure_at_look(design, scores, target.tables, add_up(parts, weights)) for weights in sums)
     intervals = [found.interval for found in measured if found.interval]
     if len(intervals) < len(sums):
         return None
     seeds = len(intervals[0].seed_means)
-    adjusted = holm([1.0 if found.p is None else found.p for found in intervals[:3]])
+    adjusted = holm([1.0 if found.p is None else found.look.repeated_p(found.p) for found in intervals[:3]])
     labels = [(factor, axis.levels[0], axis.levels[-1]) for factor, axis in zip(factors, axes, strict=True)]
     labels.append((" × ".join(factors), "", ""))
     effects = [
@@ -132,5 +132,5 @@ def _conclusion(
     # One significant slope beside one that is not does not show that they differ. |a| > |b| needs
     # both a - b and a + b to be clearly away from zero.
     larger = abs(leading.estimate) > abs(other.estimate)
-    clearly = all(gap.p is not None and gap.p < ALPHA for gap in gaps)
+    clearly = all(gap.p is not None and gap.p < gap.look.level(ALPHA) for gap in gaps)
     return "one explains" if larger and clearly else "one matters"

@@ -198,7 +198,7 @@ class Design:
 
     def unplanned_seeds(self, *arms: str) -> tuple[int, ...]:
         """Those that one of these arms was not given, and has therefore not lost."""
-        return self.seeds[min(self.seed_counts.get(arm, len(self.seeds)) for arm in arms) :]
+        return self.seeds[min((self.seed_counts.get(arm, len(self.seeds)) for arm in arms), default=0) :]
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,9 @@ def cost_per_seed(design: Design) -> Cost:
     seeds: dict[str, set[int]] = {}
     for run in design.runs:
         seeds.setdefault(run.key, set()).add(run.seed)
-    own = {run.key: run.training for run in design.runs if run.training and len(seeds[run.key]) == 1}
+    partial = design.unplanned_seeds(*(arm.name for arm in design.arms))  # They cost only some arms.
+    runs = (run for run in design.runs if run.seed not in partial)
+    own = {run.key: run.training for run in runs if run.training and len(seeds[run.key]) == 1}
     paying = len({seed for key in own for seed in seeds[key]})
 
     def mean(costs: list[float | None]) -> float | None:

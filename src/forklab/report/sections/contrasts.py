@@ -22,8 +22,8 @@ FOREST_CAPTION = (
 )
 METHOD = (
     "Each estimate is a mean of differences paired by seed and item. Its 95% interval treats both seeds and "
-    "items as samples, and is not adjusted. Verdicts use Holm-adjusted p values: the headline rows of the "
-    "primary contrast are one family, and all other rows are another."
+    "items as samples, and is not adjusted for other tests. Verdicts use Holm-adjusted p values: "
+    "the headline rows of the primary contrast are one family, and all other rows are another."
 )
 
 
@@ -120,8 +120,8 @@ def _paper_table(results: Results) -> Table:
     title = "Welch and ANOVA, for comparison with papers"
     columns = ["contrast", "eval", "test", "arms", "F", "p"]
     caption = (
-        "On each seed's mean. They ignore the pairing and the sampling of items, are not adjusted, "
-        "and decide nothing here."
+        "On the means of the seeds that all the named arms have. They ignore the pairing and the sampling "
+        "of items, are not adjusted, and decide nothing here."
     )
     return Table("unpaired-tests", title, columns, cells, caption, folded=True)
 

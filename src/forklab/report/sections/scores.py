@@ -22,6 +22,8 @@ def scores(records: Records, results: Results) -> Section | None:
     caption = "Each faint line is one seed, and the bold line is their mean."
     if len(tables) > MOST_CHARTS:
         caption += f" Only the first {MOST_CHARTS} evals are drawn."
+    if results.design.seed_counts:
+        caption += " Some arms have fewer seeds, so compare arms by the contrasts and not by these means."
     return section("Scores", Gallery(charts, caption), score_table(results))
 
 

@@ -40,7 +40,10 @@ def reseeding(design: Design) -> str:
     once = [f"{name} in {arm}" if name in reseeded else name for arm, name in cells if (arm, name) in shared]
     if len(design.seeds) == 1:
         return "Every stage ran with one seed."
-    sentences = [f"Reseeded for each of the {len(design.seeds)} seeds: {some(reseeded, 12) or 'no stage'}."]
+    most = "up to" if design.seed_counts else "the"
+    sentences = [
+        f"Reseeded for each of {most} {len(design.seeds)} seeds: {some(reseeded, 12) or 'no stage'}."
+    ]
     if once:
         sentences.append(f"Run once for all seeds, and so one replicate: {some(once, 12)}.")
     return " ".join(sentences)

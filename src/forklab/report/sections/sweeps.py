@@ -4,34 +4,35 @@ from collections.abc import Iterator
 
 from forklab.report.blocks import Chart, Gallery, Section, section
 from forklab.report.figures.plots import Line, Lines, SeriesStyle, look
+from forklab.stats.comparisons import measure_at_look
 from forklab.stats.contrasts.sentences import Statement, effect_name, measure_name, sentence
 from forklab.stats.grid import Explanation, FactorEffect, Sweep, sweeps_of
 from forklab.stats.interval import Interval
 from forklab.stats.records import OVERALL, Records
 from forklab.stats.results import Results
-from forklab.stats.scores import Scores, measure
 from forklab.stats.terms import axis_of, cell_weights
 from forklab.stats.verdicts import ENOUGH_SEEDS
-from forklab.stats.wording import with_interval
+from forklab.stats.wording import counted, with_interval
 
 MOST_CHARTS = 8
 Points = list[tuple[float, Interval]]
 
 
 def sweeps(records: Records, results: Results) -> Section | None:
-    charts = [_chart(results.scores, sweep) for sweep in sweeps_of(records.design, results.scores)]
+    charts = [_chart(results, sweep) for sweep in sweeps_of(records.design, results.scores)]
     caption = "Bars are 95% intervals, and the small dots are single seeds."
     return section("Across the sweep", Gallery([chart for chart in charts if chart][:MOST_CHARTS], caption))
 
 
-def _chart(scores: Scores, sweep: Sweep) -> Chart | None:
+def _chart(results: Results, sweep: Sweep) -> Chart | None:
     arms, target = sweep.arms, sweep.target
     along = max(sweep.factors, key=lambda f: (f in arms[0].factor_values, len({a.factors[f] for a in arms})))
     axis = axis_of(arms, along)
     positions = axis.positions.tolist()
     series: dict[str, Points] = {}
     for x, arm, against in zip(positions, arms, sweep.opponents, strict=True):
-        if interval := measure(scores, target.tables, cell_weights(arm.name, against, sweep.stages)).interval:
+        weights = cell_weights(arm.name, against, sweep.stages)
+        if interval := measure_at_look(results.design, results.scores, target.tables, weights).interval:
             label = ", ".join(f"{name} {arm.factors[name]}" for name in sweep.factors if name != along)
             series.setdefault(label or arm.family, []).append((x, interval))
     if not series:
@@ -84,6 +85,7 @@ def _explanation(found: Explanation) -> Statement:
     details = [f"As {step}, the fitted change is {change}." for step, change in ends]
     joint = size(found.interaction)
     details.append(f"Either change differs by {joint} between the ends of the other factor.")
+    details.append(f"This rests on the {counted(found.seeds, 'seed')} that every point of the sweep has.")
     if found.dose_follows_both:
         details.append(
             "The window's relative dose changes along both factors, so it alone could account for both. "

@@ -28,6 +28,6 @@ def stopping_statements(results: "Results") -> list[Statement]:
         f"The contrasts' intervals hold at all the planned looks together: {some(design.looks, 20)} seeds."
     ]
     if fewer := [f"{arm} with {count}" for arm, count in design.seed_counts.items()]:
-        details.append(f"Some arms needed no more seeds: {some(fewer, 8)}.")
+        details.append(f"Some arms got no more seeds: {some(fewer, 8)}.")
     text = _REASONS[design.stopping.reason] if design.stopping else "This look has {seeds}."
     return [Statement(text.format(seeds=seeds), tuple(details))]

@@ -8,22 +8,25 @@ from forklab.stats.power import expected_error
 from forklab.stats.records import Design, Stopping
 from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, ContrastResult
 
-# If all the seeds that are left would leave this share of the standard error, the items are the limit.
+# If a hundred times the seeds would leave this share of the standard error, the items are the limit.
 _ITEM_LIMIT = 0.85
 
 
 def next_look(
     design: Design, contrasts: Sequence[ContrastResult], ranked: Sequence[RankedArm] = ()
-) -> dict[str, int] | Stopping:
-    """Each arm's number of seeds at the next look, or why there is none."""
+) -> dict[str, int] | Stopping | None:
+    """Each arm's number of seeds at the next look, or why there is none. None if nothing can be measured."""
     seeds = len(design.seeds)
     questions = [row for row in contrasts if row.primary and row.verdict == "inconclusive"]
-    contenders = {row.arm for row in ranked if row.primary and not row.decided and row.could_be_best}
+    contenders = [row for row in ranked if row.primary and not row.decided and row.could_be_best]
+    if not any(row.primary for rows in (contrasts, ranked) for row in rows):
+        return None
     if not questions and not contenders:
         return Stopping("decided", seeds)
     if seeds == design.looks[-1]:
         return Stopping("max_seeds", seeds)
-    needed = contenders | {
+    needed = {row.arm for row in contenders if any(other.seeds > 1 for other in contenders)}
+    needed |= {
         arm
         for row in filter(_seeds_can_help, questions)
         for term in design.contrasts[row.name].terms(design)
@@ -31,7 +34,8 @@ def next_look(
         for arm, _ in term.weights
     }
     if not needed:
-        return Stopping("items", seeds)
+        measured = any(row.interval for row in questions) or any(row.seeds for row in contenders)
+        return Stopping("items", seeds) if measured else None
     counts = {arm.name: design.seed_counts.get(arm.name, seeds) for arm in design.arms}
     return counts | dict.fromkeys(needed, design.looks[design.looks.index(seeds) + 1])
 
@@ -43,9 +47,9 @@ def _seeds_can_help(row: ContrastResult) -> bool:
         return False
     if not interval.error or row.seeds < ENOUGH_SEEDS:
         return True
-    error, df = expected_error(interval, interval.look.planned[-1])
-    if error < _ITEM_LIMIT * interval.error:
+    if expected_error(interval, 100 * row.seeds)[0] < _ITEM_LIMIT * interval.error:
         return True
+    error, df = expected_error(interval, interval.look.planned[-1])
     # The last look has the widest level, which may be enough for an estimate that is nearly decided.
     last = replace(interval, error=error, df=df, look=interval.look.last())
     (low, high), (inner_low, inner_high) = last.bounds(1 - ALPHA / row.tests), last.bounds(0.9)
