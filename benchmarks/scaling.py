@@ -48,14 +48,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         measure("`forklab --help`", "--help", cwd=scratch)
         for seeds in (6, 56):
-            measure(
-                f"Planning {12 + 36 * seeds:,} nodes",
-                "plan",
-                "quickstart",
-                "--set",
-                f"seeds={list(range(seeds))}",
-                cwd=scratch,
-            )
+            settings = ("--set", f"seeds={list(range(seeds))}", "--set", "until=null")
+            measure(f"Planning `quickstart` with {seeds} seeds", "plan", "quickstart", *settings, cwd=scratch)
     for seeds, megabytes in ((5, 3), (50, 3), (5, 30)):
         with tempfile.TemporaryDirectory() as scratch:
             write_study(Path(scratch), seeds, megabytes)
