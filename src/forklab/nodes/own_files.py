@@ -48,7 +48,8 @@ def own_files(spec: Spec, folder: Path, store: Store) -> OwnFiles:
     named, outputs = list[Path](), dict[Path, str]()
     # A listed folder may hold the store, which changes with every node.
     names_stored = any((folder / pattern).is_relative_to(store.root) for pattern in patterns)
-    ignored = {path for path in listed if path.is_relative_to(store.root) and not names_stored}
+    ignored_store = None if names_stored else store.root
+    ignored = {path for path in listed if ignored_store and path.is_relative_to(ignored_store)}
     if isinstance(spec, Command):
         named = [path for path in named_paths(spec.run, folder) if is_file(path)]
         named += script_imports(named, folder)
@@ -68,7 +69,7 @@ def own_files(spec: Spec, folder: Path, store: Store) -> OwnFiles:
         [path for resolved, path in unlisted.items() if resolved not in hashed],
         ignored,
         outputs,
-        None if names_stored else store.root,
+        ignored_store,
     )
 
 

@@ -19,6 +19,7 @@ from forklab.stats.terms import Term, cell_weights
 from forklab.stats.verdicts import ContrastResult, Variant, decide
 from forklab.stats.wording import counted, percent, some
 from forklab.study.contrasts import BaseContrast, parse_point
+from forklab.study.evals import Direction
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class Target:
     tables: tuple[ScoreTable, ...]  # empty when any of them has no records
     rate: bool
     headline: bool
+
+    @property
+    def better(self) -> Direction | None:
+        """Which way is better, if all its tables agree on that."""
+        directions = {table.info.better.get(table.metric) for table in self.tables}
+        return directions.pop() if len(directions) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -281,9 +288,8 @@ def _caveats(
 
 def _good_sign(target: Target, term: Term, stages: Sequence[str]) -> int:
     """The estimate is welcome if it moves the arm's last score in the eval's better direction."""
-    directions = {table.info.better.get(table.metric) for table in target.tables}
     weight = 0 if term.per else term.weights.get((term.arm, stages[-1]), 0)
-    return int(np.sign(weight)) * (1 if directions == {"higher"} else -1 if directions == {"lower"} else 0)
+    return int(np.sign(weight)) * {"higher": 1, "lower": -1, None: 0}[target.better]
 
 
 def scope_notes(design: Design, term: Term, once: set[tuple[str, str]]) -> Iterator[str]:

@@ -117,9 +117,7 @@ def _rank(
     arms, stage = [arm.name for arm, _ in contrast.pairs(design)], contrast.at
     if len(arms) < 2:
         return
-    directions = {table.info.better.get(table.metric) for table in target.tables}
-    better = directions.pop() if len(directions) == 1 else None
-    sign = -1.0 if better == "lower" else 1.0
+    sign = -1.0 if target.better == "lower" else 1.0
     own = [measure(scores, target.tables, {(arm, stage): 1.0}) for arm in arms]
     pairs = {
         (i, j): measure_at_look(
@@ -160,7 +158,7 @@ def _rank(
             could_be_best=bool(could_be_best[at]),
             trails_at_most=float(at_most[at]) if math.isfinite(at_most[at]) else None,
             seeds=len(own[at].seeds),
-            better=better,
+            better=target.better,
             rate=target.rate,
             alpha=alpha,
             margin=contrast.margin,

@@ -25,7 +25,7 @@ def next_look(
         return Stopping("decided", seeds)
     if seeds == design.looks[-1]:
         return Stopping("max_seeds", seeds)
-    needed = {row.arm for row in contenders if any(other.seeds > 1 for other in contenders)}
+    needed = {row.arm for row in contenders} if any(row.seeds > 1 for row in contenders) else set()
     needed |= {
         arm
         for row in filter(_seeds_can_help, questions)
