@@ -113,7 +113,7 @@ def test_episodes_occur_at_their_exact_rates_with_their_exact_beliefs():
     world, rng, episodes = game.world, np.random.default_rng(0), 60_000
     emits = world.process.transitions
     start = np.linalg.matrix_power(emits.sum(0), 4096)[0]
-    played = game.play(game.at_random, game.luck(rng, episodes, 2), rng.random((episodes, 2)))
+    played = game.play(game.at_random, game.draws(rng, episodes, 2), rng.random((episodes, 2)))
     assert game.positions.tolist() == [2, 5]
     for first, action, second, last in itertools.product(range(2), repeat=4):
         joint = np.einsum("a,ab,bc,cd->d", start, emits[first], world.moves[action], emits[second])

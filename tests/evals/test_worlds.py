@@ -16,7 +16,7 @@ from forklab.beliefs.source import WorldSource
 from forklab.beliefs.trial import make_probe_set
 from forklab.errors import InputError
 from forklab.evals.worlds.geometry import rotations
-from forklab.evals.worlds.horizon import make_course
+from forklab.evals.worlds.horizon import make_histories
 from forklab.model.load import load_model, save_model
 from forklab.nodes.evals import read_measurement
 from forklab.report.sections import worlds
@@ -168,16 +168,18 @@ def test_a_multi_step_study_trains_and_a_frozen_body_keeps_every_part(tmp_path):
 
 def test_planted_states_and_known_players_get_their_scores():
     source = {"world": world_definition("drift", Path()), "decisions": 2, "spacing": 2}
-    course = make_course(json.dumps(source), 3000, 2)
-    game, targets = course.game, course.targets
-    held = course.held(np.hstack([targets["now"], targets["later"]])[None])
+    histories = make_histories(json.dumps(source), 3000, 2)
+    game, targets = histories.game, histories.targets
+    held = histories.held(np.hstack([targets["now"], targets["later"]])[None])
     assert [held[f"r2_{time}"] for time in targets] == pytest.approx([1, 1, 0], abs=0.02)
     variances = [targets[time].var(0).sum() for time in ("now", "later")]
     assert held["share_later"] == pytest.approx(variances[1] / sum(variances))
-    best = np.eye(3)[course.values_NA.argmax(1)]
-    assert [course.foresight(policy) for policy in (best, np.full((3000, 3), 1 / 3))] == pytest.approx([1, 0])
-    assert course.foresight(course.blind) < 0.5
-    assert course.reward(game.at_random) == pytest.approx(1 / 7, abs=0.02)
+    best = np.eye(3)[histories.values_NA.argmax(1)]
+    assert [histories.foresight(policy) for policy in (best, np.full((3000, 3), 1 / 3))] == pytest.approx(
+        [1, 0]
+    )
+    assert histories.foresight(histories.blind) < 0.5
+    assert histories.reward(game.at_random) == pytest.approx(1 / 7, abs=0.02)
 
 
 @pytest.mark.parametrize(

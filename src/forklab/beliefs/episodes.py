@@ -54,26 +54,26 @@ class SteeredGame:
         """The input position of each decision."""
         return (self.source.spacing + self.source.query + 1) * np.arange(1, self.source.decisions + 1) - 1
 
-    def luck(self, rng: np.random.Generator, episodes: int, decisions: int) -> np.ndarray:
+    def draws(self, rng: np.random.Generator, episodes: int, decisions: int) -> np.ndarray:
         """Uniform draws [B, H, P + 2]: for the first state, for each token and for each move."""
         return rng.random((episodes, decisions, self.source.spacing + 2))
 
-    def play(self, actor: Actor, luck: np.ndarray, choices_BH: np.ndarray) -> Played:
-        """`choices` are the uniform draws that pick the actions, so that episodes can share their `luck`."""
+    def play(self, actor: Actor, draws: np.ndarray, choices_BH: np.ndarray) -> Played:
+        """`choices` are the uniform draws that pick the actions, so that episodes can share their `draws`."""
         world, process = self.world, self.world.process
         (episodes, decisions), size = choices_BH.shape, len(world.rewards)
         steps = process.transitions.transpose(1, 0, 2).reshape(size, -1).cumsum(1)
-        state, belief = pick(process.start.cumsum(), luck[:, 0, 0]), np.tile(process.start, (episodes, 1))
+        state, belief = pick(process.start.cumsum(), draws[:, 0, 0]), np.tile(process.start, (episodes, 1))
         read, actions, beliefs, rewards = [], [], [], []
         for decision in range(decisions):
-            for draws in luck[:, decision, 1:-1].T:
-                token, state = np.divmod(pick(steps[state], draws), size)
+            for draws_B in draws[:, decision, 1:-1].T:
+                token, state = np.divmod(pick(steps[state], draws_B), size)
                 belief = _updated(belief, process.transitions, token)
                 read.append(token)
             read += [np.full(episodes, process.tokens)] * self.source.query
             probs_BA = actor(np.stack(read, 1), belief, decisions - decision)
             action = pick(probs_BA.cumsum(1), choices_BH[:, decision])
-            state = pick(world.moves[action, state].cumsum(1), luck[:, decision, -1])
+            state = pick(world.moves[action, state].cumsum(1), draws[:, decision, -1])
             read.append(self.actions[action])
             actions.append(action)
             beliefs.append(belief)

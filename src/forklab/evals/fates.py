@@ -4,7 +4,6 @@ A metric that the world or the action design does not define is left out. A rati
 next to none of the quantity is unknown.
 """
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,7 @@ from forklab.beliefs.measures import divergence, odds_slope, ratio
 from forklab.beliefs.probes import nonlinear_r_squared, predict, r_squared
 from forklab.beliefs.trial import ProbeSet
 from forklab.evals.items import EvalContext, Item, Measurement
-from forklab.evals.worlds.base import OneStepEval, whole
+from forklab.evals.worlds.base import LEAST_R2, LEAST_SHARE, LEAST_USE, OneStepEval, whole
 from forklab.study.spec import Count
 
 if TYPE_CHECKING:
@@ -25,14 +24,13 @@ if TYPE_CHECKING:
 
 # Each ratio, what it is a ratio of, and the least of that which the reference must have.
 _RATIOS = {
-    "R_vis": ("r2_vis", 0.05),
-    "R_inv": ("r2_inv", 0.05),
-    "U": ("D", 1e-3),
+    "R_vis": ("r2_vis", LEAST_R2),
+    "R_inv": ("r2_inv", LEAST_R2),
+    "U": ("D", LEAST_USE),
     "U_subspace": ("D_subspace", 1e-4),
-    "A": ("share", 1e-4),
+    "A": ("share", LEAST_SHARE),
     "rank_ratio": ("rank", 1.0),
 }
-_REMEMBERED = 16
 _FATES_METRICS = (
     r"reward(_gain)?|R_(vis|inv)|r2_class|r2_(vis|inv)(_frozen|_last_tokens|(_untrained)?(_nonlinear)?)"
     r"|U(_subspace)?|D(_class|_subspace|_random)?|twin_gap|A|share|rank(_ratio)?|gamma|kl_(optimum|bayes)"
@@ -54,15 +52,9 @@ class FatesEval(OneStepEval):
     def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
         from forklab.evals.readings import Reader
 
-        world, path = json.dumps(items[0].content), ctx.references[self.reference]
-        trial = self.trial(items)
+        trial, path = self.trial(items), ctx.references[self.reference]
         vocabulary = self.vocabulary(trial.game.alphabet, ctx)
-        memo = (str(path), world, self.model_dump_json(), ctx.precision)
-        if memo not in _references:
-            if len(_references) == _REMEMBERED:
-                del _references[next(iter(_references))]
-            _references[memo] = _read_reference(self, trial, vocabulary, ctx)
-        reference = _references[memo]
+        reference = self.of_reference(items, ctx, lambda: _read_reference(self, trial, vocabulary, ctx))
 
         reading = before = reference.reading
         frozen = {f"r2_{part}_frozen": before.values[f"r2_{part}"] for part in before.probes}
@@ -82,10 +74,6 @@ class FatesEval(OneStepEval):
 class _Reference:
     reading: "Reading"
     baselines: dict[str, float]
-
-
-# Many checkpoints share one reference, and a path in the store names its contents.
-_references: dict[tuple[str, ...], _Reference] = {}
 
 
 def compare(trial: ProbeSet, own: "Reading", before: "Reading", beta: float) -> dict[str, float | None]:

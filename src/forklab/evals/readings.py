@@ -14,8 +14,7 @@ from forklab.beliefs.kernel import PARTS
 from forklab.beliefs.measures import divergence, effective_rank, encoding, exchange, total_variation
 from forklab.beliefs.probes import Probe, fit_probes, nonlinear_r_squared
 from forklab.beliefs.trial import ProbeSet
-from forklab.errors import InputError
-from forklab.evals.worlds.base import read_model, rows_needed
+from forklab.evals.worlds.base import check_rows, read_model
 from forklab.model.scorer import Scorer
 from forklab.randomness import derive_seed, stream
 
@@ -50,12 +49,8 @@ class Reader:
         self.parts = [part for part in PARTS if part in trial.targets]
         self.together = spec.blocks == "all"
         features = scorer.config.hidden_size * (len(scorer.blocks) if self.together else 1)
-        if len(trial.folds) < (needed := rows_needed(features)):
-            alone = ", or set blocks: best" if self.together else ""
-            raise InputError(
-                f"a probe of {features:,} features needs {needed:,} rows, not {len(trial.folds):,}. "
-                f"Raise the eval's 'sequences' or 'decisions'{alone}."
-            )
+        alone = ", or set blocks: best" if self.together else ""
+        check_rows(len(trial.folds), features, f"Raise the eval's 'sequences' or 'decisions'{alone}.")
         self.states_LND, self.logprobs_NA = self._run(trial.tokens)
 
     def features(self, blocks: slice) -> np.ndarray:

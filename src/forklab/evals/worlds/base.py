@@ -6,7 +6,7 @@ Axes: L blocks, N rows, D width, A actions.
 import json
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
 import numpy as np
 from pydantic import Field
@@ -30,6 +30,12 @@ if TYPE_CHECKING:
 
 # With fewer training rows per feature than this, overfitting adds over half to a probe's error.
 _ROWS_PER_FEATURE = 3
+# A ratio to a reference that has less than this is unknown.
+LEAST_R2, LEAST_SHARE, LEAST_USE = 0.05, 1e-4, 1e-3
+
+Found = TypeVar("Found")
+_REMEMBERED = 16
+_of_references: dict[tuple[str, ...], Any] = {}
 
 
 class WorldEval(BaseEval):
@@ -65,6 +71,18 @@ class WorldEval(BaseEval):
                 f"this model and '{self.reference}' have different tokenizers. Name another reference."
             )
         return vocabulary
+
+    def of_reference(self, items: list[Item], ctx: EvalContext, read: Callable[[], Found]) -> Found:
+        """What `read` finds in the reference. It must hold no model, since this process keeps it."""
+        # Many checkpoints share one reference, and a path in the store names its contents.
+        path = ctx.references[self.reference]
+        key = (str(path), json.dumps(items[0].content), self.model_dump_json(), ctx.precision)
+        if key not in _of_references:
+            if len(_of_references) == _REMEMBERED:
+                del _of_references[next(iter(_of_references))]
+            _of_references[key] = read()
+        found: Found = _of_references[key]
+        return found
 
 
 class OneStepEval(WorldEval):
@@ -103,8 +121,9 @@ def whole(values: dict[str, Any], **detail: Any) -> Measurement:
     return Measurement({metric: {WHOLE: value} for metric, value in values.items()}, detail=detail)
 
 
-def rows_needed(features: int) -> int:
-    return _ROWS_PER_FEATURE * features * FOLDS // (FOLDS - 1)
+def check_rows(rows: int, features: int, fix: str) -> None:
+    if rows < (needed := _ROWS_PER_FEATURE * features * FOLDS // (FOLDS - 1)):
+        raise InputError(f"a probe of {features:,} features needs {needed:,} rows, not {rows:,}. {fix}")
 
 
 def read_model(

@@ -13,7 +13,7 @@ from forklab.beliefs.measures import divergence, mean_angle, ratio, subspaces, t
 from forklab.beliefs.trial import ProbeSet
 from forklab.errors import InputError
 from forklab.evals.items import EvalContext, Item, Measurement
-from forklab.evals.worlds.base import OneStepEval, read_model, whole
+from forklab.evals.worlds.base import LEAST_USE, OneStepEval, read_model, whole
 
 if TYPE_CHECKING:
     from forklab.model.scorer import Scorer
@@ -22,7 +22,6 @@ _METRICS = (
     *(f"rotation{ending}" for ending in ("", "_vis", "_inv", "_class", "_noise")),
     *("U", "U_old_head", "U_new_head", "U_next", "kl_next"),
 )
-_LEAST_USE = 1e-3
 _ROWS_AT_ONCE = 1024
 
 
@@ -39,20 +38,21 @@ class GeometryEval(OneStepEval):
     def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
         trial, path = self.trial(items), ctx.references[self.reference]
         game, vocabulary = trial.game, self.vocabulary(trial.game.alphabet, ctx)
-        new = _read(ctx.scorer, trial, vocabulary, ctx)
-        old = new if ctx.path == path else _read(ctx.load(path), trial, vocabulary, ctx)
+        reference = ctx.scorer if ctx.path == path else ctx.load(path)
+        old = self.of_reference(items, ctx, lambda: _read(reference, trial, vocabulary, ctx))
+        new = old if ctx.path == path else _read(ctx.scorer, trial, vocabulary, ctx)
         if new.states.shape != old.states.shape:
             raise InputError(f"this model and '{self.reference}' differ in width. Name another reference.")
         values = rotations(new.states, old.states, trial)
         if game.has_ties:
-            pairs = {"U": (new, new), "U_old_head": (new, old), "U_new_head": (old, new)}
+            pairs = {"U": (new, ctx.scorer), "U_old_head": (new, reference), "U_new_head": (old, ctx.scorer)}
             actions = vocabulary[0][game.actions]
-            before = _use(old, old.scorer, actions)
+            before = _use(old, reference, actions)
             for name, (body, head) in pairs.items():
-                values[name] = ratio(_use(body, head.scorer, actions), before, _LEAST_USE)
+                values[name] = ratio(_use(body, head, actions), before, LEAST_USE)
         if new.next_tokens and old.next_tokens:
             moved = [total_variation(*np.exp(pair)) for pair in (new.next_tokens, old.next_tokens)]
-            values["U_next"] = ratio(moved[0], moved[1], _LEAST_USE)
+            values["U_next"] = ratio(moved[0], moved[1], LEAST_USE)
             with np.errstate(divide="ignore"):
                 bayes = np.log(game.world.filter(trial.tokens)[:, -2] @ game.world.emissions)
                 values["kl_next"] = divergence(bayes, new.next_tokens[0])
@@ -60,8 +60,7 @@ class GeometryEval(OneStepEval):
 
 
 @dataclass(frozen=True, eq=False)
-class _Model:
-    scorer: "Scorer"
+class _Body:
     states: np.ndarray  # [N, D], of the last block
     twin_states: np.ndarray
     next_tokens: tuple[np.ndarray, ...]  # log-probabilities for sequences and twins, where no decision falls
@@ -83,7 +82,7 @@ def rotations(states_ND: np.ndarray, reference_ND: np.ndarray, trial: ProbeSet) 
     return {name: mean_angle(own[name], before[name]) for name in own} | {"rotation_noise": noise}
 
 
-def _read(scorer: "Scorer", trial: ProbeSet, vocabulary: tuple[np.ndarray, int], ctx: EvalContext) -> _Model:
+def _read(scorer: "Scorer", trial: ProbeSet, vocabulary: tuple[np.ndarray, int], ctx: EvalContext) -> _Body:
     game = trial.game
     # With a spacing of 1, every position at which a next token was learnt is a decision.
     between = game.source.spacing > 1
@@ -94,10 +93,10 @@ def _read(scorer: "Scorer", trial: ProbeSet, vocabulary: tuple[np.ndarray, int],
         blocks, logprobs = read_model(scorer, inputs, positions, symbols, ctx.progress)
         states.append(blocks[-1][np.arange(len(logprobs)) % len(positions) < len(trial.moments)])
         next_tokens += [logprobs[len(positions) - 1 :: len(positions)]] * between
-    return _Model(scorer, states[0], states[1], tuple(next_tokens))
+    return _Body(states[0], states[1], tuple(next_tokens))
 
 
-def _use(body: _Model, head: "Scorer", actions: np.ndarray) -> float:
+def _use(body: _Body, head: "Scorer", actions: np.ndarray) -> float:
     """D for one model's last states, read through another's final norm and head."""
     import torch
 

@@ -20,7 +20,15 @@ from forklab.beliefs.source import WorldSource
 from forklab.beliefs.world import RANK_TOLERANCE
 from forklab.errors import InputError
 from forklab.evals.items import EvalContext, Item, Measurement, Sources
-from forklab.evals.worlds.base import WorldEval, read_model, rows_needed, whole, world_item
+from forklab.evals.worlds.base import (
+    LEAST_R2,
+    LEAST_SHARE,
+    WorldEval,
+    check_rows,
+    read_model,
+    whole,
+    world_item,
+)
 from forklab.randomness import stream
 from forklab.study.evals import Direction
 from forklab.study.spec import Count
@@ -63,8 +71,8 @@ class HorizonEval(WorldEval):
     def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
         from forklab.evals.readings import untrained_copy
 
-        course = make_course(json.dumps(items[0].content), self.sequences, self.horizon)
-        game, path = course.game, ctx.references[self.reference]
+        histories = make_histories(json.dumps(items[0].content), self.sequences, self.horizon)
+        game, path = histories.game, ctx.references[self.reference]
         ids, start = self.vocabulary(game.alphabet, ctx)
 
         def read(scorer: "Scorer", symbols: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -72,27 +80,32 @@ class HorizonEval(WorldEval):
             states, logprobs = read_model(scorer, inputs, last, ids[game.actions], ctx.progress)
             return states, np.exp(logprobs)
 
-        states, policy = read(ctx.scorer, course.symbols)
-        reference = ctx.scorer if ctx.path == path else ctx.load(path)
-        own = course.held(states)
-        before = own if ctx.path == path else course.held(read(reference, course.symbols)[0])
-        untrained = course.held(read(untrained_copy(reference), course.symbols)[0])
+        def read_reference() -> list[dict[str, float]]:
+            reference = ctx.load(path)
+            return [
+                histories.held(read(one, histories.symbols)[0])
+                for one in (reference, untrained_copy(reference))
+            ]
+
+        before, untrained = self.of_reference(items, ctx, read_reference)
+        states, policy = read(ctx.scorer, histories.symbols)
+        own = before if ctx.path == path else histories.held(states)
         values: dict[str, float | None] = {
-            "reward": course.reward(lambda symbols, *_: read(ctx.scorer, symbols)[1]),
-            "reward_planner": course.reward(game.planner(int(math.log(_MOST_PLANS, len(game.actions))))),
-            "reward_myopic": course.reward(game.planner(1)),
-            "foresight": course.foresight(policy),
-            "foresight_blind": course.foresight(course.blind),
+            "reward": histories.reward(lambda symbols, *_: read(ctx.scorer, symbols)[1]),
+            "reward_planner": histories.reward(game.planner(int(math.log(_MOST_PLANS, len(game.actions))))),
+            "reward_myopic": histories.reward(game.planner(1)),
+            "foresight": histories.foresight(policy),
+            "foresight_blind": histories.foresight(histories.blind),
         }
-        for time in course.targets:
-            values[f"R_{time}"] = ratio(own[f"r2_{time}"], before[f"r2_{time}"], 0.05)
-            values[f"A_{time}"] = ratio(own[f"share_{time}"], before[f"share_{time}"], 1e-4)
+        for time in histories.targets:
+            values[f"R_{time}"] = ratio(own[f"r2_{time}"], before[f"r2_{time}"], LEAST_R2)
+            values[f"A_{time}"] = ratio(own[f"share_{time}"], before[f"share_{time}"], LEAST_SHARE)
             values[f"r2_{time}_untrained"] = untrained[f"r2_{time}"]
         return whole(values | own, is_reference=ctx.path == path)
 
 
 @dataclass(frozen=True, eq=False)
-class Course:
+class Histories:
     """The histories that every model is probed on. Their actions are random, so no policy shapes them."""
 
     game: SteeredGame
@@ -103,11 +116,7 @@ class Course:
 
     def held(self, states_LND: np.ndarray) -> dict[str, float]:
         features, folds = np.hstack(list(states_LND)), np.arange(len(self.symbols)) % FOLDS
-        if len(folds) < (needed := rows_needed(features.shape[1])):
-            raise InputError(
-                f"a probe of {features.shape[1]:,} features needs {needed:,} rows, not {len(folds):,}. "
-                "Raise the eval's 'sequences'."
-            )
+        check_rows(len(folds), features.shape[1], "Raise the eval's 'sequences'.")
         values = {}
         for time, target in self.targets.items():
             predicted = predict(fit_probes(features, target, folds), features, folds)
@@ -122,16 +131,16 @@ class Course:
 
     def reward(self, actor: Actor) -> float:
         shape = len(self.symbols), self.game.source.decisions
-        luck = self.game.luck(stream("episodes"), *shape)
-        return float(self.game.play(actor, luck, stream("choices").random(shape)).expected.mean())
+        draws = self.game.draws(stream("episodes"), *shape)
+        return float(self.game.play(actor, draws, stream("choices").random(shape)).expected.mean())
 
 
 @lru_cache(maxsize=4)
-def make_course(source: str, sequences: int, horizon: int) -> Course:
+def make_histories(source: str, sequences: int, horizon: int) -> Histories:
     game = SteeredGame(WorldSource.model_validate_json(source))
     world, spacing, rng = game.world, game.source.spacing, stream("trial")
     shape = sequences, game.source.decisions - horizon + 1
-    played = game.play(game.at_random, game.luck(rng, *shape), rng.random(shape))
+    played = game.play(game.at_random, game.draws(rng, *shape), rng.random(shape))
     beliefs, targets = played.beliefs[:, -1], dict[str, np.ndarray]()
     for time, coordinates in world.parts(spacing, horizon).items():
         # A model that kept only the more urgent parts must not seem to have kept this one.
@@ -140,7 +149,7 @@ def make_course(source: str, sequences: int, horizon: int) -> Course:
             targets[time] = part
     guessed = _predicted(beliefs, [target for time, target in targets.items() if time != "later"])
     blind = best_actions(world.plan_values(guessed, spacing, horizon))
-    return Course(game, played.symbols, targets, world.plan_values(beliefs, spacing, horizon), blind)
+    return Histories(game, played.symbols, targets, world.plan_values(beliefs, spacing, horizon), blind)
 
 
 def _predicted(targets: np.ndarray, known: list[np.ndarray]) -> np.ndarray:

@@ -34,7 +34,11 @@ class PolicyEval(OneStepEval):
             "reward_best": float(rewards.max(1).mean()),
         }
         if game.has_ties:
-            before = own if ctx.path == path else read_model(ctx.load(path), *question, ctx.progress)[1]
+            before = own
+            if ctx.path != path:
+                before = self.of_reference(
+                    items, ctx, lambda: read_model(ctx.load(path), *question, ctx.progress)[1]
+                )
             likeliest = (trial.beliefs @ game.world.membership).argmax(1)
             sizes = (odds_size(logprobs, likeliest, game.tied) for logprobs in (own, before))
             values["gamma"] = odds_slope(own, before, likeliest, game.tied)

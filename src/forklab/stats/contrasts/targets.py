@@ -17,7 +17,10 @@ class Target:
     tables: tuple[ScoreTable, ...]  # empty when any of them has no records
     rate: bool
     headline: bool
-    subtracts: bool = False
+
+    @property
+    def subtracts(self) -> bool:
+        return any(table.factor < 0 for table in self.tables)
 
     @property
     def better(self) -> Direction | None:
@@ -59,7 +62,7 @@ def _subtracted(first: Target, second: Target) -> Target:
     tables = (
         tuple(_scaled(table, factor) for table, factor in parts) if first.tables and second.tables else ()
     )
-    return Target(f"{first.eval} minus {second.eval}", first.metric, tables, first.rate, True, subtracts=True)
+    return Target(f"{first.eval} minus {second.eval}", first.metric, tables, first.rate, True)
 
 
 def _scaled(table: ScoreTable, factor: float) -> ScoreTable:

@@ -39,23 +39,23 @@ class Steering:
         """Every position is scored on the next world token, so a decision's state must hold the belief."""
         game, length = self.game, self.game.positions[-1] + 1
         # One more decision gives the last positions a token to predict.
-        luck, choices, digest = self._draw(step, game.source.decisions + 1, 1)
-        symbols = game.play(game.at_random, luck, choices[:, 0]).symbols
+        draws, choices, digest = self._draw(step, game.source.decisions + 1, 1)
+        symbols = game.play(game.at_random, draws, choices[:, 0]).symbols
         emitted = np.flatnonzero(symbols[0] < game.world.process.tokens)
         labels = self.ids[symbols[:, emitted[np.searchsorted(emitted, np.arange(length))]]]
         rows = zip(token_ids(symbols, self.ids, self.start)[:, :length], labels, strict=True)
         return [[Example(row, np.arange(length), own)] for row, own in rows], digest
 
     def batch(self, step: int) -> StepBatch:
-        """The episodes of a group have the same luck, so that their rewards differ by their actions."""
+        """The episodes of a group share their draws, so that their rewards differ by their actions."""
         game, stage, size = self.game, self.stage, self.stage.group_size
-        luck, choices_GKH, digest = self._draw(step, game.source.decisions, size)
-        mine, sampler = self.learner.ranks.shard(list(range(len(luck)))), self.learner.sampler()
+        draws, choices_GKH, digest = self._draw(step, game.source.decisions, size)
+        mine, sampler = self.learner.ranks.shard(list(range(len(draws)))), self.learner.sampler()
         if not mine:
             return StepBatch([], 0, digest, token_totals([]))
         played = game.play(
             lambda symbols, *_: self._probabilities(sampler, symbols),
-            luck[mine].repeat(size, 0),
+            draws[mine].repeat(size, 0),
             np.concatenate(choices_GKH[mine]),
         )
         inputs, units = token_ids(played.symbols, self.ids, self.start), []
@@ -84,9 +84,9 @@ class Steering:
 
     def _draw(self, step: int, decisions: int, copies: int) -> tuple[np.ndarray, np.ndarray, str]:
         episodes = self.stage.batch_size
-        luck = self.game.luck(stream("world", *self.rng_key, step), episodes, decisions)
+        draws = self.game.draws(stream("world", *self.rng_key, step), episodes, decisions)
         choices = stream("actions", *self.rng_key, step).random((episodes, copies, decisions))
-        return luck, choices, hashlib.sha256(luck.tobytes()).hexdigest()[:16]
+        return draws, choices, hashlib.sha256(draws.tobytes()).hexdigest()[:16]
 
     def _probabilities(self, sampler: Scorer, symbols: np.ndarray) -> np.ndarray:
         import torch
