@@ -12,7 +12,7 @@ import forklab
 from forklab.stats.interval import crossed_interval
 from forklab.stats.records import Stopping
 from forklab.stats.results import summarise
-from forklab.stats.sequential.next_step import cost_per_seed
+from forklab.stats.sequential.next_step import cost_per_seed, next_step
 from forklab.stats.sequential.spending import Look, levels
 from forklab.stats.sequential.stopping import next_look
 
@@ -172,6 +172,14 @@ def test_an_open_question_names_the_seeds_that_would_decide_it_and_their_cost():
     assert "fresh study" in look({"safety": table}, looks=(5, 10))[0].contrasts[0].next_step
     assert "`margin`" in look({"safety": seeds_around(0, 10)})[0].contrasts[0].next_step
     assert not look({"safety": seeds_around(1, 10)})[0].contrasts[0].next_step
+
+
+@pytest.mark.parametrize("kind", ["refusal", "likelihood", "loss", "imported"])
+def test_a_likelihood_eval_is_advised_only_where_it_can_stand_in(kind):
+    design = look({"safety": seeds_around(0, 10)})[0].design
+    design = replace(design, evals=tuple(replace(info, kind=kind) for info in design.evals))
+    advice = next_step(design, "bench", ["safety", "web"], 10, None, has_margin=True)
+    assert "seeds alone will not do" in advice and ("`likelihood`" in advice) == (kind == "refusal")
 
 
 def test_a_ranking_stops_when_the_items_are_the_limit():

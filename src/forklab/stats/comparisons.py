@@ -65,7 +65,7 @@ def _with_next_step(design: Design, row: ContrastResult) -> ContrastResult:
         return replace(
             row, next_step="Next step: train the arms again for each seed, in a stage not `shared`."
         )
-    step = next_step(design, row.arms, row.seeds, row.settling, row.margin is not None)
+    step = next_step(design, row.eval, row.arms, row.seeds, row.settling, row.margin is not None)
     return replace(row, next_step=step)
 
 

@@ -155,7 +155,8 @@ def _rank(
     left = [at for at in order if could_be_best[at]]
     leads = [gaps[min(left[0], at), max(left[0], at)] for at in left[1:]]
     each = 2 * alpha / max(len(arms) - 1, 2)
-    step = "" if decided else _next_step(design, [arms[at] for at in left], leads, contrast.margin, each)
+    contenders = [arms[at] for at in left]
+    step = "" if decided else _next_step(design, target.eval, contenders, leads, contrast.margin, each)
     for at in order:
         measured = own[at].interval is not None
         yield RankedArm(
@@ -184,7 +185,12 @@ def _rank(
 
 
 def _next_step(
-    design: Design, contenders: list[str], leads: list[Interval | None], margin: float | None, alpha: float
+    design: Design,
+    name: str,
+    contenders: list[str],
+    leads: list[Interval | None],
+    margin: float | None,
+    alpha: float,
 ) -> str:
     """The first arm must be told apart from each other contender, or shown to be within the margin."""
     measured = [lead for lead in leads if lead and not lead.all_zero]
@@ -192,10 +198,10 @@ def _next_step(
         return ""
     seeds = min(len(lead.seed_means) for lead in measured)
     if seeds < 2:
-        return next_step(design, contenders, seeds, None, margin is not None)
+        return next_step(design, name, contenders, seeds, None, margin is not None)
     needs = [astuple(settling(lead, margin, alpha)) for lead in measured]
     most = (None if None in counts else max(counts) for counts in zip(*needs, strict=True))
-    return next_step(design, contenders, seeds, Settling(*most), margin is not None)
+    return next_step(design, name, contenders, seeds, Settling(*most), margin is not None)
 
 
 def _lost(design: Design, arm: str, found: PairedEstimate) -> list[int]:

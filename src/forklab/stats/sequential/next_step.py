@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from forklab.stats.records import Design
+from forklab.stats.records import OVERALL, Design
 from forklab.stats.verdicts import ENOUGH_SEEDS, Settling
 from forklab.stats.wording import counted, duration, some
 
@@ -27,9 +27,9 @@ def cost_per_seed(design: Design, arms: Collection[str] = ()) -> Cost:
 
 
 def next_step(
-    design: Design, arms: Collection[str], seeds: int, settling: Settling | None, has_margin: bool
+    design: Design, name: str, arms: Collection[str], seeds: int, settling: Settling | None, has_margin: bool
 ) -> str:
-    """For a question about `arms` that `seeds` seeds left open."""
+    """For a question about the eval `name` and `arms` that `seeds` seeds left open."""
     if design.interim:
         return ""
     each = cost_per_seed(design, arms)[0]
@@ -43,7 +43,11 @@ def next_step(
     if settling is None or not (settling.seeds or settling.with_more_items):
         if not has_margin:
             return "Next step: give this contrast a `margin`, or a small effect can never be decided."
-        return "Next step: a quieter measure, such as a `likelihood` eval, since seeds alone will not do."
+        has_opener = any(
+            name in (info.name, OVERALL) and info.kind_class.scores_opening for info in design.evals
+        )
+        example = ", such as a `likelihood` eval" if has_opener else " or a steadier recipe"
+        return f"Next step: a quieter measure{example}, since seeds alone will not do."
     total, fewer = settling.seeds, settling.with_more_items
     if total is None:
         assert fewer is not None
