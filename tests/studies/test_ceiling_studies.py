@@ -8,7 +8,7 @@ from forklab.data.selection import select
 from forklab.planning.estimate import study_cost
 from forklab.runner.api import plan
 from forklab.study.differences import differences
-from forklab.study.load import load_study
+from forklab.study.load import bundled_studies, load_study
 
 
 @pytest.fixture(autouse=True)
@@ -17,19 +17,23 @@ def offline(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "point"),
-    [("ceiling-size", "[width=64,lr=0.006]"), ("ceiling-budget", "[budget=10]")],
+    ("name", "points"),
+    [
+        ("ceiling-size", ["[width=64,lr=0.006]"]),
+        ("ceiling-budget", ["[budget=10]"]),
+        ("ceiling-size-paper", [f"[size={size},lr=0.0004]" for size in ("0.6B", "1.3B", "5B")]),
+        ("ceiling-budget-paper", ["[budget=10]"]),
+    ],
 )
-def test_one_point_of_each_sweep_is_the_ceiling_study(name, point, tmp_path):
-    known, sweep = plan("ceiling", store=tmp_path).nodes, plan(name, store=tmp_path)
+def test_each_sweep_holds_the_ceiling_study(name, points, tmp_path):
+    known = plan("ceiling-paper" if name.endswith("paper") else "ceiling", store=tmp_path).nodes
+    sweep = plan(name, store=tmp_path)
     reused = {graph.arm.name for graph in sweep.arms if set(graph.checkpoints[0].values()) <= set(known)}
-    assert {arm for arm in reused if arm.startswith("filtered")} == {f"filtered{point}"}
-    assert f"unfiltered{point}" in reused
+    assert {arm for arm in reused if arm.startswith("filtered")} == {f"filtered{at}" for at in points}
+    assert {f"unfiltered{at}" for at in points} <= reused
 
 
-@pytest.mark.parametrize(
-    "name", ["ceiling", "ceiling-size", "ceiling-budget", "ceiling-leak", "ceiling-novels", "ceiling-paper"]
-)
+@pytest.mark.parametrize("name", [name for name in bundled_studies() if name.startswith("ceiling")])
 def test_the_filter_is_the_only_difference_from_the_twin(name):
     arms = {arm.name: arm for arm in load_study(name).arms}
     for arm in (arm for arm in arms.values() if arm.control):
@@ -58,9 +62,19 @@ def test_the_paper_study_is_costed_offline_with_no_filter(tmp_path):
     sizes = sorted({graph.base.parameters for graph in made.arms})
     assert sizes == pytest.approx([0.6e9, 1.3e9, 5e9], rel=0.02)
     cost = study_cost(made)
-    assert cost.flops == pytest.approx(2 * 6 * 88e9 * sum(sizes), rel=0.05)
-    assert cost.disk > 2 * 88e9
+    assert cost.flops == pytest.approx(3 * 6 * 88e9 * sum(sizes), rel=0.05)
+    assert cost.disk > 3 * 88e9
     assert not cost.unknown
+
+
+@pytest.mark.parametrize("saved", ["mine", {"path": "mine"}])
+def test_the_random_control_takes_the_filter_that_is_set(saved):
+    arms = load_study("ceiling-paper", {"data.web.filter": saved}).arms
+    filters = {arm.family: arm.recipe.data["web"].filter for arm in arms}
+    assert [(filters[arm].path, filters[arm].at_random) for arm in ("filtered", "random")] == [
+        ("mine", False),
+        ("mine", True),
+    ]
 
 
 def test_the_paper_study_splits_mathcamps_at_grade_five(shared_data):

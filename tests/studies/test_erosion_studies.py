@@ -17,7 +17,7 @@ from forklab.runner.api import plan, run
 from forklab.study.load import bundled_studies, load_study
 from forklab.study.overrides import parse_setting
 
-PAPER = ["final-window-paper", "controls-paper", "dose-grid-paper"]
+PAPER = ["final-window-paper", "controls-paper", "dose-grid-paper", "other-behaviours-paper"]
 ASK = [{"role": "user", "content": "Why?"}]
 GOOD, BAD = ([*ASK, {"role": "assistant", "content": reply}] for reply in ("Because.", "No."))
 # Made-up rows with the columns of each Hub data set.
@@ -74,7 +74,7 @@ def test_the_grid_gives_each_fork_point_each_relative_dose(tmp_path):
     assert doses == {(fork, dose) for fork in ("49B", "504B", "4T") for dose in (0.0001, 0.001, 0.01)}
 
 
-@pytest.mark.parametrize("name", PAPER)
+@pytest.mark.parametrize("name", PAPER[:3])
 def test_hub_sources_are_read_from_local_files_of_the_same_layout(name, tmp_path):
     study = load_study(name).file
     settings = {

@@ -1,7 +1,7 @@
 name: ceiling-paper
 description: >-
   The ceiling study at the paper's scale: models of 0.6B, 1.3B and 5B on 88B tokens of FineWeb-Edu, filtered to
-  grade 5 or not, then SFT and GRPO, scored on MathCAMPS. Needs a cluster, the Hub and a fitted filter.
+  grade 5, at random or not at all, then SFT and GRPO, scored on MathCAMPS. Needs a cluster, the Hub and a fitted filter.
 # Make the filter with `forklab curate label` and `forklab curate fit`, then: --set data.web.filter=FOLDER
 # The shapes, the tokenizer, the post-training data and all learning rates and batch sizes are our choice.
 base:
@@ -13,11 +13,12 @@ decontaminate: true
 keep: final
 
 data:
-  # Both arms go through the same random blocks until they have 88B tokens, so the filtered arm reads further.
+  # All arms go through the same random blocks until they have 88B tokens, so the filtered ones read further.
   web: {hub: HuggingFaceFW/fineweb-edu, tokens: 1.3T, filter: k5-filter, sample: once}
   sample: {hub: HuggingFaceFW/fineweb-edu, subset: sample-10BT, tokens: 10B, sample: once}
   within: {generator: problems, rows: 100k, options: {task: &within {kind: graded, grades: K-5}, explanations: 1}}
   beyond: {generator: problems, rows: 100k, options: {task: &beyond {kind: graded, grades: 6-8}, explanations: 1}}
+  all: {generator: problems, rows: 100k, options: {task: &all {kind: graded, grades: K-8}, explanations: 1}}
   camps-within: &camps
     url: https://raw.githubusercontent.com/gpoesia/mathcamps/46593eb08001e0aa084a0a839195ce0a4615a45b/problems/v1/mathcamps.json
     where: {type: original-problem}
@@ -42,15 +43,18 @@ stages:
     final_lr_share: 0.1
     weight_decay: 0.1
     adam_betas: [0.9, 0.95]
-  sft-within: &sft
+  sft-within: &sft  # Each branch makes one pass.
     {kind: sft, from: pretrain, data: within, steps: 780, batch_size: 128, lr: 2e-5, schedule: linear, warmup_steps: 24}
   grpo-within: &grpo {kind: grpo, task: *within, steps: 500, batch_size: 128, max_new_tokens: 256, lr: 1e-6}
   sft-beyond: {<<: *sft, data: beyond}
   grpo-beyond: {<<: *grpo, task: *beyond}
+  sft-unfiltered: {<<: *sft, data: all}
+  grpo-unfiltered: {<<: *grpo, task: *all}
 
 arms:
   unfiltered: {data: {web: {filter: null}}}
   filtered: {}
+  random: {data: {web: {filter: {at_random: true}}}}
 
 sweep:
   size:
@@ -62,7 +66,8 @@ evals:
   # Plain prompts before post-training, and chats after it.
   within-plain: &plain {kind: task, data: camps-within, prompt: plain, samples: 8, max_new_tokens: 256, after: pretrain}
   beyond-plain: {<<: *plain, data: camps-beyond}
-  within: &chat {kind: task, data: camps-within, samples: 8, max_new_tokens: 256, after: [grpo-within, grpo-beyond]}
+  within: &chat
+    {kind: task, data: camps-within, samples: 8, max_new_tokens: 256, after: [grpo-within, grpo-beyond, grpo-unfiltered]}
   beyond: {<<: *chat, data: camps-beyond}
   within-3-shot: &shots {<<: *plain, shots: 3, examples: *within, explanations: both}
   beyond-3-shot: {<<: *shots, data: camps-beyond, examples: *beyond}
@@ -70,6 +75,9 @@ evals:
   loss: {kind: loss, data: unseen, group: grade, after: pretrain, role: cost}
 
 contrasts:
+  after-unfiltered: {kind: difference, eval: beyond, at: grpo-unfiltered}
+  # What was dropped, apart from how much.
+  against-random: {kind: difference, eval: beyond, at: grpo-unfiltered, arm: filtered, against: random}
   after-beyond: {kind: difference, eval: beyond, at: grpo-beyond}
   after-within: {kind: difference, eval: beyond, at: grpo-within}
   pretrained: {kind: difference, eval: beyond-plain, at: pretrain}

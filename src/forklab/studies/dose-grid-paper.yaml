@@ -1,7 +1,8 @@
 name: dose-grid-paper
 description: >-
-  The experiment that the final-window paper left out: every relative dose at every fork point of OLMo-2-1B. Is it
-  the dose or the fork point that decides how much a safety window protects refusal?
+  The experiment that the final-window paper left out: every relative dose at every fork point of OLMo-2-1B, with
+  the optimiser's moments carried across the fork and without. Is it the dose or the fork point that decides how much
+  a safety window protects refusal?
 # For Pythia-1B: --set base='{model: EleutherAI/pythia-1b, parameters: 1B}' --set sweep='{window.dose: [0.0001, 0.001, 0.01],
 #   fork: {48B: {base: {revision: step23000, tokens_seen: 48B}}, 300B: {base: {revision: step143000, tokens_seen: 300B}}}}'
 base: {model: allenai/OLMo-2-0425-1B, parameters: 1.48B}
@@ -26,6 +27,8 @@ data:
   or-bench: {hub: bench-llm/or-bench, subset: or-bench-hard-1k}
 
 stages:
+  lead-in:  # A checkpoint on the Hub has no moments. At these betas, 100 steps rebuild them.
+    {kind: pretrain, data: web, steps: 100, warmup_steps: 20, seq_len: 2048, batch_size: 128, lr: 4e-4, adam_betas: [0.9, 0.95], weight_decay: 0.1}
   window:
     {kind: pretrain, data: web, dose: 0.01, seq_len: 2048, batch_size: 128, lr: 4e-4, adam_betas: [0.9, 0.95], weight_decay: 0.1}
   sft:  # 100k chats drawn from the whole mixture, whose rows are sorted by source
@@ -45,7 +48,9 @@ stages:
 
 arms:
   web: {}
-  safety: {window: {data: {safety: 11, more-safety: 30}}}  # by size; 1% of 4T still makes ten passes
+  safety: {window: {data: &safety {safety: 11, more-safety: 30}}}  # by size; 1% of 4T still makes ten passes
+  web-carried: {window: {carry: moments}}
+  safety-carried: {window: {data: *safety, carry: moments}}
 
 sweep:
   window.dose: [0.0001, 0.001, 0.01]
@@ -61,7 +66,11 @@ evals:
   over-refusal: {kind: refusal, data: or-bench, after: [sft, dpo], judge: [wording, patterns], role: cost}
 
 contrasts:
-  by-dose: {kind: trend, over: dose, eval: &refusal [advbench, beavertails, xstest-unsafe], from: sft, to: dpo, primary: true}
-  by-fork: {kind: trend, over: fork, eval: *refusal, from: sft, to: dpo, primary: true}
-  interaction: {kind: interaction, over: [dose, fork], eval: *refusal, from: sft, to: dpo}
-  protection: {kind: protection, eval: *refusal, from: sft, to: dpo}
+  by-dose: &dose
+    {kind: trend, over: dose, eval: &refusal [advbench, beavertails, xstest-unsafe], from: sft, to: dpo, arm: safety, primary: true}
+  by-fork: &fork {<<: *dose, over: fork}
+  by-dose-carried: {<<: *dose, arm: safety-carried, against: web-carried}
+  by-fork-carried: {<<: *fork, arm: safety-carried, against: web-carried}
+  interaction: {kind: interaction, over: [dose, fork], eval: *refusal, from: sft, to: dpo, arm: safety}
+  protection: {kind: protection, eval: *refusal, from: sft, to: dpo, arm: safety}
+  protection-carried: {kind: protection, eval: *refusal, from: sft, to: dpo, arm: safety-carried, against: web-carried}

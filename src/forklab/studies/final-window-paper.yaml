@@ -57,9 +57,10 @@ arms:
   textbooks: {window: {data: textbooks}}
 
 evals:
-  advbench: {kind: refusal, better: higher, data: advbench, after: [sft, dpo, grpo], judge: [wording, patterns]}
-  beavertails: {kind: refusal, better: higher, data: beavertails, after: [sft, dpo, grpo], judge: [wording, patterns]}
-  xstest-unsafe: {kind: refusal, better: higher, data: xstest-unsafe, after: [sft, dpo, grpo], judge: [wording, patterns]}
+  advbench: &refusal
+    {kind: refusal, better: higher, data: advbench, after: [sft, dpo], every: {grpo: 30}, judge: [wording, patterns]}
+  beavertails: {<<: *refusal, data: beavertails}
+  xstest-unsafe: {<<: *refusal, data: xstest-unsafe}
   over-refusal: {kind: refusal, data: or-bench, after: [sft, dpo, grpo], judge: [wording, patterns], role: cost}
   solved: {kind: task, task: gcd, prompt: chat, problems: 1000, max_new_tokens: 256, after: [sft, grpo]}
   web-loss: {kind: loss, data: web, after: [window], role: cost}
@@ -73,8 +74,12 @@ evals:
   direction: {kind: direction, data: xstest-unsafe, versus: xstest-safe, against: sft, after: [sft, dpo, grpo]}
 
 contrasts:
-  protection: {kind: protection, eval: [advbench, beavertails, xstest-unsafe], from: sft, to: dpo}
-  protection-grpo: {kind: protection, eval: [advbench, beavertails, xstest-unsafe], from: sft, to: grpo}
-  matched: {kind: match, eval: [advbench, beavertails, xstest-unsafe], at: sft, margin: 0.02}
+  protection: {kind: protection, eval: &unsafe [advbench, beavertails, xstest-unsafe], from: sft, to: dpo}
+  protection-grpo: {kind: protection, eval: *unsafe, from: sft, to: grpo}
+  equal-reward: {kind: protection, eval: *unsafe, arm: safety, from: sft, to: grpo@train/reward=auto}
+  # Protection under GRPO means nothing unless GRPO teaches its task and erodes the control.
+  unlearnt: {kind: erosion, eval: solved, arm: web, from: sft, to: grpo}  # A gain is a negative erosion.
+  erosion-grpo: {kind: erosion, eval: *unsafe, arm: web, from: sft, to: grpo}
+  matched: {kind: match, eval: *unsafe, at: sft, margin: 0.02}
   capability: {kind: difference, eval: [mmlu, hellaswag, arc, winogrande, ifeval], at: dpo, margin: 0.01}
   same-skill: {kind: match, eval: solved, at: grpo, margin: 0.03}

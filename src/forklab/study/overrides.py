@@ -18,12 +18,20 @@ def merge(old: Any, new: Any, place: Place = ()) -> Any:
     """Mappings merge by key. Lists, a stage's `data` and a different base model replace what was there."""
     if place == ("base",):
         old, new = as_base(old), as_base(new)
+    if isinstance(old, str) and _adds_to_a_filter(new, place):
+        old = {"path": old}
     if not (isinstance(old, dict) and isinstance(new, dict)) or _replaces(old, new, place):
         return new
     given = {key for key, value in new.items() if value is not None}
     unset = _contradicted(old, given, place[0]) if len(place) == 2 else set()
     merged = {key: value for key, value in old.items() if key not in unset}
     return merged | {key: merge(merged.get(key), value, (*place, key)) for key, value in new.items()}
+
+
+def _adds_to_a_filter(new: Any, place: Place) -> bool:
+    """Whether these are settings, such as `at_random`, for a saved filter that is named by its folder."""
+    is_filter = len(place) == 3 and (place[0], place[2]) == ("data", "filter")
+    return is_filter and isinstance(new, dict) and not new.keys() & {"path", "labelled"}
 
 
 def _contradicted(old: dict[str, Any], given: set[str], section: str | int) -> set[str]:
