@@ -19,6 +19,7 @@ from forklab.evals.worlds.geometry import rotations
 from forklab.evals.worlds.horizon import make_histories
 from forklab.model.load import load_model, save_model
 from forklab.nodes.evals import read_measurement
+from forklab.planning.estimate import stage_estimate
 from forklab.report.sections import worlds
 from forklab.runner.api import plan
 from forklab.runner.collect import collect
@@ -155,6 +156,9 @@ def test_the_nuisance_world_rewards_what_the_separable_one_ignores():
 
 def test_a_multi_step_study_trains_and_a_frozen_body_keeps_every_part(tmp_path):
     made = compute(write(tmp_path, **STEERED))
+    graph, runs = made.arms[0], collect(made, {}).design.runs
+    for run in (run for run in runs if run.arm == graph.arm.name and run.training):
+        assert stage_estimate(made, graph, graph.stages[run.stage]).tokens == run.training.tokens
     head, trained = measured(made, "head"), measured(made, "all")
     ratios = [f"{measure}_{time}" for measure in "RA" for time in ("now", "later", "never")]
     # So short a pretraining holds too little of some parts for a ratio.

@@ -16,10 +16,10 @@ from forklab.study.spec import Count, Strings
 
 
 class WorldSource(BaseSource):
-    """Endless sequences from a hidden Markov process, for `world` stages and `fates` evals."""
+    """Endless sequences from a hidden Markov process, for `world` stages and the evals of worlds."""
 
     has_rows: ClassVar[bool] = False
-    read_by: ClassVar[str] = "'kind: world' in a stage, or 'kind: fates' in an eval"
+    read_by: ClassVar[str] = "'kind: world' in a stage, or an eval of worlds: 'fates', 'horizon' and others"
 
     world: str | dict[str, Any]
     """`separable`, `all-visible`, `entangled`, `mess3`, `nuisance`, `drift`, a file, or a file's contents."""

@@ -37,7 +37,7 @@ def _largest(graph: Graph, arms: list[ArmGraph], name: str) -> Workload:
 
     def workload(arm: ArmGraph) -> Workload:
         planned = arm.stages[name]
-        sources = {source: arm.arm.recipe.data[source] for source in planned.stage.sources()}
+        sources = {source: arm.source(planned, source) for source in planned.stage.sources()}
         return Workload(planned.stage, arm.base.active_parameters, nodes, sources, planned.data)
 
     def declared_size(each: Workload) -> int:

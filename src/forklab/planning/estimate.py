@@ -75,7 +75,7 @@ def study_cost(plan: Plan) -> StudyCost:
 
 
 def _size(plan: Plan, graph: ArmGraph, planned: PlannedStage, name: str) -> SourceSize:
-    source = graph.arm.recipe.data[name]
+    source = graph.source(planned, name)
     if (
         (node := plan.nodes.get(planned.data.get(name, "")))
         and isinstance(node.spec, DataSpec)

@@ -24,6 +24,7 @@ from forklab.study.arms import BASE, Arm
 from forklab.study.base import NewTokenizer
 from forklab.study.keying import Mark
 from forklab.study.load import Study
+from forklab.study.sources import Source
 from forklab.study.stages import BaseStage, View
 
 
@@ -69,6 +70,12 @@ class ArmGraph:
     stages: dict[str, PlannedStage]
     checkpoints: dict[int, dict[str, str]]  # For each seed, the key of `base` and of each stage.
     parents: dict[int, dict[str, str]]  # For each seed, the key of what each stage starts from.
+
+    def source(self, planned: PlannedStage, name: str) -> Source:
+        """A world is given as it was pinned, since its name does not say how long its sequences are."""
+        source = self.arm.recipe.data[name]
+        return source if source.has_rows or not planned.spec else planned.spec.world or source
+
     # If each seed has its own base, that and the stages on it, by seed. Those above are the first seed's.
     variants: dict[int, "ArmGraph"] = field(default_factory=dict)
 

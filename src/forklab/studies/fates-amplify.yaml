@@ -4,6 +4,7 @@ description: >-
   return to the reference's log-odds between tied tokens, and does the unanchored one amplify them?
 base: EleutherAI/pythia-14m
 seeds: [0, 1, 2]
+until: {max_seeds: 6, minutes: 45}
 precision: fp32
 
 data:
@@ -24,4 +25,5 @@ contrasts:
     {kind: level, eval: odds, metric: gamma, at: post, arm: unanchored, value: 15, margin: 5, primary: true}
   anchored: {kind: level, eval: odds, metric: gamma, at: post, arm: anchored, value: 1, margin: 0.1, primary: true}
   # A policy that settles on one token of each class has large log-odds and a gamma near 0.
-  size: {kind: level, eval: odds, metric: amplification, at: post, arm: unanchored, value: 15, margin: 5}
+  size: {kind: level, eval: odds, metric: amplification, at: post, arm: unanchored, value: 15, margin: 5, primary: true}
+  grows: {kind: level, eval: odds, metric: amplification, at: post, arm: unanchored, value: 1, margin: 0.1}

@@ -6,7 +6,7 @@ description: >-
 base:
   init: {layers: 2, width: 48, mlp: 96, heads: 4, context: 32}
 seeds: [0, 1, 2]
-until: {max_seeds: 6}
+until: {max_seeds: 6, minutes: 45}
 precision: fp32
 
 data:
@@ -41,13 +41,15 @@ arms:
   end-decay: {post: {weight_decay: 5}}
 
 evals:
-  horizon: {kind: horizon, data: sea, reference: pretrain, after: [pretrain, post]}
+  horizon: {kind: horizon, data: sea, reference: pretrain, after: pretrain, every: {post: 200}}
 
 contrasts:
-  foresight: {kind: difference, eval: horizon, metric: foresight, at: post, arm: end, margin: 0.1}
-  later: {kind: difference, eval: horizon, metric: R_later, at: post, arm: end, margin: 0.05, primary: true}
-  later-decay:
-    {kind: difference, eval: horizon, metric: R_later, at: post, arm: end-decay, against: myopic-decay, margin: 0.05, primary: true}
-  never-decay:
-    {kind: difference, eval: horizon, metric: R_never, at: post, arm: end-decay, against: myopic-decay, margin: 0.1}
-  room: {kind: difference, eval: horizon, metric: A_later, at: post, arm: end, margin: 0.1}
+  # Under decay the myopic control swings from one checkpoint to the next, so the last three are averaged.
+  later: &later
+    {kind: difference, eval: horizon, metric: R_later, at: post@last3, arm: end, margin: 0.05, primary: true}
+  later-decay: &decay {<<: *later, arm: end-decay, against: myopic-decay}
+  never-decay: {<<: *decay, metric: R_never, margin: 0.1, primary: false}
+  foresight: {<<: *later, metric: foresight, margin: 0.1, primary: false}
+  room: {<<: *later, metric: A_later, margin: 0.1, primary: false}
+  # A control that decay has broken would lose the wind too. The best myopic player earns 0.29.
+  intact: {kind: level, eval: horizon, metric: reward, at: post@last3, arm: [myopic, myopic-decay], value: 0.29, margin: 0.05}
