@@ -1,5 +1,7 @@
 """A contrast on one eval minus the same contrast on another."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -51,6 +53,32 @@ def test_the_items_of_both_evals_widen_it():
     row = results(np.tile(hard, (5, 1)), np.tile(easy, (5, 1))).contrasts[0]
     welch = stats.ttest_ind(hard, easy, equal_var=False)
     assert (row.low, row.high) == pytest.approx(tuple(welch.confidence_interval()))
+
+
+def test_a_ranking_keeps_gaps_of_rates_below_zero():
+    rng = np.random.default_rng(2)
+    shares = {("web", "hard"): 0.2, ("web", "easy"): 0.9, ("safety", "hard"): 0.6, ("safety", "easy"): 0.9}
+    tables = {(arm, "dpo", name): 1.0 * (rng.random((5, 50)) < p) for (arm, name), p in shares.items()}
+    contrasts, evals = {"c": MINUS | {"kind": "ranking"}}, [rate_eval("hard"), rate_eval("easy")]
+    ranked = summarise(from_tables(tables, contrasts, evals=evals)).rankings[:2]
+    gaps = [
+        tables[arm, "dpo", "hard"].mean() - tables[arm, "dpo", "easy"].mean() for arm in ("safety", "web")
+    ]
+    assert [(row.arm, row.rank) for row in ranked] == [("safety", 1), ("web", 2)]
+    assert [row.estimate for row in ranked] == pytest.approx(gaps)
+
+
+def test_another_judge_subtracts_too():
+    rng, judges = np.random.default_rng(3), {"refusal": "wording", "refusal_b": "patterns"}
+    cells = product(("web", "safety"), ["dpo"], ("hard", "easy"), judges)
+    tables = {cell: rng.random((5, 20)) for cell in cells}
+    evals = [rate_eval(name, rates=tuple(judges), judges=judges) for name in ("hard", "easy")]
+    (variant,) = summarise(from_tables(tables, {"c": MINUS}, evals=evals)).contrasts[0].variants
+    hard, easy = (
+        (tables["safety", "dpo", name, "refusal_b"] - tables["web", "dpo", name, "refusal_b"]).mean()
+        for name in ("hard", "easy")
+    )
+    assert (variant.label, variant.estimate) == ("as judged by patterns", pytest.approx(hard - easy))
 
 
 def test_a_study_reports_it_and_refuses_what_cannot_be_subtracted(tmp_path):

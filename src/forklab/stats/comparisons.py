@@ -7,8 +7,9 @@ import numpy as np
 
 from forklab.stats.classical import anova, welch
 from forklab.stats.contrasts.difference import DifferenceContrast
-from forklab.stats.contrasts.targets import Target, targets_of
+from forklab.stats.contrasts.targets import Target, other_judges, targets_of
 from forklab.stats.contrasts.unpaired import UnpairedEstimate, compare
+from forklab.stats.interval import Unanimous
 from forklab.stats.levels import saturations
 from forklab.stats.lineage import BASE, ancestors, places, stages_run_once
 from forklab.stats.progress.notes import with_progress_notes
@@ -61,6 +62,8 @@ def declared_contrasts(
 def _with_next_step(design: Design, row: ContrastResult) -> ContrastResult:
     if row.verdict != "inconclusive" or row.interval is None or row.interval.all_zero:
         return row
+    if isinstance(row.interval, Unanimous) and row.seeds > 1:
+        return replace(row, next_step="Next step: more items, since no seed differs on these.")
     if row.one_replicate:
         return replace(
             row, next_step="Next step: train the arms again for each seed, in a stage not `shared`."
@@ -125,7 +128,11 @@ def measure_at_look(
     value: float | None = None,
 ) -> PairedEstimate:
     """As `compare`, with an interval that holds at all of the study's looks together."""
-    found = measure(scores, tables, weights, keep, value) if value else compare(scores, tables, weights, keep)
+    found = (
+        compare(scores, tables, weights, keep)
+        if value is None
+        else measure(scores, tables, weights, keep, value)
+    )
     if found.interval is None:
         return found
     unplanned = design.unplanned_seeds(*(arm for arm, _ in weights))
@@ -217,13 +224,9 @@ def _variants(design: Design, scores: Scores, target: Target, term: Term) -> Ite
             label = f"without the saturated {some(saturated)}"
             found = measure_at_look(design, scores, rest, term.weights, value=term.value)
             yield Variant("without_saturated", label, *numbers(found))
-    judges = {} if target.subtracts else target.tables[0].info.judges
-    for metric in judges if target.metric in judges else ():
-        keys = [(table.info.name, metric) for table in target.tables]
-        if metric != target.metric and all(key in scores.tables for key in keys):
-            tables = [scores.tables[key] for key in keys]
-            found = measure_at_look(design, scores, tables, term.weights, value=term.value)
-            yield Variant("other_judge", f"as judged by {judges[metric]}", *numbers(found))
+    for judge, tables in other_judges(scores, target):
+        found = measure_at_look(design, scores, tables, term.weights, value=term.value)
+        yield Variant("other_judge", f"as judged by {judge}", *numbers(found))
 
 
 def _clean_items(table: ScoreTable) -> np.ndarray:

@@ -33,10 +33,11 @@ class Interval:
     seed_means: tuple[float, ...]
     strata: tuple[Stratum, ...]
     all_zero: bool
-    limit: float = math.inf  # The largest size that the quantity can have.
+    limit: float = math.inf  # The furthest that the quantity can be from `centre`.
     unpaired_variance: float = 0.0  # What the other arm's seeds add to the variance of `seed_means`.
     look: Look = field(default_factory=Look)
     skew: float = 0.0  # Of the estimate, as far as the bounds and p allow for it.
+    centre: float = 0.0
 
     @property
     def covers(self) -> Covers:
@@ -56,7 +57,8 @@ class Interval:
         if self.error is None or self.df is None:
             return None, None
         below, above = self.allowances(self.look.level(round(1 - level, 12)) / 2)
-        return max(self.estimate - below, -self.limit), min(self.estimate + above, self.limit)
+        least, most = self.centre - self.limit, self.centre + self.limit
+        return max(self.estimate - below, least), min(self.estimate + above, most)
 
     def allowances(self, tail: float) -> tuple[float, float]:
         """How far below and above the estimate the one-sided bounds lie, each with this error rate."""
@@ -82,6 +84,24 @@ class Interval:
         rest = max(abs(self.estimate) / self.error - against / 6, 0)
         t = 2 * rest / (1 + math.sqrt(1 + 4 * against * rest / 3))
         return replace(self, skew=skew, p=float(2 * special.stdtr(self.df, -t)))
+
+
+@dataclass(frozen=True)
+class Unanimous(Interval):
+    """For rates whose items all score 0, or all 1. The bounds are Clopper and Pearson's, over the items."""
+
+    room: tuple[float, float] = (0.0, 0.0)  # How far other items could take the estimate down, and up.
+
+    @classmethod
+    def of(cls, found: Interval, room: tuple[float, float]) -> "Unanimous":
+        items, to_zero = min(part.items for part in found.strata), room[found.estimate < 0]
+        share = abs(found.estimate) / to_zero if to_zero else float(found.estimate != 0)
+        p = min(1.0, 2 * max(1 - share, 0) ** items)
+        return cls(**vars(found) | {"error": 0.0, "df": items, "p": p, "all_zero": False}, room=room)
+
+    def allowances(self, tail: float) -> tuple[float, float]:
+        unseen = 1 - tail ** (1 / min(part.items for part in self.strata))
+        return self.room[0] * unseen, self.room[1] * unseen
 
 
 def fill_blanks(values_CSI: np.ndarray, known_SI: np.ndarray) -> np.ndarray:

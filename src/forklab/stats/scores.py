@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from forklab.errors import InputError
-from forklab.stats.interval import Interval, crossed_interval, fill_blanks
+from forklab.stats.interval import Interval, Unanimous, crossed_interval, fill_blanks
 from forklab.stats.lineage import BASE, split_step
 from forklab.stats.progress.curves import Crossings
 from forklab.stats.progress.points import with_points
@@ -99,7 +99,7 @@ Filter = Callable[[ScoreTable], np.ndarray]  # says which of a table's items to 
 
 
 def measure(
-    scores: Scores, tables: Tables, weights: Weights, keep: Filter | None = None, less: float = 0.0
+    scores: Scores, tables: Tables, weights: Weights, keep: Filter | None = None, less: float | None = None
 ) -> PairedEstimate:
     """The weighted sum of cells `less` a constant, paired by seed and item, and averaged over the tables.
 
@@ -131,15 +131,18 @@ def measure(
         blanks += missing
         observed.append(float(whole[:, kept].mean()))
         values = np.array([table.by_cluster(matrix, kept) for matrix in stack])
-        matrix = np.einsum("c,csi->si", factors, values) - less
+        matrix = np.einsum("c,csi->si", factors, values) - (less or 0)
         # Equal cells must cancel exactly, or rounding would pass for a very consistent effect.
         matrix[np.abs(matrix) <= 1e-13 * np.einsum("c,csi->si", np.abs(factors), np.abs(values))] = 0
         matrices.append(matrix)
         cell_means.append(values.mean(axis=2))
     # A weighted sum of rates cannot exceed the sum of the weights on one side.
     limit = max(factors.clip(0).sum(), -factors.clip(None, 0).sum()) * np.mean([t.span for t in tables])
+    interval = replace(crossed_interval(matrices, observed), limit=float(limit))
+    if less is not None and all(table.rate for table in tables):
+        interval = _level_of_rates(interval, tables, matrices, less)
     return PairedEstimate(
-        replace(crossed_interval(matrices, observed), limit=float(limit + abs(less))),
+        interval,
         seeds=tuple(scores.seeds[rows[0]] for rows in replicates),
         means=dict(zip(weights, np.mean(cell_means, axis=0), strict=True)),
         lost_seeds=lost_seeds,
@@ -147,6 +150,20 @@ def measure(
         blanks=blanks,
         one_node=len(replicates) == 1 < len(replicates[0]),
     )
+
+
+def _level_of_rates(found: Interval, tables: Tables, matrices: list[np.ndarray], less: float) -> Interval:
+    """A score has ends of its own, and one that sits at an end is uncertain although nothing varies."""
+    ends = np.sort([(0.0, table.factor) for table in tables]) - less
+    least, most = ends.mean(axis=0).tolist()
+    found = replace(found, centre=(least + most) / 2, limit=(most - least) / 2)
+    at_an_end = (
+        any(np.allclose(matrix, end, rtol=0, atol=1e-12) for end in pair)
+        for matrix, pair in zip(matrices, ends, strict=True)
+    )
+    if all(at_an_end) and all(part.items > 1 for part in found.strata):
+        return Unanimous.of(found, (max(found.estimate - least, 0), max(most - found.estimate, 0)))
+    return found
 
 
 def _replicates(scores: Scores, tables: Tables, weights: Weights, rows: list[int]) -> list[list[int]]:

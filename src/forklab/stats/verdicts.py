@@ -8,7 +8,7 @@ from typing import Literal
 from scipy import special
 
 from forklab.stats.classical import holm
-from forklab.stats.interval import Covers, Interval
+from forklab.stats.interval import Covers, Interval, Unanimous
 from forklab.stats.power import Goal, expected_error, seeds_needed
 from forklab.stats.wording import amount, counted, p_equals, span
 
@@ -107,7 +107,9 @@ def decide(rows: Sequence[ContrastResult]) -> list[ContrastResult]:
 
 def _with_verdict(row: ContrastResult) -> ContrastResult:
     verdict, reason = _verdict(row)
-    if verdict == "inconclusive" and row.interval and not row.interval.all_zero and row.seeds > 1:
+    if verdict == "inconclusive" and isinstance(row.interval, Unanimous):
+        reason += "; more items would settle it" * (row.seeds > 1)
+    elif verdict == "inconclusive" and row.interval and not row.interval.all_zero and row.seeds > 1:
         row = replace(row, settling=settling(row.interval, row.margin, ALPHA / row.tests))
         reason += f"; {_what_would_settle(row)}"
     doubts = [f"with only {row.seeds} seeds"] if row.seeds < ENOUGH_SEEDS else []
@@ -147,7 +149,8 @@ def _verdict(row: ContrastResult) -> tuple[Verdict, str]:
     if adjustments:
         evidence += f" after {' and '.join(adjustments)}"
     if not interval.error:
-        evidence = f"every difference is the same, and a sign test gives {evidence}"
+        test = "an exact binomial" if isinstance(interval, Unanimous) else "a sign"
+        evidence = f"every difference is the same, and {test} test gives {evidence}"
     if row.p_adjusted is not None and row.p_adjusted < ALPHA:
         return "higher" if interval.estimate > 0 else "lower", evidence
     if row.margin is not None:

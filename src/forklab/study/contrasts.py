@@ -74,6 +74,7 @@ class BaseContrast(Spec):
     has_anova: ClassVar[bool] = False  # Whether the report adds an ANOVA over the arms.
     tests_equivalence: ClassVar[bool] = False  # Whether its aim is to show that the arms do not differ.
     needs_named_arms: ClassVar[bool] = False  # If so, a null study has no place for it.
+    tests_each_side: ClassVar[bool] = True  # Whether the two evals of a `minus` also get a row each.
 
     kind: str
     eval: Strings = Field(min_length=1)
@@ -129,6 +130,10 @@ class BaseContrast(Spec):
 
     def evals(self) -> tuple[str, ...]:
         return (*self.eval, self.minus) if self.minus else self.eval
+
+    def problem_with_rates(self) -> tuple[str, str] | None:
+        """A key whose value makes no sense if the metric is a rate, and why."""
+        return None
 
     @abstractmethod
     def stages(self) -> tuple[str, ...]:

@@ -105,7 +105,6 @@ def check_measurements(study: StudyFile, arms: list[Arm], document: Document) ->
         place = ("contrasts", name)
         _need(contrast.eval, study.evals, "eval", (*place, "eval"), blame)
         _check_minus(study, contrast, (*place, "minus"), blame)
-        _need(contrast.evals(), study.evals, "eval", (*place, "eval"), blame)
         points = [parse_point(stage) for stage in contrast.stages()]
         for point in (point for point in points if "@" in point.stage):
             forms = "dpo@20, dpo@last3, dpo@kl=0.2 or dpo@train/margin=auto"
@@ -121,6 +120,8 @@ def check_measurements(study: StudyFile, arms: list[Arm], document: Document) ->
             if contrast.metric and not spec.has_metric(contrast.metric):
                 problem = f"'{eval_name}' has no such metric. Its main one is '{spec.metric}'."
                 raise blame((*place, "metric"), problem)
+            if spec.is_rate(contrast.metric or spec.metric) and (found := contrast.problem_with_rates()):
+                raise blame((*place, found[0]), found[1])
             for stage in {point.stage for point in points} - set(measured_stages(study, eval_name)):
                 problem = f"'{eval_name}' does not run after '{stage}'. Add it to evals.{eval_name}.after."
                 raise blame(place, problem)
@@ -137,6 +138,8 @@ def _check_minus(study: StudyFile, contrast: BaseContrast, place: Place, blame: 
     if first != second:
         problem = f"'{second}' cannot be subtracted from '{first}'. Name two evals with the same metric."
         raise blame(place, problem)
+    if len({study.evals[name].score_range() for name in contrast.evals()}) > 1:
+        raise blame(place, "the two evals score on different scales. Give them the same `scale`.")
 
 
 def _check_tuning(

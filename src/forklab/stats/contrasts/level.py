@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from pydantic import FiniteFloat
 
 from forklab.stats.contrasts.base import AtStage
-from forklab.stats.contrasts.sentences import subject
+from forklab.stats.contrasts.sentences import sentence, subject, when
 from forklab.stats.records import Design
 from forklab.stats.terms import Term
 from forklab.stats.verdicts import ContrastResult
@@ -17,10 +17,23 @@ class LevelContrast(AtStage):
     """Each arm's score, the control's too, minus a fixed `value`."""
 
     needs_named_arms: ClassVar[bool] = True  # Its estimate is no noise, even in a null study.
+    tests_each_side: ClassVar[bool] = False  # Its `value` is then that of the gap.
 
     kind: Literal["level"] = "level"
     value: FiniteFloat
     """It is taken as exact. For a rate, give a fraction."""
+
+    def problem_with_rates(self) -> tuple[str, str] | None:
+        least = -1 if self.minus else 0
+        if least <= self.value <= 1:
+            return None
+        return "value", f"a level of rates lies between {least} and 1. For 90%, give 0.9."
+
+    def claim(self, row: ContrastResult) -> str:
+        if row.interval and row.interval.all_zero:
+            score = f"{subject(row)} in {row.arm} was exactly {self._shown(row)} wherever it was measured"
+            return sentence(f"{when(row.stages)}, {score}.")
+        return super().claim(row)
 
     def terms(self, design: Design) -> list[Term]:
         return [replace(term, value=self.value) for term in super().terms(design)]

@@ -133,7 +133,7 @@ def _rank(
     gaps = {pair: found.interval for pair, found in pairs.items()}
     could_be_best, at_most = compare_with_best(gaps, len(arms), alpha)
     estimates = _on_equal_seeds(scores, own)
-    estimates = estimates.clip(0, 1) if target.rate else estimates
+    estimates = estimates.clip(-1 if target.subtracts else 0, 1) if target.rate else estimates
     # Rounding must not order arms whose scores are equal.
     merits = np.array([float(f"{sign * estimate:.12g}") for estimate in estimates])
 

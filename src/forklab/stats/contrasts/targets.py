@@ -1,5 +1,6 @@
 """What a contrast's rows are measured on: each eval, their mean, or one minus another."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from forklab.stats.records import OVERALL, Design, EvalInfo
@@ -41,7 +42,7 @@ def targets_of(design: Design, scores: Scores, contrast: BaseContrast) -> list[T
         if infos[name].role == "benchmark":
             benchmarks.append(singles[-1])
     if contrast.minus:
-        return [_subtracted(*singles), *singles]
+        return [_subtracted(*singles), *(singles if contrast.tests_each_side else ())]
     recorded = [target for target in benchmarks if target.tables]
     metrics, rates = {target.metric for target in recorded}, {target.rate for target in recorded}
     opposed = {"higher", "lower"} <= {infos[target.eval].better.get(target.metric) for target in recorded}
@@ -54,6 +55,18 @@ def targets_of(design: Design, scores: Scores, contrast: BaseContrast) -> list[T
         return [Target(OVERALL, metric, tables, rates.pop(), True), *singles]
     headlines = {target.eval for target in benchmarks or singles}
     return [replace(target, headline=target.eval in headlines) for target in singles]
+
+
+def other_judges(scores: Scores, target: Target) -> Iterator[tuple[str, list[ScoreTable]]]:
+    """Each other judge that all its evals have, with the tables that stand in for the target's."""
+    judges = target.tables[0].info.judges
+    for metric in judges if target.metric in judges else ():
+        found = [scores.tables.get((table.info.name, metric)) for table in target.tables]
+        tables = [table for table in found if table]
+        if metric != target.metric and len(tables) == len(found):
+            if target.subtracts:
+                tables = [_scaled(new, old.factor) for new, old in zip(tables, target.tables, strict=True)]
+            yield judges[metric], tables
 
 
 def _subtracted(first: Target, second: Target) -> Target:
