@@ -146,6 +146,18 @@ def test_a_changed_filter_is_refused(tmp_path, name, change, message):
         load_filter(moved)
 
 
+def test_a_row_without_a_text_column_is_noted_and_a_column_can_be_named(tmp_path):
+    path, notes = tmp_path / "exam.jsonl", []
+    path.write_text('{"question": "Why?", "choices": ["x", "y"], "answer": "B", "in_scope": 1, "grade": NaN}')
+    assert read_labelled(path, "question", notes.append) == [Labelled("Why?", True)]
+    assert not notes
+    read_labelled(path, None, notes.append)
+    assert "exam.jsonl:1 has no text column" in notes[0] and r"'Why?\n\nB'" in notes[0]
+    path.write_text('{"stem": "Why?", "in_scope": 1}')
+    with pytest.raises(InputError, match="--text-column"):
+        read_labelled(path)
+
+
 def test_labels_are_read_as_people_type_them(tmp_path):
     path = tmp_path / "labels.csv"
     path.write_text("Text,In Scope,grade\none,Yes,K\ntwo,FALSE,\n")

@@ -96,6 +96,7 @@ def fit(
     encoder_lr: Annotated[float, Option(min=0)] = 5e-5,
     encoder_max_len: Annotated[int, Option(min=8, help="Tokens in one window.")] = 512,
     encoder_top_layers: Annotated[int | None, Option(min=0, help="Train only this many top layers.")] = None,
+    text_column: TextColumn = None,
 ) -> None:
     """Train a filter that keeps what it can while its 95% bound on the leak meets --max-leak."""
     from forklab.curate.encoder import EncoderRecipe
@@ -103,7 +104,7 @@ def fit(
     from forklab.curate.inputs import read_labelled, read_norms
 
     settings = (encoder_epochs, encoder_lr, encoder_max_len, encoder_top_layers)
-    rows, norms = read_labelled(labelled), read_norms(aoa) if aoa else None
+    rows, norms = read_labelled(labelled, text_column, _note), read_norms(aoa) if aoa else None
     recipe = EncoderRecipe(encoder, *settings) if encoder else None
     fitted = fit_filter(
         rows,
@@ -141,13 +142,14 @@ def audit(
     labelled: LabelledFile,
     as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
     out: Annotated[Path | None, Option(help="Write a report: an .html file, or a folder for one.")] = None,
+    text_column: TextColumn = None,
 ) -> None:
     """Measure a filter's recall and leak, and what each stage costs."""
     from forklab.curate.audit import audit_filter, audit_json, describe
     from forklab.curate.filter import load_filter
     from forklab.curate.inputs import read_labelled
 
-    result = audit_filter(load_filter(folder), read_labelled(labelled))
+    result = audit_filter(load_filter(folder), read_labelled(labelled, text_column, _note))
     for warning in result.warnings:
         _note(f"warning: {warning}")
     if out:

@@ -1,15 +1,17 @@
 """Reads labelled documents and age-of-acquisition norms."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from forklab.curate.labelled import Labelled
-from forklab.data.layouts import DroppedRow, as_document
+from forklab.data.layouts import DroppedRow, as_document, text_column
 from forklab.data.readers.files import Row, expand, read_rows
-from forklab.data.rows import listing
+from forklab.data.rows import excerpt, listing
 from forklab.data.values import as_boolean, as_number, as_text, column_text, keyword
 from forklab.errors import InputError
 
 MODEL_LABELLED = "model-labelled"
+NAME_THE_COLUMN = "On the command line, --text-column names the text's column."
 _AGE_COLUMNS = ("AoA_Kup_lem", "AoA_Kup", "Rating.Mean", "aoa", "age", "age_of_acquisition")
 _NO_AGE = ("", "na", "n/a", "#n/a", "nan", "none")
 
@@ -27,18 +29,31 @@ def text_of(row: Row, column: str | None = None) -> str:
         return ""
 
 
-def read_labelled(source: Path | str) -> list[Labelled]:
+def read_labelled(
+    source: Path | str, column: str | None = None, note: Callable[[str], None] = lambda _: None
+) -> list[Labelled]:
     """The rows of a file, folder or glob. Each has a text and `in_scope`, and may have a `grade`."""
-    documents = [as_labelled(row) for path in expand(source) for row in read_rows(path)]
-    if not documents:
+    rows = [row for path in expand(source) for row in read_rows(path)]
+    if not rows:
         raise InputError(f"{source} has no rows. Each needs `text` and `in_scope`.")
-    return documents
+    for row in rows:
+        try:
+            text_of(row, column)
+        except InputError as error:
+            raise InputError(f"{error} {NAME_THE_COLUMN}") from None
+    if column is None and (chat := next((row for row in rows if not text_column(row)), None)):
+        note(
+            f"note: {chat.origin} has no text column, so it is read as a chat: {excerpt(text_of(chat))}. "
+            f"Other columns, such as a question's options, are left out. {NAME_THE_COLUMN}"
+        )
+    return [as_labelled(row, column) for row in rows]
 
 
-def as_labelled(row: Row) -> Labelled:
+def as_labelled(row: Row, column: str | None = None) -> Labelled:
     in_scope = as_boolean(row.need("in_scope"), row.where("in_scope"))
-    grade = "" if row.get("grade") is None else column_text(row, "grade").strip()
-    return Labelled(text_of(row), in_scope, grade or None, row.get("label_source") == MODEL_LABELLED)
+    given = row.get("grade")  # pandas writes a missing one as NaN.
+    grade = "" if given is None or given != given else column_text(row, "grade").strip()
+    return Labelled(text_of(row, column), in_scope, grade or None, row.get("label_source") == MODEL_LABELLED)
 
 
 def read_norms(path: Path | str) -> dict[str, float]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from forklab.curate.filter import Filter
-from forklab.curate.inputs import text_of
+from forklab.curate.inputs import NAME_THE_COLUMN, text_of
 from forklab.data.readers.files import read_rows
 from forklab.errors import InputError, require
 from forklab.store.atomic import write_json
@@ -133,7 +133,7 @@ def _blocks(entries: Iterator[_Entry], skip_bad_rows: bool) -> Iterator[list[_En
         if isinstance(entry[1], str):
             size += len(entry[1])
         elif not skip_bad_rows:
-            column = " On the command line, --text-column names the text's column." if entry[0] else ""
+            column = f" {NAME_THE_COLUMN}" if entry[0] else ""
             raise InputError(f"{entry[1]}{column} To count such rows and go on, add --skip-bad-rows.")
         block.append(entry)
         if size >= _BLOCK_CHARACTERS or len(block) >= _BLOCK_ROWS:
