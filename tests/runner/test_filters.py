@@ -15,6 +15,7 @@ from forklab.data.sources.pinned import PinnedFilter, PinnedSource
 from forklab.data.token_rows import TokenRows
 from forklab.errors import InputError
 from forklab.nodes.dispatch import Job, execute
+from forklab.nodes.parts.pieces import PieceReader
 from forklab.nodes.rows import filter_rows, open_rows
 from forklab.report.sections.filters import filters
 from forklab.runner.api import plan, run
@@ -170,6 +171,21 @@ def test_the_random_control_drops_as_many_from_all_over_the_corpus(tmp_path, sam
     assert {reason for outcomes in counts.values() for reason in outcomes} == {"kept", "at random"}
     assert 0.35 < np.mean([row.fields["in_scope"] for row in kept]) < 0.65
     assert stage_key(path) != stage_key(study(tmp_path, str(folder)))
+
+
+def test_the_parts_of_a_corpus_share_one_pass_for_the_random_shares(tmp_path, monkeypatch):
+    web = {"path": "corpus.jsonl", "filter": {"path": str(prose_filter()[0]), "at_random": True}}
+    made = plan(study(tmp_path, None, data={"web": web | {"sample": "once"}}), store=tmp_path / "store")
+    made.store.create()
+    source = next(node.spec.source for node in made.nodes.values() if node.kind == "data")
+
+    def kept():
+        reader = PieceReader(source, None, made.store)
+        return [row.origin for at in range(len(reader)) for row in reader.rows(at, Counter(), {})]
+
+    first = kept()
+    monkeypatch.setattr("forklab.nodes.parts.pieces.source_filter", None)
+    assert 0 < len(first) < len(CORPUS) and kept() == first
 
 
 def test_a_saved_filter_is_keyed_by_its_contents(tmp_path):

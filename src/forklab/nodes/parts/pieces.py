@@ -9,6 +9,8 @@ from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from forklab.data.fields import without_fields
 from forklab.data.layouts import view_rows
 from forklab.data.random_drops import RandomDrops
@@ -82,7 +84,18 @@ class PieceReader:
 
     @cached_property
     def _filter(self) -> "Filter | RandomDrops":
-        return source_filter(self._source)
+        source = self._source
+        if not (source.filter and source.filter.at_random):
+            return source_filter(source)
+        # The shares take a pass over the whole corpus, which every part would repeat.
+        topic = ("random drops", source.id, source.filter.folder, source.filter.digest)
+        if (known := self._store.recall(topic)) is not None:
+            return RandomDrops(*map(np.array, known))
+        drops = source_filter(source)
+        if isinstance(drops, RandomDrops):
+            source.check_unchanged(self._store)
+            self._store.remember(topic, [drops.edges.tolist(), drops.shares.tolist()])
+        return drops
 
     @cached_property
     def _held_out(self) -> frozenset[bytes]:
