@@ -97,7 +97,7 @@ class Unanimous(Interval):
         items, to_zero = min(part.items for part in found.strata), room[found.estimate < 0]
         share = abs(found.estimate) / to_zero if to_zero else float(found.estimate != 0)
         p = min(1.0, 2 * max(1 - share, 0) ** items)
-        return cls(**vars(found) | {"error": 0.0, "df": items, "p": p, "all_zero": False}, room=room)
+        return replace(cls(**vars(found), room=room), error=0.0, df=items, p=p, all_zero=False)
 
     def allowances(self, tail: float) -> tuple[float, float]:
         unseen = 1 - tail ** (1 / min(part.items for part in self.strata))
