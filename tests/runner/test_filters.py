@@ -188,6 +188,11 @@ def test_the_parts_of_a_corpus_share_one_pass_for_the_random_shares(tmp_path, mo
     assert 0 < len(first) < len(CORPUS) and kept() == first
 
 
+def test_a_study_with_a_saved_filter_reaches_its_workers(tmp_path):
+    for node in plan(study(tmp_path, str(prose_filter()[0])), store=tmp_path / "store").nodes.values():
+        assert Job.from_json(Job(node, "", "").to_json()).node == node
+
+
 def test_a_saved_filter_is_keyed_by_its_contents(tmp_path):
     shutil.copytree(prose_filter()[0], tmp_path / "copy")
     same = [stage_key(study(tmp_path, filter)) for filter in ("copy", {"path": str(prose_filter()[0])})]

@@ -12,6 +12,7 @@ from support import hub_layouts, rehearsal
 from support.hub_server import serving_hub
 from support.warm_jobs import warm_jobs
 
+from forklab.nodes.dispatch import Job
 from forklab.planning.estimate import study_cost
 from forklab.report.archive import read_records
 from forklab.runner.api import plan
@@ -36,6 +37,8 @@ def test_shrinking_leaves_nothing_out_and_the_stand_in_has_every_input(name, tmp
 
     assert outline(made.study) == outline(whole) and whole.file.resources.offline
     assert study_cost(made).tokens < 5e6, "a size is missing from SCALES in support/rehearsal.py"
+    for job in (Job(node, "", "") for node in made.nodes.values()):
+        assert Job.from_json(json.loads(json.dumps(job.to_json()))).to_json() == job.to_json()
     advice, data_sets = "add its layout to support/hub_layouts.py", hub_layouts.data_sets()
     for recipe in (arm.recipe for arm in whole.arms):
         assert recipe.base.init or recipe.base.model in hub_layouts.MODELS, advice

@@ -99,7 +99,8 @@ class SourceFilter(Spec):
     def _one_origin(self) -> Self:
         if bool(self.path) == bool(self.labelled):
             raise ValueError("give either 'path' (a saved filter) or 'labelled' (a source to fit one on)")
-        if self.path and (self.embeddings or self.model_fields_set & {"max_leak", "preset"}):
+        # A worker gets every field written out, so a default value cannot count as given.
+        if self.path and self.model_dump(exclude_defaults=True).keys() & {"max_leak", "preset", "embeddings"}:
             raise ValueError("a saved filter is already fitted; remove 'max_leak', 'preset' and 'embeddings'")
         if self.embeddings and self.preset == "paper":
             raise ValueError("the 'paper' preset has no embeddings stage; remove 'preset' or 'embeddings'")
