@@ -3,6 +3,7 @@ import textwrap
 
 import jsonschema
 import pytest
+from support.studies import tiny_study
 
 from forklab.errors import InputError
 from forklab.study.differences import differences
@@ -182,3 +183,18 @@ def test_bundled_studies_load_and_fit_the_json_schema():
         assert load_study(name).file.name == name
         validator.validate(read_document(path, name).content)
     assert not validator.is_valid(parse_document(STUDY.replace("steps: 10", "stpes: 10"), "f").content)
+
+
+def test_a_dotted_key_within_a_mix_changes_one_weight(tmp_path):
+    def mixes(settings=(), **changes):
+        path = tiny_study(tmp_path, stages={"window": {"data": {"web": 3, "safety": 1}}}, **changes)
+        return [arm.recipe.stages["window"].data for arm in load_study(path, dict(settings)).arms]
+
+    def written(**weights):
+        return mixes({"window.data": weights})[0]
+
+    assert mixes({"window.data.safety": 2})[0] == written(web=3, safety=2) != written(safety=2)
+    assert mixes({"window.data.safety": 2, "stages.window.data.web": 5})[0] == written(web=5, safety=2)
+    swept = mixes(sweep={"window.data.safety": [2, 4], "window.data.web": [7]})
+    assert swept[::2] == [written(web=7, safety=2), written(web=7, safety=4)]
+    assert mixes(sweep={"window.data": [{"safety": 2}]})[0] == written(safety=2)

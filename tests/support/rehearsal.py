@@ -49,6 +49,9 @@ def shrunk(content, key=""):
         return [shrunk(each, key) for each in content]
     if not isinstance(content, dict):
         return smaller(key, content)
+    if key == "data" and all(isinstance(weight, int | float) for weight in content.values()):
+        # A few steps would never reach a source that is a hundredth of its mix.
+        return {name: min(weight, 4 * min(content.values())) for name, weight in content.items()}
     # The keys of `every` name stages, and those of a sweep end in their setting.
     inner = {name: key if key == "every" else str(name).rpartition(".")[2] for name in content}
     return {name: shrunk(value, inner[name]) for name, value in content.items()}

@@ -55,6 +55,7 @@ class Arm:
 class _Change:
     place: Place  # where the file states it
     values: dict[str, Any]  # by stage name, `base` or `data`
+    dotted: int = 0  # The length of its dotted key, counted from `stages`, if it has one.
 
 
 def expand_arms(study: StudyFile, document: Document) -> list[tuple[Arm, Blame]]:
@@ -114,7 +115,10 @@ def _factors(study: StudyFile, document: Document) -> dict[str, dict[str, _Chang
             levels = {level: _Change(("sweep", key, level), values or {}) for level, values in given.items()}
         else:
             path = key.removeprefix("stages.").split(".")
-            levels = {label: _Change(("sweep", key), nest(path, v)) for label, v in _labelled(given).items()}
+            levels = {
+                label: _Change(("sweep", key), nest(path, value), len(path) + 1)
+                for label, value in _labelled(given).items()
+            }
         if not levels or len(levels) < len(given):
             raise document.error(("sweep", key), "list each value once, and at least one.")
         word = key.rsplit(".", 1)[-1]
@@ -156,7 +160,8 @@ def _apply(document: Document, changes: list[_Change]) -> dict[str, Any]:
                 raise document.error(place, f"there is no stage '{name}'. {suggest(name, known)}")
             if values is None:
                 raise document.error(place, "say what changes; {skip: true} leaves a stage out.")
-            content = merge(content, {name: values} if name in (BASE, "data") else {"stages": {name: values}})
+            new = {name: values} if name in (BASE, "data") else {"stages": {name: values}}
+            content = merge(content, new, dotted=change.dotted)
     return content
 
 

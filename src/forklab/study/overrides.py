@@ -14,18 +14,22 @@ from forklab.study.schema import StudyFile
 _PATH_KEYS = {"path", "base", "model", "tokenizer", "world", "filter"}
 
 
-def merge(old: Any, new: Any, place: Place = ()) -> Any:
-    """Mappings merge by key. Lists, a stage's `data` and a different base model replace what was there."""
+def merge(old: Any, new: Any, place: Place = (), dotted: int = 0) -> Any:
+    """Mappings merge by key. Lists, a stage's `data` and a different base model replace what was there.
+
+    `dotted` is the length of the dotted key that `new` was nested from. One that ends within a mix names
+    a single weight, so the other sources stay.
+    """
     if place == ("base",):
         old, new = as_base(old), as_base(new)
     if isinstance(old, str) and _adds_to_a_filter(new, place):
         old = {"path": old}
-    if not (isinstance(old, dict) and isinstance(new, dict)) or _replaces(old, new, place):
+    if not (isinstance(old, dict) and isinstance(new, dict)) or _replaces(old, new, place, dotted):
         return new
     given = {key for key, value in new.items() if value is not None}
     unset = _contradicted(old, given, place[0]) if len(place) == 2 else set()
     merged = {key: value for key, value in old.items() if key not in unset}
-    return merged | {key: merge(merged.get(key), value, (*place, key)) for key, value in new.items()}
+    return merged | {key: merge(merged.get(key), value, (*place, key), dotted) for key, value in new.items()}
 
 
 def _adds_to_a_filter(new: Any, place: Place) -> bool:
@@ -45,12 +49,12 @@ def _contradicted(old: dict[str, Any], given: set[str], section: str | int) -> s
     return set()
 
 
-def _replaces(old: dict[str, Any], new: dict[str, Any], place: Place) -> bool:
+def _replaces(old: dict[str, Any], new: dict[str, Any], place: Place, dotted: int) -> bool:
     if place == ("base",):
         return new.get("model", old.get("model")) != old.get("model") or ("init" in new and "init" not in old)
     in_stage = (len(place) == 3 and place[0] == "stages") or (len(place) == 4 and place[0] == "arms")
     if in_stage and place[-1] == "data" and place[-2] != "data":
-        return True
+        return len(place) >= dotted
     return "kind" in old and new.get("kind", old["kind"]) != old["kind"]
 
 
@@ -78,8 +82,10 @@ def apply_settings(document: Document, settings: Mapping[str, Any], folder: Path
         if path[-1] in _PATH_KEYS and isinstance(value, str) and not (folder / value).exists():
             value = str(Path(value).absolute()) if Path(value).exists() else value
         # A whole section that is set, such as `arms={a: {}}`, is meant to replace the file's.
-        whole = len(path) == 1 and path != ["base"]
-        content = content | {path[0]: value} if whole else merge(content, nest(path, value))
+        if len(path) == 1 and path != ["base"]:
+            content = content | {path[0]: value}
+        else:
+            content = merge(content, nest(path, value), dotted=len(path))
         changed[tuple(path)] = key
         parents = (tuple(path[:size]) for size in range(1, len(path)))
         changed |= {parent: key for parent in parents if parent not in document.lines}
