@@ -42,6 +42,12 @@ def test_the_first_seeds_choose_and_the_others_score():
     assert not row.provisional
 
 
+def test_a_tuned_factor_is_not_offered_as_an_explanation():
+    values = {f"{name[:-1]},size={size}]": seeds for name, seeds in peaks().items() for size in (1, 2)}
+    for contrast, explained in ((TUNED, False), (TUNED | {"tune": None}, True)):
+        assert bool(summarise(swept(values, contrast, size=[1, 2])).explanations) == explained
+
+
 def test_choosing_among_equal_levels_does_not_flatter_a_noisy_arm():
     rng, estimates = np.random.default_rng(0), []
     for _ in range(60):

@@ -1,7 +1,7 @@
 """For a sweep over two factors, such as dose × fork point: which of them explains the effect?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -81,7 +81,9 @@ def sweeps_of(design: Design, scores: Scores) -> Iterator[Sweep]:
 
 
 def explanations(design: Design, scores: Scores) -> Iterator[Explanation]:
-    sweeps = [sweep for sweep in sweeps_of(design, scores) if len(sweep.factors) == 2]
+    # A tuned factor is a nuisance, and a fit over its bad levels too would contradict the tuned contrast.
+    untuned = replace(design, contrasts={name: c for name, c in design.contrasts.items() if not c.tune})
+    sweeps = [sweep for sweep in sweeps_of(untuned, scores) if len(sweep.factors) == 2]
     for sweep in [sweep for sweep in sweeps if sweep.opponents[0]] or sweeps:
         if found := _explain(design, scores, sweep):
             yield found
