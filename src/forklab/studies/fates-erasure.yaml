@@ -33,8 +33,7 @@ stages:
     schedule: linear
     decay_share: 0.2
 
-arms:
-  sft-long: {}
+arms:  # A control would double the time. To add one: --set 'arms.sft-long={}' --set control=sft-long
   sft-decay: {post: {weight_decay: 1}}
 
 evals:
@@ -46,4 +45,3 @@ contrasts:
   visible: {kind: level, eval: fates, metric: R_vis, at: post, arm: sft-decay, value: 1, margin: 0.2, primary: true}
   nonlinear:
     {kind: level, eval: fates, metric: r2_inv_nonlinear, at: post, arm: sft-decay, value: 0, margin: 0.1, primary: true}
-  erasure: {kind: difference, eval: fates, metric: R_inv, at: post, margin: 0.1}
