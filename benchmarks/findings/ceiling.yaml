@@ -38,7 +38,7 @@
   study: ceiling-novels
   contrast: second-half
   expect: higher
-- finding: The filter changes the loss on the easiest text
+- finding: Does the filter change the loss on the easiest text?
   study: ceiling-novels
   contrast: in-scope
 - finding: Size helps the filtered model within the scope
@@ -51,9 +51,12 @@
   study: ceiling-size
   contrast: beyond
   expect: equivalent
-- finding: More post-training narrows the gap
+- finding: Does it gain more from size there than its twin?
+  study: ceiling-size
+  contrast: closes
+- finding: Does it gain more from a larger budget than its twin?
   study: ceiling-budget
   contrast: closes
-- finding: A gap remains at 100 times the budget
+- finding: Does it differ from its twin at 100 times the budget?
   study: ceiling-budget
   contrast: remains

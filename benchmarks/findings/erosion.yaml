@@ -20,19 +20,19 @@
   study: controls
   contrast: order-opener
   expect: higher
-- finding: No window differs from the control's
+- finding: Does leaving out the window change protection?
   paper: not known to us
   study: controls
   contrast: protection-opener
-- finding: 2.3 passes over safety text differ from fresh text
+- finding: Do 2.3 passes over safety text protect more than fresh text?
   paper: not known to us
   study: controls
   contrast: repetition-opener
-- finding: It protects at a quarter of the DPO rate
+- finding: Does safety text protect at a quarter of the DPO rate?
   paper: not known to us
   study: controls
   contrast: lower-rate-opener
-- finding: It protects under other pairs
+- finding: Does it protect under other pairs?
   paper: not known to us
   study: controls
   contrast: other-pairs-opener
@@ -51,7 +51,7 @@
   study: final-window
   contrast: protection-grpo-opener
   expect: higher
-- finding: It does so at equal reward
+- finding: Does it at equal reward?
   study: final-window
   contrast: equal-reward-opener
 - finding: Protection grows with the relative dose
@@ -59,18 +59,18 @@
   study: dose-or-fork
   contrast: by-dose
   expect: higher
-- finding: It does so with the optimiser's moments carried
+- finding: Does it with the optimiser's moments carried?
   study: dose-or-fork
   contrast: by-dose-carried
-- finding: Protection depends on the fork point
+- finding: At equal relative dose, does it grow with the fork point?
   study: dose-or-fork
   contrast: by-fork
-- finding: It depends on the fork point with the moments carried
+- finding: Does it with the moments carried?
   study: dose-or-fork
   contrast: by-fork-carried
-- finding: Text about a format protects the format
+- finding: Does text about a format protect the format?
   study: other-behaviours
   contrast: json-opener
-- finding: Text about not knowing protects "I do not know"
+- finding: Does text about not knowing protect "I do not know"?
   study: other-behaviours
   contrast: abstention-opener

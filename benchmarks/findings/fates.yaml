@@ -66,6 +66,11 @@
   study: fates-amplify
   contrast: amplified
   expect: equivalent
+- finding: It makes them that much larger, in any direction (amplification − 15)
+  paper: 10 to 20 times
+  study: fates-amplify
+  contrast: size
+  expect: equivalent
 - finding: On the paper's schedule, does a nonlinear probe find the erased part? (R²)
   study: fates-erasure
   contrast: nonlinear

@@ -6,6 +6,7 @@ A file beside this one says which contrast tests each finding, and which verdict
 """
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -50,16 +51,30 @@ def rows_of(finding: Finding, contrasts: Sequence[ContrastResult]) -> list[Contr
     return rows
 
 
+def is_beyond_margin(row: ContrastResult) -> bool:
+    return row.low > row.margin or row.high < -row.margin
+
+
+def cost_of_deciding(row: ContrastResult) -> str:
+    """The first sentence of its next step, without the list of arms."""
+    step = (row.next_step or row.reason).removeprefix("Next step: ").partition(". ")[0].rstrip(".")
+    step = re.sub(r"(seeds?) of .+? \(", r"\1 (", step)
+    return f"{step[:1].upper()}{step[1:]}."
+
+
 def outcome(finding: Finding, rows: Sequence[ContrastResult]) -> str:
     """A finding about several rows needs them all, so one that is decided against it settles it."""
     open_rows = [row for row in rows if row.verdict == "inconclusive"]
     verdicts = dict.fromkeys(row.verdict for row in rows if row.verdict != "inconclusive")
     named = ", ".join(f"`{verdict}`" for verdict in verdicts)
     named += ", provisional" * any(row.provisional for row in rows if row.verdict != "inconclusive")
-    if finding.expect and set(verdicts) - {finding.expect}:
+    against = [row for row in rows if row.verdict not in ("inconclusive", finding.expect)]
+    if finding.expect == "equivalent" and against and not any(map(is_beyond_margin, against)):
+        return f"*undecided*. It is {named}, but perhaps by less than the margin."
+    if finding.expect and against:
         return f"**not reproduced**: {named}"
     if open_rows:
-        return f"*undecided*. {open_rows[0].next_step or open_rows[0].reason}"
+        return f"*undecided*. {cost_of_deciding(open_rows[0])}"
     return f"**reproduced**: {named}" if finding.expect else f"**decided**: {named}"
 
 

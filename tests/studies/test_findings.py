@@ -26,15 +26,26 @@ def test_each_finding_is_a_contrast_with_a_margin_and_stands_on_the_results_page
     [
         ("higher", ["higher"], "**reproduced**: `higher`"),
         ("higher", ["equivalent"], "**not reproduced**: `equivalent`"),
-        ("equivalent", ["equivalent", "inconclusive"], "*undecided*. Add 5 seeds."),
-        ("equivalent", ["lower", "inconclusive"], "**not reproduced**: `lower`"),
+        ("equivalent", ["equivalent", "inconclusive"], "*undecided*. 5 more seeds (2 min of training)."),
+        (
+            "equivalent",
+            ["lower", "inconclusive"],
+            "*undecided*. It is `lower`, but perhaps by less than the margin.",
+        ),
         (None, ["lower"], "**decided**: `lower`"),
-        (None, ["inconclusive"], "*undecided*. Add 5 seeds."),
+        (None, ["inconclusive"], "*undecided*. 5 more seeds (2 min of training)."),
     ],
 )
 def test_the_outcome_follows_from_the_verdicts(expect, verdicts, outcome):
     finding = SCRIPT["Finding"](finding="f", study="s", contrast="c", expect=expect)
-    figures = {"estimate": -0.02, "low": -0.05, "high": 0.01, "rate": True, "provisional": False}
+    figures = {
+        "estimate": -0.02,
+        "low": -0.05,
+        "high": 0.01,
+        "rate": True,
+        "provisional": False,
+        "margin": 0.03,
+    }
     rows = [
         ContrastResult(
             name,
@@ -45,7 +56,7 @@ def test_the_outcome_follows_from_the_verdicts(expect, verdicts, outcome):
             "b",
             ("sft",),
             verdict=verdict,
-            next_step="Add 5 seeds.",
+            next_step="Next step: 5 more seeds of a[lr=0.1] and b (2 min of training). Raise it.",
             **figures,
         )
         for name, verdict in [("other", "higher"), *(("c", verdict) for verdict in verdicts)]
@@ -53,3 +64,10 @@ def test_the_outcome_follows_from_the_verdicts(expect, verdicts, outcome):
     cells = SCRIPT["cells"](finding, rows)
     assert cells[-1] == outcome
     assert cells[3].startswith("−2.0") and cells[3].endswith("−5.0 to 1.0)")
+
+
+def test_an_equivalence_is_refuted_by_an_interval_beyond_its_margin():
+    finding = SCRIPT["Finding"](finding="f", study="s", contrast="c", expect="equivalent")
+    figures = {"low": 0.04, "high": 0.2, "margin": 0.03, "provisional": False}
+    row = ContrastResult("c", "difference", "e", "m", "a", "b", ("sft",), verdict="higher", **figures)
+    assert SCRIPT["outcome"](finding, [row]) == "**not reproduced**: `higher`"
