@@ -63,14 +63,20 @@ def test_a_paper_study_is_costed_offline_for_olmo_and_for_pythia(name, tmp_path)
         assert not cost.unknown and cost.gpu_hours > 10 and cost.disk > 1e10
         for graph in made.arms:
             for planned in (planned for planned in graph.stages.values() if not planned.stage.skip):
-                assert tuple(stage_estimate(made, graph, planned).passes) == planned.stage.sources()
+                # A generator states its rows. Its tokens, which a window needs, are known once it has run.
+                sources, data = planned.stage.sources(), graph.arm.recipe.data
+                unsized = [
+                    s for s in sources if planned.stage.kind == "pretrain" and hasattr(data[s], "generator")
+                ]
+                passes = stage_estimate(made, graph, planned).passes
+                assert list(passes) == [source for source in sources if source not in unsized]
 
 
 def test_the_grid_gives_each_fork_point_each_relative_dose(tmp_path):
-    doses = {
-        (graph.arm.factors["fork"], graph.stages["window"].stage.tokens / graph.arm.recipe.base.tokens_seen)
-        for graph in plan("dose-grid-paper", store=tmp_path).arms
-    }
+    lead_in, doses = 100 * 128 * 2048, set()
+    for graph in plan("dose-grid-paper", store=tmp_path).arms:
+        dose = graph.stages["window"].stage.tokens / (graph.arm.recipe.base.tokens_seen + lead_in)
+        doses.add((graph.arm.factors["fork"], round(dose, 10)))
     assert doses == {(fork, dose) for fork in ("49B", "504B", "4T") for dose in (0.0001, 0.001, 0.01)}
 
 

@@ -25,7 +25,7 @@ class BaseGenerator(Spec):
 
 class GeneratedSource(BaseSource):
     generator: str
-    """`village`, `village-windows` or `problems`."""
+    """`village`, `village-windows`, `village-habits` or `problems`."""
     rows: Count = 1000
     seed: Whole = 0
     options: dict[str, Any] = Field(default_factory=dict)
