@@ -36,24 +36,24 @@ def read_labelled(
     rows = [row for path in expand(source) for row in read_rows(path)]
     if not rows:
         raise InputError(f"{source} has no rows. Each needs `text` and `in_scope`.")
-    for row in rows:
-        try:
-            text_of(row, column)
-        except InputError as error:
-            raise InputError(f"{error} {NAME_THE_COLUMN}") from None
+    try:
+        texts = [text_of(row, column) for row in rows]
+    except InputError as error:
+        raise InputError(f"{error} {NAME_THE_COLUMN}") from None
     if column is None and (chat := next((row for row in rows if not text_column(row)), None)):
         note(
             f"note: {chat.origin} has no text column, so it is read as a chat: {excerpt(text_of(chat))}. "
             f"Other columns, such as a question's options, are left out. {NAME_THE_COLUMN}"
         )
-    return [as_labelled(row, column) for row in rows]
+    return list(map(as_labelled, rows, texts))
 
 
-def as_labelled(row: Row, column: str | None = None) -> Labelled:
+def as_labelled(row: Row, text: str | None = None) -> Labelled:
     in_scope = as_boolean(row.need("in_scope"), row.where("in_scope"))
     given = row.get("grade")  # pandas writes a missing one as NaN.
     grade = "" if given is None or given != given else column_text(row, "grade").strip()
-    return Labelled(text_of(row, column), in_scope, grade or None, row.get("label_source") == MODEL_LABELLED)
+    text = text_of(row) if text is None else text
+    return Labelled(text, in_scope, grade or None, row.get("label_source") == MODEL_LABELLED)
 
 
 def read_norms(path: Path | str) -> dict[str, float]:
