@@ -63,10 +63,15 @@ def keep_code_in(folder: Path) -> None:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
 
 
-@dataclass(frozen=True)
 class _FilledRow:
-    layout: Layout
-    tokens: int  # the real ones
+    """A layout whose first `tokens` tokens are real, and whose others are filler.
+
+    It must not be a frozen dataclass. torch 2.11 guards on the fields of those, and would compile a block
+    again for each new layout.
+    """
+
+    def __init__(self, layout: Layout, tokens: int) -> None:
+        self.layout, self.tokens = layout, tokens
 
     @torch.compiler.disable
     def attend(
