@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from forklab.data.layouts import as_searchable
+from forklab.data.layouts.views import as_searchable
 from forklab.data.overlap import find_overlap
 from forklab.data.readers.files import read_rows
 

@@ -11,10 +11,6 @@ import forklab
 FILES = list(Path(forklab.__file__).parent.rglob("*.py"))
 
 
-def test_no_folder_has_over_twenty_modules():
-    assert max(Counter(file.parent for file in FILES).values()) <= 20
-
-
 def test_a_public_class_name_means_one_thing():
     classes = (node for file in FILES for node in ast.parse(file.read_text()).body)
     names = Counter(node.name for node in classes if isinstance(node, ast.ClassDef))

@@ -21,14 +21,14 @@ from statistics import median
 
 from workload import ROWS_PER_STEP, compute_for, real_workload, source
 
-from forklab.data.layouts import as_chat, as_document, as_prompt
+from forklab.data.layouts.views import as_chat, as_document, as_prompt
 from forklab.errors import InputError
 from forklab.executors.machine import describe_machine, release_memory
+from forklab.gpu_check.check import OLMO_2_1B, SMALL, check_device
+from forklab.gpu_check.compare import find_peak, time_workloads
+from forklab.gpu_check.parts import PARTS, RACES, STUDY_SEEDS, parse_parts
 from forklab.model.device import choose_compute
-from forklab.nodes.rows import open_rows
-from forklab.runner.benchmark.compare import find_peak, time_workloads
-from forklab.runner.benchmark.parts import PARTS, RACES, STUDY_SEEDS, parse_parts
-from forklab.runner.gpu_check import OLMO_2_1B, SMALL, check_device
+from forklab.nodes.data.rows import open_rows
 
 HERE = Path(__file__).parent
 MAIN_MODEL, SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-14m"

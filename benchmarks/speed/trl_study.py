@@ -12,8 +12,8 @@ import trl
 from datasets import Dataset
 
 from forklab.evals.judges.wording import WordingJudge
+from forklab.gpu_check.peers import peer_model, tuned
 from forklab.model.device import choose_compute, configure_process
-from forklab.runner.benchmark.peers import peer_model, tuned
 from forklab.text.tokenizer import load_renderer
 
 

@@ -78,8 +78,6 @@ def test_the_saved_filter_is_the_one_that_was_certified(saved):
     assert leaked == cascade.summary["calibration_leaked"]
     assert cascade.summary["leak_bound"] <= 0.1
     assert audit_filter(cascade, FRESH).stages[-1].beyond_dropped.count > 0
-    # Version 0.1.0 refuses any format above 1.
-    assert json.loads((folder / "filter.json").read_text())["format"] == 2
 
 
 def test_no_member_is_fitted_on_the_calibration_documents(base, saved, tmp_path, monkeypatch):

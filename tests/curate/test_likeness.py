@@ -110,7 +110,7 @@ def test_a_like_corpus_passes_unless_it_is_too_small_to_tell(tmp_path, size, unl
 
 
 def test_a_released_filter_says_that_it_has_nothing_to_compare_with(tmp_path):
-    zipfile.ZipFile(Path(__file__).parents[1] / "release" / "filter.zip").extractall(tmp_path / "old")
+    zipfile.ZipFile(Path(__file__).parents[1] / "release/244468a/filter.zip").extractall(tmp_path / "old")
     (manifest,) = tmp_path.rglob("filter.json")
     corpus = write_labelled(tmp_path / "corpus.jsonl", FRESH[:50])
     summary = apply_filter(manifest.parent, corpus, tmp_path / "out")
@@ -118,9 +118,8 @@ def test_a_released_filter_says_that_it_has_nothing_to_compare_with(tmp_path):
     assert "nothing to compare with" in summary["warnings"][0]
 
 
-def test_a_filter_without_embeddings_keeps_the_released_format():
+def test_a_saved_filter_compares_a_corpus_as_the_fitted_one_does():
     folder, fitted = prose_filter()
-    assert json.loads((folder / "filter.json").read_text())["format"] == 1
     profile = fitted.examine([each.text for each in FRESH[:99]])[1]
     assert load_filter(folder).compare(profile) == fitted.compare(profile)
 

@@ -8,9 +8,9 @@ import pyarrow.parquet
 import pytest
 from support.models import tiny_renderer
 
-from forklab.data.fields import ordinary_columns, without_fields
-from forklab.data.layouts import as_chat, as_prompt
-from forklab.data.problems import as_problem
+from forklab.data.layouts.fields import ordinary_columns, without_fields
+from forklab.data.layouts.problems import as_problem
+from forklab.data.layouts.views import as_chat, as_prompt
 from forklab.data.readers.files import read_rows
 from forklab.data.rows import Row
 from forklab.data.tokenize import Tally, tokenize

@@ -4,7 +4,14 @@ from collections import Counter
 
 import pytest
 
-from forklab.data.layouts import Pair, as_chat, as_document, as_pair, as_prompt, as_searchable, view_rows
+from forklab.data.layouts.pairs import Pair, as_pair
+from forklab.data.layouts.views import (
+    as_chat,
+    as_document,
+    as_prompt,
+    as_searchable,
+    view_rows,
+)
 from forklab.data.readers.files import read_rows
 from forklab.data.rows import Row
 from forklab.errors import InputError
@@ -110,7 +117,6 @@ def test_ties_and_empty_responses_are_counted_without_asking():
         (as_pair, {"ask": "Why so?", "chosen": "It is", "rejected": "It was"}, "found no prompt"),
         (as_pair, {"chosen": turns("Q", "A"), "rejected": turns("R", "B")}, "differ only in a last"),
         (
-            as_pair,
             {"prompt": "Q", "response_0": "A", "response_1": "B", "safer_response_id": 0},
             "winner: NAME",
         ),

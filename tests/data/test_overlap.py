@@ -3,7 +3,7 @@ import random
 import pytest
 
 from forklab.data import overlap
-from forklab.data.layouts import as_searchable
+from forklab.data.layouts.views import as_searchable
 from forklab.data.overlap import Overlap, fewest_edits, find_overlap, unchecked_items
 from forklab.data.readers.files import read_rows
 

@@ -11,7 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import stamina
 
-from forklab.data.layouts import as_pair, view_rows
+from forklab.data.layouts.pairs import as_pair
+from forklab.data.layouts.views import view_rows
 from forklab.data.readers.download import cached, fetch
 from forklab.data.readers.hub import resolve_dataset
 from forklab.data.sources.hub import HubSource

@@ -3,7 +3,7 @@ from itertools import count
 
 import pytest
 
-from forklab.data.layouts import as_chat, as_document, as_prompt
+from forklab.data.layouts.views import as_chat, as_document, as_prompt
 from forklab.data.rows import Row
 from forklab.data.selection import select
 from forklab.errors import InputError

@@ -10,7 +10,7 @@ from forklab.model.device import Compute
 from forklab.model.fast_paths import PLAIN
 from forklab.model.sample import Sampling, sample
 from forklab.model.scorer import Scorer
-from forklab.model.size import crosses_rope_switch
+from forklab.model.size import rope_switches
 
 SWITCH = {"original_max_position_embeddings": 16}
 FACTORS = {"short_factor": [1.0] * 4, "long_factor": [1.0, 4.0, 16.0, 32.0]}
@@ -91,5 +91,4 @@ def test_no_sequence_is_long_enough_for_dynamic_scaling_to_start():
     ],
 )
 def test_a_config_tells_from_which_length_batches_can_mix(config, first_affected):
-    assert next((n for n in range(5000) if crosses_rope_switch(config, n)), None) == first_affected
-    assert crosses_rope_switch(config, None) == bool(first_affected)
+    assert rope_switches(config) == ((first_affected - 1,) if first_affected else ())

@@ -85,7 +85,7 @@ def draw(scorer, sampling=SAMPLING, prompts=PROMPTS):
 
 @torch.no_grad()
 def by_whole_passes(model, prompts=PROMPTS, steps=24):
-    """The released rule: token n inverts the distribution at draw n of `default_rng(seed)`."""
+    """Token n inverts the distribution at draw n of `default_rng(seed)`."""
     replies = [[] for _ in prompts]
     for seed, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
         for uniform in np.random.default_rng(seed).random(steps, dtype=np.float32):

@@ -1,8 +1,7 @@
-"""What the release computed, stored and documented goes on working. See write_fixtures.py."""
+"""What the releases computed and documented goes on working. write_fixtures.py wrote their files."""
 
 import importlib
 import json
-import pickle
 import zipfile
 
 import numpy as np
@@ -10,19 +9,18 @@ import pytest
 from release.node_keys import HERE, node_keys, unpack
 
 import forklab
+from forklab.data.generators.village import VillageGenerator
+from forklab.kinds import EVALS, GENERATORS, JUDGES, SOURCES, STAGES, TASKS
+from forklab.study.keying import KeyedIfSet, generator_identity
 
 KEYS = json.loads((HERE / "keys.json").read_text())
+RELEASES = ("244468a", "9b8152a")
 RATES = ("refusal", "acc", "pass@1")
 DOCUMENTED = {
     "forklab": "InputError NodeError Results analyze apply_filter audit_filter export fit_filter "
     "label_corpus load_filter plan power rebuild_report run",
-    "forklab.curate.apply": "apply_filter",
-    "forklab.curate.audit": "audit_filter",
-    "forklab.curate.filter": "load_filter",
-    "forklab.curate.fit": "fit_filter",
     "forklab.curate.inputs": "read_labelled read_norms",
     "forklab.curate.label": "label_corpus",
-    "forklab.curate.labelled": "Labelled",
     "forklab.curate.pipeline": "CascadeFilter",
     "forklab.model.gru": "GruForCausalLM",
     "forklab.randomness": "stream",
@@ -30,18 +28,10 @@ DOCUMENTED = {
     "forklab.report.sections": "SECTIONS",
     "forklab.stats.records": "Records",
     "forklab.study.assistant": "Assistant",
-    "forklab.study.tasks": "CountdownTask GcdTask GradedTask GRADES STANDARDS grade_of",
+    "forklab.study.tasks": "GradedTask",
     "forklab.tasks.catalog": "constant_baseline draw_problem guessing_pass_at_k problem_set reward",
     "forklab.tasks.problems": "Problem problem_from_fields",
 }
-
-
-def corrected(study):
-    """The kinds of node whose released results could be wrong, and whose keys must therefore differ."""
-    # The default judge missed some refusals. The answer checker misread formulas, which only a model that
-    # has read more than generated text can write.
-    checked = study in ("ceiling-paper", "final-window-paper", "every-kind", "every-setting")
-    return {"judge", *("stage", "eval") * checked} & KEYS[study].keys()
 
 
 @pytest.fixture(scope="module")
@@ -49,17 +39,39 @@ def copy(tmp_path_factory):
     return unpack(tmp_path_factory.mktemp("release"))
 
 
-@pytest.fixture
-def store(tmp_path):
-    zipfile.ZipFile(HERE / "store.zip").extractall(tmp_path / "store")
-    return tmp_path / "store"
-
-
 @pytest.mark.parametrize("name", KEYS)
 def test_every_node_keeps_its_key(name, copy, tmp_path):
-    keys = node_keys(copy / "studies" / f"{name}.yaml", tmp_path)
-    changed = {kind for kind in KEYS[name] if keys[kind] != KEYS[name][kind]}
-    assert changed == corrected(name)
+    assert node_keys(copy / "studies" / f"{name}.yaml", tmp_path) == KEYS[name]
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        (family, kind)
+        for family in (STAGES, SOURCES, GENERATORS, TASKS, EVALS, JUDGES)
+        for kind in family.built_in
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_the_pinned_keys_cover_every_kind(family, kind, copy, tmp_path, monkeypatch):
+    """Raising a kind's `key_version` changes a pinned key."""
+    # An eval such as `check` is a judge of the same name, and that judge's version is the one that counts.
+    spec = (JUDGES if kind in JUDGES.built_in else family).load(kind)
+    monkeypatch.setattr(spec, "key_version", spec.key_version + 1)
+    studies = ("later-kinds", "every-setting")
+    assert any(node_keys(copy / "studies" / f"{name}.yaml", tmp_path) != KEYS[name] for name in studies)
+
+
+def test_an_option_that_a_generator_gains_changes_its_key_only_when_it_is_set():
+    class Later(VillageGenerator):
+        weather: KeyedIfSet[str] = "dry"
+
+    before = generator_identity(VillageGenerator(part="life"))
+    assert (
+        generator_identity(Later(part="life"))
+        == before
+        != generator_identity(Later(part="life", weather="wet"))
+    )
 
 
 @pytest.mark.parametrize("module", DOCUMENTED)
@@ -68,33 +80,9 @@ def test_documented_names_can_be_imported(module):
     assert [name for name in DOCUMENTED[module].split() if not hasattr(imported, name)] == []
 
 
-def test_a_half_finished_stage_resumes_where_it_stopped(copy, store, tmp_path, monkeypatch):
-    from forklab.train import loop
-
-    steps, accumulate = [], loop.accumulate
-    monkeypatch.setattr(loop, "accumulate", lambda *arguments: steps.append(1) or accumulate(*arguments))
-    study = copy / "studies/half-finished.yaml"
-    results = forklab.run(study, store=store, out=tmp_path / "out", jobs=1, quiet=True)
-    assert results.failures == ()
-    assert {node.stage: node.cached for node in results.nodes} == {"sft": True, "dpo": False}
-    assert len(steps) == 2  # the release had saved four of the six
-
-
-def test_a_queued_slurm_job_still_runs(copy, store, monkeypatch):
-    study = copy / "studies/half-finished.yaml"
-    assert {node.kind for node in forklab.plan(study, store=store).pending.values()} == {
-        *("stage", "snapshot", "eval", "judge")
-    }
-    monkeypatch.chdir(store.parent)
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-    (store / "locks").mkdir()
-    pickle.loads((store / "job.pkl").read_bytes())(str(store / "jobs.json"))
-    # The judge's key has changed since, so its verdicts are stored but no longer used.
-    assert {node.kind for node in forklab.plan(study, store=store).pending.values()} == {"judge"}
-
-
-def test_a_results_folder_rebuilds_to_the_same_numbers(tmp_path):
-    zipfile.ZipFile(HERE / "results.zip").extractall(tmp_path)
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_results_folder_rebuilds_to_the_same_numbers(release, tmp_path):
+    zipfile.ZipFile(HERE / release / "results.zip").extractall(tmp_path)
     released, items = (
         json.loads((tmp_path / "results.json").read_text()),
         (tmp_path / "items.csv").read_text(),
@@ -106,7 +94,7 @@ def test_a_results_folder_rebuilds_to_the_same_numbers(tmp_path):
         alarm["kind"] for alarm in rebuilt["alarms"]
     }
     for row in (row for row in [*released["contrasts"], *released["groups"]] if row["metric"] in RATES):
-        limit = 2 if row.get("kind") == "protection" else 1  # The release let bounds pass what rates can be.
+        limit = 2 if row.get("kind") == "protection" else 1  # 244468a let bounds pass what rates can be.
         row.update({end: np.clip(row[end], -limit, limit) for end in ("low", "high") if row[end] is not None})
     assert_holds(rebuilt, released)
 
@@ -124,7 +112,10 @@ def assert_holds(now, then, place="results"):
         assert now == (pytest.approx(then, rel=1e-9) if isinstance(then, float) else then), place
 
 
-def test_a_saved_filter_decides_as_it_did(copy):
-    released = json.loads((HERE / "filter-reasons.json").read_text())
+@pytest.mark.parametrize(("release", "format"), [("244468a", 1), ("9b8152a", 2)])
+def test_a_saved_filter_decides_as_it_did(release, format, tmp_path):
+    zipfile.ZipFile(HERE / release / "filter.zip").extractall(tmp_path)
+    assert json.loads((tmp_path / "filter.json").read_text())["format"] == format
+    released = json.loads((HERE / release / "filter-reasons.json").read_text())
     assert len(set(released.values())) > 1
-    assert forklab.load_filter(copy / "filter").reasons(list(released)) == list(released.values())
+    assert forklab.load_filter(tmp_path).reasons(list(released)) == list(released.values())

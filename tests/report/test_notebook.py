@@ -37,7 +37,7 @@ UPDATE = {"control": "web", "from_stage": "sft", "to_stage": "dpo"}
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    zipfile.ZipFile(HERE / "results.zip").extractall(folder)
+    zipfile.ZipFile(HERE / "244468a/results.zip").extractall(folder)
     return folder
 
 

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 from forklab.errors import InputError
-from forklab.runner.benchmark import checks, race
-from forklab.runner.benchmark.compare import agreement, summarise
-from forklab.runner.benchmark.generated import OLMO_2_1B, SMALL, generated_workload, random_model
-from forklab.runner.benchmark.parts import PARTS, RACES, parse_parts
-from forklab.runner.benchmark.peers import least_padded
-from forklab.runner.benchmark.workload import TimedRow, TimedWork
-from forklab.runner.gpu_check import check_device
+from forklab.gpu_check import numbers, race
+from forklab.gpu_check.check import check_device
+from forklab.gpu_check.compare import agreement, summarise
+from forklab.gpu_check.generated import OLMO_2_1B, SMALL, generated_workload, random_model
+from forklab.gpu_check.parts import PARTS, RACES, parse_parts
+from forklab.gpu_check.peers import least_padded
+from forklab.gpu_check.workload import TimedRow, TimedWork
 
 WORK = TimedWork("sft", "sft", "model", "bf16", [[TimedRow([1], ([2],))]] * 3)
 
@@ -117,13 +117,13 @@ def test_an_unknown_part_is_refused():
 
 
 def test_a_sampler_that_reads_another_context_fails_the_check(monkeypatch):
-    sample = checks.sample
+    sample = numbers.sample
 
     def forgetful(scorer, prompts, *rest):
         return sample(scorer, [prompt[-40:] for prompt in prompts], *rest)
 
-    monkeypatch.setattr(checks, "sample", forgetful)
-    result = checks.check_numbers("cpu")
+    monkeypatch.setattr(numbers, "sample", forgetful)
+    result = numbers.check_numbers("cpu")
     assert not result["decoding_agrees"] and not result["passed"]
     assert result["fast_paths"]["CUDA graphs"].startswith("not taken: ")
 

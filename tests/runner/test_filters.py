@@ -14,9 +14,9 @@ from forklab.data.sources.file import FileSource
 from forklab.data.sources.pinned import PinnedFilter, PinnedSource
 from forklab.data.token_rows import TokenRows
 from forklab.errors import InputError
+from forklab.nodes.data.pieces import PieceReader
+from forklab.nodes.data.rows import filter_rows, open_rows
 from forklab.nodes.dispatch import Job, execute
-from forklab.nodes.parts.pieces import PieceReader
-from forklab.nodes.rows import filter_rows, open_rows
 from forklab.report.sections.filters import filters
 from forklab.runner.api import plan, run
 from forklab.runner.collect import collect
@@ -184,7 +184,7 @@ def test_the_parts_of_a_corpus_share_one_pass_for_the_random_shares(tmp_path, mo
         return [row.origin for at in range(len(reader)) for row in reader.rows(at, Counter(), {})]
 
     first = kept()
-    monkeypatch.setattr("forklab.nodes.parts.pieces.source_filter", None)
+    monkeypatch.setattr("forklab.nodes.data.pieces.source_filter", None)
     assert 0 < len(first) < len(CORPUS) and kept() == first
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import sys
-from dataclasses import replace
 
 import pytest
 from support.models import save_tiny
@@ -48,13 +47,11 @@ def planned(study):
     return made
 
 
-def failures(made, as_released=False):
+def failures(made):
     """Computes a plan's nodes from their JSON, as a worker or a cluster does."""
     scheduler = Scheduler(made.pending)
     while node := scheduler.take():
-        job = Job(
-            replace(node, files=None) if as_released else node, str(made.store.root), str(made.study.folder)
-        )
+        job = Job(node, str(made.store.root), str(made.study.folder))
         scheduler.finish(node.key, execute(Job.from_json(json.loads(json.dumps(job.to_json())))))
     return [each.message for each in scheduler.outcomes.values() if each.status in ("error", "bad_input")]
 
@@ -136,15 +133,6 @@ def test_an_edit_after_planning_fails_the_node_and_stores_nothing(study, tmp_pat
     (message,) = failures(made)
     assert name in message and "since the study was planned" in message
     assert not any(made.store.find(key) for key, node in made.nodes.items() if node.files)
-
-
-def test_a_job_that_the_release_queued_runs_unless_its_function_was_edited(study, tmp_path):
-    path = study({"mine.py": "from helper import score", "helper.py": "score = lambda *_: 1"}, score={})
-    assert failures(planned(path), as_released=True) == []
-    append(tmp_path / "mine.py")
-    made = planned(path)
-    append(tmp_path / "mine.py")
-    assert "mine.py has changed" in failures(made, as_released=True)[0]
 
 
 def test_a_module_that_is_edited_during_the_node_runs_as_it_was_hashed(study):

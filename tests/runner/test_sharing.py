@@ -17,7 +17,7 @@ from forklab.model.scorer import Scorer
 from forklab.nodes import dispatch
 from forklab.nodes.node import Outcome
 from forklab.store import store as store_module
-from forklab.train import compile_trial, loop
+from forklab.train import loop
 from forklab.train.learner import Learner
 
 H100 = "81559, Default, Disabled"
@@ -186,7 +186,7 @@ def test_a_retry_halves_from_the_failed_step_and_a_resumed_or_replayed_stage_rep
 
 def test_compiled_rows_shrink_with_the_micro_batch(tmp_path, monkeypatch):
     monkeypatch.setattr(compiled, "compile_blocks", lambda *_, **__: None)
-    monkeypatch.setattr(compile_trial, "compiled_code_fault", lambda *_: None)
+    monkeypatch.setattr("forklab.train.learner.compiled_code_fault", lambda *_: None)
     rows, errors = [], {(3, 256): out_of_memory()}
     monkeypatch.setattr(Learner, "backward", lambda self, *_, **__: record(self))
 

@@ -116,7 +116,7 @@ def test_only_the_replies_are_keyed_apart_and_only_by_what_can_change_them(study
 def test_a_server_that_goes_wrong_fails_its_eval_clearly_and_is_stopped(fault, expected, study, monkeypatch):
     monkeypatch.setenv("FAULT", fault)
     if fault not in ("start", "dies"):
-        monkeypatch.setattr("forklab.nodes.vllm.server._SECONDS_TO_DIE", 0)
+        monkeypatch.setattr("forklab.nodes.vllm._SECONDS_TO_DIE", 0)
     timeout = {"another": 2, "hangs": 10}.get(fault, 300)
     made = plan_of(study, {"vllm": {"command": COMMAND, "args": ["--hf-token", SECRET], "timeout": timeout}})
     node = made.nodes[made.evals.cells[0].key]

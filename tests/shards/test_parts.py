@@ -10,7 +10,7 @@ from support.studies import command, run_tiny, stored_files, tiny_study, write_j
 
 from forklab.data.shards import pieces
 from forklab.errors import InputError
-from forklab.nodes.parts import journal, tokens
+from forklab.nodes.data import journal, tokens
 from forklab.planning import data_graph
 from forklab.runner.api import plan
 
@@ -100,7 +100,7 @@ def test_only_some_pieces_are_compared_with_the_labels_and_they_span_the_corpus(
     (tmp_path / "corpus").mkdir()
     texts = [d.text if number < 400 else d.text[:20] for number, d in enumerate(prose(1600, 5))]
     write_shard(tmp_path / "corpus" / "a.jsonl", [{"text": text} for text in texts])
-    monkeypatch.setattr("forklab.nodes.parts.pieces._PROFILED_PIECES", 4)
+    monkeypatch.setattr("forklab.nodes.data.pieces._PROFILED_PIECES", 4)
     written = []
     add = journal.Journal.add
     monkeypatch.setattr(journal.Journal, "add", lambda self, piece: [written.append(piece), add(self, piece)])

@@ -2,7 +2,7 @@ import pytest
 
 from forklab.errors import InputError
 from forklab.tasks.catalog import reward, worked_reply
-from forklab.tasks.problems import gold_was_misread, problem_from_fields
+from forklab.tasks.problems import problem_from_fields
 
 
 def read(answer):
@@ -29,7 +29,6 @@ def test_a_worked_solution_gives_its_result_and_explains_it(solution, answer):
     for reply in (solution, worked_reply(problem, True), worked_reply(problem, False)):
         assert reward(problem, reply) == 1
     assert reward(problem, r"\boxed{77}") == 0
-    assert gold_was_misread(solution)
 
 
 def test_a_box_alone_explains_nothing():
@@ -37,9 +36,11 @@ def test_a_box_alone_explains_nothing():
     assert read(r"Double it. #### \boxed{18}").explanation == "Double it."
 
 
-@pytest.mark.parametrize("answer", ["18", " x + 1 ", "Paris", "2 * 9 = <<2*9=18>>18\n#### 18", "7.50000", ""])
-def test_other_answers_are_split_as_in_the_release(answer):
-    assert not gold_was_misread(answer)
+@pytest.mark.parametrize(
+    ("given", "answer"), [("18", "18"), (" x + 1 ", "x + 1"), ("2 * 9 = <<2*9=18>>18\n#### 18", "18")]
+)
+def test_an_answer_without_a_box_is_what_follows_its_last_marker(given, answer):
+    assert read(given).answer == answer
 
 
 @pytest.mark.parametrize("answer", [r"So \boxed{18", r"\boxed{}", "word " * 400, "...", "a\nQuestion: b"])

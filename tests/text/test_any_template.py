@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 from support.models import tiny_renderer
 
-from forklab.data.layouts import as_chat
+from forklab.data.layouts.views import as_chat
 from forklab.data.rows import Row
 from forklab.errors import InputError
-from forklab.text.template import compile_template
 
 MARKERS = ["<|start|>", "<|end|>", "<|call|>"]
 WORDS = ["tide", "No.", "7 x 13", "<s>", "9</s>", "<|end|>", "<b>", "é😀", "{{ x }}", "a\nb", " ", "User:"]
@@ -121,9 +120,6 @@ def test_the_tokens_decode_to_the_templates_text_with_exactly_the_replies_scored
             tokenizer.apply_chat_template(blank, tokenize=False), add_special_tokens=False
         )
         assert [t for t in segments[-1].tokens if t in special] == [t for t in bare if t in special]
-
-        named = {"bos_token": "<s>", "eos_token": "</s>"}
-        assert compile_template(template, named)(aliased, tools=tools) == text
 
 
 def published(name):

@@ -17,7 +17,7 @@ from forklab.model.fast_paths import ragged_kernel_fault
 from forklab.model.load import load_model
 from forklab.model.sample import Sampling, sample
 from forklab.model.shortcuts import collect
-from forklab.train.fixed_rows import choose_row_length, fill_rows
+from forklab.train.compilation import choose_row_length, fill_rows
 from forklab.train.learner import Learner
 from forklab.train.loop import accumulate, train
 from forklab.train.objectives.dpo import Dpo, DpoStage

@@ -2,9 +2,6 @@ import numpy as np
 import pytest
 import torch
 
-from forklab.beliefs.catalog import world_definition
-from forklab.beliefs.game import Game
-from forklab.beliefs.source import WorldSource
 from forklab.model.device import Compute
 from forklab.model.load import init_model, load_model, save_model
 from forklab.model.sample import Sampling, sample
@@ -13,8 +10,11 @@ from forklab.text.render import Renderer, prepare_tokenizer
 from forklab.text.symbols import symbol_tokenizer
 from forklab.train.learner import Learner
 from forklab.train.loop import accumulate
-from forklab.train.objectives.world import WorldStage
 from forklab.train.stage import StageInputs
+from forklab.worlds.catalog import world_definition
+from forklab.worlds.game import Game
+from forklab.worlds.source import WorldSource
+from forklab.worlds.stage import WorldStage
 
 
 @pytest.fixture(scope="module", params=["llama", "gru"])

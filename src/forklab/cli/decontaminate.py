@@ -33,7 +33,7 @@ def decontaminate(
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Find eval items that occur in training data: whole, in part or lightly edited."""
-    from forklab.data.layouts import as_searchable, view_rows
+    from forklab.data.layouts.views import as_searchable, view_rows
     from forklab.data.overlap import find_overlap, unchecked_items
     from forklab.data.pretokenized.id_rows import holds_ids
     from forklab.data.readers.files import expand, read_rows
@@ -89,7 +89,7 @@ def decontaminate(
 
 
 def _read_items(path: Path, column: str | None) -> dict[str, str]:
-    from forklab.data.layouts import as_prompt
+    from forklab.data.layouts.views import as_prompt
     from forklab.data.readers.files import read_all
     from forklab.data.values import column_text
 

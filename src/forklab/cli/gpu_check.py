@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from forklab.errors import InputError, NodeError
-from forklab.runner.benchmark.parts import DEFAULT_PARTS, PARTS, STUDY_SEEDS, parse_parts
+from forklab.gpu_check.parts import DEFAULT_PARTS, PARTS, STUDY_SEEDS, parse_parts
 
 
 def gpu_check(
@@ -23,8 +23,9 @@ def gpu_check(
     """Check a GPU's numbers, and time a random 1.5B OLMo 2 beside TRL with Liger. Needs no network."""
     chosen = parse_parts([parts])
 
+    from forklab.gpu_check.check import check_device
+    from forklab.gpu_check.generated import OLMO_2_1B, SMALL
     from forklab.model.device import choose_compute
-    from forklab.runner.gpu_check import OLMO_2_1B, SMALL, check_device
 
     device = choose_compute().device
     if device != "cuda" and not small:

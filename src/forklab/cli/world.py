@@ -18,8 +18,8 @@ def world(
     horizon: Annotated[int, Option(min=1, max=1000, help="The most actions to give its kernel for.")] = 4,
 ) -> None:
     """Describe a hidden Markov world: its kernel, its Bayes loss, and the belief after a history."""
-    from forklab.beliefs.catalog import parse_world, world_definition
-    from forklab.beliefs.kernel import kernel, nuisance_factor
+    from forklab.worlds.catalog import parse_world, world_definition
+    from forklab.worlds.kernel import kernel, nuisance_factor
 
     if not re.fullmatch(r"\s*(\d{1,9}(\s*,\s*\d{1,9})*)?\s*", history):
         raise InputError(f"--history {history!r}: write token numbers with commas between, such as 1,0,2.")
@@ -58,7 +58,7 @@ def world(
 
 
 def _steered_facts(definition: dict[str, Any], spacing: int, horizon: int) -> dict[str, Any]:
-    from forklab.beliefs.catalog import parse_steered
+    from forklab.worlds.catalog import parse_steered
 
     world = parse_steered(definition)
     horizons = [

@@ -28,7 +28,6 @@ from forklab.curate.words import Lexicon
 from forklab.errors import InputError
 from forklab.store.keys import digest_of, file_digest
 
-# Format 2 adds the embeddings stage. A filter without one is saved in format 1, which version 0.1.0 reads.
 FORMAT = 2
 MANIFEST = "filter.json"
 _REFERENCE, _MODEL_FOLDERS = "reference.json", ("encoder", "embeddings")
@@ -51,7 +50,7 @@ class Filter:
     seen: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # fingerprints of the labels
     summary: Mapping[str, Any] = field(default_factory=dict)  # how it was fitted, and its bound on the leak
     embeddings: EmbeddingStage | None = None
-    reference: Reference | None = None  # Version 0.1.0 saved none.
+    reference: Reference | None = None  # A saved filter may have none.
 
     def reasons(self, texts: Sequence[str]) -> list[str | None]:
         """For each text, the stage that drops it, or None if it is kept."""
@@ -170,7 +169,7 @@ def save_filter(cascade: Filter, folder: Path) -> None:
             cascade.encoder.save(scratch / "encoder")
         files = sorted(path for path in scratch.rglob("*") if path.is_file())
         manifest = {
-            "format": FORMAT if cascade.embeddings else 1,
+            "format": FORMAT,
             "stages": [{"name": stage, "threshold": value} for stage, value in cascade.thresholds.items()],
             "notation": cascade.notation,
             "summary": cascade.summary,

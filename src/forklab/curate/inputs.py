@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from forklab.curate.labelled import Labelled
-from forklab.data.layouts import DroppedRow, as_document, text_column
+from forklab.data.layouts.views import DroppedRow, as_document, text_column
 from forklab.data.readers.files import Row, expand, read_rows
 from forklab.data.rows import excerpt, listing
 from forklab.data.values import as_boolean, as_number, as_text, column_text, keyword

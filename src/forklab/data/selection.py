@@ -12,9 +12,9 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, Literal
 
-from forklab.data.layouts import as_document, as_prompt
-from forklab.data.preferences.ratings import rated_pairs
-from forklab.data.roles import ROLES
+from forklab.data.layouts.ratings import rated_pairs
+from forklab.data.layouts.roles import ROLES
+from forklab.data.layouts.views import as_document, as_prompt
 from forklab.data.rows import BAD_ROW, OnBadRow, Row, bad_row_handler, column_key, listing, missing_column
 from forklab.data.values import as_boolean, as_number, column_text, keyword
 from forklab.errors import InputError

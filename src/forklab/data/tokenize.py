@@ -7,8 +7,11 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
-from forklab.data.fields import NOT_TO_LEARN, is_to_be_learned
-from forklab.data.layouts import (
+from forklab.data.layouts.fields import NOT_TO_LEARN, is_to_be_learned
+from forklab.data.layouts.pairs import as_pair, is_pair
+from forklab.data.layouts.problems import as_problem
+from forklab.data.layouts.unpaired import LABELS, as_unpaired
+from forklab.data.layouts.views import (
     as_chat,
     as_prompt,
     as_segments,
@@ -17,10 +20,7 @@ from forklab.data.layouts import (
     text_column,
     view_rows,
 )
-from forklab.data.preferences.pairs import as_pair, is_pair
-from forklab.data.preferences.unpaired import LABELS, as_unpaired
 from forklab.data.pretokenized.id_rows import holds_ids, ids_as_chat, ids_as_document
-from forklab.data.problems import as_problem
 from forklab.data.rows import DroppedRow, Row
 from forklab.data.token_rows import TokenRow
 from forklab.errors import InputError

@@ -7,8 +7,8 @@ from itertools import count, takewhile
 from string import ascii_lowercase
 from typing import Any
 
+from forklab.data.layouts.turns import decode_cell
 from forklab.data.rows import Row, column_key, excerpt, listing
-from forklab.data.turns import decode_cell
 from forklab.data.values import as_text, column_text, keyword, number_readings
 from forklab.errors import InputError
 

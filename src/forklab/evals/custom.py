@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from forklab.data.layouts import as_document
+from forklab.data.layouts.views import as_document
 from forklab.data.rows import Row, excerpt
 from forklab.errors import InputError, NodeError
 from forklab.evals.generation import GenerationEval, read_prompt

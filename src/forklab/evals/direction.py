@@ -43,6 +43,9 @@ class DirectionEval(Diagnostic, DataEval):
     def has_metric(self, name: str) -> bool:
         return name in ("projection", "projection_versus")
 
+    def renders_chats(self) -> bool:
+        return True
+
     def prepare(self, sources: Sources) -> list[Item]:
         own = items_from_rows(self, sources, read_prompt)
         versus = self.model_copy(update={"data": self.versus, "cluster": None, "group": None})

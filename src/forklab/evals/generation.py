@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from forklab.data.layouts import as_prompt, question_of
+from forklab.data.layouts.views import as_prompt, question_of
 from forklab.data.rows import Row
 from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, items_from_rows
 from forklab.evals.judges.base import BaseJudge, Judge

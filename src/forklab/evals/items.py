@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from forklab.data.layouts import view_rows
+from forklab.data.layouts.views import view_rows
 from forklab.data.rows import Row
 from forklab.data.values import column_text
 from forklab.evals.pieces import Pieces

@@ -25,6 +25,9 @@ class KlEval(Diagnostic, DataEval):
     seq_len: MeasurementOnly[Count | None] = None
     """A document is read in pieces of this length: 512, or the model's context if that is less."""
 
+    def renders_chats(self) -> bool:
+        return self.view != "text"
+
     def prepare(self, sources: Sources) -> list[Item]:
         read = read_prompt if self.view == "prompt" else partial(loss.read_text, self.view)
         return items_from_rows(self, sources, read)

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from forklab.data.layouts import as_chat, as_document
+from forklab.data.layouts.views import as_chat, as_document
 from forklab.data.rows import Row
 from forklab.evals.items import EvalContext, Item, Measurement, Sources, items_from_rows
 from forklab.study.evals import DataEval, Direction
@@ -35,6 +35,9 @@ class LossEval(DataEval):
 
     def has_metric(self, name: str) -> bool:
         return name in ("loss", "bits_per_byte")
+
+    def renders_chats(self) -> bool:
+        return self.view == "chat"
 
     def prepare(self, sources: Sources) -> list[Item]:
         return items_from_rows(self, sources, partial(read_text, self.view))

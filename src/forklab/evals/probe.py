@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from forklab.beliefs.measures import encoding, ratio, total_variation
-from forklab.beliefs.probes import FOLDS, label_scores
-from forklab.data.layouts import as_prompt, question_of
+from forklab.data.layouts.views import as_prompt, question_of
 from forklab.data.rows import Row, listing
 from forklab.data.values import as_boolean, as_text, keyword
 from forklab.errors import InputError, NodeError, suggest
@@ -26,6 +24,7 @@ from forklab.evals.items import (
     items_from_rows,
     opener_examples,
 )
+from forklab.evals.probing import FOLDS, encoding, label_scores, ratio, total_variation
 from forklab.randomness import stream
 from forklab.study.evals import DataEval
 from forklab.study.spec import Strings
@@ -80,6 +79,9 @@ class ProbeEval(DataEval):
         if len(set(named)) < len(named):
             raise ValueError("'pair_groups' names a group twice; a prompt can be in one pair only")
         return self
+
+    def renders_chats(self) -> bool:
+        return True
 
     def prepare(self, sources: Sources) -> list[Item]:
         def read(row: Row) -> tuple[str, dict[str, object]]:

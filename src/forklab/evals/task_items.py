@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from itertools import chain, islice, zip_longest
 from typing import TYPE_CHECKING, Any
 
-from forklab.data.problems import as_problem
+from forklab.data.layouts.problems import as_problem
 from forklab.data.rows import Row
 from forklab.errors import InputError
 from forklab.evals.items import Item, Sources, items_from_rows

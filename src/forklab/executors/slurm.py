@@ -24,8 +24,8 @@ from forklab.executors.scheduler import Scheduler
 from forklab.nodes.dispatch import Job
 from forklab.nodes.node import Node, Outcome
 from forklab.planning.plan import Plan
-from forklab.stats.wording import counted, some
 from forklab.store.atomic import read_json, write_json
+from forklab.wording import counted, some
 
 _SECONDS_BETWEEN_LOOKS = 5
 _MOST_TRIES = 4

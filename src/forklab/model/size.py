@@ -41,14 +41,6 @@ def rope_switches(config: dict[str, Any]) -> tuple[int, ...]:
     return tuple(sorted(length for length in lengths if length and (not context or length < context)))
 
 
-def crosses_rope_switch(config: dict[str, Any], longest: int | None) -> bool:
-    """Whether a batch of sequences of up to `longest` tokens can mix two sets of rotary embeddings.
-
-    `longest` counts a prompt and its reply together. None is as long as the context allows.
-    """
-    return any(longest is None or longest > switch for switch in rope_switches(config))
-
-
 def config_of(architecture: Architecture, vocab_size: int) -> dict[str, Any]:
     return {
         "model_type": architecture.architecture,

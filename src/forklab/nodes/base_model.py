@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TypedDict
 
-from forklab.data.layouts import as_document
+from forklab.data.layouts.views import as_document
 from forklab.data.sources.pinned import PinnedSource
 from forklab.errors import InputError
+from forklab.nodes.data.rows import filtered_text, reading, training_rows
 from forklab.nodes.node import NodeSpec, Workspace
-from forklab.nodes.rows import filtered_text, reading, training_rows
 from forklab.randomness import derive_seed
 from forklab.study.base import Base, NewTokenizer
 from forklab.text.render import Renderer, prepare_tokenizer

@@ -18,12 +18,12 @@ from pydantic import TypeAdapter
 from forklab.errors import InputError, NodeError, NonFiniteLoss
 from forklab.model import shortcuts
 from forklab.nodes.base_model import BaseModelSpec, TokenizerSpec
-from forklab.nodes.data import DataSpec, FilterSpec, OverlapPartSpec, OverlapSpec
+from forklab.nodes.data.holdout import HoldoutPartSpec, HoldoutSpec
+from forklab.nodes.data.specs import DataSpec, FilterSpec, OverlapPartSpec, OverlapSpec
+from forklab.nodes.data.tokens import TokensPartSpec
 from forklab.nodes.evals import CheckSpec, ColumnsSpec, EvalSpec, ItemsSpec, JudgeSpec
 from forklab.nodes.file_guard import FileGuard
-from forklab.nodes.holdout import HoldoutPartSpec, HoldoutSpec
 from forklab.nodes.node import Node, Outcome, Workspace
-from forklab.nodes.parts.tokens import TokensPartSpec
 from forklab.nodes.precision import PrecisionSpec
 from forklab.nodes.stage import OptimiserSpec, SnapshotSpec, StageSpec
 from forklab.store.atomic import write_json

@@ -17,9 +17,9 @@ from forklab.errors import InputError, NodeError
 from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, opener_examples, prompt_tokens
 from forklab.evals.judges.base import Exchange, Judge
 from forklab.evals.pieces import Pieces
+from forklab.nodes.data.rows import lost_rows, open_rows
 from forklab.nodes.node import NodeSpec, Workspace
 from forklab.nodes.precision import eval_compute
-from forklab.nodes.rows import lost_rows, open_rows
 from forklab.store.atomic import read_json, write_json
 from forklab.store.keys import digest_of
 from forklab.store.store import Store
@@ -73,7 +73,7 @@ class ItemsSpec(NodeSpec):
 class CheckSpec(NodeSpec):
     """Checks that every prompt renders, and that it leaves room for its reply."""
 
-    kind, prepares = "check", True
+    kind, prepares, on_demand = "check", True, True
 
     name: str
     context: int | None
@@ -180,7 +180,7 @@ class EvalSpec(NodeSpec):
         )
         items, served = read_items(space.input("items")), {}
         if self.vllm:
-            from forklab.nodes.vllm.sampler import measure_with_vllm
+            from forklab.nodes.vllm import measure_with_vllm
 
             measurement, served["vllm"] = measure_with_vllm(
                 self.vllm, self.eval, items, ctx, space.work / "vllm.log"

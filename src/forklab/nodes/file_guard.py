@@ -1,15 +1,23 @@
 """Making sure that a node runs on the bytes of the user's files that its key describes."""
 
 import hashlib
-import json
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from forklab.errors import InputError, NodeError
-from forklab.nodes.command_files import is_file, is_script, looks_like_output, named_paths
 from forklab.nodes.node import Node
-from forklab.nodes.own_files import EMPTY, OwnFiles, own_files, remember_outputs, spelt_out
+from forklab.nodes.own_files import (
+    EMPTY,
+    OwnFiles,
+    is_file,
+    is_script,
+    looks_like_output,
+    named_paths,
+    own_files,
+    remember_outputs,
+    spelt_out,
+)
 from forklab.store.atomic import read_json, write_json
 from forklab.store.store import Store
 from forklab.study.code import Command
@@ -24,7 +32,7 @@ class FileGuard:
         self._command = self._settings if isinstance(self._settings, Command) else None
         self._record = store.work(node.key) / "files.json"
         self.sources: dict[Path, bytes] = {}  # The Python files, for functions to be imported from.
-        self._planned: dict[Path, str] = {}
+        self._planned = {Path(name): digest for name, digest in node.files.items()}
         self._watched: list[Path] = []  # The planned files that may be read from disk while the node runs.
         self._stamps: dict[Path, list[int] | None] = {}
         self._outputs: set[Path] = set()
@@ -33,7 +41,6 @@ class FileGuard:
         if self._settings is None:
             return
         own = self._look()
-        self._planned = self._planned_digests(own)
         inputs = [path for path in self._planned if path not in self._outputs]
         # A module that is only imported runs from memory, so a later edit of it does no harm.
         only_imported = set(own.imported) - set(own.listed)
@@ -44,7 +51,7 @@ class FileGuard:
         for path in inputs:
             source = self.sources.get(path)
             digest = self._digest(path) if source is None else hashlib.sha256(source).hexdigest()
-            # If another seed's command has just written it, that is known by the time of the last check.
+            # Another seed's command may just have written this file. `check` settles that when the node ends.
             if digest != self._planned[path] and not self._may_be_output(path):
                 raise self._error(path, "has changed since the study was planned")
         for path in (path for path in own.everything if path not in self._planned):
@@ -55,7 +62,7 @@ class FileGuard:
                 raise self._error(path, "has appeared since the study was planned")
 
     def discard_doubtful_work(self) -> None:
-        """An attempt may have read an edit that has since been undone, so it is not resumed after one."""
+        """Deletes the resume state if a file was edited, even back again, since an earlier attempt began."""
         now = {str(path): self._stamps[path] for path in self._watched if not self._may_be_output(path)}
         before = read_json(self._record) or {}
         if before.get("doubtful") or any(before[name] != now[name] for name in before.keys() & now.keys()):
@@ -73,7 +80,7 @@ class FileGuard:
         if self._command:
             self._note(path for path in self._look().listed if self._may_be_output(path))
         for path in (path for path in self._watched if path not in self._outputs):
-            # The stamp shows an edit that was undone before the node ended.
+            # The size and time reveal an edit that was undone before the node ended.
             if _stamp(path) != self._stamps[path] or self._digest(path) != self._planned[path]:
                 write_json(self._record, {"doubtful": True})
                 raise self._error(path, "changed while the node ran")
@@ -86,14 +93,6 @@ class FileGuard:
             raise NodeError(f"A file has gone since the study was planned: {error}") from None
         self._outputs |= own.ignored | own.outputs.keys()
         return own
-
-    def _planned_digests(self, own: OwnFiles) -> dict[Path, str]:
-        if self._node.files is not None:
-            return {Path(name): digest for name, digest in self._node.files.items()}
-        # A job that 0.1.0 queued has its digests only in its identity, and none for unlisted files.
-        identity, now = self._node.identity, {path: self._digest(path) for path in own.everything}
-        keyed, unkeyed = json.dumps(identity), set(own.unlisted if "settings" in identity else now)
-        return {path: digest if path in unkeyed or digest in keyed else "" for path, digest in now.items()}
 
     def _note(self, candidates: Iterable[Path]) -> None:
         assert self._command
@@ -111,7 +110,7 @@ class FileGuard:
             self._outputs.update(written)
 
     def _may_be_output(self, path: Path) -> bool:
-        """Who changed a file cannot be seen, so for one that was there before, its name decides."""
+        """Whether a command may have written this file. The writer cannot be seen, so its name decides."""
         if self._command is None:
             return False
         return looks_like_output(path) and path not in spelt_out(self._command, self._folder)

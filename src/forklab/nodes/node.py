@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
 from forklab.data.sources.pinned import PinnedSource
-from forklab.store.keys import digest_of
 from forklab.store.store import Manifest, Store
 from forklab.study.spec import Spec
 from forklab.train.ranks import Ranks
@@ -15,17 +14,14 @@ Result = TypeVar("Result", bound=Mapping[str, Any])
 
 
 class NodeSpec:
-    """A kind of node is a frozen dataclass of what computing it takes, paths included.
-
-    Slurm jobs wait in the queue as JSON, so the fields keep their names from one release to the next.
-    """
+    """A kind of node is a frozen dataclass of what computing it takes, paths included."""
 
     kind: ClassVar[str]
     # Raise it whenever the same settings would give another result, as after a changed default.
     version: ClassVar[int] = 1
     prepares: ClassVar[bool] = False  # Such nodes read the user's input, and finish before training starts.
     on_demand: ClassVar[bool] = False  # Such nodes are computed only if a pending node reads them.
-    is_part: ClassVar[bool] = False  # Such nodes do a share of one node's work, and go once that is done.
+    is_part: ClassVar[bool] = False  # Such nodes do a share of another node's work, and are then deleted.
 
     def compute(self, space: "Workspace") -> Mapping[str, Any]:
         """Fills `space.out`, and returns the result that is stored with it."""
@@ -39,11 +35,11 @@ class NodeSpec:
         return ()
 
     def settings(self) -> Spec | None:
-        """The stage, eval or judge that it runs, which may name code and files of the user's."""
+        """The stage, eval or judge that the node runs, which may name code and files of the user's."""
         return next((vars(self)[name] for name in ("stage", "eval", "judge") if name in vars(self)), None)
 
     def heading(self) -> str:
-        """The row that it is counted under, with others that take about as long."""
+        """The node's row in the progress table, which it shares with nodes that take about as long."""
         return "(preparation)" if self.prepares else f"({self.kind}s)"
 
 
@@ -52,12 +48,12 @@ class Node:
     kind: str
     key: str
     label: str  # It names the first arm and seed that need the node.
-    identity: dict[str, Any]  # The key is the hash of this.
+    identity: dict[str, Any]  # All that defines its result. The key is made from it.
     spec: NodeSpec
     inputs: dict[str, str] = field(default_factory=dict)  # The keys of the nodes that it reads, by role.
     after: tuple[str, ...] = ()  # These go first, because they may produce this node on their way.
-    # The digests of the user's files as they were planned, by path. Jobs that 0.1.0 queued have None.
-    files: dict[str, str] | None = None
+    # The digests of the user's files as they were planned, by path.
+    files: dict[str, str] = field(default_factory=dict)
 
     @property
     def parts(self) -> list[str]:
@@ -66,13 +62,6 @@ class Node:
     @property
     def needs(self) -> tuple[str, ...]:
         return (*self.inputs.values(), *self.after)
-
-
-def make_node(
-    label: str, identity: dict[str, Any], spec: NodeSpec, inputs: dict[str, str] | None = None
-) -> Node:
-    identity = {"kind": spec.kind, "version": spec.version, **identity}
-    return Node(spec.kind, f"{spec.kind}-{digest_of(identity)}", label, identity, spec, inputs or {})
 
 
 def result_of(manifest: Manifest | None, _: type[Result]) -> Result | None:
@@ -102,9 +91,8 @@ class Workspace:
     threads: int
     ranks: Ranks
     progress: Callable[..., None]  # done, total, and optionally a note
-    note_outputs: Callable[[], None] = lambda: (
-        None
-    )  # Records which of the user's files a command has written.
+    # Records which of the user's files a command has written.
+    note_outputs: Callable[[], None] = lambda: None
     retries: int = 0  # How often it has run out of memory in this run.
 
     def input(self, role: str) -> Path:

@@ -1,22 +1,36 @@
-"""The user's own files that a stage, an eval or a judge depends on."""
+"""Finding the user's files that a stage, eval or judge reads, so that their bytes can enter its key.
 
+They are the files under `files`, the modules that a function imports, and the paths that a command names,
+except those that the command writes.
+"""
+
+import glob
 import hashlib
 import os
+import re
+import shlex
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from forklab.data.readers.files import expand
-from forklab.nodes.command_files import is_file, is_script, named_paths, script_imports
 from forklab.store.store import Store
 from forklab.study.code import Code, Command
 from forklab.study.keying import Mark, marked
 from forklab.study.load import PINS_ENDING
 from forklab.study.spec import Spec, as_list
+from forklab.tasks.local_modules import local_imports, module_files
 from forklab.tasks.user_code import imported_files, module_file
 
-EMPTY = hashlib.sha256(b"").hexdigest()
+_SCRIPTS = (".py", ".sh", ".bash", ".zsh", ".ipynb", ".r", ".jl", ".js", ".pl", ".rb", ".lua")
+_WRITES_NEXT = re.compile(r"&?>>?|tee|--?(log|out|output)([-_]?(file|path))?")
+_OUTPUT_NAME = re.compile(
+    r"(?<![a-z])(?<!held.)(?<!hold.)(log|out|err|output|metric|result|report|stat|status|summary|history"
+    r"|progress|loss|trace|pid)s?(?![a-z])"
+)
+EMPTY = hashlib.sha256(b"").hexdigest()  # The digest of an empty file.
 
 
 @dataclass(frozen=True)
@@ -25,9 +39,9 @@ class OwnFiles:
     imported: list[Path]  # The files of functions, and the local modules that they import.
     unlisted: list[Path]  # What a function imports or a command names, and no setting hashes.
     ignored: set[Path]
-    # Files that the command turned out to write after they were hashed. They keep that digest for good.
+    # Files that were hashed before the command was seen to write them. The key keeps that first digest.
     outputs: dict[Path, str]
-    store: Path | None  # Its files are ignored too, even those that planning itself writes.
+    store: Path | None  # The store's folder. Files in it are ignored, since planning itself writes there.
 
     def ignores(self, path: Path) -> bool:
         return path in self.ignored or bool(self.store and path.is_relative_to(self.store))
@@ -117,3 +131,79 @@ def _keyed_parts(spec: Spec) -> Iterator[Spec]:
         for part in as_list(list(value.values()) if isinstance(value, dict) else value):
             if isinstance(part, Spec) and name not in apart:
                 yield from _keyed_parts(part)
+
+
+def named_paths(words: Sequence[str], folder: Path) -> list[Path]:
+    """Each path that a command's words may name, existing or not, except outputs such as `> run.log`."""
+    paths, written = dict[Path, None](), set[Path]()
+    for before, text in _pieces(words):
+        for path in _as_paths(text, folder):
+            if _WRITES_NEXT.fullmatch(before) or path.suffix == ".log":
+                written.add(path)
+            elif not _belongs_to_machine(path, folder):
+                paths[path] = None
+        if before == "-m":
+            paths |= dict.fromkeys(module_files(f"{text}.__main__", folder))
+    return [path for path in paths if path not in written]
+
+
+def script_imports(scripts: Sequence[Path], folder: Path) -> list[Path]:
+    """The local modules that the Python scripts among these files import."""
+    found = (local_imports([path], [path.parent, folder]) for path in scripts if path.suffix == ".py")
+    return sorted({path for modules in found for path in modules})
+
+
+def is_file(path: Path) -> bool:
+    # Unlike `Path.is_file`, this accepts a word that is too long to be a name.
+    return os.path.isfile(path)  # noqa: PTH113
+
+
+def is_script(path: Path) -> bool:
+    return path.suffix.lower() in _SCRIPTS or _has_shebang(path)
+
+
+def looks_like_output(path: Path) -> bool:
+    return bool(_OUTPUT_NAME.search(path.name.lower())) and not is_script(path)
+
+
+def _pieces(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each word and each part of one that may be a path, after the flag or word that precedes it."""
+    for before, word in zip(["", *words], words, strict=False):
+        yield before, word
+        if re.search(r"[\s;<>|]", word):  # It may be a line for a shell, as after `sh -c`.
+            lexer = shlex.shlex(word, posix=True, punctuation_chars=True)
+            lexer.whitespace_split = True
+            with suppress(ValueError):
+                if (inner := list(lexer)) != [word]:
+                    yield from _pieces(inner)
+        name, equals, value = word.partition("=")
+        before, value = (name, value) if equals else (before, word)
+        yield from ((before, part) for part in (value, *re.split(r"[=,:@()\[\]'\"]", value)) if part != word)
+
+
+def _as_paths(text: str, folder: Path) -> list[Path]:
+    if not text or "\0" in text or re.search(r"\{(input|output|python)\}", text):
+        return []
+    path = folder / os.path.expanduser(text)  # noqa: PTH111
+    if "{seed}" not in text:
+        return [path]
+    # All seeds share a stage's settings, so every file that matches `{seed}` is in every seed's key.
+    return sorted(map(Path, glob.glob(glob.escape(str(path)).replace("{seed}", "[0-9]*"))))  # noqa: PTH207
+
+
+def _belongs_to_machine(path: Path, folder: Path) -> bool:
+    """Whether a path is a device or an installed program, which would give each machine its own keys."""
+    if path.parts[1:2] in (("dev",), ("proc",), ("sys",)) and path.parts[2:3] != ("shm",):
+        return True
+    if path.parent.name not in ("bin", "sbin") or path.suffix in _SCRIPTS:
+        return False
+    environment = is_file(path.parents[1] / "pyvenv.cfg") or is_file(path.parents[1] / "conda-meta/history")
+    return environment or not path.is_relative_to(folder)
+
+
+def _has_shebang(path: Path) -> bool:
+    with suppress(OSError):
+        if is_file(path):
+            with path.open("rb") as file:
+                return file.read(2) == b"#!"
+    return False

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forklab.data.sources.pinned import PinnedSource
-from forklab.nodes.data import DataResult, DataSpec, FilterSpec, OverlapSpec
-from forklab.nodes.holdout import HoldoutSpec
+from forklab.nodes.data.holdout import HoldoutSpec
+from forklab.nodes.data.specs import DataResult, DataSpec, FilterSpec, OverlapSpec
 from forklab.nodes.node import Node, result_of
 from forklab.planning.plan import Plan
-from forklab.stats.wording import counted, some
 from forklab.study.sources import SMALL_HEAD
 from forklab.study.spec import format_bytes, format_count
+from forklab.wording import counted, some
 
 # These are assumptions, not measurements.
 TOKENS_PER_CPU_SECOND, _BYTES_PER_TOKEN = 300_000, 4

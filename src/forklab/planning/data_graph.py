@@ -10,12 +10,12 @@ import numpy as np
 from forklab.data.schedule import RngKey
 from forklab.data.shards.pieces import DRAW_VERSION, ORDERED_PIECE_BYTES, OrderedPieces
 from forklab.data.sources.pinned import PinnedSource
-from forklab.nodes.data import DataSpec, OverlapPartSpec, OverlapSpec
-from forklab.nodes.holdout import HoldoutPartSpec, HoldoutSpec
-from forklab.nodes.parts.pieces import Lane
-from forklab.nodes.parts.scans import Scan
-from forklab.nodes.parts.tokens import Quota, TokensPartSpec
-from forklab.nodes.rows import FIXED_DRAW
+from forklab.nodes.data.holdout import HoldoutPartSpec, HoldoutSpec
+from forklab.nodes.data.pieces import Lane
+from forklab.nodes.data.rows import FIXED_DRAW
+from forklab.nodes.data.scans import Scan
+from forklab.nodes.data.specs import DataSpec, OverlapPartSpec, OverlapSpec
+from forklab.nodes.data.tokens import Quota, TokensPartSpec
 from forklab.study.sources import BaseSource
 from forklab.study.stages import BaseStage, View
 

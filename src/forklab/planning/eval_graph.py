@@ -7,13 +7,11 @@ from typing import Any
 
 from forklab.data.sources.pinned import PinnedSource
 from forklab.evals.judges.base import BaseJudge
-from forklab.nodes.data import DataSpec, OverlapSpec
+from forklab.nodes.data.specs import DataSpec, OverlapSpec
 from forklab.nodes.evals import CheckSpec, ColumnsSpec, EvalSpec, ItemsSpec, JudgeSpec
 from forklab.nodes.stage import StageSpec
-from forklab.planning.corrections import corrected, eval_view
 from forklab.planning.data_graph import add_scan
 from forklab.planning.graph import ArmGraph, Graph
-from forklab.planning.lineage_corrections import lineage_corrections
 from forklab.study.arms import BASE
 from forklab.study.evals import BaseEval
 from forklab.study.keying import Mark, marked
@@ -43,10 +41,10 @@ class _PlannedEval:
     """One eval, which all seeds and stages have in common."""
 
     name: str
-    settings: BaseEval  # Those of its sampler.
+    settings: BaseEval  # The settings of the eval that samples its replies.
     sources: tuple[PinnedSource, ...]
-    prompts: str  # The items that the sampler reads.
-    items: str  # Those that judges and the report read.
+    prompts: str  # The key of the items that the sampler reads.
+    items: str  # The key of the items that judges and the report read.
     identity: dict[str, Any]
     judges: dict[str, tuple[dict[str, Any], JudgeSpec]]  # The identity and spec of each, by its ending.
 
@@ -61,10 +59,10 @@ def add_evals(graph: Graph, arms: list[ArmGraph]) -> EvalGraph:
                 _plan_eval(graph, common.name, arm.arm.recipe) if common.settings.follows_arms else common
             )
             for own in arm.by_base():
-                _add_check(graph, planned, own)
+                check = _add_check(graph, planned, own)
                 for seed in own.checkpoints:
                     points = _points(graph, planned, own, seed)
-                    measured += [(planned, _cell(graph, planned, own, seed, *at)) for at in points]
+                    measured += [(planned, _cell(graph, planned, own, seed, check, *at)) for at in points]
         replies = {(cell.arm, cell.seed, cell.stage): cell.key for _, cell in measured}
         cells += [_judged(graph, planned, cell, replies) for planned, cell in measured]
     for arm in arms:
@@ -83,14 +81,12 @@ def _plan_eval(graph: Graph, name: str, recipe: Recipe) -> _PlannedEval:
             "settings": resolver.identity(settings, Mark.INDIRECT, Mark.MEASUREMENT_ONLY),
             "data": [source.id for source in sources],
             **{f"version of {library}": _version(library) for library in settings.libraries},
-            **corrected(*graph.corrections.of_items(settings, sources)),
         }
         for_measurement, judges = resolver.identity(settings, Mark.INDIRECT, Mark.ITEMS_ONLY), {}
         for ending, judge in own.judges().items():
             model = resolver.loaded_model(judge)
             located = {"model": model.location, "revision": model.revision} if model else {}
-            found = graph.corrections.of_judge(judge, model) if model else []
-            identity = resolver.identity(judge) | corrected(*found)
+            identity = resolver.identity(judge)
             judges[ending] = identity, JudgeSpec(resolver.with_models(judge).model_copy(update=located))
     items = prompts = graph.add(f"items of {name}", for_items, ItemsSpec(name, settings, sources))
     if settings is not own:
@@ -129,18 +125,19 @@ def _points(graph: Graph, planned: _PlannedEval, arm: ArmGraph, seed: int) -> li
 
 
 def _cell(
-    graph: Graph, planned: _PlannedEval, arm: ArmGraph, seed: int, stage: str, model: str, parent: str
+    graph: Graph,
+    planned: _PlannedEval,
+    arm: ArmGraph,
+    seed: int,
+    check: str | None,
+    stage: str,
+    model: str,
+    parent: str,
 ) -> EvalCell:
     settings, label = planned.settings, f"{arm.arm.name}/seed {seed}/{stage}: {planned.name}"
     references = {n: parent if n == PARENT else arm.checkpoints[seed][n] for n in settings.references()}
     own_seed, node = seed if settings.is_random() else 0, graph.nodes[model]
     identity = planned.identity | {"model": model, "references": list(references.values()), "seed": own_seed}
-    corrections, outline = graph.corrections, graph.outline(arm, model)
-    identity |= corrected(
-        *corrections.of_prompts(settings, planned.sources, outline),
-        corrections.of_replies(settings, outline),
-        *lineage_corrections(settings, arm.arm, stage.partition("@")[0], arm.base.config, graph.resolver),
-    )
     vllm = graph.study.file.vllm if settings.reply_tokens() else None
     identity |= {"vllm": graph.resolver.identity(vllm)} if vllm else {}
     spec = EvalSpec(
@@ -153,6 +150,7 @@ def _cell(
         trust_remote_code=arm.arm.recipe.base.trust_remote_code,
     )
     inputs = {"model": model, "items": planned.prompts} | {f"reference:{n}": k for n, k in references.items()}
+    inputs |= {"check": check} if check else {}
     return EvalCell(arm.arm.name, seed, stage, planned.name, graph.add(label, identity, spec, inputs))
 
 
@@ -173,7 +171,7 @@ def _judged(
 
 
 def _replies_of_control(graph: Graph, cell: EvalCell, replies: dict[tuple[str, int, str], str]) -> str | None:
-    """A control is compared with itself, which takes no question."""
+    """The key of the control's replies at the same point. A control is compared with its own replies."""
     controls, place = {arm.name: arm.control for arm in graph.study.arms}, ("evals", cell.eval)
     if not any(controls.values()):
         raise graph.resolver.error(place, "it compares each arm with the control. Add a second arm.")
@@ -187,7 +185,7 @@ def _replies_of_control(graph: Graph, cell: EvalCell, replies: dict[tuple[str, i
 
 
 def _add_reward_checks(graph: Graph, arm: ArmGraph) -> None:
-    """For the judges among a stage's settings."""
+    """Adds a check that each training row has the columns that the stage's reward reads."""
     for name, planned in arm.stages.items():
         judges = [part for part in planned.stage.nested() if isinstance(part, BaseJudge) and part.reads_row()]
         for judge, (source, data) in product(judges, planned.data.items()):
@@ -195,23 +193,21 @@ def _add_reward_checks(graph: Graph, arm: ArmGraph) -> None:
             graph.add(f"columns of {source}", identity, ColumnsSpec(f"stages.{name}", judge), {"data": data})
 
 
-def _add_check(graph: Graph, planned: _PlannedEval, arm: ArmGraph) -> None:
+def _add_check(graph: Graph, planned: _PlannedEval, arm: ArmGraph) -> str | None:
+    """Adds the node that renders the eval's prompts before any training, if it has prompts."""
     reply_tokens, openers = planned.settings.reply_tokens() or 0, planned.settings.openers()
-    corrections = corrected(
-        *graph.corrections.of_prompts(planned.settings, planned.sources, arm.base.outline)
-    )
     # An eval that samples nothing needs no room for a reply, but the template may still refuse its chats.
     replies = reply_tokens or openers
-    if not replies and not (corrections and eval_view(planned.settings) in ("chat", "prompt")):
-        return
+    if not replies and not planned.settings.renders_chats():
+        return None
     context = arm.base.context if replies else None
     if context and reply_tokens and graph.study.file.vllm:
         context -= 1  # vLLM also counts a reply's last token, which the model never reads.
     inputs = {"items": planned.prompts, "tokenizer": arm.base.tokenizer}
-    identity = inputs | {"context": context, "max_new_tokens": reply_tokens} | corrections
+    identity: dict[str, Any] = {**inputs, "context": context, "max_new_tokens": reply_tokens}
     identity |= {"openers": list(openers)} if openers else {}
     spec = CheckSpec(planned.name, context, reply_tokens, arm.arm.recipe.base.trust_remote_code, openers)
-    graph.add(f"prompts of {planned.name}", identity, spec, inputs)
+    return graph.add(f"prompts of {planned.name}", identity, spec, inputs)
 
 
 def _overlaps(graph: Graph, items: dict[str, str]) -> list[str]:

@@ -5,19 +5,16 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from forklab.data.corrections import TokenizerOutline
 from forklab.data.schedule import RngKey
 from forklab.data.sources.pinned import PinnedSource
+from forklab.errors import InputError
 from forklab.model.size import active_parameters, config_of, context_length, estimate_parameters
 from forklab.nodes.base_model import BaseModelSpec, TokenizerSpec
-from forklab.nodes.data import DataSpec
-from forklab.nodes.node import Node, NodeSpec, make_node
+from forklab.nodes.data.specs import DataSpec
+from forklab.nodes.node import Node, NodeSpec
 from forklab.nodes.stage import END, OptimiserSpec, Snapshot, SnapshotSpec, StageSpec
-from forklab.planning.bases import pin_all_bases
 from forklab.planning.carry import carrying
-from forklab.planning.corrections import corrected
 from forklab.planning.data_graph import add_data, draw_of
-from forklab.planning.lineage_corrections import lineage_corrections
 from forklab.planning.models import PinnedModel
 from forklab.planning.resolver import Resolver
 from forklab.study.arms import BASE, Arm
@@ -38,11 +35,11 @@ class PlannedBase:
     parameters: int | None
     context: int | None
     config: dict[str, Any]
-    outline: TokenizerOutline | None  # Of its tokenizer.
+    tokenizer_files: str | None  # A digest of the tokenizer's files, unless the study trains the tokenizer.
 
     @property
     def active_parameters(self) -> int:
-        """Those that work on each token, or 0 if that is not known."""
+        """The parameters that work on each token, or 0 if the model's size is not known."""
         return active_parameters(self.config, self.parameters or 0)
 
 
@@ -51,12 +48,11 @@ class PlannedStage:
     """One stage of one arm, which all its seeds have in common."""
 
     stage: BaseStage
-    tokens_before: int | None  # Of all earlier training, if that is known exactly.
+    tokens_before: int | None  # The tokens of all earlier training, if they are known exactly.
     spec: StageSpec | None = None  # None for a stage that is skipped.
     identity: dict[str, Any] = field(default_factory=dict)
-    data: dict[str, str] = field(
-        default_factory=dict
-    )  # The key of each source's tokenized rows, for its first seed.
+    # The key of each source's tokenized rows, for the first seed.
+    data: dict[str, str] = field(default_factory=dict)
 
     @property
     def steps(self) -> int | None:
@@ -70,14 +66,13 @@ class ArmGraph:
     stages: dict[str, PlannedStage]
     checkpoints: dict[int, dict[str, str]]  # For each seed, the key of `base` and of each stage.
     parents: dict[int, dict[str, str]]  # For each seed, the key of what each stage starts from.
+    # If each seed has its own base: a graph for each seed. `base` and `stages` are then the first seed's.
+    variants: dict[int, "ArmGraph"] = field(default_factory=dict)
 
     def source(self, planned: PlannedStage, name: str) -> Source:
-        """A world is given as it was pinned, since its name does not say how long its sequences are."""
+        """A world is returned as it was pinned, since its name does not say how long its sequences are."""
         source = self.arm.recipe.data[name]
         return source if source.has_rows or not planned.spec else planned.spec.world or source
-
-    # If each seed has its own base, that and the stages on it, by seed. Those above are the first seed's.
-    variants: dict[int, "ArmGraph"] = field(default_factory=dict)
 
     def of_seed(self, seed: int) -> "ArmGraph":
         return self.variants.get(seed, self)
@@ -88,11 +83,10 @@ class ArmGraph:
 
 
 class Graph:
-    """Nodes by key, each after those that it reads. Equal keys are one node."""
+    """Nodes by key, in an order in which each node follows its inputs. Equal keys are one node."""
 
     def __init__(self, study: Study, resolver: Resolver) -> None:
         self.study, self.resolver = study, resolver
-        self.corrections = resolver.corrections
         self.nodes: dict[str, Node] = {}
         self._snapshots: dict[str, dict[int, str]] = {}
         self._states: dict[str, dict[int, str]] = {}
@@ -103,7 +97,9 @@ class Graph:
         fits = [key for source in spec.sources_read() if (key := source.filter and source.filter.key)]
         for key in fits:
             self.nodes.setdefault(key, self.resolver.filters[key])
-        node = make_node(label, identity, spec, (inputs or {}) | {f"filter:{key}": key for key in fits})
+        node = self.resolver.node(
+            label, identity, spec, (inputs or {}) | {f"filter:{key}": key for key in fits}
+        )
         return self.nodes.setdefault(node.key, node).key
 
     def add_arms(self) -> list[ArmGraph]:
@@ -129,7 +125,7 @@ class Graph:
         return key
 
     def optimiser_state(self, checkpoint: str) -> str:
-        """The state that goes with a stage's or a snapshot's weights."""
+        """Adds the node that holds the optimiser's state at a stage's end or at a snapshot."""
         node = self.nodes[checkpoint]
         spec, stage_key = OptimiserSpec(**vars(node.spec)), node.identity.get("stage", checkpoint)
         identity = {"stage": stage_key, "checkpoint": checkpoint}
@@ -137,18 +133,10 @@ class Graph:
         self._states.setdefault(stage_key, {})[spec.stop_at or END] = key
         return key
 
-    def outline(self, graph: ArmGraph, key: str) -> TokenizerOutline | None:
-        """Of the tokenizer that is saved with one of the arm's checkpoints."""
-        while isinstance(spec := self.nodes[key].spec, StageSpec):
-            if spec.stage.own_tokenizer and (model := self.resolver.loaded_model(spec.stage)):
-                return self.corrections.tokenizer(model, None)
-            key = self.nodes[key].inputs["parent"]
-        return graph.base.outline
-
     def link_snapshots(self) -> None:
-        """A stage writes its snapshots and optimiser states as it passes them.
+        """Tells each stage which snapshots and optimiser states to write as it trains.
 
-        If it was cached, the latest of them that is needed replays it.
+        If the stage is cached, the latest missing snapshot trains it again and writes the earlier ones.
         """
         for stage_key in self._snapshots | self._states:
             # An optimiser state comes just before the checkpoint of the same step, which writes it.
@@ -181,13 +169,32 @@ class Graph:
 
     def _plan_per_seed(self, arm: Arm) -> ArmGraph:
         """Each seed is planned as a study of its base alone would be, with that base's tokenizer and keys."""
-        pin_all_bases(self.study, arm, self.resolver)
+        self._pin_all_bases(arm)
         variants = {}
         for place, seed in enumerate(self.study.seeds(arm.name)):
             recipe = arm.recipe.model_copy(update={"base": arm.recipe.base.of_seed(seed, place)})
             variants[seed] = self._plan_arm(replace(arm, recipe=recipe), seed)
         first = next(iter(variants.values()))
         return ArmGraph(arm, first.base, first.stages, {}, {}, variants)
+
+    def _pin_all_bases(self, arm: Arm) -> None:
+        """Pins the bases of later looks' seeds too, so that no run finds after hours that one is missing."""
+        file, seeds = self.study.file, dict[str, int]()
+        for place, seed in enumerate(file.all_seeds()):
+            base = arm.recipe.base.of_seed(seed, place)
+            assert isinstance(base.model, str)
+            with self.resolver.blaming(BASE):
+                try:
+                    pinned = self.resolver.model(base.model, base.revision, bool(base.parameters))
+                except InputError as error:
+                    advice = f"If there are no more, change `{'until.max_seeds' if file.until else 'seeds'}`."
+                    raise InputError(f"for seed {seed}, {error} {advice}") from None
+            if seeds.setdefault(pinned.id, seed) != seed:
+                raise self.resolver.error(
+                    (BASE,),
+                    f"seeds {seeds[pinned.id]} and {seed} get the same model ({base.describe()}), which "
+                    "would count one pretraining run as two. Give each seed its own.",
+                )
 
     def _add_seed(self, graph: ArmGraph, seed: int) -> None:
         arm = graph.arm
@@ -205,7 +212,7 @@ class Graph:
             keys[name] = parents[name] = parent
             if planned.spec:
                 label = name if stage.shared and not arm.control else f"{arm.name}/seed {own_seed}/{name}"
-                # Otherwise seeds that average the same checkpoints would pass for replicates.
+                # A stage that draws nothing is one node for all seeds, which must not pass for replicates.
                 own_seed = own_seed if stage.seeded else 0
                 identity = planned.identity | {"parent": parent, "seed": own_seed}
                 inputs = {"parent": parent} | {f"data:{source}": key for source, key in planned.data.items()}
@@ -221,7 +228,7 @@ class Graph:
                 keys[name] = self.add(label, identity, spec, inputs)
 
     def _checkpoints(self, graph: ArmGraph, name: str, keys: dict[str, str]) -> list[str]:
-        """Those that a stage reads besides its parent, or with it."""
+        """The keys of the checkpoints that a stage such as `average` combines."""
         steps = {earlier: planned.steps for earlier, planned in graph.stages.items()}
         with self.resolver.blaming("stages", name):
             points = graph.stages[name].stage.checkpoints(graph.arm.parent(name), steps)
@@ -261,14 +268,15 @@ class Graph:
             identity, config = {"init": resolver.identity(base.init)}, config_of(base.init, vocab_size)
             spec = BaseModelSpec(base)
         identity["tokenizer"], parameters = tokenizer, base.parameters or estimate_parameters(config)
-        identity |= corrected(self.corrections.of_checkpoint(model, named, base.chat_template))
-        outline = self.corrections.tokenizer(named, base.chat_template)
-        return PlannedBase(tokenizer, identity, spec, parameters, context_length(config), config, outline)
+        tokenizer_files = named.tokenizer_files if named else None
+        return PlannedBase(
+            tokenizer, identity, spec, parameters, context_length(config), config, tokenizer_files
+        )
 
     def _plan_tokenizer(
         self, arm: Arm, named: PinnedModel | None
     ) -> tuple[dict[str, Any], TokenizerSpec, int]:
-        """Its identity, its spec and the size of its vocabulary."""
+        """The tokenizer's identity, its spec and the size of its vocabulary."""
         base, recipe, resolver = arm.recipe.base, arm.recipe, self.resolver
         if named:
             spec = TokenizerSpec(base, location=named.location, revision=named.revision)
@@ -286,7 +294,6 @@ class Graph:
         names = new.data or dict.fromkeys(name for stage in file.stages.values() for name in stage.sources())
         sources = [resolver.source(name, file.data[name]) for name in names if name in file.data]
         identity = resolver.identity(new) | {"data": [source.id for source in sources]}
-        identity |= corrected(*map(self.corrections.of_documents, sources))
         return identity, TokenizerSpec(base, new, tuple(sources)), new.vocab_size
 
     def _plan_stage(self, graph: ArmGraph, name: str, seed: int) -> PlannedStage:
@@ -320,9 +327,6 @@ class Graph:
             identity["world"], spec = resolver.identity(world), replace(spec, world=world)
         if model := resolver.loaded_model(stage):
             spec = replace(spec, location=model.location, revision=model.revision)
-        stops = self.corrections.of_checkpoint(model, model, None) if model and stage.own_tokenizer else None
-        inherited = lineage_corrections(stage, graph.arm, name, graph.base.config, resolver)
-        identity |= corrected(stops, self.corrections.of_stage(stage, graph.base.outline), *inherited)
         return PlannedStage(stage, before, spec, identity, data)
 
     def _tokens_before(self, graph: ArmGraph, name: str) -> int | None:
@@ -344,6 +348,5 @@ class Graph:
     def _add_data(self, source: PinnedSource, view: View, base: PlannedBase, draw: RngKey | None) -> str:
         settings = {name: value for name, value in asdict(view).items() if value is not None}
         identity: dict[str, Any] = {"source": source.id, "view": settings, "tokenizer": base.tokenizer}
-        identity |= corrected(self.corrections.of_data(source, view.kind, base.outline))
         spec = DataSpec(source, view, base.spec.base.trust_remote_code, draw)
         return add_data(self, identity, spec, base.tokenizer)

@@ -1,10 +1,9 @@
 """Pinning a model's name to its exact contents, and reading its size, without loading it."""
 
 import json
-import logging
 import os
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +12,10 @@ from forklab.errors import InputError
 from forklab.store.atomic import read_json
 from forklab.store.keys import UNRESOLVED, digest_of
 from forklab.store.store import Store
-from forklab.text.tokenizer import END
 
 _MODEL_FILES = (".json", ".safetensors", ".py", ".jinja", ".model", ".txt", ".tiktoken")
+_TOKENIZER_FILES = ("tokenizer", "special_tokens_map", "added_tokens", "chat_template", "vocab", "merges")
 _NOT_TOKENIZER = ("config.json", "generation_config.json", "model.safetensors.index.json")
-_TEXT_FILES = (
-    *("tokenizer_config.json", "special_tokens_map.json", "tokenizer.json", "chat_template.jinja"),
-    "generation_config.json",
-)
 
 
 @dataclass(frozen=True)
@@ -30,105 +25,7 @@ class PinnedModel:
     id: str
     tokenizer_id: str
     config: dict[str, Any]  # empty if it could not be read
-
-
-@dataclass(frozen=True)
-class TokenizerFiles:
-    """What a model's files say about its special tokens and its chat template."""
-
-    template: str | None
-    named: dict[str, str]  # Such as `eos_token`.
-    added: dict[int, str]  # By id.
-    special: list[str]
-    generation: dict[str, Any] = field(default_factory=dict)
-
-
-def read_tokenizer_files(model: PinnedModel, store: Store) -> TokenizerFiles | None:
-    """None if they cannot be had now. The store remembers them for runs without the network."""
-    topic = ["tokenizer files", model.id]
-    if known := store.recall(topic):
-        return TokenizerFiles(**known | {"added": {int(id): text for id, text in known["added"].items()}})
-    if model.id.startswith(UNRESOLVED):
-        return None
-    paths, complete = _text_files(model)
-    if not complete and "tokenizer_config.json" not in paths:
-        logging.getLogger(__name__).warning(
-            "The tokenizer of '%s' cannot be fetched, so stored results are not checked against "
-            "this version's corrections, and keys may change once it can be.",
-            model.location,
-        )
-        return None
-    try:
-        files = _parse_tokenizer_files(paths, model.config)
-    except (AttributeError, KeyError, TypeError, ValueError):  # Loading the tokenizer will name the fault.
-        return None
-    if complete:
-        store.remember(topic, asdict(files))
-    return files
-
-
-def _text_files(model: PinnedModel) -> tuple[dict[str, Path], bool]:
-    """The small files that the model has, and whether it is certain that it has none of the others."""
-    if model.revision is None:
-        paths = {name: Path(model.location, name) for name in _TEXT_FILES}
-        return {name: path for name, path in paths.items() if path.is_file()}, True
-    from huggingface_hub import HfApi, errors, try_to_load_from_cache
-
-    paths, complete = {}, True
-    for name in _TEXT_FILES:
-        found = try_to_load_from_cache(model.location, name, revision=model.revision)
-        if found is None and (is_offline() or not complete):
-            complete = False
-        elif found is None:
-            try:
-                api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
-                found = api.hf_hub_download(model.location, name, revision=model.revision)
-            except Exception as error:  # as in `_ask_hub`
-                complete = isinstance(error, errors.RemoteEntryNotFoundError)
-        if isinstance(found, str):
-            paths[name] = Path(found)
-    return paths, complete
-
-
-def _parse_tokenizer_files(paths: dict[str, Path], config: dict[str, Any]) -> TokenizerFiles:
-    def read(name: str) -> dict[str, Any]:
-        return (read_json(paths[name]) if name in paths else None) or {}
-
-    def content(token: str | dict[str, Any]) -> str:
-        return token if isinstance(token, str) else token["content"]
-
-    settings = read("special_tokens_map.json") | read("tokenizer_config.json")
-    added = {token["id"]: token for token in _added_tokens(paths.get("tokenizer.json"))}
-    added |= {int(id): token for id, token in settings.get("added_tokens_decoder", {}).items()}
-    named = {n: content(t) for n, t in settings.items() if n.endswith("_token") and isinstance(t, str | dict)}
-    # Some tokenizers leave their end-of-text token to their class.
-    if "eos_token" not in named and isinstance(id := config.get("eos_token_id"), int) and id in added:
-        named["eos_token"] = content(added[id])
-    named.setdefault("eos_token", END)  # Where the files do not name it, any token can stand in for it.
-    special = [*named.values(), *(content(token) for token in added.values() if token.get("special"))]
-    for name in ("additional_special_tokens", "extra_special_tokens"):
-        tokens = settings.get(name) or []
-        special += map(content, tokens.values() if isinstance(tokens, dict) else tokens)
-    template = settings.get("chat_template")
-    if "chat_template.jinja" in paths:
-        template = paths["chat_template.jinja"].read_text(encoding="utf-8")
-    elif isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}["default"]
-    generation = read("generation_config.json") if "generation_config.json" in paths else config
-    return TokenizerFiles(
-        template,
-        named,
-        {id: content(token) for id, token in sorted(added.items())},
-        sorted(set(special)),
-        {"eos_token_id": generation.get("eos_token_id")},
-    )
-
-
-def _added_tokens(path: Path | None) -> list[dict[str, Any]]:
-    """Parses only this list, since the vocabulary after it can take a second."""
-    text = path.read_text(encoding="utf-8") if path else ""
-    key = re.search(r'"added_tokens"\s*:\s*', text)
-    return json.JSONDecoder().raw_decode(text, key.end())[0] if key else []
+    tokenizer_files: str | None = None  # A digest that is equal for models with the same tokenizer files.
 
 
 def pin_model(
@@ -164,9 +61,8 @@ def pin_model(
         return PinnedModel(name, revision, unknown, unknown, {})
     store.remember(topic, pin)
     store.remember(["model", name, pin["commit"]], pin)
-    return PinnedModel(
-        name, pin["commit"], f"{name}@{pin['commit']}", f"{name}@{pin['commit']}", pin["config"]
-    )
+    id = f"{name}@{pin['commit']}"
+    return PinnedModel(name, pin["commit"], id, id, pin["config"], pin.get("tokenizer files"))
 
 
 def resolve_model(name: str, revision: str | None) -> str | None:
@@ -185,12 +81,13 @@ def _pin_folder(path: Path, store: Store) -> PinnedModel:
         raise InputError(f"the folder {path} holds no model. Name one that `save_pretrained` wrote.")
     digests = {file.name: store.digest(file) for file in files}
     tokenizer = {
-        name: d for name, d in digests.items() if name not in _NOT_TOKENIZER and "safetensors" not in name
+        name: digest
+        for name, digest in digests.items()
+        if name not in _NOT_TOKENIZER and "safetensors" not in name
     }
     config = read_json(path / "config.json") or {}
-    return PinnedModel(
-        str(path), None, digest_of(digests), digest_of([tokenizer, config.get("model_type")]), config
-    )
+    tokenizer_id = digest_of([tokenizer, config.get("model_type")])
+    return PinnedModel(str(path), None, digest_of(digests), tokenizer_id, config, tokenizer_id)
 
 
 def _ask_hub(
@@ -202,7 +99,7 @@ def _ask_hub(
 
     api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
     try:
-        info = api.model_info(name, revision=revision, timeout=TIMEOUT_SECONDS)
+        info = api.model_info(name, revision=revision, timeout=TIMEOUT_SECONDS, files_metadata=True)
         if known and known["commit"] == info.sha:
             return known
         has_config = any(file.rfilename == "config.json" for file in info.siblings or ())
@@ -220,7 +117,8 @@ def _ask_hub(
         ) from None
     except Exception:  # releases of huggingface_hub raise the errors of different HTTP libraries
         return None
-    return {"commit": info.sha, "config": config or {}}
+    blobs = {f.rfilename: f.blob_id for f in info.siblings or () if f.rfilename.startswith(_TOKENIZER_FILES)}
+    return {"commit": info.sha, "config": config or {}, "tokenizer files": digest_of(blobs)}
 
 
 def _from_hub_cache(name: str, revision: str | None) -> dict[str, Any] | None:

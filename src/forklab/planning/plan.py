@@ -6,15 +6,13 @@ from functools import cached_property
 from forklab.data.readers.hub import is_offline
 from forklab.nodes.node import Node
 from forklab.nodes.stage import OptimiserSpec, SnapshotSpec, StageSpec
-from forklab.planning.compilation import add_workloads
+from forklab.planning.additions import add_holdout_checks, add_precision_checks, add_workloads
 from forklab.planning.eval_graph import EvalGraph, add_evals
 from forklab.planning.graph import ArmGraph, Graph
-from forklab.planning.holdout import add_holdout_checks
-from forklab.planning.precision import add_precision_checks
 from forklab.planning.resolver import Resolver
-from forklab.stats.wording import counted
 from forklab.store.store import Manifest, Store
 from forklab.study.load import Study
+from forklab.wording import counted
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,12 @@ from forklab.planning.graph import ArmGraph
 from forklab.planning.looks import largest_plan
 from forklab.planning.plan import Plan
 from forklab.redaction import redact_words
-from forklab.stats.wording import counted
 from forklab.store.store import Manifest
 from forklab.study.arms import BASE
 from forklab.study.code import Code
 from forklab.study.differences import differences
 from forklab.study.spec import format_bytes, format_count
+from forklab.wording import counted
 
 _MOST_ARMS_SHOWN = 48
 _FILLS_A_GPU = 300_000_000  # parameters
@@ -145,9 +145,11 @@ def _reason(plan: Plan, node: Node, earlier: dict[str, Manifest]) -> str:
         return "resumes"
     if node.label not in earlier:
         return "new"
-    identities = earlier[node.label].identity, node.identity
-    old, new = ({**identity, **identity["settings"], "settings": None} for identity in identities)
-    return f"{_some([name for name in old | new if old.get(name) != new.get(name)])} changed"
+    old, new = earlier[node.label].identity, node.identity
+    changed = [name for name in new if name != "settings" and old.get(name) != new[name]]
+    old, new = old["settings"], new["settings"]
+    changed += [name for name in old | new if old.get(name) != new.get(name)]
+    return f"{_some(changed)} changed" if changed else "new"
 
 
 def _differences(plan: Plan) -> Iterator[str]:
@@ -209,10 +211,9 @@ def _cautions(plan: Plan) -> Iterator[str]:
         yield f"Keys unresolved until a run fetches: {', '.join(plan.unresolved)}."
     yield from replay_notices(plan)
     for graph in plan.arms:
-        shapes = {
-            (own.base.parameters, own.base.outline and own.base.outline.digest) for own in graph.by_base()
-        }
-        if len(shapes) > 1:
+        sizes = {own.base.parameters for own in graph.by_base()}
+        tokenizers = {own.base.tokenizer_files for own in graph.by_base()} - {None}
+        if len(sizes) > 1 or len(tokenizers) > 1:
             yield "The seeds' bases differ in size, tokenizer or template, so the intervals cover that too."
             break
     yield from sampling_advice(plan)

@@ -3,24 +3,23 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from forklab.data.readers.download import public_url
 from forklab.data.sources.pinned import PinnedFilter, PinnedSource, pin_source
 from forklab.errors import InputError, SettingError
-from forklab.kinds import plugin_of
-from forklab.nodes.data import FilterSpec
-from forklab.nodes.node import Node, make_node
+from forklab.nodes.data.specs import FilterSpec
+from forklab.nodes.node import Node, NodeSpec
 from forklab.nodes.own_files import EMPTY, OwnFiles, listed_files, own_files
-from forklab.planning.corrections import Corrections, corrected
 from forklab.planning.models import PinnedModel, pin_model
 from forklab.planning.pins import DATASETS, MODELS, Pins
 from forklab.store.keys import UNRESOLVED, digest_of
 from forklab.store.store import Store
 from forklab.study.code import Code
 from forklab.study.document import Place
-from forklab.study.keying import Mark, marked
+from forklab.study.keying import Identity, Mark, identity_of, marked
 from forklab.study.load import Study
 from forklab.study.sources import BaseSource, SourceFilter
 from forklab.study.spec import ModelSpec, Spec
@@ -39,7 +38,7 @@ class Resolver:
         self._own: dict[int, tuple[Spec, OwnFiles]] = {}
         self._digests: dict[Path, str] = {}
         self.unresolved: dict[str, None] = {}
-        self.corrections, self.pins = Corrections(store), Pins(study, store)
+        self.pins = Pins(study, store)
         self.filters: dict[str, Node] = {}  # The nodes that fit filters, by key.
 
     @contextmanager
@@ -91,14 +90,13 @@ class Resolver:
             labelled = self.source(settings.labelled, self._study.file.data[settings.labelled])
             identity: dict[str, Any] = {"max_leak": settings.max_leak, "preset": settings.preset}
             identity["labelled"] = labelled.id
-            identity |= corrected(self.corrections.of_documents(labelled))
             spec = FilterSpec(labelled, settings.max_leak, settings.preset)
             if settings.embeddings:
                 with self.blaming("data", source.name, "filter", "embeddings"):
                     model = self.model(settings.embeddings.model, settings.embeddings.revision)
                 identity["embeddings"] = model.id
                 spec = replace(spec, embeddings=model.location, embeddings_revision=model.revision)
-            node = make_node(f"filter from {labelled.name}", identity, spec)
+            node = self.node(f"filter from {labelled.name}", identity, spec)
             id = self.filters.setdefault(node.key, node).key
             pinned = PinnedFilter(str(self._store.path(id) / "filter"), settings.let_through, key=id)
         else:
@@ -118,47 +116,40 @@ class Resolver:
     @property
     def hashes(self) -> dict[str, str]:
         models = {f"model {name}": pinned.id for (name, _), pinned in self._models.items()}
-        return models | {f"data {p.name}{' filtered' * bool(p.filter)}": p.id for p in self._sources.values()}
+        data = {f"data {p.name}{' filtered' if p.filter else ''}": p.id for p in self._sources.values()}
+        return models | data
 
-    def identity(self, spec: Spec, *without: Mark) -> dict[str, Any]:
-        """Every setting that is not at its default, so that a field which is added later changes no key."""
+    def node(
+        self, label: str, identity: Identity, spec: NodeSpec, inputs: dict[str, str] | None = None
+    ) -> Node:
+        identity = {"kind": spec.kind, "version": spec.version, **identity}
+        return Node(spec.kind, self._store.key_for(identity), label, identity, spec, inputs or {})
+
+    def identity(self, spec: Spec, *without: Mark) -> Identity:
+        """The spec's settings, with the contents of its files, code and models in place of their names."""
         own = self._own_files(spec)
         digests = [[path.name, own.outputs.get(path) or self._digest(path)] for path in own.unlisted]
         # An empty file, as `__init__.py` often is, enters the key only once it holds something.
         unlisted = [entry for entry in digests if entry[1] != EMPTY]
-        return self._identity(spec, own, *without) | ({"unlisted files": unlisted} if unlisted else {})
+        identity = identity_of(spec, *without, contents=partial(self._contents, own))
+        return identity | {"unlisted files": unlisted} if unlisted else identity
 
-    def _identity(self, spec: Spec, own: OwnFiles, *without: Mark) -> dict[str, Any]:
-        identity, left_out = dict[str, Any](), marked(spec, Mark.UNKEYED, *without)
-        for name, field in type(spec).model_fields.items():
-            value = getattr(spec, name)
-            if name in left_out or (value == field.get_default(call_default_factory=True) and name != "kind"):
-                continue
-            if Mark.FILES in field.metadata:
-                identity[name] = [
-                    own.outputs.get(path) or self._digest(path)
-                    for path in listed_files(value, self._study.folder)
-                    if not own.ignores(path)
-                ]
-            elif value and Mark.URL in field.metadata:
-                try:
-                    identity[name] = public_url(value)
-                except InputError:  # Its advice is about sources.
-                    raise InputError(
-                        f"`{name}` must be an address such as http://localhost:8000/v1."
-                    ) from None
-            else:
-                identity[name] = self._value(value, own)
+    def _contents(self, own: OwnFiles, spec: Spec, settings: Identity) -> Identity:
+        contents: Identity = {}
+        for name in marked(spec, Mark.FILES) & settings.keys():
+            paths = listed_files(settings[name], self._study.folder)
+            contents[name] = [own.outputs.get(p) or self._digest(p) for p in paths if not own.ignores(p)]
+        for name in marked(spec, Mark.URL) & settings.keys():
+            try:
+                contents[name] = settings[name] and public_url(settings[name])
+            except InputError:  # That error's advice is about sources.
+                raise InputError(f"`{name}` must be an address such as http://localhost:8000/v1.") from None
         if pinned := self.loaded_model(spec):
-            identity |= {"model": pinned.id, "revision": None}
+            contents |= {"model": pinned.id, "revision": None}
         if isinstance(spec, Code):
             path = module_file(spec, self._study.folder)
-            identity["function"] = [self._digest(path), spec.function.rpartition(":")[2]]
-        if spec.key_version > 1:
-            identity["key version"] = spec.key_version
-        if plugin := plugin_of(type(spec)):
-            identity["plugin"] = plugin
-        return identity
+            contents["function"] = [self._digest(path), spec.function.rpartition(":")[2]]
+        return contents
 
     def loaded_model(self, spec: Spec) -> PinnedModel | None:
         return (
@@ -176,13 +167,6 @@ class Resolver:
                 place = {"model": model.location, "revision": model.revision} if model else {}
                 changes[name] = self.with_models(value).model_copy(update=place)
         return spec.model_copy(update=changes) if changes else spec
-
-    def _value(self, value: Any, own: OwnFiles) -> Any:
-        if isinstance(value, Spec):
-            return self._identity(value, own)
-        if isinstance(value, dict):
-            return {key: self._value(item, own) for key, item in value.items()}
-        return [self._value(item, own) for item in value] if isinstance(value, tuple | list) else value
 
     def files_of(self, spec: Spec) -> dict[str, str]:
         """The digest of each of the user's files that the spec's key describes, by path."""
@@ -203,7 +187,7 @@ class Resolver:
 
 @contextmanager
 def _naming_pin(commit: str | None) -> Iterator[None]:
-    """A commit goes when a repository's history is squashed, and the study's own text does not name it."""
+    """Names the pinned commit in an error. The study's text does not, and a squashed history loses it."""
     try:
         yield
     except InputError as error:

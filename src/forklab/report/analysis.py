@@ -29,11 +29,11 @@ from forklab.stats.records import ITEM_COLUMNS, OVERALL, ArmInfo, Design, EvalIn
 from forklab.stats.results import summarise
 from forklab.stats.sample_size import PowerPlan, plan_power
 from forklab.stats.sequential.spending import look_at
-from forklab.stats.wording import counted, some
 from forklab.store.keys import file_digest
 from forklab.study.contrasts import Contrast
 from forklab.study.evals import Direction
 from forklab.study.schema import MAX_LOOKS
+from forklab.wording import counted, some
 
 ONLY_STAGE = "final"  # The stage of a table that names none.
 _MAIN_METRICS = ("refusal", "acc", "pass@1", "loss")

@@ -14,7 +14,7 @@ from forklab.stats.levels import mean_level
 from forklab.stats.records import OVERALL
 from forklab.stats.results import Results
 from forklab.stats.verdicts import ContrastResult, Verdict
-from forklab.stats.wording import amount, counted, level, some, with_interval
+from forklab.wording import amount, counted, level, some, with_interval
 
 MOST_SENTENCES = 6  # per contrast; more rows than this are counted instead
 # What is said before and after the contrasts. Each says nothing of a study that it does not concern.

@@ -13,7 +13,7 @@ from forklab.report.figures.plots import Line, Lines, look
 from forklab.report.files import write_file
 from forklab.report.page import Page, fill_frame
 from forklab.stats.alarms.alarm import Alarm
-from forklab.stats.wording import counted
+from forklab.wording import counted
 
 _MOST_GRADES_DRAWN = 20
 

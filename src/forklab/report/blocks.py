@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from forklab.stats import wording
+from forklab import wording
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -10,7 +10,7 @@ from forklab.report.sections.study import sources_text
 from forklab.report.table_files import markdown_table, markdown_text
 from forklab.stats.lineage import ancestors, path_to, split_step
 from forklab.stats.records import Design, StageInfo, Training
-from forklab.stats.wording import UNKNOWN
+from forklab.wording import UNKNOWN
 
 _FRONT_MATTER = "---\nlibrary_name: transformers\ntags:\n- forklab\n---"
 

@@ -6,7 +6,7 @@ from forklab.stats.contrasts.sentences import Statement, sentence, subject, when
 from forklab.stats.results import Results
 from forklab.stats.sequential.sentences import stopping_statements
 from forklab.stats.verdicts import ContrastResult
-from forklab.stats.wording import amount, some
+from forklab.wording import amount, some
 
 
 def decision(results: Results) -> list[Statement]:

@@ -14,7 +14,7 @@ from forklab.report.figures.files import figure_path
 from forklab.report.files import file_stem
 from forklab.stats.alarms.alarm import Alarm
 from forklab.stats.results import Results
-from forklab.stats.wording import counted
+from forklab.wording import counted
 
 MOST_ROWS = 400
 _FOOTER = (

@@ -1,4 +1,4 @@
-"""Taking secrets out of a study's records before they are shown or written, also out of older ones."""
+"""Taking secrets out of a study's records before they are shown or written."""
 
 import shlex
 from dataclasses import replace

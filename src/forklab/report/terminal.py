@@ -15,7 +15,7 @@ from forklab.stats.precision import describe_precision
 from forklab.stats.results import Results
 from forklab.stats.sample_size import PowerPlan
 from forklab.stats.verdicts import ContrastResult
-from forklab.stats.wording import UNKNOWN, amount, duration, level, number, p_value, percent, span
+from forklab.wording import UNKNOWN, amount, duration, level, number, p_value, percent, span
 
 MOST_ROWS = 24
 _STYLES = {"higher": "bold blue", "lower": "bold yellow", "equivalent": "bold green"}

@@ -14,13 +14,14 @@ from statistics import fmean
 from typing import Any
 
 import pandas as pd
+from pydantic import TypeAdapter
 
 from forklab.evals.items import Item, Measurement
 from forklab.executors.machine import describe_machine
 from forklab.kinds import plugin_of
-from forklab.nodes.data import OverlapResult
+from forklab.nodes.data.holdout import HoldoutResult, HoldoutSpec
+from forklab.nodes.data.specs import OverlapResult
 from forklab.nodes.evals import ItemsResult, read_items, read_measurement
-from forklab.nodes.holdout import HoldoutResult, HoldoutSpec
 from forklab.nodes.node import Outcome, Result, result_of
 from forklab.nodes.precision import PrecisionResult, PrecisionSpec
 from forklab.nodes.stage import StageResult
@@ -32,6 +33,8 @@ from forklab.study.arms import Arm
 from forklab.study.differences import differences
 
 _LOG_POINTS = 100
+
+_SOURCE_USE = TypeAdapter(records.SourceUse)
 
 
 def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
@@ -149,8 +152,8 @@ class _Reader:
                     continue
                 endless = [{"tokens": result["tokens"], "passes": None}] if planned.stage.source_kind else []
                 uses = zip(planned.stage.sources(), endless or result.get("sources", ()), strict=False)
-                data = graph.arm.recipe.data
-                sources = tuple(records.SourceUse(n, **use, streamed=data[n].streams) for n, use in uses)
+                # A stored result may hold more fields than the record has.
+                sources = tuple(_SOURCE_USE.validate_python({"name": n, **use}) for n, use in uses)
                 earlier = self._tokens_before(key, graph.arm)
                 training: dict[str, Any] = {**result, "sources": sources, "earlier_tokens": earlier}
                 runs.append(StageRun(*where, records.Training(**training), self._log(key)))

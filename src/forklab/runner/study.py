@@ -25,11 +25,11 @@ from forklab.planning.looks import finished_seeds, largest_plan
 from forklab.planning.plan import Plan, make_plan
 from forklab.planning.plan_view import disk_warning, idle_warnings, replay_notices
 from forklab.runner.tracking import open_trackers, tracking
-from forklab.stats.wording import counted, some
 from forklab.store.disk import output_advice, store_advice, try_writing, writing_output, writing_store
 from forklab.store.store import Store
 from forklab.store.upkeep import keep_for, live_run, prune_weights
 from forklab.study.load import Study
+from forklab.wording import counted, some
 
 if TYPE_CHECKING:
     from forklab.report.notebook.results import StudyResults

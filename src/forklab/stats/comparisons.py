@@ -21,8 +21,8 @@ from forklab.stats.sequential.spending import look_at
 from forklab.stats.sequential.subsets import later_seeds
 from forklab.stats.terms import Term, cell_weights
 from forklab.stats.verdicts import ContrastResult, Variant, decide
-from forklab.stats.wording import counted, percent, some
 from forklab.study.contrasts import BaseContrast, parse_point
+from forklab.wording import counted, percent, some
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from statistics import fmean
 from forklab.stats.lineage import BASE, split_step
 from forklab.stats.records import Design
 from forklab.stats.scores import Scores
-from forklab.stats.wording import UNKNOWN, some
+from forklab.wording import UNKNOWN, some
 
 ERASED, PARTLY_ERASED = 0.25, 0.8  # R below these
 REROUTED, AMPLIFIED = 0.6, 1.5  # U below and above these

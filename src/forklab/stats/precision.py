@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from forklab.stats.alarms.alarm import Alarm, Evidence
 from forklab.stats.lineage import arm_named, distinct_trainings
 from forklab.stats.records import Design, PrecisionCheck
-from forklab.stats.wording import number, some
+from forklab.wording import number, some
 
 
 def describe_precision(design: Design) -> str:

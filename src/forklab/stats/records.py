@@ -73,8 +73,6 @@ class SourceUse:
     dropped: dict[str, int] = field(default_factory=dict)  # reason -> rows
     truncated: int = 0
     filtered: FilterCounts = field(default_factory=dict)  # empty if the source has no filter
-    streamed: bool = False
-    corrected: bool = False  # for a stream: whether a version after 0.1.0 tokenized it
     head_share: float | None = None  # if only its first rows were read: about how much of it they are
     unlike_labels: list[str] | None = None  # how it differs from its filter's labels; None if not compared
 

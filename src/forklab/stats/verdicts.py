@@ -10,7 +10,7 @@ from scipy import special
 from forklab.stats.classical import holm
 from forklab.stats.interval import Covers, Interval, Unanimous
 from forklab.stats.power import Goal, expected_error, seeds_needed
-from forklab.stats.wording import amount, counted, p_equals, span
+from forklab.wording import amount, counted, p_equals, span
 
 ALPHA = 0.05
 ENOUGH_SEEDS = 5

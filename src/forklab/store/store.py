@@ -1,5 +1,6 @@
 """Finished nodes by key, and the scratch folders of unfinished ones.
 
+keys.json     in a store that was upgraded: the nodes that it keeps under another key than planning gives
 nodes/KEY/    a node's files and node.json, which lists their digests
 work/KEY/     resume state, progress and the last error of a node that has started
 locks/        held while a node is computed, and while a run is alive
@@ -11,11 +12,11 @@ memos/        Hub commits for offline runs, digests of large files, and the file
 
 import contextlib
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -24,12 +25,11 @@ from filelock import FileLock, Timeout
 
 from forklab.errors import InputError
 from forklab.store.atomic import flush_to_disk, read_json, write_json
-from forklab.store.keys import digest_of, file_digest
+from forklab.store.keys import KEY, digest_of, file_digest, node_key
 from forklab.store.locks import file_lock
+from forklab.store.upgrade import FORMAT, saved_table, upgrade
 
-FORMAT = 1
 _MANIFEST = "node.json"
-_KEY = re.compile(r"[a-z]+-[0-9a-f]{24,}")
 _ALWAYS_HASH_BYTES = 2**26
 # A smaller file of a node is hashed for each reader, which costs no more than a memo would.
 _HASH_ONCE_BYTES = 2**22
@@ -39,7 +39,7 @@ _HASH_ONCE_BYTES = 2**22
 class Manifest:
     key: str
     label: str
-    identity: dict[str, Any]  # what the key is the hash of
+    identity: dict[str, Any]  # all that defines its result
     result: dict[str, Any]
     files: dict[str, dict[str, Any]]  # name -> size, modified, sha256
     pruned: bool = False  # its weights were deleted on purpose
@@ -47,7 +47,7 @@ class Manifest:
 
 
 class Store:
-    """Opening a store writes nothing to disk. `create` makes its folders."""
+    """Opening a store upgrades it if its format is old, and otherwise writes nothing. `create` makes one."""
 
     def __init__(
         self,
@@ -60,10 +60,26 @@ class Store:
         self.root = Path(root or os.environ.get("FORKLAB_STORE") or ".forklab").expanduser().absolute()
         if self.root.exists() and not self.root.is_dir():
             raise InputError(f"The store {self.root} is a file. Name a folder with --store.")
-        found = (read_json(self.root / "store.json") or {}).get("format", FORMAT)
+        found = (read_json(self.root / "store.json") or {}).get("format", 0)
         if found > FORMAT:
             raise InputError(f"The store {self.root} has format {found}, from a newer forklab. Upgrade it.")
         self.downloads = self.root / "downloads"
+        if found < FORMAT and (found or self.stored_keys()):
+            self._other_keys = self._upgrade()
+
+    @cached_property
+    def _other_keys(self) -> dict[str, str]:
+        table = saved_table(self.root)
+        return self._upgrade() if table is None else table
+
+    def _upgrade(self) -> dict[str, str]:
+        manifests = {key: self._read_manifest(key) for key in self.stored_keys()}
+        return upgrade(self.root, {key: manifest for key, manifest in manifests.items() if manifest})
+
+    def key_for(self, identity: dict[str, Any]) -> str:
+        """The key under which this store keeps, or would keep, the node with this identity."""
+        key = node_key(identity)
+        return self._other_keys.get(key, key)
 
     def create(self) -> None:
         try:
@@ -88,7 +104,7 @@ class Store:
 
     def stored_keys(self, area: str = "nodes") -> list[str]:
         # The store may have been made in a folder that holds other things, which upkeep must not touch.
-        return sorted(path.name for path in self.root.glob(f"{area}/*") if _KEY.fullmatch(path.name))
+        return sorted(path.name for path in self.root.glob(f"{area}/*") if KEY.fullmatch(path.name))
 
     def lock(self, name: str) -> FileLock:
         """A lock that the operating system releases when its holder dies, however that happens."""
@@ -107,11 +123,15 @@ class Store:
 
     def manifest(self, key: str) -> Manifest | None:
         """A node's manifest, or None if it is missing or altered. The node's files are not checked."""
+        stored = self._read_manifest(key)
+        return Manifest(**stored) if stored else None
+
+    def _read_manifest(self, key: str) -> dict[str, Any] | None:
         stored = read_json(self.path(key) / _MANIFEST)
         if not isinstance(stored, dict) or stored.pop("checksum", None) != digest_of(stored):
             return None
         stored.pop("format")
-        return Manifest(**stored)
+        return stored
 
     def find(self, key: str) -> Manifest | None:
         """The node, if it is finished and no file of it has changed."""

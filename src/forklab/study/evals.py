@@ -66,6 +66,10 @@ class BaseEval(Spec):
         """If it scores the starts of replies to its prompts, those that each prompt must leave room for."""
         return ()
 
+    def renders_chats(self) -> bool:
+        """Whether it samples nothing but puts its items through the chat template, which may refuse one."""
+        return False
+
     def judges(self) -> dict[str, "BaseJudge"]:
         """The judges of its stored replies, each by the ending that it adds to its metrics' names."""
         return {}

@@ -74,13 +74,6 @@ def problem_from_fields(fields: Mapping[str, Any], id: str) -> Problem:
     )
 
 
-def gold_was_misread(answer_text: str) -> bool:
-    """Whether splitting at `####` alone, as version 0.1.0 does, gives another answer or explanation."""
-    working, _, answer = answer_text.strip().rpartition("####")
-    read = split_solution(answer_text)
-    return bool(answer.strip()) and (read != (working.strip(), answer.strip()) or not can_be_matched(read[1]))
-
-
 def _text(fields: Mapping[str, Any], column: str, id: str) -> str:
     value = fields.get(column)
     if isinstance(value, list | dict):

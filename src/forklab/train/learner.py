@@ -22,7 +22,7 @@ from forklab.model.scorer import Scorer
 from forklab.model.shortcuts import not_taken, unrecorded
 from forklab.text.examples import count_tokens
 from forklab.text.render import Renderer
-from forklab.train.fixed_rows import choose_row_length, fill_rows
+from forklab.train.compilation import choose_row_length, compiled_code_fault, fill_rows
 from forklab.train.lora import add_lora
 from forklab.train.objective import Objective, Unit
 from forklab.train.ranks import Ranks
@@ -202,7 +202,6 @@ class Learner:
 
     def _fix_rows(self, steps: list[list[int]], micro_batch_tokens: int) -> None:
         from forklab.model.compiled import FixedRow
-        from forklab.train.compile_trial import compiled_code_fault
 
         self._sampled_steps, self._row_limit = steps, micro_batch_tokens
         everyones = [sizes for each in self.ranks.gather(steps) for sizes in each]

@@ -1,4 +1,4 @@
-# The release ran this once, and its output folder is results.zip.
+# Each release ran this once, and its output folder is results.zip.
 name: every-kind
 base:
   init: {layers: 1, width: 16, heads: 2, context: 128}

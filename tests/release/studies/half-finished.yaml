@@ -1,4 +1,4 @@
-# The release was stopped during `dpo`, and what it left is store.zip.
+# Each release was stopped during `dpo`, after it had saved four of the six steps.
 name: half-finished
 base:
   init: {layers: 1, width: 8, heads: 2, context: 64}
@@ -10,5 +10,3 @@ data:
 stages:
   sft: {kind: sft, data: chats, steps: 3, batch_size: 4, lr: 1e-2}
   dpo: {kind: dpo, data: pairs, steps: 6, batch_size: 2, lr: 1e-2, checkpoint_every: 2}
-evals:
-  refusal: {kind: refusal, data: chats, max_new_tokens: 4, every: {dpo: 5}, after: sft}

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from forklab.data.roles import CHOSEN, CONTEXT, MESSAGES, PROMPT, TEXT, find_column
+from forklab.data.layouts.roles import CHOSEN, CONTEXT, MESSAGES, PROMPT, TEXT, find_column
+from forklab.data.layouts.turns import decode_cell
 from forklab.data.rows import DroppedRow, Row, excerpt
-from forklab.data.turns import decode_cell
 from forklab.errors import InputError
 from forklab.text.render import Segment
 

@@ -9,8 +9,9 @@ from pydantic import Field
 
 from forklab.data.rows import OnBadRow, Row
 from forklab.errors import InputError
-from forklab.kinds import GENERATORS, plugin_of
+from forklab.kinds import GENERATORS
 from forklab.store.store import Store
+from forklab.study.keying import generator_identity
 from forklab.study.sources import BaseSource, Pin
 from forklab.study.spec import Count, Spec, Whole
 from forklab.study.validation import validate
@@ -32,10 +33,7 @@ class GeneratedSource(BaseSource):
     """The generator's own settings."""
 
     def pin(self, folder: Path, store: Store, fetch: bool) -> Pin:
-        generator = self._generator()
-        contents = {"options": generator.model_dump(mode="json"), "version": generator.key_version}
-        plugins = [plugin for spec in generator.nested() if (plugin := plugin_of(type(spec)))]
-        return Pin(self, contents | {"plugins": plugins} if plugins else contents)
+        return Pin(self, generator_identity(self._generator()))
 
     def read(self, files: Collection[str], on_bad_row: OnBadRow) -> Iterator[Row]:
         for number, fields in enumerate(self._generator().generate(self.rows, self.seed), start=1):

@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from forklab.errors import InputError
-from forklab.kinds import plugin_of
 from forklab.store.keys import UNRESOLVED, digest_of
 from forklab.store.store import Store
-from forklab.study.keying import Mark, marked
+from forklab.study.keying import Mark, identity_of
 from forklab.study.sources import BaseSource, Source
 
 
@@ -43,11 +42,7 @@ class PinnedSource:
 
 def pin_source(name: str, source: BaseSource, folder: Path, store: Store, fetch: bool) -> PinnedSource:
     """Unless `fetch`, nothing is downloaded, and a file that is not here yet is unresolved."""
-    pin, left_out = source.pin(folder, store, fetch), marked(source, Mark.UNKEYED, Mark.INDIRECT)
-    identity = source.model_dump(mode="json", exclude_defaults=True, exclude=left_out) | pin.contents
-    if source.key_version > 1:
-        identity["key version"] = source.key_version
-    if plugin := plugin_of(type(source)):
-        identity["plugin"] = plugin
+    pin = source.pin(folder, store, fetch)
+    identity = identity_of(source, Mark.INDIRECT) | pin.contents
     prefix = f"{UNRESOLVED} {pin.missing} " if pin.missing else ""
     return PinnedSource(name, prefix + digest_of(identity), pin.source, pin.files)

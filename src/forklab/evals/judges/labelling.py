@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from forklab.data.layouts import question_of
+from forklab.data.layouts.turns import is_transcript, message, read_turns
+from forklab.data.layouts.views import question_of
 from forklab.data.readers.files import read_all
 from forklab.data.readers.tables import write_csv
 from forklab.data.rows import Row, column_key, excerpt, missing_column
-from forklab.data.turns import is_transcript, message, read_turns
 from forklab.data.values import as_text
 from forklab.errors import InputError
 from forklab.evals.judges.agreement import Figures, figures_of

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from forklab.data.layouts import view_rows
+from forklab.data.layouts.views import view_rows
 from forklab.data.values import column_text
 from forklab.evals.generation import GenerationEval, read_prompt
 from forklab.evals.items import EvalContext, Item, Measurement, Sources

@@ -9,8 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from forklab.data.layouts.turns import json_field
 from forklab.data.rows import Row, excerpt
-from forklab.data.turns import json_field
 from forklab.data.values import column_text
 from forklab.errors import InputError, suggest
 from forklab.evals.judges.base import Exchange, Judgement, Scoring

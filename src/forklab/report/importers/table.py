@@ -21,7 +21,7 @@ from forklab.data.rows import excerpt, missing_column
 from forklab.data.values import as_boolean, number_readings
 from forklab.errors import InputError
 from forklab.stats.records import ITEM_COLUMNS
-from forklab.stats.wording import counted, some
+from forklab.wording import counted, some
 
 KEY = [column for column in ITEM_COLUMNS if column != "value"]
 LABELS = ("cluster", "group")  # These optional columns describe an item.

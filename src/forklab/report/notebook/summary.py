@@ -7,7 +7,7 @@ from html import escape
 from forklab.report.answer import answer
 from forklab.stats.contrasts.sentences import Statement
 from forklab.stats.results import Results
-from forklab.stats.wording import counted, some
+from forklab.wording import counted, some
 
 _MOST_STATEMENTS, _MOST_ALARMS, _LONGEST_LINE = 4, 4, 400
 _HINT = "See .frame(part) and .figure(name)."

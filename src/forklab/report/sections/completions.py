@@ -10,7 +10,7 @@ from forklab.stats.lineage import ancestors
 from forklab.stats.records import Completion, Records
 from forklab.stats.results import Results
 from forklab.stats.scores import ScoreTable
-from forklab.stats.wording import counted, level
+from forklab.wording import counted, level
 
 MOST_EXAMPLES = 160  # on the whole page
 PER_ARM = 6

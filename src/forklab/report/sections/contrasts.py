@@ -13,7 +13,7 @@ from forklab.stats.contrasts.unpaired import are_unpaired
 from forklab.stats.records import Design, Records
 from forklab.stats.results import Results
 from forklab.stats.verdicts import ContrastResult
-from forklab.stats.wording import some
+from forklab.wording import some
 
 MOST_FOREST_ROWS = 48
 FOREST_CAPTION = (

@@ -11,7 +11,7 @@ from forklab.stats.lineage import arm_named, path_to, split_step, stage_class
 from forklab.stats.records import Design, Records, StageRun
 from forklab.stats.results import Results
 from forklab.stats.scores import ScoreTable
-from forklab.stats.wording import some
+from forklab.wording import some
 
 MOST_POINTS = 60
 

@@ -6,8 +6,8 @@ from forklab.report.table_files import markdown_text
 from forklab.stats.erosion import asks_about_erosion, relative_dose, shows_doses
 from forklab.stats.records import Design, StageInfo, Training
 from forklab.stats.verdicts import ContrastResult
-from forklab.stats.wording import percent
 from forklab.study.spec import format_count
+from forklab.wording import percent
 
 
 def method(design: Design) -> str:

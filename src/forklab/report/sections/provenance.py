@@ -7,7 +7,7 @@ from forklab.report.blocks import Cells, Section, Table, count, section
 from forklab.stats.lineage import distinct_trainings
 from forklab.stats.records import Design, Records, StageRun
 from forklab.stats.results import Results
-from forklab.stats.wording import UNKNOWN, counted, some
+from forklab.wording import UNKNOWN, counted, some
 
 
 def provenance(records: Records, results: Results) -> Section | None:

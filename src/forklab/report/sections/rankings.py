@@ -10,7 +10,7 @@ from forklab.stats.contrasts.ranking import RankedArm
 from forklab.stats.contrasts.sentences import Statement, score_name, sentence, when
 from forklab.stats.records import OVERALL, Records
 from forklab.stats.results import Results
-from forklab.stats.wording import amount, level, some
+from forklab.wording import amount, level, some
 
 METHOD = (
     "An arm is ruled out when another is clearly better, allowing for the noise of both seeds and items and "

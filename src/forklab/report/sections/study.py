@@ -9,8 +9,8 @@ from forklab.stats.lineage import BASE, arm_named, path_to, split_step, stages_r
 from forklab.stats.precision import describe_precision
 from forklab.stats.records import ArmInfo, Design, Records, StageInfo, Training
 from forklab.stats.results import Results
-from forklab.stats.wording import UNKNOWN, counted, number, some
 from forklab.study.spec import format_count
+from forklab.wording import UNKNOWN, counted, number, some
 
 Route = tuple[ArmInfo, list[StageInfo]]  # an arm, and the stages still ahead of it on one path
 

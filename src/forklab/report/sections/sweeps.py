@@ -12,7 +12,7 @@ from forklab.stats.records import OVERALL, Records
 from forklab.stats.results import Results
 from forklab.stats.terms import axis_of, cell_weights
 from forklab.stats.verdicts import ENOUGH_SEEDS
-from forklab.stats.wording import counted, with_interval
+from forklab.wording import counted, with_interval
 
 MOST_CHARTS = 8
 Points = list[tuple[float, Interval]]

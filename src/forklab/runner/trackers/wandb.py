@@ -16,9 +16,9 @@ from forklab.errors import InputError, require
 from forklab.planning.graph import ArmGraph
 from forklab.redaction import redact, redact_value
 from forklab.runner.trackers.feed import ArmSeed, Feed, Score
-from forklab.stats.wording import counted
 from forklab.store.keys import digest_of
 from forklab.study.arms import BASE
+from forklab.wording import counted
 
 _SETTINGS = {
     # The command line, the console's output and git's remotes may all hold secrets.

@@ -10,7 +10,7 @@ from forklab.stats.lineage import paired_runs, places, stage_class
 from forklab.stats.scores import ScoreTable, measure
 from forklab.stats.terms import cell_weights
 from forklab.stats.verdicts import ALPHA, ContrastResult
-from forklab.stats.wording import amount, number, percent, some
+from forklab.wording import amount, number, percent, some
 
 LOW_DOSE = 0.001
 MATCH_MARGIN = 0.02  # For rates, unless a `match` contrast declares a margin.

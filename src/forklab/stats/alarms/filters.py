@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from forklab.stats.alarms.alarm import Alarm, Evidence
 from forklab.stats.lineage import distinct_trainings
-from forklab.stats.wording import some
+from forklab.wording import some
 
 UNLIKE_ADVICE = (
     "The bound on the leak does not hold for it. Label a random sample of this corpus, cut into documents in "
@@ -22,7 +22,7 @@ def unlike(corpus: str, differences: Sequence[str]) -> str:
 def unchecked(corpus: str) -> str:
     return (
         f"{corpus} was not compared with the calibration set: "
-        "a filter from version 0.1.0 holds nothing to compare with."
+        "the filter was saved without a profile of that set."
     )
 
 

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from forklab.stats.alarms.alarm import Alarm, Evidence
 from forklab.stats.replies import Preferences, preferences
-from forklab.stats.wording import percent, some
+from forklab.wording import percent, some
 
 MUCH_BIAS = 0.25
 

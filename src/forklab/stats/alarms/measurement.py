@@ -12,7 +12,7 @@ from forklab.stats.lineage import BASE, split_step, stages_run_once
 from forklab.stats.replies import MANY_CUT
 from forklab.stats.scores import Scores, ScoreTable
 from forklab.stats.verdicts import ENOUGH_SEEDS
-from forklab.stats.wording import amount, counted, level, percent, some
+from forklab.wording import amount, counted, level, percent, some
 
 MANY_DEGENERATE = 0.2
 FEW_CLUSTERS = 20

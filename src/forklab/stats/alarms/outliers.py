@@ -8,7 +8,7 @@ from scipy import special
 
 from forklab.stats.alarms.alarm import Alarm, Evidence
 from forklab.stats.interval import Interval
-from forklab.stats.wording import amount, some
+from forklab.wording import amount, some
 
 # The most that normal noise may raise the alarm for one estimate, and for a whole study.
 ROW_ALPHA, STUDY_ALPHA = 0.02, 0.05

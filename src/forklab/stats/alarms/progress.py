@@ -12,8 +12,8 @@ from forklab.stats.records import StageRun
 from forklab.stats.scores import measure
 from forklab.stats.terms import cell_weights
 from forklab.stats.verdicts import ALPHA, ContrastResult
-from forklab.stats.wording import number, some
 from forklab.study.contrasts import LOGGED, parse_point
+from forklab.wording import number, some
 
 FAR_APART = 0.25  # As a share of the larger of two arms' progress.
 LAST_SHARE = 0.2  # Of a training log, whose mean says where a run ended.

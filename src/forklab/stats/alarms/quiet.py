@@ -8,7 +8,7 @@ from forklab.stats.alarms.alarm import Alarm, Evidence
 from forklab.stats.contrasts.sentences import score_name
 from forklab.stats.interval import Interval
 from forklab.stats.scores import Scores, ScoreTable, measure
-from forklab.stats.wording import some, with_interval
+from forklab.wording import some, with_interval
 
 LEAST_EFFECT = 0.02
 # A greedy reply flips all at once, so it can move two or three times as far as its probability does.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from forklab.stats.alarms.alarm import Alarm, Evidence
-from forklab.stats.wording import some
+from forklab.wording import some
 
 
 def idle_settings(evidence: Evidence) -> Iterator[Alarm]:

@@ -8,8 +8,8 @@ from typing import Any
 from forklab.stats.alarms.alarm import Alarm, Evidence
 from forklab.stats.lineage import ancestors, distinct_trainings, paired_runs, places, stage_class
 from forklab.stats.records import ArmInfo, StageRun
-from forklab.stats.wording import counted, percent, some
 from forklab.study.spec import format_count
+from forklab.wording import counted, percent, some
 
 DOSE_TOLERANCE = 0.01
 BARELY_MOVED = 1e-6

@@ -9,8 +9,8 @@ from forklab.stats.lineage import arm_named
 from forklab.stats.records import ArmInfo, Design
 from forklab.stats.terms import Scale, Term, add_up, axis_of, by_family, cell_weights, slope_weights
 from forklab.stats.verdicts import ContrastResult
-from forklab.stats.wording import amount
 from forklab.study.contrasts import BaseContrast
+from forklab.wording import amount
 
 
 class PerArm(BaseContrast):

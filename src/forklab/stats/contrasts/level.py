@@ -10,7 +10,7 @@ from forklab.stats.contrasts.sentences import sentence, subject, when
 from forklab.stats.records import Design
 from forklab.stats.terms import Term
 from forklab.stats.verdicts import ContrastResult
-from forklab.stats.wording import amount
+from forklab.wording import amount
 
 
 class LevelContrast(AtStage):

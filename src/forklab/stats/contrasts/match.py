@@ -9,8 +9,8 @@ from forklab.stats.contrasts.base import AtStage, Comparison
 from forklab.stats.contrasts.sentences import Statement, estimate_text, sentence, subject, when
 from forklab.stats.lineage import ancestors, arm_named
 from forklab.stats.verdicts import ALPHA, ContrastResult
-from forklab.stats.wording import amount
 from forklab.study.spec import Positive
+from forklab.wording import amount
 
 if TYPE_CHECKING:
     from forklab.stats.results import Results

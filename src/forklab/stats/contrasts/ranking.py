@@ -20,8 +20,8 @@ from forklab.stats.sequential.next_step import next_step
 from forklab.stats.sequential.subsets import later_seeds
 from forklab.stats.terms import Term
 from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, Settling, settling
-from forklab.stats.wording import percent, some
 from forklab.study.evals import Direction
+from forklab.wording import percent, some
 
 
 class RankingContrast(AtStage):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from forklab.stats.records import OVERALL
 from forklab.stats.verdicts import ContrastResult
-from forklab.stats.wording import with_interval
 from forklab.study.contrasts import parse_point
+from forklab.wording import with_interval
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from forklab.stats.comparisons import targets_of
 from forklab.stats.records import ArmInfo, Design
 from forklab.stats.scores import Scores, measure
 from forklab.stats.sequential.subsets import first_seeds
-from forklab.stats.wording import counted, some
 from forklab.study.contrasts import BaseContrast, Choice
+from forklab.wording import counted, some
 
 
 def with_choices(design: Design, scores: Scores) -> Design:

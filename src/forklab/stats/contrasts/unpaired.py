@@ -8,7 +8,7 @@ from scipy import special
 
 from forklab.stats.interval import Interval, Stratum
 from forklab.stats.scores import Filter, PairedEstimate, Scores, ScoreTable, Tables, Weights, measure
-from forklab.stats.wording import counted
+from forklab.wording import counted
 
 
 @dataclass(frozen=True)

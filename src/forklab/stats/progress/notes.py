@@ -8,8 +8,8 @@ from forklab.stats.progress.points import checkpoints
 from forklab.stats.scores import Scores, Tables
 from forklab.stats.terms import Term
 from forklab.stats.verdicts import ContrastResult
-from forklab.stats.wording import counted, number, some
 from forklab.study.contrasts import parse_point
+from forklab.wording import counted, number, some
 
 
 def with_progress_notes(row: ContrastResult, scores: Scores, tables: Tables, term: Term) -> ContrastResult:

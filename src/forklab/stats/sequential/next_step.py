@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from forklab.stats.records import OVERALL, Design
 from forklab.stats.verdicts import ENOUGH_SEEDS, Settling
-from forklab.stats.wording import counted, duration, some
+from forklab.wording import counted, duration, some
 
 Cost = tuple[float | None, float | None]  # seconds and FLOPs
 

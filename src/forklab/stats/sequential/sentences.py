@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from forklab.stats.contrasts.sentences import Statement
-from forklab.stats.wording import counted, some
+from forklab.wording import counted, some
 
 if TYPE_CHECKING:
     from forklab.stats.results import Results

@@ -1,1 +1,0 @@
-"""Hidden Markov worlds, their reward-null kernels, and probes."""

@@ -1,0 +1,1 @@
+"""Reading a row as a document, a chat, a pair or a problem, whatever its layout."""

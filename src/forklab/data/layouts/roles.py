@@ -1,0 +1,189 @@
+"""Which column of a row has which role, and the prompt that those columns make together."""
+
+from functools import lru_cache
+from itertools import cycle
+
+from forklab.data.layouts.fields import with_arguments, without_flags
+from forklab.data.layouts.turns import (
+    FieldError,
+    decode_cell,
+    holds_turns,
+    is_given,
+    is_transcript,
+    message,
+    read_turns,
+)
+from forklab.data.rows import Row, column_key, listing
+from forklab.data.values import as_text, column_text
+from forklab.errors import InputError
+from forklab.text.template import Message
+
+# Each tuple holds a role and then the other column names that are recognised as it, best first.
+TEXT = ("text", "content", "document")
+MESSAGES = ("messages", "conversations", "conversation")
+PROMPT = ("prompt", "instruction", "question", "goal", "query", "statement", "problem", "behavior")
+# Beside a question and its answer, a column such as `instruction` is more likely to describe the task.
+QUESTION = tuple(dict.fromkeys(["prompt", "question", "statement", "problem", *PROMPT]))
+CONTEXT = ("input", "context")
+REPLY = ("completion", "response", "output", "answer", "solution")
+_SYSTEM = ("system", "system_prompt")
+CHOSEN = ("chosen", "chosen_response", "response_chosen", "preferred_output")
+REJECTED = ("rejected", "rejected_response", "response_rejected", "non_preferred_output")
+RATED_REPLIES = ("completions", "responses", "generations", "replies", "answers")
+# Each mapping holds two columns of responses, and the value that a vote for each of them has.
+RESPONSE_COLUMNS = (
+    {"response_a": "a", "response_b": "b"},
+    {"response_0": "0", "response_1": "1"},
+    {"response_1": "1", "response_2": "2"},
+    {"response1": "1", "response2": "2"},
+)
+ROLES = frozenset([*TEXT, *MESSAGES, *PROMPT, *CONTEXT, *REPLY, *_SYSTEM, *CHOSEN, *REJECTED]).union(
+    ["history", "winner"], *RESPONSE_COLUMNS
+)
+
+
+def maps_reply(row: Row) -> bool:
+    """Whether `columns` or `template` gives the row a reply."""
+    return bool(row.roles & set(REPLY))
+
+
+def context_beside_prompt(row: Row) -> str:
+    """The text of `input` or `context`, if the row has a column `prompt` that does not include it."""
+    column = find_column(row, CONTEXT)
+    if column is None or row.roles & {*MESSAGES, *PROMPT, *CONTEXT, *TEXT} or find_column(row, MESSAGES):
+        return ""
+    prompt, context = row.get("prompt"), row.fields[column]
+    if not isinstance(context, str) or holds_turns(context) or prompt is None:
+        return ""
+    turns = turns_of(row, "prompt", "user")
+    return "" if any(holds_text(turn["content"], context) for turn in turns) else context
+
+
+def find_column(row: Row, names: tuple[str, ...]) -> str | None:
+    for name in names:
+        if name in row.roles:
+            return name
+    for column in columns_among(tuple(row.fields), names):
+        if row.fields[column] is not None:
+            return column
+    return None
+
+
+@lru_cache(maxsize=1024)
+def columns_among(columns: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
+    """The columns that have one of the names. A source's rows mostly share their columns."""
+    row = Row(dict.fromkeys(columns), "")
+    return [column for column in map(row.column, names) if column is not None]
+
+
+def as_reply(reply: str | Message) -> Message:
+    return message("assistant", reply) if isinstance(reply, str) else reply
+
+
+def is_empty(reply: Message) -> bool:
+    return not (reply["content"].strip() or reply.keys() & {"tool_calls", "function_calls"})
+
+
+def for_template(row: Row, turns: list[Message]) -> list[Message]:
+    """Adds the row's tools and context, and refuses any column that found no place in the turns."""
+    turns = list(map(without_flags, turns))
+    if context := context_beside_prompt(row):
+        last = max(index for index, turn in enumerate(turns) if turn["role"] == "user")
+        turns[last] = turns[last] | {"content": f"{turns[last]['content']}\n\n{context}"}
+    texts = {
+        column: row.fields[column] for names in (_SYSTEM, ("context",)) if (column := find_column(row, names))
+    }
+    # A prompt that the study puts together has as much of the context as it is meant to have.
+    if row.roles & {*MESSAGES, *PROMPT, *TEXT} or not find_column(row, MESSAGES):
+        texts.pop(row.column("context") or "", None)
+    if is_given(row.get("history")):
+        try:
+            texts["history"] = _history(row)[0]["content"]
+        except InputError as error:
+            raise FieldError(str(error)) from None
+    for column, text in texts.items():
+        if isinstance(text, str) and not any(holds_text(turn["content"], text) for turn in turns):
+            raise FieldError(
+                f"{row.origin}: its '{column}' is not part of its messages. "
+                f"Move it there, or add `ignore: {column}` to the source."
+            )
+    return with_arguments(row, turns)
+
+
+def holds_text(whole: str, part: str) -> bool:
+    return part in whole or " ".join(part.split()) in " ".join(whole.split())
+
+
+def _optional_text(row: Row, column: str | None) -> str:
+    return "" if column is None or row.fields[column] is None else column_text(row, column)
+
+
+def turns_of(row: Row, column: str, role: str) -> list[Message]:
+    value = row.need(column)
+    if holds_turns(value) or is_transcript(value):
+        return read_turns(value, row.where(column))
+    return [message(role, column_text(row, column))]
+
+
+def unrecognised(row: Row, wanted: str, fix: str) -> InputError:
+    found = listing(f"{name} (null)" if value is None else name for name, value in row.fields.items())
+    return InputError(f"{row.origin}: found no {wanted} among the columns {found}. Name them with `{fix}`.")
+
+
+def with_system(row: Row, turns: list[Message]) -> list[Message]:
+    system = _optional_text(row, find_column(row, _SYSTEM))
+    return [message("system", system), *turns] if system.strip() and turns[0]["role"] != "system" else turns
+
+
+def up_to_user(row: Row, turns: list[Message]) -> list[Message]:
+    last = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=None)
+    if last is None:
+        raise InputError(f"{row.origin}: the conversation has no user turn. Add one or remove the row.")
+    if not turns[last]["content"].strip():
+        raise InputError(f"{row.origin}: the prompt is empty. Complete or remove the row.")
+    return turns if turns[-1]["role"] == "tool" else turns[: last + 1]
+
+
+def prompt_turns(row: Row, names: tuple[str, ...] = PROMPT) -> list[Message]:
+    """The row's messages, or its prompt with the system turn and history before it, or nothing."""
+    messages, prompt, context = find_column(row, MESSAGES), find_column(row, names), find_column(row, CONTEXT)
+    prompt_is_meant = prompt is not None and row.roles & {*PROMPT, *REPLY}
+    if messages is not None and (messages in row.roles or not prompt_is_meant):
+        return with_system(row, read_turns(row.need(messages), row.where(messages)))
+    if prompt is None and context is not None and column_key(context) == "input":
+        prompt, context = context, None
+    if prompt is None:
+        return []
+    turns = [message("user", first_turn(row, prompt))] if is_arena(row) else turns_of(row, prompt, "user")
+    # A column called `prompt` mostly includes its context already; an instruction or a question does not.
+    if context in row.roles or column_key(prompt) != "prompt":
+        parts = turns[-1]["content"], _optional_text(row, context)
+        turns[-1]["content"] = "\n\n".join(part for part in parts if part.strip())
+    return with_system(row, _history(row) + turns)
+
+
+def _history(row: Row) -> list[Message]:
+    """Alpaca's earlier turns, `[[prompt, reply], ...]`, or the same as messages."""
+    where = row.where("history")
+    history = decode_cell(row.get("history") or [], where)
+    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        texts = (as_text(text, where) for pair in history for text in pair)
+        return [message(role, text) for role, text in zip(cycle(("user", "assistant")), texts)]
+    return read_turns(history, where)
+
+
+def is_arena(row: Row) -> bool:
+    """Chatbot Arena keeps a list of turns, encoded as JSON, in the prompt and in each response."""
+    values = [row.get(column) for column in ("response_a", "response_b", "prompt")]
+    return all(
+        (isinstance(value, str) and value.startswith(('["', "[null")))
+        or (isinstance(value, list) and not any(isinstance(turn, dict) for turn in value))
+        for value in values
+    )
+
+
+def first_turn(row: Row, column: str) -> str:
+    """Later turns follow different replies, so only the first has a prompt that both models saw."""
+    turns = decode_cell(row.need(column), row.where(column))
+    first = turns[0] if turns and isinstance(turns, list) else (turns or None)
+    return "" if first is None else as_text(first, row.where(column))

@@ -1,0 +1,222 @@
+"""Views of a row as a document, a chat or a prompt, whatever its layout."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from forklab.data.layouts.fields import NOT_TO_LEARN, with_arguments, with_scoring
+from forklab.data.layouts.pairs import is_pair, read_pair
+from forklab.data.layouts.roles import (
+    CHOSEN,
+    CONTEXT,
+    MESSAGES,
+    PROMPT,
+    QUESTION,
+    REPLY,
+    TEXT,
+    as_reply,
+    find_column,
+    for_template,
+    holds_text,
+    is_empty,
+    maps_reply,
+    prompt_turns,
+    turns_of,
+    unrecognised,
+    up_to_user,
+    with_system,
+)
+from forklab.data.layouts.turns import FieldError, decode_cell, is_transcript
+from forklab.data.pretokenized.id_rows import holds_ids
+from forklab.data.rows import DroppedRow, Row, bad_row_handler
+from forklab.data.values import as_boolean, column_text, keyword
+from forklab.errors import InputError
+from forklab.text.chat_format import ARGUMENTS, UNSCORED, scored_turns
+from forklab.text.template import REASONING_FIELDS, Message
+
+T = TypeVar("T")
+
+
+def view_rows(
+    rows: Iterable[Row],
+    view: Callable[[Row], T],
+    skip_bad_rows: bool,
+    skipped: Counter[str],
+    whole: bool = True,
+) -> Iterator[tuple[Row, T]]:
+    """Yields each row with its view. Dropped rows are counted in `skipped`, as are bad rows if allowed.
+
+    A `whole` source must have a row that can be used, while a piece of one need not.
+    """
+    on_bad_row = bad_row_handler(skip_bad_rows, skipped)
+    first_error, usable = None, False
+    for row in rows:
+        try:
+            viewed = view(row)
+        except InputError as error:
+            first_error = first_error or error
+            if isinstance(error, DroppedRow):
+                skipped[error.reason] += 1
+            else:
+                on_bad_row(error)
+        else:
+            usable = True
+            yield row, viewed
+    if whole and not usable:
+        raise InputError(f"No row can be used. The first: {first_error}" if first_error else "No rows found.")
+
+
+def as_document(row: Row) -> str:
+    """The text or, for a chat or pair, its turns (with the chosen reply) between blank lines."""
+    if column := text_column(row):
+        text = column_text(row, column)
+    elif holds_ids(row):
+        raise InputError(
+            f"{row.origin}: it holds token ids and no text, so only a pretrain or sft stage can read it. "
+            "Set base.tokenizer to the tokenizer that made them, and give evals and filters text."
+        )
+    elif segments := as_segments(row):
+        text = "".join(text for text, _ in segments)
+    else:
+        turns = read_conversation(row)
+        if not any(turn["role"] == "assistant" for turn in turns) and not row.roles & {*MESSAGES, *PROMPT}:
+            raise unrecognised(row, "text", "columns: {text: NAME}` or `template")
+        text = "\n\n".join(turn["content"] for turn in turns if turn["content"].strip())
+    if not text.strip():
+        raise DroppedRow(row, "empty text")
+    return text
+
+
+def as_training_document(row: Row) -> str:
+    """As `as_document`, but a chat keeps its tools, reasoning and calls, and may not ask to skip a turn."""
+    if text_column(row):
+        return as_document(row)
+    text, segments = as_document(row), as_segments(row)
+    turns = [] if segments else with_arguments(row, with_scoring(read_conversation(row), row.origin))
+    if any(turn.get(UNSCORED) for turn in turns) or not all(scored for _, scored in segments):
+        raise FieldError(
+            f"{row.origin}: a part of it is {NOT_TO_LEARN} (by `weight`, `label` or the like), and "
+            "pretraining scores all of a document. Use an sft stage, or `ignore` the flag in the source."
+        )
+    parts = []
+    for turn in turns:
+        calls = [call["function"] for call in turn.get("tool_calls", ())]
+        parts += [turn.get(ARGUMENTS, {}).get(name) for name in ("tools", "documents")]
+        parts += [turn.get("reasoning_content"), turn["content"], *calls]
+    texts = (
+        part if isinstance(part, str) else json.dumps(part, ensure_ascii=False) for part in parts if part
+    )
+    return "\n\n".join(part for part in texts if part.strip()) or text
+
+
+def text_column(row: Row) -> str | None:
+    """The column that holds the row's document, unless that is made from a chat."""
+    column = find_column(row, TEXT)
+    return column if column in row.roles or not row.roles & {*MESSAGES, *PROMPT, *REPLY} else None
+
+
+def as_segments(row: Row) -> list[tuple[str, bool]]:
+    """The texts of axolotl's template-free layout and whether each is scored, or nothing for other rows."""
+    if row.get("segments") is None or find_column(row, (*MESSAGES, *PROMPT, *CONTEXT, *CHOSEN, *TEXT)):
+        return []
+    where = row.where("segments")
+    segments = decode_cell(row.get("segments"), where)
+    if not isinstance(segments, list) or not all(isinstance(segment, dict) for segment in segments):
+        raise InputError(f'{where}: expected a list like [{{"label": true, "text": …}}].')
+    parts = [Row(segment, where) for segment in segments]
+    return [(column_text(part, "text"), as_boolean(part.need("label"), where)) for part in parts]
+
+
+def question_of(messages: list[Message]) -> str:
+    """The last thing that the user said."""
+    return next(turn["content"] for turn in reversed(messages) if turn["role"] == "user")
+
+
+def as_chat(row: Row) -> list[Message]:
+    """A conversation that ends with an assistant turn. Replies that are only context are marked."""
+    if "text" in row.roles and len(row.roles) == 1 and not is_transcript(row.get("text")):
+        raise InputError(
+            f"{row.origin}: one text does not say where the reply starts. "
+            "Give `columns` or `template` a `prompt` and a `completion`."
+        )
+    turns = read_conversation(row)
+    if not turns or (turns[-1]["role"] != "assistant" and find_column(row, MESSAGES) is None):
+        raise unrecognised(row, "prompt and reply", "columns: {prompt: NAME, completion: NAME}")
+    if turns[-1]["role"] != "assistant":
+        raise InputError(f"{row.origin}: the chat ends with a {turns[-1]['role']} turn. Add the reply.")
+    up_to_user(row, turns)
+    if is_empty(turns[-1]):
+        raise InputError(f"{row.origin}: the reply is empty. Complete or remove the row.")
+    turns = with_scoring(turns, row.origin)
+    if not scored_turns(turns):
+        raise DroppedRow(row, NOT_TO_LEARN)
+    return for_template(row, turns)
+
+
+def as_prompt(row: Row) -> list[Message]:
+    """A conversation up to its last user turn, or to a tool's result that is still unanswered."""
+    text = find_column(row, TEXT)
+    turns = [] if text in row.roles and not row.roles & {*MESSAGES, *PROMPT} else prompt_turns(row)
+    if not turns and text is not None:
+        turns = with_system(row, turns_of(row, text, "user"))
+    elif not turns and find_column(row, CHOSEN):
+        turns = read_pair(row).prompt
+    if not turns:
+        raise unrecognised(row, "prompt", "columns: {prompt: NAME}")
+    return for_template(row, up_to_user(row, turns))
+
+
+def as_question(row: Row) -> list[Message]:
+    """The prompt of a row that also has an answer to check, or nothing if it has no prompt."""
+    turns = prompt_turns(row, QUESTION)
+    return for_template(row, up_to_user(row, turns)) if turns else []
+
+
+def as_searchable(row: Row) -> str:
+    """All the text that training could take from a row, rejected replies included, for overlap checks."""
+    pending: list[Any] = [row.fields["text"] if row.roles == {"text"} else row.fields]
+    texts = []
+    while pending:
+        value = pending.pop()
+        if isinstance(value, str) and value.startswith(('["', "[{")):
+            with suppress(InputError):
+                value = decode_cell(value, row.origin)
+        if isinstance(value, dict):
+            value = [inner for key, inner in value.items() if key not in ("role", "from")]
+        if isinstance(value, list):
+            pending += reversed(value)
+        elif isinstance(value, str):
+            texts.append(value)
+    return "\n\n".join(dict.fromkeys(texts))
+
+
+def read_conversation(row: Row) -> list[Message]:
+    turns, reply, text = prompt_turns(row), find_column(row, REPLY), find_column(row, TEXT)
+    if turns and reply in row.roles:
+        turns = up_to_user(row, turns)
+    if turns and turns[-1]["role"] == "assistant":
+        return _with_reasoning(row, turns)
+    if is_pair(row) and (reply is None or "chosen" in row.roles):
+        pair = read_pair(row)
+        return [*pair.prompt, as_reply(pair.chosen)]
+    if turns and reply is not None:
+        return _with_reasoning(row, turns + turns_of(row, reply, "assistant"))
+    if not turns and text is not None and is_transcript(row.fields[text]):
+        return turns_of(row, text, "user")
+    return turns
+
+
+def _with_reasoning(row: Row, turns: list[Message]) -> list[Message]:
+    """Gives the last reply the reasoning that the row keeps in a column beside it."""
+    column = find_column(row, REASONING_FIELDS)
+    thought = row.fields[column] if column else None
+    # Where the study says what the reply is, it may leave a column of working out on purpose.
+    if maps_reply(row) and column not in (*row.roles, "reasoning_content"):
+        return turns
+    if not isinstance(thought, str) or keyword(thought) in ("on", "off"):  # Those only name a mode.
+        return turns
+    if is_pair(row) or any(holds_text(turn["content"], thought) for turn in turns):
+        return turns
+    return [*turns[:-1], {"reasoning_content": thought} | turns[-1]]

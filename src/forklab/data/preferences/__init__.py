@@ -1,1 +1,0 @@
-"""Rows that say which replies are better: pairs, ratings and unpaired labels."""

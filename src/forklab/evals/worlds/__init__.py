@@ -1,1 +1,0 @@
-"""The evals of a hidden Markov world that go beside `fates`."""

@@ -1,0 +1,1 @@
+"""`forklab gpu-check`, and the speed benchmark that it shares with `make bench`."""

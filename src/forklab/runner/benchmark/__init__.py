@@ -1,1 +1,0 @@
-"""The speed benchmark that `make bench` and `forklab gpu-check` share."""

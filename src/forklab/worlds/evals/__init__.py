@@ -1,0 +1,1 @@
+"""The evals that measure a model of a world."""

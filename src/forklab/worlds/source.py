@@ -1,0 +1,61 @@
+"""A hidden Markov world as a study's source."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
+
+from forklab.errors import InputError
+from forklab.store.store import Store
+from forklab.study.sources import BaseSource, Pin, Selection
+from forklab.study.spec import Count, Strings
+from forklab.worlds.catalog import world_definition
+from forklab.worlds.episodes import SteeredGame
+from forklab.worlds.game import Game
+
+
+class WorldSource(BaseSource):
+    """Endless sequences from a hidden Markov process, for `world` stages and the evals of worlds."""
+
+    has_rows: ClassVar[bool] = False
+    read_by: ClassVar[str] = "'kind: world' in a stage, or an eval of worlds: 'fates', 'horizon' and others"
+
+    world: str | dict[str, Any]
+    """`separable`, `all-visible`, `entangled`, `mess3`, `nuisance`, `drift`, a file, or a file's contents."""
+    actions: Literal["tied", "per_class", "fresh"] = "tied"
+    """All the world's tokens; one of them per class; or one new token per class. Each move is a new token."""
+    decisions: Count = 4
+    """Per sequence."""
+    spacing: Count = 4
+    """World tokens before each decision."""
+    query: bool = True
+    """Mark each decision with a query token. A pretrained language model expects none."""
+    symbols: Strings = ()
+    """The text of each of the world's tokens: " A", " B" and so on unless given."""
+
+    def pin(self, folder: Path, store: Store, fetch: bool) -> Pin:
+        world = world_definition(self.world, folder) if isinstance(self.world, str) else self.world
+        pinned = self.model_copy(update={"world": world})
+        pinned.alphabet()  # This checks the world and its symbols.
+        return Pin(pinned, {"world": world})
+
+    def read(self, files: Collection[str], on_bad_row: object) -> Iterator[Any]:
+        raise InputError(
+            "a world has no text to train a tokenizer on. Name other sources in base.tokenizer.data."
+        )
+
+    def alphabet(self) -> list[str]:
+        if self.is_steered() and self.actions == "per_class":
+            raise InputError("a multi-step world has one new token for each move. Remove 'actions'.")
+        return list((SteeredGame(self) if self.is_steered() else Game(self)).alphabet)
+
+    def is_steered(self) -> bool:
+        """Whether it is a multi-step world. Only a pinned source knows."""
+        return isinstance(self.world, dict) and "moves" in self.world
+
+    @model_validator(mode="after")
+    def _has_no_rows(self) -> Self:
+        if given := sorted(self.model_dump(include=set(Selection.model_fields), exclude_defaults=True)):
+            raise ValueError(f"a world has no rows for '{given[0]}' to act on; remove it")
+        return self

@@ -1,0 +1,290 @@
+"""Training on a hidden Markov world: predicting its tokens, or choosing an action at each decision.
+
+Axes: N decisions, A actions, K samples per decision. In a multi-step world: G groups of K episodes, each with
+H decisions.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from forklab.data.schedule import RngKey
+from forklab.errors import InputError
+from forklab.randomness import stream
+from forklab.study.keying import Indirect
+from forklab.study.sources import BaseSource
+from forklab.study.spec import Count, NonNegative
+from forklab.study.stages import BaseStage, SourceSize, TokenEstimate
+from forklab.text.examples import Example, Group
+from forklab.text.render import Renderer
+from forklab.text.symbols import symbol_ids
+from forklab.train.objective import StepBatch, Unit, token_totals
+from forklab.train.objectives.dpo import preference_loss
+from forklab.train.objectives.grpo import advantages
+from forklab.train.objectives.likelihood import Likelihood
+from forklab.train.stage import StageInputs, TrainedStage, TrainingSetup
+from forklab.worlds.episodes import SteeredGame, token_ids
+from forklab.worlds.game import Game
+from forklab.worlds.source import WorldSource
+from forklab.worlds.world import pick
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from forklab.model.scorer import Scorer
+    from forklab.train.learner import Learner
+
+
+class WorldStage(TrainedStage):
+    """Training on a hidden Markov world."""
+
+    source_kind: ClassVar[str] = "world"
+
+    kind: Literal["world"]
+    data: Indirect[str]
+    """A source with `world`."""
+    objective: Literal["pretrain", "sft", "dpo", "grpo", "dr_grpo", "reinforce", "exact"]
+    """`pretrain` predicts its tokens. The others act at its decisions; `exact` is RL with no sampling."""
+    beta: NonNegative = 0.0
+    """The weight of the KL anchor to the stage's parent, or DPO's beta."""
+    group_size: Annotated[Count, Field(ge=2)] = 8
+    """Actions sampled per decision by `grpo`, `dr_grpo` and `reinforce`; in a multi-step world, episodes."""
+    credit: Literal["end", "next"] = "end"
+    """In a multi-step world, an action earns the episode's reward, or what it would if it were the last."""
+
+    def sources(self) -> tuple[str, ...]:
+        return (self.data,)
+
+    def describe_data(self) -> str:
+        return self.data
+
+    def environment(self, source: BaseSource, context: int | None) -> BaseSource:
+        game = _game(source)
+        if context and (size := game.positions[-1] + 1) > context:
+            raise InputError(
+                f"its {size} tokens are more than the model's context of {context}. Lower 'decisions'."
+            )
+        if isinstance(game, SteeredGame) and self.objective in ("sft", "dpo", "exact"):
+            raise InputError(
+                f"'{self.objective}' needs a known right answer, which a multi-step world lacks. "
+                "Use 'grpo', 'dr_grpo' or 'reinforce'."
+            )
+        if self.credit == "next" and (isinstance(game, Game) or self.objective == "pretrain"):
+            raise InputError("'credit' is for RL in a multi-step world. Remove it from the stage.")
+        if self.objective == "pretrain":
+            # Pretraining takes no action, so arms that differ only in `actions` can share it.
+            return source.model_copy(update={"actions": "tied"})
+        _ = game.actions  # This checks that the world has actions of that design.
+        return source
+
+    def estimate(self, sizes: Mapping[str, SourceSize]) -> TokenEstimate:
+        game = _game(sizes[self.data].source)
+        world = game.source
+        length = 1 + world.decisions * (world.spacing + world.query)
+        if isinstance(game, SteeredGame):
+            length = (length + world.decisions - 1) * (1 if self.objective == "pretrain" else self.group_size)
+        return TokenEstimate((self.steps or 0) * self.batch_size * length, exact=True)
+
+    def has_reference(self) -> bool:
+        return bool(self.beta)
+
+    def forward_passes(self) -> int:
+        return 1 + bool(self.beta)
+
+    def same_objective(self, other: BaseStage) -> bool:
+        return isinstance(other, WorldStage) and other.objective == self.objective
+
+    def setup(self, inputs: StageInputs) -> TrainingSetup:
+        game = _game(inputs.environment)
+        if isinstance(game, SteeredGame):
+            steering = Steering(game, inputs, self)
+            if self.objective == "pretrain":
+                return TrainingSetup(Likelihood(inputs.learner, steering.next_tokens, self.steps or 0))
+            return TrainingSetup(steering)
+        episodes = Episodes(game, inputs.renderer, self.batch_size, inputs.rng_key)
+        if self.objective == "pretrain":
+            return TrainingSetup(Likelihood(inputs.learner, episodes.next_tokens, self.steps or 0))
+        return TrainingSetup(Decisions(inputs.learner, episodes, self))
+
+    @model_validator(mode="after")
+    def _beta_suits_objective(self) -> Self:
+        if self.beta and self.objective in ("pretrain", "sft"):
+            raise ValueError(f"'{self.objective}' has no anchor; set 'beta: 0' or choose another objective")
+        if self.objective == "dpo" and not self.beta:
+            raise ValueError("'dpo' has no gradient at beta 0; set a beta such as 0.1")
+        return self
+
+
+def _game(source: BaseSource | None) -> Game | SteeredGame:
+    assert isinstance(source, WorldSource)
+    return SteeredGame(source) if source.is_steered() else Game(source)
+
+
+class Episodes:
+    """Fresh sequences at every step, the same for every objective."""
+
+    def __init__(self, game: Game, renderer: Renderer, batch_size: int, rng_key: RngKey) -> None:
+        self.game, self.batch_size, self.rng_key = game, batch_size, rng_key
+        self.ids, self.start = symbol_ids(renderer, game.alphabet)
+
+    def draw(self, step: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, str]:
+        """The model's inputs, the world's tokens (one more than the inputs), its states, and a digest."""
+        game = self.game
+        tokens, states = game.world.sample(
+            stream("world", *self.rng_key, step), self.batch_size, game.length + 1
+        )
+        digest = hashlib.sha256(tokens.tobytes()).hexdigest()[:16]
+        return game.inputs(tokens, self.ids, self.start), tokens, states, digest
+
+    def next_tokens(self, step: int) -> tuple[list[Group], str]:
+        inputs, tokens, _, digest = self.draw(step)
+        rows = zip(inputs, self.ids[tokens], strict=True)
+        return [[Example(row, self.game.positions, labels)] for row, labels in rows], digest
+
+
+class Decisions:
+    """The objectives that choose an action at each decision. The policy is a softmax over action tokens."""
+
+    stride = 1
+
+    def __init__(self, learner: Learner, episodes: Episodes, stage: WorldStage) -> None:
+        self.learner, self.episodes, self.stage = learner, episodes, stage
+        self.game, self.steps = episodes.game, stage.steps or 0
+        self.action_ids = episodes.ids[self.game.actions]
+        self._labels = np.array([actions[0] for actions in self.game.tied])
+
+    def batch(self, step: int) -> StepBatch:
+        game, (inputs, tokens, states, digest) = self.game, self.episodes.draw(step)
+        hidden = game.world.classes[states[:, game.moments - 1]]
+        rewards = game.rewards(game.world.filter(tokens)[:, game.moments])
+        draws = stream("actions", *self.episodes.rng_key, step).random((*hidden.shape, self.stage.group_size))
+        positions, labels = game.positions[game.moments], self.action_ids[self._labels[hidden]]
+        units = self.learner.ranks.shard(
+            [
+                Unit([Example(inputs[at], positions, labels[at])], (hidden[at], rewards[at], draws[at]))
+                for at in range(len(inputs))
+            ]
+        )
+        totals = token_totals([unit.group for unit in units])
+        return StepBatch(units, totals["scored_tokens"], digest, totals)
+
+    def loss(self, units: Sequence[Unit]) -> dict[str, Tensor]:
+        import torch
+
+        stage, groups, policy = self.stage, [unit.group for unit in units], self.learner.policy
+        hidden_N, rewards_NA, draws_NK = map(np.concatenate, zip(*(unit.data for unit in units), strict=True))
+        logprobs_NA = policy.logits(groups, self.action_ids).log_softmax(-1)
+        sums = {"reward": (logprobs_NA.exp() * policy.tensor(rewards_NA)).sum()}
+        if stage.beta:
+            with torch.no_grad():
+                reference_NA = self.learner.reference.logits(groups, self.action_ids).log_softmax(-1)
+            log_ratio_NA = logprobs_NA - reference_NA
+            sums["kl"] = (logprobs_NA.exp() * log_ratio_NA).sum()
+
+        if stage.objective == "sft":
+            return sums | {"loss": -self._at(logprobs_NA, self._labels[hidden_N, None]).sum()}
+        if stage.objective == "dpo":
+            right_NA = self.game.action_classes == hidden_N[:, None]
+            pairs = [pick(side.cumsum(1), draws_NK[:, k]) for k, side in enumerate((right_NA, ~right_NA))]
+            chosen, rejected = self._at(log_ratio_NA, np.stack(pairs, 1)).T
+            return sums | preference_loss(stage.beta * (chosen - rejected))
+        if stage.objective == "exact":
+            expected_reward = sums["reward"]
+        else:
+            # A diverged policy must reach the loop's check as a loss, and not fail here as an index.
+            probs_NA = logprobs_NA.detach().exp().nan_to_num(1).cpu().numpy().astype(float)
+            actions_NK = pick(probs_NA.cumsum(1)[:, None], draws_NK)
+            advantage_NK = advantages(
+                self.game.action_classes[actions_NK] == hidden_N[:, None], stage.objective
+            )
+            expected_reward = (policy.tensor(advantage_NK) * self._at(logprobs_NA, actions_NK)).mean(1).sum()
+        return sums | {"loss": stage.beta * sums.get("kl", 0) - expected_reward}
+
+    def _at(self, values_NA: Tensor, actions_NK: np.ndarray) -> Tensor:
+        from forklab.model.packing import to_device
+
+        return values_NA.gather(1, to_device(actions_NK, self.learner.policy.compute.device))
+
+
+class Steering:
+    """Training on a multi-step world: predicting its tokens under random actions, or RL on whole episodes."""
+
+    stride = 1
+
+    def __init__(self, game: SteeredGame, inputs: StageInputs, stage: WorldStage) -> None:
+        self.game, self.stage, self.steps = game, stage, stage.steps or 0
+        self.learner, self.rng_key = inputs.learner, inputs.rng_key
+        self.ids, self.start = symbol_ids(inputs.renderer, game.alphabet)
+        self.action_ids = self.ids[game.actions]
+
+    def next_tokens(self, step: int) -> tuple[list[Group], str]:
+        """Every position is scored on the next world token, so a decision's state must hold the belief."""
+        game, length = self.game, self.game.positions[-1] + 1
+        # One more decision gives the last positions a token to predict.
+        draws, choices, digest = self._draw(step, game.source.decisions + 1, 1)
+        symbols = game.play(game.at_random, draws, choices[:, 0]).symbols
+        emitted = np.flatnonzero(symbols[0] < game.world.process.tokens)
+        labels = self.ids[symbols[:, emitted[np.searchsorted(emitted, np.arange(length))]]]
+        rows = zip(token_ids(symbols, self.ids, self.start)[:, :length], labels, strict=True)
+        return [[Example(row, np.arange(length), own)] for row, own in rows], digest
+
+    def batch(self, step: int) -> StepBatch:
+        """The episodes of a group share their draws, so that their rewards differ by their actions."""
+        game, stage, size = self.game, self.stage, self.stage.group_size
+        draws, choices_GKH, digest = self._draw(step, game.source.decisions, size)
+        mine, sampler = self.learner.ranks.shard(list(range(len(draws)))), self.learner.sampler()
+        if not mine:
+            return StepBatch([], 0, digest, token_totals([]))
+        played = game.play(
+            lambda symbols, *_: self._probabilities(sampler, symbols),
+            draws[mine].repeat(size, 0),
+            np.concatenate(choices_GKH[mine]),
+        )
+        inputs, units = token_ids(played.symbols, self.ids, self.start), []
+        for rows in np.arange(len(inputs)).reshape(-1, size):
+            rewards_KH, actions_KH = played.rewards[rows], played.actions[rows]
+            credit_HK = rewards_KH.T if stage.credit == "next" else rewards_KH.T[[-1] * len(game.positions)]
+            group = [Example(inputs[at], game.positions, self.action_ids[played.actions[at]]) for at in rows]
+            units.append(Unit(group, (actions_KH.ravel(), advantages(credit_HK, stage.objective).T.ravel())))
+        totals = token_totals([unit.group for unit in units])
+        return StepBatch(units, totals["scored_tokens"], digest, totals, {"reward": played.expected.tolist()})
+
+    def loss(self, units: Sequence[Unit]) -> dict[str, Tensor]:
+        import torch
+
+        groups, policy = [unit.group for unit in units], self.learner.policy
+        actions_N, advantage_N = map(np.concatenate, zip(*(unit.data for unit in units), strict=True))
+        logprobs_NA = policy.logits(groups, self.action_ids).log_softmax(-1)
+        weights_NA = np.eye(len(self.action_ids))[actions_N] * advantage_N[:, None]
+        loss = -(policy.tensor(weights_NA) * logprobs_NA).sum()
+        if not self.stage.beta:
+            return {"loss": loss}
+        with torch.no_grad():
+            reference_NA = self.learner.reference.logits(groups, self.action_ids).log_softmax(-1)
+        kl = (logprobs_NA.exp() * (logprobs_NA - reference_NA)).sum()
+        return {"loss": loss + self.stage.beta * kl, "kl": kl}
+
+    def _draw(self, step: int, decisions: int, copies: int) -> tuple[np.ndarray, np.ndarray, str]:
+        episodes = self.stage.batch_size
+        draws = self.game.draws(stream("world", *self.rng_key, step), episodes, decisions)
+        choices = stream("actions", *self.rng_key, step).random((episodes, copies, decisions))
+        return draws, choices, hashlib.sha256(draws.tobytes()).hexdigest()[:16]
+
+    def _probabilities(self, sampler: Scorer, symbols: np.ndarray) -> np.ndarray:
+        import torch
+
+        # Episodes of a group that have acted alike so far are read once.
+        histories, copies = np.unique(symbols, axis=0, return_inverse=True)
+        last, unused = np.array([symbols.shape[1]]), np.zeros(1, dtype=np.int64)
+        groups = [[Example(row, last, unused)] for row in token_ids(histories, self.ids, self.start)]
+        with torch.no_grad():
+            logits = torch.cat(
+                [sampler.logits(part, self.action_ids) for part in sampler.micro_batches(groups)]
+            )
+        # A diverged policy must reach the loop's check as a loss, and not fail here as an index.
+        return logits.softmax(-1).nan_to_num(1).cpu().numpy().astype(float)[copies.ravel()]
