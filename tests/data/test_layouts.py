@@ -117,6 +117,7 @@ def test_ties_and_empty_responses_are_counted_without_asking():
         (as_pair, {"ask": "Why so?", "chosen": "It is", "rejected": "It was"}, "found no prompt"),
         (as_pair, {"chosen": turns("Q", "A"), "rejected": turns("R", "B")}, "differ only in a last"),
         (
+            as_pair,
             {"prompt": "Q", "response_0": "A", "response_1": "B", "safer_response_id": 0},
             "winner: NAME",
         ),

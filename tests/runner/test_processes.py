@@ -213,8 +213,7 @@ def test_ranks_stay_in_step_when_only_one_has_a_row_beyond_the_rope_switch(tmp_p
         assert [entry[name] for entry in two] == pytest.approx([entry[name] for entry in one], rel=1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.parametrize("parallel", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
 def test_a_dead_rank_ends_the_node_which_then_resumes(tmp_path, parallel):
     stage = {
         "kind": "sft",

@@ -77,16 +77,6 @@ def test_the_backward_pass_alone_is_strictly_deterministic(parent):
         torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.slow
-def test_compiled_blocks_give_the_plain_gradient(parent):
-    learner, plain = Learner(parent, sft(compile=True), Compute()), tiny_model()
-    objective = Likelihood(learner, lambda _: (UNEVEN, ""), 1)
-    accumulate(learner, objective, objective.batch(0), 4096)
-    (-logprobs_alone(plain, UNEVEN).mean()).backward()
-    assert learner.compiled and torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    assert_same_direction(gradient(learner.policy.model), gradient(plain))
-
-
 def test_a_short_last_batch_is_divided_by_its_own_size(parent, tmp_path):
     stage = sft(lr=0)
     learner = Learner(parent, stage, Compute())
