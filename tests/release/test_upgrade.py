@@ -63,7 +63,7 @@ def test_a_study_of_9b8152a_computes_nothing_again(studies, tmp_path, caplog):
     assert not forklab.plan(studies / "stored.yaml", store=store).pending
     run(studies / "stored.yaml", store)
     assert (tmp_path / "new/items.csv").read_text() == (tmp_path / "out/items.csv").read_text()
-    assert stored_files(store) == files and "0.1.0" not in caplog.text
+    assert stored_files(store) == files and "first release" not in caplog.text
     assert json.loads((store / "store.json").read_text()) == {"format": 2}
     assert_opens_whole(tmp_path, files)
 
@@ -74,7 +74,7 @@ def test_a_study_of_244468a_is_computed_again_beside_its_old_nodes(studies, tmp_
     assert old.isdisjoint(forklab.plan(studies / "stored.yaml", store=store).nodes)
     assert not any(node.cached for node in run(studies / "stored.yaml", store).nodes)
     assert not forklab.plan(studies / "stored.yaml", store=store).pending
-    assert caplog.text.count("0.1.0") == caplog.text.count(f"holds {len(old)} nodes from forklab 0.1.0") == 1
+    assert caplog.text.count("first release") == caplog.text.count(f"holds {len(old)} nodes from") == 1
     assert_opens_whole(tmp_path, files)
 
 

@@ -4,11 +4,11 @@ No node is moved or rewritten, so earlier output folders still find their weight
 a table, from the key that planning gives a piece of work to the key that this store keeps the work under:
 
 - Format 1 hashed a list of `corrections` into some keys. The key without that list leads to such a node.
-- Version 0.1.0 computed some results wrongly. Each of its keys leads to an unused key, so the work is done
-  again beside the old node.
+- The first release, commit 244468a, computed some results wrongly. Each of its keys leads to an unused key,
+  so the work is done again beside the old node.
 
 A node's identity names its inputs by their keys in this store. So the descendants of a reused node need no
-entry, and the descendants of a node from version 0.1.0 are never found again.
+entry, and the descendants of a node from the first release are never found again.
 """
 
 import json
@@ -48,8 +48,8 @@ def upgrade(root: Path, manifests: Manifests) -> dict[str, str]:
         write_json(root / "store.json", {"format": FORMAT})
     if unsound:
         logging.getLogger(__name__).warning(
-            "The store %s holds %s from forklab 0.1.0 or built on its results, some of which were wrong. "
-            "Reports and exports still read these nodes, but a study that needs one computes it again.",
+            "The store %s holds %s from forklab's first release (244468a) or built on its results, some of "
+            "which were wrong. Reports and exports still read them, but studies compute them again.",
             root,
             counted(len(unsound), "node"),
         )
