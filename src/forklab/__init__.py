@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from forklab.errors import InputError, NodeError
 
 if TYPE_CHECKING:
-    from forklab.curate.apply import apply_filter
     from forklab.curate.audit import audit_filter
     from forklab.curate.filter import load_filter
     from forklab.curate.fit import fit_filter
@@ -18,13 +17,14 @@ if TYPE_CHECKING:
     from forklab.report.notebook.results import load_results
     from forklab.report.output import rebuild_report
     from forklab.runner.api import plan, run
+    from forklab.runner.apply import apply_filter
     from forklab.runner.export import export
     from forklab.stats.results import Results
 
 _HOMES = {
     "Results": "stats.results",
     "analyze": "report.analysis",
-    "apply_filter": "curate.apply",
+    "apply_filter": "runner.apply",
     "audit_filter": "curate.audit",
     "export": "runner.export",
     "fit_filter": "curate.fit",

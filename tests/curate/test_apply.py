@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,13 +11,16 @@ from dataclasses import asdict, replace
 import pytest
 from datatrove.data import Document
 from filelock import FileLock
+from support.cluster import Cluster
 from support.filters import prose, prose_filter, write_rows
 
-from forklab.curate import shards
-from forklab.curate.apply import apply_filter
 from forklab.curate.filter import Filter, save_filter
 from forklab.curate.pipeline import CascadeFilter
 from forklab.errors import InputError, NodeError
+from forklab.nodes import shard
+from forklab.nodes.dispatch import Job, execute
+from forklab.runner.apply import WORK, apply_filter
+from forklab.store.atomic import read_json
 
 
 def make_corpus(path, count):
@@ -29,6 +34,11 @@ def written(out, side):
     return [
         json.loads(line) for file in sorted((out / side).iterdir()) for line in file.read_text().splitlines()
     ]
+
+
+def documents_saved(out):
+    records = filter(None, map(read_json, out.glob("_work/work/*/record.json")))
+    return sum(sum(record["documents"].values()) for record in records)
 
 
 def assert_sorted_exactly(out, rows):
@@ -47,46 +57,47 @@ def assert_sorted_exactly(out, rows):
 
 def test_a_killed_run_resumes_inside_a_file(tmp_path):
     (corpus, rows), out = make_corpus(tmp_path / "corpus.jsonl", 4000), tmp_path / "out"
-    script = "from forklab import cli; from forklab.curate import shards; shards._BLOCK_ROWS = 10; cli.main()"
+    script = "from forklab import cli; from forklab.nodes import shard; shard._BLOCK_ROWS = 10; cli.main()"
     command = [sys.executable, "-c", script, "curate", "apply", prose_filter()[0], corpus, "--out", out]
-    shard = shards.Shard(out, 0)
     with subprocess.Popen(command) as process:
-        while process.poll() is None and sum(shard.progress().documents.values()) < 50:
+        while process.poll() is None and documents_saved(out) < 50:
             time.sleep(0.005)
         process.send_signal(signal.SIGKILL)
     assert process.returncode == -signal.SIGKILL
     assert not (out / "summary.json").exists()
-    with shard.work_file("kept").open("a") as file:
+    with next(out.glob("_work/work/*/kept")).open("a") as file:
         file.write('{"id": 1, "text": "written after the last rec')
-    notes, before = [], sum(shard.progress().documents.values())
+    notes, before = [], documents_saved(out)
     apply_filter(prose_filter()[0], corpus, out, progress=notes.append)
     assert 50 <= before < 4000
     assert notes[0] == f"resuming after {before:,} documents"
+    assert sum(file.stat().st_size for file in (out / WORK).rglob("*") if file.is_file()) < 10_000
     assert_sorted_exactly(out, rows)
 
 
 def test_stripes_of_one_file_resume_without_overlap(tmp_path, monkeypatch):
     (corpus, rows), out = make_corpus(tmp_path / "corpus.jsonl", 200), tmp_path / "out"
-    monkeypatch.setattr(shards, "_BLOCK_ROWS", 7)
-    (out / shards.WORK).mkdir(parents=True)
-    calls = []
+    monkeypatch.setattr(shard, "_BLOCK_ROWS", 7)
+    monkeypatch.setattr(
+        "forklab.runner.apply._shares", lambda *_: [shard.Share([str(corpus)], n, 3, None) for n in range(3)]
+    )
+    calls, examine = [], Filter.examine
+    folder = prose_filter()[0]
 
-    class Failing:
-        def examine(self, texts):
-            calls.append(texts)
-            if len(calls) % 4 == 0:
-                raise KeyboardInterrupt
-            return Filter.examine(prose_filter()[1], texts)
+    def failing(cascade, texts):
+        calls.append(texts)
+        if len(calls) % 4 == 0:
+            raise KeyboardInterrupt
+        return examine(cascade, texts)
 
-    for stripe in range(3):
-        shard = shards.Shard(out, stripe)
-        while not shard.progress().done:
-            try:
-                shard.run(shards.Share([str(corpus)], stripe, 3, None), Failing(), False)
-            except KeyboardInterrupt:
-                assert shard.progress().documents
+    monkeypatch.setattr(Filter, "examine", failing)
+    while not (out / "summary.json").exists():
+        try:
+            apply_filter(folder, corpus, out)
+        except KeyboardInterrupt:
+            assert documents_saved(out)
     assert len(calls) > 30
-    assert sorted(row["id"] for side in shards.SIDES for row in written(out, side)) == list(range(len(rows)))
+    assert sorted(row["id"] for side in shard.SIDES for row in written(out, side)) == list(range(len(rows)))
 
 
 @pytest.mark.slow
@@ -100,7 +111,7 @@ def test_two_workers_share_a_file(tmp_path):
 def test_only_lost_output_is_made_again(tmp_path, monkeypatch):
     (_, rows), out = make_corpus(tmp_path / "all.jsonl", 60), tmp_path / "out"
     corpus = [write_rows(tmp_path / f"{start}.jsonl", rows[start : start + 20]) for start in (0, 20, 40)]
-    monkeypatch.setattr("forklab.curate.apply._TASK_BYTES", 1)
+    monkeypatch.setattr("forklab.runner.apply._TASK_BYTES", 1)
     apply_filter(prose_filter()[0], corpus, out)
     untouched = (out / "kept" / "00000.jsonl").stat().st_mtime_ns
     (out / "kept" / "00001.jsonl").unlink()
@@ -134,7 +145,7 @@ def test_bad_rows_stop_the_run_or_are_counted(tmp_path, capfd):
     assert "Traceback" not in capfd.readouterr().err
     summary = apply_filter(prose_filter()[0], tmp_path / "in", tmp_path / "out", skip_bad_rows=True)
     assert (summary["input"], summary["reasons"]["unreadable"]) == (6, 3)
-    assert sum(len(written(tmp_path / "out", side)) for side in shards.SIDES) == 6
+    assert sum(len(written(tmp_path / "out", side)) for side in shard.SIDES) == 6
 
 
 def test_output_never_lands_on_input_or_on_other_work(tmp_path):
@@ -145,7 +156,7 @@ def test_output_never_lands_on_input_or_on_other_work(tmp_path):
     with pytest.raises(InputError, match="both input and output"):
         apply_filter(folder, tmp_path / "out" / "kept", tmp_path / "out", restart=True)
     with (
-        FileLock(tmp_path / "out" / shards.WORK / "lock"),
+        FileLock(tmp_path / "out" / WORK / "lock"),
         pytest.raises(InputError, match="Another `apply`"),
     ):
         apply_filter(folder, corpus, tmp_path / "out")
@@ -164,25 +175,64 @@ def test_the_datatrove_step_keeps_what_the_filter_keeps():
     assert [document.text for document in kept] == expected != []
 
 
-SBATCH = """#!/bin/bash
-script=${@: -1}
-grep -q -- '--wait$' "$script" && grep -q -- '--partition=cpu$' "$script" || exit 1
-for task in $(seq 0 "$(sed -n 's/.*--array=0-\\([0-9]*\\).*/\\1/p' "$script")"); do
-    SLURM_NODELIST=a SLURM_ARRAY_TASK_ID=$task bash "$script" >&2 || exit 1
-done
-echo Submitted batch job 1
-"""
+@pytest.mark.parametrize("restart", [False, True])
+def test_task_files_from_before_the_store_are_taken_over(tmp_path, monkeypatch, restart):
+    """Release 9b8152a kept each task's record, and its unfinished output, at the top of `_work`."""
+    (_, rows), out = make_corpus(tmp_path / "all.jsonl", 40), tmp_path / "out"
+    corpus = [write_rows(tmp_path / f"{start}.jsonl", rows[start : start + 20]) for start in (0, 20)]
+    monkeypatch.setattr("forklab.runner.apply._TASK_BYTES", 1)
+    apply_filter(prose_filter()[0], corpus, out)
+    for node in map(read_json, out.glob("_work/nodes/*/node.json")):
+        number = node["identity"]["number"]
+        (out / WORK / f"{number:05d}.progress").write_text(json.dumps(node["result"] | {"done": number == 0}))
+    for side in shard.SIDES:
+        (out / side / "00001.jsonl").rename(out / WORK / f"00001.{side}")
+    shutil.rmtree(out / WORK / "nodes")
+    notes = []
+    apply_filter(prose_filter()[0], corpus, out, restart=restart, progress=notes.append)
+    assert notes[0] == ("1 of 2 tasks done" if restart else "resuming after 40 documents")
+    assert not [*(out / WORK).glob("0*"), *(out / WORK / "work").iterdir()]
+    assert_sorted_exactly(out, rows)
+
+
+def test_slurm_gets_a_job_for_each_worker_and_the_options(tmp_path, monkeypatch):
+    (_, rows), out = make_corpus(tmp_path / "all.jsonl", 60), tmp_path / "out"
+    corpus = [write_rows(tmp_path / f"{start}.jsonl", rows[start : start + 20]) for start in (0, 20, 40)]
+    monkeypatch.setattr("forklab.runner.apply._TASK_BYTES", 1)
+    cluster = Cluster(monkeypatch, limit=0, refusal="invalid partition")
+    with pytest.raises(NodeError, match=r"Slurm refused.*Check --slurm"):
+        apply_filter(prose_filter()[0], corpus, out, workers=2, executor="slurm")
+    cluster.limit = 9
+    options = {"partition": "cpu", "time": "4:00:00", "cpus-per-task": "3", "exclusive": "", "job-name": "k5"}
+    apply_filter(prose_filter()[0], corpus, out, workers=2, executor="slurm", slurm=options)
+    assert_sorted_exactly(out, rows)
+    assert len(cluster.scripts) == 2
+    for script in cluster.scripts:
+        for option in ("partition=cpu", "time=4:00:00", "cpus-per-task=3", "exclusive", "mem-per-cpu=2G"):
+            assert f"#SBATCH --{option}\n" in script
+        assert "--job-name=k5-" in script and "--cpus-per-task=1" not in script
+
+
+def test_a_job_that_was_queued_before_a_restart_writes_nothing(tmp_path, monkeypatch):
+    (corpus, _), out = make_corpus(tmp_path / "corpus.jsonl", 20), tmp_path / "out"
+    Cluster(monkeypatch)
+    apply_filter(prose_filter()[0], corpus, out, executor="slurm")
+    (job,) = read_json(next(out.glob("_work/slurm/*/jobs.json")))
+    other = write_rows(tmp_path / "other.jsonl", [{"id": 0, "text": "the cat"}])
+    apply_filter(prose_filter()[0], other, out, restart=True)
+    assert "was restarted" in execute(Job.from_json(job)).message
+    assert sum(len(written(out, side)) for side in shard.SIDES) == 1
 
 
 @pytest.mark.slow
-def test_the_slurm_script_runs_under_a_stand_in_for_sbatch(tmp_path, monkeypatch):
-    commands = {"sbatch": SBATCH, "srun": '#!/bin/bash\nexec "${@: -2}"\n', "scontrol": "#!/bin/sh\necho a\n"}
-    for name, script in commands.items():
-        (tmp_path / name).write_text(script)
-        (tmp_path / name).chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    (corpus, rows), out = make_corpus(tmp_path / "corpus.jsonl", 41), tmp_path / "out"
-    with pytest.raises(NodeError, match="Slurm refused"):
-        apply_filter(prose_filter()[0], corpus, out, workers=2, executor="slurm")
-    apply_filter(prose_filter()[0], corpus, out, workers=2, executor="slurm", slurm={"partition": "cpu"})
+@pytest.mark.skipif("SLURM_CONF" not in os.environ, reason="run it under scripts/slurm-loopback.sh")
+def test_slurm_reports_a_bad_row_and_then_resumes(tmp_path):
+    (corpus, rows), out = make_corpus(tmp_path / "corpus.jsonl", 41), tmp_path / "the output"
+    options = {"workers": 2, "executor": "slurm", "slurm": {"partition": "main", "mem": "500M"}}
+    apply_filter(prose_filter()[0], corpus, out, **options)
     assert_sorted_exactly(out, rows)
+    corpus.write_text(corpus.read_text() + "{\n")
+    with pytest.raises(InputError, match="--skip-bad-rows"):
+        apply_filter(prose_filter()[0], corpus, out, restart=True, **options)
+    summary = apply_filter(prose_filter()[0], corpus, out, skip_bad_rows=True, **options)
+    assert (summary["input"], summary["reasons"]["unreadable"]) == (42, 1)

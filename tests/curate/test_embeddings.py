@@ -215,7 +215,7 @@ def test_a_bad_model_stops_the_fit_before_any_training(base, tmp_path, damage, o
 def test_a_hub_model_is_pinned_and_two_workers_need_neither_the_network_nor_its_cache(tmp_path, monkeypatch):
     from huggingface_hub import model_info
 
-    from forklab.curate.apply import apply_filter
+    from forklab.runner.apply import apply_filter
 
     fitted = fit_filter(LABELS, tmp_path / "filter", 0.1, embeddings=EXAMPLE)
     assert load_filter(tmp_path / "filter").summary["embeddings"]["commit"] == model_info(EXAMPLE).sha

@@ -1,68 +1,27 @@
 """A cluster that limits submitted jobs, and whose jobs have no network."""
 
-import json
 import os
-import shutil
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 from huggingface_hub import HfApi
+from support.cluster import Cluster
 from support.corpora import write_corpus
 from support.models import save_tiny
 from support.studies import command, one_stage_study, run_tiny, tiny_study
 
 from forklab.errors import InputError, NodeError
 from forklab.evals.loss import LossEval
-from forklab.executors import bundles, fetch, slurm
+from forklab.executors import bundles, slurm
 from forklab.nodes.dispatch import Job, execute
 from forklab.planning import data_graph, models
 from forklab.runner.api import plan
-
-submitit = pytest.importorskip("submitit")
 
 POLICY = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
 needs_slurm = pytest.mark.skipif(
     "SLURM_CONF" not in os.environ, reason="run it under scripts/slurm-loopback.sh"
 )
-
-
-class Cluster:
-    """Stands in for squeue and sbatch. The oldest job runs at every second look."""
-
-    def __init__(self, monkeypatch, limit=99, refusal="", others=0):
-        self.limit, self.refusal, self.scripts, self.most, self.refused, self.looks = (
-            limit,
-            refusal,
-            [],
-            0,
-            0,
-            0,
-        )
-        self.queue = {f"7_{n}": ("another-study", None) for n in range(others)}
-        monkeypatch.setattr(shutil, "which", lambda program: program in ("sbatch", "srun", "squeue"))
-        monkeypatch.setattr(slurm, "_SECONDS_BETWEEN_LOOKS", 0)
-        monkeypatch.setattr(slurm, "_list_jobs", self.squeue)
-        monkeypatch.setattr(submitit.core.utils.CommandFunction, "__call__", lambda call: self.sbatch(call))
-
-    def squeue(self):
-        self.looks += 1
-        assert self.looks < 200
-        if self.queue and self.looks % 2 and (file := self.queue.pop(next(iter(self.queue)))[1]):
-            for job in json.loads(file.read_text()):
-                assert execute(Job.from_json(job)).ok
-        return [[id, "PENDING", name] for id, (name, _) in self.queue.items()]
-
-    def sbatch(self, call):
-        if len(self.queue) >= self.limit:
-            self.refused += 1
-            raise submitit.core.utils.FailedJobError(self.refusal)
-        script = Path(call.command[-1])
-        self.scripts.append(script.read_text())
-        self.queue[str(len(self.scripts))] = script.parent.name, script.parent / "jobs.json"
-        self.most = max(self.most, len(self.queue))
-        return f"Submitted batch job {len(self.scripts)}"
 
 
 def submit(study, monkeypatch):
@@ -173,13 +132,13 @@ def test_every_model_and_the_data_of_stored_items_are_fetched(tmp_path, monkeypa
     }
     study = tiny_study(tmp_path, {"stages": stages, "evals": evals, "arms": {}, "contrasts": {}})
     made = plan(study, store=tmp_path / "store")
-    fetch.fetch_for_jobs(made)
+    bundles.fetch_for_jobs(made)
     assert fetched == [(f"org/{name}", name[0] * 40) for name in ("a-reward", "b-published", "c-judge")]
     assert not asked  # Reading the items does it.
     made.store.create()
     for node in (node for node in made.pending.values() if node.kind == "items"):
         assert execute(Job(node, str(made.store.root), str(tmp_path))).ok
-    fetch.fetch_for_jobs(plan(study, store=tmp_path / "store"))
+    bundles.fetch_for_jobs(plan(study, store=tmp_path / "store"))
     assert asked == [tmp_path]
 
 

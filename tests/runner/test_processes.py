@@ -152,7 +152,7 @@ def every_objective(folder):
 
 
 def test_two_ranks_give_the_gradients_curves_and_evals_of_one(tmp_path):
-    from forklab.executors.worker_group import WorkerGroup
+    from forklab.executors.worker import WorkerGroup
     from forklab.nodes.dispatch import Job
     from forklab.nodes.evals import read_measurement
 

@@ -39,7 +39,7 @@ def import_libraries(with_lm_eval):
     import torch._dynamo  # noqa: F401
     from transformers import AutoTokenizer, LlamaForCausalLM, Olmo2ForCausalLM  # noqa: F401
 
-    import forklab.executors.slurm_job  # noqa: F401
+    import forklab.executors.slurm  # noqa: F401
 
     if with_lm_eval:
         import lm_eval.evaluator

@@ -182,7 +182,7 @@ def apply(
     restart: Annotated[bool, Option("--restart", help="Discard what an earlier run wrote to --out.")] = False,
 ) -> None:
     """Sort a corpus into kept and dropped documents. Run it again to resume."""
-    from forklab.curate.apply import apply_filter
+    from forklab.runner.apply import apply_filter
 
     for option in slurm or ():
         if "=" not in option:

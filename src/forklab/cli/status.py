@@ -22,7 +22,7 @@ def status(
     """Show what is done, running, queued and failed, here or on a cluster."""
     from rich.console import Console
 
-    from forklab.executors.status import describe_status
+    from forklab.executors.display import describe_status
     from forklab.runner import api
     from forklab.store.store import Store
 

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -215,8 +216,16 @@ def load_filter(folder: Path | str) -> Filter:
     )
 
 
+@lru_cache(maxsize=1)
+def load_once(folder: Path, digest: str) -> Filter:
+    """Loads a filter once per process, and refuses it unless it still has this digest."""
+    if filter_digest(folder) != digest:
+        raise InputError(f"The filter {folder} changed while it was in use. Run the command again.")
+    return load_filter(folder)
+
+
 def load_reference(folder: Path) -> Reference | None:
-    """It is read without the filter's models, so it costs next to nothing."""
+    """Reads the reference without the filter's models, which costs next to nothing."""
     if not (digest := _read_manifest(folder)["files"].get(_REFERENCE)):
         return None
     _check_file(folder / _REFERENCE, digest)

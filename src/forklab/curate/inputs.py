@@ -1,14 +1,16 @@
 """Reads labelled documents and age-of-acquisition norms."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from forklab.curate.labelled import Labelled
 from forklab.data.layouts.views import DroppedRow, as_document, text_column
 from forklab.data.readers.files import Row, expand, read_rows
 from forklab.data.rows import excerpt, listing
 from forklab.data.values import as_boolean, as_number, as_text, column_text, keyword
-from forklab.errors import InputError
+from forklab.errors import InputError, require
 
 MODEL_LABELLED = "model-labelled"
 NAME_THE_COLUMN = "On the command line, --text-column names the text's column."
@@ -75,3 +77,15 @@ def read_norms(path: Path | str) -> dict[str, float]:
     if not norms:
         raise InputError(f"{path} has no ages. Give a table with the columns `word` and `aoa`.")
     return norms
+
+
+def json_lines(rows: Sequence[dict[str, Any]]) -> bytes:
+    orjson = require("orjson", "curate")
+    try:
+        lines = [orjson.dumps(row, default=str) for row in rows]
+    except TypeError:  # orjson is ten times as fast, but refuses integers of over 64 bits.
+        lines = [json.dumps(row, default=str).encode() for row in rows]
+    data = b"\n".join([*lines, b""])
+    for separator in "\x85\u2028\u2029":  # Some readers would end a line there.
+        data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return data

@@ -1,25 +1,65 @@
-"""Grouping nodes into cluster jobs: one to train each stage, and one to measure it."""
+"""A study on Slurm: a job to train each stage, a job to measure it, and jobs for large sources.
 
-from dataclasses import dataclass
+Smaller preparation runs on the login node, which also downloads what the jobs would read from the Hub.
+"""
+
+import os
+from functools import partial
 from graphlib import TopologicalSorter
+from pathlib import Path
 
+from forklab.errors import InputError
+from forklab.executors.local import run_here
+from forklab.executors.machine import allocate
+from forklab.executors.scheduler import StudyWork
+from forklab.executors.slurm import Bundle, run_bundles
+from forklab.nodes.evals import EvalSpec, JudgeSpec
 from forklab.nodes.node import Node
 from forklab.nodes.stage import SnapshotSpec, StageSpec
 from forklab.planning.plan import Plan
 from forklab.store.keys import digest_of
+from forklab.study.spec import ModelSpec
 from forklab.study.stages import Resources
+from forklab.wording import counted, some
+
+_MODEL_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+# Repositories keep exports in folders, and some have a second copy of the weights for another library.
+_OTHER_COPIES = ["*/*.safetensors", "*/*.json", "consolidated*"]
 
 
-@dataclass(frozen=True)
-class Bundle:
-    name: str  # the job's name, by which a later run finds it again
-    nodes: tuple[Node, ...]
-    needs: tuple[str, ...]  # names of other bundles
-    resources: Resources
+def run_on_slurm(work: StudyWork) -> None:
+    plan, scheduler = work.plan, work.scheduler
+    data_first = any(is_data_job(plan, node) for node in plan.pending.values())
+    order = ", and training is submitted once the data is ready" if data_first else ""
+    work.announce(f"on Slurm; its jobs go on if this process ends{order}")
+    if sources := kept_from_jobs(plan):
+        work.note(
+            f"The jobs are offline, so this machine reads {some(sources)} from the Hub, "
+            f"{counted(work.jobs or 1, 'part')} at a time; keep it running until training is submitted. "
+            "`forklab plan` gives the CPU time. To go faster, raise --jobs, or name a partition that has "
+            "the network in `data_resources`."
+        )
+    follow = partial(run_bundles, work, ranks=work.ranks, max_jobs=plan.study.file.resources.max_jobs)
+    large: list[Node] = []
+
+    def take_small() -> Node | None:
+        while (node := scheduler.take(training=False)) and is_data_job(plan, node):
+            large.append(node)
+        return node
+
+    while True:
+        # A login node is shared, so the preparation there takes one process unless the user asks for more.
+        run_here(work, take_small, allocate(plan, work.jobs or 1, 1))
+        if not large:
+            break
+        follow(bundle_data(plan, large))
+        large.clear()
+    fetch_for_jobs(plan)
+    follow(bundle_nodes(plan))
 
 
 def bundle_nodes(plan: Plan) -> dict[str, Bundle]:
-    """The pending nodes that train or measure, by job name, each job after those that it needs."""
+    """The pending nodes that train or measure, by job name, each job after the jobs that it needs."""
     members: dict[str, list[Node]] = {}
     homes: dict[str, str] = {}
     for node in plan.pending.values():
@@ -37,7 +77,7 @@ def bundle_nodes(plan: Plan) -> dict[str, Bundle]:
 
 
 def is_data_job(plan: Plan, node: Node) -> bool:
-    """Whether it is preparation that is too large for a login node, and that a job can do."""
+    """Whether the node is preparation that is too large for a login node, and that a job can do."""
     return _is_large(plan, node) and not (_data_resources(plan).offline and _hub_sources(node))
 
 
@@ -48,7 +88,7 @@ def kept_from_jobs(plan: Plan) -> list[str]:
 
 
 def bundle_data(plan: Plan, nodes: list[Node]) -> dict[str, Bundle]:
-    """A job for each of these nodes, whose inputs are done."""
+    """A job for each node. The nodes' inputs must be done."""
     names = {job_name(plan, node): node for node in nodes}
     return {name: Bundle(name, (node,), (), _data_resources(plan)) for name, node in names.items()}
 
@@ -86,10 +126,47 @@ def _data_resources(plan: Plan) -> Resources:
 
 
 def _resources(plan: Plan, node: Node) -> Resources:
-    """A stage's own settings over the study's. Evals get the study's."""
+    """A stage's resources override the study's. Evals get the study's resources."""
     own = (isinstance(node.spec, StageSpec) and node.spec.stage.resources) or Resources()
     return _overlaid(plan.study.file.resources, own)
 
 
 def _overlaid(common: Resources, own: Resources) -> Resources:
     return common.model_copy(update=own.model_dump(exclude_none=True) | {"slurm": common.slurm | own.slurm})
+
+
+def late_models(plan: Plan) -> set[tuple[str, str | None]]:
+    """The location and revision of each published checkpoint, judge and reward model that is still needed."""
+    stages = [spec for key, spec in plan.stages.items() if key in plan.pending]
+    judges = (node.spec.judge for node in plan.pending.values() if isinstance(node.spec, JudgeSpec))
+    parts = [part for judge in judges for part in judge.nested()]
+    parts += [part for spec in stages for part in spec.stage.nested() if part is not spec.stage]
+    return {(spec.location, spec.revision) for spec in stages if spec.location} | {
+        (part.model, part.revision) for part in parts if isinstance(part, ModelSpec) and part.loads_model()
+    }
+
+
+def fetch_for_jobs(plan: Plan) -> None:
+    """Fills this machine's Hugging Face cache. Call it once the preparation is done."""
+    for model, revision in sorted(late_models(plan), key=str):
+        if not Path(model).is_absolute():
+            _fetch_model(model, revision)
+    evals = {n.inputs["items"]: n.spec.eval for n in plan.pending.values() if isinstance(n.spec, EvalSpec)}
+    for items, eval in evals.items():
+        # Reading the items has fetched their data, unless an earlier run read them on another machine.
+        if items not in plan.pending:
+            eval.fetch(plan.study.folder)
+
+
+def _fetch_model(model: str, revision: str | None) -> None:
+    from huggingface_hub import HfApi
+
+    try:
+        HfApi(endpoint=os.environ.get("HF_ENDPOINT")).snapshot_download(
+            model, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=_OTHER_COPIES
+        )
+    except Exception as error:  # Releases of huggingface_hub raise the errors of different HTTP libraries.
+        raise InputError(
+            f"Cannot download the model '{model}' for the jobs: {error}\nCheck the network and the room in "
+            "HF_HOME, or name a local copy. A gated model needs `hf auth login`."
+        ) from None

@@ -1,4 +1,4 @@
-"""Progress on stderr: bars in a terminal, and a line per stage in a log."""
+"""How far a study has come: live for `run`, and from the store and the Slurm queue for `status`."""
 
 import time
 from collections import Counter
@@ -7,18 +7,25 @@ from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from forklab.executors.bundles import job_name
+from forklab.executors.slurm import queued_jobs
 from forklab.nodes.node import Node, Outcome
 from forklab.planning.plan import Plan
 from forklab.store.atomic import read_json
+from forklab.store.store import Store
+
+_STATES = ("done", "running", "queued", "failed", "to do")
 
 
 class Display:
+    """Progress on stderr: bars in a terminal, and a line per stage in a log."""
+
     def __init__(self, console: Console, plan: Plan) -> None:
         self._console, self._plan, self._total = console, plan, len(plan.pending)
         self._left = Counter(_category(node) for node in plan.pending.values())
@@ -57,7 +64,7 @@ class Display:
             )
 
     def _study_left(self) -> float | None:
-        """Unknown until one node of each stage has finished."""
+        """The seconds that the study still needs. Unknown until one node of each stage has finished."""
         left = dict(+self._left)
         if any(category.startswith("stage") and category not in self._seconds for category in left):
             return None
@@ -72,14 +79,14 @@ class Display:
         table = Table.grid(padding=(0, 1))
         for node, _ in list(self._running.values()):
             table.add_row(
-                *progress_row(node.label, read_json(self._plan.store.work(node.key) / "progress.json") or {})
+                *_progress_row(node.label, read_json(self._plan.store.work(node.key) / "progress.json") or {})
             )
         whole = {"done": self._done, "total": self._total, "seconds_left": self._study_left()}
-        table.add_row(*progress_row("all nodes", whole))
+        table.add_row(*_progress_row("all nodes", whole))
         return table
 
 
-def progress_row(label: str, progress: dict[str, Any]) -> list[Any]:
+def _progress_row(label: str, progress: dict[str, Any]) -> list[Any]:
     done, total = progress.get("done", 0), progress.get("total")
     words = [
         f"{done}/{total}" if total else "",
@@ -100,3 +107,37 @@ def _category(node: Node) -> str:
 
 def _time_left(seconds: float | None) -> str:
     return "" if seconds is None else f"{timedelta(seconds=round(seconds))} left"
+
+
+def describe_status(store: Store, plan: Plan | None) -> Group:
+    """The state of the plan's nodes or, with no plan, whatever is running or has failed in the store."""
+    started = sorted(path.parent.name for path in store.root.glob("work/*/label.json"))
+    states, bars, failures = {}, Table.grid(padding=(0, 1)), []
+    for key in (key for key in started if plan is None or key in plan.pending):
+        work = store.work(key)
+        label, failure = read_json(work / "label.json") or key, read_json(work / "failure.json")
+        with store.try_lock(key) as free:
+            states[key] = "running" if not free else "failed" if failure else "to do"
+        if states[key] == "running":
+            bars.add_row(*_progress_row(label, read_json(work / "progress.json") or {}))
+        elif failure:
+            failures.append(Text(f"{label} failed: {failure['message']}", "red"))
+    if plan is None:
+        running = list(states.values()).count("running")
+        return Group(
+            Text(f"{store.root}: {len(store.stored_keys())} nodes done, {running} running"), bars, *failures
+        )
+    return Group(_counts(plan, states), bars, *failures)
+
+
+def _counts(plan: Plan, states: dict[str, str]) -> Table:
+    queue, rows = queued_jobs() or {}, dict[str, Counter[str]]()
+    for key, node in plan.nodes.items():
+        state = states.get(key, "to do") if key in plan.pending else "done"
+        if state == "to do" and job_name(plan, node) in queue:
+            state = "queued"
+        rows.setdefault(node.spec.heading(), Counter())[state] += 1
+    table = Table(plan.study.file.name, *_STATES, box=None)
+    for row, counts in rows.items():
+        table.add_row(Text(row), *(str(counts[state]) for state in _STATES))
+    return table

@@ -1,21 +1,20 @@
-"""Running a plan's pending nodes on this machine."""
+"""Running nodes on this machine."""
 
 import uuid
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
 
-from forklab.executors.executor import Work
 from forklab.executors.machine import Allocation, allocate, allocate_for_data, release_memory
-from forklab.executors.torchrun import lead, under_torchrun
-from forklab.executors.worker_group import WorkerGroup
+from forklab.executors.scheduler import StudyWork, Work
+from forklab.executors.worker import WorkerGroup, lead, under_torchrun
 from forklab.nodes.dispatch import Job, execute, smaller_batch
 from forklab.nodes.node import Node, Outcome
 
 
-def run_locally(work: Work) -> None:
+def run_locally(work: StudyWork) -> None:
     allocation = allocate(work.plan, work.jobs, work.ranks, work.jobs_per_gpu)
-    work.display.announce(allocation.describe())
+    work.announce(allocation.describe())
     if work.jobs is None and (keys := _parts_and_their_needs(work.plan.pending)):
         run_here(work, partial(work.scheduler.take_among, keys), allocate_for_data())
     run_here(work, work.scheduler.take, allocation)
@@ -36,13 +35,13 @@ def run_here(work: Work, take: Callable[[], Node | None], allocation: Allocation
     A node that does not fit its share of a GPU gets a larger share and keeps its batch size, so that no
     result depends on how many jobs the card has.
     """
-    plan, run_id, overflowed = work.plan, uuid.uuid4().hex, list[Node]()
+    run_id, overflowed = uuid.uuid4().hex, list[Node]()
 
     def next_job() -> Job | None:
         if not (node := overflowed.pop() if overflowed else take()):
             return None
-        work.display.start(node)
-        store, folder = str(plan.store.root), str(plan.study.folder)
+        work.started(node)
+        store, folder = str(work.store.root), str(work.folder)
         return Job(node, store, folder, allocation.threads, allocation.jobs_per_gpu, run_id=run_id)
 
     if under_torchrun() or allocation.jobs == allocation.ranks == 1:
@@ -58,7 +57,7 @@ def run_here(work: Work, take: Callable[[], Node | None], allocation: Allocation
 
 
 def _run_on_workers(work: Work, next_job: Callable[[], Job | None], allocation: Allocation) -> list[Node]:
-    """Once a node overflows its share, no other starts. Those that overflowed are returned."""
+    """Returns the nodes that overflowed their share of a GPU. After the first overflow, no node starts."""
     groups = [
         WorkerGroup(allocation.ranks, allocation.threads, allocation.gpus_of(number))
         for number in range(allocation.jobs)
@@ -74,7 +73,7 @@ def _run_on_workers(work: Work, next_job: Callable[[], Job | None], allocation: 
                     return overflowed
                 for future in wait(busy, return_when=FIRST_COMPLETED).done:
                     (job, group), outcome = busy.pop(future), future.result()
-                    # One process retries by itself. Ranks are out of step, so they are started anew.
+                    # A single process retries by itself. Ranks are out of step by now and must restart.
                     together = allocation.ranks > 1 and job.node.spec.uses_ranks()
                     if outcome.out_of_memory and together and (smaller := smaller_batch(job)):
                         busy[pool.submit(group.run, smaller)] = smaller, group
@@ -82,7 +81,7 @@ def _run_on_workers(work: Work, next_job: Callable[[], Job | None], allocation: 
                     idle.append(group)
                     if outcome.out_of_memory and job.jobs_per_gpu > 1:
                         overflowed.append(job.node)
-                        work.display.note(
+                        work.note(
                             f"{job.node.label} does not fit in 1/{job.jobs_per_gpu} of a GPU. When the "
                             f"running nodes end, it starts again with {job.jobs_per_gpu // 2} on each GPU."
                         )

@@ -18,7 +18,7 @@ from forklab.planning.estimate import stage_estimate
 from forklab.planning.plan import Plan
 from forklab.train.memory import training_bytes
 
-# A second thread slows such a model down.
+# A second thread slows down a model with fewer parameters than this.
 _TINY_MODEL = 2_000_000
 # Weights, gradients, moments and a reference, besides the libraries and the activations.
 _BYTES_PER_PARAMETER, _BYTES_PER_PROCESS = 24, 1.5e9
@@ -43,7 +43,8 @@ class Allocation:
         return replace(self, jobs=max(1, self.jobs_per_gpu // 2 * len(self.gpus) // self.ranks))
 
     def describe(self) -> str:
-        return f"{self.jobs} at a time" + f", {self.jobs_per_gpu} on each GPU" * (self.jobs_per_gpu > 1)
+        sharing = f", {self.jobs_per_gpu} on each GPU" if self.jobs_per_gpu > 1 else ""
+        return f"{self.jobs} at a time{sharing}"
 
     def gpus_of(self, job: int) -> list[str]:
         return [
@@ -83,20 +84,22 @@ def allocate(plan: Plan, jobs: int | None, ranks: int, jobs_per_gpu: int | None 
         else:
             places = min(cores, int(memory / (parameters * _BYTES_PER_PARAMETER + _BYTES_PER_PROCESS)))
         jobs = max(1, min(width, places // ranks))
-    threads = 1 if parameters < _TINY_MODEL else max(1, cores // (jobs * ranks))
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    return Allocation(
-        jobs, ranks, min(threads, int(limit)) if limit.isdigit() and int(limit) else threads, gpus
-    )
+    return Allocation(jobs, ranks, 1 if parameters < _TINY_MODEL else threads_each(jobs * ranks), gpus)
+
+
+def threads_each(processes: int) -> int:
+    """An equal share of the cores, and no more than OMP_NUM_THREADS allows."""
+    threads, limit = max(1, usable_cores() // processes), os.environ.get("OMP_NUM_THREADS", "")
+    return min(threads, int(limit)) if limit.isdigit() and int(limit) else threads
 
 
 def _jobs_that_fit_a_gpu(plan: Plan) -> int:
     if any(isinstance(node.spec, EvalSpec) and node.spec.vllm for node in plan.nodes.values()):
-        return 1  # Its server takes most of a card.
+        return 1  # vLLM's server takes most of a card.
     needs = [0.0]
     for graph in plan.arms:
         for planned in graph.stages.values():
-            if not planned.spec or planned.spec.location:  # It is skipped, or only copies a model.
+            if not planned.spec or planned.spec.location:  # The stage is skipped, or only copies a model.
                 continue
             tokens, steps = stage_estimate(plan, graph, planned).tokens, planned.stage.num_steps()
             step_tokens = tokens // steps if tokens and steps else None

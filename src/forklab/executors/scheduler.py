@@ -1,10 +1,14 @@
-"""Which pending nodes can start, as others finish or fail."""
+"""What an executor is asked to do, and which of those nodes can start as others finish or fail."""
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Container
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from pathlib import Path
 
 from forklab.nodes.node import Node, Outcome
+from forklab.planning.plan import Plan
+from forklab.store.store import Store
 
 
 class Scheduler:
@@ -22,13 +26,13 @@ class Scheduler:
         heapq.heapify(self._ready)
 
     def take(self, training: bool = True) -> Node | None:
-        """A node whose inputs are done. Training and evals wait until all preparation is."""
+        """A node whose inputs are done. Training and evals wait until all preparation is done."""
         if not self._ready or ((self._unprepared or not training) and self._ready[0][0] > 0):
             return None
         return self.nodes[heapq.heappop(self._ready)[-1]]
 
     def take_among(self, keys: Container[str]) -> Node | None:
-        """One of these nodes, which must all be preparation, if its inputs are done."""
+        """A node among `keys` whose inputs are done. All of `keys` must be preparation."""
         if (entry := min((entry for entry in self._ready if entry[-1] in keys), default=None)) is None:
             return None
         self._ready.remove(entry)
@@ -36,7 +40,7 @@ class Scheduler:
         return self.nodes[entry[-1]]
 
     def finish(self, key: str, outcome: Outcome) -> None:
-        """A failure blocks the nodes that read this one, and theirs, and no others."""
+        """A failure blocks the node's descendants and no other node."""
         ended = [(key, outcome)]
         while ended:
             key, outcome = ended.pop()
@@ -64,3 +68,26 @@ class Scheduler:
         # Evals go before further training, so that weights can be deleted early and faults show early.
         node = self.nodes[key]
         return 0 if node.spec.prepares else 2 if node.kind == "stage" else 1, self._order[key], key
+
+
+@dataclass(frozen=True)
+class Work:
+    """Nodes to compute in a store, and the functions that an executor calls as it goes."""
+
+    store: Store
+    folder: Path  # Relative paths in the nodes' settings start here.
+    scheduler: Scheduler
+    started: Callable[[Node], None]
+    finished: Callable[[Node, Outcome], None]  # Called once for each node. It must tell the scheduler.
+    note: Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class StudyWork(Work):
+    """The pending nodes of a study, whose plan decides how they share a machine or a cluster."""
+
+    plan: Plan
+    announce: Callable[[str], None]
+    jobs: int | None
+    ranks: int
+    jobs_per_gpu: int | None

@@ -1,37 +1,50 @@
-"""Submitting a plan's pending nodes to Slurm, and following them through the store.
+"""Submitting bundles of nodes to Slurm as jobs, and following the jobs through the store.
 
-As much of the tree as the cluster allows is submitted at once, so it goes on if this process dies. A later
+As many jobs as the cluster allows are submitted at once, so the work goes on if this process dies. A later
 run finds the jobs by their names. Nothing relies on Slurm's accounting, which many clusters lack.
 """
 
 import getpass
+import json
+import os
 import re
 import shutil
+import signal
 import subprocess
 import time
+import uuid
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from forklab.errors import InputError, NodeError, require
-from forklab.executors.bundles import Bundle, bundle_data, bundle_nodes, is_data_job, kept_from_jobs
-from forklab.executors.executor import Work
-from forklab.executors.fetch import fetch_for_jobs
-from forklab.executors.local import run_here
-from forklab.executors.machine import allocate
-from forklab.executors.scheduler import Scheduler
-from forklab.nodes.dispatch import Job
+from forklab.executors.scheduler import Scheduler, Work
+from forklab.executors.worker import ranks_for
+from forklab.nodes.dispatch import Job, execute
 from forklab.nodes.node import Node, Outcome
-from forklab.planning.plan import Plan
 from forklab.store.atomic import read_json, write_json
-from forklab.wording import counted, some
+from forklab.study.stages import Resources
+from forklab.wording import counted
 
 _SECONDS_BETWEEN_LOOKS = 5
 _MOST_TRIES = 4
 _MOST_REQUEUES = 1000
 _DEFAULT_MINUTES = 240
 _OFFLINE = "export HF_HUB_OFFLINE=1 HF_DATASETS_OFFLINE=1"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """The nodes that one job computes."""
+
+    name: str  # The job's name, by which a later run finds the job again.
+    nodes: tuple[Node, ...]
+    needs: tuple[str, ...]  # The names of the bundles that must finish first.
+    resources: Resources
+    setting: str = "`resources`"  # Where the user chose the resources, for error messages.
 
 
 def check_slurm() -> None:
@@ -50,7 +63,7 @@ def queued_jobs() -> dict[str, tuple[str, str]] | None:
 
 
 def _list_jobs() -> list[list[str]] | None:
-    """The id, state and name of each. A limit counts every task of an array, so each has a row."""
+    """The id, state and name of each job. Limits count every task of an array, so each task has a row."""
     if not shutil.which("squeue"):
         return None
     listing = subprocess.run(
@@ -63,14 +76,14 @@ def _list_jobs() -> list[list[str]] | None:
 
 
 class _QueueFull(NodeError):
-    """Slurm refused a job for the number that are submitted already."""
+    """Slurm refused a job because too many are submitted already."""
 
 
 class _JobLimit:
-    """The study's limit on the user's jobs, or the cluster's once a refusal has shown it."""
+    """How many jobs the user may have: `max_jobs`, or the cluster's limit once a refusal has shown it."""
 
-    def __init__(self, work: Work) -> None:
-        self._most, self._display = work.plan.study.file.resources.max_jobs, work.display
+    def __init__(self, max_jobs: int | None, note: Callable[[str], None]) -> None:
+        self._most, self._note = max_jobs, note
         self._jobs, self._refused_at, self._announced = set[str](), set[str](), False
 
     def look(self) -> dict[str, tuple[str, str]] | None:
@@ -94,51 +107,21 @@ class _JobLimit:
                 self._refused_at = set(self._jobs)
         if not self._announced:
             self._announced = True
-            self._display.note(
+            self._note(
                 f"The queue has room for no more than your {counted(len(self._jobs), 'job')}. The rest are "
                 "submitted as those end, so keep this process running, or give the same command again later."
             )
         return None
 
 
-def run_on_slurm(work: Work) -> None:
-    plan, scheduler = work.plan, work.scheduler
-    for key in plan.pending:  # an earlier run's failures get a new chance
-        (plan.store.work(key) / "failure.json").unlink(missing_ok=True)
-    data_first = any(is_data_job(plan, node) for node in plan.pending.values())
-    order = ", and training is submitted once the data is ready" * data_first
-    work.display.announce(f"on Slurm; its jobs go on if this process ends{order}")
-    if sources := kept_from_jobs(plan):
-        work.display.note(
-            f"The jobs are offline, so this machine reads {some(sources)} from the Hub, "
-            f"{counted(work.jobs or 1, 'part')} at a time; keep it running until training is submitted. "
-            "`forklab plan` gives the CPU time. To go faster, raise --jobs, or name a partition that has "
-            "the network in `data_resources`."
-        )
-    large: list[Node] = []
-
-    def take_small() -> Node | None:
-        while (node := scheduler.take(training=False)) and is_data_job(plan, node):
-            large.append(node)
-        return node
-
-    while True:
-        # A login node is shared, so the preparation there takes one process unless the user asks for more.
-        run_here(work, take_small, allocate(plan, work.jobs or 1, 1))
-        if not large:
-            break
-        _follow(bundle_data(plan, large), work)
-        large.clear()
-    fetch_for_jobs(plan)
-    _follow(bundle_nodes(plan), work)
-
-
-def _follow(bundles: dict[str, Bundle], work: Work) -> None:
+def run_bundles(work: Work, bundles: dict[str, Bundle], ranks: int = 1, max_jobs: int | None = None) -> None:
     """Submits the bundles that are not in the queue, until all their nodes have ended."""
-    plan, scheduler, tries = work.plan, work.scheduler, Counter[str]()
-    limit = _JobLimit(work)
+    for bundle in bundles.values():
+        for node in bundle.nodes:  # An earlier run's failures get a new chance.
+            (work.store.work(node.key) / "failure.json").unlink(missing_ok=True)
+    scheduler, tries, limit = work.scheduler, Counter[str](), _JobLimit(max_jobs, work.note)
     while bundles:
-        # The queue before the store: a job that ends between the two is then not mistaken for lost.
+        # The queue is read before the store, so a job that ends in between is not mistaken for lost.
         queue = limit.look()
         for bundle in bundles.values():
             _notice(bundle, work)
@@ -152,8 +135,8 @@ def _follow(bundles: dict[str, Bundle], work: Work) -> None:
             if not waits and tries[name] == _MOST_TRIES:
                 _give_up(bundle, work)
             elif any(node.key not in scheduler.outcomes for node in bundle.nodes):
-                if not (id := limit.submit(partial(_submit, bundle, plan, scheduler, work.ranks, waits))):
-                    break  # Those that follow may need this one.
+                if not (id := limit.submit(partial(_submit, bundle, work, ranks, waits))):
+                    break  # Later bundles may need this one.
                 queue[name] = id, "PENDING"
                 tries[name] += not waits
         if bundles:
@@ -161,7 +144,7 @@ def _follow(bundles: dict[str, Bundle], work: Work) -> None:
 
 
 def _notice(bundle: Bundle, work: Work) -> None:
-    store, scheduler = work.plan.store, work.scheduler
+    store, scheduler = work.store, work.scheduler
     for node in bundle.nodes:
         # Going in order, a node whose input failed is blocked and is not reported as failing too.
         inputs = (key for key in node.inputs.values() if key in scheduler.nodes)
@@ -172,33 +155,29 @@ def _notice(bundle: Bundle, work: Work) -> None:
         elif failure := read_json(store.work(node.key) / "failure.json"):
             work.finished(node, Outcome(**failure))
         elif (store.work(node.key) / "progress.json").exists():
-            work.display.start(node)
+            work.started(node)
 
 
 def _give_up(bundle: Bundle, work: Work) -> None:
-    logs = work.plan.store.root / "slurm" / bundle.name
+    logs = work.store.root / "slurm" / bundle.name
     message = f"Its job ended {_MOST_TRIES} times without a result. See the logs in {logs}."
     for node in bundle.nodes:
         if node.key not in work.scheduler.outcomes:
             work.finished(node, Outcome("error", message))
 
 
-def _submit(bundle: Bundle, plan: Plan, scheduler: Scheduler, ranks: int, waits: list[str]) -> str:
+def _submit(bundle: Bundle, work: Work, ranks: int, waits: list[str]) -> str:
     import submitit
 
-    from forklab.executors.slurm_job import RunBundle
-
-    nodes = [node for node in bundle.nodes if node.key not in scheduler.outcomes]
+    nodes = [node for node in bundle.nodes if node.key not in work.scheduler.outcomes]
     parameters = _parameters(bundle, ranks, uses_ranks=any(node.spec.uses_ranks() for node in nodes))
     if waits:
         parameters["additional_parameters"] |= {
             "dependency": f"afterok:{':'.join(waits)}",
             "kill-on-invalid-dep": "yes",
         }
-    folder = plan.store.root / "slurm" / bundle.name
-    jobs = [
-        Job(node, str(plan.store.root), str(plan.study.folder), parameters["cpus_per_task"]) for node in nodes
-    ]
+    folder = work.store.root / "slurm" / bundle.name
+    jobs = [Job(node, str(work.store.root), str(work.folder), parameters["cpus_per_task"]) for node in nodes]
     write_json(folder / "jobs.json", [job.to_json() for job in jobs])
     executor = submitit.SlurmExecutor(folder, max_num_timeout=_MOST_REQUEUES)
     executor.update_parameters(**parameters)
@@ -208,9 +187,10 @@ def _submit(bundle: Bundle, plan: Plan, scheduler: Scheduler, ranks: int, waits:
         refusal = f"Slurm refused the job for {nodes[0].label}: {str(error).strip()}."
         if _is_about_job_count(str(error)):
             raise _QueueFull(
-                f"{refusal} You have no job to wait for. Check `resources`, or run again when there is room."
+                f"{refusal} You have no job to wait for. Check {bundle.setting}, "
+                "or run again when there is room."
             ) from None
-        raise NodeError(f"{refusal} Check `resources`.") from None
+        raise NodeError(f"{refusal} Check {bundle.setting}.") from None
 
 
 def _is_about_job_count(refusal: str) -> bool:
@@ -226,6 +206,8 @@ def _parameters(bundle: Bundle, ranks: int, uses_ranks: bool) -> dict[str, Any]:
     tasks = (wanted.gpus or max(1, ranks // machines)) if uses_ranks else 1
     minutes = wanted.minutes or _DEFAULT_MINUTES
     cpus = max(1, (wanted.cpus or 1) // tasks)
+    # submitit spells sbatch's options with underscores, and takes True for an option without a value.
+    options = {name.replace("-", "_"): True if value == "" else value for name, value in wanted.slurm.items()}
     parameters = {
         "job_name": bundle.name,
         "nodes": machines,
@@ -241,9 +223,39 @@ def _parameters(bundle: Bundle, ranks: int, uses_ranks: bool) -> dict[str, Any]:
         "srun_args": [
             "--kill-on-bad-exit=1",  # or the other ranks would wait for a dead one
             # Some releases of srun do not inherit this from sbatch, and give each task one CPU.
-            f"--cpus-per-task={wanted.slurm.get('cpus_per_task', cpus)}",
+            f"--cpus-per-task={options.get('cpus_per_task', cpus)}",
         ],
         "setup": [_OFFLINE] if wanted.offline else None,
-        "additional_parameters": {"requeue": True, **wanted.slurm},
+        "additional_parameters": {"requeue": True, **options},
     }
     return {name: value for name, value in parameters.items() if value is not None}
+
+
+class RunBundle:
+    """What runs inside a job."""
+
+    def __call__(self, file: str) -> None:
+        import submitit
+
+        # submitit ignores this signal, which would let a cancelled job train on.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        several = int(os.environ.get("SLURM_NTASKS", "1")) > 1
+        if several:
+            submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False)
+        jobs = {job.node.key: job for job in map(Job.from_json, json.loads(Path(file).read_bytes()))}
+        scheduler = Scheduler({key: job.node for key, job in jobs.items()})
+        run_id = uuid.uuid4().hex
+        while node := scheduler.take():
+            if node.spec.uses_ranks() or os.environ.get("SLURM_PROCID", "0") == "0":
+                outcome = execute(replace(jobs[node.key], run_id=run_id), ranks_for(node))
+                scheduler.finish(node.key, outcome)
+                if several and not outcome.ok:
+                    break
+        if failures := [outcome.message for outcome in scheduler.outcomes.values() if not outcome.ok]:
+            raise NodeError(failures[0])
+
+    def checkpoint(self, file: str) -> Any:
+        """On pre-emption or at the time limit: queue again. The store has all that resuming needs."""
+        import submitit
+
+        return submitit.helpers.DelayedSubmission(self, file)

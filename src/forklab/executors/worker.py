@@ -1,24 +1,144 @@
-"""A process that stays warm between nodes: it reads a job per line and answers each with its outcome."""
+"""The processes that compute nodes for a run.
+
+A worker stays warm between nodes: it reads a job per line and answers each with its outcome. Under torchrun,
+rank 0 runs the study, and the other ranks help with each node that rank 0 announces.
+"""
 
 import json
 import os
 import queue
+import selectors
 import signal
+import socket
+import subprocess
+import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
+from forklab.errors import NodeError
 from forklab.executors.machine import release_memory
 from forklab.nodes.dispatch import Job, execute
-from forklab.nodes.node import Node
+from forklab.nodes.node import Node, Outcome
 from forklab.train.ranks import Ranks, join_ranks
+
+
+class WorkerGroup:
+    """The workers that compute one node at a time: one worker for each rank."""
+
+    def __init__(self, ranks: int, threads: int, gpus: list[str]) -> None:
+        self._ranks, self._workers = ranks, list[subprocess.Popen[str]]()
+        self._environment = {"OMP_NUM_THREADS": str(threads), "RAYON_NUM_THREADS": str(threads)}
+        if gpus:
+            self._environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+
+    def run(self, job: Job) -> Outcome:
+        if not self._workers:
+            self._start()
+        workers = self._workers if job.node.spec.uses_ranks() else self._workers[:1]
+        outcomes: list[Outcome] = []
+        with selectors.DefaultSelector() as selector:
+            for worker in workers:
+                assert worker.stdin and worker.stdout
+                with suppress(BrokenPipeError):  # a dead worker shows as the end of its output
+                    print(json.dumps(job.to_json()), file=worker.stdin, flush=True)
+                selector.register(worker.stdout, selectors.EVENT_READ, worker)
+            while len(outcomes) < len(workers):
+                ready = selector.select()[0][0]
+                selector.unregister(ready.fileobj)
+                line = ready.data.stdout.readline()
+                outcomes.append(Outcome(**json.loads(line)) if line else _death(ready.data))
+                if not outcomes[-1].ok:
+                    # The other ranks would wait for this one for ever.
+                    if len(workers) > 1 or not line:
+                        self.stop()
+                    break
+        return outcomes[-1]
+
+    def stop(self) -> None:
+        workers, self._workers = self._workers, []
+        for worker in workers:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(worker.pid, signal.SIGKILL)
+            worker.wait()
+
+    def _start(self) -> None:
+        group = {"WORLD_SIZE": "1"}
+        if self._ranks > 1:
+            loopback = "lo0" if sys.platform == "darwin" else "lo"
+            group = {
+                "WORLD_SIZE": str(self._ranks),
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": _free_port(),
+                "GLOO_SOCKET_IFNAME": loopback,
+            }
+        for rank in range(self._ranks):
+            own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if self._ranks > 1 else {}
+            # With a session for each worker, Ctrl-C reaches only the run, which then stops its workers.
+            worker = subprocess.Popen(
+                [sys.executable, "-P", "-m", "forklab.executors.worker"],
+                env=os.environ | self._environment | group | own,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
+            )
+            self._workers.append(worker)
+
+
+def _death(worker: "subprocess.Popen[str]") -> Outcome:
+    status = worker.wait()
+    cause = (
+        "was killed, perhaps for want of memory (lower --jobs, or --workers in `curate apply`)"
+        if status == -signal.SIGKILL
+        else f"ended with status {status}"
+    )
+    return Outcome("error", f"A worker process {cause}. Run again to resume.")
+
+
+def _free_port() -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+
+@contextmanager
+def leading() -> Iterator[None]:
+    """Only rank 0 enters the block. Every other process serves it and then exits."""
+    ranks = all_ranks()
+    if not ranks.is_main:
+        while job := ranks.gather(None)[0]:
+            execute_together(job)
+        sys.exit(0)
+    yield
+    ranks.gather(None)
+
+
+def lead(job: Job) -> Outcome:
+    if not job.node.spec.uses_ranks():
+        return execute(job)
+    all_ranks().gather(job)
+    return execute_together(job)
+
+
+def execute_together(job: Job) -> Outcome:
+    outcome = execute(job, all_ranks())
+    if not outcome.ok:
+        # The ranks are out of step now. When one exits, torchrun ends the others.
+        raise NodeError(f"{job.node.label}: {outcome.message}")
+    return outcome
 
 
 def serve() -> None:
     # Whatever a library or a user's function prints must not end up among the answers.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    # Nor may it read the jobs, or close their stream as `exit()` does.
+    # Such code must not read the jobs either, or close their stream as `exit()` does.
     jobs = os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     lines: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -49,7 +169,7 @@ def all_ranks() -> Ranks:
 def _listen(jobs: Iterable[str], lines: "queue.SimpleQueue[str]") -> None:
     for line in jobs:
         lines.put(line)
-    # The run has ended or was killed. Go too, with any process that a user's function started.
+    # The run has ended or was killed. End this worker, and any process that a user's function started.
     os.killpg(os.getpid(), signal.SIGKILL)
 
 

@@ -25,6 +25,7 @@ from forklab.nodes.evals import CheckSpec, ColumnsSpec, EvalSpec, ItemsSpec, Jud
 from forklab.nodes.file_guard import FileGuard
 from forklab.nodes.node import Node, Outcome, Workspace
 from forklab.nodes.precision import PrecisionSpec
+from forklab.nodes.shard import ShardSpec
 from forklab.nodes.stage import OptimiserSpec, SnapshotSpec, StageSpec
 from forklab.store.atomic import write_json
 from forklab.store.disk import store_advice
@@ -35,7 +36,7 @@ from forklab.train.ranks import Ranks
 _SPECS = (
     *(FilterSpec, TokenizerSpec, BaseModelSpec, DataSpec, ItemsSpec, CheckSpec, OverlapSpec),
     *(HoldoutSpec, PrecisionSpec, StageSpec, SnapshotSpec, OptimiserSpec, EvalSpec, JudgeSpec, ColumnsSpec),
-    *(TokensPartSpec, OverlapPartSpec, HoldoutPartSpec),
+    *(TokensPartSpec, OverlapPartSpec, HoldoutPartSpec, ShardSpec),
 )
 _SECONDS_BETWEEN_REPORTS = 0.25
 _MAX_RETRIES = 6
@@ -48,7 +49,7 @@ class Job:
 
     node: Node
     store: str
-    folder: str  # The study's.
+    folder: str  # The study's folder.
     threads: int = 1
     jobs_per_gpu: int = 1
     retries: int = 0  # Each follows running out of memory, and halves the batch.

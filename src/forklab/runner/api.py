@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from forklab.errors import InputError, suggest
-from forklab.executors.torchrun import leading, under_torchrun
+from forklab.executors.worker import leading, under_torchrun
 from forklab.planning.pins import Pins
 from forklab.planning.plan import Plan, make_plan
 from forklab.runner.study import EXECUTORS, run_study

@@ -1,21 +1,20 @@
 """A whole run: plan, compute what is missing, and write the results."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 
 from forklab.errors import InputError
+from forklab.executors.bundles import late_models, run_on_slurm
 from forklab.executors.display import Display
-from forklab.executors.executor import Executor, Work
-from forklab.executors.fetch import late_models
 from forklab.executors.local import run_locally
-from forklab.executors.scheduler import Scheduler
-from forklab.executors.slurm import check_slurm, run_on_slurm
+from forklab.executors.scheduler import Scheduler, StudyWork
+from forklab.executors.slurm import check_slurm
 from forklab.model.pickled import refuse_pickled
 from forklab.nodes.evals import EvalSpec, JudgeSpec, reopen_judge
 from forklab.nodes.node import Node, Outcome
@@ -33,6 +32,12 @@ from forklab.wording import counted, some
 
 if TYPE_CHECKING:
     from forklab.report.notebook.results import StudyResults
+
+
+@dataclass(frozen=True)
+class Executor:
+    run: Callable[[StudyWork], None]
+    check: Callable[[], None] = lambda: None  # Raises `InputError` if the executor cannot be used here.
 
 
 EXECUTORS = {"local": Executor(run_locally), "slurm": Executor(run_on_slurm, check_slurm)}
@@ -169,7 +174,8 @@ def _compute(
                 prune_weights(plan.store, key, run_name, out)
 
     with display.showing():
-        executor.run(Work(plan, scheduler, display, finished, jobs, ranks, jobs_per_gpu))
+        work = plan.store, plan.study.folder, scheduler, display.start, finished, display.note
+        executor.run(StudyWork(*work, plan, display.announce, jobs, ranks, jobs_per_gpu))
     return scheduler.outcomes
 
 

@@ -56,6 +56,19 @@ def upgrade(root: Path, manifests: Manifests) -> dict[str, str]:
     return table
 
 
+def upgrade_apply_folder(root: Path) -> None:
+    """Before the `_work` folder of `curate apply` was a store, each task kept its files at the top of it.
+
+    They move to the work folder of the task's node, which then resumes or finds that it is done.
+    """
+    run = plan.get("run") if isinstance(plan := read_json(root / "plan.json"), dict) else None
+    for ending, name in (("kept", "kept"), ("dropped", "dropped"), ("progress", "record.json")):
+        for old in root.glob(f"{'[0-9]' * 5}.{ending}"):
+            work = root / "work" / node_key({"kind": "shard", "run": run, "number": int(old.stem)})
+            work.mkdir(exist_ok=True)
+            old.replace(work / name)
+
+
 def saved_table(root: Path) -> dict[str, str] | None:
     """The table of a store in the present format. None if it is damaged."""
     return read_json(root / _TABLE) if (root / _TABLE).exists() else {}

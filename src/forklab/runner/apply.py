@@ -1,4 +1,7 @@
-"""Filters a corpus into kept and dropped documents, resumably, on one machine or a cluster."""
+"""Filters a corpus into kept and dropped documents, resumably, on one machine or a cluster.
+
+Each task is a node, and the folder `_work` in the output is the store of these nodes.
+"""
 
 import json
 import secrets
@@ -15,18 +18,29 @@ from filelock import Timeout
 
 from forklab.curate.filter import filter_digest, load_reference
 from forklab.curate.likeness.reference import Profile, Reference, warnings_about
-from forklab.curate.shards import SIDES, WORK, Shard, Share
 from forklab.data.readers.files import expand, format_of
 from forklab.errors import InputError, NodeError, require, suggest
+from forklab.executors.local import run_here
+from forklab.executors.machine import Allocation, threads_each
+from forklab.executors.scheduler import Scheduler, Work
+from forklab.executors.slurm import Bundle, check_slurm, run_bundles
+from forklab.nodes.node import Node, Outcome
+from forklab.nodes.shard import PLAN, SIDES, Progress, ShardSpec, Share
 from forklab.store.atomic import write_json, write_text
+from forklab.store.keys import digest_of, node_key
 from forklab.store.locks import file_lock
+from forklab.store.store import Store
+from forklab.store.upgrade import upgrade_apply_folder
+from forklab.study.stages import Resources
 
 FORMAT = 1
+WORK = "_work"
 EXECUTORS = ("local", "slurm")
 _OUTPUTS = (*SIDES, "summary.json")
 _TASK_BYTES = 1_000_000_000
 # Every task that shares a file must parse all of it, so more tasks than this would gain little.
 _MAX_STRIPES = 8
+_SLURM_MINUTES = 24 * 60
 
 
 def apply_filter(
@@ -55,34 +69,28 @@ def apply_filter(
     identity = {"filter": filter_digest(folder), "corpus": _corpus(corpus, out), "text_column": text_column}
     reference = load_reference(folder)
     _check_destination(out)
-    for module in ("datatrove", "regex"):
-        require(module, "curate")
-    from forklab.curate import pipeline
-
-    (out / WORK).mkdir(parents=True, exist_ok=True)
+    require("orjson", "curate")
+    if executor == "slurm":
+        check_slurm()
     with _lock(out / WORK / "lock", out):
-        plan = _plan(out, identity, workers or 1, restart)
-        shards = [Shard(out, rank) for rank in range(len(plan["shares"]))]
-        done = [shard.progress().done for shard in shards]
-        if not all(done):
-            _remove(out, "summary.json", f"{WORK}/*.refused", f"{WORK}/*.failed")
-            if resumed := sum(sum(shard.progress().documents.values()) for shard in shards):
+        store = Store(out / WORK)
+        store.create()
+        upgrade_apply_folder(store.root)
+        plan = _plan(out, store, identity, workers or 1, restart)
+        tasks = [
+            ShardSpec(folder, out, number, Share(**share), skip_bad_rows)
+            for number, share in enumerate(plan["shares"])
+        ]
+        nodes = [_node(task, plan["run"]) for task in tasks]
+        pending, resumed = _take_stock(nodes, store)
+        if pending:
+            (out / "summary.json").unlink(missing_ok=True)
+            if resumed:
                 progress(f"resuming after {resumed:,} documents")
-            step = pipeline.FilterShard(folder, out, plan["run"], skip_bad_rows)
-            finished = count(sum(done) + 1)
-
-            def report() -> None:
-                _raise_first_error(out)
-                progress(f"{next(finished)} of {len(shards)} tasks done")
-
-            if executor == "slurm":
-                pipeline.run_on_slurm(step, done, workers, slurm or {})
-            else:
-                pipeline.run_locally(step, done, workers or 1, report)
-            _raise_first_error(out)
+            _compute(nodes, pending, store, executor, workers, slurm or {}, progress)
         if _corpus(corpus, out, warn=False) != identity["corpus"]:
             raise InputError("The corpus changed while it was being filtered. Run again with --restart.")
-        return _summarise(out, shards, plan, reference)
+        return _summarise(out, nodes, store, plan, reference)
 
 
 def _corpus(corpus: Sequence[Path | str] | Path | str, out: Path, warn: bool = True) -> list[dict[str, Any]]:
@@ -105,7 +113,7 @@ def _check_destination(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give --out a folder.")
     for name in _OUTPUTS:
-        if (out / name).exists() and not (out / WORK / "plan.json").exists():
+        if (out / name).exists() and not (out / WORK / PLAN).exists():
             raise InputError(f"{out / name} would be overwritten. Move it, or choose another --out.")
 
 
@@ -116,14 +124,9 @@ def _lock(path: Path, out: Path) -> AbstractContextManager[Any]:
         raise InputError(f"Another `apply` is writing to {out}. Wait, or choose another --out.") from None
 
 
-def _remove(out: Path, *patterns: str) -> None:
-    for stale in [path for pattern in patterns for path in out.glob(pattern)]:
-        stale.unlink(missing_ok=True)
-
-
-def _plan(out: Path, identity: dict[str, Any], workers: int, restart: bool) -> dict[str, Any]:
+def _plan(out: Path, store: Store, identity: dict[str, Any], workers: int, restart: bool) -> dict[str, Any]:
     """The plan of an earlier attempt at the same work, or a new one."""
-    path = out / WORK / "plan.json"
+    path = store.root / PLAN
     if path.exists() and not restart:
         advice = "Add --restart to replace that output, or choose another --out."
         try:
@@ -139,11 +142,14 @@ def _plan(out: Path, identity: dict[str, Any], workers: int, restart: bool) -> d
     shares = [asdict(share) for share in _shares(identity["corpus"], workers, identity["text_column"])]
     plan = {"format": FORMAT, "run": secrets.token_hex(8), **identity, "shares": shares}
     with ExitStack() as locks:
-        for lock in (out / WORK).glob("*.lock"):
+        for lock in store.root.glob("locks/*.lock"):  # An earlier command's Slurm jobs may hold these.
             locks.enter_context(_lock(lock, out))
-        _remove(out, "summary.json", f"{WORK}/*.progress")
+        (out / "summary.json").unlink(missing_ok=True)
         for side in SIDES:
             shutil.rmtree(out / side, ignore_errors=True)
+        for key in {*store.stored_keys(), *store.stored_keys("work")}:
+            store.discard(key)
+            shutil.rmtree(store.work(key), ignore_errors=True)
         write_json(path, plan)
     return plan
 
@@ -163,22 +169,87 @@ def _shares(files: list[dict[str, Any]], workers: int, text_column: str | None) 
     return shares
 
 
-def _raise_first_error(out: Path) -> None:
-    for ending, error in (("refused", InputError), ("failed", NodeError)):
-        for note in sorted((out / WORK).glob(f"*.{ending}")):
-            raise error(note.read_text())
+def _node(task: ShardSpec, run: str) -> Node:
+    identity = {"kind": task.kind, "run": run, "number": task.number}
+    return Node(task.kind, node_key(identity), f"task {task.number}", identity, task)
+
+
+def _take_stock(nodes: list[Node], store: Store) -> tuple[dict[str, Node], int]:
+    """The unfinished tasks, among them any whose output was lost, and the number of documents done."""
+    pending, documents = {}, 0
+    for node in nodes:
+        assert isinstance(node.spec, ShardSpec)
+        stored = store.find(node.key)
+        if stored and node.spec.output_is_whole(stored.result["lengths"]):
+            documents += sum(stored.result["documents"].values())
+            continue
+        store.discard(node.key)
+        documents += sum(node.spec.saved_progress(store.work(node.key)).documents.values())
+        pending[node.key] = node
+    return pending, documents
+
+
+def _compute(
+    nodes: list[Node],
+    pending: dict[str, Node],
+    store: Store,
+    executor: str,
+    workers: int | None,
+    slurm: Mapping[str, str],
+    progress: Callable[[str], None],
+) -> None:
+    scheduler, done = Scheduler(pending), count(len(nodes) - len(pending) + 1)
+
+    def finished(node: Node, outcome: Outcome) -> None:
+        scheduler.finish(node.key, outcome)
+        if outcome.ok:
+            progress(f"{next(done)} of {len(nodes)} tasks done")
+        elif executor == "local":  # Slurm's other jobs would go on, so there the error waits for them.
+            _raise_failure(outcome)
+
+    work = Work(store, store.root, scheduler, lambda node: None, finished, progress)
+    if executor == "slurm":
+        run_bundles(work, _bundles(nodes, pending, workers or len(nodes), slurm))
+    else:
+        jobs = min(workers or 1, len(pending))
+        run_here(work, scheduler.take, Allocation(jobs, ranks=1, threads=threads_each(jobs)))
+    for outcome in scheduler.outcomes.values():
+        _raise_failure(outcome)
+
+
+def _raise_failure(outcome: Outcome) -> None:
+    if outcome.out_of_memory:
+        raise NodeError("Out of memory. Lower --workers, or on Slurm raise --slurm mem, and run it again.")
+    if not outcome.ok:
+        raise (InputError if outcome.status == "bad_input" else NodeError)(outcome.message)
+
+
+def _bundles(
+    nodes: list[Node], pending: dict[str, Node], jobs: int, slurm: Mapping[str, str]
+) -> dict[str, Bundle]:
+    """Deals the tasks out to Slurm jobs. Finished tasks are dealt too, so a job keeps its name in a rerun."""
+    options: dict[str, str | int] = {name.replace("_", "-"): value for name, value in slurm.items()}
+    prefix = options.pop("job-name", "forklab-curate")
+    if not any(name.startswith("mem") for name in options):
+        options["mem-per-cpu"] = "2G"
+    resources, bundles = Resources(minutes=_SLURM_MINUTES, slurm=options), {}
+    for dealt in (nodes[job::jobs] for job in range(jobs)):
+        name = f"{prefix}-{digest_of([node.key for node in dealt])[:12]}"
+        if left := tuple(node for node in dealt if node.key in pending):
+            bundles[name] = Bundle(name, left, (), resources, "--slurm")
+    return bundles
 
 
 def _summarise(
-    out: Path, shards: list[Shard], plan: dict[str, Any], reference: Reference | None
+    out: Path, nodes: list[Node], store: Store, plan: dict[str, Any], reference: Reference | None
 ) -> dict[str, Any]:
     documents: Counter[str] = Counter()
     characters: Counter[str] = Counter()
     profile = Profile()
-    for shard in shards:
-        progress = shard.progress()
-        if not progress.done:
-            raise NodeError(f"Task {shard.rank} did not finish; see {out / WORK}. Run it again to resume.")
+    for node in nodes:
+        if not (stored := store.find(node.key)):
+            raise NodeError(f"{node.label} did not finish; see {store.root}. Run it again to resume.")
+        progress = Progress(**stored.result)
         documents.update(progress.documents)
         characters.update(progress.characters)
         profile.update(progress.profile)

@@ -1,10 +1,10 @@
-"""One task of `apply`: filters its share of a corpus, and can be killed at any moment.
+"""One task of `curate apply`: a node that filters its share of a corpus.
 
-A task appends to two partial files. After each block it syncs them and then records their lengths
-and its counts. A later attempt cuts the files back to those lengths and goes on from there.
+The node appends to two files in its work folder. After each block it syncs them and then records their
+lengths and its counts, and a later attempt cuts the files back to those lengths. The finished files move to
+the output folder, so the store keeps only the counts.
 """
 
-import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,17 +12,22 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from forklab.curate.filter import Filter
-from forklab.curate.inputs import NAME_THE_COLUMN, text_of
+from forklab.curate.inputs import NAME_THE_COLUMN, json_lines, text_of
 from forklab.data.readers.files import read_rows
-from forklab.errors import InputError, require
-from forklab.store.atomic import write_json
+from forklab.errors import InputError, NodeError
+from forklab.nodes.node import NodeSpec, Workspace
+from forklab.store.atomic import read_json, write_json
+from forklab.store.disk import writing_output
 
-WORK = "_work"
+if TYPE_CHECKING:
+    from forklab.curate.filter import Filter
+
+PLAN = "plan.json"
 SIDES = ("kept", "dropped")
 UNREADABLE = "unreadable"
+_RECORD = "record.json"
 _BLOCK_CHARACTERS, _BLOCK_ROWS = 1_000_000, 10_000
 
 _Entry = tuple[dict[str, Any], str | InputError]
@@ -40,76 +45,81 @@ class Share:
 
 @dataclass
 class Progress:
-    documents: dict[str, int] = field(default_factory=dict)  # by outcome: `kept`, or the reason for dropping
+    documents: dict[str, int] = field(default_factory=dict)  # By `kept`, or by the reason for dropping.
     characters: dict[str, int] = field(default_factory=dict)
     lengths: dict[str, int] = field(default_factory=lambda: dict.fromkeys(SIDES, 0))
     done: bool = False
-    profile: dict[str, int] = field(default_factory=dict)  # for the comparison with the filter's labels
+    profile: dict[str, int] = field(default_factory=dict)  # For the comparison with the filter's labels.
 
 
 @dataclass(frozen=True)
-class Shard:
+class ShardSpec(NodeSpec):
+    kind: ClassVar[str] = "shard"
+    prepares: ClassVar[bool] = True
+
+    filter_folder: Path
     out: Path
-    rank: int
+    number: int
+    share: Share
+    skip_bad_rows: bool
 
-    def work_file(self, ending: str) -> Path:
-        return self.out / WORK / f"{self.rank:05d}.{ending}"
+    def compute(self, space: Workspace) -> dict[str, Any]:
+        from forklab.curate.filter import load_once
 
-    def result(self, side: str) -> Path:
-        return self.out / side / f"{self.rank:05d}.jsonl"
+        plan = read_json(space.store.root / PLAN) or {}
+        if plan.get("run") != space.node.identity["run"]:  # A queued Slurm job can outlast a restart.
+            raise NodeError(f"{self.out} was restarted after this task was submitted.")
+        progress = self.saved_progress(space.work)
+        if not progress.done:
+            cascade = load_once(self.filter_folder, plan["filter"])
+            with writing_output(self.out):
+                self._filter(cascade, progress, space.work)
+        return asdict(progress)
 
-    def progress(self) -> Progress:
-        """The progress that is safely on disk. A shard whose output has gone missing starts again."""
+    def output(self, side: str) -> Path:
+        return self.out / side / f"{self.number:05d}.jsonl"
+
+    def output_is_whole(self, lengths: dict[str, int]) -> bool:
+        return all(_size(self.output(side)) == length for side, length in lengths.items())
+
+    def saved_progress(self, work: Path) -> Progress:
+        """The progress that is safely on disk. A task whose files have gone missing starts again."""
         try:
-            progress = Progress(**json.loads(self.work_file("progress").read_bytes()))
-            for side, length in progress.lengths.items():
-                if progress.done:
-                    intact = self.result(side).stat().st_size == length
-                else:
-                    intact = self.work_file(side).stat().st_size >= length
-                if not intact:
-                    return Progress()
-        except (FileNotFoundError, ValueError, TypeError):
+            progress = Progress(**read_json(work / _RECORD))
+        except TypeError:
             return Progress()
-        return progress
-
-    def run(self, share: Share, cascade: Filter, skip_bad_rows: bool) -> None:
-        progress = self.progress()
         if progress.done:
-            return
-        # This comes before the files are cut, so that an older record cannot describe them wrongly.
-        self._record(progress)
-        start = share.stripe + share.stripes * sum(progress.documents.values())
+            intact = self.output_is_whole(progress.lengths)
+        else:
+            intact = all(_size(work / side) >= length for side, length in progress.lengths.items())
+        return progress if intact else Progress()
+
+    def _filter(self, cascade: "Filter", progress: Progress, work: Path) -> None:
+        def save() -> None:
+            write_json(work / _RECORD, asdict(progress))
+
+        save()  # Before the files are cut, so that an older record cannot describe them wrongly.
+        start = self.share.stripe + self.share.stripes * sum(progress.documents.values())
+        entries = islice(_entries(self.share), start, None, self.share.stripes)
         with ExitStack() as stack:
-            files = {side: stack.enter_context(self.work_file(side).open("ab")) for side in SIDES}
+            files = {side: stack.enter_context((work / side).open("ab")) for side in SIDES}
             for side, file in files.items():
                 file.truncate(progress.lengths[side])
-            for block in _blocks(islice(_entries(share), start, None, share.stripes), skip_bad_rows):
+            for block in _blocks(entries, self.skip_bad_rows):
                 for side, lines in _filter_block(block, cascade, progress).items():
                     progress.lengths[side] += files[side].write(json_lines(lines))
                     files[side].flush()
                     os.fsync(files[side].fileno())
-                self._record(progress)
+                save()
         for side in SIDES:
-            self.result(side).parent.mkdir(exist_ok=True)
-            self.work_file(side).replace(self.result(side))
+            self.output(side).parent.mkdir(exist_ok=True)
+            (work / side).replace(self.output(side))
         progress.done = True
-        self._record(progress)
-
-    def _record(self, progress: Progress) -> None:
-        write_json(self.work_file("progress"), asdict(progress))
+        save()
 
 
-def json_lines(rows: Sequence[dict[str, Any]]) -> bytes:
-    orjson = require("orjson", "curate")
-    try:
-        lines = [orjson.dumps(row, default=str) for row in rows]
-    except TypeError:  # orjson is ten times as fast, but refuses integers of over 64 bits.
-        lines = [json.dumps(row, default=str).encode() for row in rows]
-    data = b"\n".join([*lines, b""])
-    for separator in "\x85\u2028\u2029":  # Some readers would end a line there.
-        data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return data
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.is_file() else -1
 
 
 def _entries(share: Share) -> Iterator[_Entry]:
@@ -143,7 +153,7 @@ def _blocks(entries: Iterator[_Entry], skip_bad_rows: bool) -> Iterator[list[_En
 
 
 def _filter_block(
-    block: list[_Entry], cascade: Filter, progress: Progress
+    block: list[_Entry], cascade: "Filter", progress: Progress
 ) -> dict[str, list[dict[str, Any]]]:
     found, profile = cascade.examine([text for _, text in block if isinstance(text, str)])
     reasons, progress.profile = iter(found), dict(profile + Counter(progress.profile))
