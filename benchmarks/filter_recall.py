@@ -21,13 +21,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, GroupKFold, ShuffleSplit
 
 from forklab.curate.calibration import calibrated_threshold
-from forklab.curate.embeddings.model import Embedder, load_embedder
+from forklab.curate.embeddings import Embedder, load_embedder
 from forklab.curate.encoder import EncoderRecipe
+from forklab.curate.features import FAMILIES
 from forklab.curate.filter import Filter
 from forklab.curate.fit import PAPER_THRESHOLDS, fit_filter, split_documents
-from forklab.curate.inputs import read_labelled, read_norms, text_of
-from forklab.curate.labelled import Labelled, distinct, fingerprint
-from forklab.curate.notation import FAMILIES
+from forklab.curate.inputs import Labelled, distinct, fingerprint, read_labelled, read_norms, text_of
 from forklab.data.readers.files import read_rows
 
 

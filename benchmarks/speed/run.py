@@ -25,8 +25,8 @@ from forklab.data.layouts.views import as_chat, as_document, as_prompt
 from forklab.errors import InputError
 from forklab.executors.machine import describe_machine, release_memory
 from forklab.gpu_check.check import OLMO_2_1B, SMALL, check_device
-from forklab.gpu_check.compare import find_peak, time_workloads
 from forklab.gpu_check.parts import PARTS, RACES, STUDY_SEEDS, parse_parts
+from forklab.gpu_check.race import find_peak, time_workloads
 from forklab.model.device import choose_compute
 from forklab.nodes.data.rows import open_rows
 

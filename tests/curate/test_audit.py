@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from forklab.cli.curate import app
 from forklab.curate.audit import audit_filter, audit_json
-from forklab.curate.labelled import Labelled
+from forklab.curate.inputs import Labelled
 from forklab.report.audit import write_audit
 
 

@@ -17,12 +17,10 @@ from typer.testing import CliRunner
 
 from forklab.cli.curate import app
 from forklab.curate.audit import audit_filter
-from forklab.curate.embeddings import stage
-from forklab.curate.embeddings.model import EXAMPLE, MOST_WINDOWS, Embedder, load_embedder
-from forklab.curate.embeddings.stage import fit_head
+from forklab.curate.embeddings import EXAMPLE, MOST_WINDOWS, Embedder, fit_head, load_embedder
 from forklab.curate.filter import load_filter
 from forklab.curate.fit import fit_filter, split_documents
-from forklab.curate.labelled import Labelled, distinct
+from forklab.curate.inputs import Labelled, distinct
 from forklab.curate.pipeline import CascadeFilter
 from forklab.errors import InputError
 
@@ -141,15 +139,15 @@ def test_the_blend_leans_on_the_member_that_knows(useful):
 
 @pytest.mark.parametrize("landmarks", [40, 15])
 def test_the_closed_form_is_what_leaving_each_row_out_gives(landmarks, monkeypatch):
-    monkeypatch.setattr(stage, "_PENALTIES", [0.3])
+    monkeypatch.setattr(embeddings, "_PENALTIES", [0.3])
     rng = np.random.default_rng(0)
     rows, targets, new = rng.normal(size=(40, 3)), rng.normal(size=40), rng.normal(size=(5, 3))
-    ((weights, left_out),) = stage._ridge_fits(rows, np.arange(landmarks), targets)
+    ((weights, left_out),) = embeddings._ridge_fits(rows, np.arange(landmarks), targets)
     features = Nystroem(gamma=1, n_components=landmarks).fit(rows[:landmarks]).transform
     ridge = Ridge(0.3, fit_intercept=False)
     assert np.allclose(left_out, cross_val_predict(ridge, features(rows), targets, cv=LeaveOneOut()))
     expected = ridge.fit(features(rows), targets).predict(features(new))
-    assert np.allclose(stage._kernel(new, rows[:landmarks]) @ weights, expected)
+    assert np.allclose(embeddings._kernel(new, rows[:landmarks]) @ weights, expected)
 
 
 def test_the_commands_and_the_datatrove_step_agree(base, saved, tmp_path):

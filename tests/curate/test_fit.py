@@ -9,8 +9,7 @@ from support.filters import arithmetic, prose, prose_filter
 from forklab.curate.audit import audit_filter
 from forklab.curate.filter import load_filter
 from forklab.curate.fit import fit_filter, split_documents
-from forklab.curate.inputs import read_labelled
-from forklab.curate.labelled import Labelled, distinct
+from forklab.curate.inputs import Labelled, distinct, read_labelled
 from forklab.errors import InputError
 
 

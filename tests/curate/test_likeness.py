@@ -15,8 +15,7 @@ from forklab.cli.curate import app
 from forklab.curate.filter import load_filter
 from forklab.curate.fit import fit_filter
 from forklab.curate.inputs import read_labelled
-from forklab.curate.likeness.histograms import TOLERANCE, Histogram
-from forklab.curate.likeness.reference import Reference
+from forklab.curate.likeness import TOLERANCE, Histogram, Reference
 from forklab.runner.apply import apply_filter
 
 FRESH = prose(1200, 7)

@@ -11,14 +11,19 @@ from sklearn.svm import LinearSVC
 from support.filters import prose
 
 from forklab.curate import words
-from forklab.curate.blocklist import fit_blocklist, word_lists
-from forklab.curate.classifiers import fasttext_lines, fit_svm, fold_fasttext, train_fasttext
+from forklab.curate.classifiers import (
+    Stack,
+    fasttext_lines,
+    fit_blocklist,
+    fit_svm,
+    flatten_trees,
+    fold_fasttext,
+    train_fasttext,
+    word_lists,
+)
+from forklab.curate.features import FAMILIES, age_percentile, find_notation, readability, unknown_share
 from forklab.curate.inputs import read_norms
-from forklab.curate.ngrams import char_counts, word_counts
-from forklab.curate.notation import FAMILIES, find_notation
-from forklab.curate.readability import age_percentile, readability, unknown_share
-from forklab.curate.stack import Stack, flatten_trees
-from forklab.curate.words import Lexicon
+from forklab.curate.words import Lexicon, char_counts, word_counts
 from forklab.errors import InputError
 
 NOTATION = {

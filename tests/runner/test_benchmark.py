@@ -12,10 +12,10 @@ import pytest
 from forklab.errors import InputError
 from forklab.gpu_check import numbers, race
 from forklab.gpu_check.check import check_device
-from forklab.gpu_check.compare import agreement, summarise
 from forklab.gpu_check.generated import OLMO_2_1B, SMALL, generated_workload, random_model
 from forklab.gpu_check.parts import PARTS, RACES, parse_parts
 from forklab.gpu_check.peers import least_padded
+from forklab.gpu_check.race import agreement, summarise
 from forklab.gpu_check.workload import TimedRow, TimedWork
 
 WORK = TimedWork("sft", "sft", "model", "bf16", [[TimedRow([1], ([2],))]] * 3)

@@ -14,7 +14,7 @@ from rich.console import Console
 from support.studies import compute, run_tiny, step_log, tiny_study, write_jsonl
 
 import forklab
-from forklab.runner.trackers.feed import Feed
+from forklab.runner.trackers import Feed
 from forklab.runner.tracking import open_trackers, tracking
 
 SECRET = "swordfish-4711"

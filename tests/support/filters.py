@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from forklab.curate.fit import fit_filter
-from forklab.curate.labelled import Labelled
+from forklab.curate.inputs import Labelled
 
 EASY = "the cat dog ran home and sat with a big red ball we play in sun".split()  # noqa: SIM905
 HARD = "enzyme theorem voltage tariff isotope catalyst".split()  # noqa: SIM905

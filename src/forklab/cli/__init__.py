@@ -1,23 +1,15 @@
-"""The `forklab` command. Each subcommand is a thin function in a file of its own."""
+"""The `forklab` command. Each subcommand is a thin function that imports what it needs only when it runs."""
 
 import sys
 
 import typer
 
 from forklab.cli import curate, store
-from forklab.cli.analyze import analyze
-from forklab.cli.decontaminate import decontaminate
-from forklab.cli.export import export
-from forklab.cli.gpu_check import gpu_check
+from forklab.cli.inputs import decontaminate, preview, world
 from forklab.cli.judge import judge
-from forklab.cli.plan import plan
-from forklab.cli.power import power
-from forklab.cli.preview import preview
-from forklab.cli.report import report
-from forklab.cli.run import run
-from forklab.cli.status import status
+from forklab.cli.results import analyze, export, power, report
+from forklab.cli.runs import gpu_check, plan, run, status
 from forklab.cli.studies import init, kinds, list_studies, schema
-from forklab.cli.world import world
 from forklab.errors import InputError, NodeError
 from forklab.store.disk import general_advice
 

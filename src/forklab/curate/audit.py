@@ -9,7 +9,7 @@ import numpy as np
 
 from forklab.curate.calibration import exact_interval, leak_bound
 from forklab.curate.filter import Filter
-from forklab.curate.labelled import Labelled, fingerprints
+from forklab.curate.inputs import Labelled, fingerprints
 from forklab.errors import InputError
 
 _EXAMPLES, _EXCERPT, _CURVE_POINTS = 3, 600, 200

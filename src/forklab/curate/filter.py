@@ -13,19 +13,13 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file, save
 
-from forklab.curate.blocklist import Blocklist
-from forklab.curate.classifiers import FastText, Svm
-from forklab.curate.embeddings.model import load_embedder
-from forklab.curate.embeddings.stage import EmbeddingStage, Head
+from forklab.curate.classifiers import Blocklist, FastText, Stack, Svm
+from forklab.curate.embeddings import EmbeddingStage, Head, load_embedder
 from forklab.curate.encoder import Encoder, load_encoder
-from forklab.curate.features import Features, feature_batches
-from forklab.curate.labelled import fingerprint
-from forklab.curate.likeness.reference import Likeness, Profile, Reference, reference_from
-from forklab.curate.ngrams import char_counts
-from forklab.curate.notation import FAMILIES
-from forklab.curate.readability import unknown_share
-from forklab.curate.stack import Stack
-from forklab.curate.words import Lexicon
+from forklab.curate.features import FAMILIES, Features, feature_batches, unknown_share
+from forklab.curate.inputs import fingerprint
+from forklab.curate.likeness import Likeness, Profile, Reference, reference_from
+from forklab.curate.words import Lexicon, char_counts
 from forklab.errors import InputError
 from forklab.store.keys import digest_of, file_digest
 

@@ -9,20 +9,26 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-from forklab.curate.blocklist import Blocklist, fit_blocklist, word_lists
 from forklab.curate.calibration import calibrated_threshold, calibration_size, documents_needed, leak_bound
-from forklab.curate.classifiers import FastText, Svm, fasttext_lines, fit_svm, fold_fasttext, train_fasttext
-from forklab.curate.embeddings.model import Embedder, load_embedder
-from forklab.curate.embeddings.stage import EmbeddingStage, fit_head
+from forklab.curate.classifiers import (
+    Blocklist,
+    FastText,
+    Svm,
+    fasttext_lines,
+    fit_blocklist,
+    fit_stack,
+    fit_svm,
+    fold_fasttext,
+    train_fasttext,
+    word_lists,
+)
+from forklab.curate.embeddings import Embedder, EmbeddingStage, fit_head, load_embedder
 from forklab.curate.encoder import EncoderRecipe, fit_encoder
-from forklab.curate.features import Features, feature_batches
+from forklab.curate.features import FAMILIES, Features, feature_batches
 from forklab.curate.filter import Filter, check_destination, rule_scores, save_filter
-from forklab.curate.labelled import Labelled, distinct, fingerprints
-from forklab.curate.likeness.reference import fit_reference
-from forklab.curate.ngrams import char_counts
-from forklab.curate.notation import FAMILIES
-from forklab.curate.stack import fit_stack
-from forklab.curate.words import Lexicon
+from forklab.curate.inputs import Labelled, distinct, fingerprints
+from forklab.curate.likeness import fit_reference
+from forklab.curate.words import Lexicon, char_counts
 from forklab.errors import InputError, suggest
 from forklab.randomness import derive_seed, stream
 
@@ -169,7 +175,7 @@ def fit_filter(
 def split_documents(
     unique: Sequence[Labelled], max_leak: float, seed: int
 ) -> tuple[list[Labelled], list[Labelled]]:
-    """Splits into training and calibration documents. Only those beyond the scope are ever held out."""
+    """Splits into training and calibration documents. Only beyond-scope documents are held out."""
     if not 0 < max_leak < 1:
         raise InputError(f"--max-leak is a fraction between 0 and 1, such as 0.05 for 5%, not {max_leak}.")
     inside, beyond = ([each for each in unique if each.in_scope == side] for side in (True, False))

@@ -1,11 +1,14 @@
-"""Reads labelled documents and age-of-acquisition norms."""
+"""Labelled documents, and the files that `curate` reads and writes: rows, labels and ages of acquisition."""
 
+import hashlib
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from forklab.curate.labelled import Labelled
+import numpy as np
+
 from forklab.data.layouts.views import DroppedRow, as_document, text_column
 from forklab.data.readers.files import Row, expand, read_rows
 from forklab.data.rows import excerpt, listing
@@ -16,6 +19,36 @@ MODEL_LABELLED = "model-labelled"
 NAME_THE_COLUMN = "On the command line, --text-column names the text's column."
 _AGE_COLUMNS = ("AoA_Kup_lem", "AoA_Kup", "Rating.Mean", "aoa", "age", "age_of_acquisition")
 _NO_AGE = ("", "na", "n/a", "#n/a", "nan", "none")
+
+
+@dataclass(frozen=True)
+class Labelled:
+    text: str
+    in_scope: bool
+    grade: str | None = None  # Any level or group. Only the audit reads it.
+    model_labelled: bool = False
+
+
+def fingerprint(text: str) -> int:
+    """A hash that is equal for texts that differ only in case and spacing."""
+    plain = " ".join(text.casefold().split()).encode(errors="replace")
+    return int.from_bytes(hashlib.sha256(plain).digest()[:8], "big")
+
+
+def fingerprints(documents: Sequence[Labelled]) -> np.ndarray:
+    return np.array([fingerprint(document.text) for document in documents], np.uint64)
+
+
+def distinct(documents: Sequence[Labelled]) -> tuple[list[Labelled], int]:
+    """One copy of each text, in an order that ignores the input's, and how many texts have both labels.
+
+    A text with both labels counts as beyond the scope.
+    """
+    copies: dict[int, list[Labelled]] = {}
+    for document in documents:
+        copies.setdefault(fingerprint(document.text), []).append(document)
+    chosen = [min(copies[key], key=lambda copy: (copy.in_scope, copy.text)) for key in sorted(copies)]
+    return chosen, sum(len({copy.in_scope for copy in group}) > 1 for group in copies.values())
 
 
 def text_of(row: Row, column: str | None = None) -> str:
@@ -52,7 +85,7 @@ def read_labelled(
 
 def as_labelled(row: Row, text: str | None = None) -> Labelled:
     in_scope = as_boolean(row.need("in_scope"), row.where("in_scope"))
-    given = row.get("grade")  # pandas writes a missing one as NaN.
+    given = row.get("grade")  # pandas writes a missing grade as NaN.
     grade = "" if given is None or given != given else column_text(row, "grade").strip()
     text = text_of(row) if text is None else text
     return Labelled(text, in_scope, grade or None, row.get("label_source") == MODEL_LABELLED)

@@ -8,8 +8,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from forklab.curate.inputs import MODEL_LABELLED, json_lines, text_of
-from forklab.curate.labelled import fingerprint
+from forklab.curate.inputs import MODEL_LABELLED, fingerprint, json_lines, text_of
 from forklab.data.readers.files import expand, read_rows
 from forklab.data.readers.streams import open_text
 from forklab.errors import InputError

@@ -1,4 +1,4 @@
-"""Splits texts into tokens once, and looks up what every stage needs to know about each token."""
+"""Splits texts into tokens once, looks up what the stages need to know of each token, and counts n-grams."""
 
 import re
 import zlib
@@ -9,6 +9,7 @@ from itertools import compress
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 from forklab.errors import require
 
@@ -33,6 +34,12 @@ TRAITS = (
     *("number", "digits", "decimal", "stop", "pause", "line", "symbol"),
 )
 COLUMN = {name: index for index, name in enumerate(TRAITS)}
+
+_BITS = 18
+BUCKETS = 1 << _BITS
+# A text's index and a bucket share one 32-bit key, which sorts twice as fast as a 64-bit key.
+MAX_TEXTS = 1 << (32 - _BITS)
+_MIX = np.uint32(0x9E3779B1)
 
 
 @dataclass(frozen=True)
@@ -167,3 +174,32 @@ def hash_form(form: str) -> int:
 @cache
 def _frequencies() -> dict[str, float]:
     return require("wordfreq", "curate").get_frequency_dict("en")
+
+
+def word_counts(tokens: Tokens) -> sparse.csr_array:
+    """Counts of tokens and of pairs of tokens."""
+    return _count(tokens.hashes[tokens.types], np.diff(tokens.bounds), sizes=(1, 2))
+
+
+def char_counts(texts: Sequence[str]) -> sparse.csr_array:
+    """Counts of runs of four bytes. They see word endings, digits and spacing, in any script."""
+    encoded = [f" {text.lower()} ".encode(errors="replace") for text in texts]
+    symbols = np.frombuffer(b"".join(encoded), np.uint8).astype(np.uint32)
+    return _count(symbols, np.array([len(text) for text in encoded]), sizes=(4,))
+
+
+def _count(symbols: np.ndarray, lengths: np.ndarray, sizes: Sequence[int]) -> sparse.csr_array:
+    text_keys = np.arange(len(lengths), dtype=np.uint32) << _BITS
+    symbol_keys = np.repeat(text_keys, lengths)
+    hashes, parts = np.ones(len(symbols) + 1, np.uint32), []
+    for size in range(1, max(sizes) + 1):
+        hashes = (hashes[:-1] ^ (hashes[:-1] >> 15) ^ symbols[size - 1 :]) * _MIX
+        if size in sizes:
+            start_keys = symbol_keys[: len(hashes)]
+            parts.append((start_keys | hashes >> (32 - _BITS))[start_keys == symbol_keys[size - 1 :]])
+    keys = np.concatenate(parts)
+    keys.sort()
+    starts = np.flatnonzero(np.concatenate([[len(keys) > 0], keys[1:] != keys[:-1]]))
+    counts, keys = np.diff(starts, append=len(keys)).astype(np.float32), keys[starts]
+    bounds = np.append(np.searchsorted(keys, text_keys), len(keys)).astype(np.int32)
+    return sparse.csr_array((counts, (keys & (BUCKETS - 1)).view(np.int32), bounds), (len(lengths), BUCKETS))

@@ -7,10 +7,10 @@ from typing import Any
 
 from forklab.errors import NodeError
 from forklab.executors.machine import release_memory
-from forklab.gpu_check.compare import Say, find_peak, time_workloads
 from forklab.gpu_check.generated import SMALL, Shape, generated_workload, save_random_model
 from forklab.gpu_check.numbers import check_numbers
 from forklab.gpu_check.parts import DEFAULT_PARTS, RACES, STUDY_SEEDS
+from forklab.gpu_check.race import Say, find_peak, time_workloads
 from forklab.gpu_check.studies import check_resume, time_study
 from forklab.model.device import configure_process, device_name
 from forklab.model.load import quiet_transformers
@@ -24,7 +24,7 @@ def check_device(
     seeds: int = STUDY_SEEDS,
     say: Say = lambda text: None,
 ) -> dict[str, Any]:
-    """`say` is given the results in words as they come. A part that fails does not stop the others."""
+    """Runs the parts, and gives `say` each result in words. A failed part does not stop the others."""
     import torch
     import transformers
 

@@ -47,7 +47,7 @@ def fit(work: TimedWork, compute: Compute, turns: Turns, scratch: Path) -> None:
         return [RewardedPrompt(row.prompt, reward) for row in work.steps[step]], ""
 
     steps = len(work.steps)
-    # The few steps stand for a long stage, which is compiled on a GPU unless it samples its own tokens.
+    # The timed steps stand for a long stage, and on a GPU a long stage is compiled unless it is GRPO.
     compiled = compute.device == "cuda" and work.task != "grpo"
     common = {"steps": steps, "lr": LR, "batch_size": len(work.steps[0]), "compile": compiled}
     stage: GrpoStage | DpoStage | SftStage
@@ -76,7 +76,7 @@ def fit(work: TimedWork, compute: Compute, turns: Turns, scratch: Path) -> None:
 def main(name: str, file: str, halvings: str) -> None:
     work = TypeAdapter(TimedWork).validate_json(Path(file).read_bytes())
     compute = choose_compute(work.precision)
-    configure_process(threads=1)  # Its allocator setting helps the peers too.
+    configure_process(threads=1)  # The peers get its allocator setting too, to be fair.
     set_halvings(int(halvings))
     with tempfile.TemporaryDirectory() as scratch, shortcuts.collect() as not_taken:
         turns = Turns(compute.device, not_taken)

@@ -25,7 +25,7 @@ class Shape:
     heads: int
     vocab: int
     seq_len: int
-    batch_size: int  # A training step has about as many tokens as so many full rows.
+    batch_size: int  # A training step has about as many tokens as this many full rows.
     steps: int
 
 
@@ -50,7 +50,7 @@ def random_model(shape: Shape, device: str = "cpu") -> Any:
 
 
 def save_random_model(shape: Shape, folder: Path, device: str = "cpu") -> int:
-    """Saves it with a tokenizer that has one word for each token. Returns the number of parameters."""
+    """Saves a random model and a tokenizer with one word for each token. Returns the parameter count."""
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     words = [*_SPECIAL, *(f"w{token}" for token in range(len(_SPECIAL), shape.vocab))]
@@ -64,7 +64,7 @@ def save_random_model(shape: Shape, folder: Path, device: str = "cpu") -> int:
 
 
 def draw_tokens(rng: np.random.Generator, vocab: int, median: float, longest: int) -> list[int]:
-    """Its length is log-normal, as that of web pages and chats is, and its tokens follow Zipf's law."""
+    """A text whose length is log-normal, like web pages and chats, and whose tokens follow Zipf's law."""
     length = int(np.clip(rng.lognormal(np.log(median), 1.0), 2, longest))
     return (len(_SPECIAL) + np.searchsorted(_zipf(vocab - len(_SPECIAL)), rng.random(length))).tolist()
 

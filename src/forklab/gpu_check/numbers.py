@@ -13,7 +13,7 @@ from forklab.model.scorer import Scorer
 from forklab.text.examples import reply_example
 
 # How far below the best logit a greedy token may be, in standard deviations of the logits. A token that
-# is chosen at random is about 3 below it.
+# is chosen at random is about 3 below the best.
 _MOST_SHORTFALL = {"fp32": 1e-3, "bf16": 0.3}
 
 
@@ -31,7 +31,7 @@ def check_numbers(device: str) -> dict[str, Any]:
 
 
 def _gradients(device: str, reasons: dict[str, str]) -> dict[str, Any]:
-    """Packed batches with shared prompts, against each example alone."""
+    """Compares the gradient of packed batches with shared prompts to the gradient of each example alone."""
     rng, plain = np.random.default_rng(0), random_model(SMALL)
     prompts = [rng.integers(1, SMALL.vocab, size).tolist() for size in (3, 90, 20)]
     groups = [[reply_example(p, rng.integers(1, SMALL.vocab, n).tolist()) for n in (5, 40)] for p in prompts]
@@ -68,7 +68,7 @@ def _gradient(model: Any) -> torch.Tensor:
 
 @torch.no_grad()
 def _samples(device: str, reasons: dict[str, str]) -> dict[str, Any]:
-    """There are more prompts than rows, and replies end at different times, so that rows are refilled."""
+    """Checks decoding. Prompts outnumber the sampler's rows and replies end early, so rows are refilled."""
     rng, plain = np.random.default_rng(1), random_model(SMALL)
     prompts = [rng.integers(1, SMALL.vocab, size).tolist() for size in rng.integers(1, 90, 24)]
     stops, seeds = set(range(0, SMALL.vocab, 32)), list(range(len(prompts)))

@@ -1,4 +1,4 @@
-"""The parts of the benchmark on generated data. It imports no torch, so that `--help` can list them."""
+"""The parts of `gpu-check`. This module imports no torch, so that `--help` can list them."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,7 +11,7 @@ STUDY_SEEDS = 8
 
 
 def parse_parts(words: Iterable[str]) -> Sequence[str]:
-    """Names of parts, each word perhaps a list with commas, or `all`."""
+    """The parts that `words` name, in running order. A word is a name, a list with commas, or `all`."""
     names = [name.strip() for word in words for name in word.split(",")]
     if unknown := [name for name in names if name not in (*PARTS, "all")]:
         raise InputError(f"There is no part '{unknown[0]}'. {suggest(unknown[0], [*PARTS, 'all'])}")

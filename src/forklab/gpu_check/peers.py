@@ -77,7 +77,7 @@ def tuned(compute: Compute, scratch: Path, steps: int, rows: int, accumulate: in
 
 
 def least_padded(lengths: Sequence[int], passes: int, limit: int) -> list[range] | None:
-    """Cuts rows, longest first, into so many passes with the least padding. None if they do not fit."""
+    """Cuts rows, sorted longest first, into `passes` passes with the least padding. None if no cut fits."""
 
     @cache
     def best(start: int, left: int) -> tuple[float, tuple[range, ...]]:
@@ -97,7 +97,7 @@ def _sorted_steps(work: TimedWork) -> list[list[TimedRow]]:
 
 
 def _passes(work: TimedWork) -> list[list[int]] | None:
-    """The rows of each pass. A Trainer takes equally many passes in each step."""
+    """The rows of each pass. A Trainer takes the same number of passes in each step."""
     if not work.pass_tokens:
         return None
     limit = fit_batch(work.pass_tokens)
@@ -110,7 +110,7 @@ def _passes(work: TimedWork) -> list[list[int]] | None:
 
 
 def _equal_passes(work: TimedWork, rows: int, row_tokens: int) -> int:
-    """The fewest passes of equally many rows that fit. With no limit, a step is one pass."""
+    """The fewest equal passes that fit the token limit. With no limit, a step is one pass."""
     limit = fit_batch(work.pass_tokens) if work.pass_tokens else math.inf
     return next((n for n in range(1, rows) if not rows % n and rows // n * row_tokens <= limit), rows)
 
@@ -172,7 +172,7 @@ def _trl(work: TimedWork, compute: Compute, scratch: Path, options: list[str]) -
                 return dataset
 
             def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-                # TRL weighs the passes alike, and they hold unequal numbers of pairs.
+                # TRL weighs all passes alike, although they hold unequal numbers of pairs.
                 weight = len(inputs["input_ids"]) / 2 * accumulate / size
                 return weight * super().compute_loss(model, inputs, *args, **kwargs)
 
@@ -222,7 +222,7 @@ def _speed_up(policy: Any, reference: Any, options: list[str]) -> None:
         # The Trainer patches the policy alone. TRL has a fused head of its own, which must stay.
         apply_liger_kernel(reference, {"fused_linear_cross_entropy": False})
     if "compile" in options:
-        # Block by block, since they share one compilation and TRL's head would break a whole graph.
+        # Each block is compiled alone: blocks share one compilation, and TRL's head would break a graph.
         for model in (policy, reference):
             for block in model.base_model.layers if model is not None else ():
                 compiled = torch.compile(block.forward, dynamic=True)

@@ -17,12 +17,12 @@ from forklab.randomness import stream
 from forklab.runner.api import plan
 from forklab.store.store import Manifest, Store
 
-# It has about the size of Pythia-14m, which erosion-small trains.
+# About the size of Pythia-14m, which erosion-small trains.
 _SMALL_LM = Shape(layers=6, width=128, heads=4, vocab=50_304, seq_len=128, batch_size=16, steps=40)
 
 
 def time_study(folder: Path, small: bool, seeds: int) -> dict[str, Any]:
-    """The same study with one job and with as many as forklab chooses, each from an empty store."""
+    """Times a study with one job and with as many jobs as forklab chooses, each from an empty store."""
     shape = SMALL if small else _SMALL_LM
     chats = {"batch_size": shape.batch_size, "max_len": shape.seq_len}
     window = {"batch_size": shape.batch_size // 2, "seq_len": shape.seq_len, "steps": 3 * shape.steps // 2}
@@ -40,7 +40,7 @@ def time_study(folder: Path, small: bool, seeds: int) -> dict[str, Any]:
         arms={"web": {}, "other": {"window": {"data": "other"}}},
         evals={"replies": replies | {"after": ["sft", "dpo"]}},
     )
-    # The runs see one card, so its share of the jobs is all that they get.
+    # The runs see only one card, so they get the number of jobs for one card.
     allocation = allocate(plan(study, store=folder / "full"), None, 1)
     jobs = allocation.jobs_per_gpu if allocation.gpus else allocation.jobs
     deadline = _deadline(PART_SECONDS * max(1, seeds / STUDY_SEEDS))
@@ -73,7 +73,7 @@ def check_resume(folder: Path, device: str) -> dict[str, Any]:
 
 
 def _deadline(seconds: float) -> float:
-    """A CPU may be shared with other work, so it gets far longer."""
+    """Without a GPU the limit is ten times as long, since a CPU may be shared with other work."""
     return time.monotonic() + seconds * (1 if visible_gpus() else 10)
 
 

@@ -1,4 +1,4 @@
-"""What every contender in a race is given, one model and the same batches, and how it reports its steps."""
+"""The model and batches that every contender in a race is given, and how a contender reports its steps."""
 
 import json
 import os
@@ -15,7 +15,7 @@ BETA = 0.1
 GROUP_SIZE = 8
 
 Task = Literal["pretrain", "sft", "dpo", "grpo", "generate"]
-# Forward passes per useful token, with a backward pass as two.
+# Forward passes per useful token, with a backward pass counted as two.
 _PASSES = {"pretrain": 3, "sft": 3, "dpo": 4, "grpo": 5, "generate": 1}
 
 
@@ -44,9 +44,9 @@ class TimedWork:
     steps: list[list[TimedRow]]
     new_tokens: int = 0
     warm_steps: int = 1
-    # If it is set, the peers sort a step's rows by length and pad them into passes of up to so many tokens.
+    # If set, the peers sort a step's rows by length and pad them into passes of up to this many tokens.
     pass_tokens: int | None = None
-    # Random weights leave the best logits so close that rounding parts greedy replies within a few tokens.
+    # With random weights the best logits are so close that rounding soon makes greedy replies differ.
     random_weights: bool = False
 
     def flops_per_token(self) -> float:
@@ -71,7 +71,7 @@ def reward(completion: str) -> float:
 
 
 class Turns:
-    """Takes one step for each line on standard input, and prints its time.
+    """Takes one step for each line on standard input, and prints the step's time.
 
     Steps are timed in CPU seconds on a CPU, and by the clock on any other device.
     """

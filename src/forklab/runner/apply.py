@@ -17,7 +17,7 @@ from typing import Any
 from filelock import Timeout
 
 from forklab.curate.filter import filter_digest, load_reference
-from forklab.curate.likeness.reference import Profile, Reference, warnings_about
+from forklab.curate.likeness import Profile, Reference, warnings_about
 from forklab.data.readers.files import expand, format_of
 from forklab.errors import InputError, NodeError, require, suggest
 from forklab.executors.local import run_here
@@ -77,20 +77,22 @@ def apply_filter(
         store.create()
         upgrade_apply_folder(store.root)
         plan = _plan(out, store, identity, workers or 1, restart)
-        tasks = [
-            ShardSpec(folder, out, number, Share(**share), skip_bad_rows)
+        nodes = [
+            _node(ShardSpec(folder, out, number, Share(**share), skip_bad_rows), plan["run"])
             for number, share in enumerate(plan["shares"])
         ]
-        nodes = [_node(task, plan["run"]) for task in tasks]
-        pending, resumed = _take_stock(nodes, store)
+        pending, counts = _take_stock(nodes, store)
         if pending:
             (out / "summary.json").unlink(missing_ok=True)
-            if resumed:
+            if resumed := sum(sum(task.documents.values()) for task in counts):
                 progress(f"resuming after {resumed:,} documents")
             _compute(nodes, pending, store, executor, workers, slurm or {}, progress)
+            pending, counts = _take_stock(nodes, store)
+        if pending:
+            raise NodeError(f"Some output went missing from {out} during the run. Run it again to resume.")
         if _corpus(corpus, out, warn=False) != identity["corpus"]:
             raise InputError("The corpus changed while it was being filtered. Run again with --restart.")
-        return _summarise(out, nodes, store, plan, reference)
+        return _summarise(out, counts, plan, reference)
 
 
 def _corpus(corpus: Sequence[Path | str] | Path | str, out: Path, warn: bool = True) -> list[dict[str, Any]]:
@@ -174,19 +176,19 @@ def _node(task: ShardSpec, run: str) -> Node:
     return Node(task.kind, node_key(identity), f"task {task.number}", identity, task)
 
 
-def _take_stock(nodes: list[Node], store: Store) -> tuple[dict[str, Node], int]:
-    """The unfinished tasks, among them any whose output was lost, and the number of documents done."""
-    pending, documents = {}, 0
+def _take_stock(nodes: list[Node], store: Store) -> tuple[dict[str, Node], list[Progress]]:
+    """The unfinished tasks, among them any whose output was lost, and the progress of every task."""
+    pending, counts = {}, []
     for node in nodes:
         assert isinstance(node.spec, ShardSpec)
         stored = store.find(node.key)
         if stored and node.spec.output_is_whole(stored.result["lengths"]):
-            documents += sum(stored.result["documents"].values())
-            continue
-        store.discard(node.key)
-        documents += sum(node.spec.saved_progress(store.work(node.key)).documents.values())
-        pending[node.key] = node
-    return pending, documents
+            counts.append(Progress(**stored.result))
+        else:
+            store.discard(node.key)
+            pending[node.key] = node
+            counts.append(node.spec.saved_progress(store.work(node.key)))
+    return pending, counts
 
 
 def _compute(
@@ -241,15 +243,12 @@ def _bundles(
 
 
 def _summarise(
-    out: Path, nodes: list[Node], store: Store, plan: dict[str, Any], reference: Reference | None
+    out: Path, counts: list[Progress], plan: dict[str, Any], reference: Reference | None
 ) -> dict[str, Any]:
     documents: Counter[str] = Counter()
     characters: Counter[str] = Counter()
     profile = Profile()
-    for node in nodes:
-        if not (stored := store.find(node.key)):
-            raise NodeError(f"{node.label} did not finish; see {store.root}. Run it again to resume.")
-        progress = Progress(**stored.result)
+    for progress in counts:
         documents.update(progress.documents)
         characters.update(progress.characters)
         profile.update(progress.profile)

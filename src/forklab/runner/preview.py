@@ -59,7 +59,7 @@ class Preview:
 
 
 def preview_stage(study: Study, store: Store, name: str, arm: str | None, rows: int) -> Preview:
-    """Tokenizes the stage's sources into the store, where a run finds them. It loads no weights."""
+    """Tokenizes the stage's sources into the store, where a run finds them. No weights are loaded."""
     store.create()
     plan = make_plan(study, store, fetch=True)
     graph = _arm(plan, arm)

@@ -1,4 +1,4 @@
-"""Feeding the study's trackers while it runs. One that fails is dropped with a warning."""
+"""Feeding the study's trackers while it runs. A tracker that fails is dropped with a warning."""
 
 from __future__ import annotations
 
@@ -16,18 +16,17 @@ from forklab.redaction import redact
 from forklab.study.load import Study
 
 if TYPE_CHECKING:
-    from forklab.runner.trackers.feed import Tracker
+    from forklab.runner.trackers import Tracker
 
 _SECONDS_BETWEEN_COPIES = 5.0
 
 
 def open_trackers(study: Study, out: Path, console: Console) -> list[Tracker]:
-    """Raises `InputError` if one that the study asks for lacks its package or its login."""
+    """Raises `InputError` if a tracker that the study asks for lacks its package or its login."""
     if not (study.file.tensorboard or study.file.wandb):
         return []
-    # These bring in pandas and scipy, which a study without a tracker need not wait for.
-    from forklab.runner.trackers.tensorboard import TensorBoard
-    from forklab.runner.trackers.wandb import WeightsAndBiases
+    # This import brings in pandas and scipy, which a study without a tracker need not wait for.
+    from forklab.runner.trackers import TensorBoard, WeightsAndBiases
 
     trackers: list[Tracker] = [TensorBoard(out.absolute() / "tensorboard")] if study.file.tensorboard else []
     return [*trackers, WeightsAndBiases(out.absolute(), console)] if study.file.wandb else trackers
@@ -39,7 +38,7 @@ def tracking(trackers: list[Tracker], plan: Plan) -> Iterator[None]:
     if not trackers:
         yield
         return
-    from forklab.runner.trackers.feed import Feed
+    from forklab.runner.trackers import Feed
 
     feed, ended = Feed(plan), threading.Event()
 

@@ -1,4 +1,8 @@
+"""The commands that work on results: `report`, `analyze`, `power` and `export`."""
+
+import json
 import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +24,19 @@ _RANK = "Rank the arms on each eval, after --at or --to."
 _LOOKS = "The numbers of seeds at which you planned to look, as in 5,10,20. The table is one of them."
 _MARGIN = "Also test for equivalence within this margin (0.02 is 2 points)."
 _DUPLICATES = "Treat repeated rows as samples of one item."
+
+_EFFECT = "The effect to detect (0.05 is 5 points). The pilot's unless given."
+
+
+def report(folder: Annotated[Path, Argument(help="The --out folder of a run or an analysis.")]) -> None:
+    """Rebuild a report from its records, with no store and no model."""
+    from rich.console import Console
+
+    from forklab.report.output import rebuild_report
+    from forklab.report.terminal import print_summary
+
+    print_summary(rebuild_report(folder), Console())
+    print(f"\nReport: {folder / 'report.html'}")
 
 
 def analyze(
@@ -66,3 +83,37 @@ def analyze(
     )
     print_summary(results, Console())
     print(f"\nReport: {out / 'report.html'}")
+
+
+def power(
+    folder: Annotated[Path, Argument(help="The --out folder of a pilot with two or more seeds.")],
+    effect: Annotated[float | None, Option(help=_EFFECT)] = None,
+    power: Annotated[float, Option(help="The chance of detecting it.")] = 0.8,
+    contrast: Annotated[str | None, Option(help="The contrast to size. The primary unless given.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the plans as JSON.")] = False,
+) -> None:
+    """Say how many seeds and items an effect needs, and what they cost, from a pilot."""
+    from rich.console import Console
+
+    from forklab.report import analysis
+    from forklab.report.terminal import print_power
+
+    plans = analysis.power(folder, effect=effect, power=power, contrast=contrast)
+    if as_json:
+        print(json.dumps([asdict(plan) for plan in plans], indent=1))
+    else:
+        print_power(plans, Console())
+
+
+def export(
+    results: Annotated[Path, Argument(help="The output folder of a run.")],
+    arm: Annotated[str, Option(help="The arm's name.")],
+    out: Annotated[Path, Option(help="The model folder to write.")],
+    seed: Annotated[int | None, Option(show_default="the first")] = None,
+    stage: Annotated[str | None, Option(show_default="the last")] = None,
+    store: Annotated[Path | None, Option(help="The store, if it has moved since the run.")] = None,
+) -> None:
+    """Write a checkpoint as a Hugging Face folder, with a card that says what it was trained on."""
+    from forklab.runner.export import export as export_checkpoint
+
+    print(f"Wrote {export_checkpoint(results, out, arm=arm, seed=seed, stage=stage, store=store)}")

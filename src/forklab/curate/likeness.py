@@ -1,8 +1,11 @@
-"""What a filter remembers of its labelled documents, and a corpus's profile to compare with it.
+"""Whether a corpus is like the documents that its filter was fitted on.
 
 Each document adds one count to a histogram of each measure, so memory is constant and shards add up.
+A corpus may hold any share of in-scope documents. Its histogram is therefore compared with the nearest mix of
+the two labelled classes, by the largest gap between their cumulative shares (Kolmogorov's distance).
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,21 +15,93 @@ from typing import Any
 
 import numpy as np
 
-from forklab.curate.blocklist import word_lists
+from forklab.curate.classifiers import word_lists
 from forklab.curate.features import Features
-from forklab.curate.likeness.histograms import Gap, Histogram, gap_of, histogram_of
 from forklab.curate.words import Tokens, hash_form
 from forklab.stats.alarms import filters as wording
+
+# For each measure, the words that describe the documents on one side of a bin's edge.
+_MEASURES = {
+    "length": "have {} {:,.0f} characters",
+    "sentence length": "have {} {:.1f} words a sentence",
+    "word difficulty": "get an aoa score of {} {:z.1f} years",
+    "numbers and symbols": "are {} {:z.1%} numbers and symbols",
+    "vocabulary": "have {} {:z.1%} of words that are rare in the labels",
+    "scores": "get a combined score of {} {:.1f}",
+}
+
+# A gap must exceed the tolerance by more than chance explains. Without it, any huge corpus would differ.
+TOLERANCE = 0.1
+_FALSE_ALARMS = 0.01
+# Large corpora have copies and clusters, so their documents do not count as more independent draws than this.
+_MOST_DRAWS = 1000
+_IN_SCOPE_SHARES = np.linspace(0, 1, 101)[:, None]
 
 # Documents by measure and bin, under keys such as "length 3".
 Profile = Counter[str]
 
-# A document that the filter was fitted on looks too good by these, so it is not counted in them.
+# A document that the filter was fitted on looks too familiar on these measures, which leave it out.
 _LEARNED = ("vocabulary", "scores")
 _FAMILIAR_DOCUMENTS, _WORD_BUCKETS = 3, 1 << 22
 _SCORE_EDGES = np.linspace(-2.5, 2.5, 11)
 
 _FEWEST_DOCUMENTS = 20
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Of each labelled class, the share of the documents at or below each edge."""
+
+    edges: list[float]
+    inside: list[float]
+    beyond: list[float]
+    draws: tuple[float, float]  # The effective number of documents in scope and beyond it.
+
+
+@dataclass(frozen=True)
+class Gap:
+    measure: str
+    distance: float
+    limit: float
+    finding: str
+
+
+def _histogram_of(
+    values: np.ndarray, weights: np.ndarray, classes: Sequence[np.ndarray], edges: np.ndarray | None
+) -> Histogram:
+    if edges is None:
+        deciles = [np.quantile(values[rows], np.linspace(0, 1, 11), method="lower") for rows in classes]
+        # The lowest edge sets apart what lies below all the labels.
+        edges = np.unique([np.nextafter(np.min(deciles), -np.inf), *np.concatenate(deciles)])
+    inside, beyond = (
+        np.average(values[rows, None] <= edges, axis=0, weights=weights[rows]).tolist() for rows in classes
+    )
+    first, second = (float(weights[rows].sum() ** 2 / (weights[rows] ** 2).sum()) for rows in classes)
+    return Histogram(edges.tolist(), inside, beyond, (first, second))
+
+
+def _gap_of(name: str, histogram: Histogram, counts: np.ndarray) -> Gap:
+    corpus, share = np.cumsum(counts)[:-1] / counts.sum(), _IN_SCOPE_SHARES
+    low = high = mixes = share * histogram.inside + (1 - share) * histogram.beyond
+    if name == "scores":
+        # The labels were scored by models fitted on fewer documents, so a score may be one bin off.
+        padded = np.pad(mixes, [(0, 0), (1, 1)], constant_values=(0, 1))
+        low, high = padded[:, :-2], padded[:, 2:]
+    gaps = np.abs(corpus - np.clip(corpus, low, high))
+    inside, beyond = histogram.draws
+    variance = (
+        1 / min(counts.sum(), _MOST_DRAWS) + share[:, 0] ** 2 / inside + (1 - share[:, 0]) ** 2 / beyond
+    )
+    # This is the two-sample Kolmogorov-Smirnov critical value, with the level shared among the measures.
+    limits = TOLERANCE + np.sqrt(math.log(2 * len(_MEASURES) / _FALSE_ALARMS) / 2 * variance)
+    mix = int((gaps.max(axis=1) - limits).argmin())
+    edge = int(gaps[mix].argmax())
+    ours, theirs, side = corpus[edge], mixes[mix, edge], "at most" if edge or name == "scores" else "under"
+    if ours < theirs:
+        ours, theirs, side = 1 - ours, 1 - theirs, "over" if side == "at most" else "at least"
+    trait = _MEASURES[name].format(side, histogram.edges[edge])
+    finding = f"{ours:.0%} of its documents {trait}, against {theirs:.0%} of the labelled ones"
+    return Gap(name, float(gaps[mix, edge]), float(limits[mix]), finding)
 
 
 @dataclass(frozen=True)
@@ -36,13 +111,13 @@ class Likeness:
 
     @property
     def differences(self) -> list[str]:
-        """The measures that are over their limits, in words, and the furthest first."""
+        """The measures that are over their limits, in words, starting with the furthest over."""
         furthest = sorted(self.gaps, key=lambda gap: gap.limit - gap.distance)
         return [f"{gap.measure} ({gap.finding})" for gap in furthest if gap.distance > gap.limit]
 
     @property
     def unlike(self) -> bool | None:
-        """None if there are too few documents to tell."""
+        """Whether the corpus differs from the labels, or None if it has too few documents to tell."""
         return bool(self.differences) or (False if self.documents >= _FEWEST_DOCUMENTS else None)
 
 
@@ -68,7 +143,7 @@ class Reference:
             name: np.array([profile.get(f"{name} {place}", 0) for place in range(len(histogram.edges) + 1)])
             for name, histogram in self.histograms.items()
         }
-        gaps = [gap_of(name, self.histograms[name], each) for name, each in counts.items() if each.any()]
+        gaps = [_gap_of(name, self.histograms[name], each) for name, each in counts.items() if each.any()]
         return Likeness(int(counts["length"].sum()), gaps)
 
     def _rare_share(self, tokens: Tokens) -> np.ndarray:
@@ -103,7 +178,7 @@ def fit_reference(
     histograms = {}
     for name, column in values.items():
         weights = np.ones(len(column)) if name in _LEARNED else copies
-        histograms[name] = histogram_of(column, weights, classes, _SCORE_EDGES if name == "scores" else None)
+        histograms[name] = _histogram_of(column, weights, classes, _SCORE_EDGES if name == "scores" else None)
     familiar = sorted(word for word, count in documents.items() if count >= _FAMILIAR_DOCUMENTS)
     return Reference(familiar, histograms)
 

@@ -1,1 +1,0 @@
-"""Whether a corpus is like the labelled documents, which the bound on the leak takes for granted."""
