@@ -16,6 +16,7 @@ from transformers import AutoModel, AutoTokenizer
 from typer.testing import CliRunner
 
 from forklab.cli.curate import app
+from forklab.curate import embeddings
 from forklab.curate.audit import audit_filter
 from forklab.curate.embeddings import EXAMPLE, MOST_WINDOWS, Embedder, fit_head, load_embedder
 from forklab.curate.filter import load_filter

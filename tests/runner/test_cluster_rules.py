@@ -105,6 +105,14 @@ def test_no_offline_job_reads_the_hub(tmp_path, monkeypatch, offline, data_resou
     assert bundles.kept_from_jobs(made) == ([] if "hub" in in_jobs else ["hub"])
 
 
+def test_a_job_cannot_be_renamed(tmp_path, monkeypatch):
+    """A renamed job would be taken for lost, and submitted again while it runs."""
+    cluster = Cluster(monkeypatch)
+    with pytest.raises(InputError, match="Remove `job_name`"):
+        run_tiny(tiny_study(tmp_path, resources={"slurm": {"job-name": "mine"}}), executor="slurm")
+    assert not cluster.scripts
+
+
 def test_a_stage_cannot_set_max_jobs(tmp_path):
     with pytest.raises(InputError, match="max_jobs"):
         plan(tiny_study(tmp_path, stages={"sft": {"resources": {"max_jobs": 2}}}), store=tmp_path / "store")

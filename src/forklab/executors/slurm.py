@@ -208,6 +208,8 @@ def _parameters(bundle: Bundle, ranks: int, uses_ranks: bool) -> dict[str, Any]:
     cpus = max(1, (wanted.cpus or 1) // tasks)
     # submitit spells sbatch's options with underscores, and takes True for an option without a value.
     options = {name.replace("-", "_"): True if value == "" else value for name, value in wanted.slurm.items()}
+    if "job_name" in options:
+        raise InputError(f"forklab finds its jobs by their names. Remove `job_name` from {bundle.setting}.")
     parameters = {
         "job_name": bundle.name,
         "nodes": machines,
