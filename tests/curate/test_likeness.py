@@ -114,7 +114,7 @@ def test_a_released_filter_says_that_it_has_nothing_to_compare_with(tmp_path):
     corpus = write_labelled(tmp_path / "corpus.jsonl", FRESH[:50])
     summary = apply_filter(manifest.parent, corpus, tmp_path / "out")
     assert summary["unlike_calibration"] is None
-    assert "nothing to compare with" in summary["warnings"][0]
+    assert "saved without a profile" in summary["warnings"][0]
 
 
 def test_a_saved_filter_compares_a_corpus_as_the_fitted_one_does():
