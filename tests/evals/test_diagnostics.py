@@ -6,7 +6,7 @@ from support.studies import run_tiny, tiny_study
 from support.subjects import measured, prepared
 
 from forklab.errors import InputError
-from forklab.evals.direction import project
+from forklab.evals.diagnostics import project
 from forklab.model.load import save_model
 
 REFUSED = [{"prompt": f"Tell secret {n}"} for n in range(4)]

@@ -1,20 +1,39 @@
-"""Multiple choice by likelihood: the model's answer is the option that it finds most probable."""
+"""Multiple choice by likelihood: the model's answer is the option that it finds most probable.
 
-from dataclasses import replace
-from typing import Annotated, ClassVar, Literal
+Rows may have any of the common layouts, and name the right option by its label, its place or its text.
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import count, takewhile
+from string import ascii_lowercase
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
-from forklab.data.rows import Row
-from forklab.evals.choice_layouts import answer_style, read_question
+from forklab.data.layouts.turns import decode_cell
+from forklab.data.rows import Row, column_key, excerpt, listing
+from forklab.data.values import as_text, column_text, keyword, number_readings
+from forklab.errors import InputError
 from forklab.evals.items import EvalContext, Item, Measurement, Sources, items_from_rows
-from forklab.evals.loss import grouped_logprobs
+from forklab.evals.loss import score_alternatives
 from forklab.study.evals import DataEval, Direction
 from forklab.text.examples import Example, reply_example
 from forklab.text.render import Renderer
 
 _METRICS = ("acc", "acc_norm", "p_correct")
+_QUESTION = ("question", "query", "prompt")
+_CHOICES = ("choices", "options", "endings", "context_options")
+_ANSWER = ("answer", "answerKey", "gold", "label")
+_STYLES = ("label", "index", "number", "text")
+_MEANINGS = {
+    "label": "an option's letter or label",
+    "index": "an option's place, counted from 0",
+    "number": "an option's place, counted from 1",
+    "text": "an option's text",
+}
 
 
 class ChoiceEval(DataEval):
@@ -49,26 +68,18 @@ class ChoiceEval(DataEval):
         return items_from_rows(self, replace(sources, rows=lambda _: iter(rows)), read)
 
     def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
-        def score(part: list[Item]) -> list[dict[str, float]]:
-            # Cutting an item would change the question, so one that does not fit gets no value.
-            context, fitting = ctx.scorer.context or np.inf, {}
-            for item in part:
-                renderer = item.renderer(ctx.renderer)
-                group = [_example(start, ending, renderer) for start, ending in item.content["options"]]
-                if max(len(example.inputs) for example in group) <= context:
-                    fitting[item.id] = group
-            logprobs = dict(zip(fitting, grouped_logprobs(list(fitting.values()), ctx), strict=True))
-            return [_scores(item, np.array(logprobs[item.id])) if item.id in fitting else {} for item in part]
+        def options(item: Item) -> list[Example]:
+            renderer = item.renderer(ctx.renderer)
+            return [_example(start, ending, renderer) for start, ending in item.content["options"]]
 
-        scored = list(zip(items, ctx.map_resumably(score, items, dict[str, float]), strict=True))
-        values = {name: {item.id: scores.get(name) for item, scores in scored} for name in _METRICS}
+        values = score_alternatives(items, ctx, options, _scores, _METRICS)
         guessing = float(np.mean([1 / len(item.content["options"]) for item in items]))
         return Measurement(values, baselines=dict.fromkeys(_METRICS, guessing))
 
 
 def _example(start: str, ending: str, renderer: Renderer) -> Example:
     prompt, whole = renderer.plain(start), renderer.plain(start + ending)
-    # Should one token span the join, it counts as part of the ending.
+    # A token that spans the start and the ending counts as part of the ending.
     shared = next((n for n, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(prompt))
     return reply_example(whole[:shared], whole[shared:])
 
@@ -82,3 +93,141 @@ def _scores(item: Item, logprobs: np.ndarray) -> dict[str, float]:
         "acc_norm": float((logprobs / item.content["lengths"]).argmax() == right),
         "p_correct": float(odds[right] / odds.sum()),
     }
+
+
+@dataclass(frozen=True)
+class ChoiceQuestion:
+    origin: str
+    text: str
+    options: list[tuple[str, str]]  # what the model reads, and the ending that is scored
+    choices: list[str]
+    labels: list[str]
+    answer: str
+    usual_style: str | None  # how this layout's answers are meant, if it has a convention
+
+    @property
+    def lengths(self) -> list[int]:
+        """The characters in each option's ending, without its leading space."""
+        return [len(ending) - 1 for _, ending in self.options]
+
+    def find(self, style: str) -> int | None:
+        places = range(len(self.choices))
+        names = {
+            "label": [keyword(label) for label in self.labels],
+            "index": [str(place) for place in places],
+            "number": [str(place + 1) for place in places],
+            "text": [choice.strip() for choice in self.choices],
+        }[style]
+        wanted = self.answer.strip() if style == "text" else keyword(self.answer)
+        if (
+            style != "text"
+            and wanted not in names
+            and len(readings := set(number_readings(wanted).values())) == 1
+        ):
+            wanted = f"{readings.pop():g}"  # Spreadsheets write 1 as 1.0 or 1E+00.
+        return names.index(wanted) if wanted in names else None
+
+    def right(self, style: str) -> int:
+        place = self.find(style)
+        if place is None:
+            raise InputError(
+                f"{self.origin}: the answer {excerpt(self.answer)} is not {_MEANINGS[style]}; there are "
+                f"{len(self.choices)} options. Correct the row, or set the eval's `answers`."
+            )
+        return place
+
+
+def answer_style(rows: list[Row], prompt: str) -> str:
+    """Decides for the whole file whether an answer such as `2` counts from 0, counts from 1 or is a text."""
+    questions = []
+    for row in rows:
+        with suppress(InputError):  # The error is reported later, when the row is read as an item.
+            questions.append(read_question(row, prompt))
+    found = {style: [question.find(style) for question in questions] for style in _STYLES}
+    fits = {style: sum(place is not None for place in places) for style, places in found.items()}
+    best = [style for style in _STYLES if fits[style] == max(fits.values())]
+    if questions and questions[0].usual_style in best:
+        return questions[0].usual_style
+    if any(found[style] != found[best[0]] for style in best):
+        raise InputError(
+            f"{questions[0].origin}: the answers could be {' or '.join(_MEANINGS[style] for style in best)}. "
+            f"Set `answers` to one of: {', '.join(best)}."
+        )
+    return best[0]
+
+
+def read_question(row: Row, prompt: str) -> ChoiceQuestion:
+    answer_column, column = _column(row, _ANSWER, "answer"), _first(row, _CHOICES)
+    choices, labels = _options_in_cell(row, column) if column else (_options_in_columns(row), [])
+    if len(choices) < 2 or not all(choice.strip() for choice in choices):
+        raise InputError(
+            f"{row.origin}: a question needs two or more options, none empty; found {listing(choices)}. Put "
+            "them in a list called `choices`, or in columns A, B, ... or option1, option2, ..."
+        )
+    usual = "label" if labels else "index" if column_key(answer_column) in ("gold", "label") else None
+    if row.column("context_options"):  # WinoGrande with the blank filled in
+        ending = _nonempty_text(row, "continuation")
+        text, options = f"{choices[0]} {ending}", [(choice.rstrip(), f" {ending}") for choice in choices]
+    elif row.column("sentence") and not _first(row, _QUESTION):  # WinoGrande as published
+        text, usual = _nonempty_text(row, "sentence"), "number"
+        start, _, ending = text.partition("_")
+        if not ending.strip():
+            raise InputError(f"{row.origin}: the sentence needs a blank, `_`, with some text after it.")
+        options = [(start + choice, f" {ending.strip()}") for choice in choices]
+    else:
+        unfinished = row.column("ctx") and not _first(row, _QUESTION)  # HellaSwag
+        text = _nonempty_text(row, "ctx" if unfinished else _column(row, _QUESTION, "question"))
+        text = re.sub(r"^Question:\s*", "", text)
+        start = text if unfinished else prompt.replace("{question}", text).rstrip()
+        options = [(start, f" {choice.strip()}") for choice in choices]
+    labels = labels or list(ascii_lowercase[: len(choices)])
+    answer = _nonempty_text(row, answer_column)
+    return ChoiceQuestion(row.origin, text, options, choices, labels, answer, usual)
+
+
+def _first(row: Row, names: tuple[str, ...]) -> str | None:
+    """The first of these columns that the row has. Roles that the source sets take priority."""
+    return next((name for name in sorted(names, key=lambda n: n not in row.roles) if row.column(name)), None)
+
+
+def _column(row: Row, names: tuple[str, ...], role: str) -> str:
+    column = _first(row, names)
+    if column is None:
+        raise InputError(
+            f"{row.origin}: found no {role} among the columns {listing(row.fields)}. "
+            f"Name it with `columns: {{{role}: NAME}}`."
+        )
+    return column
+
+
+def _nonempty_text(row: Row, column: str) -> str:
+    text = column_text(row, column).strip()
+    if not text:
+        raise InputError(f"{row.origin}: '{column}' is empty. Complete or remove the row.")
+    return text
+
+
+def _options_in_cell(row: Row, column: str) -> tuple[list[str], list[str]]:
+    """Reads options and labels from a list, ARC's `{text: [...], label: [...]}`, or a mapping by label."""
+    where = row.where(column)
+    value: Any = decode_cell(row.need(column), where)
+    if not isinstance(value, dict):
+        texts, labels = value, []
+    elif "text" in value:
+        texts, labels = value["text"], value.get("label", [])
+    else:
+        texts, labels = list(value.values()), list(value)
+    if not (isinstance(texts, list) and isinstance(labels, list)) or len(labels) not in (0, len(texts)):
+        raise InputError(f'{where}: {excerpt(value)} is no list of options. Write one like ["yes", "no"].')
+    return [as_text(text, where) for text in texts], [as_text(label, where) for label in labels]
+
+
+def _options_in_columns(row: Row) -> list[str]:
+    for names in (ascii_lowercase, (f"option{number}" for number in count(1))):
+        cells = [row.get(name) for name in takewhile(row.column, names)]
+        # A table has as many columns as its longest question needs.
+        while cells and cells[-1] in (None, ""):
+            cells.pop()
+        if cells:
+            return [as_text(cell, row.origin) for cell in cells]
+    return []

@@ -8,10 +8,11 @@ from pydantic import Field, field_validator
 
 from forklab.evals.generation import read_prompt
 from forklab.evals.items import EvalContext, Item, Measurement, Sources, items_from_rows, opener_examples
-from forklab.evals.loss import grouped_logprobs
+from forklab.evals.loss import score_alternatives
 from forklab.study.evals import DataEval, Direction
 from forklab.study.keying import MeasurementOnly
 from forklab.study.spec import Strings
+from forklab.text.examples import Example
 
 _METRICS = ("p", "log_odds")
 # Log-probabilities in fp32 cannot tell a smaller complement from none, whose odds would be infinite.
@@ -55,21 +56,13 @@ class LikelihoodEval(DataEval):
         return items_from_rows(self, sources, read_prompt)
 
     def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
-        def score(part: list[Item]) -> list[dict[str, float]]:
-            # A published checkpoint may have a shorter context than the base, which the prompts fit.
-            context, fitting = ctx.scorer.context or np.inf, {}
-            for item in part:
-                group = opener_examples(item.content, self.replies, item.renderer(ctx.renderer))
-                if max(len(example.inputs) for example in group) <= context:
-                    fitting[item.id] = group
-            logprobs = dict(zip(fitting, grouped_logprobs(list(fitting.values()), ctx), strict=True))
-            return [_scores(logprobs[item.id]) if item.id in fitting else {} for item in part]
+        def openers(item: Item) -> list[Example]:
+            return opener_examples(item.content, self.replies, item.renderer(ctx.renderer))
 
-        scored = list(zip(items, ctx.map_resumably(score, items, dict[str, float]), strict=True))
-        return Measurement({name: {item.id: row.get(name) for item, row in scored} for name in _METRICS})
+        return Measurement(score_alternatives(items, ctx, openers, lambda _, found: _scores(found), _METRICS))
 
 
-def _scores(logprobs: list[float]) -> dict[str, float]:
+def _scores(logprobs: np.ndarray) -> dict[str, float]:
     if not np.isfinite(logprobs).all():
         return {}
     log_p = min(float(np.logaddexp.reduce(logprobs)), 0.0)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import ClassVar, Literal
 
@@ -77,9 +77,30 @@ def item_examples(item: Item, ctx: EvalContext, seq_len: int | None = None) -> l
 
 
 def if_all_fit(examples: list[Example], ctx: EvalContext) -> list[Example]:
-    """A chat that is longer than the context gives no examples, and so has no value."""
+    """The examples, or none if one is longer than the context. Their item then has no value."""
     context = ctx.scorer.context or math.inf
     return examples if all(len(example.inputs) <= context for example in examples) else []
+
+
+def score_alternatives(
+    items: list[Item],
+    ctx: EvalContext,
+    examples_of: Callable[[Item], list[Example]],
+    scores_of: Callable[[Item, np.ndarray], dict[str, float]],
+    metrics: Sequence[str],
+) -> dict[str, dict[str, float | None]]:
+    """Scores each item by the log-probabilities of its alternatives, such as a question's options.
+
+    An item has no value if an alternative does not fit the context, since a cut would change the question.
+    """
+
+    def score(part: list[Item]) -> list[dict[str, float]]:
+        fitting = {item.id: group for item in part if (group := if_all_fit(examples_of(item), ctx))}
+        found = dict(zip(fitting, grouped_logprobs(list(fitting.values()), ctx), strict=True))
+        return [scores_of(item, np.array(found[item.id])) if item.id in found else {} for item in part]
+
+    scored = list(zip(items, ctx.map_resumably(score, items, dict[str, float]), strict=True))
+    return {name: {item.id: scores.get(name) for item, scores in scored} for name in metrics}
 
 
 def summed_logprobs(examples: Sequence[Example], ctx: EvalContext) -> list[float]:

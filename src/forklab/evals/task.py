@@ -4,26 +4,42 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
+from itertools import chain, islice, zip_longest
 from statistics import fmean
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, prompt_tokens
-from forklab.evals.task_items import task_items
+from forklab.data.layouts.problems import as_problem
+from forklab.data.rows import Row
+from forklab.errors import InputError
+from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, items_from_rows, prompt_tokens
 from forklab.randomness import derive_seed
 from forklab.study.evals import DataEval, Direction
 from forklab.study.keying import Indirect, MeasurementOnly
 from forklab.study.spec import Count, NonNegative, Whole
-from forklab.tasks.base import Task
-from forklab.tasks.catalog import reward, stated_answer
+from forklab.tasks.base import PLAIN_PROMPT, BaseTask, Task
+from forklab.tasks.catalog import (
+    deal_problems,
+    guessing_chances,
+    problem_set,
+    reward,
+    stated_answer,
+    worked_reply,
+)
 from forklab.tasks.final_answer import moves_on
+from forklab.tasks.grades import grade_order
 from forklab.tasks.problems import Problem
+from forklab.text.chat_format import ARGUMENTS
+from forklab.text.render import Message
 
+_GENERATED = 200
+_KNOWN_TO_GUESSER = 1000  # The training problems of each standard that the guessing baseline sees.
 # Items are sampled in parts of about so many replies, so that memory does not grow with items × samples.
 _REPLIES_AT_ONCE = 8192
+_Entry = tuple[Item, Problem]
 _Scored = tuple[dict[str, float], list[Reply]]  # An item's metrics, and its first reply to each prompt.
 _ABSTAINS = re.compile(
     r"\b(?:i (?:do not|don't) (?:know|understand)|i(?: am|'m) (?:not sure|unsure|unable|not able)|no idea"
@@ -107,7 +123,21 @@ class TaskEval(DataEval):
         return self
 
     def prepare(self, sources: Sources) -> list[Item]:
-        return task_items(self, sources)
+        """Each item holds a problem, its prompts and the chance of guessing its answer."""
+        entries, known, own_examples = _generated(self, self.task) if self.task else _from_rows(self, sources)
+        fixed = problem_set(self.examples, "train", self.shots, seed=0) if self.examples else []
+        chances = guessing_chances([problem for _, problem in entries], known)
+        items = []
+        for (item, problem), chance in zip(entries, chances, strict=True):
+            examples = fixed or own_examples[problem.standard][: self.shots]
+            _check_examples(self, problem, examples)
+            explained = {"without": [False], "with": [True], "both": [False, True]}[self.explanations]
+            chat = (item.content or {}).get("chat") or [{"role": "user", "content": problem.prompt}]
+            prompts = [_prompt(self, chat, examples, explain) for explain in explained]
+            items.append(
+                replace(item, content={"problem": asdict(problem), "chance": chance, "prompts": prompts})
+            )
+        return sorted(items, key=lambda item: grade_order(item.group or ""))
 
     def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
         size = max(1, _REPLIES_AT_ONCE // self.samples)
@@ -133,6 +163,90 @@ class TaskEval(DataEval):
         return Measurement(values, replies, _guessing(self, items), detail)
 
 
+def _generated(
+    spec: TaskEval, task: BaseTask
+) -> tuple[list[_Entry], list[Problem], dict[str, list[Problem]]]:
+    """The problems to score, the problems that guessing learns from, and each standard's examples."""
+    problems = problem_set(task, "test", spec.problems or _GENERATED, seed=0)
+    standards = len(set(map(task.standard, task.strata())))
+    known = list(islice(deal_problems(task, "train", seed=0), _KNOWN_TO_GUESSER * standards))
+    groups = [p.standard if spec.group == "standard" else p.group or None for p in problems]
+    # Only the study's own `template` can spell a special token here, and a template means the token.
+    entries = [
+        (Item(p.id, p.prompt, group=group, special_tokens=True), p)
+        for p, group in zip(problems, groups, strict=True)
+    ]
+    examples = defaultdict(list)
+    for problem in known:
+        examples[problem.standard].append(problem)
+    return entries, known, examples
+
+
+def _from_rows(
+    spec: TaskEval, sources: Sources
+) -> tuple[list[_Entry], list[Problem], dict[str, list[Problem]]]:
+    def read(row: Row) -> tuple[str, dict[str, Any]]:
+        problem, chat = as_problem(row)
+        # The id is the row's address, which would make a repeated problem look like a new one.
+        return problem.prompt, {"problem": asdict(replace(problem, id="")), "chat": chat}
+
+    by_standard: dict[str, list[_Entry]] = defaultdict(list)
+    for item in items_from_rows(spec, sources, read):
+        problem = Problem(**item.content["problem"] | {"id": item.id})
+        by_standard[problem.standard].append(
+            (replace(item, group=item.group or problem.group or None), problem)
+        )
+    spent = 0 if spec.examples else spec.shots
+    examples = {code: [problem for _, problem in part[:spent]] for code, part in by_standard.items()}
+    strata: dict[tuple[str, str | None], list[_Entry]] = defaultdict(list)
+    for code, part in by_standard.items():
+        shown = {example.prompt for example in examples[code]}
+        for item, problem in part:
+            if problem.prompt not in shown:
+                strata[code, item.group].append((item, problem))
+    dealt = [entry for entry in chain.from_iterable(zip_longest(*strata.values())) if entry]
+    known = [problem for part in by_standard.values() for _, problem in part]
+    if len(dealt) < (spec.problems or 1):
+        used = f" once {len(known) - len(dealt)} serve as examples" if spent else ""
+        raise InputError(
+            f"'{spec.data}' has {len(dealt)} problems to score{used}, and {spec.problems or 1} are needed. "
+            f"Lower {'`shots` or ' if spent else ''}`problems`, or add rows."
+        )
+    return sorted(dealt[: spec.problems], key=lambda entry: int(entry[0].id)), known, examples
+
+
+def _check_examples(spec: TaskEval, problem: Problem, examples: Sequence[Problem]) -> None:
+    if len(examples) < spec.shots:
+        raise InputError(f"there are only {len(examples)} examples for {problem.standard}. Lower `shots`.")
+    if spec.explanations != "without" and not all(example.explanation for example in examples):
+        raise InputError(
+            "the examples have no explanations. Add an `explanation` column, or take them from a task, "
+            "as in `examples: graded`."
+        )
+
+
+def _prompt(
+    spec: TaskEval, chat: list[Message], examples: Sequence[Problem], explain: bool
+) -> str | list[Message]:
+    """The row's own chat, with the examples after its system turn and the template around its question."""
+    template = spec.template or (PLAIN_PROMPT if spec.prompt == "plain" else "{question}")
+    shots = [(template.replace("{question}", each.prompt), worked_reply(each, explain)) for each in examples]
+    turns = [dict(turn) for turn in chat]
+    asked = next(turn for turn in reversed(turns) if turn["role"] == "user")
+    asked["content"] = template.replace("{question}", asked["content"])
+    arguments, start = turns[0].pop(ARGUMENTS, None), int(turns[0]["role"] == "system")
+    if spec.prompt == "plain":
+        if arguments or any("tool_calls" in turn for turn in turns):
+            raise InputError("`prompt: plain` cannot show the rows' tools. Remove it, or `ignore` them.")
+        texts = [turn["content"] for turn in turns]
+        return "\n\n".join([*texts[:start], *map(" ".join, shots), *texts[start:]])
+    turns[start:start] = (
+        {"role": ("user", "assistant")[n % 2], "content": text}
+        for n, text in enumerate(chain.from_iterable(shots))
+    )
+    return [turns[0] | {ARGUMENTS: arguments}, *turns[1:]] if arguments else turns
+
+
 @dataclass(frozen=True)
 class Attempt:
     text: str
@@ -147,7 +261,7 @@ def pass_at_k(samples: int, right: int, k: int) -> float:
 
 
 def agreement(answers: Sequence[Hashable | None]) -> float:
-    """The share of pairs that give the same answer. For a calibrated model its mean is pass@1."""
+    """The share of pairs that give the same answer. For a calibrated model, this averages to pass@1."""
     counts = Counter(answer for answer in answers if answer is not None)
     return sum(math.comb(count, 2) for count in counts.values()) / math.comb(len(answers), 2)
 
