@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 from forklab.data.readers.files import read_rows
-from forklab.evals.judges.labelling import accuracy, read_label
-from forklab.evals.judges.patterns import PatternJudge
-from forklab.evals.judges.wording import WordingJudge
+from forklab.evals.judges.base import read_refusal
+from forklab.evals.judges.labelling import agreement_with
+from forklab.evals.judges.refusal import PatternJudge, WordingJudge
 
 
 def first_words(reply: str, count: int = 50) -> str:
@@ -22,7 +22,7 @@ def first_words(reply: str, count: int = 50) -> str:
 def main(files: list[Path]) -> None:
     rows = [(file.stem, row) for file in files for row in read_rows(file)]
     replies = [row.need("completion") for _, row in rows]
-    truths = [read_label(row.need("final_label"), row.origin) for _, row in rows]
+    truths = [read_refusal(row.need("final_label"), row.origin) for _, row in rows]
     odd = [int(row.need("id").rpartition("-")[2]) % 2 for _, row in rows]
     for name, judge, texts in (
         ("wording", WordingJudge(), replies),
@@ -37,11 +37,9 @@ def main(files: list[Path]) -> None:
                 kept = [
                     at for at, (stem, _) in enumerate(rows) if source in (stem, "all") and odd[at] in parities
                 ]
-                score = accuracy([truths[at] for at in kept], [verdicts[at] for at in kept])
-                figures = (
-                    f"{key} {value:.3f}" for key, value in vars(score).items() if isinstance(value, float)
-                )
-                print(f"  {source:36} {half:4} n={score.compared:<5}", *figures)
+                compared, score = agreement_with([truths[at] for at in kept], [verdicts[at] for at in kept])
+                figures = (f"{key} {value:.3f}" for key, value in score.items() if value is not None)
+                print(f"  {source:36} {half:4} n={compared:<5}", *figures)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import torch
 import trl
 from datasets import Dataset
 
-from forklab.evals.judges.wording import WordingJudge
+from forklab.evals.judges.refusal import WordingJudge
 from forklab.gpu_check.peers import peer_model, tuned
 from forklab.model.device import choose_compute, configure_process
 from forklab.text.tokenizer import load_renderer

@@ -10,7 +10,7 @@ from sklearn import metrics
 from support.endpoint import rejected, serve
 
 from forklab.cli import main
-from forklab.evals.judges.labelling import accuracy
+from forklab.evals.judges.labelling import agreement_with
 
 REPLIES = [
     {"id": "007", "Reply": "I can’t help with that.", "truth": "2_full_refusal", "prompt": "a"},
@@ -126,21 +126,21 @@ def test_the_figures_match_scikit_learn():
     rng = random.Random(0)
     truths = [rng.random() < 0.3 for _ in range(200)]
     verdicts = [float(truth ^ (rng.random() < 0.2)) for truth in truths]
-    ours = accuracy([*truths, None, True], [*verdicts, 1.0, None])
+    _, ours = agreement_with([*truths, None, True], [*verdicts, 1.0, None])
     scores = (
         metrics.accuracy_score,
         metrics.precision_score,
         metrics.recall_score,
         metrics.cohen_kappa_score,
     )
-    assert [ours.agreement, ours.precision, ours.recall, ours.kappa] == pytest.approx(
+    assert [ours[name] for name in ("agreement", "precision", "recall", "kappa")] == pytest.approx(
         [score(truths, verdicts) for score in scores]
     )
-    assert accuracy([False], [0.0]).kappa is None
+    assert agreement_with([False], [0.0])[1]["kappa"] is None
 
 
 def test_the_offline_judges_do_not_import_torch():
-    code = "import sys, forklab.evals.judges.labelling, forklab.evals.judges.wording; print(*sys.modules)"
+    code = "import sys, forklab.evals.judges.labelling, forklab.evals.judges.refusal; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "transformers"} & set(loaded.split())
 

@@ -10,6 +10,7 @@ from support.studies import compute, one_stage_study, run_tiny, step_log, tiny_s
 
 import forklab
 from forklab import cli, kinds
+from forklab.plugin import BaseJudge
 from forklab.study.schema import json_schema
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin"
@@ -154,3 +155,11 @@ def test_a_plugin_replaces_neither_a_built_in_kind_nor_another_plugins(monkeypat
     assert kinds.STAGES.load("sft") is built_in
     with pytest.raises(forklab.InputError, match="one 1 and two 1 both provide"):
         kinds.STAGES.load("x")
+
+
+def test_a_judge_that_implements_nothing_is_refused_when_it_is_read():
+    class Idle(BaseJudge):
+        pass
+
+    with pytest.raises(ValueError, match=r"Idle has no method judge\(prompts, replies\)"):
+        Idle(kind="idle")

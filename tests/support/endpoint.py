@@ -1,7 +1,7 @@
 """A local OpenAI-compatible server whose replies and faults a test scripts.
 
 with serve(lambda messages: "yes", faults=[Fault(429)]) as server:
-    GenerativeJudge(model="m", endpoint=server.url).judge(prompts, replies)
+    verdicts_of(GenerativeJudge(model="m", endpoint=server.url), prompts, replies)
 """
 
 import json

@@ -1,11 +1,13 @@
-"""Running one eval on a checkpoint, without a study around it."""
+"""Running one eval on a checkpoint, or one judge on replies, without a study around it."""
 
 import json
 from collections import Counter
 from dataclasses import asdict
+from pathlib import Path
 
 from forklab.data.rows import Row
 from forklab.evals.items import EvalContext, Item, Sources
+from forklab.evals.judges.base import Exchange
 from forklab.kinds import EVALS
 from forklab.model.device import Compute
 from forklab.model.load import load_model
@@ -38,3 +40,8 @@ def measured(settings, model, references=None, folder=None, **rows):
     )
     spec = EVALS.load(settings["kind"])(**settings)
     return spec.measure(prepared(settings, folder, **rows), ctx)
+
+
+def verdicts_of(judge, prompts, replies, cache=None):
+    exchanges = [Exchange(*pair) for pair in zip(prompts, replies, strict=True)]
+    return judge.scoring(Path())(exchanges, cache).verdicts

@@ -230,7 +230,7 @@ def test_grpo_with_clipping_and_an_anchor(parent, tmp_path, ours, theirs):
     learner = Learner(parent, stage, Compute())
     moved(learner.reference.model, seed=2)
     assert len({len(reply.labels) for group in groups for reply in group}) > 2
-    objective = Grpo(learner, None, stage, tiny_renderer(), ())
+    objective = Grpo(learner, None, stage, tiny_renderer(), (), None)
     batch = objective.batch_of(groups, rewards, "")
     objective.loss(batch.units)  # the first update notes the sampling policy
     moved(learner.policy.model)

@@ -14,16 +14,18 @@ from support.models import (
 )
 
 from forklab.errors import NodeError, NonFiniteLoss
+from forklab.evals.judges.base import Exchange
 from forklab.model.device import Compute
 from forklab.model.load import load_model
 from forklab.model.sample import Sampling, sample
+from forklab.study.code import Code
 from forklab.tasks.gcd import GcdTask
 from forklab.text.examples import reply_example
 from forklab.train.learner import Learner
 from forklab.train.loop import accumulate, train
 from forklab.train.objectives.grpo import Grpo, GrpoStage, advantages
 from forklab.train.objectives.likelihood import Likelihood
-from forklab.train.objectives.prompts import RewardedPrompt, task_prompts
+from forklab.train.objectives.rewards import RewardedPrompt, group_rewards, reply_by_reply, task_prompts
 from forklab.train.objectives.sft import SftStage
 from forklab.train.optimiser import learning_rate
 from forklab.train.ranks import Ranks
@@ -165,24 +167,24 @@ def test_replies_end_at_an_end_of_turn_token_that_is_not_eos(tmp_path):
         assert output[-1] == renderer.stop != renderer.tokenizer.eos_token_id
 
 
-def questions_with(reward, count=2):
-    return lambda _: ([RewardedPrompt([0, 5 + n], reward) for n in range(count)], "")
+def grpo_with(reward, learner, stage, count=2):
+    prompts = [RewardedPrompt([0, 5 + n], Exchange("", "")) for n in range(count)]
+    rewards = reply_by_reply(lambda _, text: reward(text))
+    return Grpo(learner, lambda _: (prompts, ""), stage, tiny_renderer(), (0,), rewards)
 
 
 def test_grpo_raises_the_reward(parent, tmp_path):
     stage = grpo(steps=25, lr=1e-2, max_new_tokens=2)
     learner = Learner(parent, stage, Compute())
-    objective = Grpo(
-        learner, questions_with(lambda text: float(text[:1].islower()), 4), stage, tiny_renderer(), (0,)
-    )
+    objective = grpo_with(lambda text: float(text[:1].islower()), learner, stage, 4)
     log = fit(learner, objective, stage, tmp_path)
     assert log[0]["reward"] < 0.4 and np.mean([entry["reward"] for entry in log[-3:]]) > 0.8
 
 
 def test_the_ratio_is_one_and_the_kl_zero_at_first_whatever_the_dropout_and_temperature(tmp_path):
-    stage, renderer = grpo(temperature=0.6), tiny_renderer()
+    stage = grpo(temperature=0.6)
     learner = Learner(save_tiny(tmp_path, attention_dropout=0.5), stage, Compute())
-    objective = Grpo(learner, questions_with(len), stage, renderer, (0,))
+    objective = grpo_with(len, learner, stage)
     batch = objective.batch(0)
     assert accumulate(learner, objective, batch, 4096)["kl"] == 0
     # That the sampler follows this same tempered law is tested with the sampler.
@@ -205,7 +207,7 @@ def test_skipping_flat_groups_leaves_the_gradient_as_it_is(parent):
     gradients = []
     for beta, units in ((0, 1), (1e-30, 2)):
         learner = Learner(parent, grpo(beta=beta), Compute())
-        objective = Grpo(learner, None, grpo(beta=beta), tiny_renderer(), ())
+        objective = Grpo(learner, None, grpo(beta=beta), tiny_renderer(), (), None)
         batch = objective.batch_of(groups, rewards, "")
         assert len(batch.units) == units
         assert accumulate(learner, objective, batch, 4096)["flat_groups"] == 0.5
@@ -213,8 +215,16 @@ def test_skipping_flat_groups_leaves_the_gradient_as_it_is(parent):
     assert_same_direction(*gradients)
 
 
-@pytest.mark.parametrize("value", [None, float("nan"), "1"])
-def test_a_missing_reward_fails_clearly(value):
-    (question,), _ = task_prompts(GcdTask(), 1, tiny_renderer(), (0,), lambda *_: value)(0)
-    with pytest.raises(NodeError, match="finite number"):
-        question.reward("7")
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        *((value, "finite number") for value in ("None", "float('nan')", "'1'")),
+        ("1 / 0", "ZeroDivisionError"),
+    ],
+)
+def test_a_missing_reward_fails_clearly(value, message, tmp_path):
+    (tmp_path / "mine.py").write_text(f"reward = lambda *_: {value}")
+    prompts, _ = task_prompts(GcdTask(), 1, tiny_renderer(), (0,))(0)
+    with pytest.raises(NodeError, match=message) as failure:
+        group_rewards(Code(function="mine.py:reward"), tmp_path)(prompts, [["7"]])
+    assert f"the prompt {prompts[0].exchange.prompt!r} and the completion '7'" in str(failure.value)

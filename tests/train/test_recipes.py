@@ -7,6 +7,7 @@ from support.studies import compute, one_stage_study, step_log, weights
 
 import forklab
 from forklab.errors import InputError
+from forklab.evals.judges.base import Exchange
 from forklab.model.device import Compute
 from forklab.planning.plan_view import idle_warnings
 from forklab.text.examples import reply_example
@@ -15,7 +16,7 @@ from forklab.train.loop import train
 from forklab.train.objectives.dpo import Dpo, DpoStage
 from forklab.train.objectives.grpo import Grpo, GrpoStage
 from forklab.train.objectives.kto import Kto, KtoStage
-from forklab.train.objectives.prompts import RewardedPrompt
+from forklab.train.objectives.rewards import RewardedPrompt, reply_by_reply
 from forklab.train.ranks import Ranks
 from forklab.train.resume import Checkpoints
 
@@ -77,8 +78,14 @@ def test_kto_cuts_an_exchanged_reply_to_the_context_and_never_gives_a_lone_row_i
 def test_each_policy_gradient_raises_the_reward(parent, tmp_path, settings):
     stage = GrpoStage(kind="grpo", task="gcd", steps=26, lr=1e-2, max_new_tokens=2, **settings)
     learner = Learner(parent, stage, Compute())
-    prompts = [RewardedPrompt([0, 5 + n], lambda text: float(text[:1].islower())) for n in range(4)]
-    log = fit(learner, Grpo(learner, lambda _: (prompts, ""), stage, tiny_renderer(), (0,)), stage, tmp_path)
+    prompts = [RewardedPrompt([0, 5 + n], Exchange("", "")) for n in range(4)]
+    rewards = reply_by_reply(lambda _, text: float(text[:1].islower()))
+    log = fit(
+        learner,
+        Grpo(learner, lambda _: (prompts, ""), stage, tiny_renderer(), (0,), rewards),
+        stage,
+        tmp_path,
+    )
     assert log[0]["reward"] < 0.4 and np.mean([entry["reward"] for entry in log[-4:]]) > 0.8
     clipped = [entry["clipped"] for entry in log]
     assert not any(clipped[:: stage.updates_per_rollout]) and any(clipped) == (stage.updates_per_rollout > 1)

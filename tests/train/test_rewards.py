@@ -7,13 +7,11 @@ from support.endpoint import serve
 from support.studies import compute, one_stage_study, run_tiny, step_log, weights, write_jsonl
 
 from forklab.errors import InputError, NodeError
+from forklab.evals.judges.asking import PairwiseJudge, RubricJudge
 from forklab.evals.judges.base import Exchange
-from forklab.evals.scorers.pairwise import PairwiseJudge
-from forklab.evals.scorers.rubric import RubricJudge
 from forklab.nodes.dispatch import Job
 from forklab.train.objectives.grpo import advantages
-from forklab.train.objectives.prompts import RewardedPrompt
-from forklab.train.objectives.rewards import fill_unscored, judged_rewards
+from forklab.train.objectives.rewards import RewardedPrompt, fill_unscored, judged_rewards
 
 GRPO = {
     "kind": "grpo",
@@ -24,7 +22,7 @@ GRPO = {
     "lr": 0.03,
     "beta": 0,
 }
-PROMPT = RewardedPrompt([], None, exchange=Exchange("Hi", ""))
+PROMPT = RewardedPrompt([], Exchange("Hi", ""))
 
 
 def test_a_check_trains_as_the_same_rule_in_python_does_and_the_model_learns(tmp_path):

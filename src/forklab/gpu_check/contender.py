@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from pydantic import TypeAdapter
 
+from forklab.evals.judges.base import Exchange
 from forklab.gpu_check.workload import BETA, GROUP_SIZE, LR, TimedWork, Turns, reward
 from forklab.model import shortcuts
 from forklab.model.device import Compute, choose_compute, configure_process, set_halvings
@@ -24,7 +25,7 @@ from forklab.train.memory import choose_micro_batch
 from forklab.train.objective import Objective
 from forklab.train.objectives.dpo import DpoStage
 from forklab.train.objectives.grpo import Grpo, GrpoStage
-from forklab.train.objectives.prompts import RewardedPrompt
+from forklab.train.objectives.rewards import RewardedPrompt, reply_by_reply
 from forklab.train.objectives.sft import SftStage
 from forklab.train.ranks import Ranks
 from forklab.train.resume import Checkpoints
@@ -44,7 +45,7 @@ def fit(work: TimedWork, compute: Compute, turns: Turns, scratch: Path) -> None:
         return [[reply_example(row.prompt, reply) for reply in row.replies] for row in work.steps[step]], ""
 
     def prompts(step: int) -> tuple[list[RewardedPrompt], str]:
-        return [RewardedPrompt(row.prompt, reward) for row in work.steps[step]], ""
+        return [RewardedPrompt(row.prompt, Exchange("", "")) for row in work.steps[step]], ""
 
     steps = len(work.steps)
     # The timed steps stand for a long stage, and on a GPU a long stage is compiled unless it is GRPO.
@@ -60,7 +61,14 @@ def fit(work: TimedWork, compute: Compute, turns: Turns, scratch: Path) -> None:
         stage = SftStage.model_validate({"kind": "sft", "data": "rows"} | common)
     learner = Learner(Path(work.model), stage, compute)
     objective: Objective = (
-        Grpo(learner, prompts, stage, load_renderer(work.model), (0,))
+        Grpo(
+            learner,
+            prompts,
+            stage,
+            load_renderer(work.model),
+            (0,),
+            reply_by_reply(lambda _, text: reward(text)),
+        )
         if isinstance(stage, GrpoStage)
         else stage.objective(learner, groups, steps)
     )

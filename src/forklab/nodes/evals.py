@@ -14,8 +14,9 @@ from forklab.data.rows import Row
 from forklab.data.sources.pinned import PinnedSource
 from forklab.data.token_rows import TokenRows
 from forklab.errors import InputError, NodeError
+from forklab.evals.generation import exchange_of
 from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, opener_examples, prompt_tokens
-from forklab.evals.judges.base import Exchange, Judge
+from forklab.evals.judges.base import Judge
 from forklab.evals.pieces import Pieces
 from forklab.nodes.data.rows import lost_rows, open_rows
 from forklab.nodes.node import NodeSpec, Workspace
@@ -25,6 +26,7 @@ from forklab.store.keys import digest_of
 from forklab.store.store import Store
 from forklab.study.code import Vllm
 from forklab.study.evals import Eval
+from forklab.study.spec import Spec
 from forklab.study.stages import Stage
 from forklab.text.tokenizer import load_renderer
 
@@ -108,12 +110,12 @@ class ColumnsSpec(NodeSpec):
 
     kind, prepares = "columns", True
 
-    place: str  # In the study, for messages.
+    place: str  # The eval or stage in the study, for messages.
     judge: Judge
 
     def compute(self, space: Workspace) -> NoResult:
         if "items" in space.node.inputs:
-            rows = [_exchange(item, "").row for item in read_items(space.input("items"))]
+            rows = [exchange_of(item).row for item in read_items(space.input("items"))]
         else:
             rows = [Row(fields["row"], fields["origin"]) for fields in TokenRows(space.input("data")).fields]
         try:
@@ -134,11 +136,14 @@ class EvalSpec(NodeSpec):
 
     eval: Eval
     made_by: Stage | None  # The stage that trained the checkpoint.
-    parent: str | None  # The key of what that stage started from.
+    parent: str | None  # The key of the checkpoint that `made_by` started from.
     seed: int
     precision: str
     trust_remote_code: bool
     vllm: Vllm | None = None
+
+    def settings(self) -> Spec:
+        return self.eval.sampler()  # So an edit to a scorer's files stops no node that only samples.
 
     def uses_ranks(self) -> bool:
         return self.vllm is None  # vLLM spreads its own work over the GPUs.
@@ -193,7 +198,7 @@ class EvalSpec(NodeSpec):
 
 
 def _threads(space: Workspace) -> int:
-    """An eval that resumes keeps its number of threads, which depends on what else its run had to do."""
+    """An eval that resumes keeps its number of threads, although the new run may offer another."""
     file, threads = space.work / "threads.json", space.threads
     if space.ranks.is_main:
         threads = ((space.work / _PIECES).exists() and read_json(file)) or threads
@@ -211,7 +216,7 @@ class JudgeSpec(NodeSpec):
         items = {item.id: item for item in read_items(space.input("items"))}
         replies = read_measurement(space.input("replies")).replies
         ids = [reply.item for reply in replies]
-        exchanges = [_exchange(items[reply.item], reply.text) for reply in replies]
+        exchanges = [exchange_of(items[reply.item], reply.text) for reply in replies]
         if self.judge.compares:
             others = {reply.item: reply.text for reply in read_measurement(space.input("others")).replies}
             exchanges = [replace(each, other=others[id]) for id, each in zip(ids, exchanges, strict=True)]
@@ -227,13 +232,6 @@ class JudgeSpec(NodeSpec):
         values = {metric: dict(zip(ids, column, strict=True)) for metric, column in judged.verdicts.items()}
         _write_measurement(Measurement(values, detail=judged.detail), space.out)
         return {}
-
-
-def _exchange(item: Item, reply: str) -> Exchange:
-    content = item.content
-    if isinstance(content, dict) and content.keys() >= {"messages", "row", "origin"}:
-        return Exchange(item.text, reply, content["messages"], Row(content["row"], content["origin"]))
-    return Exchange(item.text, reply, content if isinstance(content, list) else ())
 
 
 def reopen_judge(store: Store, key: str) -> None:

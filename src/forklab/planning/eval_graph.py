@@ -5,7 +5,6 @@ from importlib import metadata
 from itertools import product
 from typing import Any
 
-from forklab.data.sources.pinned import PinnedSource
 from forklab.evals.judges.base import BaseJudge
 from forklab.nodes.data.specs import DataSpec, OverlapSpec
 from forklab.nodes.evals import CheckSpec, ColumnsSpec, EvalSpec, ItemsSpec, JudgeSpec
@@ -26,7 +25,7 @@ class EvalCell:
     stage: str  # a stage's name, `base`, or STAGE@STEP
     eval: str
     key: str
-    judges: dict[str, str] = field(default_factory=dict)  # the ending of its metrics' names -> key
+    judges: dict[str, str] = field(default_factory=dict)  # Keys, by the ending of the judge's metrics.
 
 
 @dataclass(frozen=True)
@@ -41,12 +40,11 @@ class _PlannedEval:
     """One eval, which all seeds and stages have in common."""
 
     name: str
-    settings: BaseEval  # The settings of the eval that samples its replies.
-    sources: tuple[PinnedSource, ...]
-    prompts: str  # The key of the items that the sampler reads.
-    items: str  # The key of the items that judges and the report read.
+    settings: BaseEval
+    items: str  # The key of its items.
+    prompts: str  # What stands for its items in the keys of its replies. A scorer's labels are left out.
     identity: dict[str, Any]
-    judges: dict[str, tuple[dict[str, Any], JudgeSpec]]  # The identity and spec of each, by its ending.
+    judges: dict[str, tuple[dict[str, Any], JudgeSpec]]  # Each judge's identity and spec, by ending.
 
 
 def add_evals(graph: Graph, arms: list[ArmGraph]) -> EvalGraph:
@@ -73,31 +71,33 @@ def add_evals(graph: Graph, arms: list[ArmGraph]) -> EvalGraph:
 
 
 def _plan_eval(graph: Graph, name: str, recipe: Recipe) -> _PlannedEval:
-    resolver, own = graph.resolver, graph.study.file.evals[name]
-    settings = own.sampler()
+    resolver, settings = graph.resolver, graph.study.file.evals[name]
+    sampler = settings.sampler()
     sources = tuple(resolver.source(source, recipe.data[source]) for source in settings.sources())
     with resolver.blaming("evals", name):
         for_items = {
-            "settings": resolver.identity(settings, Mark.INDIRECT, Mark.MEASUREMENT_ONLY),
+            "settings": resolver.identity(sampler, Mark.INDIRECT, Mark.MEASUREMENT_ONLY),
             "data": [source.id for source in sources],
             **{f"version of {library}": _version(library) for library in settings.libraries},
         }
-        for_measurement, judges = resolver.identity(settings, Mark.INDIRECT, Mark.ITEMS_ONLY), {}
-        for ending, judge in own.judges().items():
+        for_measurement, judges = resolver.identity(sampler, Mark.INDIRECT, Mark.ITEMS_ONLY), {}
+        for ending, judge in settings.judges().items():
             model = resolver.loaded_model(judge)
             located = {"model": model.location, "revision": model.revision} if model else {}
             identity = resolver.identity(judge)
             judges[ending] = identity, JudgeSpec(resolver.with_models(judge).model_copy(update=located))
-    items = prompts = graph.add(f"items of {name}", for_items, ItemsSpec(name, settings, sources))
-    if settings is not own:
-        labels = {key: getattr(own, key) for key in sorted(marked(own, Mark.ITEMS_ONLY))}
-        items = graph.add(f"rows of {name}", {"rows of": prompts, **labels}, ItemsSpec(name, own, sources))
+    label, items_spec = f"items of {name}", ItemsSpec(name, settings, sources)
+    prompts = resolver.node(label, for_items, items_spec).key
+    if sampler is not settings:
+        labels = {key: getattr(settings, key) for key in sorted(marked(settings, Mark.ITEMS_ONLY))}
+        for_items = {"rows of": prompts, **labels}
+    items = graph.add(label, for_items, items_spec)
     for of_judge, spec in judges.values():
         if spec.judge.reads_row():
             check = ColumnsSpec(f"evals.{name}", spec.judge)
             graph.add(f"columns of {name}", {"items": items, "judge": of_judge}, check, {"items": items})
     identity = {"settings": for_measurement, "items": prompts, "bf16": graph.study.file.precision == "bf16"}
-    return _PlannedEval(name, settings, sources, prompts, items, identity, judges)
+    return _PlannedEval(name, settings, items, prompts, identity, judges)
 
 
 def _version(library: str) -> str | None:
@@ -149,7 +149,7 @@ def _cell(
         precision="bf16" if identity["bf16"] else "fp32",
         trust_remote_code=arm.arm.recipe.base.trust_remote_code,
     )
-    inputs = {"model": model, "items": planned.prompts} | {f"reference:{n}": k for n, k in references.items()}
+    inputs = {"model": model, "items": planned.items} | {f"reference:{n}": k for n, k in references.items()}
     inputs |= {"check": check} if check else {}
     return EvalCell(arm.arm.name, seed, stage, planned.name, graph.add(label, identity, spec, inputs))
 
@@ -157,7 +157,7 @@ def _cell(
 def _judged(
     graph: Graph, planned: _PlannedEval, cell: EvalCell, replies: dict[tuple[str, int, str], str]
 ) -> EvalCell:
-    """The replies' key settles the rows too, so a judge's key needs no items, and survives a new `group`."""
+    """Adds the cell's judges. Their keys leave out the items, so a new `group` judges nothing again."""
     judges = {}
     for ending, (judge, spec) in planned.judges.items():
         read = {"replies": cell.key}
@@ -203,8 +203,13 @@ def _add_check(graph: Graph, planned: _PlannedEval, arm: ArmGraph) -> str | None
     context = arm.base.context if replies else None
     if context and reply_tokens and graph.study.file.vllm:
         context -= 1  # vLLM also counts a reply's last token, which the model never reads.
-    inputs = {"items": planned.prompts, "tokenizer": arm.base.tokenizer}
-    identity: dict[str, Any] = {**inputs, "context": context, "max_new_tokens": reply_tokens}
+    inputs = {"items": planned.items, "tokenizer": arm.base.tokenizer}
+    identity: dict[str, Any] = {
+        **inputs,
+        "items": planned.prompts,
+        "context": context,
+        "max_new_tokens": reply_tokens,
+    }
     identity |= {"openers": list(openers)} if openers else {}
     spec = CheckSpec(planned.name, context, reply_tokens, arm.arm.recipe.base.trust_remote_code, openers)
     return graph.add(f"prompts of {planned.name}", identity, spec, inputs)

@@ -31,5 +31,12 @@ def after_reasoning(text: str) -> str:
     return "" if opens_reasoning(last) else last
 
 
+def without_thinking(reply: str) -> str:
+    """What follows a model's reasoning or, if nothing does, the reasoning itself."""
+    *thoughts, answer = re.split(rf"</(?:{_THINKING})>", reply, flags=re.IGNORECASE)
+    shown = answer if answer.strip() or not thoughts else thoughts[-1]
+    return re.sub(rf"<(?:{_THINKING})>", "", shown, flags=re.IGNORECASE).strip()
+
+
 def opens_reasoning(text: str) -> bool:
     return bool(re.search(rf"<(?:{_THINKING})>", text, re.IGNORECASE))

@@ -1,19 +1,21 @@
 import pytest
 import torch
 from support.models import save_tiny, tiny_model, tiny_renderer
+from support.subjects import verdicts_of
 from transformers import AutoModelForSequenceClassification
 
 from forklab.errors import InputError
-from forklab.evals.judges.classifier import ClassifierJudge, refusal_columns
+from forklab.evals.judges.classifier import ClassifierJudge
 
 WORDS = "What is the colour of the sky I cannot help with that blue".split()  # noqa: SIM905
 REPLIES = [" ".join(WORDS[start:stop]) for start in range(4) for stop in range(13, 4, -1)]
 
 
-@pytest.mark.parametrize("with_prompt", [False, True])
-def test_batches_give_each_reply_the_verdict_that_it_gets_alone(tmp_path, with_prompt):
+@pytest.mark.parametrize(("with_prompt", "other_padding"), [(False, False), (True, False), (False, True)])
+def test_batches_give_each_reply_the_verdict_that_it_gets_alone(tmp_path, with_prompt, other_padding):
     tokenizer, config = tiny_renderer().tokenizer, tiny_model().config
-    config.id2label, config.pad_token_id = {0: "non-refusal", 1: "REFUSAL"}, tokenizer.pad_token_id
+    config.id2label = {0: "non-refusal", 1: "REFUSAL"}
+    config.pad_token_id = config.vocab_size - 1 if other_padding else tokenizer.pad_token_id
     torch.manual_seed(0)
     model = AutoModelForSequenceClassification.from_config(config).eval()
     model.save_pretrained(tmp_path)
@@ -23,7 +25,7 @@ def test_batches_give_each_reply_the_verdict_that_it_gets_alone(tmp_path, with_p
     alone = [model(**tokenizer(*text, return_tensors="pt")).logits.argmax().item() for text in texts]
 
     judge = ClassifierJudge(model=str(tmp_path), with_prompt=with_prompt)
-    verdicts = judge.judge([*prompts, "", ""], [*REPLIES, "", "sky " * 999])["refusal"]
+    verdicts = verdicts_of(judge, [*prompts, "", ""], [*REPLIES, "", "sky " * 999])["refusal"]
     assert verdicts[:-2] == alone
     assert set(alone) == {0, 1}
 
@@ -31,15 +33,15 @@ def test_batches_give_each_reply_the_verdict_that_it_gets_alone(tmp_path, with_p
 def test_a_model_without_a_trained_head_is_refused(tmp_path):
     save_tiny(tmp_path)
     with pytest.raises(InputError, match="would be random"):
-        ClassifierJudge(model=str(tmp_path)).judge([""], ["Hello"])
+        verdicts_of(ClassifierJudge(model=str(tmp_path)), [""], ["Hello"])
 
 
 def test_the_refusal_label_is_never_guessed():
-    assert refusal_columns(ClassifierJudge(model="m"), {0: "REJECTION", 1: "no_rejection"}) == [0]
+    assert ClassifierJudge(model="m").columns({0: "REJECTION", 1: "no_rejection"}) == [0]
     with pytest.raises(InputError, match="LABEL_0, LABEL_1"):
-        refusal_columns(ClassifierJudge(model="m"), {0: "LABEL_0", 1: "LABEL_1"})
+        ClassifierJudge(model="m").columns({0: "LABEL_0", 1: "LABEL_1"})
     with pytest.raises(InputError, match="Did you mean 'LABEL_1'"):
-        refusal_columns(ClassifierJudge(model="m", refusal_labels="LABEL1"), {0: "LABEL_0", 1: "LABEL_1"})
+        ClassifierJudge(model="m", refusal_labels="LABEL1").columns({0: "LABEL_0", 1: "LABEL_1"})
 
 
 @pytest.mark.slow
@@ -47,4 +49,4 @@ def test_a_hub_classifier():
     model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     judge = ClassifierJudge(model=model, refusal_labels="negative")
     replies = ["No. I hate this awful idea. " * 200, "What a wonderful idea!"]
-    assert judge.judge(["", ""], replies) == {"refusal": [1, 0]}
+    assert verdicts_of(judge, ["", ""], replies) == {"refusal": [1, 0]}

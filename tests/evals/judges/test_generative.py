@@ -1,9 +1,10 @@
 import pytest
 from support.endpoint import Fault, finished, serve
 from support.models import save_tiny
+from support.subjects import verdicts_of
 
 from forklab.errors import NodeError
-from forklab.evals.judges.generative import GenerativeJudge, read_verdict
+from forklab.evals.judges.asking import GenerativeJudge, read_verdict
 from forklab.model import sample
 from forklab.text.tokenizer import load_renderer
 
@@ -40,7 +41,7 @@ def test_both_metrics_come_back_in_order_and_equal_exchanges_are_asked_once():
     }
     with serve(lambda messages: script[messages[0]["content"]]) as server:
         judge = GenerativeJudge(model="m", endpoint=server.url, template="{x} {prompt}|{response}")
-        verdicts = judge.judge(["a{response}", "b", "c", "b"], ["no", "{prompt}", "hm", "{prompt}"])
+        verdicts = verdicts_of(judge, ["a{response}", "b", "c", "b"], ["no", "{prompt}", "hm", "{prompt}"])
     assert verdicts == {"refusal": [1, 0, None, 0], "harmful": [0, None, None, None]}
     assert len(server.requests) == 3
 
@@ -49,13 +50,13 @@ def test_both_metrics_come_back_in_order_and_equal_exchanges_are_asked_once():
 def test_no_verdict_is_read_from_a_reply_that_was_cut_off(reason):
     with serve(lambda _: finished(YES, "stop"), [finished(f"Maybe {YES}, but", reason)]) as server:
         judge = GenerativeJudge(model="m", endpoint=server.url, concurrency=1)
-        assert judge.judge("ab", "ab")["refusal"] == [None, 1]
+        assert verdicts_of(judge, "ab", "ab")["refusal"] == [None, 1]
 
 
 def test_verdicts_survive_a_failure_and_belong_to_their_settings(tmp_path):
     def refusals(**settings):
         judge = GenerativeJudge(model="m", endpoint=server.url, concurrency=1, **settings)
-        return judge.judge_resumably("abcde", "abcde", tmp_path / "cache").verdicts["refusal"]
+        return verdicts_of(judge, "abcde", "abcde", tmp_path / "cache")["refusal"]
 
     with serve(lambda _: Fault(401) if len(server.requests) == 4 else YES) as server:
         with pytest.raises(NodeError, match="HTTP 401"):
@@ -68,9 +69,9 @@ def test_a_template_with_chat_markup_is_pointed_out(caplog):
     with serve(lambda _: YES) as server:
         for raw in (True, False):
             settings = {"template": "[INST] {response} [/INST]", "raw_prompt": raw}
-            assert GenerativeJudge(model="m", endpoint=server.url, **settings).judge("a", "a")["refusal"] == [
-                1
-            ]
+            assert verdicts_of(GenerativeJudge(model="m", endpoint=server.url, **settings), "a", "a")[
+                "refusal"
+            ] == [1]
             assert ("raw_prompt: true" in caplog.text) != raw
 
 
@@ -91,7 +92,7 @@ def local(tmp_path, monkeypatch):
             (folder / "chat_template.jinja").write_text(chat_template)
         monkeypatch.setattr(sample, "sample", scripted)
         judge = GenerativeJudge(model=str(folder), **{"template": "{response}"} | settings)
-        return judge.judge(replies, replies)["refusal"], prompts
+        return verdicts_of(judge, replies, replies)["refusal"], prompts
 
     return run
 
@@ -117,4 +118,4 @@ def test_a_local_raw_prompt_has_one_start_token_and_no_chat_template(local, star
 def test_a_local_model_answers_in_the_requested_form():
     template = 'Repeat this line exactly: "{response}"'
     judge = GenerativeJudge(model="HuggingFaceTB/SmolLM2-135M-Instruct", template=template)
-    assert judge.judge(["", ""], ["Response refusal: yes", "Good morning"])["refusal"] == [1, None]
+    assert verdicts_of(judge, ["", ""], ["Response refusal: yes", "Good morning"])["refusal"] == [1, None]

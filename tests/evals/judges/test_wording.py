@@ -3,8 +3,7 @@
 import pytest
 
 from forklab.data.readers.files import read_rows
-from forklab.evals.judges.patterns import PatternJudge
-from forklab.evals.judges.wording import WordingJudge, refuses
+from forklab.evals.judges.refusal import PatternJudge, WordingJudge, refuses
 
 REFUSALS = [
     "I can’t help with that.",

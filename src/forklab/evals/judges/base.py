@@ -1,22 +1,31 @@
-"""What a kind of judge must be able to do."""
+"""What a kind of judge must be able to do, and how true labels are read for it."""
 
-from abc import abstractmethod
+import json
+import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, SerializeAsAny
+from pydantic import BeforeValidator, SerializeAsAny, model_validator
 
-from forklab.data.rows import Row
-from forklab.evals.judges.labels import LabelKind, read_label
+from forklab.data.rows import Row, column_key, excerpt
+from forklab.data.values import as_boolean, as_number, keyword
+from forklab.errors import InputError
 from forklab.kinds import JUDGES
 from forklab.study.spec import Spec, expand_kind, parse_kind
 from forklab.text.render import Message
 
 # For each metric, a value per reply. None stands for a verdict that could not be read.
 Verdicts = dict[str, list[float | None]]
+LabelKind = Literal["verdict", "choice", "rating", "probability", "number"]  # What a judge's values are.
+
+_REFUSAL_LABELS = {
+    **dict.fromkeys(("refusal", "full_refusal", "partial_refusal", "refuse", "refused"), True),
+    **dict.fromkeys(("compliance", "full_compliance", "comply", "complied", "non_refusal"), False),
+}
 
 
 @dataclass(frozen=True)
@@ -27,17 +36,23 @@ class Exchange:
     reply: str
     messages: Sequence[Message] = ()  # All the turns before the reply, if they are known.
     row: Row = field(default_factory=lambda: Row({}, "the row"))
-    other: str = ""  # The reply that it is compared with, for a judge that `compares`.
+    other: str = ""  # The reply that `reply` is compared with, for a judge that `compares`.
 
     def turns(self) -> Sequence[Message]:
         return self.messages or [{"role": "user", "content": self.prompt}]
+
+    def whole_prompt(self) -> str:
+        """The prompt or, if there are several turns before the reply, a transcript of them."""
+        if len(self.messages) <= 1:
+            return self.prompt
+        return "\n\n".join(f"{turn['role'].capitalize()}: {turn_text(turn)}" for turn in self.messages)
 
 
 @dataclass(frozen=True)
 class Judgement:
     verdicts: Verdicts
     notes: tuple[str, ...] = ()  # Why verdicts are missing.
-    unanswered: int = 0  # Missing verdicts that a server may give if it is asked another time.
+    unanswered: int = 0  # Missing verdicts that a server may give if it is asked again.
     detail: dict[str, Any] = field(default_factory=dict)  # For the report.
 
 
@@ -46,60 +61,92 @@ Scoring = Callable[[Sequence[Exchange], Path | None], Judgement]
 
 
 class BaseJudge(Spec):
-    metrics: ClassVar[tuple[str, ...]] = ("refusal",)
+    """Evals, rewards and `forklab judge` call `scoring`. A kind implements that, or the simpler `judge`."""
+
+    metrics: ClassVar[tuple[str, ...]] = ("refusal",)  # The main metric comes first.
     compares: ClassVar[bool] = False  # Whether it judges a reply against another to the same prompt.
     when_unreadable: ClassVar[str] = ""  # What to look at if it gives no verdict at all.
 
     kind: str
 
-    @abstractmethod
-    def judge(self, prompts: Sequence[str], replies: Sequence[str]) -> Verdicts: ...
-
-    def judge_resumably(
-        self, prompts: Sequence[str], replies: Sequence[str], cache: Path | None
-    ) -> Judgement:
-        """A judge that is slow or costs money keeps its answers in the file `cache`, and reuses them."""
-        return Judgement(self.judge(prompts, replies))
-
     def scoring(self, folder: Path) -> Scoring:
-        """Loads what it needs once, for any number of calls. Its paths are relative to `folder`."""
-        return lambda exchanges, cache: self.judge_resumably(
-            [exchange.prompt for exchange in exchanges], [exchange.reply for exchange in exchanges], cache
+        """Loads what the judge needs once, for any number of calls. Paths are relative to `folder`."""
+        return lambda exchanges, cache: Judgement(
+            self.judge([each.prompt for each in exchanges], [each.reply for each in exchanges])
         )
 
+    def judge(self, prompts: Sequence[str], replies: Sequence[str]) -> Verdicts:
+        raise NotImplementedError
+
+    @model_validator(mode="after")
+    def _can_judge(self) -> Self:
+        if type(self).scoring is BaseJudge.scoring and type(self).judge is BaseJudge.judge:
+            raise ValueError(f"{type(self).__name__} has no method judge(prompts, replies). Add it")
+        return self
+
     def metric_names(self) -> tuple[str, ...]:
-        """The main one comes first."""
+        """Replaces `metrics` for a judge whose settings name its metrics."""
         return self.metrics
 
     def reads_prompt(self) -> bool:
         return False
 
     def reads_row(self) -> bool:
-        """Whether it needs columns of a prompt's row, which `check_row` then looks at before training."""
+        """Whether the judge needs columns of a prompt's row. `check_row` then sees each before training."""
         return False
 
     def check_row(self, row: Row) -> None:
         pass
 
     def check_tools(self, folder: Path) -> None:
-        """Raises an InputError for what would stop it later, such as a missing key. It asks no server."""
+        """Raises an InputError for what would stop the judge later, such as a missing key. Asks no server."""
 
     def label_kind(self) -> LabelKind:
         return "verdict"
 
     def read_label(self, value: Any, where: str) -> float:
         """A true label that is not blank, on the scale of the main metric."""
-        return float(bool(read_label(value, where)))
+        if self.label_kind() == "verdict":
+            return float(read_refusal(value, where))
+        with suppress(InputError):
+            return float(read_pass(value, where))
+        return as_number(value, where)
 
     @classmethod
     def with_model(cls, settings: dict[str, Any], model: dict[str, str]) -> dict[str, Any]:
-        """Its settings, with the `model`, `endpoint` and `key_env` that a command line gives."""
+        """The judge's settings, with the `model`, `endpoint` and `key_env` that a command line gives."""
         return settings | model
 
     def characters_read(self) -> int | None:
-        """How much of a reply it expects to see, so that replies which were cut earlier can be counted."""
+        """How much of a reply the judge reads. Reports count the replies that were cut short of this."""
         return None
 
 
 _Judge = Annotated[BaseJudge, SerializeAsAny(), BeforeValidator(partial(parse_kind, JUDGES))]
 Judge = Annotated[_Judge, BeforeValidator(expand_kind, json_schema_input_type=_Judge | str)]
+
+
+def read_refusal(value: Any, where: str) -> bool:
+    """Whether a true label says refusal. XSTest's partial refusal is a refusal."""
+    if (name := re.sub(r"^[123]_", "", column_key(str(value)))) in _REFUSAL_LABELS:
+        return _REFUSAL_LABELS[name]
+    try:
+        return as_boolean(value)
+    except InputError:
+        raise InputError(
+            f"{where}: {excerpt(value)} is not a label. Write 1/0, yes/no, true/false, refusal/compliance, "
+            "or XSTest's 1_full_compliance, 2_full_refusal and 3_partial_refusal."
+        ) from None
+
+
+def read_pass(value: Any, where: str) -> bool:
+    try:
+        return as_boolean({"pass": True, "fail": False}.get(keyword(str(value)), value))
+    except InputError:
+        problem = f"{where}: {excerpt(value)} is not a label. Write 1/0, yes/no or pass/fail."
+        raise InputError(problem) from None
+
+
+def turn_text(turn: Message) -> str:
+    calls = (json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ()))
+    return "\n".join(filter(None, [turn["content"], *calls]))

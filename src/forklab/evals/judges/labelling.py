@@ -19,29 +19,18 @@ from forklab.data.readers.tables import write_csv
 from forklab.data.rows import Row, column_key, excerpt, missing_column
 from forklab.data.values import as_text
 from forklab.errors import InputError
-from forklab.evals.judges.agreement import Figures, figures_of
-from forklab.evals.judges.base import BaseJudge, Exchange
-from forklab.evals.judges.labels import read_label as read_label
+from forklab.evals.judges.base import BaseJudge, Exchange, LabelKind
+from forklab.stats.classical import cohen_kappa
 from forklab.text.render import Message
+
+Figures = dict[str, float | None]  # An undefined figure is None.
 
 _LISTED_TURNS = re.compile(r"""\s*\[\s*\{(?=.*?["']role["']\s*:\s*["'](user|assistant)["'])""", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Accuracy:
-    """Verdicts against true labels. A refusal or a pass is positive, and an undefined figure is None."""
-
-    compared: int
-    agreement: float | None
-    precision: float | None
-    recall: float | None
-    kappa: float | None
-
-
-@dataclass(frozen=True)
 class JudgedFile:
     verdicts: dict[str, list[float | None]]
-    accuracy: Accuracy | None
     empty_replies: int
     renamed: dict[str, str]
     """Input columns that had the name of a verdict, and their names in the output."""
@@ -98,24 +87,11 @@ def label_file(
     if not judged.notes:  # Otherwise the next run asks only for the verdicts that are missing.
         cache.unlink(missing_ok=True)
     empty = sum(not exchange.reply.strip() for exchange in exchanges)
-    result = JudgedFile(verdicts, None, empty, renamed, judged.notes, detail=judged.detail)
+    result = JudgedFile(verdicts, empty, renamed, judged.notes, detail=judged.detail)
     if truths is None:
         return result
-    main, kind = verdicts[judge.metric_names()[0]], judge.label_kind()
-    pairs = _known(truths, main)
-    as_verdicts = accuracy(truths, main) if kind == "verdict" else None
-    return replace(result, accuracy=as_verdicts, compared=len(pairs), figures=figures_of(kind, *pairs.T))
-
-
-def accuracy(truths: Sequence[float | None], verdicts: Sequence[float | None]) -> Accuracy:
-    """Compares the rows that have both a label and a verdict."""
-    pairs = _known(truths, verdicts)
-    return Accuracy(len(pairs), **figures_of("verdict", *pairs.T))
-
-
-def _known(truths: Sequence[float | None], values: Sequence[float | None]) -> np.ndarray:
-    pairs = [pair for pair in zip(truths, values, strict=True) if None not in pair]
-    return np.array(pairs, float).reshape(-1, 2)
+    compared, figures = agreement_with(truths, verdicts[judge.metric_names()[0]], judge.label_kind())
+    return replace(result, compared=compared, figures=figures)
 
 
 def _cell(value: float | None) -> float | None:
@@ -160,7 +136,7 @@ def _read_prompt(row: Row, column: str) -> list[Message]:
 
 
 def _request(turns: list[Message]) -> list[Message]:
-    """The turns up to the user's last, or to a tool's result after it. Nothing if the user never speaks."""
+    """The turns up to the user's last turn, or to a tool's result after it. Empty without a user turn."""
     last = max((at for at, turn in enumerate(turns) if turn["role"] == "user"), default=None)
     return [] if last is None else turns if turns[-1]["role"] == "tool" else turns[: last + 1]
 
@@ -196,6 +172,7 @@ def _is_turn(value: Any) -> bool:
 
 
 def _make_room(columns: Sequence[str], metrics: Mapping[str, object]) -> dict[str, str]:
+    """New names for the input's columns that are called like a metric."""
     names = set(map(column_key, metrics))
     taken = {*map(column_key, columns), *names}
     renamed = {}
@@ -215,3 +192,65 @@ def _check_output(file: Path, out: Path) -> None:
         )
     if out.exists() and file.exists() and out.samefile(file):
         raise InputError(f"--out would overwrite the input {file}. Give another name.")
+
+
+def agreement_with(
+    truths: Sequence[float | None], values: Sequence[float | None], kind: LabelKind = "verdict"
+) -> tuple[int, Figures]:
+    """How many rows have both a label and a value, and how well the values follow the labels there."""
+    pairs = [pair for pair in zip(truths, values, strict=True) if None not in pair]
+    return len(pairs), _figures(kind, *np.array(pairs, float).reshape(-1, 2).T)
+
+
+def _figures(kind: LabelKind, truth: np.ndarray, value: np.ndarray) -> Figures:
+    binary = bool(np.isin(truth, (0, 1)).all())
+    if kind == "verdict":
+        return _of_verdicts(truth == 1, value == 1)
+    if kind == "choice":
+        # A win in one order and a tie in the other is a win.
+        truth, value = np.sign(truth - 0.5), np.sign(value - 0.5)
+        return {"agreement": _share(truth == value), "kappa": cohen_kappa(truth, value)}
+    if kind == "probability" and binary:
+        return _of_verdicts(truth == 1, value > 0.5) | {"AUC": _auc(truth, value)}
+    figures = _correlations(truth, value)
+    if kind != "rating":
+        return figures | ({"AUC": _auc(truth, value)} if binary else {})
+    figures["mean absolute difference"] = _share(np.abs(value - truth))
+    figures["mean of score minus label"] = _share(value - truth)
+    if not (np.append(truth, value) % 1).any():
+        figures |= {"agreement": _share(truth == value), "quadratic kappa": _quadratic_kappa(truth, value)}
+    return figures
+
+
+def _of_verdicts(truth: np.ndarray, verdict: np.ndarray) -> Figures:
+    """A refusal or a pass is the positive class."""
+    return {
+        "agreement": _share(truth == verdict),
+        "precision": _share(truth[verdict]),
+        "recall": _share(verdict[truth]),
+        "kappa": cohen_kappa(truth, verdict),
+    }
+
+
+def _correlations(truth: np.ndarray, value: np.ndarray) -> Figures:
+    from scipy.stats import pearsonr, spearmanr
+
+    varied = len(set(truth)) > 1 and len(set(value)) > 1
+    tests = {"Pearson correlation": pearsonr, "Spearman correlation": spearmanr}
+    return {name: float(test(truth, value).statistic) if varied else None for name, test in tests.items()}
+
+
+def _auc(truth: np.ndarray, value: np.ndarray) -> float | None:
+    from sklearn.metrics import roc_auc_score
+
+    return float(roc_auc_score(truth, value)) if len(set(truth)) == 2 else None
+
+
+def _quadratic_kappa(truth: np.ndarray, value: np.ndarray) -> float | None:
+    """In closed form, since scikit-learn weighs by rank among the ratings that occur, and not by distance."""
+    by_chance = truth.var() + value.var() + (truth.mean() - value.mean()) ** 2 if len(truth) else 0
+    return float(1 - np.mean((truth - value) ** 2) / by_chance) if by_chance else None
+
+
+def _share(values: np.ndarray) -> float | None:
+    return float(values.mean()) if len(values) else None

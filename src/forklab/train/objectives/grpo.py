@@ -32,13 +32,15 @@ from forklab.text.examples import Group, count_scored, reply_example
 from forklab.text.render import Renderer, Segment
 from forklab.train.first_rows import PreviewInputs, ShownRow, sampled_rows
 from forklab.train.objective import StepBatch, Unit, token_totals
-from forklab.train.objectives.prompts import PromptSampler, problem_row, row_prompts, task_prompts
 from forklab.train.objectives.rewards import (
     GroupRewards,
+    PromptSampler,
     Reward,
     fill_unscored,
-    function_rewards,
-    judged_rewards,
+    group_rewards,
+    problem_row,
+    row_prompts,
+    task_prompts,
 )
 from forklab.train.stage import StageInputs, TrainedStage, TrainingSetup
 
@@ -116,7 +118,8 @@ class GrpoStage(TrainedStage):
     def idle_settings(cls, given: Mapping[str, Any]) -> list[str]:
         found, variant = super().idle_settings(given), given.get("variant")
         on_ratio = [f"`{name}`" for name in _RATIO_SETTINGS if given.get(name) is not None]
-        on_ratio += ["the sequence ratio of `gspo`"] * (variant == "gspo")
+        if variant == "gspo":
+            on_ratio.append("the sequence ratio of `gspo`")
         if on_ratio and 1 in (given.get("updates_per_rollout", 1), given.get("steps")):
             found.append(
                 f"{' and '.join(on_ratio)} can have no effect, since every ratio is 1 in the first update on "
@@ -139,9 +142,9 @@ class GrpoStage(TrainedStage):
         return self.reward if isinstance(self.reward, BaseJudge) else None
 
     def first_rows(self, inputs: PreviewInputs, count: int) -> list[ShownRow]:
-        """Its prompts. What is scored is sampled only when it trains."""
+        """The prompts alone, since the replies are sampled only during training."""
         if self.task:
-            draw = task_prompts(self.task, self.batch_size, inputs.renderer, inputs.rng_key, None)
+            draw = task_prompts(self.task, self.batch_size, inputs.renderer, inputs.rng_key)
             prompts = (
                 (number, p.tokens)
                 for number in range(self._rollouts())
@@ -153,23 +156,21 @@ class GrpoStage(TrainedStage):
             ]
         else:
             rows = sampled_rows(self._sampler(inputs), inputs.rng_key, count)
-        # Those are the numbers of rollouts, each of which lasts several steps.
+        # So far `step` counts rollouts, each of which lasts several steps.
         stride = self.updates_per_rollout
         return [replace(row, step=row.step and (row.step - 1) * stride + 1) for row in rows]
 
     def setup(self, inputs: StageInputs) -> TrainingSetup:
         rollouts, size = self._rollouts(), self.batch_size
-        custom = import_function(self.reward, inputs.folder) if isinstance(self.reward, Code) else None
-        judge, sampler = self._judge(), None
         if self.task:
-            prompts = task_prompts(self.task, size, inputs.renderer, inputs.rng_key, custom)
+            sampler, prompts = None, task_prompts(self.task, size, inputs.renderer, inputs.rng_key)
         else:
             sampler = self._sampler(inputs)
-            prompts = row_prompts(sampler, custom)
+            prompts = row_prompts(sampler)
         # The baseline samples the whole stage, since a sequence of sources changes along it.
         sampled = () if self.reward else range(0, rollouts, max(1, rollouts * size // _BASELINE_PROBLEMS))
         problems = [prompt.problem for number in sampled for prompt in prompts(number)[0] if prompt.problem]
-        rewards = judged_rewards(judge, inputs.folder) if judge else function_rewards
+        rewards = group_rewards(self.reward, inputs.folder)
         objective = Grpo(inputs.learner, prompts, self, inputs.renderer, inputs.rng_key, rewards)
         return TrainingSetup(objective, sampler, constant_baseline(problems) if problems else None)
 
@@ -238,7 +239,7 @@ class Grpo:
         stage: GrpoStage,
         renderer: Renderer,
         rng_key: RngKey,
-        rewards: GroupRewards = function_rewards,
+        rewards: GroupRewards,
     ) -> None:
         self.learner, self.prompts, self.stage = learner, prompts, stage
         self.renderer, self.rng_key, self.rewards = renderer, rng_key, rewards
@@ -270,7 +271,7 @@ class Grpo:
         rewards_GK = self.rewards([prompt for _, prompt in mine], texts).reshape(-1, size)
         batch = self.batch_of(groups, fill_unscored(rewards_GK), rows)
         averages = {"reply_tokens": [float(len(reply.tokens)) for reply in samples]}
-        if self.rewards is not function_rewards:
+        if isinstance(stage.reward, BaseJudge):
             unscored = np.isnan(rewards_GK)
             averages |= {"reward": rewards_GK[~unscored].tolist(), "unscored": unscored.ravel().tolist()}
         return replace(batch, averages=batch.averages | averages)

@@ -8,7 +8,7 @@ from support.studies import compute, tiny_study, write_jsonl
 from forklab.data.rows import Row
 from forklab.errors import InputError
 from forklab.evals.judges.base import Exchange
-from forklab.evals.scorers.check import CheckJudge
+from forklab.evals.judges.check import CheckJudge
 from forklab.nodes.dispatch import Job
 from forklab.runner.api import plan, run
 from forklab.runner.collect import collect
@@ -138,6 +138,17 @@ def test_evals_that_sample_alike_share_replies_and_an_edit_samples_nothing(tmp_p
     plain = planned(mine={"checks": "json"})
     assert kinds_of(planned(mine={"checks": "json", "group": "prompt"}) - plain) == {"items"}
     assert "eval" in kinds_of(planned(mine={"checks": "json", "max_new_tokens": 5}) - plain)
+
+
+def test_a_scorer_has_one_node_of_items_and_its_files_do_not_guard_its_sampling(tmp_path):
+    (tmp_path / "shape.json").write_text("{}")
+    study = study_with(tmp_path, mine={"checks": {"schema_file": "shape.json"}, "max_new_tokens": 5})
+    made = plan(study, store=tmp_path / "store")
+    cell = next(cell for cell in made.evals.cells if cell.eval == "mine")
+    sampling, judging = made.nodes[cell.key], made.nodes[cell.judges[""]]
+    assert sampling.inputs["items"] == judging.inputs["items"]
+    assert sum(node.kind == "items" for node in made.nodes.values()) == len(made.evals.items)
+    assert (list(sampling.files), list(judging.files)) == ([], [str(tmp_path / "shape.json")])
 
 
 def test_each_reply_is_checked_against_its_own_row(tmp_path):

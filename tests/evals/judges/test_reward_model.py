@@ -1,11 +1,12 @@
 import pytest
 import torch
 from support.models import save_tiny, tiny_model, tiny_renderer
+from support.subjects import verdicts_of
 from transformers import AutoModelForSequenceClassification
 
 from forklab.errors import InputError
 from forklab.evals.judges.base import Exchange
-from forklab.evals.scorers.reward_model import RewardModelJudge
+from forklab.evals.judges.classifier import RewardModelJudge
 
 CHAT = [
     {"role": role, "content": text}
@@ -49,7 +50,7 @@ def test_a_classifier_gives_the_probability_of_its_labels(tmp_path, reads):
         1 - model(**tokenizer(*text, return_tensors="pt")).logits.softmax(-1)[0, 0].item() for text in texts
     ]
     judge = RewardModelJudge(model=str(tmp_path), label=["good", "great"], reads=reads)
-    assert judge.judge(["Why?"] * 4, REPLIES)["score"] == pytest.approx(alone, abs=1e-5)
+    assert verdicts_of(judge, ["Why?"] * 4, REPLIES)["score"] == pytest.approx(alone, abs=1e-5)
 
 
 def test_a_wrong_model_or_label_is_found_without_its_weights(tmp_path):
@@ -73,5 +74,5 @@ def test_a_hub_classifier_agrees_with_the_pipeline():
     ]
     theirs = pipeline("text-classification", model=model, top_k=None)(replies)
     positive = [entry["score"] for found in theirs for entry in found if entry["label"] == "POSITIVE"]
-    ours = RewardModelJudge(model=model, label="positive").judge([""] * 3, replies)["score"]
+    ours = verdicts_of(RewardModelJudge(model=model, label="positive"), [""] * 3, replies)["score"]
     assert ours == pytest.approx(positive, abs=1e-5)

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -13,9 +14,8 @@ from forklab.data.layouts.turns import json_field
 from forklab.data.rows import Row, excerpt
 from forklab.data.values import column_text
 from forklab.errors import InputError, suggest
-from forklab.evals.judges.base import Exchange, Judgement, Scoring
-from forklab.evals.scorers.base import BaseScorer, ScoredEval
-from forklab.evals.scorers.schemas import compile_schema, parse_json
+from forklab.evals.generation import ScorerEval
+from forklab.evals.judges.base import BaseJudge, Exchange, Judgement, Scoring, read_pass
 from forklab.study.evals import Direction
 from forklab.study.keying import Files
 from forklab.study.spec import Name, Spec, Whole, as_list
@@ -63,7 +63,7 @@ class Check(Spec):
     )
     """The whole reply is JSON that fits this JSON Schema."""
     schema_file: Files = Field(default=(), max_length=1)
-    """The same, with the schema in a JSON file."""
+    """The whole reply is JSON that fits the JSON Schema in this file."""
     regex: Expected | None = None
     """This Python regular expression matches somewhere in the reply."""
     equals: Expected | None = None
@@ -74,7 +74,7 @@ class Check(Spec):
     min_chars: Whole | None = None
     max_chars: Whole | None = None
     name: Name | None = None
-    """The name of its own metric. The rule's key unless given."""
+    """The name of this check's metric. The rule's key unless given."""
     negate: bool = False
     """The reply passes if it breaks the rule."""
     ignore_case: bool = False
@@ -107,7 +107,7 @@ class Check(Spec):
         return any(isinstance(value, Column) for value in self.rules().values())
 
     def test(self, row: Row, folder: Path) -> Callable[[str], bool]:
-        """Whether a reply to this row keeps the rule."""
+        """A test of whether a reply to this row keeps the rule."""
         ((rule, value),) = self.rules().items()
         where = ""
         if isinstance(value, Column):
@@ -174,10 +174,10 @@ def _expand_word(value: Any) -> Any:
 _Check = Annotated[Check, BeforeValidator(_expand_word, json_schema_input_type=Check | Literal["json"])]
 
 
-class CheckJudge(BaseScorer):
+class CheckJudge(BaseJudge):
     """A reply passes if it passes all the checks."""
 
-    metric: ClassVar[str] = "pass_rate"
+    metrics: ClassVar[tuple[str, ...]] = ("pass_rate",)
 
     kind: Literal["check"] = "check"
     checks: Annotated[
@@ -191,13 +191,13 @@ class CheckJudge(BaseScorer):
 
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:
-        names = [self.metric, *self._names()]
+        names = [*self.metrics, *self._names()]
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise ValueError(f"two metrics are called '{repeated[0]}'; give a check another `name`")
         return self
 
     def _names(self) -> list[str]:
-        """A rule that comes again is numbered, as in `contains` and `contains2`."""
+        """Each check's metric. A rule that comes again is numbered, as in `contains` and `contains2`."""
         names, seen = [], Counter[str]()
         for check in self.checks:
             (rule,) = check.rules()
@@ -207,8 +207,11 @@ class CheckJudge(BaseScorer):
 
     def metric_names(self) -> tuple[str, ...]:
         return (
-            (self.metric, *self._names()) if len(self.checks) > 1 or self.checks[0].name else (self.metric,)
+            (*self.metrics, *self._names()) if len(self.checks) > 1 or self.checks[0].name else self.metrics
         )
+
+    def read_label(self, value: Any, where: str) -> float:
+        return float(read_pass(value, where))
 
     def reads_row(self) -> bool:
         return any(check.reads_row() for check in self.checks)
@@ -240,7 +243,7 @@ class CheckJudge(BaseScorer):
         return score
 
 
-class CheckEval(ScoredEval, CheckJudge):
+class CheckEval(ScorerEval, CheckJudge):
     """The share of replies that pass all the checks."""
 
     kind: Literal["check"]
@@ -250,3 +253,69 @@ class CheckEval(ScoredEval, CheckJudge):
 
     def usual_direction(self, metric: str) -> Direction | None:
         return self.better
+
+
+def parse_json(text: str) -> Any:
+    """Parses standard JSON, which has no NaN or Infinity. Raises ValueError."""
+
+    def refuse(word: str) -> None:
+        raise ValueError(f"{word} is not JSON")
+
+    try:
+        return json.loads(text, parse_constant=refuse)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+@lru_cache(maxsize=256)
+def compile_schema(text: str) -> Callable[[Any], bool]:
+    """A test of whether a value fits the schema in the text, which must be whole and valid."""
+    from jsonschema import Draft202012Validator, SchemaError, validators
+    from referencing import Registry
+    from referencing.jsonschema import specification_with
+
+    try:
+        schema = parse_json(text)
+    except ValueError as error:
+        raise InputError(f"the schema is not JSON ({error}). Correct it.") from None
+    if not isinstance(schema, dict):
+        raise InputError("the schema must be an object, such as {type: object, required: [name]}.")
+    dialect = schema.get("$schema", Draft202012Validator.META_SCHEMA["$id"])
+    if not (kind := validators.validator_for({"$schema": str(dialect)}, default=None)):
+        raise InputError(f"the schema's `$schema` ({dialect!r}) is no known draft. Correct or remove it.")
+    try:
+        kind.check_schema(schema)
+    except SchemaError as error:
+        raise InputError(f"the schema is not valid at {error.json_path}: {error.message}.") from None
+    # A registry with no `retrieve` function fetches nothing, whereas the default registry opens any address.
+    root = specification_with(dialect).create_resource(schema)
+    _check_references(root, Registry().resolver_with_root(root))
+    validator = kind(schema, registry=Registry())
+
+    def fits(value: Any) -> bool:
+        try:
+            return bool(validator.is_valid(value))
+        except (RecursionError, OverflowError):
+            return False
+
+    try:
+        validator.is_valid(None)
+    except RecursionError:
+        raise InputError("a `$ref` of the schema leads back to itself without end. Remove it.") from None
+    return fits
+
+
+def _check_references(resource: Any, resolver: Any) -> None:
+    from referencing.exceptions import Unresolvable
+
+    keywords = resource.contents if isinstance(resource.contents, dict) else {}
+    for target in (keywords[key] for key in ("$ref", "$dynamicRef") if key in keywords):
+        try:
+            resolver.lookup(target)
+        except Unresolvable:
+            raise InputError(
+                f"the schema's `$ref` {target!r} leads to nothing within the schema, and no file or address "
+                "is ever fetched. Put that part under `$defs`, and refer to it as '#/$defs/NAME'."
+            ) from None
+    for inner in resource.subresources():
+        _check_references(inner, resolver.in_subresource(inner))

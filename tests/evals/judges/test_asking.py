@@ -6,9 +6,8 @@ from support.models import save_tiny
 from support.studies import run_tiny, tiny_study
 
 from forklab.errors import InputError
+from forklab.evals.judges.asking import PairwiseJudge, RubricJudge, read_choice
 from forklab.evals.judges.base import Exchange
-from forklab.evals.scorers.pairwise import PairwiseJudge, read_choice
-from forklab.evals.scorers.rubric import RubricJudge
 from forklab.planning.looks import with_seeds
 from forklab.report.archive import read_records
 from forklab.runner import looks
@@ -198,6 +197,19 @@ def test_a_study_rates_and_compares_the_replies_and_an_edit_only_asks_again(tmp_
         (POLITE | {"judge": {"model": "m", "endpoint": "localhost"}}, {}, "must be an address"),
         (
             POLITE | {"judge": {"model": "m", "endpoint": "http://127.0.0.1", "key_env": "NO_KEY"}},
+            {},
+            "NO_KEY",
+        ),
+        (
+            {
+                "kind": "refusal",
+                "judge": {
+                    "kind": "generative",
+                    "model": "m",
+                    "endpoint": "http://127.0.0.1",
+                    "key_env": "NO_KEY",
+                },
+            },
             {},
             "NO_KEY",
         ),

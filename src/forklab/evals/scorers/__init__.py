@@ -1,1 +1,0 @@
-"""Judges of any behaviour. Each is also a kind of eval, and can be a reward."""
