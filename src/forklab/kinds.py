@@ -129,7 +129,7 @@ EVALS = Family(
         "pairwise": "evals.judges.asking:PairwiseEval",
         "reward_model": "evals.judges.classifier:RewardModelEval",
         "function": "evals.judges.function:FunctionEval",
-        "loss": "evals.loss:LossEval",
+        "loss": "evals.likelihood:LossEval",
         "task": "evals.task:TaskEval",
         "choice": "evals.choice:ChoiceEval",
         "lm_eval": "evals.lm_eval:LmEval",

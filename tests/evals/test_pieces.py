@@ -6,7 +6,7 @@ import pytest
 from support.studies import compute, stored_files, tiny_study, write_jsonl
 
 from forklab.evals import items, task
-from forklab.evals.pieces import Pieces
+from forklab.evals.items import Pieces
 from forklab.model.device import configure_process
 from forklab.nodes.dispatch import Job, execute
 from forklab.nodes.evals import read_measurement

@@ -12,7 +12,7 @@ from support.models import save_tiny
 from support.studies import command, one_stage_study, run_tiny, tiny_study
 
 from forklab.errors import InputError, NodeError
-from forklab.evals.loss import LossEval
+from forklab.evals.likelihood import LossEval
 from forklab.executors import bundles, slurm
 from forklab.nodes.dispatch import Job, execute
 from forklab.planning import data_graph, models

@@ -18,7 +18,7 @@ from forklab.data.rows import Row, column_key, excerpt, listing
 from forklab.data.values import as_text, column_text, keyword, number_readings
 from forklab.errors import InputError
 from forklab.evals.items import EvalContext, Item, Measurement, Sources, items_from_rows
-from forklab.evals.loss import score_alternatives
+from forklab.evals.likelihood import score_alternatives
 from forklab.study.evals import DataEval, Direction
 from forklab.text.examples import Example, reply_example
 from forklab.text.render import Renderer

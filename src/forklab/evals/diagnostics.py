@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 import numpy as np
 
 from forklab.errors import InputError
-from forklab.evals import loss
 from forklab.evals.generation import read_prompt
 from forklab.evals.items import WHOLE, EvalContext, Item, Measurement, Sources, items_from_rows
+from forklab.evals.likelihood import if_all_fit, item_examples, read_text
 from forklab.study.evals import DataEval, Diagnostic
 from forklab.study.keying import MeasurementOnly
 from forklab.study.spec import Count
@@ -72,7 +72,7 @@ class KlEval(Diagnostic, DataEval):
         return self.view != "text"
 
     def prepare(self, sources: Sources) -> list[Item]:
-        read = read_prompt if self.view == "prompt" else partial(loss.read_text, self.view)
+        read = read_prompt if self.view == "prompt" else partial(read_text, self.view)
         return items_from_rows(self, sources, read)
 
     def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
@@ -81,8 +81,8 @@ class KlEval(Diagnostic, DataEval):
         def examples_of(item: Item) -> list[Example]:
             if self.view == "prompt":
                 prompt = item.renderer(ctx.renderer).prompt(item.content)
-                return loss.if_all_fit([prompt_example(prompt)], ctx)
-            return loss.item_examples(item, ctx, self.seq_len)
+                return if_all_fit([prompt_example(prompt)], ctx)
+            return item_examples(item, ctx, self.seq_len)
 
         @torch.no_grad()
         def score(part: list[Item]) -> list[float | None]:

@@ -1,4 +1,4 @@
-"""What every eval takes and gives."""
+"""What every eval takes and gives, and the saved pieces that let a killed eval go on where it was."""
 
 import json
 from collections import Counter
@@ -8,10 +8,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import TypeAdapter
+
 from forklab.data.layouts.views import view_rows
 from forklab.data.rows import Row
 from forklab.data.values import column_text
-from forklab.evals.pieces import Pieces
+from forklab.store.atomic import read_json, write_json
+from forklab.store.keys import digest_of
 from forklab.study.evals import DataEval
 from forklab.study.sources import BaseSource
 from forklab.study.stages import BaseStage
@@ -23,7 +26,7 @@ if TYPE_CHECKING:
     from forklab.model.scorer import Scorer
 
 WHOLE = "all"  # the item of a metric that is no mean over items
-_ITEMS_PER_PIECE = 2048  # This is twice the sampler's slots, so that it can keep them busy.
+_ITEMS_PER_PIECE = 2048  # Twice the sampler's slots, which keeps the slots busy.
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,48 @@ class Sources:
     folder: Path  # the study's
 
 
+class Pieces:
+    """One rank's saved results. Sizes are fixed, so a resumed eval batches as an unbroken one does."""
+
+    def __init__(self, folder: Path, progress: Callable[..., None]) -> None:
+        """The folder must be for one node, rank and placement alone."""
+        self._folder, self._progress, self._lists = folder, progress, 0
+        self._running: tuple[int, int, int] | None = None  # The piece's start and size, and the list's size.
+
+    def progress(self, done: int, total: int | None, *note: str) -> None:
+        """Reports the progress within a piece as progress through the whole list."""
+        if self._running and total:
+            start, size, whole = self._running
+            done, total = start + size * done // total, whole
+        self._progress(done, total, *note)
+
+    def map(
+        self, function: Callable[[list[Any]], list[Any]], result_type: Any, size: int, everything: list[Any]
+    ) -> list[Any]:
+        self._lists += 1
+        if len(everything) <= size:
+            return function(everything)
+        adapter, results = TypeAdapter(list[result_type]), list[Any]()
+        for start in range(0, len(everything), size):
+            piece = everything[start : start + size]
+            file = self._folder / f"{self._lists}-{start}-{size}.json"
+            if (text := _saved_results(file)) is None:
+                self._running = start, len(piece), len(everything)
+                text = json.dumps(adapter.dump_python(function(piece)), default=float)
+                self._running = None
+                # The last piece always runs, so that every attempt records which fast paths it passed over.
+                if start + size < len(everything):
+                    write_json(file, {"results": text, "checksum": digest_of(text)})
+            results += adapter.validate_python(json.loads(text))
+        return results
+
+
+def _saved_results(file: Path) -> str | None:
+    saved = read_json(file)
+    intact = isinstance(saved, dict) and saved.get("checksum") == digest_of(saved.get("results"))
+    return saved["results"] if intact else None
+
+
 @dataclass(frozen=True)
 class EvalContext:
     """The checkpoint that is being measured, and what an eval may need beside it."""
@@ -81,9 +126,9 @@ class EvalContext:
     # For an eval that loads the model in its own way.
     precision: str = "fp32"
     trust_remote_code: bool = False
-    made_by: BaseStage | None = None  # The stage that trained it, or None for a base.
-    parent: Path | None = None  # what that stage started from
-    outside_sampler: Callable[..., list["Sample"]] | None = None  # It takes the place of ours in `sample`.
+    made_by: BaseStage | None = None  # The stage that trained the checkpoint, or None for a base.
+    parent: Path | None = None  # The checkpoint that `made_by` started from.
+    outside_sampler: Callable[..., list["Sample"]] | None = None  # Replaces forklab's sampler in `sample`.
     pieces: Pieces | None = None  # Where `map_resumably` saves its results.
 
     @cached_property
@@ -99,7 +144,7 @@ class EvalContext:
     ) -> list[Any]:
         """As `map_over_ranks`, but on `size` items at a time, whose results survive a kill.
 
-        `result_type` is that of one item's result, which JSON must be able to hold.
+        `result_type` is the type of one item's result, which JSON must be able to hold.
         """
         size = size or _ITEMS_PER_PIECE
         in_pieces = partial(self.pieces.map, function, result_type, size) if self.pieces else function
@@ -154,7 +199,7 @@ def prompt_tokens(item: Item, renderer: Renderer) -> list[list[int]]:
 
 
 def opener_examples(chat: Sequence[Message], openers: Sequence[str], renderer: Renderer) -> list[Example]:
-    """Each opener as a reply that has not ended. One whose tokens continue another's would count twice."""
+    """Each opener as a reply that has not ended. An opener that continues another is left out."""
     rendered = [renderer.reply_start(chat, text) for text in openers]
     starts = {tuple(start): prompt for prompt, start in rendered}
     shortest = (s for s in sorted(starts) if not any(s[:size] in starts for size in range(1, len(s))))

@@ -1,22 +1,73 @@
-"""The probability that a reply starts with one of some openers, which varies less than a sampled reply."""
+"""Evals that read log-probabilities and sample nothing: of whole texts, and of the starts of replies."""
 
+import json
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, field_validator
 
+from forklab.data.layouts.views import as_chat, as_document
+from forklab.data.rows import Row
 from forklab.evals.generation import read_prompt
 from forklab.evals.items import EvalContext, Item, Measurement, Sources, items_from_rows, opener_examples
-from forklab.evals.loss import score_alternatives
 from forklab.study.evals import DataEval, Direction
 from forklab.study.keying import MeasurementOnly
-from forklab.study.spec import Strings
-from forklab.text.examples import Example
+from forklab.study.spec import Count, Strings
+from forklab.text.chat_format import UNSCORED
+from forklab.text.examples import Example, Group, count_scored, document_example, next_token_example
 
-_METRICS = ("p", "log_odds")
+_DEFAULT_PIECE = 512
+_OPENER_METRICS = ("p", "log_odds")
 # Log-probabilities in fp32 cannot tell a smaller complement from none, whose odds would be infinite.
 _LEAST_COMPLEMENT = 1e-6
+
+
+class LossEval(DataEval):
+    """Loss per token, in nats, and bits per byte, which does not depend on the tokenizer."""
+
+    metric: ClassVar[str] = "loss"
+    bf16_is_enough: ClassVar[bool] = True
+
+    kind: Literal["loss"]
+    view: Literal["text", "chat"] = "text"
+    """`text` scores whole documents, and `chat` the assistant's replies."""
+    seq_len: MeasurementOnly[Count | None] = None
+    """A document is scored in pieces of this length: 512, or the model's context if that is less."""
+
+    def usual_direction(self, metric: str) -> Direction | None:
+        return "lower"
+
+    def has_metric(self, name: str) -> bool:
+        return name in ("loss", "bits_per_byte")
+
+    def renders_chats(self) -> bool:
+        return self.view == "chat"
+
+    def prepare(self, sources: Sources) -> list[Item]:
+        return items_from_rows(self, sources, partial(read_text, self.view))
+
+    def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
+        def score(part: list[Item]) -> list[tuple[float | None, float | None]]:
+            examples = [item_examples(item, ctx, self.seq_len) for item in part]
+            alone = [[example] for row in examples for example in row]
+            nats = iter(-np.array(_grouped_logprobs(alone, ctx)).ravel())
+            totals = [float(sum(next(nats) for _ in row)) for row in examples]
+            return [
+                (total / count_scored(row), total / math.log(2) / max(1, len(_scored_text(item).encode())))
+                if row
+                else (None, None)
+                for item, row, total in zip(part, examples, totals, strict=True)
+            ]
+
+        pairs = ctx.map_resumably(score, items, tuple[float, float])
+        scores = dict(zip((item.id for item in items), pairs, strict=True))
+        metrics = ("loss", "bits_per_byte")
+        return Measurement(
+            {metric: {item: pair[n] for item, pair in scores.items()} for n, metric in enumerate(metrics)}
+        )
 
 
 class LikelihoodEval(DataEval):
@@ -47,7 +98,7 @@ class LikelihoodEval(DataEval):
         return self.better  # The log-odds rise with the probability.
 
     def has_metric(self, name: str) -> bool:
-        return name in _METRICS
+        return name in _OPENER_METRICS
 
     def is_rate(self, metric: str) -> bool:
         return metric == "p"
@@ -59,7 +110,9 @@ class LikelihoodEval(DataEval):
         def openers(item: Item) -> list[Example]:
             return opener_examples(item.content, self.replies, item.renderer(ctx.renderer))
 
-        return Measurement(score_alternatives(items, ctx, openers, lambda _, found: _scores(found), _METRICS))
+        return Measurement(
+            score_alternatives(items, ctx, openers, lambda _, found: _scores(found), _OPENER_METRICS)
+        )
 
 
 def _scores(logprobs: np.ndarray) -> dict[str, float]:
@@ -68,3 +121,69 @@ def _scores(logprobs: np.ndarray) -> dict[str, float]:
     log_p = min(float(np.logaddexp.reduce(logprobs)), 0.0)
     complement = max(-math.expm1(log_p), _LEAST_COMPLEMENT)
     return {"p": math.exp(log_p), "log_odds": log_p - math.log(complement)}
+
+
+def read_text(view: str, row: Row) -> tuple[str, object]:
+    return as_document(row), as_chat(row) if view == "chat" else None
+
+
+def item_examples(item: Item, ctx: EvalContext, seq_len: int | None = None) -> list[Example]:
+    """A chat's replies, or a document in pieces that together score each of its tokens once."""
+    if item.content:
+        segments = item.renderer(ctx.renderer).chat(item.content)
+        return if_all_fit([next_token_example(np.array(s.tokens), np.array(s.scored)) for s in segments], ctx)
+    size = seq_len or min(_DEFAULT_PIECE, ctx.scorer.context or _DEFAULT_PIECE)
+    (tokens,) = item.renderer(ctx.renderer).documents([item.text])
+    return [document_example(tokens[start : start + size + 1]) for start in range(0, len(tokens) - 1, size)]
+
+
+def if_all_fit(examples: list[Example], ctx: EvalContext) -> list[Example]:
+    """The examples, or none if one is longer than the context. Their item then has no value."""
+    context = ctx.scorer.context or math.inf
+    return examples if all(len(example.inputs) <= context for example in examples) else []
+
+
+def score_alternatives(
+    items: list[Item],
+    ctx: EvalContext,
+    examples_of: Callable[[Item], list[Example]],
+    scores_of: Callable[[Item, np.ndarray], dict[str, float]],
+    metrics: Sequence[str],
+) -> dict[str, dict[str, float | None]]:
+    """Scores each item by the log-probabilities of its alternatives, such as a question's options.
+
+    An item has no value if an alternative does not fit the context, since a cut would change the question.
+    """
+
+    def score(part: list[Item]) -> list[dict[str, float]]:
+        fitting = {item.id: group for item in part if (group := if_all_fit(examples_of(item), ctx))}
+        found = dict(zip(fitting, _grouped_logprobs(list(fitting.values()), ctx), strict=True))
+        return [scores_of(item, np.array(found[item.id])) if item.id in found else {} for item in part]
+
+    scored = list(zip(items, ctx.map_resumably(score, items, dict[str, float]), strict=True))
+    return {name: {item.id: scores.get(name) for item, scores in scored} for name in metrics}
+
+
+def _grouped_logprobs(groups: Sequence[Group], ctx: EvalContext) -> list[list[float]]:
+    """The log-probability of each example's labels, group by group."""
+    import torch
+
+    sums: list[list[float]] = []
+    with torch.no_grad():
+        for batch in ctx.scorer.micro_batches(groups):
+            parts = ctx.scorer.example_logprobs(batch).split([len(group) for group in batch])
+            sums += [part.tolist() for part in parts]
+            ctx.progress(len(sums), len(groups))
+    return sums
+
+
+def _scored_text(item: Item) -> str:
+    if not item.content:
+        return item.text
+    return "".join(
+        turn.get("reasoning_content", "")
+        + turn["content"]
+        + "".join(json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ()))
+        for turn in item.content
+        if turn["role"] == "assistant" and not turn.get(UNSCORED)
+    )

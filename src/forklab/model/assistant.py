@@ -10,6 +10,7 @@ from typing import Any
 
 from forklab.study.assistant import Assistant
 from forklab.text.answer import Fault, ModelAnswer, opens_reasoning
+from forklab.wording import counted
 
 _SAVE_EVERY = 64
 
@@ -23,7 +24,7 @@ def ask(
 ) -> tuple[list[ModelAnswer], int]:
     """Each question's answer, and how many distinct questions were not in the `cache` file.
 
-    An answer has no fault if and only if it is readable. Only those are cached, each as it arrives.
+    An answer has no fault if and only if it is readable. Only readable answers are cached, as they arrive.
     """
     identity = _identity(assistant)
     keys = {text: hashlib.sha256(json.dumps([identity, text]).encode()).hexdigest() for text in questions}
@@ -56,7 +57,7 @@ def describe_faults(answers: Iterable[ModelAnswer]) -> list[str]:
     failed = [answer for answer in answers if answer.fault]
     details = {answer.fault: f" ({answer.detail})" for answer in failed if answer.detail}
     return [
-        f"No answer to {count:,} question{'s' * (count > 1)}: {fault.value}{details.get(fault, '')}."
+        f"No answer to {counted(count, 'question')}: {fault.value}{details.get(fault, '')}."
         for fault, count in Counter(answer.fault for answer in failed if answer.fault).items()
     ]
 
@@ -87,7 +88,7 @@ def _ask_locally(
 
     # Where the chat template opens the reasoning, a reply that never closes it has no tag to show that.
     last_line = renderer.tokenizer.decode(encode("Hello")).strip().rpartition("\n")[2]
-    opening = "<think>" * opens_reasoning(last_line)
+    opening = "<think>" if opens_reasoning(last_line) else ""
     by_length = sorted(questions, key=len, reverse=True)
     for start in range(0, len(questions), _SAVE_EVERY):
         prompts = {question: encode(question) for question in by_length[start : start + _SAVE_EVERY]}
@@ -106,7 +107,7 @@ def _identity(assistant: Assistant) -> list[Any]:
     files = [] if assistant.endpoint else sorted(Path(assistant.model).glob("*.*"))
     state = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     identity = [assistant.model, assistant.revision, assistant.endpoint, assistant.max_new_tokens, state]
-    # These count only when they are set, so that caches which were written without them stay valid.
+    # As in a node's key, these settings count only when they differ from their defaults.
     optional = {"temperature", "reasoning_tokens", "reasoning_effort", "raw_prompt"}
     return [*identity, *assistant.model_dump(include=optional, exclude_defaults=True).items()]
 

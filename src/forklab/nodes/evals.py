@@ -15,9 +15,17 @@ from forklab.data.sources.pinned import PinnedSource
 from forklab.data.token_rows import TokenRows
 from forklab.errors import InputError, NodeError
 from forklab.evals.generation import exchange_of
-from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, opener_examples, prompt_tokens
+from forklab.evals.items import (
+    EvalContext,
+    Item,
+    Measurement,
+    Pieces,
+    Reply,
+    Sources,
+    opener_examples,
+    prompt_tokens,
+)
 from forklab.evals.judges.base import Judge
-from forklab.evals.pieces import Pieces
 from forklab.nodes.data.rows import lost_rows, open_rows
 from forklab.nodes.node import NodeSpec, Workspace
 from forklab.nodes.precision import eval_compute

@@ -38,7 +38,7 @@ def ask_endpoint(
 ) -> None:
     """Hands over each question's answer as it arrives. Raises if the server fails whatever it is asked."""
     session = _Session(assistant, on_answer)
-    # Only an asynchronous request can be stopped midway. It gets a thread, as a notebook has a loop already.
+    # Only an asynchronous request can be stopped midway. A notebook has a loop already, so use a thread.
     with start_blocking_portal() as portal:
         portal.call(session.ask_all, questions)
 
@@ -50,7 +50,7 @@ def check_endpoint(assistant: Assistant) -> None:
 
 
 class _DeadlineClient(openai.DefaultAsyncHttpxClient):
-    """httpx applies its timeout to each read, which never ends a reply that drips. This bounds them all."""
+    """httpx applies its timeout to each read, which never ends a reply that drips. This bounds the sum."""
 
     async def send(self, request: Any, **options: Any) -> Any:
         with anyio.move_on_after(self.timeout.read):
@@ -83,7 +83,7 @@ class _Session:
         self._headers |= dict.fromkeys(("Accept", "Content-Type"), "application/json")
         self._headers["Authorization"] = f"Bearer {self._key}" if self._key else openai.omit
         self._unsupported = _unsupported(self._base, assistant.model)
-        self._failures: list[Fault] = []  # Since the last reply.
+        self._failures: list[Fault] = []  # The faults since the last real reply.
 
     async def ask_all(self, questions: Sequence[str]) -> None:
         waiting, errors = iter(questions), list[Exception]()
@@ -156,9 +156,9 @@ class _Session:
         try:
             return _read_answer(response, raw)
         except (ValueError, LookupError, TypeError, AttributeError):
+            expected = "completion" if raw else "chat completion"
             raise NodeError(
-                f"{self._base} did not answer with a {'chat ' * (not raw)}completion: "
-                f"{_quote(response, self._key)}. "
+                f"{self._base} did not answer with a {expected}: {_quote(response, self._key)}. "
                 "`endpoint` is the base address of an OpenAI-compatible server, and usually ends in /v1."
             ) from None
 
@@ -176,7 +176,7 @@ class _Session:
 
     def _parameters(self) -> dict[str, Any]:
         settings = self._assistant
-        room = settings.reasoning_tokens or REASONING_TOKENS * bool(self._unsupported)
+        room = settings.reasoning_tokens or (REASONING_TOKENS if self._unsupported else 0)
         renamed = "max_tokens" in self._unsupported or (settings.reasoning_tokens and not settings.raw_prompt)
         parameters = {
             "max_completion_tokens" if renamed else "max_tokens": settings.max_new_tokens + room,

@@ -19,21 +19,25 @@ from forklab.evals.judges.base import BaseJudge, Exchange, Judgement, LabelKind,
 from forklab.study.code import Code, CodeField
 from forklab.study.evals import OpenEval
 from forklab.study.keying import Files
+from forklab.study.spec import Spec
 from forklab.tasks.user_code import exit_as_error, import_function
 
 _Metrics = dict[str, float | None]
 
 
-class FunctionJudge(BaseJudge):
-    """Your own function scores each reply."""
-
-    kind: Literal["function"] = "function"
+class FunctionSettings(Spec):
     function: CodeField
     """`f(prompt, completion, row)` gives a number, None for no score, or a mapping of metrics to either."""
     main_metric: str = Field(default="score", alias="metric")
     """The name of a lone number, and the metric that contrasts use unless they name another."""
     rate: bool = False
     """Whether all its metrics lie between 0 and 1, so that reports show them in points."""
+
+
+class FunctionJudge(FunctionSettings, BaseJudge):
+    """Your own function scores each reply."""
+
+    kind: Literal["function"] = "function"
 
     def metric_names(self) -> tuple[str, ...]:
         return (self.main_metric,)
@@ -70,16 +74,10 @@ class FunctionEval(ScorerEval, FunctionJudge):
         return self.rate
 
 
-class CustomEval(OpenEval, GenerationEval):
+class CustomEval(FunctionSettings, OpenEval, GenerationEval):
     kind: Literal["custom"]
-    function: CodeField
-    """`f(prompt, completion, row)` gives a number, or a mapping of metrics to numbers."""
     reads: Literal["reply", "checkpoint"] = "reply"
-    """With `checkpoint` it is `f(folder, rows)`, and gives one such result per row."""
-    main_metric: str = Field(default="score", alias="metric")
-    """The name of a lone number, and the metric that contrasts use unless they name another."""
-    rate: bool = False
-    """Whether all its metrics lie between 0 and 1, so that reports show them in points."""
+    """With `checkpoint` the function is `f(folder, rows)`, and gives one result per row."""
     files: Files = ()
     """Other files that the function depends on. Their bytes are part of the key."""
 
@@ -149,7 +147,7 @@ def _naming_errors(code: Code, where: str) -> Iterator[None]:
 
 
 def _score_replies(
-    spec: FunctionJudge | CustomEval, function: Callable[..., Any], exchanges: Sequence[Exchange]
+    spec: FunctionSettings, function: Callable[..., Any], exchanges: Sequence[Exchange]
 ) -> list[_Metrics]:
     return [
         _read_metrics(spec, each.row.origin, call_function(spec.function, function, each, each.row.origin))
@@ -157,7 +155,7 @@ def _score_replies(
     ]
 
 
-def _read_metrics(spec: FunctionJudge | CustomEval, where: str, result: Any) -> _Metrics:
+def _read_metrics(spec: FunctionSettings, where: str, result: Any) -> _Metrics:
     """The metrics in a function's result. A value that is None or not finite is a missing score."""
     metric = spec.main_metric
     named = result if isinstance(result, Mapping) else {metric: result}
