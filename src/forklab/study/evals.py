@@ -75,9 +75,9 @@ class BaseEval(Spec):
         return {}
 
     def sampler(self) -> "BaseEval":
-        """The eval whose nodes measure the checkpoints. Evals that sample alike name equal ones.
+        """The settings that the measurements are keyed by. Evals that give equal ones share their replies.
 
-        If that is another eval, this one's items depend only on the other's and on its `ItemsOnly` settings.
+        This eval's items must depend only on those settings and on its own `ItemsOnly` ones.
         """
         return self
 
