@@ -120,6 +120,7 @@ def test_a_server_that_goes_wrong_fails_its_eval_clearly_and_is_stopped(fault, e
     timeout = {"another": 2, "hangs": 10}.get(fault, 300)
     made = plan_of(study, {"vllm": {"command": COMMAND, "args": ["--hf-token", SECRET], "timeout": timeout}})
     node = made.nodes[made.evals.cells[0].key]
+    assert execute(Job(made.nodes[node.inputs["check"]], str(made.store.root), str(study.parent))).ok
     outcome = execute(Job.from_json(Job(node, str(made.store.root), str(study.parent)).to_json()))
     assert outcome.status == "error" and not made.store.find(node.key)
     assert all(text in outcome.message for text in [*expected, "vllm.log"]), outcome.message
