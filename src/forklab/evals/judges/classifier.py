@@ -22,6 +22,8 @@ _EMPTY_REPLY = " "  # Some tokenizers would turn an empty text into no tokens at
 class ClassifierJudge(BaseJudge, ModelSpec):
     """A Hugging Face sequence classifier."""
 
+    key_version: ClassVar[int] = 2
+
     kind: Literal["classifier"] = "classifier"
     refusal_labels: Strings = ()
     """The model's labels that mean a refusal. Unless given, any named like `refusal` or `rejection`."""
