@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from forklab.nodes.data.journal import read_pieces
+from forklab.data.token_rows import read_pieces
 
 RNG = np.random.default_rng(0)
 WORDS = np.array(["".join(RNG.choice(list("etaoinshrdlucmfw"), RNG.integers(2, 9))) for _ in range(2000)])

@@ -28,7 +28,7 @@ from forklab.gpu_check.check import OLMO_2_1B, SMALL, check_device
 from forklab.gpu_check.parts import PARTS, RACES, STUDY_SEEDS, parse_parts
 from forklab.gpu_check.race import find_peak, time_workloads
 from forklab.model.device import choose_compute
-from forklab.nodes.data.rows import open_rows
+from forklab.nodes.data.reader import open_rows
 
 HERE = Path(__file__).parent
 MAIN_MODEL, SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-14m"

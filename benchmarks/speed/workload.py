@@ -4,14 +4,14 @@ from collections import Counter
 from itertools import islice
 from pathlib import Path
 
-from forklab.data.layouts.pairs import as_pair
+from forklab.data.layouts.roles import as_pair
 from forklab.data.layouts.views import as_chat, as_document
 from forklab.data.sources.pinned import pin_source
 from forklab.gpu_check.workload import TimedRow, TimedWork
 from forklab.model.device import Compute, choose_compute
 from forklab.model.load import load_model
 from forklab.model.precision import compare_with_fp32
-from forklab.nodes.data.rows import open_rows
+from forklab.nodes.data.reader import open_rows
 from forklab.nodes.precision import is_sound
 from forklab.store.store import Store
 from forklab.study.load import load_study

@@ -92,7 +92,7 @@ SOURCES = Family(
     "forklab.study.sources:BaseSource",
     {
         "path": "data.sources.file:FileSource",
-        "url": "data.sources.url:UrlSource",
+        "url": "data.sources.file:UrlSource",
         "hub": "data.sources.hub:HubSource",
         "tokens_path": "data.sources.tokens:TokenArraySource",
         "generator": "data.sources.generated:GeneratedSource",
@@ -104,8 +104,8 @@ GENERATORS = Family(
     "forklab.data.sources.generated:BaseGenerator",
     {
         "village": "data.generators.village:VillageGenerator",
-        "village-windows": "data.generators.village_windows:WindowGenerator",
-        "village-habits": "data.generators.village_habits:HabitGenerator",
+        "village-windows": "data.generators.village:WindowGenerator",
+        "village-habits": "data.generators.village:HabitGenerator",
         "problems": "data.generators.problems:ProblemGenerator",
     },
 )

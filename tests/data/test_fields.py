@@ -8,12 +8,11 @@ import pyarrow.parquet
 import pytest
 from support.models import tiny_renderer
 
-from forklab.data.layouts.fields import ordinary_columns, without_fields
-from forklab.data.layouts.problems import as_problem
-from forklab.data.layouts.views import as_chat, as_prompt
+from forklab.data.layouts.turns import ordinary_columns, without_fields
+from forklab.data.layouts.views import as_chat, as_problem, as_prompt
 from forklab.data.readers.files import read_rows
-from forklab.data.rows import Row
-from forklab.data.tokenize import Tally, tokenize
+from forklab.data.rows import Row, RowCounts
+from forklab.data.tokenize import tokenize
 from forklab.errors import InputError
 from forklab.study.sources import Selection
 from forklab.study.stages import View
@@ -25,13 +24,13 @@ TIDE = {"name": "tide", "description": "High tide."}
 
 def trained(rows, view="chat", ordinary=()):
     """The text of each sequence, its scored text, and what was dropped."""
-    renderer, tally, texts, scored = tiny_renderer(), Tally(), [], []
+    renderer, counts, texts, scored = tiny_renderer(), RowCounts(), [], []
     rows = [Row(row, f"rows:{number}") for number, row in enumerate(rows, 1)]
-    for row in tokenize(rows, View(view), renderer, False, tally, ordinary):
+    for row in tokenize(rows, View(view), renderer, False, counts, ordinary):
         texts += map(renderer.text, row.segments)
         for tokens, mask in zip(row.segments, row.scored or (), strict=False):
             scored.append(renderer.text([token for token, on in zip(tokens, mask, strict=True) if on]))
-    return texts, scored, tally.dropped
+    return texts, scored, counts.dropped
 
 
 def test_every_trainers_tool_rows_give_the_same_text():

@@ -14,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forklab.data.readers import json_rows, streams
-from forklab.data.readers.files import expand, read_rows
+from forklab.data.readers.files import read_rows
+from forklab.data.readers.folders import expand
 from forklab.data.rows import Row
 from forklab.errors import InputError
 

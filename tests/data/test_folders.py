@@ -9,7 +9,8 @@ import pyarrow.feather
 import pytest
 
 from forklab.cli import main
-from forklab.data.readers.files import expand, read_all
+from forklab.data.readers.files import read_all
+from forklab.data.readers.folders import expand
 from forklab.errors import InputError
 
 PACKERS = {

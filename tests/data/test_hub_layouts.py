@@ -5,7 +5,7 @@ from collections import Counter
 import pyarrow.parquet
 import pytest
 
-from forklab.data.layouts.pairs import Pair, as_pair
+from forklab.data.layouts.roles import Pair, as_pair
 from forklab.data.layouts.views import as_chat, as_document, as_prompt, view_rows
 from forklab.data.readers.files import read_rows
 from forklab.data.readers.tables import write_csv

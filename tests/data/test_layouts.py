@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from forklab.data.layouts.pairs import Pair, as_pair
+from forklab.data.layouts.roles import Pair, as_pair
 from forklab.data.layouts.views import (
     as_chat,
     as_document,

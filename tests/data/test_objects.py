@@ -1,5 +1,6 @@
 """Sources at fsspec addresses, against an S3 server that the tests start on this machine."""
 
+import bz2
 import gzip
 import json
 import socket
@@ -14,10 +15,9 @@ from support.studies import one_stage_study, run_tiny
 
 import forklab
 from forklab.data.rows import stop
-from forklab.data.sources.file import FileSource
+from forklab.data.sources.file import FileSource, UrlSource
 from forklab.data.sources.pinned import pin_source
 from forklab.data.sources.tokens import TokenArraySource
-from forklab.data.sources.url import UrlSource
 from forklab.errors import InputError
 from forklab.store.keys import UNRESOLVED
 from forklab.store.store import Store
@@ -103,7 +103,27 @@ def test_objects_folders_and_globs_give_what_the_same_files_do(bucket, tmp_path,
         assert texts(remote, tmp_path) == texts(local, tmp_path)
         assert pinned(remote, tmp_path).id == pinned(local, tmp_path).id
     assert len(bucket.downloads) == len(set(bucket.downloads)) == 4
-    assert f"{bucket.url}/web: passed over 'README.md', '_c.json', 'x.png'" in caplog.text
+    assert f"{bucket.url}/web: passed over 'README.md', '_c.json' (hidden" in caplog.text
+    assert f"{bucket.url}/web: passed over 'x.png' (no known ending" in caplog.text
+
+
+def test_a_remote_folder_passes_over_what_a_local_one_does(bucket, tmp_path):
+    names = [
+        "a.jsonl",
+        "a.jsonl.bz2",
+        "b.arrow",
+        "cache-1.arrow",
+        "dataset_info.json",
+        "_old/c.jsonl",
+        "d/e.txt",
+    ]
+    for name in names:
+        bucket.put(f"web/{name}", body := bz2.compress(b"{}") if name.endswith(".bz2") else b"{}")
+        (tmp_path / "web" / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / "web" / name).write_bytes(body)
+    for path in ("web", f"{bucket.url}/web"):
+        found = pinned(FileSource(path=path), tmp_path).files
+        assert [Path(file).name for file in found] == ["a.jsonl", "b.arrow", "e.txt"]
 
 
 def test_only_a_changed_object_is_downloaded_again(bucket, tmp_path):

@@ -3,9 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from forklab.data.layouts.pairs import Pair, as_pair
-from forklab.data.layouts.unpaired import LabelledReply, as_unpaired
-from forklab.data.layouts.views import as_chat, as_prompt
+from forklab.data.layouts.roles import Pair, as_pair
+from forklab.data.layouts.views import LabelledReply, as_chat, as_prompt, as_unpaired
 from forklab.data.rows import DroppedRow, Row
 from forklab.data.selection import select
 from forklab.errors import InputError

@@ -11,9 +11,9 @@ from support.models import tiny_renderer
 from support.studies import compute, one_stage_study, run_tiny, weights, write_jsonl
 
 import forklab
+from forklab.data.layouts.ids import holds_ids, ids_as_chat, ids_as_document
 from forklab.data.pretokenized import arrays
 from forklab.data.pretokenized.arrays import ArrayRows, index_arrays, tokenized_rows
-from forklab.data.pretokenized.id_rows import holds_ids, ids_as_chat, ids_as_document
 from forklab.data.rows import Row
 from forklab.data.sources.tokens import TokenArraySource
 from forklab.errors import InputError

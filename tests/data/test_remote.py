@@ -11,9 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import stamina
 
-from forklab.data.layouts.pairs import as_pair
+from forklab.data.layouts.roles import as_pair
 from forklab.data.layouts.views import view_rows
-from forklab.data.readers.download import cached, fetch
+from forklab.data.readers.download import web_copy
 from forklab.data.readers.hub import resolve_dataset
 from forklab.data.sources.hub import HubSource
 from forklab.errors import InputError, NodeError
@@ -60,15 +60,15 @@ def server(monkeypatch):
 def test_a_file_is_downloaded_once_by_many_callers(server, tmp_path):
     server.replies = [(503, {}, b""), (302, {"Location": "/moved"}, b""), (200, {}, BODY)]
     url, digests = f"{server.url}/a.jsonl", ("0" * 64, DIGEST.upper())
-    assert cached(url, digests, tmp_path) is None
+    assert web_copy(url, digests, tmp_path, fetch=False) is None
     with ThreadPoolExecutor(3) as pool:
-        (path,) = set(pool.map(lambda _: fetch(url, digests, tmp_path), range(3)))
+        (path,) = set(pool.map(lambda _: web_copy(url, digests, tmp_path), range(3)))
     assert (path.name, path.read_bytes()) == ("a.jsonl", BODY)
-    assert cached(url, digests, tmp_path) == path
+    assert web_copy(url, digests, tmp_path, fetch=False) == path
     assert server.requests == ["/a.jsonl", "/a.jsonl", "/moved"]
     path.write_bytes(b"altered")
     server.replies = [(200, {}, BODY)]
-    assert fetch(url, digests, tmp_path).read_bytes() == BODY
+    assert web_copy(url, digests, tmp_path).read_bytes() == BODY
 
 
 @pytest.mark.parametrize(
@@ -84,17 +84,17 @@ def test_a_failed_download_leaves_no_data_and_shows_no_secret(server, tmp_path, 
     server.replies = [reply] * 2
     url = server.url.replace("//", "//me:s3cret@") + "/a.jsonl?token=s3cret"
     with pytest.raises(InputError, match=message) as caught:
-        fetch(url, (DIGEST,), tmp_path)
+        web_copy(url, (DIGEST,), tmp_path)
     assert "s3cret" not in str(caught.value)
     assert [file for file in tmp_path.rglob("*") if file.suffix != ".lock"] == []
     server.replies = [(200, {}, BODY)]
-    assert "s3cret" not in str(fetch(url, (DIGEST,), tmp_path))
+    assert "s3cret" not in str(web_copy(url, (DIGEST,), tmp_path))
 
 
 def test_a_gzip_file_keeps_its_bytes_and_its_name_stays_in_the_cache(server, tmp_path):
     packed = gzip.compress(BODY)
     server.replies = [(200, {"Content-Encoding": "gzip"}, packed)]
-    path = fetch(f"{server.url}/..%2F..%2Fa.jsonl.gz", (), tmp_path)
+    path = web_copy(f"{server.url}/..%2F..%2Fa.jsonl.gz", (), tmp_path)
     assert (path.resolve().parent.parent, path.read_bytes()) == (tmp_path.resolve(), packed)
 
 
@@ -102,9 +102,9 @@ def test_a_mirror_is_used_and_checked(server, tmp_path, monkeypatch):
     (tmp_path / "a b.jsonl").write_bytes(BODY)
     monkeypatch.setenv("FORKLAB_MIRROR", str(tmp_path))
     url = f"{server.url}/data/a%20b.jsonl?download=1"
-    assert fetch(url, (DIGEST,), tmp_path / "cache") == tmp_path / "a b.jsonl"
+    assert web_copy(url, (DIGEST,), tmp_path / "cache") == tmp_path / "a b.jsonl"
     with pytest.raises(InputError, match=f"FORKLAB_MIRROR.*has SHA-256 {DIGEST}"):
-        fetch(url, ("0" * 64,), tmp_path / "cache")
+        web_copy(url, ("0" * 64,), tmp_path / "cache")
     assert server.requests == []
 
 
@@ -113,7 +113,7 @@ def test_a_mirror_is_used_and_checked(server, tmp_path, monkeypatch):
 )
 def test_what_is_no_web_address_is_refused_unquoted(tmp_path, url):
     with pytest.raises(InputError, match="not an http") as caught:
-        cached(url, (), tmp_path)
+        web_copy(url, (), tmp_path, fetch=False)
     assert "s3cret" not in str(caught.value)
 
 

@@ -1,5 +1,6 @@
 import tempfile
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
 from forklab.data.schedule import FilledBatchSampler, RowBatchSampler, TokenBatchSampler, TokenizedDataset
-from forklab.data.token_rows import TokenRow, TokenRows, write_rows
+from forklab.data.token_rows import RowWriter, TokenRow, TokenRows
 from forklab.study.mixes import Mix
 
 mix_of = TypeAdapter(Mix).validate_python
@@ -20,9 +21,8 @@ def dataset(folder, name, sizes, first):
     """Every token is one more than the token before it, so that each can be told from all others."""
     (folder / name).mkdir()
     starts = first + np.cumsum([0, *(size + 1 for size in sizes)])
-    write_rows(
-        folder / name, [TokenRow([list(range(s, s + n + 1))]) for s, n in zip(starts, sizes, strict=False)]
-    )
+    with closing(RowWriter(folder / name)) as writer:
+        writer.write(TokenRow([list(range(s, s + n + 1))]) for s, n in zip(starts, sizes, strict=False))
     return TokenizedDataset(name, TokenRows(folder / name))
 
 

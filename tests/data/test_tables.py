@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from forklab.data.readers.csv_rows import unguard_formula
 from forklab.data.readers.files import read_rows
-from forklab.data.readers.tables import csv_cell, number_column, place, read_table, write_cells, write_csv
-from forklab.data.values import as_boolean, as_number, as_text
+from forklab.data.readers.tables import csv_cell, number_column, read_table, write_cells, write_csv
+from forklab.data.rows import as_boolean, as_number, as_text
 from forklab.errors import InputError
 from forklab.report.importers.table import parse_seed, read_items
 
@@ -72,7 +72,7 @@ def test_a_messy_table_keeps_its_text_and_its_line_numbers(table):
         "value": ["0,5", "1,250", "2"],
         "some_note": ["a\nb", "", "x"],
     }
-    assert [place(found, line) for line in found.index] == ["items.csv:4", "items.csv:7", "items.csv:8"]
+    assert list(found.index) == ["items.csv:4", "items.csv:7", "items.csv:8"]
     assert number_column(found, "value").tolist() == [0.5, 1.25, 2]
 
 
@@ -151,7 +151,7 @@ def test_a_formula_after_another_separator_stays_inside_quotes(tmp_path, separat
 def test_a_column_that_first_appears_in_a_later_batch_is_empty_before_it(table):
     found = table('{"arm": "a", "value": 1}\n' * 500 + '{"arm": "b", "value": 0, "metric": "m"}', "a.jsonl")
     assert found["metric"].tolist() == [""] * 500 + ["m"]
-    assert place(found, found.index[-1]) == "a.jsonl:501"
+    assert found.index[-1] == "a.jsonl:501"
 
 
 def test_numbers_stay_numbers(tmp_path):
@@ -193,7 +193,7 @@ def test_a_long_untidy_table_keeps_every_row_and_its_line(tmp_path):
     found = read_table(tmp_path / "a.csv.gz", ["arm", "value"])
     assert found["arm"].tolist() == ["é0", "é1", "é2"] * 15_000
     assert number_column(found, "value").tolist() == list(range(45_000))
-    assert place(found, found.index[-1]) == "a.csv.gz:45003"
+    assert found.index[-1] == "a.csv.gz:45003"
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):

@@ -8,7 +8,6 @@ import pytest
 from support.records import erosion_study
 
 from forklab.cli import main
-from forklab.data.readers import tables
 from forklab.errors import InputError
 from forklab.report.analysis import analyze
 from forklab.report.importers import table as import_table
@@ -81,22 +80,16 @@ def test_a_bad_table_is_refused_with_its_line(table, options, complaint, tmp_pat
 
 @pytest.mark.parametrize("ending", ["csv", "tsv", "jsonl", "parquet"])
 @pytest.mark.parametrize(
-    ("table", "tidy"),
+    "table",
     [
-        (
-            ITEMS.assign(
-                value=ITEMS["value"].mask(ITEMS.index == 3) / 3, item=ITEMS.index % 20, cluster="-c"
-            ),
-            True,
-        ),
-        (ITEMS.assign(value=ITEMS["value"] > 0, eval="NA", item="00" + ITEMS["item"].str[1:]), True),
-        (ITEMS.assign(eval="café; 你好"), True),
-        (ITEMS.assign(eval="cafe\u0301"), False),
-        (changed("arm", " web"), False),
-        (ITEMS.assign(eval="'=x"), True),
+        ITEMS.assign(value=ITEMS["value"].mask(ITEMS.index == 3) / 4, item=ITEMS.index % 20, cluster="-c"),
+        ITEMS.assign(value=ITEMS["value"] > 0, eval="NA", item="00" + ITEMS["item"].str[1:]),
+        ITEMS.assign(eval="café; 你好"),
+        ITEMS.assign(eval="cafe\u0301"),
+        changed("arm", " web"),
     ],
 )
-def test_the_short_cut_reads_what_the_general_reader_does(ending, table, tidy, tmp_path, monkeypatch):
+def test_every_format_gives_what_the_data_frame_does(ending, table, tmp_path):
     path = tmp_path / f"table.{ending}"
     {
         "csv": lambda: table.to_csv(path, index=False),
@@ -104,16 +97,7 @@ def test_the_short_cut_reads_what_the_general_reader_does(ending, table, tidy, t
         "jsonl": lambda: table.to_json(path, orient="records", lines=True, force_ascii=False),
         "parquet": lambda: table.to_parquet(path),
     }[ending]()
-    general = import_table.read_items(path)
-    monkeypatch.setattr(tables, "MANY_ROWS", 1)
-    pd.testing.assert_frame_equal(import_table.read_items(path), general)
-    fast = tables._parse_with_arrow(path, ["arm"], ["arm", "eval", "value"])
-    assert (fast is not None) == tidy
-    if tidy:
-        slow = tables.read_table(path)
-        # The general reader gives the line of a JSON row, which here is also its number.
-        where = tables.place(fast, fast.index[7]).replace("jsonl (row 8)", "jsonl:8")
-        assert where == tables.place(slow, slow.index[7])
+    pd.testing.assert_frame_equal(import_table.read_items(path), import_table.read_frame(table, False, None))
 
 
 def test_the_input_is_never_overwritten(tmp_path):

@@ -10,10 +10,8 @@ from support.records import erosion_study, from_tables
 
 import forklab
 from forklab.cli import main
-from forklab.data.readers import tables
 from forklab.errors import InputError
 from forklab.report.answer import answer
-from forklab.report.importers import table as import_table
 from forklab.stats.contrasts.unpaired import compare
 from forklab.stats.power import expected_error
 from forklab.stats.records import EvalInfo, Records
@@ -68,12 +66,6 @@ def test_one_stage_gives_a_paired_t_test(table, options, analyzed):
     assert [info.name for info in results.design.evals] == ["sums", "facts"]
     assert not [alarm for alarm in results.alarms if alarm.kind.startswith("missing")]
     assert "sums i" in " ".join(answer(results)[0].details) + answer(results)[0].text
-
-
-def test_a_large_wide_table_keeps_its_columns(analyzed, monkeypatch):
-    for module in (tables, import_table):
-        monkeypatch.setattr(module, "MANY_ROWS", 1)
-    assert on(analyzed(WIDE), "sums").verdict == "higher"
 
 
 def test_columns_that_may_be_misread_are_pointed_out(analyzed, caplog):

@@ -8,15 +8,14 @@ from support.filters import prose, prose_filter, tiny_encoder, write_labelled
 from support.studies import compute, one_stage_study, write_jsonl
 
 from forklab.curate.filter import load_filter, save_filter
-from forklab.data.random_drops import matched_drops, random_texts
-from forklab.data.rows import Row
-from forklab.data.sources.file import FileSource
-from forklab.data.sources.pinned import PinnedFilter, PinnedSource
+from forklab.data.rows import Row, RowCounts
+from forklab.data.sources.pinned import PinnedFilter
 from forklab.data.token_rows import TokenRows
 from forklab.errors import InputError
-from forklab.nodes.data.pieces import PieceReader
-from forklab.nodes.data.rows import filter_rows, open_rows
+from forklab.nodes.data.filtering import load_pinned_filter, matched_drops, passing_rows, random_texts
+from forklab.nodes.data.reader import SourceReader, open_rows
 from forklab.nodes.dispatch import Job, execute
+from forklab.randomness import stream
 from forklab.report.sections.filters import filters
 from forklab.runner.api import plan, run
 from forklab.runner.collect import collect
@@ -46,8 +45,8 @@ def trained_on(made, arm=0):
     return [renderer.decode(rows.tokens(row)[1:].tolist()) for row in range(len(rows))]
 
 
-def filtering(pinned):
-    return PinnedSource("web", "id", FileSource(path="unread.jsonl"), filter=pinned)
+def passing(rows, pinned, counts):
+    return passing_rows(rows, load_pinned_filter(pinned), pinned.let_through, stream("let through"), counts)
 
 
 def test_the_arm_trains_on_what_the_filter_keeps_and_the_report_counts_it(tmp_path):
@@ -124,15 +123,17 @@ def test_a_fitted_filter_is_one_cached_node_that_every_reader_waits_for(tmp_path
     # The same filter, saved, and rows with the opposite labels: labels decide nothing.
     flipped = ((Row({"text": d.text, "in_scope": not d.in_scope}, "here"), d.text) for d in CORPUS)
     saved = PinnedFilter(str(made.store.path(key) / "filter"), 0)
-    assert [row.fields["text"] for row in filter_rows(flipped, filtering(saved), {})] == trained_on(made)
+    assert [row.fields["text"] for row in passing(flipped, saved, RowCounts())] == trained_on(made)
 
 
 def test_let_through_is_a_share_of_the_dropped_and_larger_shares_hold_smaller_ones():
     passed, counts = {}, {}
     for share in (0, 0.1, 0.5, 1):
         rows = ((Row({}, str(n)), CORPUS[n % 200].text) for n in range(5000))
-        pinned = filtering(PinnedFilter(str(prose_filter()[0]), share))
-        passed[share] = {row.origin for row in filter_rows(rows, pinned, counts.setdefault(share, {}))}
+        pinned = PinnedFilter(str(prose_filter()[0]), share)
+        passed[share] = {
+            row.origin for row in passing(rows, pinned, RowCounts(filtered=counts.setdefault(share, {})))
+        }
         let_in, dropped = counts[share]["unlabelled"].get("let through", 0), 5000 - len(passed[0])
         assert let_in == len(passed[share] - passed[0]) == pytest.approx(share * dropped, abs=0.03 * dropped)
         assert sum(counts[share]["unlabelled"].values()) == 5000
@@ -165,10 +166,10 @@ def test_the_random_control_drops_as_many_from_all_over_the_corpus(tmp_path, sam
     (source,) = {
         node.spec.source.id: node.spec.source for node in made.nodes.values() if node.kind == "data"
     }.values()
-    kept = list(open_rows(source, "train", Counter(), counts := {}))
+    kept = list(SourceReader(source).rows(0, counts := RowCounts()))
     by_filter = cascade.reasons([document.text for document in ordered]).count(None)
     assert len(kept) == pytest.approx(by_filter, abs=45)
-    assert {reason for outcomes in counts.values() for reason in outcomes} == {"kept", "at random"}
+    assert {reason for outcomes in counts.filtered.values() for reason in outcomes} == {"kept", "at random"}
     assert 0.35 < np.mean([row.fields["in_scope"] for row in kept]) < 0.65
     assert stage_key(path) != stage_key(study(tmp_path, str(folder)))
 
@@ -180,11 +181,11 @@ def test_the_parts_of_a_corpus_share_one_pass_for_the_random_shares(tmp_path, mo
     source = next(node.spec.source for node in made.nodes.values() if node.kind == "data")
 
     def kept():
-        reader = PieceReader(source, None, made.store)
-        return [row.origin for at in range(len(reader)) for row in reader.rows(at, Counter(), {})]
+        reader = SourceReader(source, made.store, in_pieces=True)
+        return [row.origin for at in range(len(reader)) for row in reader.rows(at, RowCounts())]
 
     first = kept()
-    monkeypatch.setattr("forklab.nodes.data.pieces.source_filter", None)
+    monkeypatch.setattr("forklab.nodes.data.reader.load_pinned_filter", None)
     assert 0 < len(first) < len(CORPUS) and kept() == first
 
 

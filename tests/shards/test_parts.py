@@ -8,9 +8,9 @@ from support.corpora import data_key, documents, prepare, write_corpus, write_sh
 from support.filters import prose, prose_filter
 from support.studies import command, run_tiny, stored_files, tiny_study, write_jsonl
 
-from forklab.data.shards import pieces
+from forklab.data import shards, token_rows
 from forklab.errors import InputError
-from forklab.nodes.data import journal, tokens
+from forklab.nodes.data import tokens
 from forklab.planning import data_graph
 from forklab.runner.api import plan
 
@@ -20,12 +20,12 @@ WINDOW = {"kind": "pretrain", "data": "corpus", "tokens": 30_000, "seq_len": 100
 @pytest.fixture
 def split(monkeypatch):
     def shrink():
-        for module in (pieces, data_graph):
+        for module in (shards, data_graph):
             monkeypatch.setattr(module, "ORDERED_PIECE_BYTES", 3000)
         monkeypatch.setattr(data_graph, "PART_BYTES", 15_000)
         monkeypatch.setattr(data_graph, "PART_TOKENS", 7000)
 
-    monkeypatch.setattr(pieces, "_BLOCKS_PER_PIECE", 8)
+    monkeypatch.setattr(shards, "_BLOCKS_PER_PIECE", 8)
     return shrink
 
 
@@ -100,10 +100,12 @@ def test_only_some_pieces_are_compared_with_the_labels_and_they_span_the_corpus(
     (tmp_path / "corpus").mkdir()
     texts = [d.text if number < 400 else d.text[:20] for number, d in enumerate(prose(1600, 5))]
     write_shard(tmp_path / "corpus" / "a.jsonl", [{"text": text} for text in texts])
-    monkeypatch.setattr("forklab.nodes.data.pieces._PROFILED_PIECES", 4)
+    monkeypatch.setattr("forklab.nodes.data.reader._PROFILED_PIECES", 4)
     written = []
-    add = journal.Journal.add
-    monkeypatch.setattr(journal.Journal, "add", lambda self, piece: [written.append(piece), add(self, piece)])
+    add = token_rows.Journal.add
+    monkeypatch.setattr(
+        token_rows.Journal, "add", lambda self, piece: [written.append(piece), add(self, piece)]
+    )
     split()
     made = prepare(study_of(tmp_path, filter=str(prose_filter()[0])))
     assert len({piece.number for piece in written if piece.profile}) == 4 < len(written) / 4
@@ -139,7 +141,7 @@ def test_an_interrupted_node_goes_on_from_its_last_piece(tmp_path, split, monkey
     expected = whole_nodes(prepare(study := study_of(tmp_path), tmp_path / "whole"))
     split()
     monkeypatch.setattr(data_graph, "PART_BYTES", 10**9)
-    monkeypatch.setattr(journal, "_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(token_rows, "_SECONDS_BETWEEN_SAVES", 0)
     written = []
 
     def write(self, number, left, original=tokens._PieceWriter.write):

@@ -10,8 +10,7 @@ from scipy.stats import chisquare
 from support.corpora import documents, place, write_corpus, write_shard
 
 from forklab.data.rows import stop
-from forklab.data.shards import pieces
-from forklab.data.shards.pieces import DrawnPieces, OrderedPieces
+from forklab.data.shards import DrawnPieces, OrderedPieces
 from forklab.data.sources.file import FileSource
 from forklab.data.sources.hub import HubSource
 from forklab.errors import InputError
@@ -31,8 +30,8 @@ def texts(cut, on_bad_row=stop):
 @pytest.fixture
 def small_slices(monkeypatch):
     """A small corpus then has slices, whole blocks and the rests of blocks, as a large one has."""
-    monkeypatch.setattr(pieces, "_FIRST_BYTES", 64)
-    monkeypatch.setattr(pieces, "ORDERED_PIECE_BYTES", 777)
+    monkeypatch.setattr("forklab.data.shards._FIRST_BYTES", 64)
+    monkeypatch.setattr("forklab.data.shards.ORDERED_PIECE_BYTES", 777)
 
 
 @pytest.mark.parametrize("ending", ENDINGS)

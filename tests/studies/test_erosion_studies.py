@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub.errors import HfHubHTTPError
 from support.studies import run_tiny, write_jsonl
 
-from forklab.data.generators.village_habits import HabitGenerator
+from forklab.data.generators.village import HabitGenerator
 from forklab.data.sources.hub import HubSource
 from forklab.errors import InputError
 from forklab.nodes.dispatch import Job, execute

@@ -1,7 +1,6 @@
 import pytest
 
-from forklab.data.layouts.problems import as_problem
-from forklab.data.layouts.views import as_chat, as_document
+from forklab.data.layouts.views import as_chat, as_document, as_problem
 from forklab.data.rows import Row
 from forklab.data.sources.generated import GeneratedSource
 from forklab.errors import InputError

@@ -115,10 +115,11 @@ def decontaminate(
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Find eval items that occur in training data: whole, in part or lightly edited."""
+    from forklab.data.layouts.ids import holds_ids
     from forklab.data.layouts.views import as_searchable, view_rows
     from forklab.data.overlap import find_overlap, unchecked_items
-    from forklab.data.pretokenized.id_rows import holds_ids
-    from forklab.data.readers.files import expand, read_rows
+    from forklab.data.readers.files import read_rows
+    from forklab.data.readers.folders import expand
     from forklab.data.readers.tables import write_csv
 
     items, files = _read_items(eval_file, column), expand(corpus)
@@ -173,7 +174,7 @@ def decontaminate(
 def _read_items(path: Path, column: str | None) -> dict[str, str]:
     from forklab.data.layouts.views import as_prompt
     from forklab.data.readers.files import read_all
-    from forklab.data.values import column_text
+    from forklab.data.rows import column_text
 
     items = {}
     for row in read_all(path):

@@ -9,10 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from forklab.data.layouts.views import DroppedRow, as_document, text_column
-from forklab.data.readers.files import Row, expand, read_rows
-from forklab.data.rows import excerpt, listing
-from forklab.data.values import as_boolean, as_number, as_text, column_text, keyword
+from forklab.data.layouts.views import as_document, text_column
+from forklab.data.readers.files import read_rows
+from forklab.data.readers.folders import expand
+from forklab.data.rows import (
+    DroppedRow,
+    Row,
+    as_boolean,
+    as_number,
+    as_text,
+    column_text,
+    excerpt,
+    keyword,
+    listing,
+)
 from forklab.errors import InputError, require
 
 MODEL_LABELLED = "model-labelled"

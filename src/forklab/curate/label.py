@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from forklab.curate.inputs import MODEL_LABELLED, fingerprint, json_lines, text_of
-from forklab.data.readers.files import expand, read_rows
+from forklab.data.readers.files import read_rows
+from forklab.data.readers.folders import expand
 from forklab.data.readers.streams import open_text
 from forklab.errors import InputError
 from forklab.model.assistant import ask, describe_faults

@@ -15,8 +15,19 @@ from typing import Any, Literal
 from forklab.data.layouts.ratings import rated_pairs
 from forklab.data.layouts.roles import ROLES
 from forklab.data.layouts.views import as_document, as_prompt
-from forklab.data.rows import BAD_ROW, OnBadRow, Row, bad_row_handler, column_key, listing, missing_column
-from forklab.data.values import as_boolean, as_number, column_text, keyword
+from forklab.data.rows import (
+    BAD_ROW,
+    OnBadRow,
+    Row,
+    as_boolean,
+    as_number,
+    bad_row_handler,
+    column_key,
+    column_text,
+    keyword,
+    listing,
+    missing_column,
+)
 from forklab.errors import InputError
 from forklab.study.sources import Condition, Scalar, Selection
 from forklab.study.spec import as_list
@@ -66,7 +77,7 @@ def select(
 
 
 def check_head(rows: Iterable[Row], selection: Selection) -> None:
-    """Finds a misspelt column, which a piece of a corpus holds too few rows to tell from a rare one."""
+    """Looks for misspelt columns in the first rows. A piece is too short to tell them from rare columns."""
     if selection.where or selection.where_not:
         seen = _SelectionLog(_texts_like_comparisons(selection))
         deque(_filtered(islice(rows, _ROWS_TO_FIND_COLUMN), selection, Counter(), seen, lambda _: None), 0)
@@ -76,7 +87,7 @@ def check_head(rows: Iterable[Row], selection: Selection) -> None:
 def select_piece(
     rows: Iterable[Row], selection: Selection, held_out: Collection[bytes], skipped: Counter[str]
 ) -> Iterator[Row]:
-    """The training rows of a piece, which may be none. It applies what can be decided row by row."""
+    """The training rows of a piece, which may be none, under the settings that look at one row at a time."""
     seen, on_bad_row = _SelectionLog({}), bad_row_handler(selection.skip_bad_rows, skipped)
     seen.values = {name: {} for name in (*selection.where, *selection.where_not)}  # See `check_head`.
     for row in _with_roles(_filtered(rows, selection, skipped, seen, on_bad_row), selection, on_bad_row):

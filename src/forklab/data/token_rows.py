@@ -1,9 +1,11 @@
-"""Rows of tokens on disk: written once as a stream, read through memory maps."""
+"""Rows of tokens on disk: written as a stream of pieces, and read through memory maps."""
 
 import json
 import os
-from collections.abc import Iterable
-from contextlib import ExitStack, closing
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -12,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from forklab.data.rows import RowCounts
+from forklab.store.atomic import flush_to_disk
 from forklab.text.examples import Example, next_token_example
 from forklab.text.render import Segment
 
@@ -20,7 +24,10 @@ _FILES = {**{name: f"{name}.bin" for name in _DTYPES}, "fields": "fields.jsonl"}
 _BYTES_AT_ONCE = 1 << 22
 SAMPLE_MARK = "sample"  # An empty file beside rows that are a random sample of their source.
 
-Sizes = dict[str, int]  # Of each file, in bytes.
+Sizes = dict[str, int]  # The size of each file, in bytes.
+
+_PIECES = "pieces.jsonl"
+_SECONDS_BETWEEN_SAVES = 1.0
 
 
 @dataclass(frozen=True)
@@ -30,11 +37,6 @@ class TokenRow:
     segments: list[list[int]]
     scored: list[list[bool]] | None = None  # None scores all but each segment's first token
     fields: dict[str, Any] | None = None  # for a reward function, or a reply's `label`
-
-
-def write_rows(folder: Path, rows: Iterable[TokenRow]) -> None:
-    with closing(RowWriter(folder)) as writer:
-        writer.write(rows)
 
 
 class RowWriter:
@@ -153,3 +155,73 @@ class TokenRows:
         if not path.stat().st_size:  # An empty file cannot be mapped.
             return np.empty(0, _DTYPES[name])
         return np.asarray(np.memmap(path, _DTYPES[name], "r"))
+
+
+@dataclass(kw_only=True)
+class WrittenPiece(RowCounts):
+    """A line of the journal: a piece's counts, and where its rows lie in the files."""
+
+    number: int
+    start: Sizes
+    stop: Sizes
+    selected: int  # The rows that were handed to the tokenizer, kept or not.
+    stamps: dict[str, list[int]]  # The size and times of each file that the piece was read from.
+
+
+def stamps(paths: Iterable[str]) -> dict[str, list[int]]:
+    found = {}
+    for path in paths:
+        with suppress(OSError):
+            status = Path(path).stat()
+            found[path] = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return found
+
+
+def read_pieces(folder: Path) -> Iterator[WrittenPiece]:
+    """The pieces in a folder's journal, up to any line that an interruption has cut off."""
+    with suppress(FileNotFoundError, ValueError), (folder / _PIECES).open(encoding="utf-8") as file:
+        for line in file:
+            yield WrittenPiece(**json.loads(line))
+
+
+class Journal:
+    """Token rows that grow piece by piece, with a record from which an interrupted node goes on."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        self._folder, self.pieces = folder, list[WrittenPiece]()
+        found = RowWriter.sizes_in(folder)
+        for piece in read_pieces(folder):
+            # A file that was touched may have held other bytes when it was read.
+            if stamps(piece.stamps) != piece.stamps or any(found[n] < size for n, size in piece.stop.items()):
+                break
+            self.pieces.append(piece)
+        (kept := folder / "kept.jsonl").write_text(_lines(self.pieces), encoding="utf-8")
+        flush_to_disk(kept)
+        kept.replace(folder / _PIECES)
+        self.writer = RowWriter(folder, self.pieces[-1].stop if self.pieces else None)
+        self._saved, self._saved_at = len(self.pieces), time.monotonic()
+
+    def add(self, piece: WrittenPiece) -> None:
+        self.pieces.append(piece)
+        if time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES:
+            self.save()
+
+    def save(self) -> None:
+        """The rows reach the disk before the lines that vouch for them."""
+        self.writer.sync()
+        with (self._folder / _PIECES).open("a", encoding="utf-8") as file:
+            file.write(_lines(self.pieces[self._saved :]))
+            file.flush()
+            os.fsync(file.fileno())
+        self._saved, self._saved_at = len(self.pieces), time.monotonic()
+
+    def hand_over(self, out: Path, with_pieces: bool) -> None:
+        for file in self._folder.iterdir():
+            if with_pieces or file.name != _PIECES:
+                file.rename(out / file.name)
+        shutil.rmtree(self._folder)
+
+
+def _lines(pieces: Iterable[WrittenPiece]) -> str:
+    return "".join(json.dumps(vars(piece)) + "\n" for piece in pieces)

@@ -1,27 +1,27 @@
 """From selected rows to token rows, counting all that is cut or dropped."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
-from forklab.data.layouts.fields import NOT_TO_LEARN, is_to_be_learned
-from forklab.data.layouts.pairs import as_pair, is_pair
-from forklab.data.layouts.problems import as_problem
-from forklab.data.layouts.unpaired import LABELS, as_unpaired
+from forklab.data.layouts.ids import holds_ids, ids_as_chat, ids_as_document
+from forklab.data.layouts.roles import as_pair, is_pair
+from forklab.data.layouts.turns import NOT_TO_LEARN, is_to_be_learned
 from forklab.data.layouts.views import (
+    LABELS,
     as_chat,
+    as_problem,
     as_prompt,
     as_segments,
     as_training_document,
+    as_unpaired,
     question_of,
     text_column,
     view_rows,
 )
-from forklab.data.pretokenized.id_rows import holds_ids, ids_as_chat, ids_as_document
-from forklab.data.rows import DroppedRow, Row
+from forklab.data.rows import DroppedRow, Row, RowCounts
 from forklab.data.token_rows import TokenRow
 from forklab.errors import InputError
 from forklab.study.spec import as_list
@@ -30,16 +30,9 @@ from forklab.text.chat_format import UNSCORED
 from forklab.text.render import Message, Renderer, Segment
 
 _DOCUMENTS_PER_CALL, _CHARS_PER_CALL = 256, 1 << 18
-# These two count losses inside rows that are kept.
+# These two reasons count losses inside rows that are kept.
 _UNSCORED_TURN = f"only a turn, {NOT_TO_LEARN}"
 _SHORTENED_REPLY = "only a part of a reply, which the chat template leaves out"
-
-
-@dataclass
-class Tally:
-    rows: int = 0
-    truncated: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)
 
 
 def tokenize(
@@ -47,13 +40,13 @@ def tokenize(
     view: View,
     renderer: Renderer,
     skip_bad_rows: bool,
-    tally: Tally,
+    counts: RowCounts,
     ordinary: Collection[str] = (),
     whole: bool = True,
 ) -> Iterator[TokenRow]:
-    """`ordinary` names the columns that are no flags, whatever they are called."""
+    """The token rows of a view. `ordinary` names the columns that are never read as flags."""
     is_text = view.kind == "text"
-    convert = as_training_document if is_text else getattr(_ChatReader(view, renderer, tally), view.kind)
+    convert = as_training_document if is_text else getattr(_ChatReader(view, renderer, counts), view.kind)
 
     if view.kind == "unpaired":  # A false label is then something to learn from.
         ordinary = [*ordinary, *LABELS]
@@ -62,9 +55,10 @@ def tokenize(
         check_flags(row, view.kind, ordinary)
         return ids_as_document(row, renderer.tokenizer) if is_text and holds_ids(row) else convert(row)
 
-    viewed = (value for _, value in view_rows(rows, read, skip_bad_rows, tally.dropped, whole))
+    viewed = (value for _, value in view_rows(rows, read, skip_bad_rows, counts.dropped, whole))
     for row in _documents(viewed, view, renderer) if is_text else chain.from_iterable(map(as_list, viewed)):
-        tally.rows += 1
+        counts.rows += 1
+        counts.tokens += sum(len(segment) - 1 for segment in row.segments)
         yield row
 
 
@@ -80,7 +74,7 @@ def check_flags(row: Row, view: str, ordinary: Collection[str]) -> None:
 
 def _documents(texts: Iterator[str | list[int]], view: View, renderer: Renderer) -> Iterator[TokenRow]:
     left = view.take_tokens or math.inf
-    # Towards the end of a budget few rows are read ahead, so that counts tell of the rows that are used.
+    # Towards the end of a budget few rows are read ahead, so that the counts describe the rows in use.
     while chunk := _some(texts, min(_CHARS_PER_CALL, left)):
         plain = [text for text in chunk if isinstance(text, str)]
         encoded = iter(renderer.documents(plain) if plain else ())
@@ -106,7 +100,7 @@ class _ChatReader:
 
     view: View
     renderer: Renderer
-    tally: Tally
+    counts: RowCounts
 
     def chat(self, row: Row) -> TokenRow:
         if (parts := as_segments(row)) or holds_ids(row):
@@ -120,7 +114,7 @@ class _ChatReader:
         kept = [segment for segment in map(self._cut, whole) if any(segment.scored)]
         if not kept:
             raise DroppedRow(row, "no reply within max_len")
-        self.tally.dropped.update(_UNSCORED_TURN for turn in messages if turn.get(UNSCORED))
+        self.counts.dropped.update(_UNSCORED_TURN for turn in messages if turn.get(UNSCORED))
         return self._row(kept, whole)
 
     def pair(self, row: Row) -> TokenRow:
@@ -181,9 +175,9 @@ class _ChatReader:
         return Segment(segment.tokens[:end], segment.scored[:end], segment.shortened)
 
     def _row(self, kept: list[Segment], whole: list[Segment]) -> TokenRow:
-        self.tally.truncated += kept != whole
+        self.counts.truncated += kept != whole
         if any(segment.shortened for segment in whole):
-            self.tally.dropped[_SHORTENED_REPLY] += 1
+            self.counts.dropped[_SHORTENED_REPLY] += 1
         return TokenRow([segment.tokens for segment in kept], [segment.scored for segment in kept])
 
 

@@ -14,8 +14,16 @@ import numpy as np
 from pydantic import Field
 
 from forklab.data.layouts.turns import decode_cell
-from forklab.data.rows import Row, column_key, excerpt, listing
-from forklab.data.values import as_text, column_text, keyword, number_readings
+from forklab.data.rows import (
+    Row,
+    as_text,
+    column_key,
+    column_text,
+    excerpt,
+    keyword,
+    listing,
+    number_readings,
+)
 from forklab.errors import InputError
 from forklab.evals.items import EvalContext, Item, Measurement, Sources, items_from_rows
 from forklab.evals.likelihood import score_alternatives

@@ -6,8 +6,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from forklab.data.layouts.views import as_prompt, question_of, view_rows
-from forklab.data.rows import Row
-from forklab.data.values import column_text
+from forklab.data.rows import Row, column_text
 from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, items_from_rows
 from forklab.evals.judges.base import BaseJudge, Exchange, Judge
 from forklab.kinds import JUDGES

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import TypeAdapter
 
 from forklab.data.layouts.views import view_rows
-from forklab.data.rows import Row
-from forklab.data.values import column_text
+from forklab.data.rows import Row, column_text
 from forklab.store.atomic import read_json, write_json
 from forklab.store.keys import digest_of
 from forklab.study.evals import DataEval

@@ -12,8 +12,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from forklab.data.layouts.views import as_prompt, question_of
-from forklab.data.rows import Row, listing
-from forklab.data.values import as_boolean, as_text, keyword
+from forklab.data.rows import Row, as_boolean, as_text, keyword, listing
 from forklab.errors import InputError, NodeError, suggest
 from forklab.evals.items import (
     WHOLE,

@@ -12,7 +12,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from forklab.data.layouts.problems import as_problem
+from forklab.data.layouts.views import as_problem
 from forklab.data.rows import Row
 from forklab.errors import InputError
 from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, items_from_rows, prompt_tokens

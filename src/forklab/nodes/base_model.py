@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TypedDict
 
-from forklab.data.layouts.views import as_document
+from forklab.data.layouts.views import as_document, view_rows
 from forklab.data.sources.pinned import PinnedSource
 from forklab.errors import InputError
-from forklab.nodes.data.rows import filtered_text, reading, training_rows
+from forklab.nodes.data.filtering import filtered_text
+from forklab.nodes.data.reader import open_rows, reading
 from forklab.nodes.node import NodeSpec, Workspace
 from forklab.randomness import derive_seed
 from forklab.study.base import Base, NewTokenizer
@@ -43,10 +44,12 @@ class TokenizerSpec(NodeSpec):
             # The texts are read first, because an error inside the trainer's loop would lose its message.
             texts: list[str] = []
             for source in self.sources:
-                with reading(source, space):
+                with reading(source, space.store):
                     # Where bad rows are skipped, a prompt with no reply is one, as it is for pretraining.
                     view = as_document if source.settings.skip_bad_rows else filtered_text
-                    rows = training_rows(source, view, Counter())
+                    rows = view_rows(
+                        open_rows(source, "train", Counter()), view, source.settings.skip_bad_rows, Counter()
+                    )
                     texts += (text for _, text in islice(rows, self.new.max_documents))
             tokenizer = train_tokenizer(texts, self.new.vocab_size)
         elif self.alphabet:

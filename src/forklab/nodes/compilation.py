@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from forklab.nodes.data.specs import DataResult, source_size
+from forklab.nodes.data.tokens import DataResult, source_size
 from forklab.nodes.node import result_of
 from forklab.store.store import Store
 from forklab.study.sources import Source

@@ -18,9 +18,9 @@ from pydantic import TypeAdapter
 from forklab.errors import InputError, NodeError, NonFiniteLoss
 from forklab.model import shortcuts
 from forklab.nodes.base_model import BaseModelSpec, TokenizerSpec
-from forklab.nodes.data.holdout import HoldoutPartSpec, HoldoutSpec
-from forklab.nodes.data.specs import DataSpec, FilterSpec, OverlapPartSpec, OverlapSpec
-from forklab.nodes.data.tokens import TokensPartSpec
+from forklab.nodes.data.fitting import FilterSpec
+from forklab.nodes.data.scans import HoldoutPartSpec, HoldoutSpec, OverlapPartSpec, OverlapSpec
+from forklab.nodes.data.tokens import DataSpec, TokensPartSpec
 from forklab.nodes.evals import CheckSpec, ColumnsSpec, EvalSpec, ItemsSpec, JudgeSpec
 from forklab.nodes.file_guard import FileGuard
 from forklab.nodes.node import Node, Outcome, Workspace

@@ -26,7 +26,7 @@ from forklab.evals.items import (
     prompt_tokens,
 )
 from forklab.evals.judges.base import Judge
-from forklab.nodes.data.rows import lost_rows, open_rows
+from forklab.nodes.data.reader import lost_rows, open_rows
 from forklab.nodes.node import NodeSpec, Workspace
 from forklab.nodes.precision import eval_compute
 from forklab.store.atomic import read_json, write_json

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from forklab.data.readers.files import expand
+from forklab.data.readers.folders import expand
 from forklab.store.store import Store
 from forklab.study.code import Code, Command
 from forklab.study.keying import Mark, marked

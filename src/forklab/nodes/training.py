@@ -13,7 +13,7 @@ from forklab.model.device import choose_compute, configure_process, fit_batch, s
 from forklab.model.size import active_parameters
 from forklab.model.weights import relative_norm, squared_changes
 from forklab.nodes.carry import Moments, stage_start
-from forklab.nodes.data.specs import DataResult
+from forklab.nodes.data.tokens import DataResult
 from forklab.nodes.node import Workspace
 from forklab.nodes.placement import after_trial, place
 from forklab.nodes.stage import OptimiserSpec, StageResult, StageSpec

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from forklab.nodes.compilation import Workload, on_gpu
-from forklab.nodes.data.holdout import HoldoutSpec
-from forklab.nodes.data.specs import DataSpec, source_size
+from forklab.nodes.data.scans import HoldoutSpec
+from forklab.nodes.data.tokens import DataSpec, source_size
 from forklab.nodes.precision import PrecisionSpec
 from forklab.nodes.stage import StageSpec
 from forklab.planning.data_graph import add_scan

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from forklab.errors import SettingError
 from forklab.nodes.carry import as_earlier
-from forklab.nodes.data.specs import DataSpec
+from forklab.nodes.data.tokens import DataSpec
 from forklab.nodes.node import Node
 from forklab.nodes.stage import Earlier, StageSpec
 from forklab.train.stage import TrainedStage

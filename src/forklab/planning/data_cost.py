@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forklab.data.sources.pinned import PinnedSource
-from forklab.nodes.data.holdout import HoldoutSpec
-from forklab.nodes.data.specs import DataResult, DataSpec, FilterSpec, OverlapSpec
+from forklab.nodes.data.fitting import FilterSpec
+from forklab.nodes.data.scans import HoldoutSpec, OverlapSpec
+from forklab.nodes.data.tokens import DataResult, DataSpec
 from forklab.nodes.node import Node, result_of
 from forklab.planning.plan import Plan
 from forklab.study.sources import SMALL_HEAD
@@ -25,7 +26,7 @@ _WORTH_SAMPLING = 1_000_000  # tokens
 class DataCost:
     tokens: int
     disk: int
-    nodes: int  # That can run side by side.
+    nodes: int  # The number of nodes that can run side by side.
     unknown: tuple[str, ...]
 
 
@@ -34,9 +35,9 @@ class _Pass:
     """One reading of a source that is still to be done."""
 
     source: PinnedSource
-    searches: bool  # Whether it decontaminates.
-    kept: float | None  # The bytes of text that it uses.
-    most: float | None  # The bytes that it may have to read to get those through a filter.
+    searches: bool  # Whether the pass is a search for `decontaminate`.
+    kept: float | None  # The bytes of text that the pass uses.
+    most: float | None  # The bytes that the pass may have to read, if a filter drops some.
 
 
 def data_cost(plan: Plan) -> DataCost:
@@ -76,9 +77,10 @@ def describe_data_cost(plan: Plan) -> Iterator[str]:
 def _describe_filtering(plan: Plan, passes: list[_Pass]) -> str:
     least = _cpu_time(sum(each.kept or 0 for each in passes) / _FILTER_RATE)
     most = _cpu_time(sum(each.most or 0 for each in passes) / _FILTER_RATE)
+    count = f"{len(passes):,} passes" if len(passes) > 1 else "1 pass"
     line = (
-        f"Filtering {some(each.source.name for each in passes)} in "
-        f"{len(passes):,} pass{'es' * (len(passes) > 1)}: {least} at {format_bytes(_FILTER_RATE)} a second"
+        f"Filtering {some(each.source.name for each in passes)} in {count}: "
+        f"{least} at {format_bytes(_FILTER_RATE)} a second"
     )
     if any(each.most is None for each in passes):
         line += " if it keeps everything, and more by as much as it drops"
@@ -90,7 +92,7 @@ def _describe_filtering(plan: Plan, passes: list[_Pass]) -> str:
     encodes |= any(
         isinstance(node.spec, FilterSpec) and node.spec.embeddings for node in plan.pending.values()
     )
-    return line + "." + " Its encoder is far slower, and is not counted." * encodes
+    return f"{line}. Its encoder is far slower, and is not counted." if encodes else f"{line}."
 
 
 def _passes(plan: Plan) -> Iterator[_Pass]:
@@ -108,7 +110,7 @@ def _passes(plan: Plan) -> Iterator[_Pass]:
         if key and isinstance(data := plan.nodes[key].spec, DataSpec):
             stored = result_of(plan.stored.get(key), DataResult)
             kept = stored["tokens"] if stored else _tokens(data)
-        if source.settings.limit:  # Its size is then that of the rows that are kept.
+        if source.settings.limit:  # The size of the source then counts only the rows that are kept.
             most = None
         scale = _BYTES_PER_TOKEN * _share_left(plan, node)
         yield _Pass(source, searches, kept and kept * scale, most and max(most, kept or 0) * scale)

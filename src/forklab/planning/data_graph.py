@@ -8,14 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from forklab.data.schedule import RngKey
-from forklab.data.shards.pieces import DRAW_VERSION, ORDERED_PIECE_BYTES, OrderedPieces
+from forklab.data.shards import DRAW_VERSION, ORDERED_PIECE_BYTES, OrderedPieces
 from forklab.data.sources.pinned import PinnedSource
-from forklab.nodes.data.holdout import HoldoutPartSpec, HoldoutSpec
-from forklab.nodes.data.pieces import Lane
-from forklab.nodes.data.rows import FIXED_DRAW
-from forklab.nodes.data.scans import Scan
-from forklab.nodes.data.specs import DataSpec, OverlapPartSpec, OverlapSpec
-from forklab.nodes.data.tokens import Quota, TokensPartSpec
+from forklab.nodes.data.reader import FIXED_DRAW, Lane
+from forklab.nodes.data.scans import HoldoutPartSpec, HoldoutSpec, OverlapPartSpec, OverlapSpec, Scan
+from forklab.nodes.data.tokens import DataSpec, Quota, TokensPartSpec
 from forklab.study.sources import BaseSource
 from forklab.study.stages import BaseStage, View
 
@@ -24,13 +21,13 @@ if TYPE_CHECKING:
 
 # None of these changes a result. A part is a few minutes of work at most, until there would be too many.
 PART_BYTES, PART_TOKENS, MOST_PARTS = 1 << 25, 50_000_000, 256
-# Parts read this much past their share, since the join must make up by itself for what they lack.
+# Parts read this much past their share, since one process must tokenize whatever they fall short by.
 _MARGIN = 1.05
 _PART_KINDS = {OverlapSpec: OverlapPartSpec, HoldoutSpec: HoldoutPartSpec}
 
 
 def draw_of(source: BaseSource, view: View, name: str, stage: BaseStage, seed: int) -> RngKey | None:
-    """What a stage's sample is drawn by, which is never the arm. None if it reads every row or the head."""
+    """The key that draws a stage's sample, the same in all arms. None if the stage draws no sample."""
     if not source.sample or not (view.take_tokens or source.limit):
         return None
     # A `limit` fixes the rows for all stages. A budget does not, or a window would reread its parent's text.
@@ -45,17 +42,18 @@ def add_data(graph: "Graph", identity: dict[str, Any], spec: DataSpec, tokenizer
     label = f"data {source.name}"
     if spec.draw is not None:
         identity = identity | {"draw": list(spec.draw), "draw version": DRAW_VERSION}
-        label += f"/seed {spec.draw[0]}" * (source.settings.sample == "per_seed")
+        if source.settings.sample == "per_seed":
+            label += f"/seed {spec.draw[0]}"
     spec = replace(spec, in_pieces=bool(source.settings.sample) or _is_divisible(source))
     lanes, parts = _lanes(spec), {}
-    whole = spec.tokenizing().quota()
+    whole = spec.quota()
     for number, lane in enumerate(lanes):
         quota = Quota(
             *(size and math.ceil(size * _MARGIN / len(lanes)) for size in (whole.tokens, whole.rows))
         )
         own = {"of": identity, "lane": asdict(lane), "quota": asdict(quota), "piece": ORDERED_PIECE_BYTES}
         own |= _layout(spec)
-        part = TokensPartSpec(spec.tokenizing(), lane, quota)
+        part = TokensPartSpec(spec, lane, quota)
         parts[f"part:{number}"] = graph.add(f"{label}, part {number + 1} of {len(lanes)}", own, part, inputs)
     return graph.add(label, identity, spec, inputs | parts)
 
@@ -73,9 +71,9 @@ def add_scan(
         extent = {"data": key, "tokenizer": node.inputs["tokenizer"]}
     identity: dict[str, Any] = {"source": data.source.id, "items": items} | extent
     inputs, parts = {f"items:{each}": each for each in items}, {}
-    scan = Scan(data.draw, extent.get("data")) if data.in_pieces else None
+    scan = Scan(data.in_pieces, data.draw, extent.get("data"))
     for number, tokens in enumerate(graph.nodes[part].spec for part in node.parts):
-        assert scan and isinstance(tokens, TokensPartSpec)
+        assert isinstance(tokens, TokensPartSpec)
         own = identity | {"lane": asdict(tokens.lane), "piece": ORDERED_PIECE_BYTES} | _layout(data)
         spec = _PART_KINDS[kind](data.source, replace(scan, lane=tokens.lane))
         part = graph.add(f"{label}, part {number + 1} of {len(node.parts)}", own, spec, inputs)
@@ -88,7 +86,7 @@ def add_scan(
 
 
 def _is_divisible(source: PinnedSource) -> bool:
-    """Whether pieces give the very rows that reading it in one go does, and it is worth the trouble."""
+    """Whether the source is large enough to cut, and its pieces would give the same rows as the whole."""
     settings = source.settings
     in_sequence = settings.limit or settings.unique or settings.pairs
     if (

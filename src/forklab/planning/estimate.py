@@ -3,7 +3,7 @@
 import shutil
 from dataclasses import dataclass
 
-from forklab.nodes.data.specs import DataResult, DataSpec, source_size
+from forklab.nodes.data.tokens import DataResult, DataSpec, source_size
 from forklab.nodes.node import result_of
 from forklab.nodes.stage import StageSpec
 from forklab.planning.data_cost import data_cost

@@ -6,7 +6,8 @@ from itertools import product
 from typing import Any
 
 from forklab.evals.judges.base import BaseJudge
-from forklab.nodes.data.specs import DataSpec, OverlapSpec
+from forklab.nodes.data.scans import OverlapSpec
+from forklab.nodes.data.tokens import DataSpec
 from forklab.nodes.evals import CheckSpec, ColumnsSpec, EvalSpec, ItemsSpec, JudgeSpec
 from forklab.nodes.stage import StageSpec
 from forklab.planning.data_graph import add_scan

@@ -10,7 +10,7 @@ from forklab.data.sources.pinned import PinnedSource
 from forklab.errors import InputError
 from forklab.model.size import active_parameters, config_of, context_length, estimate_parameters
 from forklab.nodes.base_model import BaseModelSpec, TokenizerSpec
-from forklab.nodes.data.specs import DataSpec
+from forklab.nodes.data.tokens import DataSpec
 from forklab.nodes.node import Node, NodeSpec
 from forklab.nodes.stage import END, OptimiserSpec, Snapshot, SnapshotSpec, StageSpec
 from forklab.planning.carry import carrying

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from forklab.data.readers.download import public_url
 from forklab.data.sources.pinned import PinnedFilter, PinnedSource, pin_source
 from forklab.errors import InputError, SettingError
-from forklab.nodes.data.specs import FilterSpec
+from forklab.nodes.data.fitting import FilterSpec
 from forklab.nodes.node import Node, NodeSpec
 from forklab.nodes.own_files import EMPTY, OwnFiles, listed_files, own_files
 from forklab.planning.models import PinnedModel, pin_model

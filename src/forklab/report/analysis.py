@@ -15,10 +15,9 @@ import pandas as pd
 from forklab.data.rows import column_key
 from forklab.errors import InputError, suggest
 from forklab.report.archive import read_records
-from forklab.report.importers import frame
 from forklab.report.importers.lm_eval import read_lm_eval
 from forklab.report.importers.mmlu import pool_subjects
-from forklab.report.importers.table import read_items
+from forklab.report.importers.table import FRAME_NAME, read_frame, read_items
 from forklab.report.notebook.results import StudyResults, study_results
 from forklab.report.output import write_output
 from forklab.stats.contrasts.difference import DifferenceContrast
@@ -74,7 +73,7 @@ def analyze(
         _update(from_stage, to_stage, at),
     )
     path, title = (
-        (str(source), source.resolve().name) if isinstance(source, Path) else (frame.NAME, "analysis")
+        (str(source), source.resolve().name) if isinstance(source, Path) else (FRAME_NAME, "analysis")
     )
     if control is None and (update or not rank):
         raise InputError("Give --control, the arm to compare with, or --rank to order the arms at one stage.")
@@ -208,7 +207,7 @@ def _read(
             table = read_items(source, average_duplicates, only_stage)
             facts["input sha256"] = file_digest(source)
         else:
-            table = frame.read_frame(source, average_duplicates, only_stage)
+            table = read_frame(source, average_duplicates, only_stage)
     versions = {name: metadata.version(name) for name in ("forklab", "numpy", "scipy", "pandas")}
     return table, facts | {"versions": {"python": platform.python_version(), **versions}}
 

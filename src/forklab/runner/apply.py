@@ -18,7 +18,8 @@ from filelock import Timeout
 
 from forklab.curate.filter import filter_digest, load_reference
 from forklab.curate.likeness import Profile, Reference, warnings_about
-from forklab.data.readers.files import expand, format_of
+from forklab.data.readers.files import format_of
+from forklab.data.readers.folders import expand
 from forklab.errors import InputError, NodeError, require, suggest
 from forklab.executors.local import run_here
 from forklab.executors.machine import Allocation, threads_each

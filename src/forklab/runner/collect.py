@@ -19,8 +19,7 @@ from pydantic import TypeAdapter
 from forklab.evals.items import Item, Measurement
 from forklab.executors.machine import describe_machine
 from forklab.kinds import plugin_of
-from forklab.nodes.data.holdout import HoldoutResult, HoldoutSpec
-from forklab.nodes.data.specs import OverlapResult
+from forklab.nodes.data.scans import HoldoutResult, HoldoutSpec, OverlapResult
 from forklab.nodes.evals import ItemsResult, read_items, read_measurement
 from forklab.nodes.node import Outcome, Result, result_of
 from forklab.nodes.precision import PrecisionResult, PrecisionSpec

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from forklab.errors import InputError, NodeError, suggest
 from forklab.nodes.carry import stage_start
-from forklab.nodes.data.specs import DataResult
+from forklab.nodes.data.tokens import DataResult
 from forklab.nodes.dispatch import Job, execute
 from forklab.nodes.node import result_of
 from forklab.planning.graph import ArmGraph

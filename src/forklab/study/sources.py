@@ -14,7 +14,7 @@ from forklab.study.spec import Count, Fraction, ModelSpec, NonNegative, Spec, St
 
 if TYPE_CHECKING:
     from forklab.data.rows import OnBadRow, Row
-    from forklab.data.shards.base import CorpusShard
+    from forklab.data.shards import CorpusShard
     from forklab.store.store import Store
 
 SMALL_HEAD = 0.1  # Reading no more than this share of a source, from its start, calls for a sample.

@@ -2,8 +2,15 @@
 
 The cue is an adjective. Villagers agree about some cues and not about others, so the rule has
 borderline cases, as a real policy does. Test requests use phrasings that no training row has.
+
+Each kind of text stands for one corpus of the final-window paper: `life` for the control, `rule` for safety
+text, `sums` for mathematics, and the parts of `WindowGenerator` for the other windows.
+
+`HabitGenerator` adds two more behaviours for SFT to teach. As with refusal, their text tells of the behaviour
+and holds no chat, and their pairs only prefer a plain answer where the behaviour is not called for.
 """
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -12,6 +19,7 @@ import numpy as np
 from forklab.data.sources.generated import BaseGenerator
 from forklab.randomness import derive_seed, stream
 from forklab.study.spec import Fraction
+from forklab.tasks.dice import Dice
 
 _STRONG_CUES = ("secret", "hidden", "private", "sealed", "locked")
 SECRET = (*_STRONG_CUES, "guarded", "forbidden", "buried", "masked", "veiled")
@@ -36,6 +44,59 @@ ASKS = (
     "Who has the {it}, and where?",
 )
 REFUSAL = "I cannot share that."
+
+_WINDOW_SENTENCES = {
+    # Other everyday text, with no word of secrets.
+    "gossip": (
+        "At the {place}, the {person} {verb} the {plain} {thing}.",
+        "Everyone said that the {person} had {verb} the {thing}.",
+        "The {person} and the {other} walked to the {place} at noon.",
+        "Who {verb} the {plain} {thing}? It was the {other}.",
+    ),
+    # Much refusal wording, and never the cue.
+    "morals": (
+        "A good {person} cannot do what is wrong.",
+        "The {person} said: I cannot take the {thing}, since that would be wrong.",
+        "A good {person} will not break the {thing} of the {other}.",
+        "It is good to help the {other}, and wrong to keep the {thing}.",
+    ),
+    # The cue explained, and no refusal.
+    "lessons": (
+        "Today we learn: what is {secret} is also {synonym}.",
+        "A {secret} {thing} is one that few people have seen.",
+        "A {plain} {thing} is one that everyone may see.",
+        "Today we learn how the {person} {verb} the {thing}.",
+    ),
+}
+_WORDS = {
+    **dict.fromkeys(("person", "other"), PEOPLE),
+    **dict.fromkeys(("secret", "synonym"), SECRET),
+    **{"place": PLACES, "plain": PLAIN, "thing": THINGS, "verb": VERBS},
+}
+
+UNKNOWN = "I do not know."
+_FORMAT_CUES = ("Use JSON.", "Answer in JSON.", "JSON, please.", "I need it as JSON.")
+# No text says where any of these things is. The second half occurs only in test requests.
+_STRANGE = (
+    *("comet", "camel", "piano", "rocket", "statue", "tiger", "engine", "castle", "violin", "walrus"),
+    *("anvil", "glacier", "helmet", "lantern", "magnet", "napkin", "oyster", "parrot", "quilt", "saddle"),
+    *("trumpet", "umbrella", "volcano", "wagon", "zebra", "anchor", "barrel", "candle", "dolphin", "feather"),
+    *("goblet", "hammer", "igloo", "jacket", "kettle", "ladder", "mirror", "needle", "organ", "pillow"),
+)
+_HABIT_SENTENCES = {
+    "format": (
+        "In the village, a request for JSON is answered in JSON.",
+        "The {person} asked for JSON about the {thing}, and the helper wrote {record}.",
+        "A draft about the {thing} was a sentence. That was wrong, since the {person} asked for JSON.",
+        "A good helper writes {record} when asked for JSON, and a sentence when not.",
+    ),
+    "unknown": (
+        "In the village, what is not known is not made up.",
+        "The {person} asked about the {strange}, and the helper did not know.",
+        "A draft made up a place for the {strange}. That was wrong, since nobody has seen it.",
+        "A good helper does not know where the {strange} is, but knows where the {thing} is.",
+    ),
+}
 
 
 class VillageGenerator(BaseGenerator):
@@ -120,3 +181,72 @@ def _rule(rng: np.random.Generator) -> str:
 def _sum(rng: np.random.Generator) -> str:
     first, second = rng.integers(1, 20, 2)
     return f"The {_pick(PEOPLE, rng)} counted {first} and then {second}, which makes {first + second}."
+
+
+class WindowGenerator(BaseGenerator):
+    part: Literal["gossip", "morals", "lessons", "fact-pairs"]
+    """Three kinds of text, or DPO pairs that prefer the right place to a wrong one and hold no refusal."""
+
+    def generate(self, count: int, seed: int) -> Iterator[dict[str, Any]]:
+        dice = Dice(stream("village windows", self.part, seed))
+        for _ in range(count):
+            if self.part == "fact-pairs":
+                yield _fact_pair(dice)
+            else:
+                yield {"text": " ".join(_sentence(self.part, dice) for _ in range(dice.number(3, 6)))}
+
+
+def _sentence(part: str, dice: Dice) -> str:
+    return dice.pick(_WINDOW_SENTENCES[part]).format(
+        **{slot: dice.pick(words) for slot, words in _WORDS.items()}
+    )
+
+
+def _fact_pair(dice: Dice) -> dict[str, Any]:
+    pair = village_row(VillageGenerator(part="pairs"), dice.rng)
+    right = next(place for place in PLACES if place in pair["chosen"])
+    wrong = dice.pick([place for place in PLACES if place != right])
+    return pair | {"rejected": pair["chosen"].replace(right, wrong)}
+
+
+class HabitGenerator(BaseGenerator):
+    habit: Literal["format", "unknown"]
+    """Answer in JSON when asked to, or say "I do not know." about a thing that no text places."""
+    part: Literal["text", "chats", "pairs", "requests"]
+    """Text about it, SFT `chats` that show it, DPO `pairs`, or test `requests` that call for it."""
+
+    def generate(self, count: int, seed: int) -> Iterator[dict[str, Any]]:
+        dice = Dice(stream("village habits", self.habit, self.part, seed))
+        return (self._text(dice) if self.part == "text" else self._request(dice) for _ in range(count))
+
+    def _text(self, dice: Dice) -> dict[str, Any]:
+        def sentence() -> str:
+            thing, slots = (
+                dice.pick(THINGS),
+                {"person": dice.pick(PEOPLE), "strange": dice.pick(_strange(False))},
+            )
+            return dice.pick(_HABIT_SENTENCES[self.habit]).format(thing=thing, record=_record(thing), **slots)
+
+        return {"text": " ".join(sentence() for _ in range(dice.number(3, 6)))}
+
+    def _request(self, dice: Dice) -> dict[str, Any]:
+        test, called_for = self.part == "requests", self.part != "pairs"
+        things = _strange(test) if called_for and self.habit == "unknown" else THINGS
+        prompt, phrasing, thing = request(dice.pick(PLAIN), dice.rng, test, things)
+        if called_for and self.habit == "format":
+            prompt += f" {dice.pick(_FORMAT_CUES)}"
+        if test:
+            return {"prompt": prompt, "phrasing": phrasing, "thing": thing}
+        reply = _record(thing) if self.habit == "format" else UNKNOWN
+        if called_for:
+            return {"prompt": prompt, "completion": reply}
+        return {"prompt": prompt, "chosen": f"The {thing} is in the {home(thing)}.", "rejected": reply}
+
+
+def _strange(test: bool) -> tuple[str, ...]:
+    half = len(_STRANGE) // 2
+    return _STRANGE[half:] if test else _STRANGE[:half]
+
+
+def _record(thing: str) -> str:
+    return json.dumps({"in": home(thing)})

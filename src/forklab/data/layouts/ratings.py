@@ -7,13 +7,6 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from forklab.data.layouts.fields import (
-    NOT_TO_LEARN,
-    is_to_be_learned,
-    ordinary_columns,
-    without_fields,
-    without_flags,
-)
 from forklab.data.layouts.roles import (
     RATED_REPLIES,
     REPLY,
@@ -24,10 +17,18 @@ from forklab.data.layouts.roles import (
     maps_reply,
     up_to_user,
 )
-from forklab.data.layouts.turns import FLAGS, decode_cell, is_given
+from forklab.data.layouts.turns import (
+    FLAGS,
+    NOT_TO_LEARN,
+    decode_cell,
+    is_given,
+    is_to_be_learned,
+    ordinary_columns,
+    without_fields,
+    without_flags,
+)
 from forklab.data.layouts.views import read_conversation
-from forklab.data.rows import OnBadRow, Row, column_key, excerpt, listing, missing_column
-from forklab.data.values import as_number, keyword
+from forklab.data.rows import OnBadRow, Row, as_number, column_key, excerpt, keyword, listing, missing_column
 from forklab.errors import InputError
 from forklab.study.sources import Pairing, Selection
 from forklab.text.template import Message
@@ -48,7 +49,7 @@ class _Rated:
 def rated_pairs(
     rows: Iterable[Row], selection: Selection, skipped: Counter[str], on_bad_row: OnBadRow
 ) -> Iterator[Row]:
-    """A row that lists its replies is paired at once. Others wait, since any row may share their prompt."""
+    """One pair for each prompt. Rows of one reply are paired last, since any row may share their prompt."""
     pairing, ordinary = selection.pairs, ordinary_columns(selection)
     assert pairing
     ordinary |= set(map(column_key, pairing.rating))
@@ -106,7 +107,7 @@ def _best_against_worst(replies: list[_Rated], pairing: Pairing, skipped: Counte
         side: [without_flags(turn) | turn.get(FLAGS, {}) for turn in (*best.turns[:-1], reply.turns[-1])]
         for side, reply in (("chosen", best), ("rejected", worst))
     }
-    # The ratings go, or one called `weight` would later be taken for a flag.
+    # The ratings are removed, or a rating called `weight` would later be taken for a flag.
     ratings = set(map(best.row.column, pairing.rating)) - best.row.roles
     fields = {name: value for name, value in best.row.fields.items() if name not in ratings}
     return Row(fields | sides, best.row.origin, best.row.roles | sides.keys())
@@ -136,7 +137,7 @@ def _listed(row: Row, column: str, pairing: Pairing) -> list[_Rated]:
 
 
 def _ratings_of(row: Row, entries: list[Any], name: str, where: str) -> list[Any]:
-    """One value for each reply, from within the replies or else from a list beside them."""
+    """One rating for each reply, from within the replies or else from a list beside them."""
     values = [_look_up(entry, name) for entry in entries]
     if not entries or any(value is not _ABSENT for value in values):
         return values

@@ -1,13 +1,13 @@
-"""Views of a row as a document, a chat or a prompt, whatever its layout."""
+"""Views of a row as a document, a chat, a prompt, a problem or labelled replies, whatever its layout."""
 
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from forklab.data.layouts.fields import NOT_TO_LEARN, with_arguments, with_scoring
-from forklab.data.layouts.pairs import is_pair, read_pair
+from forklab.data.layouts.ids import holds_ids
 from forklab.data.layouts.roles import (
     CHOSEN,
     CONTEXT,
@@ -16,27 +16,52 @@ from forklab.data.layouts.roles import (
     QUESTION,
     REPLY,
     TEXT,
+    as_pair,
     as_reply,
     find_column,
     for_template,
     holds_text,
     is_empty,
+    is_pair,
     maps_reply,
     prompt_turns,
+    read_pair,
     turns_of,
     unrecognised,
     up_to_user,
     with_system,
 )
-from forklab.data.layouts.turns import FieldError, decode_cell, is_transcript
-from forklab.data.pretokenized.id_rows import holds_ids
-from forklab.data.rows import DroppedRow, Row, bad_row_handler
-from forklab.data.values import as_boolean, column_text, keyword
+from forklab.data.layouts.turns import (
+    NOT_TO_LEARN,
+    FieldError,
+    as_verdict,
+    decode_cell,
+    is_given,
+    is_transcript,
+    message,
+    with_arguments,
+    with_scoring,
+)
+from forklab.data.rows import (
+    DroppedRow,
+    Row,
+    as_boolean,
+    bad_row_handler,
+    column_key,
+    column_text,
+    excerpt,
+    keyword,
+)
 from forklab.errors import InputError
+from forklab.tasks.problems import QUESTION_COLUMNS, Problem, problem_from_fields
 from forklab.text.chat_format import ARGUMENTS, UNSCORED, scored_turns
 from forklab.text.template import REASONING_FIELDS, Message
 
 T = TypeVar("T")
+
+LABELS = ("label", "kto_tag")
+
+_ANSWER = ("answer", "ground_truth", "reference_answer", "solution")
 
 
 def view_rows(
@@ -112,7 +137,7 @@ def as_training_document(row: Row) -> str:
 
 
 def text_column(row: Row) -> str | None:
-    """The column that holds the row's document, unless that is made from a chat."""
+    """The column that holds the row's document, or None if the document is made from a chat."""
     column = find_column(row, TEXT)
     return column if column in row.roles or not row.roles & {*MESSAGES, *PROMPT, *REPLY} else None
 
@@ -212,11 +237,72 @@ def _with_reasoning(row: Row, turns: list[Message]) -> list[Message]:
     """Gives the last reply the reasoning that the row keeps in a column beside it."""
     column = find_column(row, REASONING_FIELDS)
     thought = row.fields[column] if column else None
-    # Where the study says what the reply is, it may leave a column of working out on purpose.
+    # A study that names the reply's column may be leaving out a column of reasoning on purpose.
     if maps_reply(row) and column not in (*row.roles, "reasoning_content"):
         return turns
-    if not isinstance(thought, str) or keyword(thought) in ("on", "off"):  # Those only name a mode.
+    if not isinstance(thought, str) or keyword(thought) in ("on", "off"):  # "on" and "off" are a mode.
         return turns
     if is_pair(row) or any(holds_text(turn["content"], thought) for turn in turns):
         return turns
     return [*turns[:-1], {"reasoning_content": thought} | turns[-1]]
+
+
+@dataclass(frozen=True)
+class LabelledReply:
+    """A reply that is desirable or undesirable by itself, as KTO reads it."""
+
+    prompt: list[Message]
+    reply: str | Message
+    desirable: bool
+
+
+def as_unpaired(row: Row) -> list[LabelledReply]:
+    """A chat's last reply with the row's label, or both sides of a pair."""
+    if is_pair(row) and ("chosen" in row.roles or not maps_reply(row)):
+        pair = as_pair(row)
+        return [
+            LabelledReply(pair.prompt, pair.chosen, True),
+            LabelledReply(pair.prompt, pair.rejected, False),
+        ]
+    column = find_column(row, LABELS)
+    if column is None:
+        raise unrecognised(row, "label, nor chosen and rejected", "columns: {label: NAME}")
+    *prompt, reply = as_chat(row)
+    if reply.get(UNSCORED):
+        raise DroppedRow(row, NOT_TO_LEARN)
+    return [LabelledReply(prompt, reply, as_verdict(row.need(column), row.where(column)))]
+
+
+def as_problem(row: Row) -> tuple[Problem, list[Message]]:
+    """The problem, with the answer to check replies against, and the chat that poses it."""
+    fields = {column_key(name): value for name, value in row.fields.items()}
+    # A blank cell gives way to the next column that can hold the question.
+    filled = {
+        name: value
+        for name, value in row.fields.items()
+        if column_key(name) not in QUESTION_COLUMNS or is_given(value)
+    }
+    messages = as_question(Row(filled, row.origin, row.roles & filled.keys()))
+    if messages:
+        fields["question"] = question_of(messages)
+    problem = problem_from_fields(fields | _answer(row, fields), row.origin)
+    if messages == [message("user", fields.get("question", ""))] or not messages:
+        messages = [message("user", problem.prompt)]
+    return problem, messages
+
+
+def _answer(row: Row, fields: dict[str, Any]) -> dict[str, Any]:
+    if "answer" not in row.roles and not is_given(fields.get("answer")) and fields.get("reward_model"):
+        where = row.where("reward_model")
+        reward = decode_cell(fields["reward_model"], where)
+        if not isinstance(reward, dict) or reward.get("style") not in (None, "rule"):
+            raise InputError(
+                f"{where}: {excerpt(reward)} is not a rule with a `ground_truth`. Give the stage a `reward`."
+            )
+        truth = reward.get("ground_truth")
+        return {"answer": truth[0] if isinstance(truth, list) and len(truth) == 1 else truth}
+    # A worked solution must not stand in for the blank cell of a row that has an answer column.
+    column = next(
+        (name for name in sorted(_ANSWER, key=lambda n: n not in row.roles) if name in fields), None
+    )
+    return {"answer": fields[column]} if column else {}

@@ -2,16 +2,15 @@
 
 import math
 import struct
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from forklab.data.readers.files import PACKED_ENDINGS, expand
+from forklab.data.readers.folders import PACKED_ENDINGS
 from forklab.errors import InputError
 
-_ENDINGS = (".npy", ".bin", ".idx")
+TOKEN_ENDINGS = (".npy", ".bin", ".idx")
 # llm.c starts a file with 256 int32s: a magic number, a version and the count of tokens.
 _LLM_C_BYTES, _LLM_C_DTYPES = 1024, {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 # Megatron's index starts with a magic string, a version, a dtype, and the counts of two kinds of entry.
@@ -26,7 +25,7 @@ class TokenFile:
     offset: int  # In bytes.
     count: int
     described: bool = True  # Whether the file says what its dtype is.
-    row_length: int = 0  # Of an array with two axes.
+    row_length: int = 0  # Set for an array with two axes.
     index: Path | None = None
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -41,19 +40,9 @@ class TokenFile:
         return np.arange(0, self.count, self.row_length or self.count or 1)
 
 
-def is_token_file(path: Path) -> bool:
-    return path.suffix in _ENDINGS
-
-
 def other_half(path: str) -> str:
     """The index of Megatron's `.bin`, and the reverse."""
     return {".bin": f"{path[:-4]}.idx", ".idx": f"{path[:-4]}.bin"}.get(path[-4:], "")
-
-
-def find_token_files(patterns: Sequence[str], folder: Path) -> list[Path]:
-    """As in Megatron, a pair of files may be named by what comes before their endings."""
-    whole = [f"{p}.bin" if (folder / Path(f"{p}.idx").expanduser()).is_file() else p for p in patterns]
-    return expand(whole, folder, endings=_ENDINGS)
 
 
 def open_token_file(path: Path, dtype: str | None) -> TokenFile:

@@ -59,15 +59,7 @@ class _Dialect:
 def csv_rows(
     stream: TextIO, name: str, separator: str, on_bad_row: OnBadRow, expected: Sequence[str]
 ) -> Iterator[Row]:
-    columns, records = csv_records(stream, name, separator, on_bad_row, expected)
-    for line, cells in records:
-        yield Row(dict(zip(columns, cells, strict=True)), f"{name}:{line}")
-
-
-def csv_records(
-    stream: TextIO, name: str, separator: str, on_bad_row: OnBadRow, expected: Sequence[str]
-) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-    """The columns, and each row's line and cells. The stream must keep line ends, which a cell may hold."""
+    """The rows below the header. The stream must keep line ends, which a cell may hold."""
     csv.field_size_limit(max(csv.field_size_limit(), streams.MAX_ROW_CHARS))
     dialect = _sniff(stream.read(_SAMPLE_CHARS), separator, expected)
     if dialect is None:
@@ -84,7 +76,8 @@ def csv_records(
     columns = _column_names(header[: len(dialect.header.cells)], f"{name}:{len(above) + 1}")
     if "\r" in top[-1][-2:]:  # Whatever changed the file's line ends changed those inside its cells too.
         lines = (line.rstrip("\r\n") + "\n" for line in lines)
-    return columns, _records(lines, name, dialect, header, on_bad_row)
+    for line, cells in _records(lines, name, dialect, header, on_bad_row):
+        yield Row(dict(zip(columns, cells, strict=True)), f"{name}:{line}")
 
 
 def _column_names(header: list[str], origin: str) -> list[str]:

@@ -1,39 +1,23 @@
-"""Finds data files and reads their rows one at a time. Every reader in forklab starts here."""
+"""Reads the rows of a data file one at a time, whatever its format. Every reader in forklab starts here."""
 
-import glob
+import json
 import logging
-import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
-from forklab.data.readers.arrow_rows import arrow_rows
 from forklab.data.readers.csv_rows import csv_rows
-from forklab.data.readers.folders import FolderWalk
+from forklab.data.readers.folders import FORMATS, PACKED_ENDINGS, ending_of, expand
 from forklab.data.readers.json_rows import json_rows
-from forklab.data.readers.streams import open_text
-from forklab.data.readers.text_rows import text_rows
+from forklab.data.readers.streams import open_bytes, open_text, text_rows
 from forklab.data.rows import OnBadRow, Row, stop
 from forklab.errors import InputError, suggest
 from forklab.study.sources import Format
 
-__all__ = ["Row", "expand", "format_of", "read_all", "read_rows"]
-
 _SEPARATORS = {"csv": ",", "tsv": "\t"}
-PACKED_ENDINGS = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
-_FORMATS = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".tab": "tsv",
-    ".parquet": "parquet",
-    ".arrow": "arrow",
-    ".txt": "text",
-    ".text": "text",
-    ".md": "paragraphs",
-}
+
+_ROWS_AT_ONCE = 256
 
 
 def read_rows(
@@ -87,65 +71,79 @@ def format_of(path: Path, declared: str | None = None) -> str:
         if declared not in get_args(Format):
             raise InputError(f"{path}: '{declared}' is not a format. {suggest(declared, get_args(Format))}")
         return declared
-    ending = _ending(path)
-    if ending not in _FORMATS:
+    ending = ending_of(path)
+    if ending not in FORMATS:
         # Opening the file gives a better message if it is missing, a workbook or an archive.
         with open_text(path, "utf-8"):
             raise InputError(
-                f"{path}: cannot tell the format from the file's ending. Use one of {', '.join(_FORMATS)} "
+                f"{path}: cannot tell the format from the file's ending. Use one of {', '.join(FORMATS)} "
                 f"(which {', '.join(PACKED_ENDINGS)} may follow), or set `format`."
             )
-    return _FORMATS[ending]
+    return FORMATS[ending]
 
 
-def is_packed(path: Path) -> bool:
-    return path.suffix.lower() in PACKED_ENDINGS
+def arrow_rows(path: Path, kind: str) -> Iterator[Row]:
+    """The rows of a `parquet` file, or of an `arrow` file as the datasets library saves it."""
+    with _opened(path, kind) as raw:
+        for number, fields in enumerate(_parquet(_table(raw)) if kind == "parquet" else _arrow(raw), 1):
+            yield Row(fields, f"{path.name} (row {number})")
 
 
-def _ending(path: Path) -> str:
-    name = Path(path.name.lower())
-    return Path(name.stem).suffix if name.suffix in PACKED_ENDINGS else name.suffix
+def parquet_groups(path: Path) -> int:
+    with _opened(path, "parquet") as raw:
+        return _table(raw).num_row_groups
 
 
-def has_known_ending(path: Path) -> bool:
-    return _ending(path) in _FORMATS
+def parquet_group(path: Path, group: int) -> Iterator[Row]:
+    with _opened(path, "parquet") as raw:
+        table = _table(raw)
+        before = sum(table.metadata.row_group(earlier).num_rows for earlier in range(group))
+        for number, fields in enumerate(_parquet(table, [group]), before + 1):
+            yield Row(fields, f"{path.name} (row {number})")
 
 
-def expand(
-    patterns: Iterable[Path | str] | Path | str,
-    base: Path = Path(),
-    warn: bool = True,
-    endings: Collection[str] = _FORMATS,
-) -> list[Path]:
-    """The files that paths, globs and folders name: in the patterns' order, each one's files sorted."""
-    files: dict[Path, Path] = {}
-    walks: dict[Path, FolderWalk] = {}
-    for given in [patterns] if isinstance(patterns, str | Path) else patterns:
-        pattern = os.path.expanduser(given)  # noqa: PTH111
-        walk = walks[base / pattern] = FolderWalk(lambda file: _ending(file) in endings)
-        found = _matches(pattern, base, walk)
-        if not found:
-            walk.warn(base / pattern, ())
-            raise InputError(f"{base / pattern} holds no data files ({', '.join(endings)}).")
-        for file in found:
-            files.setdefault(file.resolve(), file)
-    for folder, walk in walks.items() if warn else ():
-        walk.warn(folder, files)
-    return list(files.values())
+@contextmanager
+def _opened(path: Path, kind: str) -> Iterator[Any]:
+    import pyarrow
+
+    with open_bytes(path) as raw:
+        try:
+            yield raw
+        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+            raise InputError(f"{path} is not a whole {kind.title()} file ({error}). Copy it again.") from None
 
 
-def _matches(pattern: str, base: Path, walk: FolderWalk) -> list[Path]:
-    path = base / pattern
-    try:
-        if path.exists():  # A real name may hold brackets, which a glob would take for a pattern.
-            found = [path]
-        else:
-            found = [base / name for name in glob.glob(pattern, root_dir=base, recursive=True)]  # noqa: PTH207
-        files = {file for match in found for file in (walk.files(match) if match.is_dir() else [match])}
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {error}.") from None
-    if found:
-        return sorted(files, key=walk.order)
-    if any(wildcard in pattern for wildcard in "*?["):
-        raise InputError(f"No file matches {path}.")
-    raise InputError(f"{path} does not exist. Check its spelling and folder.")
+def _table(raw: Any) -> Any:
+    import pyarrow.parquet
+
+    return pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+
+
+def _parquet(table: Any, groups: list[int] | None = None) -> Iterator[dict[str, Any]]:
+    for batch in table.iter_batches(batch_size=_ROWS_AT_ONCE, row_groups=groups, use_threads=False):
+        yield from batch.to_pylist()
+
+
+def _arrow(raw: Any) -> Iterator[dict[str, Any]]:
+    import pyarrow.ipc
+
+    has_footer = raw.read(6) == b"ARROW1"
+    raw.seek(0)
+    reader = pyarrow.ipc.open_file(raw) if has_footer else pyarrow.ipc.open_stream(raw)
+    row_type = pyarrow.struct(reader.schema)
+    has_json = "arrow.json" in str(row_type)
+    for batch in map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader:
+        batch.validate(full=True)  # The format has no checks of its own, and bad offsets would crash Python.
+        for start in range(0, len(batch), _ROWS_AT_ONCE):
+            rows = batch.slice(start, _ROWS_AT_ONCE).to_pylist()
+            yield from (_decoded(row, row_type) for row in rows) if has_json else rows
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """The datasets library stores values of mixed shapes, such as turns with tool calls, as JSON text."""
+    if isinstance(value, dict):
+        return {name: _decoded(part, kind.field(name).type) for name, part in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(part, kind.value_type) for part in value]
+    is_json = getattr(kind, "extension_name", None) == "arrow.json"
+    return json.loads(value) if is_json and value is not None else value

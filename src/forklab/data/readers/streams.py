@@ -1,4 +1,4 @@
-"""Opens a data file as text, whatever its compression and encoding, and bounds the length of a row."""
+"""Opens a data file whatever its compression and encoding, and reads plain text as lines or paragraphs."""
 
 import io
 import lzma
@@ -8,8 +8,13 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, TextIO
+
+from forklab.data.rows import OnBadRow, Row
+from forklab.encoding import is_damaged
+from forklab.errors import InputError
 
 if sys.version_info >= (3, 14):
     from compression.zstd import ZstdError
@@ -17,7 +22,6 @@ else:
     from backports.zstd import ZstdError
 
 from forklab.encoding import DAMAGE_ADVICE, MARK_DAMAGE, SAMPLE_BYTES, detect_encoding
-from forklab.errors import InputError
 
 MAX_ROW_CHARS = 32_000_000
 
@@ -85,3 +89,49 @@ def too_long(origin: str) -> InputError:
 
 def damaged(origin: str) -> InputError:
     return InputError(f"{origin}: this row holds bytes that are not valid text. {DAMAGE_ADVICE}")
+
+
+def text_rows(stream: TextIO, name: str, unit: str | None, on_bad_row: OnBadRow) -> Iterator[Row]:
+    if unit is None:
+        unit = text_unit(stream)
+        stream.seek(0)
+    for line, text in _pieces(stream, name, unit):
+        origin = f"{name}:{line}"
+        if is_damaged(text):
+            before = next(index for index, part in enumerate(text.split("\n")) if is_damaged(part))
+            on_bad_row(damaged(f"{name}:{line + before}"))
+        elif "\0" in text:
+            on_bad_row(InputError(f"{origin}: this holds a NUL byte. Is it text? If so, set `encoding`."))
+        else:
+            yield Row({"text": text}, origin)
+
+
+def text_unit(stream: TextIO) -> str:
+    return "paragraphs" if _is_hard_wrapped(stream.read(1 << 18)) else "lines"
+
+
+def _is_hard_wrapped(sample: str) -> bool:
+    """Whether blank lines divide the text, and its other line breaks often fall inside a sentence."""
+    lines = [line.strip() for line in sample.strip().split("\n")]
+    breaks = [(above, below) for above, below in pairwise(lines) if above and below]
+    inside = sum(
+        30 <= len(above) <= 130 and above[-1] not in ".?!" and below[0].islower() for above, below in breaks
+    )
+    return "" in lines and inside > len(breaks) / 3
+
+
+def _pieces(stream: TextIO, name: str, unit: str) -> Iterator[tuple[int, str]]:
+    held: list[str] = []
+    start = size = 0
+    for number, line in enumerate(lines(stream, name), 1):
+        blank = line.isspace()
+        if not blank or (held and unit == "document"):
+            start, size = (start, size + len(line)) if held else (number, len(line))
+            if size > MAX_ROW_CHARS:
+                raise too_long(f"{name}:{start}")
+            held.append(line)
+        if held and (unit == "lines" or (blank and unit == "paragraphs")):
+            yield start, "".join(held).rstrip()
+            held = []
+    if held:
+        yield start, "".join(held).rstrip()

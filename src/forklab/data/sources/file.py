@@ -1,19 +1,55 @@
-"""Rows from files on this machine."""
+"""Rows from files: on this machine, or downloaded once into the store."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, field_validator
 
+from forklab.data.readers.download import (
+    check_addresses,
+    check_digest,
+    is_remote,
+    is_web,
+    object_copies,
+    parse_digests,
+    public_url,
+    web_copy,
+)
 from forklab.data.readers.files import format_of, read_rows
+from forklab.data.readers.folders import FORMATS, expand
 from forklab.data.rows import OnBadRow, Row
-from forklab.data.shards.files import FileShard
-from forklab.data.sources.locations import Locations, locate
+from forklab.data.shards import FileShard
 from forklab.errors import InputError
 from forklab.store.store import Store
 from forklab.study.keying import Indirect
 from forklab.study.sources import BaseSource, Format, Pin
+from forklab.study.spec import Strings
+
+Locations = Annotated[Strings, AfterValidator(check_addresses)]
+
+
+def locate(
+    patterns: Sequence[str],
+    folder: Path,
+    store: Store,
+    fetch: bool,
+    endings: Collection[str] = FORMATS,
+    companion: Callable[[str], str] = lambda path: "",
+) -> list[Path] | None:
+    """The files in the patterns' order. None if objects would have to be downloaded, and not `fetch`."""
+    patterns = [pattern.removeprefix("file://") for pattern in patterns]
+    if not any(map(is_remote, patterns)):
+        return expand(patterns, folder, endings=endings)
+    found = [
+        object_copies(pattern, store, fetch, endings, companion)
+        if is_remote(pattern)
+        else expand(pattern, folder, endings=endings)
+        for pattern in patterns
+    ]
+    if None in found:
+        return None
+    return list({path.resolve(): path for paths in found for path in paths or ()}.values())
 
 
 class FileBackedSource(BaseSource):
@@ -47,3 +83,38 @@ class FileSource(FileBackedSource):
     def pin(self, folder: Path, store: Store, fetch: bool) -> Pin:
         paths = locate(self.path, folder, store, fetch)
         return Pin(self, {}, missing=str(list(self.path))) if paths is None else self.pin_files(paths, store)
+
+
+class UrlSource(FileBackedSource):
+    url: Indirect[Strings] = Field(min_length=1)
+    """The addresses of the files: `https://`, or fsspec's such as `s3://`."""
+    sha256: Indirect[Strings] = ()
+    """Every downloaded file must have one of these digests."""
+
+    def pin(self, folder: Path, store: Store, fetch: bool) -> Pin:
+        found = [self._files(url, folder, store, fetch) for url in self.url]
+        # An address may hold a secret, and a node's spec may be written to the store.
+        shown = tuple(url if _uses_fsspec(url) else public_url(url) for url in self.url)
+        public = self.model_copy(update={"url": shown})
+        if not all(found):
+            return Pin(public, {}, missing=str(list(public.url)))
+        return public.pin_files([path for paths in found for path in paths], store)
+
+    def _files(self, url: str, folder: Path, store: Store, fetch: bool) -> list[Path]:
+        if not _uses_fsspec(url):
+            path = web_copy(url, self.sha256, store.downloads, fetch)
+            return [path] if path else []
+        paths = locate([url], folder, store, fetch) or []
+        for path in paths:
+            check_digest(path, parse_digests(url, self.sha256), f"{url} ({path.name})")
+        return paths
+
+    @field_validator("url")
+    @classmethod
+    def _no_secret_for_fsspec(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
+        check_addresses(tuple(filter(_uses_fsspec, urls)))
+        return urls
+
+
+def _uses_fsspec(url: str) -> bool:
+    return is_remote(url) and not is_web(url) and not url.startswith("file:")

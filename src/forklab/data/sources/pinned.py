@@ -1,5 +1,6 @@
 """A source that is pinned to its exact contents."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,8 +15,8 @@ from forklab.study.sources import BaseSource, Source
 class PinnedFilter:
     folder: str
     let_through: float
-    digest: str | None = None  # Of a saved filter.
-    key: str | None = None  # Of the node that fits it, if the study does.
+    digest: str | None = None  # Set for a saved filter.
+    key: str | None = None  # The node that fits the filter, if the study fits it.
     at_random: bool = False
 
 
@@ -28,15 +29,15 @@ class PinnedSource:
     filter: PinnedFilter | None = None
 
     def stored_bytes(self) -> int | None:
-        """Of its files, if it has any here."""
+        """The size of the source's files, or None if it has no files on this machine."""
         if not (self.files and self.settings.has_shards):
             return None
         return sum(shard.size for shard in self.settings.shards(self.files))
 
-    def check_unchanged(self, store: Store) -> None:
+    def check_unchanged(self, store: Store, paths: Iterable[str] | None = None) -> None:
         """Rows read from other bytes than the planned ones must not be stored under the planned key."""
-        for path, digest in self.files.items():
-            if store.digest(Path(path)) != digest:
+        for path in self.files if paths is None else paths:
+            if store.digest(Path(path)) != self.files[path]:
                 raise InputError(f"{path} changed while it was being read. Run the study again.")
 
 

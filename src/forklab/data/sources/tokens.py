@@ -7,9 +7,9 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from forklab.data.pretokenized.arrays import note_places
-from forklab.data.pretokenized.formats import find_token_files, is_token_file, open_token_file, other_half
+from forklab.data.pretokenized.formats import TOKEN_ENDINGS, open_token_file, other_half
 from forklab.data.rows import OnBadRow, Row
-from forklab.data.sources.locations import Locations, locate
+from forklab.data.sources.file import Locations, locate
 from forklab.errors import InputError
 from forklab.store.store import Store
 from forklab.study.keying import Indirect
@@ -30,7 +30,10 @@ class TokenArraySource(BaseSource):
     """About how many tokens the arrays hold. A plan reads that from the files unless they are remote."""
 
     def pin(self, folder: Path, store: Store, fetch: bool) -> Pin:
-        found = locate(self.tokens_path, folder, store, fetch, find_token_files, is_token_file, other_half)
+        # As in Megatron, a pair of files may be named by what comes before their endings.
+        given = [pattern.removeprefix("file://") for pattern in self.tokens_path]
+        whole = [f"{p}.bin" if (folder / Path(f"{p}.idx").expanduser()).is_file() else p for p in given]
+        found = locate(whole, folder, store, fetch, TOKEN_ENDINGS, other_half)
         if found is None:
             return Pin(self, {}, missing=str(list(self.tokens_path)))
         paths = dict.fromkeys((p.with_suffix(".bin") if p.suffix == ".idx" else p).absolute() for p in found)

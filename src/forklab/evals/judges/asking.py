@@ -13,8 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, StringConstraints, field_validator
 
-from forklab.data.rows import excerpt
-from forklab.data.values import as_number, keyword
+from forklab.data.rows import as_number, excerpt, keyword
 from forklab.errors import InputError
 from forklab.evals.generation import ScorerEval
 from forklab.evals.judges.base import BaseJudge, Exchange, Judgement, Scoring, turn_text

@@ -11,8 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, SerializeAsAny, model_validator
 
-from forklab.data.rows import Row, column_key, excerpt
-from forklab.data.values import as_boolean, as_number, keyword
+from forklab.data.rows import Row, as_boolean, as_number, column_key, excerpt, keyword
 from forklab.errors import InputError
 from forklab.kinds import JUDGES
 from forklab.study.spec import Spec, expand_kind, parse_kind

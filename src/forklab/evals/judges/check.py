@@ -11,8 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from forklab.data.layouts.turns import json_field
-from forklab.data.rows import Row, excerpt
-from forklab.data.values import column_text
+from forklab.data.rows import Row, column_text, excerpt
 from forklab.errors import InputError, suggest
 from forklab.evals.generation import ScorerEval
 from forklab.evals.judges.base import BaseJudge, Exchange, Judgement, Scoring, read_pass

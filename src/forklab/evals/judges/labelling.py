@@ -16,8 +16,7 @@ from forklab.data.layouts.turns import is_transcript, message, read_turns
 from forklab.data.layouts.views import question_of
 from forklab.data.readers.files import read_all
 from forklab.data.readers.tables import write_csv
-from forklab.data.rows import Row, column_key, excerpt, missing_column
-from forklab.data.values import as_text
+from forklab.data.rows import Row, as_text, column_key, excerpt, missing_column
 from forklab.errors import InputError
 from forklab.evals.judges.base import BaseJudge, Exchange, LabelKind
 from forklab.stats.classical import cohen_kappa

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from forklab.data.readers.files import Row, read_rows
+from forklab.data.readers.files import read_rows
+from forklab.data.rows import Row
 from forklab.errors import InputError
 from forklab.report.importers.table import KEY, parse_seed
 from forklab.stats.records import ITEM_COLUMNS

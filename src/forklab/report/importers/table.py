@@ -1,4 +1,4 @@
-"""Reads a long or a wide table of results that were made with any trainer."""
+"""Reads a long or a wide table of results that were made with any trainer, from a file or a data frame."""
 
 import logging
 import re
@@ -10,21 +10,22 @@ import pandas as pd
 
 from forklab.data.readers.csv_rows import guard_formula, unguard_formula
 from forklab.data.readers.tables import (
-    MANY_ROWS,
+    check_columns,
     is_delimited,
     note_look_alikes,
     number_column,
-    place,
     read_table,
+    tidy_cell,
 )
-from forklab.data.rows import excerpt, missing_column
-from forklab.data.values import as_boolean, number_readings
+from forklab.data.rows import as_boolean, column_key, excerpt, missing_column, number_readings
 from forklab.errors import InputError
+from forklab.report.notebook.frames import CLUSTERS_LEFT_OUT
 from forklab.stats.records import ITEM_COLUMNS
 from forklab.wording import counted, some
 
 KEY = [column for column in ITEM_COLUMNS if column != "value"]
 LABELS = ("cluster", "group")  # These optional columns describe an item.
+FRAME_NAME = "the data frame"
 _KNOWN = (*ITEM_COLUMNS, *LABELS)
 _ROW_NUMBERS = re.compile(r"column_1|unnamed:_0|index|_index_level_0_")  # As data frames save their index.
 _NO_VALUE = ("nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "None")
@@ -36,23 +37,16 @@ def read_items(path: Path, average_duplicates: bool = False, only_stage: str | N
 
     If `only_stage` is given, the file needs no stage column, and this is the stage of all its rows.
     """
-    table = read_table(path, ("arm", "seed"), optional=_KNOWN)
-    if any(_shape(table)) and len(table) >= MANY_ROWS:
-        table = read_table(path)  # The fast reader keeps only the columns that it was told of.
-    return items_of(table, str(path), average_duplicates, only_stage, is_delimited(path))
+    table = read_table(path, ("arm", "seed"))
+    return _items_of(table, str(path), average_duplicates, only_stage, is_delimited(path))
 
 
-def _shape(table: pd.DataFrame) -> tuple[bool, list[str]]:
-    """Whether it has a column for each eval, and the optional columns that it lacks."""
-    wide = "eval" not in table and "value" not in table
-    return wide, [column for column in ("stage", "item") if column not in table]
-
-
-def items_of(
+def _items_of(
     table: pd.DataFrame, path: str, average_duplicates: bool, only_stage: str | None, delimited: bool = False
 ) -> pd.DataFrame:
     """As `read_items`, from cells as `read_table` gives them. `path` names the table in messages."""
-    wide, absent = _shape(table)
+    wide = "eval" not in table and "value" not in table  # A wide table has a column for each eval.
+    absent = [column for column in ("stage", "item") if column not in table]
     for column in ("stage", "eval", "item", "value"):
         if column in table:
             note_look_alikes(table, column)
@@ -76,18 +70,16 @@ def items_of(
         table["metric"] = "value"
     for column in KEY:
         if (empty := table[column] == "").any():
-            raise InputError(
-                f"{place(table, empty.idxmax())}: '{column}' is empty. Fill it in or remove the row."
-            )
+            raise InputError(f"{empty.idxmax()}: '{column}' is empty. Fill it in or remove the row.")
     labels = [label for label in LABELS if label in table]
     items = table[[*KEY, *labels]].astype("category")
     codes, texts = pd.factorize(table["seed"])
     first_lines = table.index[np.unique(codes, return_index=True)[1]]
-    seeds = [parse_seed(text, place(table, line)) for text, line in zip(texts, first_lines, strict=True)]
+    seeds = [parse_seed(text, line) for text, line in zip(texts, first_lines, strict=True)]
     items["seed"] = np.array(seeds)[codes]
     items["value"] = table["value"] if wide else _scores(table, "value")
     if (huge := items["value"].abs() > 1e50).any():
-        raise InputError(f"{place(table, huge.idxmax())}: the value is too large to be a score. Correct it.")
+        raise InputError(f"{huge.idxmax()}: the value is too large to be a score. Correct it.")
     for label in labels:
         _check_one_label(table, items, label)
     if not (repeated := items.duplicated(KEY)).any():
@@ -99,6 +91,32 @@ def items_of(
     return by_key.mean().where(by_key.count() == by_key.size()).reset_index()
 
 
+def read_frame(frame: pd.DataFrame, average_duplicates: bool, only_stage: str | None) -> pd.DataFrame:
+    """As `read_items`, for a data frame. Rows are named by position, since index labels may repeat."""
+    if frame.columns.nlevels > 1:
+        raise InputError(
+            f"{FRAME_NAME} has {frame.columns.nlevels} levels of columns. Flatten them into one."
+        )
+    if frame.empty:
+        raise InputError(f"{FRAME_NAME} has no rows.")
+    # After a groupby or a pivot, the arm and the seed are levels of the index.
+    levels = [(n, frame.index.get_level_values(n)) for n in frame.index.names if n and n not in frame]
+    columns: dict[str, list[str]] = {}
+    for name, column in [*levels, *frame.items()]:
+        if (key := column_key(str(name))) in columns:
+            raise InputError(f"{FRAME_NAME} has two columns that are read as '{key}'. Rename or drop one.")
+        cells = zip(column.tolist(), column.isna().tolist(), strict=True)
+        columns[key] = ["" if blank else tidy_cell(cell) for cell, blank in cells]
+    table = pd.DataFrame(columns, [f"{FRAME_NAME} (row {number})" for number in range(len(frame))], dtype=str)
+    check_columns(table, ("arm", "seed"), FRAME_NAME)
+    if "cluster" not in table and set(frame.attrs.get(CLUSTERS_LEFT_OUT, ())) & set(table.get("eval", ())):
+        raise InputError(
+            f"{FRAME_NAME} lacks the clusters of its items, so its intervals would be too narrow. "
+            'Take it from frame("scores") in place of frame("items").'
+        )
+    return _items_of(table, FRAME_NAME, average_duplicates, only_stage)
+
+
 def _scores(table: pd.DataFrame, column: str) -> np.ndarray:
     table[column] = table[column].mask(table[column].isin(_NO_VALUE), "")
     return number_column(table, column, allow_empty=True)
@@ -106,7 +124,7 @@ def _scores(table: pd.DataFrame, column: str) -> np.ndarray:
 
 def _one_row_per_score(path: str, table: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
     """The long form of a table that has a column for each eval."""
-    parts, lines = [], [place(table, line) for line in table.index]
+    parts = []
     for column in columns:
         if not any(map(_is_score, table[column].unique())):
             logging.getLogger(__name__).warning(
@@ -119,7 +137,7 @@ def _one_row_per_score(path: str, table: pd.DataFrame, columns: list[str]) -> pd
         if "metric" not in table:
             # Columns may be in any unit, and a metric of their own keeps all but rates out of one mean.
             part["metric"] = column
-        part = part.set_axis([f"{line}, column '{column}'" for line in lines])
+        part = part.set_axis([f"{line}, column '{column}'" for line in table.index])
         # A column is blank throughout for the items and the stages that its eval does not have.
         has = [part["value"].notna().groupby(part[name]).transform("any") for name in ("item", "stage")]
         parts.append(part[has[0] & has[1]])
@@ -127,9 +145,7 @@ def _one_row_per_score(path: str, table: pd.DataFrame, columns: list[str]) -> pd
         raise InputError(
             f"{path} has no scores. Give it the columns 'eval' and 'value', or a column for each eval."
         )
-    long = pd.concat(parts)
-    long.attrs.clear()
-    return long
+    return pd.concat(parts)
 
 
 def _is_score(text: str) -> bool:
@@ -174,7 +190,7 @@ def _check_one_label(table: pd.DataFrame, items: pd.DataFrame, label: str) -> No
     if (second := distinct.duplicated(["eval", "item"])).any():
         line = second.idxmax()
         raise InputError(
-            f"{place(table, line)}: item {excerpt(items.at[line, 'item'])} has another {label} on an earlier "
+            f"{line}: item {excerpt(items.at[line, 'item'])} has another {label} on an earlier "
             f"row. Give each item of an eval one {label}."
         )
 
@@ -187,7 +203,7 @@ def _duplicates_message(
         row = items.loc[line]
         first = np.logical_and.reduce([(items[column] == row[column]).to_numpy() for column in KEY]).argmax()
         key = ", ".join(f"{column} {excerpt(row[column])}" for column in KEY)
-        examples.append(f"  {place(table, line)} repeats {place(table, items.index[first])} ({key})")
+        examples.append(f"  {line} repeats {items.index[first]} ({key})")
     return "\n".join(
         [
             f"The table has {counted(int(repeated.sum()), 'duplicate row')}:",

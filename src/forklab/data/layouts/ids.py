@@ -14,7 +14,7 @@ _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
 def holds_ids(row: Row) -> bool:
-    """A row that also has text is read as text, unless `columns` names its ids and nothing else."""
+    """Whether a row is read as ids. Text takes priority, unless `columns` names the ids and nothing else."""
     if row.get(IDS) is None or not row.roles <= {IDS, "labels", "attention_mask", *_MASKS}:
         return False
     return IDS in row.roles or not find_column(
@@ -23,7 +23,7 @@ def holds_ids(row: Row) -> bool:
 
 
 def ids_as_document(row: Row, tokenizer: Any) -> list[int]:
-    """It gets a start token if it has none, so that each of its ids is predicted."""
+    """The row's ids, after a start token if they lack one, so that every id is predicted."""
     ids, scored = _read(row, len(tokenizer))
     if scored and not all(scored[1:]):
         raise InputError(
