@@ -168,13 +168,17 @@ class WrittenPiece(RowCounts):
     stamps: dict[str, list[int]]  # The size and times of each file that the piece was read from.
 
 
+def file_stamp(path: Path) -> list[int] | None:
+    """A file's size and times, which change whenever its bytes do. None if the file is missing."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
 def stamps(paths: Iterable[str]) -> dict[str, list[int]]:
-    found = {}
-    for path in paths:
-        with suppress(OSError):
-            status = Path(path).stat()
-            found[path] = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    return found
+    return {path: stamp for path in paths if (stamp := file_stamp(Path(path)))}
 
 
 def read_pieces(folder: Path) -> Iterator[WrittenPiece]:

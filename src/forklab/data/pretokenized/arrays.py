@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from forklab.data.pretokenized.formats import TokenFile, open_token_file
-from forklab.data.token_rows import TokenRows
+from forklab.data.token_rows import TokenRows, file_stamp
 from forklab.errors import InputError
 from forklab.store.atomic import read_json, write_json
 from forklab.store.store import Store
@@ -26,19 +26,11 @@ def note_places(paths: Sequence[Path], store: Store) -> dict[str, str]:
     """The files' digests, by path. No node holds a path, so the store remembers where the bytes were seen."""
     files = {}
     for path in paths:
-        stamp = _stamp(path)
+        stamp = file_stamp(path)
         files[str(path)] = digest = store.digest(path)
         places = store.recall(("places", digest)) or {}
         store.remember(("places", digest), places | {str(path): stamp})
     return files
-
-
-def _stamp(path: Path) -> list[int] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def index_arrays(files: Mapping[str, str], settings: Any, tokenizer: Any, store: Store, out: Path) -> None:
@@ -142,7 +134,7 @@ class _KeyedFile:
 
     def find(self) -> None:
         places = self.store.recall(("places", self.digest)) or {}
-        stamps = {path: _stamp(Path(path)) for path in places}
+        stamps = {path: file_stamp(Path(path)) for path in places}
         for path in sorted(places, key=lambda path: stamps[path] != places[path]):
             if stamps[path] and (
                 stamps[path] == places[path] or self.store.digest(Path(path)) == self.digest
@@ -160,9 +152,9 @@ class _KeyedFile:
             try:
                 ids = TokenFile(self.path, self.dtype, self.offset, stop).read(start, stop)
             except (OSError, ValueError):
-                if _stamp(self.path) == self.stamp:
+                if file_stamp(self.path) == self.stamp:
                     raise
-            if _stamp(self.path) == self.stamp:
+            if file_stamp(self.path) == self.stamp:
                 return ids
             self.find()
 
