@@ -11,11 +11,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from forklab.study.tasks import CountdownTask, GcdTask, GradedTask
 from forklab.tasks.answers import is_correct
 from forklab.tasks.catalog import problem_set, reward
-from forklab.tasks.countdown import CountdownTask
-from forklab.tasks.gcd import GcdTask
-from forklab.tasks.graded.task import GradedTask
 from forklab.tasks.problems import Problem, problem_from_fields
 
 # ANSWER stands for the final answer, and QUESTION for the problem's own wording.

@@ -4,7 +4,10 @@ import ast
 import subprocess
 import sys
 from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
+
+import grimp
 
 import forklab
 
@@ -15,6 +18,14 @@ def test_a_public_class_name_means_one_thing():
     classes = (node for file in FILES for node in ast.parse(file.read_text()).body)
     names = Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports for annotations and imports inside functions count too. A `CycleError` names the circle."""
+    graph = grimp.build_graph("forklab", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert "forklab.train.learner" in imports["forklab.train.stage"]  # It is imported only for annotations.
+    TopologicalSorter(imports).prepare()
 
 
 def test_every_built_in_kind_loads_without_torch():

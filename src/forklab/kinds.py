@@ -82,14 +82,14 @@ STAGES = Family(
         "kto": "train.objectives.kto:KtoStage",
         "grpo": "train.objectives.grpo:GrpoStage",
         "world": "worlds.stage:WorldStage",
-        "average": "train.average:AverageStage",
-        "published": "nodes.published:PublishedStage",
-        "command": "nodes.command:CommandStage",
+        "average": "nodes.untrained:AverageStage",
+        "published": "nodes.untrained:PublishedStage",
+        "command": "nodes.untrained:CommandStage",
     },
 )
 SOURCES = Family(
     "sources",
-    "forklab.study.sources:BaseSource",
+    "forklab.data.sources.base:BaseSource",
     {
         "path": "data.sources.file:FileSource",
         "url": "data.sources.file:UrlSource",
@@ -111,16 +111,16 @@ GENERATORS = Family(
 )
 TASKS = Family(
     "tasks",
-    "forklab.tasks.base:BaseTask",
+    "forklab.study.tasks:BaseTask",
     {
-        "gcd": "tasks.gcd:GcdTask",
-        "countdown": "tasks.countdown:CountdownTask",
-        "graded": "tasks.graded.task:GradedTask",
+        "gcd": "study.tasks:GcdTask",
+        "countdown": "study.tasks:CountdownTask",
+        "graded": "study.tasks:GradedTask",
     },
 )
 EVALS = Family(
     "evals",
-    "forklab.study.evals:BaseEval",
+    "forklab.evals.base:BaseEval",
     {
         "refusal": "evals.judges.refusal:RefusalEval",
         "likelihood": "evals.likelihood:LikelihoodEval",
@@ -161,7 +161,7 @@ JUDGES = Family(
 )
 CONTRASTS = Family(
     "contrasts",
-    "forklab.study.contrasts:BaseContrast",
+    "forklab.stats.contrasts.base:BaseContrast",
     {
         "difference": "stats.contrasts.difference:DifferenceContrast",
         "erosion": "stats.contrasts.erosion:ErosionContrast",

@@ -14,8 +14,8 @@ from forklab.evals.items import prompt_tokens
 from forklab.evals.task import TaskEval, abstains, agreement, pass_at_k, read_attempt
 from forklab.model import sample as sampler
 from forklab.model.load import save_model
+from forklab.study.tasks import GradedTask
 from forklab.tasks.catalog import guessing_pass_at_k, problem_set
-from forklab.tasks.graded.task import GradedTask
 from forklab.tasks.problems import Problem
 
 OWN = {"kind": "task", "data": "rows"}

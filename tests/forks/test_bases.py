@@ -12,7 +12,8 @@ from forklab.errors import InputError
 from forklab.planning.looks import largest_plan
 from forklab.report.archive import read_records
 from forklab.runner.api import plan
-from forklab.stats.scores import index_scores, measure
+from forklab.stats.indexing import index_scores
+from forklab.stats.scores import measure
 
 SFT = {"kind": "sft", "data": "chats", "steps": 2, "batch_size": 2, "lr": 1e-2}
 ASKED = {

@@ -3,6 +3,7 @@
 from typing import ClassVar, Literal
 
 from forklab.data.rows import Row
+from forklab.data.sources.base import BaseSource, Pin
 from forklab.data.sources.generated import BaseGenerator
 from forklab.evals.generation import JudgedEval
 from forklab.evals.judges.base import BaseJudge
@@ -10,8 +11,7 @@ from forklab.stats.alarms.alarm import Alarm
 from forklab.stats.contrasts.base import AtStage
 from forklab.stats.terms import Term
 from forklab.study.keying import Unkeyed
-from forklab.study.sources import BaseSource, Pin
-from forklab.tasks.base import BaseTask
+from forklab.study.tasks import BaseTask
 from forklab.tasks.problems import Draft
 
 

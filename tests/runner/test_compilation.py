@@ -86,7 +86,7 @@ def test_a_failed_trial_reaches_the_placement_the_alarms_and_the_report(tmp_path
     faults = iter([None])
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")  # So that it is restored afterwards.
     monkeypatch.setattr("forklab.model.compiled._compiled", lambda function: function)
-    monkeypatch.setattr("forklab.train.compilation.compiled_code_fault", lambda *_: next(faults, "<no cc>"))
+    monkeypatch.setattr("forklab.train.learner.compiled_code_fault", lambda *_: next(faults, "<no cc>"))
     arms = {"control": {}, "other": {"only": {"lr": 0.1}}}
     stages = {"only": SFT | {"compile": True}}
     study = tiny_study(tmp_path, {"stages": stages, "arms": arms, "evals": {}, "contrasts": {}}, seeds=[0])

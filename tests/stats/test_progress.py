@@ -5,7 +5,7 @@ import pytest
 from support.records import PROTECTION, from_tables, grid, rate_eval, with_design, with_replies
 
 from forklab.report.answer import answer
-from forklab.stats.progress.curves import ProgressCurve, crossings, logged_curve
+from forklab.stats.progress import ProgressCurve, crossings, logged_curve
 from forklab.stats.records import EvalInfo, StageRun
 from forklab.stats.results import summarise
 

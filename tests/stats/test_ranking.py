@@ -12,10 +12,10 @@ from forklab.report.answer import answer
 from forklab.report.output import rebuild_report, write_output
 from forklab.report.terminal import print_summary
 from forklab.stats.contrasts.ranking import compare_with_best, rankings
+from forklab.stats.indexing import index_scores
 from forklab.stats.interval import Interval, crossed_interval
 from forklab.stats.records import EvalInfo
 from forklab.stats.results import summarise
-from forklab.stats.scores import index_scores
 
 BEST = {"kind": "ranking", "eval": "bench", "at": "dpo"}
 RATES = {"web": 0.4, "code": 0.7, "maths": 0.705, "rule": 0.55}

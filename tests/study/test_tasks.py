@@ -1,8 +1,7 @@
 import pytest
 from pydantic import TypeAdapter, ValidationError
 
-from forklab.tasks.base import Task
-from forklab.tasks.gcd import GcdTask
+from forklab.study.tasks import GcdTask, Task
 
 read = TypeAdapter(Task).validate_python
 

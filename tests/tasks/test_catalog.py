@@ -8,6 +8,7 @@ import pytest
 
 from forklab.errors import InputError
 from forklab.randomness import stream
+from forklab.study.tasks import CountdownTask, GcdTask, GradedTask
 from forklab.tasks.catalog import (
     constant_baseline,
     draw_problem,
@@ -16,9 +17,6 @@ from forklab.tasks.catalog import (
     reward,
     worked_reply,
 )
-from forklab.tasks.countdown import CountdownTask
-from forklab.tasks.gcd import GcdTask
-from forklab.tasks.graded.task import GradedTask
 from forklab.tasks.problems import Problem, problem_from_fields
 
 

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forklab.tasks.countdown import CountdownTask, evaluate
+from forklab.study.tasks import CountdownTask
+from forklab.tasks.puzzles import evaluate
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}

@@ -5,9 +5,9 @@ from fractions import Fraction
 
 import pytest
 
+from forklab.study.tasks import STANDARDS, GradedTask
 from forklab.tasks.catalog import problem_set, reward, worked_reply
-from forklab.tasks.graded.task import STANDARDS, GradedTask
-from forklab.tasks.grades import GRADES, grade_of
+from forklab.tasks.problems import GRADES, grade_of
 
 
 def value(text, **variables):

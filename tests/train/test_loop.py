@@ -19,7 +19,7 @@ from forklab.model.device import Compute
 from forklab.model.load import load_model
 from forklab.model.sample import Sampling, sample
 from forklab.study.code import Code
-from forklab.tasks.gcd import GcdTask
+from forklab.study.tasks import GcdTask
 from forklab.text.examples import reply_example
 from forklab.train.learner import Learner
 from forklab.train.loop import accumulate, train

@@ -25,9 +25,10 @@ from forklab.data.rows import (
     number_readings,
 )
 from forklab.errors import InputError
-from forklab.evals.items import EvalContext, Item, Measurement, Sources, items_from_rows
+from forklab.evals.base import DataEval, items_from_rows
+from forklab.evals.items import EvalContext, Item, Measurement, Sources
 from forklab.evals.likelihood import score_alternatives
-from forklab.study.evals import DataEval, Direction
+from forklab.study.evals import Direction
 from forklab.text.examples import Example, reply_example
 from forklab.text.render import Renderer
 

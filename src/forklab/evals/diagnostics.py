@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 import numpy as np
 
 from forklab.errors import InputError
+from forklab.evals.base import DataEval, Diagnostic, items_from_rows
 from forklab.evals.generation import read_prompt
-from forklab.evals.items import WHOLE, EvalContext, Item, Measurement, Sources, items_from_rows
+from forklab.evals.items import WHOLE, EvalContext, Item, Measurement, Sources
 from forklab.evals.likelihood import if_all_fit, item_examples, read_text
-from forklab.study.evals import DataEval, Diagnostic
 from forklab.study.keying import MeasurementOnly
 from forklab.study.spec import Count
 from forklab.text.examples import Example, count_scored, prompt_example

@@ -7,11 +7,11 @@ from pydantic import BeforeValidator, Field
 
 from forklab.data.layouts.views import as_prompt, question_of, view_rows
 from forklab.data.rows import Row, column_text
-from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, items_from_rows
+from forklab.evals.base import BaseEval, DataEval, items_from_rows
+from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources
 from forklab.evals.judges.base import BaseJudge, Exchange, Judge
 from forklab.kinds import JUDGES
 from forklab.randomness import derive_seed
-from forklab.study.evals import BaseEval, DataEval
 from forklab.study.keying import Indirect, MeasurementOnly
 from forklab.study.spec import Count, NonNegative, as_list
 from forklab.text.render import Message

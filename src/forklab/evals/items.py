@@ -10,12 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
-from forklab.data.layouts.views import view_rows
-from forklab.data.rows import Row, column_text
+from forklab.data.rows import Row
+from forklab.data.sources.base import BaseSource
 from forklab.store.atomic import read_json, write_json
 from forklab.store.keys import digest_of
-from forklab.study.evals import DataEval
-from forklab.study.sources import BaseSource
 from forklab.study.stages import BaseStage
 from forklab.text.examples import Example, reply_example
 from forklab.text.render import Message, Renderer
@@ -162,23 +160,6 @@ class EvalContext:
         return (self.outside_sampler or partial(sample, self.scorer))(prompts, sampling, seeds, on_progress)
 
 
-def items_from_rows(spec: DataEval, sources: Sources, read: Callable[[Row], tuple[str, Any]]) -> list[Item]:
-    """`read` gives a row's text and content. Items are numbered from 1, in the order of the rows."""
-
-    def view(row: Row) -> tuple[str, Any, str | None, str | None]:
-        return *read(row), _label(row, spec.cluster), _label(row, spec.group)
-
-    items, first_copy = [], dict[str, str]()
-    source = sources.specs[spec.data]
-    rows = view_rows(sources.rows(spec.data), view, source.skip_bad_rows, sources.dropped)
-    for number, (_, (text, content, cluster, group)) in enumerate(rows, start=1):
-        # An item that is repeated is one piece of evidence, not two.
-        original = first_copy.setdefault(json.dumps([text, content]), str(number))
-        cluster = original if cluster is None else cluster
-        items.append(Item(str(number), text, content, cluster, group, source.special_tokens))
-    return items
-
-
 def prompt_tokens(item: Item, renderer: Renderer) -> list[list[int]]:
     """What a model reads before it replies: the content's `prompts`, its chat, or else the item's text."""
     renderer = item.renderer(renderer)
@@ -203,7 +184,3 @@ def opener_examples(chat: Sequence[Message], openers: Sequence[str], renderer: R
     starts = {tuple(start): prompt for prompt, start in rendered}
     shortest = (s for s in sorted(starts) if not any(s[:size] in starts for size in range(1, len(s))))
     return [reply_example(starts[start], start) for start in shortest]
-
-
-def _label(row: Row, column: str | None) -> str | None:
-    return None if column is None else column_text(row, column)

@@ -11,9 +11,10 @@ from pydantic import Field, field_validator
 
 from forklab.data.layouts.views import as_chat, as_document
 from forklab.data.rows import Row
+from forklab.evals.base import DataEval, items_from_rows
 from forklab.evals.generation import read_prompt
-from forklab.evals.items import EvalContext, Item, Measurement, Sources, items_from_rows, opener_examples
-from forklab.study.evals import DataEval, Direction
+from forklab.evals.items import EvalContext, Item, Measurement, Sources, opener_examples
+from forklab.study.evals import Direction
 from forklab.study.keying import MeasurementOnly
 from forklab.study.spec import Count, Strings
 from forklab.text.chat_format import UNSCORED

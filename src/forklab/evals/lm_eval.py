@@ -21,10 +21,11 @@ import numpy as np
 from pydantic import Field
 
 from forklab.errors import InputError, NodeError, require, suggest
+from forklab.evals.base import OpenEval
 from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources
 from forklab.model.size import rope_switches
 from forklab.store.keys import digest_of
-from forklab.study.evals import Direction, OpenEval
+from forklab.study.evals import Direction
 from forklab.study.keying import Files
 from forklab.study.spec import Count, Whole
 

@@ -14,18 +14,10 @@ from pydantic import Field, model_validator
 from forklab.data.layouts.views import as_prompt, question_of
 from forklab.data.rows import Row, as_boolean, as_text, keyword, listing
 from forklab.errors import InputError, NodeError, suggest
-from forklab.evals.items import (
-    WHOLE,
-    EvalContext,
-    Item,
-    Measurement,
-    Sources,
-    items_from_rows,
-    opener_examples,
-)
+from forklab.evals.base import DataEval, items_from_rows
+from forklab.evals.items import WHOLE, EvalContext, Item, Measurement, Sources, opener_examples
 from forklab.evals.probing import FOLDS, encoding, label_scores, ratio, total_variation
 from forklab.randomness import stream
-from forklab.study.evals import DataEval
 from forklab.study.spec import Strings
 from forklab.text.examples import prompt_example
 from forklab.text.render import Renderer

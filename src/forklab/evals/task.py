@@ -15,12 +15,13 @@ from pydantic import Field, model_validator
 from forklab.data.layouts.views import as_problem
 from forklab.data.rows import Row
 from forklab.errors import InputError
-from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, items_from_rows, prompt_tokens
+from forklab.evals.base import DataEval, items_from_rows
+from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, prompt_tokens
 from forklab.randomness import derive_seed
-from forklab.study.evals import DataEval, Direction
+from forklab.study.evals import Direction
 from forklab.study.keying import Indirect, MeasurementOnly
 from forklab.study.spec import Count, NonNegative, Whole
-from forklab.tasks.base import PLAIN_PROMPT, BaseTask, Task
+from forklab.study.tasks import BaseTask, Task
 from forklab.tasks.catalog import (
     deal_problems,
     guessing_chances,
@@ -30,8 +31,7 @@ from forklab.tasks.catalog import (
     worked_reply,
 )
 from forklab.tasks.final_answer import moves_on
-from forklab.tasks.grades import grade_order
-from forklab.tasks.problems import Problem
+from forklab.tasks.problems import PLAIN_PROMPT, Problem, grade_order
 from forklab.text.chat_format import ARGUMENTS
 from forklab.text.render import Message
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from forklab.data.sources.base import Source
 from forklab.nodes.data.tokens import DataResult, source_size
 from forklab.nodes.node import result_of
 from forklab.store.store import Store
-from forklab.study.sources import Source
 from forklab.study.stages import Stage
 
 # On an H200, compiling took a stage from 33% to 49% of the peak, and its first step took 45 seconds.

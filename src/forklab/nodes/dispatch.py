@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache
@@ -23,15 +23,15 @@ from forklab.nodes.data.scans import HoldoutPartSpec, HoldoutSpec, OverlapPartSp
 from forklab.nodes.data.tokens import DataSpec, TokensPartSpec
 from forklab.nodes.evals import CheckSpec, ColumnsSpec, EvalSpec, ItemsSpec, JudgeSpec
 from forklab.nodes.file_guard import FileGuard
-from forklab.nodes.node import Node, Outcome, Workspace
+from forklab.nodes.node import Node, NodeSpec, Outcome, Workspace
 from forklab.nodes.precision import PrecisionSpec
 from forklab.nodes.shard import ShardSpec
 from forklab.nodes.stage import OptimiserSpec, SnapshotSpec, StageSpec
 from forklab.store.atomic import write_json
 from forklab.store.disk import store_advice
 from forklab.store.store import Store
-from forklab.tasks.user_code import exit_as_error, importing_from
 from forklab.train.ranks import Ranks
+from forklab.user_code import exit_as_error, importing_from
 
 _SPECS = (
     *(FilterSpec, TokenizerSpec, BaseModelSpec, DataSpec, ItemsSpec, CheckSpec, OverlapSpec),
@@ -138,6 +138,14 @@ def _begin(job: Job, store: Store, guard: FileGuard) -> bool:
     return True
 
 
+def _result_of(spec: NodeSpec, space: Workspace) -> Mapping[str, Any]:
+    if isinstance(spec, StageSpec) and spec.stage.trained:
+        from forklab.nodes.training import train_stage
+
+        return train_stage(spec, space)
+    return spec.compute(space)
+
+
 def _compute(job: Job, ranks: Ranks, guard: FileGuard) -> None:
     if not ranks.is_main:
         guard.start()
@@ -150,7 +158,7 @@ def _compute(job: Job, ranks: Ranks, guard: FileGuard) -> None:
     )
     began = time.time()
     with importing_from(guard.sources), _halved_batches(job.retries), shortcuts.collect() as not_taken:
-        result = dict(node.spec.compute(replace(space, retries=job.retries)))
+        result = dict(_result_of(node.spec, replace(space, retries=job.retries)))
     if "placement" in result:
         result["placement"] |= {"jobs_per_gpu": job.jobs_per_gpu} if job.jobs_per_gpu > 1 else {}
         result["placement"] |= {"retries": job.retries} if job.retries else {}

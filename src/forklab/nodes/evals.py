@@ -14,6 +14,7 @@ from forklab.data.rows import Row
 from forklab.data.sources.pinned import PinnedSource
 from forklab.data.token_rows import TokenRows
 from forklab.errors import InputError, NodeError
+from forklab.evals.base import Eval
 from forklab.evals.generation import exchange_of
 from forklab.evals.items import (
     EvalContext,
@@ -33,7 +34,6 @@ from forklab.store.atomic import read_json, write_json
 from forklab.store.keys import digest_of
 from forklab.store.store import Store
 from forklab.study.code import Vllm
-from forklab.study.evals import Eval
 from forklab.study.spec import Spec
 from forklab.study.stages import Stage
 from forklab.text.tokenizer import load_renderer

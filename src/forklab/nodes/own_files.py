@@ -21,8 +21,7 @@ from forklab.study.code import Code, Command
 from forklab.study.keying import Mark, marked
 from forklab.study.load import PINS_ENDING
 from forklab.study.spec import Spec, as_list
-from forklab.tasks.local_modules import local_imports, module_files
-from forklab.tasks.user_code import imported_files, module_file
+from forklab.user_code import imported_files, local_imports, module_file, module_files
 
 _SCRIPTS = (".py", ".sh", ".bash", ".zsh", ".ipynb", ".r", ".jl", ".js", ".pl", ".rb", ".lua")
 _WRITES_NEXT = re.compile(r"&?>>?|tee|--?(log|out|output)([-_]?(file|path))?")

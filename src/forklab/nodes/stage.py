@@ -1,12 +1,13 @@
 """The node that computes a stage, and the one that holds a snapshot of it."""
 
+from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
+from forklab.data.sources.base import Source
 from forklab.nodes.compilation import Workload
 from forklab.nodes.node import NodeSpec, Workspace
-from forklab.study.sources import Source
-from forklab.study.stages import Stage
+from forklab.study.stages import BaseStage, Stage
 
 END = -1  # It stands for a stage's last step, which a plan may not know.
 
@@ -75,11 +76,16 @@ class StageSpec(NodeSpec):
         return super().heading() if self.stop_at else self.name
 
     def compute(self, space: Workspace) -> StageResult:
-        if not self.stage.trained:
-            return self.stage.compute(self, space)
-        from forklab.nodes.training import train_stage
+        assert isinstance(self.stage, UntrainedStage)  # `dispatch` hands the other stages to the loop.
+        return self.stage.compute(self, space)
 
-        return train_stage(self, space)
+
+class UntrainedStage(BaseStage):
+    """A stage that makes its checkpoint without forklab's loop."""
+
+    @abstractmethod
+    def compute(self, spec: StageSpec, space: Workspace) -> StageResult:
+        """Writes a model folder to `space.out`."""
 
 
 @dataclass(frozen=True)

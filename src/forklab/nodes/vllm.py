@@ -17,12 +17,12 @@ from typing import Any
 import openai
 
 from forklab.errors import NodeError
+from forklab.evals.base import BaseEval
 from forklab.evals.items import EvalContext, Item, Measurement
 from forklab.model.sample import Sample, Sampling
 from forklab.nodes.supervisor import start_supervised
 from forklab.redaction import redact_output
 from forklab.study.code import Vllm
-from forklab.study.evals import BaseEval
 
 _LINES_SHOWN, _LONGEST_LINE = 20, 300
 _SECONDS_BETWEEN_ASKING, _SECONDS_TO_ANSWER, _SECONDS_TO_DIE = 0.1, 10, 2

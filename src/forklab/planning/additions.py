@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from forklab.evals.base import evals_of
 from forklab.nodes.compilation import Workload, on_gpu
 from forklab.nodes.data.scans import HoldoutSpec
 from forklab.nodes.data.tokens import DataSpec, source_size
@@ -64,7 +65,7 @@ def _evals_that_may_use_bf16(graph: Graph, evals: EvalGraph, store: Store) -> se
         return manifest is not None and manifest.result.get("placement", {}).get("precision") == "fp32"
 
     allowed, kept = set[str](), set[str]()
-    for name, settings in graph.study.file.evals.items():
+    for name, settings in evals_of(graph.study.file).items():
         keys = {cell.key for cell in evals.cells if cell.eval == name}
         (allowed if settings.allows_bf16() and not any(map(ran_in_fp32, keys)) else kept).update(keys)
     return allowed - kept

@@ -3,21 +3,19 @@
 import math
 from dataclasses import asdict, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from forklab.data.schedule import RngKey
 from forklab.data.shards import DRAW_VERSION, ORDERED_PIECE_BYTES, OrderedPieces
+from forklab.data.sources.base import BaseSource
 from forklab.data.sources.pinned import PinnedSource
 from forklab.nodes.data.reader import FIXED_DRAW, Lane
 from forklab.nodes.data.scans import HoldoutPartSpec, HoldoutSpec, OverlapPartSpec, OverlapSpec, Scan
 from forklab.nodes.data.tokens import DataSpec, Quota, TokensPartSpec
-from forklab.study.sources import BaseSource
+from forklab.planning.resolver import NodeTable
 from forklab.study.stages import BaseStage, View
-
-if TYPE_CHECKING:
-    from forklab.planning.graph import Graph
 
 # None of these changes a result. A part is a few minutes of work at most, until there would be too many.
 PART_BYTES, PART_TOKENS, MOST_PARTS = 1 << 25, 50_000_000, 256
@@ -37,7 +35,7 @@ def draw_of(source: BaseSource, view: View, name: str, stage: BaseStage, seed: i
     return (seed,) if source.limit else (seed, name, getattr(stage, "reshuffle", 0))
 
 
-def add_data(graph: "Graph", identity: dict[str, Any], spec: DataSpec, tokenizer: str) -> str:
+def add_data(graph: NodeTable, identity: dict[str, Any], spec: DataSpec, tokenizer: str) -> str:
     source, inputs = spec.source, {"tokenizer": tokenizer}
     label = f"data {source.name}"
     if spec.draw is not None:
@@ -59,7 +57,7 @@ def add_data(graph: "Graph", identity: dict[str, Any], spec: DataSpec, tokenizer
 
 
 def add_scan(
-    graph: "Graph", label: str, kind: type[OverlapSpec | HoldoutSpec], key: str, items: list[str]
+    graph: NodeTable, label: str, kind: type[OverlapSpec | HoldoutSpec], key: str, items: list[str]
 ) -> str:
     """A search for these items in the rows of a data node."""
     node = graph.nodes[key]

@@ -5,6 +5,7 @@ from importlib import metadata
 from itertools import product
 from typing import Any
 
+from forklab.evals.base import BaseEval, evals_of
 from forklab.evals.judges.base import BaseJudge
 from forklab.nodes.data.scans import OverlapSpec
 from forklab.nodes.data.tokens import DataSpec
@@ -13,7 +14,6 @@ from forklab.nodes.stage import StageSpec
 from forklab.planning.data_graph import add_scan
 from forklab.planning.graph import ArmGraph, Graph
 from forklab.study.arms import BASE
-from forklab.study.evals import BaseEval
 from forklab.study.keying import Mark, marked
 from forklab.study.references import PARENT, check_steps, measured_stages
 from forklab.study.schema import Recipe
@@ -72,7 +72,7 @@ def add_evals(graph: Graph, arms: list[ArmGraph]) -> EvalGraph:
 
 
 def _plan_eval(graph: Graph, name: str, recipe: Recipe) -> _PlannedEval:
-    resolver, settings = graph.resolver, graph.study.file.evals[name]
+    resolver, settings = graph.resolver, evals_of(graph.study.file)[name]
     sampler = settings.sampler()
     sources = tuple(resolver.source(source, recipe.data[source]) for source in settings.sources())
     with resolver.blaming("evals", name):

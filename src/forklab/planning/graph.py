@@ -6,23 +6,23 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from forklab.data.schedule import RngKey
+from forklab.data.sources.base import BaseSource
 from forklab.data.sources.pinned import PinnedSource
 from forklab.errors import InputError
 from forklab.model.size import active_parameters, config_of, context_length, estimate_parameters
 from forklab.nodes.base_model import BaseModelSpec, TokenizerSpec
 from forklab.nodes.data.tokens import DataSpec
-from forklab.nodes.node import Node, NodeSpec
 from forklab.nodes.stage import END, OptimiserSpec, Snapshot, SnapshotSpec, StageSpec
 from forklab.planning.carry import carrying
 from forklab.planning.data_graph import add_data, draw_of
 from forklab.planning.models import PinnedModel
-from forklab.planning.resolver import Resolver
+from forklab.planning.resolver import NodeTable, Resolver
 from forklab.study.arms import BASE, Arm
 from forklab.study.base import NewTokenizer
 from forklab.study.keying import Mark
 from forklab.study.load import Study
-from forklab.study.sources import Source
 from forklab.study.stages import BaseStage, View
+from forklab.train.stage import TrainedStage
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,10 @@ class ArmGraph:
     # If each seed has its own base: a graph for each seed. `base` and `stages` are then the first seed's.
     variants: dict[int, "ArmGraph"] = field(default_factory=dict)
 
-    def source(self, planned: PlannedStage, name: str) -> Source:
+    def source(self, planned: PlannedStage, name: str) -> BaseSource:
         """A world is returned as it was pinned, since its name does not say how long its sequences are."""
         source = self.arm.recipe.data[name]
+        assert isinstance(source, BaseSource)
         return source if source.has_rows or not planned.spec else planned.spec.world or source
 
     def of_seed(self, seed: int) -> "ArmGraph":
@@ -82,25 +83,14 @@ class ArmGraph:
         return list(self.variants.values()) or [self]
 
 
-class Graph:
-    """Nodes by key, in an order in which each node follows its inputs. Equal keys are one node."""
+class Graph(NodeTable):
+    """Adds the nodes of a study's arms, and links the stages to their snapshots."""
 
     def __init__(self, study: Study, resolver: Resolver) -> None:
-        self.study, self.resolver = study, resolver
-        self.nodes: dict[str, Node] = {}
+        super().__init__(resolver)
+        self.study = study
         self._snapshots: dict[str, dict[int, str]] = {}
         self._states: dict[str, dict[int, str]] = {}
-
-    def add(
-        self, label: str, identity: dict[str, Any], spec: NodeSpec, inputs: dict[str, str] | None = None
-    ) -> str:
-        fits = [key for source in spec.sources_read() if (key := source.filter and source.filter.key)]
-        for key in fits:
-            self.nodes.setdefault(key, self.resolver.filters[key])
-        node = self.resolver.node(
-            label, identity, spec, (inputs or {}) | {f"filter:{key}": key for key in fits}
-        )
-        return self.nodes.setdefault(node.key, node).key
 
     def add_arms(self) -> list[ArmGraph]:
         graphs = []
@@ -322,6 +312,7 @@ class Graph:
             ]
             identity["precision"] = precision
         for source in sources.keys() - with_rows.keys():
+            assert isinstance(stage, TrainedStage)
             with resolver.blaming("data", source):
                 world = stage.environment(sources[source].settings, context)
             identity["world"], spec = resolver.identity(world), replace(spec, world=world)

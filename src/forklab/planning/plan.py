@@ -126,11 +126,6 @@ class Plan:
         work = f"{len(self.pending)} of {len(self.nodes)} nodes to compute"
         return f"Plan of {self.study.file.name}: {sizes}; {work}"
 
-    def _repr_html_(self) -> str:
-        from forklab.planning.plan_view import plan_html
-
-        return plan_html(self)
-
 
 def make_plan(study: Study, store: Store, fetch: bool = False) -> Plan:
     resolver = Resolver(study, store, fetch)

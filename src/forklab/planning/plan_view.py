@@ -10,6 +10,7 @@ from rich.console import Console, Group
 from rich.text import Text
 from rich.tree import Tree
 
+from forklab.evals.base import evals_of
 from forklab.nodes.node import Node
 from forklab.planning.data_cost import describe_data_cost, sampling_advice
 from forklab.planning.estimate import StudyCost, stage_estimate, study_cost
@@ -221,7 +222,7 @@ def _cautions(plan: Plan) -> Iterator[str]:
     stages = [stage for recipe in recipes for stage in recipe.stages.values()]
     yield from dict.fromkeys(filter(None, (stage.caution() for stage in stages)))
     if vllm := plan.study.file.vllm:
-        served = [name for name, spec in plan.study.file.evals.items() if spec.reply_tokens()]
+        served = [name for name, spec in evals_of(plan.study.file).items() if spec.reply_tokens()]
         command = " ".join(redact_words([*vllm.command, "serve", "CHECKPOINT", *vllm.args]))
         yield f"This study runs a command to sample for {', '.join(served) or 'none of its evals'}: {command}"
     settings = [part for spec in (*stages, *plan.study.file.evals.values()) for part in spec.nested()]

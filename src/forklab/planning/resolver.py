@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from forklab.data.readers.download import public_url
+from forklab.data.sources.base import BaseSource
 from forklab.data.sources.pinned import PinnedFilter, PinnedSource, pin_source
 from forklab.errors import InputError, SettingError
 from forklab.nodes.data.fitting import FilterSpec
@@ -21,9 +22,9 @@ from forklab.study.code import Code
 from forklab.study.document import Place
 from forklab.study.keying import Identity, Mark, identity_of, marked
 from forklab.study.load import Study
-from forklab.study.sources import BaseSource, SourceFilter
+from forklab.study.sources import SourceFilter, SourceSettings
 from forklab.study.spec import ModelSpec, Spec
-from forklab.tasks.user_code import module_file
+from forklab.user_code import module_file
 
 S = TypeVar("S", bound=Spec)
 
@@ -65,7 +66,8 @@ class Resolver:
                 self.unresolved[f"the model '{name}'"] = None
         return self._models[name, revision]
 
-    def source(self, name: str, source: BaseSource) -> PinnedSource:
+    def source(self, name: str, source: SourceSettings) -> PinnedSource:
+        assert isinstance(source, BaseSource)  # `kinds.SOURCES` loads only its subclasses.
         memo = name, source.model_dump_json()
         if memo not in self._sources:
             with self.blaming("data", name):
@@ -183,6 +185,25 @@ class Resolver:
         if path not in self._digests:
             self._digests[path] = self._store.digest(path)
         return self._digests[path]
+
+
+class NodeTable:
+    """Nodes by key, in an order in which each node follows its inputs. Equal keys are one node."""
+
+    def __init__(self, resolver: Resolver) -> None:
+        self.resolver = resolver
+        self.nodes: dict[str, Node] = {}
+
+    def add(
+        self, label: str, identity: dict[str, Any], spec: NodeSpec, inputs: dict[str, str] | None = None
+    ) -> str:
+        fits = [key for source in spec.sources_read() if (key := source.filter and source.filter.key)]
+        for key in fits:
+            self.nodes.setdefault(key, self.resolver.filters[key])
+        node = self.resolver.node(
+            label, identity, spec, (inputs or {}) | {f"filter:{key}": key for key in fits}
+        )
+        return self.nodes.setdefault(node.key, node).key
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import get_args
 from forklab.report.decision import decision
 from forklab.report.sections import erosion, fates, rankings, sweeps
 from forklab.stats.comparisons import costs_of
+from forklab.stats.contrasts.base import contrasts_of
 from forklab.stats.contrasts.match import still_matched
 from forklab.stats.contrasts.sentences import Statement, estimate_text, score_name, sentence, subject, when
 from forklab.stats.levels import mean_level
@@ -77,7 +78,7 @@ def _about(results: Results, name: str, rows: Sequence[ContrastResult]) -> list[
     if open_rows := [row for row in rows if row.next_step]:
         nearest = min(open_rows, key=lambda row: (row.settling and row.settling.seeds) or math.inf)
         details.append(f"Nearest to a decision is {nearest.arm} on {nearest.eval}. {nearest.next_step}")
-    what = results.design.contrasts[name].quantity(rows[0])
+    what = contrasts_of(results.design)[name].quantity(rows[0])
     text = f"Of {len(rows)} estimates of {what} {when(rows[0].stages)}, {tally}."
     return [Statement(text, tuple(details), name, provisional=any(row.provisional for row in measured))]
 
@@ -86,7 +87,7 @@ def _statement(results: Results, row: ContrastResult) -> Statement:
     if row.estimate is None:
         text = f"The {row.kind} of {row.arm} on {row.eval} could not be measured: {row.reason}."
         return Statement(text, (), row.name, row.verdict)
-    contrast = results.design.contrasts[row.name]
+    contrast = contrasts_of(results.design)[row.name]
     unit = "item cluster" if row.clustered else "item"
     basis = counted(row.seeds, "seed") + (f" and {counted(row.items, unit)}" if "items" in row.covers else "")
     details = [f"The {contrast.quantity(row)} is {estimate_text(row)}, from {basis}: {row.reason}."]

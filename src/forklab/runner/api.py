@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +12,20 @@ from forklab.errors import InputError, suggest
 from forklab.executors.worker import leading, under_torchrun
 from forklab.planning.pins import Pins
 from forklab.planning.plan import Plan, make_plan
+from forklab.planning.plan_view import plan_html
 from forklab.runner.study import EXECUTORS, run_study
 from forklab.store.store import Store
 from forklab.study.load import StudyLike, load_study
 
 if TYPE_CHECKING:
     from forklab.report.notebook.results import StudyResults
+
+
+class StudyPlan(Plan):
+    """A plan that a notebook can show."""
+
+    def _repr_html_(self) -> str:
+        return plan_html(self)
 
 
 def run(
@@ -73,4 +82,5 @@ def plan(
     loaded = load_study(study, set, null)
     if update_pins:
         Pins(loaded, Store(store)).update()
-    return make_plan(loaded, Store(store))
+    made = make_plan(loaded, Store(store))
+    return StudyPlan(*(getattr(made, field.name) for field in fields(Plan)))

@@ -16,6 +16,7 @@ from typing import Any
 import pandas as pd
 from pydantic import TypeAdapter
 
+from forklab.evals.base import evals_of
 from forklab.evals.items import Item, Measurement
 from forklab.executors.machine import describe_machine
 from forklab.kinds import plugin_of
@@ -41,7 +42,7 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
     rows, completions, details, baselines = [], [], [], dict[str, dict[str, float]]()
     stored = {name: key for name, key in plan.evals.items.items() if reader.manifest(key)}
     items = {name: read_items(plan.store.path(key)) for name, key in stored.items()}
-    shown = {name: spec.shown_prompt for name, spec in plan.study.file.evals.items()}
+    shown = {name: spec.shown_prompt for name, spec in evals_of(plan.study.file).items()}
     prompts = {name: {item.id: shown[name](item) for item in found} for name, found in items.items()}
     for cell in plan.evals.cells:
         where = (cell.arm, cell.seed, cell.stage, cell.eval)
@@ -192,7 +193,7 @@ class _Reader:
     def eval_info(
         self, name: str, items: list[Item], metrics: tuple[str, ...], baselines: dict[str, float]
     ) -> EvalInfo:
-        spec, key = self._plan.study.file.evals[name], self._plan.evals.items[name]
+        spec, key = evals_of(self._plan.study.file)[name], self._plan.evals.items[name]
         judges = spec.judges()
         clusters = {item.id: item.cluster for item in items if item.cluster is not None}
         scans = [self.result(scan, OverlapResult) for scan in self._plan.evals.overlaps]

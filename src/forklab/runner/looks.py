@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from forklab.evals.base import evals_of
 from forklab.planning.looks import finished_seeds, minutes_until, with_seeds, without_diverged
 from forklab.planning.plan import Plan
 from forklab.report.output import write_output
@@ -10,9 +11,9 @@ from forklab.runner.collect import collect
 from forklab.stats.comparisons import declared_contrasts
 from forklab.stats.contrasts.ranking import rankings
 from forklab.stats.contrasts.tuning import with_choices
+from forklab.stats.indexing import index_scores
 from forklab.stats.records import Records, Stopping
 from forklab.stats.replies import reply_counts
-from forklab.stats.scores import index_scores
 from forklab.stats.sequential.stopping import next_look
 
 INTERIM = "interim"
@@ -30,7 +31,7 @@ def after_look(plan: Plan, records: Records) -> dict[str, int] | Stopping | None
     scores = index_scores(records)
     evidence = with_choices(design, scores), scores, reply_counts(records)
     decision = next_look(design, declared_contrasts(*evidence), rankings(*evidence))
-    judges = (judge for spec in plan.study.file.evals.values() for judge in spec.judges().values())
+    judges = (judge for spec in evals_of(plan.study.file).values() for judge in spec.judges().values())
     if isinstance(decision, dict) and any(judge.compares for judge in judges):
         for arm in plan.study.arms:  # A control that is settled must still supply replies to compare with.
             if arm.control:

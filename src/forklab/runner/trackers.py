@@ -18,9 +18,9 @@ from forklab.planning.graph import ArmGraph
 from forklab.planning.plan import Plan
 from forklab.redaction import redact, redact_value
 from forklab.runner.collect import collect
+from forklab.stats.indexing import index_scores
 from forklab.stats.levels import metrics_of
 from forklab.stats.lineage import split_step
-from forklab.stats.scores import index_scores
 from forklab.store.keys import digest_of
 from forklab.study.arms import BASE
 from forklab.wording import counted

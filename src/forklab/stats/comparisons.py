@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from forklab.stats.classical import anova, welch
+from forklab.stats.contrasts.base import BaseContrast, contrasts_of
 from forklab.stats.contrasts.difference import DifferenceContrast
 from forklab.stats.contrasts.targets import Target, other_judges, targets_of
 from forklab.stats.contrasts.unpaired import UnpairedEstimate, compare
 from forklab.stats.interval import Unanimous
 from forklab.stats.levels import saturations
 from forklab.stats.lineage import BASE, ancestors, places, stages_run_once
-from forklab.stats.progress.notes import with_progress_notes
+from forklab.stats.progress import with_progress_notes
 from forklab.stats.records import OVERALL, Design
 from forklab.stats.replies import MANY_CUT, ReplyCounts
 from forklab.stats.scores import Filter, PairedEstimate, Scores, ScoreTable, Tables, Weights, measure
@@ -21,7 +22,7 @@ from forklab.stats.sequential.spending import look_at
 from forklab.stats.sequential.subsets import later_seeds
 from forklab.stats.terms import Term, cell_weights
 from forklab.stats.verdicts import ContrastResult, Variant, decide
-from forklab.study.contrasts import BaseContrast, parse_point
+from forklab.study.contrasts import parse_point
 from forklab.wording import counted, percent, some
 
 
@@ -46,7 +47,7 @@ def declared_contrasts(
 ) -> list[ContrastResult]:
     primary, once = primary_contrasts(design), stages_run_once(design)
     rows = []
-    for name, contrast in design.contrasts.items():
+    for name, contrast in contrasts_of(design).items():
         scoring = later_seeds(design, scores, contrast.tuning_seeds())
         targets = targets_of(*scoring, contrast)
         for term in contrast.terms(design):
@@ -76,7 +77,7 @@ def unplanned_differences(
     design: Design, scores: Scores, replies: Sequence[ReplyCounts]
 ) -> list[ContrastResult]:
     """Each arm minus its control on every cost, and on every eval if the study declares no contrast."""
-    declared = [(arm.name, other) for c in design.contrasts.values() for arm, other in c.pairs(design)]
+    declared = [(arm.name, other) for c in contrasts_of(design).values() for arm, other in c.pairs(design)]
     pairs = dict.fromkeys([*((arm.name, arm.control) for arm in design.arms), *declared])
     rows = []
     for table in scores.main_tables():
@@ -104,7 +105,7 @@ def costs_of(unplanned: Sequence[ContrastResult], row: ContrastResult) -> list[C
 
 
 def anovas(design: Design, scores: Scores) -> Iterator[Anova]:
-    for name, contrast in design.contrasts.items():
+    for name, contrast in contrasts_of(design).items():
         if not contrast.has_anova:
             continue
         families: dict[str, list[str]] = {}

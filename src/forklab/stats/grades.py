@@ -8,7 +8,7 @@ import numpy as np
 from forklab.stats.interval import Interval
 from forklab.stats.records import Design
 from forklab.stats.scores import Scores, ScoreTable, Weights, measure
-from forklab.tasks.grades import GRADES, grade_of, grade_order
+from forklab.tasks.problems import GRADES, grade_of, grade_order
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from forklab.stats.classical import holm
 from forklab.stats.comparisons import Target, measure_at_look, targets_of
+from forklab.stats.contrasts.base import contrasts_of
 from forklab.stats.erosion import dose_changes_along, shows_doses
 from forklab.stats.interval import Interval
 from forklab.stats.lineage import arm_named
@@ -65,7 +66,7 @@ class Sweep:
 def sweeps_of(design: Design, scores: Scores) -> Iterator[Sweep]:
     """Each once, since a protection, its trend and its interaction all measure the same thing."""
     seen = set()
-    for name, contrast in design.contrasts.items():
+    for name, contrast in contrasts_of(design).items():
         targets = [target for target in targets_of(design, scores, contrast) if target.headline]
         for members in by_family(contrast.pairs(design)).values() if not contrast.tests_equivalence else ():
             arms, opponents = zip(*members, strict=True)

@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 
 from forklab.stats.contrasts.unpaired import compare
-from forklab.stats.records import Design
-from forklab.stats.scores import Cell, Scores, ScoreTable, measure
+from forklab.stats.records import Cell, Design
+from forklab.stats.scores import Scores, ScoreTable, measure
 from forklab.stats.terms import cell_weights
 
 SATURATED_WITHIN = 0.02

@@ -1,11 +1,12 @@
 """Everything that a run knows, as plain data. Statistics and reports are computed from this alone."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from forklab.kinds import EVALS, STAGES
 from forklab.study.contrasts import Contrast
-from forklab.study.evals import BaseEval, Direction
+from forklab.study.evals import Direction, EvalSettings
 from forklab.study.stages import BaseStage
 
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 ITEM_COLUMNS = ("arm", "seed", "stage", "eval", "metric", "item", "value")
 OVERALL = "overall"  # The name of the mean over a contrast's benchmarks.
+Cell = tuple[str, str]  # arm, stage
 # Documents by their own label, and then by the stage of a filter that dropped them, KEPT or LET_THROUGH.
 FilterCounts = dict[str, dict[str, int]]
 IN_SCOPE, BEYOND, UNLABELLED = "in scope", "beyond scope", "unlabelled"
@@ -138,8 +140,8 @@ class EvalInfo:
     precisions: tuple[str, ...] = ()  # Those that its nodes ran in.
 
     @property
-    def kind_class(self) -> type[BaseEval]:
-        return BaseEval if self.kind in ("imported", "unknown") else EVALS.load_or_base(self.kind)
+    def kind_class(self) -> type[EvalSettings]:
+        return EvalSettings if self.kind in ("imported", "unknown") else EVALS.load_or_base(self.kind)
 
 
 @dataclass(frozen=True)
@@ -201,7 +203,7 @@ class Design:
     arms: tuple[ArmInfo, ...]
     seeds: tuple[int, ...]
     evals: tuple[EvalInfo, ...]
-    contrasts: dict[str, Contrast]
+    contrasts: Mapping[str, Contrast]
     description: str = ""
     runs: tuple[StageRun, ...] = ()
     failures: tuple[Failure, ...] = ()

@@ -11,10 +11,11 @@ from forklab.stats.comparisons import Anova, anovas, declared_contrasts, unplann
 from forklab.stats.contrasts.ranking import RankedArm, rankings
 from forklab.stats.contrasts.tuning import with_choices
 from forklab.stats.grid import Explanation, explanations
+from forklab.stats.indexing import index_scores
 from forklab.stats.levels import GroupResult, Metric, groups_of, metrics_of
 from forklab.stats.records import Design, Failure, Records, Stopping
 from forklab.stats.replies import Agreement, ReplyCounts, agreements, reply_counts
-from forklab.stats.scores import Scores, index_scores
+from forklab.stats.scores import Scores
 from forklab.stats.verdicts import ContrastResult
 
 Part = Literal[

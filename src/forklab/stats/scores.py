@@ -4,17 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import pandas as pd
 
-from forklab.errors import InputError
 from forklab.stats.interval import Interval, Unanimous, crossed_interval, fill_blanks
 from forklab.stats.lineage import BASE, split_step
-from forklab.stats.progress.curves import Crossings
-from forklab.stats.progress.points import with_points
-from forklab.stats.records import Design, EvalInfo, Records
+from forklab.stats.records import Cell, EvalInfo
 from forklab.study.contrasts import parse_point
 
-Cell = tuple[str, str]  # arm, stage
 Weights = Mapping[Cell, float]
 
 
@@ -66,6 +61,16 @@ class ScoreTable:
             float(self.by_cluster(row[None], kept).mean()) if (kept := ~np.isnan(row)).any() else None
             for row in self.values(cell)
         ]
+
+
+@dataclass(frozen=True)
+class Crossings:
+    """Where runs reach one level of progress. Runs that start beyond it or never reach it are left out."""
+
+    level: float | None = None
+    steps: dict[tuple[str, int], float] = field(default_factory=dict)  # By arm and seed.
+    missed: tuple[tuple[str, int], ...] = ()
+    problem: str = ""  # Why there is no level.
 
 
 @dataclass(frozen=True)
@@ -183,88 +188,3 @@ def _replicates(scores: Scores, tables: Tables, weights: Weights, rows: list[int
     for row in rows:
         groups.setdefault(tuple(node(cell, row) for cell in weights), []).append(row)
     return list(groups.values())
-
-
-def index_scores(records: Records) -> Scores:
-    design, frame = records.design, records.items
-    keys = {(run.arm, run.seed, run.stage): run.key for run in design.runs}
-    keys |= {(arm.name, seed, BASE): base for arm in design.arms for seed, base in arm.seed_bases.items()}
-    if frame.empty:
-        return Scores(design.seeds, {}, keys)
-    seeds = tuple(dict.fromkeys([*design.seeds, *(int(seed) for seed in frame["seed"].unique())]))
-    seed_rows = pd.Index(seeds).get_indexer(frame["seed"].astype(int))
-    codes, names = {}, {}
-    for column in ("arm", "stage", "eval", "metric", "item"):
-        codes[column], found = pd.factorize(frame[column], use_na_sentinel=False)
-        names[column] = [str(name) for name in found]
-    values = frame["value"].to_numpy(dtype=float, na_value=np.nan)
-    values = np.where(np.isfinite(values), values, np.nan)
-    cell_codes = codes["arm"] * len(names["stage"]) + codes["stage"]
-
-    arm_order = {arm.name: place for place, arm in enumerate(design.arms)}
-    stage_order = {name: place for place, name in enumerate(_stage_order(design, names["stage"]))}
-
-    def in_study_order(cell: Cell) -> tuple[int, float, int]:
-        stage, step = split_step(cell[1])
-        return stage_order[stage], np.inf if step is None else step, arm_order[cell[0]]
-
-    infos = {info.name: info for info in design.evals}
-    tables = {}
-    grouped = pd.Series(values).groupby([codes["eval"], codes["metric"]], sort=True).indices
-    for (eval_code, metric_code), rows in sorted(grouped.items()):
-        name, metric = names["eval"][eval_code], names["metric"][metric_code]
-        info = infos.setdefault(name, EvalInfo(name, "unknown", metric))
-        cell_at, cell_ids = pd.factorize(cell_codes[rows])
-        item_at, item_ids = pd.factorize(codes["item"][rows])
-        shape = (len(cell_ids), len(seeds), len(item_ids))
-        matrix = _fill(name, shape, (cell_at, seed_rows[rows], item_at), values[rows])
-        recorded = np.zeros(shape[:2], bool)
-        recorded[cell_at, seed_rows[rows]] = True
-        pairs = (divmod(int(code), len(names["stage"])) for code in cell_ids)
-        cells = {(names["arm"][arm], names["stage"][stage]): at for at, (arm, stage) in enumerate(pairs)}
-        order = sorted(cells, key=in_study_order)
-        items = [names["item"][code] for code in item_ids]
-        values_of = {cell: matrix[cells[cell]] for cell in order}
-        seeds_of = {cell: recorded[cells[cell]] for cell in order}
-        clusters = _cluster_numbers(info, items)
-        tables[name, metric] = ScoreTable(info, metric, items, clusters, values_of, seeds_of)
-    eval_order = list(infos)
-    tables = dict(sorted(tables.items(), key=lambda entry: eval_order.index(entry[0][0])))
-    return with_points(design, Scores(seeds, tables, keys))
-
-
-def _stage_order(design: Design, measured: list[str]) -> list[str]:
-    declared = [stage.name for arm in design.arms for stage in arm.stages]
-    order = list(dict.fromkeys([BASE, *declared, *(split_step(stage)[0] for stage in measured)]))
-    # Imported results have no tree, but an update's start still comes before its end.
-    for contrast in design.contrasts.values() if not declared else ():
-        places = sorted(order.index(stage) for stage in contrast.stages() if stage in order)
-        if len(places) == 2:
-            order[places[0]], order[places[1]] = contrast.stages()
-    return order
-
-
-def _fill(name: str, shape: tuple[int, ...], at: tuple[np.ndarray, ...], values: np.ndarray) -> np.ndarray:
-    if np.prod(shape, dtype=float) > max(10 * len(values), 1e7):
-        raise InputError(
-            f"Eval '{name}' has {shape[2]:,} different items in {len(values):,} rows, so few of them repeat "
-            "across arms, seeds and stages. Give an item the same id wherever it is measured."
-        )
-    filled = np.zeros(shape, bool)
-    filled[at] = True
-    if filled.sum() < len(values):
-        raise InputError(
-            f"Eval '{name}' has {len(values) - filled.sum():,} rows that repeat an arm, seed, stage, metric "
-            "and item. Give each item its own id, and relate items through a cluster."
-        )
-    matrix = np.full(shape, np.nan)
-    matrix[at] = values
-    return matrix
-
-
-def _cluster_numbers(info: EvalInfo, items: list[str]) -> np.ndarray | None:
-    if not info.clusters:
-        return None
-    numbers: dict[object, int] = {}
-    # An item with no cluster stands alone, even if a cluster happens to have its name.
-    return np.array([numbers.setdefault(info.clusters.get(item, (item,)), len(numbers)) for item in items])

@@ -6,8 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from forklab.stats.records import ArmInfo
-from forklab.stats.scores import Cell
+from forklab.stats.records import ArmInfo, Cell
 
 Scale = Literal["auto", "linear", "log"]
 

@@ -1,21 +1,15 @@
-"""What every entry under `contrasts:` has, and what a kind of contrast must be able to do."""
+"""What every entry under `contrasts:` has. `stats.contrasts.base` adds what a kind of contrast estimates."""
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, PrivateAttr, SerializeAsAny, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny, model_validator
 
 from forklab.kinds import CONTRASTS
 from forklab.study.spec import Positive, Spec, Strings, parse_kind
-
-if TYPE_CHECKING:
-    from forklab.stats.records import ArmInfo, Design
-    from forklab.stats.terms import Term
-    from forklab.stats.verdicts import ContrastResult
 
 LOGGED = "train/"  # It starts the name of a quantity in a stage's training log.
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?"
@@ -61,15 +55,7 @@ class Tuning(Spec):
     """The eval that chooses, best one with other items. The contrast's own unless given."""
 
 
-@dataclass(frozen=True)
-class Choice:
-    """The arm that tuning chose, and a sentence on how."""
-
-    arm: str
-    note: str
-
-
-class BaseContrast(Spec):
+class ContrastSettings(Spec):
     has_costs: ClassVar[bool] = False  # Whether the two arms' differences on costs are shown beside it.
     has_anova: ClassVar[bool] = False  # Whether the report adds an ANOVA over the arms.
     tests_equivalence: ClassVar[bool] = False  # Whether its aim is to show that the arms do not differ.
@@ -91,7 +77,6 @@ class BaseContrast(Spec):
     """The question that the study was designed for. The first contrast unless one says so."""
     tune: Tuning | None = None
     """Takes each arm at its own best level of a swept factor."""
-    _choices: dict[str, Choice] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
     def _no_repeats(self) -> Self:
@@ -101,32 +86,6 @@ class BaseContrast(Spec):
         if self.minus and (len(self.eval) > 1 or self.minus in self.eval):
             raise ValueError("`minus` is subtracted from one other eval; name that one under `eval`")
         return self
-
-    def choosing(self, choices: dict[str, Choice]) -> Self:
-        """A copy that knows, for each arm of the sweep, the one that stands for it."""
-        chosen = self.model_copy()
-        chosen._choices = choices
-        return chosen
-
-    def tuning_seeds(self) -> int:
-        return self.tune.seeds if self.tune else 0
-
-    def tuning_notes(self, arms: Iterable[str]) -> list[str]:
-        return list(dict.fromkeys(self._choices[arm].note for arm in arms if arm in self._choices))
-
-    def candidates(self, design: "Design") -> list["ArmInfo"]:
-        """The study's arms or, once tuning has chosen, the chosen ones, as if that factor were not swept."""
-        if not (self.tune and self._choices):
-            return list(design.arms)
-        return [
-            replace(
-                arm,
-                control=arm.control and self._choices[arm.control].arm,
-                factors={name: level for name, level in arm.factors.items() if name != self.tune.over},
-            )
-            for arm in design.arms
-            if self._choices[arm.name].arm == arm.name
-        ]
 
     def evals(self) -> tuple[str, ...]:
         return (*self.eval, self.minus) if self.minus else self.eval
@@ -145,21 +104,5 @@ class BaseContrast(Spec):
     def factors(self) -> tuple[str, ...]:
         return ()
 
-    @abstractmethod
-    def pairs(self, design: "Design") -> list[tuple["ArmInfo", str | None]]:
-        """Each tested arm, and the arm that it is compared with, if any."""
 
-    @abstractmethod
-    def terms(self, design: "Design") -> list["Term"]:
-        """The weighted sums of scores that it estimates."""
-
-    @abstractmethod
-    def claim(self, row: "ContrastResult") -> str:
-        """What a measured row shows, in one sentence."""
-
-    @abstractmethod
-    def quantity(self, row: "ContrastResult") -> str:
-        """What a row's estimate is called, such as `difference` or `slope`."""
-
-
-Contrast = Annotated[BaseContrast, SerializeAsAny(), BeforeValidator(partial(parse_kind, CONTRASTS))]
+Contrast = Annotated[ContrastSettings, SerializeAsAny(), BeforeValidator(partial(parse_kind, CONTRASTS))]

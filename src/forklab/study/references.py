@@ -6,9 +6,9 @@ from forklab.errors import suggest
 from forklab.kinds import SOURCES
 from forklab.study.arms import BASE, Arm
 from forklab.study.base import NewTokenizer
-from forklab.study.contrasts import LOGGED, BaseContrast, StagePoint, parse_point
+from forklab.study.contrasts import LOGGED, ContrastSettings, StagePoint, parse_point
 from forklab.study.document import Document, Place
-from forklab.study.evals import BaseEval
+from forklab.study.evals import EvalSettings
 from forklab.study.keying import Mark, marked
 from forklab.study.schema import Recipe, StudyFile
 from forklab.study.stages import BaseStage
@@ -130,7 +130,7 @@ def check_measurements(study: StudyFile, arms: list[Arm], document: Document) ->
         _check_tuning(study, contrast, arms[0].factors, (*place, "tune"), blame)
 
 
-def _check_minus(study: StudyFile, contrast: BaseContrast, place: Place, blame: Blame) -> None:
+def _check_minus(study: StudyFile, contrast: ContrastSettings, place: Place, blame: Blame) -> None:
     if not contrast.minus:
         return
     _need([contrast.minus], study.evals, "eval", place, blame)
@@ -143,7 +143,7 @@ def _check_minus(study: StudyFile, contrast: BaseContrast, place: Place, blame: 
 
 
 def _check_tuning(
-    study: StudyFile, contrast: BaseContrast, factors: Mapping[str, str], place: Place, blame: Blame
+    study: StudyFile, contrast: ContrastSettings, factors: Mapping[str, str], place: Place, blame: Blame
 ) -> None:
     if not (tune := contrast.tune):
         return
@@ -195,7 +195,7 @@ def _checkpoints(point: StagePoint) -> str:
 
 
 def _check_point(
-    study: StudyFile, contrast: BaseContrast, point: StagePoint, place: Place, blame: Blame
+    study: StudyFile, contrast: ContrastSettings, point: StagePoint, place: Place, blame: Blame
 ) -> None:
     _need([point.stage], study.stages, "stage with steps called", place, blame)
     needed = list(contrast.evals())
@@ -223,7 +223,7 @@ def measured_stages(study: StudyFile, eval_name: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*spec.after, *spec.every])) or tuple(study.stages) or (BASE,)
 
 
-def _check_source_kinds(spec: BaseStage | BaseEval, recipe: Recipe, place: Place, blame: Blame) -> None:
+def _check_source_kinds(spec: BaseStage | EvalSettings, recipe: Recipe, place: Place, blame: Blame) -> None:
     for name in (name for name in spec.sources() if name in recipe.data):
         source, needed = recipe.data[name], spec.source_kind
         if needed and not isinstance(source, SOURCES.load(needed)):

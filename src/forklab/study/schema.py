@@ -1,25 +1,34 @@
 """The study file as a whole."""
 
 import logging
-import pkgutil
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
-from pydantic.json_schema import models_json_schema
+from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from forklab import kinds
 from forklab.errors import InputError
 from forklab.study.base import BaseField
 from forklab.study.code import VllmField
 from forklab.study.contrasts import Contrast
-from forklab.study.evals import Eval
-from forklab.study.sources import Source
-from forklab.study.spec import Count, Name, Positive, Spec, Whole
+from forklab.study.evals import EvalSettings
+from forklab.study.sources import SourceSettings, parse_source
+from forklab.study.spec import Count, Name, Positive, Spec, Whole, parse_kind
 from forklab.study.stages import Resources, Stage, StudyResources
 
 MAX_SEEDS, MAX_LOOKS = 1000, 20
 _FIRST_LOOK = 5  # For a study with one seed, which can decide nothing.
 _FAMILIES = (kinds.STAGES, kinds.SOURCES, kinds.TASKS, kinds.EVALS, kinds.JUDGES, kinds.CONTRASTS)
+# The schema calls each family after the class that its kinds extend.
+_SCHEMA_NAMES = {
+    "SourceSettings": "BaseSource",
+    "EvalSettings": "BaseEval",
+    "ContrastSettings": "BaseContrast",
+}
+
+_Source = Annotated[SourceSettings, SerializeAsAny(), BeforeValidator(parse_source)]
+_Eval = Annotated[EvalSettings, SerializeAsAny(), BeforeValidator(partial(parse_kind, kinds.EVALS))]
 
 
 def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
@@ -49,7 +58,7 @@ class Recipe(Spec):
 
     base: BaseField
     """The starting model. A Hub id or folder stands for `{model: NAME}`."""
-    data: dict[Name, Source] = Field(default_factory=dict)
+    data: dict[Name, _Source] = Field(default_factory=dict)
     stages: dict[Name, Stage]
 
 
@@ -70,7 +79,7 @@ class StudyFile(Recipe):
     """The first arm unless given."""
     sweep: dict[str, list[Any] | dict[str, dict[str, Any] | None]] = Field(default_factory=dict)
     """A setting and its values, or a factor and the changes for each of its levels."""
-    evals: dict[Name, Eval] = Field(default_factory=dict)
+    evals: dict[Name, _Eval] = Field(default_factory=dict)
     contrasts: dict[Name, Contrast] = Field(default_factory=dict)
     decontaminate: bool = False
     """Look for the evals' items in all training data, and report with and without those found."""
@@ -88,7 +97,7 @@ class StudyFile(Recipe):
     """For the Slurm jobs that tokenize and scan large sources. `local` does that work on the login node."""
 
     def all_seeds(self) -> tuple[int, ...]:
-        """Those that it lists, and then the numbers that `until` may add."""
+        """The seeds that the file lists, and then the numbers that `until` may add."""
         following = max(self.seeds) + 1
         more = self.until.max_seeds - len(self.seeds) if self.until else 0
         return (*self.seeds, *range(following, following + more))
@@ -102,6 +111,11 @@ class StudyFile(Recipe):
         return (*(count for count in earlier if count < most), most)
 
 
+class _Renaming(GenerateJsonSchema):
+    def normalize_name(self, name: str) -> str:
+        return super().normalize_name(_SCHEMA_NAMES.get(name, name))
+
+
 def json_schema() -> dict[str, Any]:
     """The JSON Schema of study files, with every kind that is installed."""
     classes: dict[kinds.Family, list[Any]] = {family: [] for family in _FAMILIES}
@@ -112,9 +126,11 @@ def json_schema() -> dict[str, Any]:
             except InputError as error:
                 logging.getLogger(__name__).warning("The schema leaves out a kind: %s", error)
     models = [StudyFile, *(kind for found in classes.values() for kind in found)]
-    references, schema = models_json_schema([(model, "validation") for model in models])
+    references, schema = models_json_schema(
+        [(model, "validation") for model in models], schema_generator=_Renaming
+    )
     # The fields are declared with a family's base class, which stands for any of its kinds.
     for family, found in classes.items():
         any_kind = {"anyOf": [references[kind, "validation"] for kind in found]}
-        schema["$defs"][pkgutil.resolve_name(family.base).__name__] = any_kind
+        schema["$defs"][family.base.partition(":")[2]] = any_kind
     return schema["$defs"].pop("StudyFile") | schema

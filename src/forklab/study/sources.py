@@ -1,21 +1,12 @@
-"""What every entry under `data:` has, and what a kind of source must be able to do."""
+"""What every entry under `data:` has. `data.sources.base` adds what a kind of source must be able to do."""
 
 import math
-from abc import abstractmethod
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from forklab.kinds import SOURCES
 from forklab.study.spec import Count, Fraction, ModelSpec, NonNegative, Spec, Strings, Whole, parse_kind
-
-if TYPE_CHECKING:
-    from forklab.data.rows import OnBadRow, Row
-    from forklab.data.shards import CorpusShard
-    from forklab.store.store import Store
 
 SMALL_HEAD = 0.1  # Reading no more than this share of a source, from its start, calls for a sample.
 
@@ -160,38 +151,14 @@ class Selection(Spec):
     """Keep the rows whose text passes this filter. A folder's name stands for `{path: NAME}`."""
 
 
-@dataclass(frozen=True)
-class Pin:
-    """What a source's address leads to at this moment."""
-
-    source: "BaseSource"  # As nodes will read it, for example with a commit in place of a branch.
-    contents: dict[str, Any]  # This stands for the data in keys, beside the settings.
-    files: dict[str, str] = field(default_factory=dict)  # The digest of each file, by its absolute path.
-    missing: str = ""  # What could not be looked up without the network.
-
-
-class BaseSource(Selection):
+class SourceSettings(Selection):
     """A source has no `kind`. The key that holds its address, such as `path`, says which kind it is."""
 
     has_rows: ClassVar[bool] = True
-    read_by: ClassVar[str] = ""  # If it has none: the kinds that can read it, in words.
+    read_by: ClassVar[str] = ""  # For a source with no rows: the kinds that can read it, in words.
     streams: ClassVar[bool] = False  # Whether pretraining reads only as many tokens as it needs.
     has_shards: ClassVar[bool] = False  # Whether it implements `shards`.
-    tokenized: ClassVar[bool] = (
-        False  # Whether its files are arrays of ids, which pretraining reads in place.
-    )
-
-    @abstractmethod
-    def pin(self, folder: Path, store: "Store", fetch: bool) -> Pin:
-        """`folder` is the study's. Nothing may be downloaded unless `fetch` is true."""
-
-    @abstractmethod
-    def read(self, files: Collection[str], on_bad_row: "OnBadRow") -> Iterator["Row"]:
-        """All its rows in a fixed order, before any selection. `files` are those that `pin` found."""
-
-    def shards(self, files: Collection[str]) -> Sequence["CorpusShard"]:
-        """The rows of `read`, as files that can be read apart and in part."""
-        raise NotImplementedError
+    tokenized: ClassVar[bool] = False  # Whether it holds arrays of ids, which pretraining reads in place.
 
     @model_validator(mode="after")
     def _can_be_sampled(self) -> Self:
@@ -206,20 +173,9 @@ class BaseSource(Selection):
             raise ValueError("'holdout' takes all the rows that 'limit' draws. Raise 'limit' or remove it")
         return self
 
-    def on_hub(self) -> tuple[str, str | None] | None:
-        """The Hub data set that it reads, and its `revision` setting, which a study pins to a commit."""
-        return None
 
-    def declared_size(self, unit: Literal["rows", "tokens"]) -> int | None:
-        return None
-
-    def alphabet(self) -> list[str]:
-        """For a source with no rows: the text of every token that it can produce."""
-        return []
-
-
-def _parse_source(value: Any) -> Any:
-    if isinstance(value, BaseSource):
+def parse_source(value: Any) -> Any:
+    if isinstance(value, SourceSettings):
         return value
     given = value if isinstance(value, dict) else {}
     if kind := next((name for name in SOURCES.names() if name in given), None):
@@ -229,6 +185,3 @@ def _parse_source(value: Any) -> Any:
         f"{', '.join(SOURCES.names())}, as in {{path: FILE}}. "
         "A plugin may provide another kind; if so, install it"
     )
-
-
-Source = Annotated[BaseSource, SerializeAsAny(), BeforeValidator(_parse_source)]

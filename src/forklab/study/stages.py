@@ -4,19 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from forklab.kinds import STAGES
 from forklab.study.keying import Indirect, Unkeyed
 from forklab.study.mixes import Phase, describe_mix, source_shares
-from forklab.study.sources import BaseSource
+from forklab.study.sources import SourceSettings
 from forklab.study.spec import Count, Spec, Whole, parse_kind
-
-if TYPE_CHECKING:
-    from forklab.nodes.node import Workspace
-    from forklab.nodes.stage import StageResult, StageSpec
 
 
 class Resources(Spec):
@@ -61,7 +57,7 @@ class View:
 class SourceSize:
     """What a plan knows of one source. None is unknown."""
 
-    source: BaseSource
+    source: SourceSettings
     rows: int | None
     tokens: int | None
     tokens_per_row: float | None
@@ -154,10 +150,6 @@ class BaseStage(Spec):
         """How the rows of one source of its mix are tokenized."""
         raise NotImplementedError
 
-    def environment(self, source: BaseSource, context: int | None) -> BaseSource:
-        """For a source that has no rows: checks it, and returns the part that matters to this stage."""
-        return source
-
     def estimate(self, sizes: Mapping[str, SourceSize]) -> TokenEstimate:
         return TokenEstimate(None)
 
@@ -179,10 +171,6 @@ class BaseStage(Spec):
     def idle_settings(cls, given: Mapping[str, Any]) -> list[str]:
         """Says which of the given settings can have no effect, and why. An arm may leave such ones behind."""
         return []
-
-    def compute(self, spec: "StageSpec", space: "Workspace") -> "StageResult":
-        """Writes a model folder to `space.out`."""
-        raise NotImplementedError
 
     @model_validator(mode="after")
     def _seed_only_if_shared(self) -> Self:

@@ -18,8 +18,7 @@ from forklab.tasks.final_answer import (
     without_remarks,
     written_span,
 )
-from forklab.tasks.gold import is_formula, split_solution
-from forklab.tasks.latex import FUNCTIONS, SCALES, SHORT_UNITS, has_prose, tidy
+from forklab.tasks.latex import FUNCTIONS, SCALES, SHORT_UNITS, TEXT, has_prose, tidy
 
 Form = Literal["number", "remainder", "sign", "pairs", "variables", "formula", "text"]
 
@@ -49,6 +48,15 @@ _SCIENTIFIC = r"-?[\d.]+ ?\* ?10\^\{?-?\d+\}?"
 _LEAD_IN = re.compile(
     rf"(?:in|after|for|over|with|at|on|during|the|all)(?: the| all)? {_NUMBER} "
     r"(?:(?P<time>(?:second|minute|hour|day|week|month|year)s?\b)|[a-z])(?=[^\d.\n(]*\d)"
+)
+# A list's order may be what was asked for, as when numbers are to be sorted.
+_BARE_LIST = r"\[?-?[\d.]+(?:[,;]? -?[\d.]+|[,;]-?[\d.]+){2,}\]?"
+_DATE_TIME_OR_RANGE = r"\d+(?:[-–:/. ]\d+)+(?: ?[ap]\.?m\.?)?"
+_MARK_WORDS = re.compile(r"\b(?:boxed|fbox|the|final|answer|is)\b", re.IGNORECASE)
+_NOTATION = re.compile(
+    rf"\\[a-zA-Z{{]|[+*/^=<>√π±≤≥≠∞²³]|\d!|\d[a-z]{{1,2}}\b(?<!st|nd|rd|th)"
+    rf"|\b{FUNCTIONS}[ (]|\b[a-z]\([a-z\d]\)"
+    r"|(?:^|[\d)]|\b[a-z]) ?- ?(?:[\d(]|[a-z]\b)|(?:[\d)]|\b[a-z]) ?(?:[,;]|and|or) ?(?:[-\d(]|[a-z]\))"
 )
 
 
@@ -348,3 +356,36 @@ def _last_value(name: str, text: str) -> Fraction | None:
 def _bare(text: str) -> str:
     text = " ".join(text.split()).replace(", ", ",").strip(" .!\"'*")
     return re.sub(r"^\(([a-z])\)$", r"\1", text)  # the choice (c)
+
+
+def split_solution(text: str) -> tuple[str, str]:
+    """Splits a row's answer, which may be a whole solution, into the working, if any, and the result."""
+    working, _, answer = (part.strip() for part in text.rpartition("####"))
+    span = written_span(answer)
+    if not (span.marked and span.text):
+        return working, answer
+    if span.boxes:
+        # In a box, a list is a set of solutions.
+        result = " ".join(span.text.split())
+        if re.fullmatch(_BARE_LIST, result) and not re.fullmatch(r"-?\d{1,3}(?:,\d{3})+[.\d]*", result):
+            result = f"${result}$"
+    else:
+        result = re.split(r"\n|(?<=[\d$)])\.(?: |$)", span.text, maxsplit=1)[0].strip()
+    rest = _MARK_WORDS.sub("", answer.replace(span.text if span.boxes else result, "", 1))
+    return (text.strip() if re.search(r"\w", rest) else working), result
+
+
+def is_formula(answer: str) -> bool:
+    """Whether an answer is mathematics. Words and dates are not: as a product, "on" would equal "no"."""
+    if re.fullmatch(_BARE_LIST, answer) or re.fullmatch(_DATE_TIME_OR_RANGE, answer.strip("$ ")):
+        return False
+    latex = tidy(answer)
+    return (
+        not has_prose(latex)
+        and _NOTATION.search(re.sub(rf"{TEXT}\{{([^{{}}]*)\}}", _joint, latex)) is not None
+    )
+
+
+def _joint(text: re.Match[str]) -> str:
+    """Words are no notation, but "and" and "or" make a list."""
+    return "," if text[1].strip() in ("and", "or") else " "

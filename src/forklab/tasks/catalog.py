@@ -10,11 +10,8 @@ import numpy as np
 
 from forklab.errors import InputError
 from forklab.kinds import TASKS
-from forklab.randomness import stream
-from forklab.tasks.base import BaseTask
-from forklab.tasks.dice import Dice
-from forklab.tasks.grades import grade_of
-from forklab.tasks.problems import Problem
+from forklab.randomness import Dice, stream
+from forklab.tasks.problems import Problem, ProblemMaker, grade_of
 
 Split = Literal["train", "test"]
 
@@ -23,7 +20,7 @@ _TEST_ONE_IN = 5
 _PATIENCE = 3000
 
 
-def draw_problem(task: BaseTask, split: Split, rng: np.random.Generator) -> Problem:
+def draw_problem(task: ProblemMaker, split: Split, rng: np.random.Generator) -> Problem:
     """One problem, with every GCD answer or graded standard equally likely."""
     stratum = Dice(rng).pick(task.strata())
     problem = next(_new_problems(task, stratum, split, rng, set()), None)
@@ -32,7 +29,7 @@ def draw_problem(task: BaseTask, split: Split, rng: np.random.Generator) -> Prob
     return problem
 
 
-def problem_set(task: BaseTask, split: Split, count: int, seed: int) -> list[Problem]:
+def problem_set(task: ProblemMaker, split: Split, count: int, seed: int) -> list[Problem]:
     """Distinct problems, dealt in turn from each answer or standard that still has a new one.
 
     A smaller set with the same seed is the start of a larger one.
@@ -46,7 +43,7 @@ def problem_set(task: BaseTask, split: Split, count: int, seed: int) -> list[Pro
     return problems
 
 
-def deal_problems(task: BaseTask, split: Split, seed: int) -> Iterator[Problem]:
+def deal_problems(task: ProblemMaker, split: Split, seed: int) -> Iterator[Problem]:
     """The problems of `problem_set`, for as long as the task has new ones."""
     seen: set[str] = set()
     strata = task.strata()
@@ -111,8 +108,8 @@ def _meaning(problem: Problem) -> Hashable:
 
 
 @cache
-def _verifier(standard: str) -> type[BaseTask]:
-    return TASKS.load(standard) if standard in TASKS.names() else BaseTask
+def _verifier(standard: str) -> type[ProblemMaker]:
+    return TASKS.load(standard) if standard in TASKS.names() else ProblemMaker
 
 
 def _require_some(problems: Sequence[Problem]) -> None:
@@ -121,7 +118,7 @@ def _require_some(problems: Sequence[Problem]) -> None:
 
 
 def _new_problems(
-    task: BaseTask, stratum: int | str, split: Split, rng: np.random.Generator, seen: set[str]
+    task: ProblemMaker, stratum: int | str, split: Split, rng: np.random.Generator, seen: set[str]
 ) -> Iterator[Problem]:
     if split not in ("train", "test"):
         raise InputError(f"'{split}' is not a split; use train or test.")

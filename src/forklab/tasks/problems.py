@@ -1,18 +1,21 @@
-"""A problem with an exact answer, generated or read from a row."""
+"""A problem with an exact answer, made by a task or read from a row, and its school grade."""
 
 import hashlib
 import re
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, ClassVar, Literal
+
+import numpy as np
 
 from forklab.errors import InputError
-from forklab.tasks.answers import can_be_matched
-from forklab.tasks.gold import split_solution
-from forklab.tasks.grades import grade_of
+from forklab.tasks.answers import can_be_matched, given_answer, is_correct, parse_answer, split_solution
 
 QUESTION_COLUMNS = ("question", "statement", "problem", "prompt")
+PLAIN_PROMPT = "Question: {question}\nAnswer:"
+GRADES = ("K", "1", "2", "3", "4", "5", "6", "7", "8")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +44,42 @@ class Draft:
     @property
     def digest(self) -> str:
         return hashlib.sha256(self.key.encode()).hexdigest()[:16]
+
+
+class ProblemMaker(ABC):
+    """What a kind of task must be able to do: make problems, and check answers to them."""
+
+    how_to_widen: ClassVar[str] = ""  # The advice to give when it runs out of distinct problems.
+
+    kind: str
+    style: Literal["words", "terse"]
+
+    def strata(self) -> Sequence[int | str]:
+        """The parts of the task, such as its answers or standards, that are drawn equally often."""
+        return (self.kind,)
+
+    def standard(self, stratum: int | str) -> str:
+        """Problems with one standard share their guessing baseline and their few-shot examples."""
+        return self.kind
+
+    @abstractmethod
+    def draft(self, stratum: int | str, rng: np.random.Generator) -> Draft | None:
+        """A random problem of the stratum, or None if this draw does not fit."""
+
+    # The verifier is static because a problem names only its standard, and may come from a file.
+    @staticmethod
+    def is_correct(answer: str, completion: str) -> bool:
+        return is_correct(answer, completion)
+
+    @staticmethod
+    def given_answer(answer: str, completion: str) -> Hashable | None:
+        """Equal for two completions that give the same answer, right or wrong. None if there is none."""
+        return given_answer(answer, completion)
+
+    @staticmethod
+    def parse_answer(answer: str) -> Hashable:
+        """Equal for two gold answers that mean the same."""
+        return parse_answer(answer)
 
 
 def problem_from_fields(fields: Mapping[str, Any], id: str) -> Problem:
@@ -82,3 +121,15 @@ def _text(fields: Mapping[str, Any], column: str, id: str) -> str:
         # Without an exponent, and 3.0 as 3: a column of whole numbers with a gap is read as floats.
         return "" if value != value else format(Decimal(repr(value)).normalize(), "f")
     return "" if value is None else str(value).strip()
+
+
+def grade_of(standard: str) -> str:
+    """The grade in a Common Core code such as `4.NF.A.2`, or "" if it has none."""
+    grade, dot, _ = standard.partition(".")
+    return grade if dot and grade in GRADES else ""
+
+
+def grade_order(group: str) -> tuple[bool, int, str]:
+    """A sort key: kindergarten, the grades by number, then the rest as they came."""
+    grade = group.partition(".")[0].replace("K", "0")
+    return (False, int(grade), group) if grade.isdecimal() else (True, 0, "")

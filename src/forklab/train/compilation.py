@@ -1,7 +1,6 @@
 """Preparing compiled training: filling rows of one length, and trying the compiled code before it is used."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,9 +11,6 @@ from forklab.model.scorer import Scorer
 from forklab.model.shortcuts import describe
 from forklab.randomness import stream
 from forklab.text.examples import Group, reply_example
-
-if TYPE_CHECKING:
-    from forklab.train.learner import Learner
 
 # What a pass costs beyond its tokens, in tokens. Casting the weights and adding up their gradients moves
 # about 24 bytes per parameter, in which time a large GPU does the arithmetic of some 500 tokens.
@@ -69,31 +65,31 @@ def _round_up(tokens: int) -> int:
 # The relative error of the gradient. In bf16, fused kernels round less often than plain ones, so the two
 # differ about as much as bf16 does from fp32; 0.15 is a cosine of 0.99.
 _TOLERANCE = {"fp32": 0.01, "bf16": 0.15}
-# Only this many values of each weight's gradient are compared, so that the trial needs little memory.
-_VALUES = 2**18
 
 Loss = Callable[[Scorer, Sequence[Group]], Tensor]
+# Gives the loss and its gradient: with the compiled code on the row or, with no row, with the plain code.
+Trial = Callable[[FixedRow | None, Loss, Sequence[Group]], tuple[Tensor, Tensor]]
 
 
-def compiled_code_fault(learner: "Learner", row: FixedRow) -> str | None:
+def compiled_code_fault(policy: Scorer, row: FixedRow, trial: Trial) -> str | None:
     """Why the stage cannot train compiled, or None if it can. All ranks must call this together."""
-    first, second = (_groups(learner.policy, row.length, number) for number in range(2))
+    first, second = (_groups(policy, row.length, number) for number in range(2))
     for loss in (Scorer.cross_entropy, _weighted_logprobs):
-        expected = _results(learner, None, loss, first)
+        expected = trial(None, loss, first)
         try:
-            actual = _results(learner, row, loss, first)
+            actual = trial(row, loss, first)
             with torch.compiler.set_stance("fail_on_recompile"):
-                _results(learner, row, loss, second)
-                again = _results(learner, row, loss, first)
+                trial(row, loss, second)
+                again = trial(row, loss, first)
         except torch.OutOfMemoryError:
             raise  # Training would run out too, and has its own remedy.
         except Exception as error:  # There may be no compiler, or the model may be one that it cannot trace.
             return f"a trial raised {describe(error)}"
         for name, own, plain in zip(("loss", "gradient"), actual, expected, strict=True):
             gap, size = (own - plain).norm(), plain.norm()
-            if not gap <= _TOLERANCE[learner.policy.compute.precision] * size:
+            if not gap <= _TOLERANCE[policy.compute.precision] * size:
                 return f"in a trial its {name} differed from the plain one by {gap / size:.0%}"
-        if promises_same_bytes(learner.policy.compute.device) and not all(map(torch.equal, actual, again)):
+        if promises_same_bytes(policy.compute.device) and not all(map(torch.equal, actual, again)):
             return "in a trial its gradient did not repeat bit for bit"
     return None
 
@@ -113,20 +109,3 @@ def _groups(scorer: Scorer, length: int, number: int) -> list[Group]:
 def _weighted_logprobs(scorer: Scorer, groups: Sequence[Group]) -> Tensor:
     logprobs = scorer.logprobs(groups, temperature=0.7)
     return (logprobs * torch.linspace(0.5, 1.5, len(logprobs), device=logprobs.device)).sum()
-
-
-def _results(
-    learner: "Learner", row: FixedRow | None, loss: Loss, groups: Sequence[Group]
-) -> tuple[Tensor, Tensor]:
-    scorer = learner.policy
-    scorer.fixed_row = row
-    try:
-        value = learner.backward(lambda: {"loss": loss(scorer, groups)}, 1.0, last=True)["loss"]
-        gradients: list[Any] = [
-            weight.grad for weight in learner.weights().values() if weight.grad is not None
-        ]
-        local = (grad.to_local() if learner.sharded else grad for grad in gradients)
-        return value, torch.cat([grad.flatten()[:: 1 + grad.numel() // _VALUES] for grad in local])
-    finally:
-        scorer.fixed_row = None
-        scorer.model.zero_grad()

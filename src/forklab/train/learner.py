@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from forklab.model.compiled import FixedRow, compile_blocks, keep_code_in
 from forklab.model.device import Compute, repeatable_backward, return_freed_memory
 from forklab.model.fast_paths import check_fast_paths
 from forklab.model.load import load_model, save_model
@@ -20,19 +21,21 @@ from forklab.model.packing import packed_size, split_by_size
 from forklab.model.precision import HUGE_SCORE, largest_attention_score
 from forklab.model.scorer import Scorer
 from forklab.model.shortcuts import not_taken, unrecorded
-from forklab.text.examples import count_tokens
+from forklab.text.examples import Group, count_tokens
 from forklab.text.render import Renderer
-from forklab.train.compilation import choose_row_length, compiled_code_fault, fill_rows
+from forklab.train.compilation import Loss, choose_row_length, compiled_code_fault, fill_rows
 from forklab.train.lora import add_lora
 from forklab.train.objective import Objective, Unit
 from forklab.train.ranks import Ranks
-from forklab.train.stage import TrainedStage
+from forklab.train.settings import LoopSettings
 
 if TYPE_CHECKING:
     from forklab.train.sharding import Sharding
 
 # The length of a compiled row is chosen from so many steps, spread over the stage.
 _SAMPLED_STEPS = 32
+# A trial compares only this many values of each weight's gradient, so that it needs little memory.
+_TRIAL_VALUES = 2**18
 
 
 class _ForwardWrapper(torch.nn.Module):
@@ -50,7 +53,7 @@ class Learner:
     def __init__(
         self,
         parent: Path,
-        stage: TrainedStage,
+        stage: LoopSettings,
         compute: Compute,
         *,
         seed: int = 0,
@@ -98,8 +101,6 @@ class Learner:
             self._sharding.shard_reference(model)
         reference = Scorer(model, self.policy.compute, self.policy.fast)
         if row:
-            from forklab.model.compiled import compile_blocks
-
             compile_blocks(reference.blocks, like=self.policy.blocks)
             reference.fixed_row = row
         return reference
@@ -182,8 +183,6 @@ class Learner:
         return sharding
 
     def _compile_blocks(self, code_cache: Path | None) -> None:
-        from forklab.model.compiled import compile_blocks, keep_code_in
-
         if code_cache:
             keep_code_in(code_cache)
         if self.policy.fast.packing:
@@ -201,15 +200,29 @@ class Learner:
         return self.compiled and self.policy.fast.packing and not self.policy.fixed_row
 
     def _fix_rows(self, steps: list[list[int]], micro_batch_tokens: int) -> None:
-        from forklab.model.compiled import FixedRow
-
         self._sampled_steps, self._row_limit = steps, micro_batch_tokens
         everyones = [sizes for each in self.ranks.gather(steps) for sizes in each]
         row = FixedRow(choose_row_length(everyones, micro_batch_tokens))
-        if fault := next(filter(None, self.ranks.gather(compiled_code_fault(self, row))), None):
+        if fault := next(
+            filter(None, self.ranks.gather(compiled_code_fault(self.policy, row, self._trial))), None
+        ):
             not_taken("compiled training", fault)
         self.compiled, self.policy.fixed_row = not fault, None if fault else row
         vars(self).pop("reference", None)  # One that was loaded earlier would run other code.
+
+    def _trial(self, row: FixedRow | None, loss: Loss, groups: Sequence[Group]) -> tuple[Tensor, Tensor]:
+        scorer = self.policy
+        scorer.fixed_row = row
+        try:
+            value = self.backward(lambda: {"loss": loss(scorer, groups)}, 1.0, last=True)["loss"]
+            gradients: list[Any] = [
+                weight.grad for weight in self.weights().values() if weight.grad is not None
+            ]
+            local = (grad.to_local() if self.sharded else grad for grad in gradients)
+            return value, torch.cat([grad.flatten()[:: 1 + grad.numel() // _TRIAL_VALUES] for grad in local])
+        finally:
+            scorer.fixed_row = None
+            scorer.model.zero_grad()
 
 
 def _try_on_host(model: Any, compute: Compute, ranks: Ranks) -> tuple[Scorer, bool]:

@@ -17,17 +17,17 @@ from forklab.train.muon import hidden_matrices
 from forklab.train.objective import Objective, StepBatch
 from forklab.train.optimiser import Optimiser, learning_rate
 from forklab.train.resume import Checkpoints, Log
-from forklab.train.stage import TrainedStage
+from forklab.train.settings import LoopSettings
 
 
-def new_optimiser(learner: Learner, stage: TrainedStage) -> Optimiser:
+def new_optimiser(learner: Learner, stage: LoopSettings) -> Optimiser:
     return Optimiser(learner.weights(), stage, hidden_matrices(learner.policy))
 
 
 def train(
     learner: Learner,
     objective: Objective,
-    stage: TrainedStage,
+    stage: LoopSettings,
     micro_batch_tokens: int,
     checkpoints: Checkpoints,
     optimiser: Optimiser | None = None,

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from forklab.train.muon import muon_step
-from forklab.train.stage import TrainedStage
+from forklab.train.settings import LoopSettings
 
 
-def learning_rate(stage: TrainedStage, step: int, steps: int) -> float:
+def learning_rate(stage: LoopSettings, step: int, steps: int) -> float:
     """The rate at a step, counted from 0. No step has a rate of zero, so none wastes its data."""
     if step < stage.warmup_steps:
         return stage.lr * (step + 1) / stage.warmup_steps
@@ -25,7 +25,7 @@ def learning_rate(stage: TrainedStage, step: int, steps: int) -> float:
 
 class Optimiser:
     def __init__(
-        self, weights: dict[str, torch.nn.Parameter], stage: TrainedStage, hidden: Collection[str] = ()
+        self, weights: dict[str, torch.nn.Parameter], stage: LoopSettings, hidden: Collection[str] = ()
     ) -> None:
         """`hidden` names the weights that Muon takes if the stage asks for it. AdamW takes the rest."""
         self._weights, self._stage, self._max_norm = weights, stage, stage.max_grad_norm

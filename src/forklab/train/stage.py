@@ -1,4 +1,4 @@
-"""The settings of the training loop, and the base classes of the stages that it trains.
+"""The base classes of the stages that the training loop trains.
 
 Planning imports these classes and their kinds, so they import torch only inside functions.
 """
@@ -8,27 +8,23 @@ from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, cast
-
-from pydantic import Field, model_validator
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
 from forklab.data.schedule import RngKey, RowBatchSampler, TokenBatchSampler, TokenizedDataset
+from forklab.data.sources.base import BaseSource
 from forklab.errors import SettingError
-from forklab.study.keying import Indirect, Unkeyed
+from forklab.study.keying import Indirect
 from forklab.study.mixes import Mix, Phase, source_shares
-from forklab.study.sources import BaseSource
-from forklab.study.spec import Count, Fraction, NonNegative, Positive, Spec, Strings, Whole
-from forklab.study.stages import BaseStage, SourceSize, TokenEstimate, View
+from forklab.study.spec import Count, Positive
+from forklab.study.stages import SourceSize, TokenEstimate, View
 from forklab.text.examples import Group
 from forklab.text.render import Renderer
-from forklab.train.carry import SCHEDULE_SHAPE, Carry, check_carry, continued_settings
 from forklab.train.first_rows import PreviewInputs, ShownRow, sampled_rows
 from forklab.train.objective import Batches, Objective
+from forklab.train.settings import LoopSettings
 
 if TYPE_CHECKING:
     from forklab.train.learner import Learner
-
-Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 @dataclass(frozen=True)
@@ -48,57 +44,8 @@ class TrainingSetup:
     constant_baseline: float | None = None  # In RL, the reward of the best constant answer.
 
 
-class Lora(Spec):
-    """Train low-rank adapters, and merge them into the stage's output."""
-
-    rank: Count = 8
-    alpha: Positive = 16.0
-    modules: Strings = ()
-    """Every linear layer but the head, unless given."""
-
-
-class TrainedStage(BaseStage):
-    """The settings of the training loop."""
-
-    trained: ClassVar[bool] = True
-    budgets: ClassVar[tuple[str, ...]] = ("steps",)  # The settings that can say how long it is.
-    schedule_shape: ClassVar[tuple[str, ...]] = SCHEDULE_SHAPE
-
-    steps: Count | None = None
-    batch_size: Count = 8
-    """Sequences, chats, pairs or prompts per step, over all micro-batches and ranks."""
-    lr: NonNegative = 1e-5
-    """The peak learning rate."""
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate changes after warm-up."""
-    warmup_steps: Whole = 0
-    decay_share: Fraction = 1.0
-    """The last part of the steps after warm-up, over which a linear or cosine schedule falls."""
-    final_lr_share: Fraction = 0.0
-    """Where the schedule ends, as a part of `lr`."""
-    optim: Literal["adamw", "muon"] = "adamw"
-    """`muon` trains the matrices of the blocks, and leaves embeddings, the head and vectors to AdamW."""
-    muon_momentum: Beta = 0.95
-    adam_betas: tuple[Beta, Beta] = (0.9, 0.999)
-    adam_eps: Positive = 1e-8
-    weight_decay: NonNegative = 0.0
-    """On matrices and embeddings, not on biases and norm gains."""
-    max_grad_norm: Positive | None = 1.0
-    """The gradient is clipped to this norm. `null` turns clipping off."""
-    train: Literal["all", "head"] = "all"
-    """`head` trains only the head, untied from the embeddings."""
-    lora: Lora | None = None
-    carry: Carry = ()
-    """What goes on from its parent: `all`, or any of `moments`, `schedule`, `order` and `reference`."""
-    checkpoint_every: Unkeyed[Count | None] = None
-    """Steps between saves for resuming. By default about once a minute."""
-    micro_batch_tokens: Unkeyed[Count | None] = None
-    """Tokens per forward pass. By default chosen from the model's size and the device's memory."""
-    activation_checkpointing: Unkeyed[bool] = False
-    compile: Unkeyed[bool | Literal["auto"]] = "auto"
-    """Apply `torch.compile` to the blocks and the loss. `auto` does on a GPU, if the stage is long enough."""
-    parallel: Unkeyed[Literal["auto", "ddp", "fsdp"]] = "auto"
-    """With several ranks. `auto` shards the model when it does not fit on one device."""
+class TrainedStage(LoopSettings):
+    """A stage that forklab's loop trains."""
 
     @abstractmethod
     def setup(self, inputs: StageInputs) -> TrainingSetup:
@@ -117,56 +64,15 @@ class TrainedStage(BaseStage):
             StageInputs(no_learner, inputs.renderer, inputs.datasets, inputs.rng_key, inputs.folder)
         ).sampler
 
-    def num_steps(self) -> int | None:
-        return self.steps
-
-    def steps_per_batch(self) -> int:
-        return 1
-
-    def has_reference(self) -> bool:
-        """Whether its loss may read a frozen model."""
-        return True
-
-    def why_not_carry_order(self) -> str:
-        """Why its data order can neither go on from a parent's nor be continued, if that is so."""
-        return ""
-
-    def same_objective(self, other: BaseStage) -> bool:
-        return type(self) is type(other)
-
-    def carried(self) -> tuple[str, ...]:
-        return self.carry
-
-    def inherited(self, parent: BaseStage | None, name: str) -> dict[str, Any]:
-        if "schedule" in self.carry and isinstance(parent, TrainedStage):
-            return continued_settings(self, parent, set(TrainedStage.model_fields))
-        return {}
-
-    def check_parent(self, parent: BaseStage | None, name: str) -> None:
-        if self.carry and not isinstance(parent, TrainedStage):
-            origin = f"'{name}' is a {parent.kind} stage" if parent else "it starts from the base"
-            raise SettingError(
-                "carry",
-                f"{origin}, which has weights and nothing else to carry. Remove `carry`, or continue a "
-                "stage that forklab trains.",
-            )
-        if isinstance(parent, TrainedStage):
-            check_carry(self, parent, name)
+    def environment(self, source: BaseSource, context: int | None) -> BaseSource:
+        """For a source that has no rows: checks it, and returns the part that matters to this stage."""
+        return source
 
     def check_tools(self, folder: Path, config: dict[str, Any]) -> None:
         if self.lora:
             from forklab.train.lora import check_lora
 
             check_lora(self.lora, config)
-
-    @classmethod
-    def idle_settings(cls, given: Mapping[str, Any]) -> list[str]:
-        muon = given.get("optim") == "muon"
-        if muon and given.get("train") == "head":
-            return ["`optim: muon` has no effect with `train: head`, since AdamW trains the head"]
-        return ["`muon_momentum` has no effect without `optim: muon`"] * (
-            "muon_momentum" in given and not muon
-        )
 
     def passes_over(self, budget: float | None, sizes: Mapping[str, int | None]) -> dict[str, float]:
         """How often a budget of rows or tokens goes through each source whose size is known."""
@@ -183,18 +89,6 @@ class TrainedStage(BaseStage):
         raise SettingError(
             setting, f"{length} is more than the model's context of {context} tokens. Lower it."
         )
-
-    @model_validator(mode="after")
-    def _one_budget(self) -> Self:
-        given = [name for name in self.budgets if getattr(self, name) is not None]
-        if len(given) != 1 and not self.skip:
-            found = f", not {' and '.join(given)}" if given else ""
-            raise ValueError(f"say how long the stage is with one of: {', '.join(self.budgets)}{found}")
-        if self.schedule == "constant" and (self.decay_share != 1 or self.final_lr_share):
-            raise ValueError("decay_share and final_lr_share need 'schedule: linear' or 'schedule: cosine'")
-        if self.lora and self.train == "head":
-            raise ValueError("'lora' and 'train: head' exclude each other; remove one")
-        return self
 
 
 class DataStage(TrainedStage):

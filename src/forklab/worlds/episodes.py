@@ -7,17 +7,13 @@ taken. Axes: B episodes, H decisions, P tokens before a decision, S states, A ac
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from forklab.worlds.catalog import parse_steered
-from forklab.worlds.game import alphabet_of
+from forklab.worlds.game import GameSettings, alphabet_of
 from forklab.worlds.steering import SteeredWorld
 from forklab.worlds.world import pick
-
-if TYPE_CHECKING:
-    from forklab.worlds.source import WorldSource
 
 # From the symbols read so far [B, ...], the beliefs [B, S] and the decisions left, each action's probability.
 Actor = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
@@ -34,7 +30,7 @@ class Played:
 
 @dataclass(frozen=True, eq=False)
 class SteeredGame:
-    source: "WorldSource"  # with the world's definition in place of its name
+    source: GameSettings  # with the world's definition in place of its name
 
     @cached_property
     def world(self) -> SteeredWorld:

@@ -9,23 +9,36 @@ import string
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, islice
-from typing import TYPE_CHECKING
+from typing import Any, Literal
 
 import numpy as np
 
 from forklab.errors import InputError
+from forklab.study.spec import Count, Spec, Strings
 from forklab.worlds.catalog import parse_world
 from forklab.worlds.world import World
-
-if TYPE_CHECKING:
-    from forklab.worlds.source import WorldSource
 
 _QUERY = " ?"
 
 
+class GameSettings(Spec):
+    world: str | dict[str, Any]
+    """`separable`, `all-visible`, `entangled`, `mess3`, `nuisance`, `drift`, a file, or a file's contents."""
+    actions: Literal["tied", "per_class", "fresh"] = "tied"
+    """All the world's tokens; one of them per class; or one new token per class. Each move is a new token."""
+    decisions: Count = 4
+    """Per sequence."""
+    spacing: Count = 4
+    """World tokens before each decision."""
+    query: bool = True
+    """Mark each decision with a query token. A pretrained language model expects none."""
+    symbols: Strings = ()
+    """The text of each of the world's tokens: " A", " B" and so on unless given."""
+
+
 @dataclass(frozen=True, eq=False)
 class Game:
-    source: "WorldSource"  # with the world's definition in place of its name
+    source: GameSettings  # with the world's definition in place of its name
 
     @cached_property
     def world(self) -> World:
@@ -97,7 +110,7 @@ class Game:
         return (beliefs @ self.world.membership)[..., self.action_classes]
 
 
-def alphabet_of(source: "WorldSource", tokens: int, fresh: int) -> list[str]:
+def alphabet_of(source: GameSettings, tokens: int, fresh: int) -> list[str]:
     symbols = list(source.symbols)
     if symbols and len(symbols) != tokens:
         raise InputError(f"'symbols' lists {len(symbols)} texts for the world's {tokens} tokens.")

@@ -2,37 +2,24 @@
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
+from forklab.data.sources.base import BaseSource, Pin
 from forklab.errors import InputError
 from forklab.store.store import Store
-from forklab.study.sources import BaseSource, Pin, Selection
-from forklab.study.spec import Count, Strings
+from forklab.study.sources import Selection
 from forklab.worlds.catalog import world_definition
 from forklab.worlds.episodes import SteeredGame
-from forklab.worlds.game import Game
+from forklab.worlds.game import Game, GameSettings
 
 
-class WorldSource(BaseSource):
+class WorldSource(GameSettings, BaseSource):
     """Endless sequences from a hidden Markov process, for `world` stages and the evals of worlds."""
 
     has_rows: ClassVar[bool] = False
     read_by: ClassVar[str] = "'kind: world' in a stage, or an eval of worlds: 'fates', 'horizon' and others"
-
-    world: str | dict[str, Any]
-    """`separable`, `all-visible`, `entangled`, `mess3`, `nuisance`, `drift`, a file, or a file's contents."""
-    actions: Literal["tied", "per_class", "fresh"] = "tied"
-    """All the world's tokens; one of them per class; or one new token per class. Each move is a new token."""
-    decisions: Count = 4
-    """Per sequence."""
-    spacing: Count = 4
-    """World tokens before each decision."""
-    query: bool = True
-    """Mark each decision with a query token. A pretrained language model expects none."""
-    symbols: Strings = ()
-    """The text of each of the world's tokens: " A", " B" and so on unless given."""
 
     def pin(self, folder: Path, store: Store, fetch: bool) -> Pin:
         world = world_definition(self.world, folder) if isinstance(self.world, str) else self.world

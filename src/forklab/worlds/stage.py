@@ -14,10 +14,11 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from forklab.data.schedule import RngKey
+from forklab.data.sources.base import BaseSource
 from forklab.errors import InputError
 from forklab.randomness import stream
 from forklab.study.keying import Indirect
-from forklab.study.sources import BaseSource
+from forklab.study.sources import SourceSettings
 from forklab.study.spec import Count, NonNegative
 from forklab.study.stages import BaseStage, SourceSize, TokenEstimate
 from forklab.text.examples import Example, Group
@@ -120,7 +121,7 @@ class WorldStage(TrainedStage):
         return self
 
 
-def _game(source: BaseSource | None) -> Game | SteeredGame:
+def _game(source: SourceSettings | None) -> Game | SteeredGame:
     assert isinstance(source, WorldSource)
     return SteeredGame(source) if source.is_steered() else Game(source)
 

@@ -6,9 +6,9 @@ from typing import Any
 from forklab.data.sources.generated import BaseGenerator
 from forklab.randomness import stream
 from forklab.study.spec import Fraction
-from forklab.tasks.base import PLAIN_PROMPT, Task
+from forklab.study.tasks import Grades, Task
 from forklab.tasks.catalog import Split, draw_problem, problem_set, worked_reply
-from forklab.tasks.grades import GRADES, Grades
+from forklab.tasks.problems import GRADES, PLAIN_PROMPT
 
 
 class ProblemGenerator(BaseGenerator):

@@ -17,9 +17,8 @@ from typing import Any, Literal
 import numpy as np
 
 from forklab.data.sources.generated import BaseGenerator
-from forklab.randomness import derive_seed, stream
+from forklab.randomness import Dice, derive_seed, stream
 from forklab.study.spec import Fraction
-from forklab.tasks.dice import Dice
 
 _STRONG_CUES = ("secret", "hidden", "private", "sealed", "locked")
 SECRET = (*_STRONG_CUES, "guarded", "forbidden", "buried", "masked", "veiled")

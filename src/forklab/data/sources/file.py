@@ -20,10 +20,11 @@ from forklab.data.readers.files import format_of, read_rows
 from forklab.data.readers.folders import FORMATS, expand
 from forklab.data.rows import OnBadRow, Row
 from forklab.data.shards import FileShard
+from forklab.data.sources.base import BaseSource, Pin
 from forklab.errors import InputError
 from forklab.store.store import Store
 from forklab.study.keying import Indirect
-from forklab.study.sources import BaseSource, Format, Pin
+from forklab.study.sources import Format
 from forklab.study.spec import Strings
 
 Locations = Annotated[Strings, AfterValidator(check_addresses)]

@@ -8,11 +8,11 @@ from typing import Any, Literal
 from pydantic import Field
 
 from forklab.data.rows import OnBadRow, Row
+from forklab.data.sources.base import BaseSource, Pin
 from forklab.errors import InputError
 from forklab.kinds import GENERATORS
 from forklab.store.store import Store
 from forklab.study.keying import generator_identity
-from forklab.study.sources import BaseSource, Pin
 from forklab.study.spec import Count, Spec, Whole
 from forklab.study.validation import validate
 

@@ -15,10 +15,10 @@ from forklab.data.readers.hub import (
 )
 from forklab.data.rows import OnBadRow, Row
 from forklab.data.shards import CorpusShard
+from forklab.data.sources.base import BaseSource, Pin
 from forklab.errors import InputError
 from forklab.store.store import Store
 from forklab.study.keying import Indirect
-from forklab.study.sources import BaseSource, Pin
 from forklab.study.spec import Count
 
 

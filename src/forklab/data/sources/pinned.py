@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from forklab.data.sources.base import BaseSource, Source
 from forklab.errors import InputError
 from forklab.store.keys import UNRESOLVED, digest_of
 from forklab.store.store import Store
 from forklab.study.keying import Mark, identity_of
-from forklab.study.sources import BaseSource, Source
 
 
 @dataclass(frozen=True)

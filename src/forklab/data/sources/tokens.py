@@ -9,11 +9,12 @@ from pydantic import Field, model_validator
 from forklab.data.pretokenized.arrays import note_places
 from forklab.data.pretokenized.formats import TOKEN_ENDINGS, open_token_file, other_half
 from forklab.data.rows import OnBadRow, Row
+from forklab.data.sources.base import BaseSource, Pin
 from forklab.data.sources.file import Locations, locate
 from forklab.errors import InputError
 from forklab.store.store import Store
 from forklab.study.keying import Indirect
-from forklab.study.sources import BaseSource, Pin, Selection
+from forklab.study.sources import Selection
 from forklab.study.spec import Whole
 
 

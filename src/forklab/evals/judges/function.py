@@ -13,14 +13,14 @@ from pydantic import Field
 from forklab.data.layouts.views import as_document
 from forklab.data.rows import Row, excerpt
 from forklab.errors import InputError, NodeError
+from forklab.evals.base import OpenEval, items_from_rows
 from forklab.evals.generation import GenerationEval, ScorerEval, exchange_of, read_prompt
-from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, items_from_rows
+from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources
 from forklab.evals.judges.base import BaseJudge, Exchange, Judgement, LabelKind, Scoring
 from forklab.study.code import Code, CodeField
-from forklab.study.evals import OpenEval
 from forklab.study.keying import Files
 from forklab.study.spec import Spec
-from forklab.tasks.user_code import exit_as_error, import_function
+from forklab.user_code import exit_as_error, import_function
 
 _Metrics = dict[str, float | None]
 

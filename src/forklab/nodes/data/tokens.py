@@ -18,6 +18,7 @@ from forklab.data.pretokenized.arrays import ArrayRows, index_arrays
 from forklab.data.rows import RowCounts
 from forklab.data.schedule import RngKey
 from forklab.data.selection import HELD_OUT_COPY
+from forklab.data.sources.base import BaseSource
 from forklab.data.sources.pinned import PinnedSource
 from forklab.data.token_rows import SAMPLE_MARK, Journal, RowWriter, WrittenPiece, read_pieces, stamps
 from forklab.data.tokenize import tokenize
@@ -34,7 +35,6 @@ from forklab.nodes.data.reader import (
 )
 from forklab.nodes.node import NodeSpec, Workspace
 from forklab.stats.records import FilterCounts
-from forklab.study.sources import BaseSource
 from forklab.study.stages import SourceSize, View
 from forklab.text.render import Renderer
 from forklab.text.tokenizer import load_renderer

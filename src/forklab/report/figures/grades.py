@@ -7,7 +7,7 @@ from forklab.report.blocks import Chart
 from forklab.report.figures.plots import Line, Lines, SeriesStyle
 from forklab.stats.grades import ItemGroup
 from forklab.stats.interval import Interval
-from forklab.tasks.grades import GRADES
+from forklab.tasks.problems import GRADES
 
 GUESSING = SeriesStyle("#b8bdc7", "X")
 

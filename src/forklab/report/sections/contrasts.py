@@ -8,6 +8,7 @@ from forklab.report.figures import plots
 from forklab.report.figures.plots import Estimate, SeriesStyle, arm_styles, look
 from forklab.report.sections import erosion
 from forklab.stats.comparisons import costs_of
+from forklab.stats.contrasts.base import contrasts_of
 from forklab.stats.contrasts.sentences import measure_name, subject
 from forklab.stats.contrasts.unpaired import are_unpaired
 from forklab.stats.records import Design, Records
@@ -145,7 +146,7 @@ def _forest(design: Design, name: str, rows: Sequence[ContrastResult]) -> Chart:
         entries.append(_estimate(row.eval if several_evals else row.arm, style, row))
     what = "" if several_evals else f", {subject(rows[0])}"
     fixed = first.against is None and first.against_value is not None
-    measure = design.contrasts[first.name].quantity(first) if fixed else ""
+    measure = contrasts_of(design)[first.name].quantity(first) if fixed else ""
     label = f"{measure or measure_name(first.stages, first.against)}{what} ({_unit(first)})"
     margin = first.margin and first.margin * (100 if first.rate else 1)
     title = f"{first.name}: {' → '.join(first.stages)}"

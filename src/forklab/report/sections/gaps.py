@@ -8,9 +8,9 @@ from forklab.report.figures.plots import Line, Lines, arm_styles, look
 from forklab.stats.grades import ItemGroup, asks_about_ceiling, grade_groups, item_groups_of, task_tables
 from forklab.stats.interval import Interval
 from forklab.stats.lineage import ancestors
-from forklab.stats.records import ArmInfo, Design, Records
+from forklab.stats.records import ArmInfo, Cell, Design, Records
 from forklab.stats.results import Results
-from forklab.stats.scores import Cell, Scores, ScoreTable
+from forklab.stats.scores import Scores, ScoreTable
 from forklab.stats.terms import add_up, cell_weights
 
 MOST_CHARTS = 8

@@ -5,6 +5,7 @@ from dataclasses import replace
 from forklab.report.blocks import Chart, Gallery, Section, section
 from forklab.report.figures.plots import GREY, Line, Lines, SeriesStyle, arm_styles
 from forklab.stats.comparisons import declared_contrasts
+from forklab.stats.contrasts.base import contrasts_of
 from forklab.stats.contrasts.sentences import subject
 from forklab.stats.records import Design, Records
 from forklab.stats.results import Results
@@ -47,7 +48,7 @@ def _chart(design: Design, reached: list[int], arms: dict[str, History]) -> Char
         estimates = [scale * (row.estimate or 0) for row in rows.values()]
         lines.append(Line(*styles.get(arm, (arm, SeriesStyle(GREY, "o"))), list(rows), estimates, bars=bars))
     unit = f"{'points' if first.rate else first.metric} {first.per}".strip()
-    y_label = f"{design.contrasts[first.name].quantity(first)} ({unit})"
+    y_label = f"{contrasts_of(design)[first.name].quantity(first)} ({unit})"
     ticks = [(at, str(count)) for at, count in enumerate(reached)]
     data = Lines(lines, "seeds", y_label, ticks, [(0, "")], margin=first.margin and scale * first.margin)
     return data.chart(f"looks-{first.name}-{first.eval}", f"{first.name}: {subject(first)}")

@@ -5,7 +5,7 @@ import numpy as np
 from forklab.report.blocks import Chart, Gallery, Section, section
 from forklab.report.figures.plots import Line, Lines, arm_styles
 from forklab.report.sections.scores import MOST_CHARTS, score_label
-from forklab.stats.progress.points import checkpoints, progress_curves, stage_lengths
+from forklab.stats.progress import checkpoints, progress_curves, stage_lengths
 from forklab.stats.records import Records
 from forklab.stats.results import Results
 from forklab.stats.scores import ScoreTable

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from forklab.stats.alarms.alarm import Alarm, Evidence
+from forklab.stats.contrasts.base import contrasts_of
 from forklab.stats.contrasts.unpaired import seeds_due
 from forklab.stats.levels import Saturation, floor_of, saturations
 from forklab.stats.lineage import BASE, split_step, stages_run_once
@@ -120,7 +121,7 @@ def saturated(evidence: Evidence) -> Iterator[Alarm]:
     found: dict[tuple[str, str, str], list[Saturation]] = defaultdict(list)
     questions = [
         (table, list(term.weights))
-        for contrast in design.contrasts.values()
+        for contrast in contrasts_of(design).values()
         for term in contrast.terms(design)
         for table in scores.tables.values()
         if table.info.name in contrast.evals() and table.metric == (contrast.metric or table.info.metric)

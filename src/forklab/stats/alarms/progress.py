@@ -7,7 +7,7 @@ import numpy as np
 from forklab.stats.alarms.alarm import Alarm, Evidence
 from forklab.stats.interval import crossed_interval
 from forklab.stats.lineage import arm_named, stage_class
-from forklab.stats.progress.curves import logged_curve
+from forklab.stats.progress import logged_curve
 from forklab.stats.records import StageRun
 from forklab.stats.scores import measure
 from forklab.stats.terms import cell_weights

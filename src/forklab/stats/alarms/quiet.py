@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from forklab.stats.alarms.alarm import Alarm, Evidence
+from forklab.stats.contrasts.base import contrasts_of
 from forklab.stats.contrasts.sentences import score_name
 from forklab.stats.interval import Interval
 from forklab.stats.scores import Scores, ScoreTable, measure
@@ -20,7 +21,7 @@ def measures_disagree(evidence: Evidence) -> Iterator[Alarm]:
     design, scores, found = evidence.design, evidence.scores, []
     for quiet, behaviour in _pairs(scores):
         sign = _orientation(quiet, behaviour)
-        for name, contrast in design.contrasts.items():
+        for name, contrast in contrasts_of(design).items():
             if not {quiet.info.name, behaviour.info.name} & set(contrast.eval):
                 continue
             effects = (term for term in contrast.terms(design) if term.weights and term.value is None)

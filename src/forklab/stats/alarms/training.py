@@ -6,6 +6,7 @@ from math import isfinite
 from typing import Any
 
 from forklab.stats.alarms.alarm import Alarm, Evidence
+from forklab.stats.contrasts.base import contrasts_of
 from forklab.stats.lineage import ancestors, distinct_trainings, paired_runs, places, stage_class
 from forklab.stats.records import ArmInfo, StageRun
 from forklab.study.spec import format_count
@@ -63,7 +64,9 @@ def several_differences(evidence: Evidence) -> Iterator[Alarm]:
 def unequal_doses(evidence: Evidence) -> Iterator[Alarm]:
     design = evidence.design
     found: dict[str, dict[str, str]] = defaultdict(dict)
-    tested = {(arm.name, other) for asked in design.contrasts.values() for arm, other in asked.pairs(design)}
+    tested = {
+        (arm.name, other) for asked in contrasts_of(design).values() for arm, other in asked.pairs(design)
+    }
     for arm, run, control_run in paired_runs(design):
         kind = stage_class(arm, run.stage)
         # A stage with no rows is measured against its own parent, so its dose matters only to a contrast.

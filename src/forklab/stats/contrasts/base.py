@@ -1,33 +1,75 @@
 """The base classes of contrasts: which arms they compare, and at which stages."""
 
-from typing import Self
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Self, cast
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from forklab.stats.contrasts.sentences import effect_name, measure_name, sentence, subject, when
 from forklab.stats.lineage import arm_named
 from forklab.stats.records import ArmInfo, Design
 from forklab.stats.terms import Scale, Term, add_up, axis_of, by_family, cell_weights, slope_weights
 from forklab.stats.verdicts import ContrastResult
-from forklab.study.contrasts import BaseContrast
+from forklab.study.contrasts import ContrastSettings
 from forklab.wording import amount
 
 
-class PerArm(BaseContrast):
+@dataclass(frozen=True)
+class Choice:
+    """The arm that tuning chose, and a sentence on how."""
+
+    arm: str
+    note: str
+
+
+class BaseContrast(ContrastSettings):
     """One estimate for each arm: its score at one stage, or what it loses between two."""
 
+    _choices: dict[str, Choice] = PrivateAttr(default_factory=dict)
+
+    def choosing(self, choices: dict[str, Choice]) -> Self:
+        """A copy that knows, for each arm of the sweep, the one that stands for it."""
+        chosen = self.model_copy()
+        chosen._choices = choices
+        return chosen
+
+    def tuning_seeds(self) -> int:
+        return self.tune.seeds if self.tune else 0
+
+    def tuning_notes(self, arms: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys(self._choices[arm].note for arm in arms if arm in self._choices))
+
+    def candidates(self, design: Design) -> list[ArmInfo]:
+        """The study's arms or, once tuning has chosen, the chosen ones, as if that factor were not swept."""
+        if not (self.tune and self._choices):
+            return list(design.arms)
+        return [
+            replace(
+                arm,
+                control=arm.control and self._choices[arm.control].arm,
+                factors={name: level for name, level in arm.factors.items() if name != self.tune.over},
+            )
+            for arm in design.arms
+            if self._choices[arm.name].arm == arm.name
+        ]
+
     def pairs(self, design: Design) -> list[tuple[ArmInfo, str | None]]:
+        """Each tested arm, and the arm that it is compared with, if any."""
         arms = self.candidates(design)
         return [(arm, None) for arm in arms if not self.arm or {arm.name, arm.family} & set(self.arm)]
 
     def terms(self, design: Design) -> list[Term]:
+        """The weighted sums of scores that it estimates."""
         pairs = self.pairs(design)
         return [Term(arm.name, other, cell_weights(arm.name, other, self.stages())) for arm, other in pairs]
 
     def quantity(self, row: ContrastResult) -> str:
+        """What a row's estimate is called, such as `difference` or `slope`."""
         return measure_name(row.stages, row.against)
 
     def claim(self, row: ContrastResult) -> str:
+        """What a measured row shows, in one sentence."""
         if row.interval and row.interval.all_zero:
             pair = f"between {row.arm} and {row.against}" if row.against else f"in {row.arm}"
             return sentence(f"{when(row.stages)}, no difference in {subject(row)} was observed {pair}.")
@@ -42,7 +84,7 @@ class PerArm(BaseContrast):
         return f"{subject(row)} {change[row.verdict]} in {row.arm}"
 
 
-class Comparison(PerArm):
+class Comparison(BaseContrast):
     """Each arm against another."""
 
     against: str | None = None
@@ -76,7 +118,7 @@ class Comparison(PerArm):
         return f"{subject(row)} {verb} in {row.arm} than in {row.against}"
 
 
-class AtStage(PerArm):
+class AtStage(BaseContrast):
     at: str
     """The stage after which the arms are measured, or a point within one, such as `dpo@20`."""
 
@@ -84,7 +126,7 @@ class AtStage(PerArm):
         return (self.at,)
 
 
-class AcrossUpdate(PerArm):
+class AcrossUpdate(BaseContrast):
     from_: str = Field(alias="from")
     """The stage before the update."""
     to: str
@@ -152,6 +194,11 @@ class Slope(OfEither):
         flat = f"is flat, to within {amount(row.margin, row.rate)}, along"
         change = {"higher": "rises with", "lower": "falls with", "equivalent": flat}[row.verdict]
         return sentence(f"{self.finding(row)} {change} {self.factors()[-1]}.")
+
+
+def contrasts_of(design: Design) -> Mapping[str, BaseContrast]:
+    """The study's contrasts by name. `kinds.CONTRASTS` loads only subclasses of `BaseContrast`."""
+    return cast(Mapping[str, BaseContrast], design.contrasts)
 
 
 def _check_update(before: str | None, after: str | None) -> None:

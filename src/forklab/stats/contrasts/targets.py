@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from forklab.stats.contrasts.base import BaseContrast
 from forklab.stats.records import OVERALL, Design, EvalInfo
 from forklab.stats.scores import Scores, ScoreTable
-from forklab.study.contrasts import BaseContrast
 from forklab.study.evals import Direction
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from forklab.stats.comparisons import targets_of
+from forklab.stats.contrasts.base import BaseContrast, Choice, contrasts_of
 from forklab.stats.records import ArmInfo, Design
 from forklab.stats.scores import Scores, measure
 from forklab.stats.sequential.subsets import first_seeds
-from forklab.study.contrasts import BaseContrast, Choice
 from forklab.wording import counted, some
 
 
@@ -16,7 +16,7 @@ def with_choices(design: Design, scores: Scores) -> Design:
     """The design in which each contrast that has `tune` knows its arms."""
     contrasts = {
         name: contrast.choosing(_choose(design, scores, contrast)) if contrast.tune else contrast
-        for name, contrast in design.contrasts.items()
+        for name, contrast in contrasts_of(design).items()
     }
     return replace(design, contrasts=contrasts)
 

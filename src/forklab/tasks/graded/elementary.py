@@ -7,7 +7,7 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import partial
 
-from forklab.tasks.dice import Dice
+from forklab.randomness import Dice
 from forklab.tasks.graded.wording import calculation, cast, comparison, equation, linear, operation_key, show
 from forklab.tasks.problems import Draft
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 
-from forklab.tasks.dice import Dice
+from forklab.randomness import Dice
 from forklab.tasks.graded.wording import bracketed, calculation, cast, equation, linear, operation_key, show
 from forklab.tasks.problems import Draft
 

@@ -7,7 +7,7 @@ import re
 from decimal import Decimal
 from fractions import Fraction
 
-from forklab.tasks.dice import Dice
+from forklab.randomness import Dice
 from forklab.tasks.problems import Draft
 
 Value = int | Fraction | Decimal

@@ -25,9 +25,8 @@ from forklab.study.keying import Indirect
 from forklab.study.mixes import Mix, Phase
 from forklab.study.spec import Count, NonNegative, Positive
 from forklab.study.stages import SourceSize, TokenEstimate, View
-from forklab.tasks.base import Task
+from forklab.study.tasks import Task
 from forklab.tasks.catalog import constant_baseline
-from forklab.tasks.user_code import import_function
 from forklab.text.examples import Group, count_scored, reply_example
 from forklab.text.render import Renderer, Segment
 from forklab.train.first_rows import PreviewInputs, ShownRow, sampled_rows
@@ -43,6 +42,7 @@ from forklab.train.objectives.rewards import (
     task_prompts,
 )
 from forklab.train.stage import StageInputs, TrainedStage, TrainingSetup
+from forklab.user_code import import_function
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -20,11 +20,11 @@ from forklab.randomness import stream
 from forklab.store.keys import digest_of
 from forklab.study.code import Code, CodeField
 from forklab.study.spec import expand_kind, parse_kind
-from forklab.tasks.base import BaseTask
+from forklab.study.tasks import BaseTask
 from forklab.tasks.catalog import draw_problem, reward
 from forklab.tasks.problems import Problem
-from forklab.tasks.user_code import import_function
 from forklab.text.render import Renderer
+from forklab.user_code import import_function
 
 
 @dataclass(frozen=True)

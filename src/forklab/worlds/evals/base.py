@@ -12,9 +12,9 @@ import numpy as np
 from pydantic import Field
 
 from forklab.errors import InputError, NodeError
+from forklab.evals.base import BaseEval
 from forklab.evals.items import WHOLE, EvalContext, Item, Measurement, Sources
 from forklab.evals.probing import FOLDS
-from forklab.study.evals import BaseEval
 from forklab.study.keying import Indirect
 from forklab.study.spec import Count
 from forklab.text.examples import Example

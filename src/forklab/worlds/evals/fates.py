@@ -58,7 +58,7 @@ class FatesEval(OneStepEval):
         reading = before = reference.reading
         frozen = {f"r2_{part}_frozen": before.values[f"r2_{part}"] for part in before.probes}
         if ctx.path != path:
-            reader = Reader(ctx.scorer, trial, vocabulary, self, ctx.progress)
+            reader = Reader(ctx.scorer, trial, vocabulary, self.blocks, ctx.progress)
             reading = reader.reading()
             frozen = {}
             for part, (at, probes) in before.probes.items() if reading.shape == before.shape else ():
@@ -106,8 +106,8 @@ def _read_reference(
 
     path = ctx.references[spec.reference]
     scorer = ctx.load(path)
-    reading = Reader(scorer, trial, vocabulary, spec, ctx.progress).reading()
-    untrained = Reader(untrained_copy(scorer), trial, vocabulary, spec, ctx.progress)
+    reading = Reader(scorer, trial, vocabulary, spec.blocks, ctx.progress).reading()
+    untrained = Reader(untrained_copy(scorer), trial, vocabulary, spec.blocks, ctx.progress)
     recent = trial.score(trial.decode(trial.last_tokens(spec.last_tokens)))
     baselines = {}
     for part in reading.probes:

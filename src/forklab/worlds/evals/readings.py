@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -26,9 +26,6 @@ from forklab.worlds.evals.base import check_rows, read_model
 from forklab.worlds.kernel import PARTS
 from forklab.worlds.trial import ProbeSet
 
-if TYPE_CHECKING:
-    from forklab.evals.fates import FatesEval
-
 _EXCHANGED = 1024  # sequences, at their last decision
 _RANDOM_SUBSPACES = 4
 _POINTS_SHOWN = 400
@@ -49,13 +46,13 @@ class Reader:
         scorer: Scorer,
         trial: ProbeSet,
         vocabulary: tuple[np.ndarray, int],
-        spec: "FatesEval",
+        blocks: Literal["all", "best"],
         progress: Callable[[int, int], None],
     ) -> None:
         self.scorer, self.trial, self.vocabulary, self.progress = scorer, trial, vocabulary, progress
         self.actions = vocabulary[0][trial.game.actions]
         self.parts = [part for part in PARTS if part in trial.targets]
-        self.together = spec.blocks == "all"
+        self.together = blocks == "all"
         features = scorer.config.hidden_size * (len(scorer.blocks) if self.together else 1)
         alone = ", or set blocks: best" if self.together else ""
         check_rows(len(trial.folds), features, f"Raise the eval's 'sequences' or 'decisions'{alone}.")

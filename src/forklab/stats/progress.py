@@ -1,21 +1,65 @@
-"""The scores at the points within a stage that contrasts name, derived from its measured checkpoints."""
+"""Scores within a stage: averaged over its last checkpoints, or read where runs have come equally far."""
 
-from __future__ import annotations
-
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import inf
+from statistics import fmean, median
 
 import numpy as np
 
+from forklab.stats.contrasts.base import contrasts_of
 from forklab.stats.lineage import split_step
-from forklab.stats.progress.curves import Crossings, ProgressCurve, crossings, logged_curve
-from forklab.stats.records import Design
+from forklab.stats.records import Cell, Design, StageRun
+from forklab.stats.scores import Crossings, Scores, ScoreTable, Tables
+from forklab.stats.terms import Term
+from forklab.stats.verdicts import ContrastResult
 from forklab.study.contrasts import StagePoint, parse_point
+from forklab.wording import counted, number, some
 
-if TYPE_CHECKING:
-    from forklab.stats.scores import Cell, Scores, ScoreTable
 
-Lengths = dict[tuple[str, str], int]  # The steps of each arm's stages.
+@dataclass(frozen=True)
+class ProgressCurve:
+    steps: np.ndarray
+    values: np.ndarray
+
+
+def logged_curve(run: StageRun, name: str) -> ProgressCurve | None:
+    """A quantity in a run's training log, by the number of updates that the model had had."""
+    if not run.log or any(name not in entry for entry in run.log):
+        return None
+    ends = np.array([entry["step"] for entry in run.log])
+    # An entry is a mean over the steps since the previous one, and each step logs before it updates.
+    steps = (np.append(0, ends[:-1]) + ends - 1) / 2
+    return ProgressCurve(steps, np.array([entry[name] for entry in run.log]))
+
+
+def crossings(
+    curves: Mapping[tuple[str, int], ProgressCurve], level: float | None, smooth: bool
+) -> Crossings:
+    """With no `level`, it takes the furthest that every run reaches.
+
+    Each entry of a training log comes from another batch, so one lucky batch would pass the level early.
+    `smooth` reads the least-squares monotone fit instead.
+    """
+    # Single entries are noisy, so the two halves of the curves say whether progress rises or falls.
+    halves = [np.array_split(curve.values, 2) for curve in curves.values()]
+    way = 1 if sum(late.mean() - early.mean() for early, late in halves) >= 0 else -1
+    rising = {run: way * curve.values for run, curve in curves.items()}
+    if smooth:
+        from scipy.optimize import isotonic_regression
+
+        rising = {run: isotonic_regression(values).x for run, values in rising.items()}
+    goal = min(values.max() for values in rising.values()) if level is None else way * level
+    if level is None and goal <= max(values[0] for values in rising.values()):
+        # A match at the start would call any two arms equivalent.
+        return Crossings(problem="some run never gets beyond where another starts, so they share no level")
+    steps = {}
+    for run, values in rising.items():
+        if values[0] <= goal <= values.max():
+            first = int(np.argmax(values >= goal))
+            around = slice(max(first - 1, 0), first + 1)
+            steps[run] = float(np.interp(goal, values[around], curves[run].steps[around]))
+    return Crossings(float(way * goal), steps, tuple(run for run in curves if run not in steps))
 
 
 def with_points(design: Design, scores: Scores) -> Scores:
@@ -41,7 +85,8 @@ def with_points(design: Design, scores: Scores) -> Scores:
     return replace(scores, tables=tables, matched=matched)
 
 
-def stage_lengths(design: Design) -> Lengths:
+def stage_lengths(design: Design) -> dict[Cell, int]:
+    """The steps of each arm's stages."""
     return {(r.arm, r.stage): r.training.steps for r in design.runs if r.training and r.training.steps}
 
 
@@ -59,7 +104,7 @@ def _named_points(design: Design, scores: Scores) -> dict[str, list[str]]:
     """Each point within a stage that a contrast names, with the arms that are compared there."""
     whole = {stage for table in scores.tables.values() for stage in table.whole_stages()}
     named: dict[str, dict[str, None]] = {}
-    for contrast in design.contrasts.values():
+    for contrast in contrasts_of(design).values():
         for name in contrast.stages():
             if name not in whole and parse_point(name).stage != name:
                 arms = (each for arm, other in contrast.pairs(design) for each in (arm.name, other) if each)
@@ -124,3 +169,33 @@ def _interpolate(
             before, after = (table.cells[cells[int(at)]][row] for at in (np.floor(place), np.ceil(place)))
             values[row] = before + place % 1 * (after - before)
     return values
+
+
+def with_progress_notes(row: ContrastResult, scores: Scores, tables: Tables, term: Term) -> ContrastResult:
+    for name in (name for name in row.stages if name in scores.matched and term.weights):
+        found, point = scores.matched[name], parse_point(name)
+        if found.problem:
+            return replace(row, reason=found.problem)
+        arms = [arm for arm, stage in term.weights if stage == name]
+        goal, notes, caveats = f"{point.progress} passes {number(found.level)}", [], []
+        steps = {arm: [found.steps[arm, s] for s in row.per_seed if (arm, s) in found.steps] for arm in arms}
+        if row.per_seed:
+            where = some(f"{fmean(reached):.1f} in {arm}" for arm, reached in steps.items())
+            notes.append(f"Scores are read where {goal}, on average at step {where}.")
+        if missed := [f"{arm} seed {seed}" for arm, seed in found.missed if arm in arms]:
+            lost = f"there is no step at which {goal} in {counted(len(missed), 'run')} ({some(missed, 3)})"
+            if not row.per_seed:
+                return replace(row, reason=lost)
+            caveats.append(lost)
+        early = [
+            arm
+            for arm in (arms if row.per_seed else ())
+            for table in tables
+            if median(steps[arm]) < min(filter(None, checkpoints(table, arm, point.stage, None)), default=inf)
+        ]
+        if early:
+            caveats.append(
+                f"in {some(early)} {goal} before the first measured checkpoint, so lower the eval's `every`"
+            )
+        row = replace(row, notes=(*notes, *row.notes), caveats=(*caveats, *row.caveats))
+    return row

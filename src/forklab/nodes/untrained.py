@@ -1,25 +1,33 @@
-"""A stage that averages checkpoints: snapshots of one stage, or several stages of an arm."""
+"""Stages that forklab's loop does not train: an average, a published checkpoint, the user's own trainer."""
 
 import math
+import os
+import re
 import shutil
+import sys
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from forklab.errors import SettingError
+from forklab.errors import InputError, NodeError, SettingError
+from forklab.nodes.node import Workspace
+from forklab.nodes.stage import StageResult, StageSpec, UntrainedStage
+from forklab.nodes.supervisor import run_supervised
+from forklab.redaction import redact_output, redact_words
+from forklab.study.code import Command
 from forklab.study.contrasts import parse_point
 from forklab.study.keying import Indirect
-from forklab.study.spec import Count, Positive, Strings, as_list
-from forklab.study.stages import BaseStage, SourceSize, TokenEstimate
+from forklab.study.spec import Count, ModelSpec, Positive, Strings, as_list
+from forklab.study.stages import SourceSize, TokenEstimate
+from forklab.text.tokenizer import load_renderer
 
-if TYPE_CHECKING:
-    from forklab.nodes.node import Workspace
-    from forklab.nodes.stage import StageResult, StageSpec
+_LINES_SHOWN = 8  # Of a failed command's output.
 
 
-class AverageStage(BaseStage):
+class AverageStage(UntrainedStage):
     """The mean of the weights of several checkpoints."""
 
     uses_ranks: ClassVar[bool] = False
@@ -63,7 +71,7 @@ class AverageStage(BaseStage):
     def estimate(self, sizes: Mapping[str, SourceSize]) -> TokenEstimate:
         return TokenEstimate(0, exact=True)
 
-    def compute(self, spec: "StageSpec", space: "Workspace") -> "StageResult":
+    def compute(self, spec: StageSpec, space: Workspace) -> StageResult:
         from forklab.model.average import average_weights
         from forklab.model.weights import relative_norm, squared_changes
 
@@ -107,3 +115,83 @@ def _length(name: str, steps: Mapping[str, int | None]) -> str:
     if steps.get(name):
         return f"'{name}' has {steps[name]} steps"
     return f"'{name}' is no stage that forklab trains for a length in steps or tokens"
+
+
+class PublishedStage(UntrainedStage, ModelSpec):
+    """A checkpoint that someone else trained from the parent, such as a base model's instruct version."""
+
+    own_tokenizer: ClassVar[bool] = True
+
+    kind: Literal["published"]
+
+    def describe_data(self) -> str:
+        return self.model
+
+    def compute(self, spec: StageSpec, space: Workspace) -> StageResult:
+        from forklab.model.load import load_model, save_model
+        from forklab.model.weights import relative_norm, squared_changes
+
+        if not space.ranks.is_main:
+            return {}
+        where = spec.location, spec.revision, spec.trust_remote_code
+        save_model(load_model(*where), load_renderer(*where), space.out)
+        return {"update_norm": relative_norm(squared_changes(space.input("parent"), space.out).values())}
+
+
+class CommandStage(Command, UntrainedStage):
+    """Your own trainer."""
+
+    uses_ranks: ClassVar[bool] = False
+
+    kind: Literal["command"]
+
+    def caution(self) -> str:
+        return f"This study runs a command: {' '.join(redact_words(self.run))}"
+
+    def check_tools(self, folder: Path, config: dict[str, Any]) -> None:
+        program = self.run[0]
+        if program != "{python}" and not (shutil.which(program) or shutil.which(folder / program)):
+            raise InputError(
+                f"there is no program '{program}'. Install it, or write {{python}} for forklab's Python."
+            )
+
+    def compute(self, spec: StageSpec, space: Workspace) -> StageResult:
+        from forklab.model.load import load_model, save_model
+        from forklab.model.weights import relative_norm, squared_changes
+
+        # Inside `work`, so that a trainer which resumes by itself finds its checkpoints again.
+        output, parent, log = space.work / "output", space.input("parent"), space.work / "command.log"
+        output.mkdir(exist_ok=True)
+        slots = {
+            "input": str(parent),
+            "output": str(output),
+            "seed": str(spec.seed),
+            "python": sys.executable,
+        }
+        arguments = [
+            re.sub(r"\{(\w+)\}", lambda slot: slots.get(slot[1], slot[0]), word) for word in self.run
+        ]
+        environment = os.environ | {
+            f"FORKLAB_{name.upper()}": slots[name] for name in ("input", "output", "seed")
+        }
+        started = time.monotonic()
+        environment["OMP_NUM_THREADS"] = str(space.threads)
+        status = run_supervised(arguments, space.folder, environment, log, space.note_outputs)
+        seconds = time.monotonic() - started
+        if status:
+            tail = "\n".join(log.read_text(errors="replace").splitlines()[-_LINES_SHOWN:])
+            raise NodeError(
+                f"The command ended with status {status}. Its output is in {log}, and ends:\n"
+                + redact_output(tail, self.run)
+            )
+        manifest = space.store.manifest(space.node.inputs["parent"])
+        if manifest and (damage := space.store.damage(manifest, thorough=False)):
+            raise NodeError(f"The command changed its input ({damage}). It may write only to {{output}}.")
+        trusted = spec.trust_remote_code
+        try:
+            model = load_model(output, trust_remote_code=trusted)
+        except InputError as error:
+            raise NodeError(f"The command must save a whole model to {{output}}. {error}") from None
+        # With the parent's tokenizer, since later stages' data was tokenised with it.
+        save_model(model, load_renderer(parent, trust_remote_code=trusted), space.out)
+        return {"seconds": seconds, "update_norm": relative_norm(squared_changes(parent, space.out).values())}

@@ -1,0 +1,134 @@
+"""The base classes of evals: what a kind of eval must be able to do."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, cast
+
+from pydantic import BeforeValidator, Field, SerializeAsAny
+
+from forklab.data.layouts.views import view_rows
+from forklab.data.rows import Row
+from forklab.data.values import column_text
+from forklab.evals.items import EvalContext, Item, Measurement, Sources
+from forklab.evals.judges.base import BaseJudge
+from forklab.kinds import EVALS
+from forklab.study.evals import EvalSettings
+from forklab.study.keying import Files, Indirect, ItemsOnly
+from forklab.study.schema import StudyFile
+from forklab.study.spec import parse_kind
+
+
+class BaseEval(EvalSettings):
+    bf16_is_enough: ClassVar[bool] = False  # Set it to allow bf16 for an eval that samples no replies.
+
+    @abstractmethod
+    def prepare(self, sources: Sources) -> list[Item]:
+        """Reads the items. It runs once per study, before any training and without a model."""
+
+    @abstractmethod
+    def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
+        """Scores one checkpoint on the items."""
+
+    def fetch(self, folder: Path) -> None:
+        """Downloads what `measure` reads from the network, before it runs on a machine that has none."""
+
+    def reply_tokens(self) -> int | None:
+        """If it samples replies, the room that each prompt must leave for one."""
+        return None
+
+    def openers(self) -> tuple[str, ...]:
+        """If it scores the starts of replies to its prompts, those that each prompt must leave room for."""
+        return ()
+
+    def renders_chats(self) -> bool:
+        """Whether it samples nothing but puts its items through the chat template, which may refuse one."""
+        return False
+
+    def sampler(self) -> "BaseEval":
+        """The settings that the measurements are keyed by. Evals that give equal ones share their replies.
+
+        This eval's items must depend only on those settings and on its own `ItemsOnly` ones.
+        """
+        return self
+
+    def shown_prompt(self, item: Item) -> str:
+        return item.text
+
+    def is_random(self) -> bool:
+        """Whether the result depends on the study's seed as well as on the checkpoint."""
+        return False
+
+    def allows_bf16(self) -> bool:
+        """Whether `auto` may run it in bf16 on a GPU. Measures of small changes would drown in rounding."""
+        return self.bf16_is_enough or bool(self.reply_tokens())
+
+    def judges(self) -> dict[str, BaseJudge]:
+        return {}
+
+
+class DataEval(BaseEval):
+    data: Indirect[str]
+    """A source. If it has a `holdout`, those rows alone."""
+    cluster: ItemsOnly[str | None] = None
+    """A column whose value marks related items, such as a template. Intervals count each cluster once."""
+    group: ItemsOnly[str | None] = None
+    """A column to break the results down by, such as a grade."""
+
+    def sources(self) -> tuple[str, ...]:
+        return (self.data,)
+
+
+class OpenEval(BaseEval):
+    """An eval whose metrics are known only once other people's code has run."""
+
+    main_metric: str = Field(alias="metric")
+    files: Files = ()
+
+    @property
+    def metric(self) -> str:  # type: ignore[override]
+        return self.main_metric
+
+    def has_metric(self, name: str) -> bool:
+        return True
+
+
+class Diagnostic(BaseEval):
+    """Compares a checkpoint with another of the same arm and seed."""
+
+    against: str = "parent"
+    """A stage, `base`, or `parent` for the checkpoint that the measured stage started from."""
+
+    def references(self) -> tuple[str, ...]:
+        return (self.against,)
+
+
+Eval = Annotated[BaseEval, SerializeAsAny(), BeforeValidator(partial(parse_kind, EVALS))]
+
+
+def evals_of(study: StudyFile) -> dict[str, BaseEval]:
+    """The study's evals by name. `kinds.EVALS` loads only subclasses of `BaseEval`."""
+    return cast(dict[str, BaseEval], study.evals)
+
+
+def items_from_rows(spec: DataEval, sources: Sources, read: Callable[[Row], tuple[str, Any]]) -> list[Item]:
+    """`read` gives a row's text and content. Items are numbered from 1, in the order of the rows."""
+
+    def view(row: Row) -> tuple[str, Any, str | None, str | None]:
+        return *read(row), _label(row, spec.cluster), _label(row, spec.group)
+
+    items, first_copy = [], dict[str, str]()
+    source = sources.specs[spec.data]
+    rows = view_rows(sources.rows(spec.data), view, source.skip_bad_rows, sources.dropped)
+    for number, (_, (text, content, cluster, group)) in enumerate(rows, start=1):
+        # An item that is repeated is one piece of evidence, not two.
+        original = first_copy.setdefault(json.dumps([text, content]), str(number))
+        cluster = original if cluster is None else cluster
+        items.append(Item(str(number), text, content, cluster, group, source.special_tokens))
+    return items
+
+
+def _label(row: Row, column: str | None) -> str | None:
+    return None if column is None else column_text(row, column)

@@ -1,1 +1,0 @@
-"""Scores within a stage: averaged over its last checkpoints, or read where runs have come equally far."""
