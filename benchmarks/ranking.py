@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from forklab.stats.alarms.outliers import ROW_ALPHA, carrying_seed
+from forklab.stats.alarms.measurement import ROW_ALPHA, carrying_seed
 from forklab.stats.contrasts.ranking import compare_with_best
 from forklab.stats.interval import crossed_interval
 

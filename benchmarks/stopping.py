@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 
 from forklab.stats.comparisons import declared_contrasts
-from forklab.stats.contrasts.difference import DifferenceContrast
+from forklab.stats.contrasts.kinds import DifferenceContrast
 from forklab.stats.records import ArmInfo, Design, EvalInfo
 from forklab.stats.scores import Scores, ScoreTable
-from forklab.stats.sequential.stopping import next_look
+from forklab.stats.stopping import next_look
 
 LOOKS = (5, 10, 20, 40, 80)
 INFO = EvalInfo("score", "imported", "score")

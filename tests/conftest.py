@@ -31,8 +31,7 @@ def unrendered_charts(request):
         for ending in ("svg", "pdf"):
             write_file(out / figure_path(chart, ending), b'<svg xmlns="http://www.w3.org/2000/svg"></svg>')
 
-    from forklab.report.figures.files import figure_path
-    from forklab.report.files import write_file
+    from forklab.report.files import figure_path, write_file
 
     with mock.patch("forklab.report.output.write_chart", draw):
         yield

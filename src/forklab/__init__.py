@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from forklab.curate.fit import fit_filter
     from forklab.curate.label import label_corpus
     from forklab.report.analysis import analyze, power
-    from forklab.report.notebook.results import load_results
+    from forklab.report.notebook import load_results
     from forklab.report.output import rebuild_report
     from forklab.runner.api import plan, run
     from forklab.runner.apply import apply_filter
@@ -30,7 +30,7 @@ _HOMES = {
     "fit_filter": "curate.fit",
     "label_corpus": "curate.label",
     "load_filter": "curate.filter",
-    "load_results": "report.notebook.results",
+    "load_results": "report.notebook",
     "plan": "runner.api",
     "power": "report.analysis",
     "rebuild_report": "report.output",

@@ -27,7 +27,7 @@ from support.records import (
 
 import forklab
 from forklab.report.archive import write_records
-from forklab.report.notebook.results import study_results
+from forklab.report.notebook import study_results
 from forklab.stats.records import Failure
 
 MARKUP = "<script>alert(1)</script> $a^$ \x1b[31m"

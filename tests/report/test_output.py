@@ -29,9 +29,8 @@ from forklab.report.analysis import analyze
 from forklab.report.archive import read_records
 from forklab.report.blocks import Table, quantity
 from forklab.report.card import training_path_card
-from forklab.report.files import file_stem, write_file
+from forklab.report.files import file_stem, latex_table, markdown_table, write_file
 from forklab.report.output import rebuild_report, write_output
-from forklab.report.table_files import latex_table, markdown_table
 from forklab.report.terminal import print_summary
 from forklab.stats.records import Detail, Failure
 from forklab.stats.results import summarise

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support.records import from_tables
 
-from forklab.stats.alarms.outliers import ROW_ALPHA, carrying_seed
+from forklab.stats.alarms.measurement import ROW_ALPHA, carrying_seed
 from forklab.stats.interval import crossed_interval
 from forklab.stats.results import summarise
 

@@ -9,12 +9,11 @@ from statsmodels.stats.power import TTestPower
 from support.records import from_tables, rate_eval, with_design
 
 import forklab
-from forklab.stats.interval import crossed_interval
+from forklab.stats.interval import Look, crossed_interval, levels
 from forklab.stats.records import Stopping
 from forklab.stats.results import summarise
-from forklab.stats.sequential.next_step import cost_per_seed, next_step
-from forklab.stats.sequential.spending import Look, levels
-from forklab.stats.sequential.stopping import next_look
+from forklab.stats.stopping import next_look
+from forklab.stats.verdicts import cost_per_seed, next_step
 
 LOOKS = (5, 10, 20, 40, 80)
 

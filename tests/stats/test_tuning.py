@@ -9,9 +9,9 @@ from support.studies import run_tiny, tiny_study
 import forklab
 from forklab.errors import InputError
 from forklab.report.output import rebuild_report
+from forklab.stats.interval import levels
 from forklab.stats.results import summarise
-from forklab.stats.sequential.spending import levels
-from forklab.stats.sequential.stopping import next_look
+from forklab.stats.stopping import next_look
 
 TUNED = {"kind": "difference", "eval": "bench", "at": "dpo", "tune": {"over": "lr"}}
 

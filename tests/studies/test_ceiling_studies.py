@@ -7,7 +7,7 @@ from forklab.data.rows import Row
 from forklab.data.selection import select
 from forklab.planning.estimate import study_cost
 from forklab.runner.api import plan
-from forklab.study.differences import differences
+from forklab.study.arms import differences
 from forklab.study.load import bundled_studies, load_study
 
 

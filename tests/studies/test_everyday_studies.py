@@ -8,7 +8,7 @@ import pytest
 from forklab.cli import main
 from forklab.planning.estimate import stage_estimate
 from forklab.runner.api import plan
-from forklab.study.differences import differences
+from forklab.study.arms import differences
 from forklab.study.load import bundled_studies, load_study
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -6,7 +6,7 @@ import pytest
 from support.studies import tiny_study
 
 from forklab.errors import InputError
-from forklab.study.differences import differences
+from forklab.study.arms import differences
 from forklab.study.document import parse_document, read_document
 from forklab.study.load import bundled_studies, load_study
 from forklab.study.overrides import parse_setting

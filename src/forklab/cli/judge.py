@@ -84,9 +84,8 @@ def _choose(text: str, options: dict[str, str | None]) -> "BaseJudge":
 
     from forklab.evals.judges.base import Judge
     from forklab.kinds import JUDGES
-    from forklab.study.document import parse_document, read_document
+    from forklab.study.document import parse_document, read_document, validate
     from forklab.study.spec import expand_kind
-    from forklab.study.validation import validate
 
     is_file = text.endswith((".yaml", ".yml", ".json"))
     document = read_document(Path(text), text) if is_file else parse_document(text, "--judge")

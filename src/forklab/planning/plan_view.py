@@ -19,9 +19,8 @@ from forklab.planning.looks import largest_plan
 from forklab.planning.plan import Plan
 from forklab.redaction import redact_words
 from forklab.store.store import Manifest
-from forklab.study.arms import BASE
+from forklab.study.arms import BASE, differences
 from forklab.study.code import Code
-from forklab.study.differences import differences
 from forklab.study.spec import format_bytes, format_count
 from forklab.wording import counted
 

@@ -18,16 +18,14 @@ from forklab.report.archive import read_records
 from forklab.report.importers.lm_eval import read_lm_eval
 from forklab.report.importers.mmlu import pool_subjects
 from forklab.report.importers.table import FRAME_NAME, read_frame, read_items
-from forklab.report.notebook.results import StudyResults, study_results
+from forklab.report.notebook import StudyResults, study_results
 from forklab.report.output import write_output
-from forklab.stats.contrasts.difference import DifferenceContrast
-from forklab.stats.contrasts.match import MatchContrast
-from forklab.stats.contrasts.protection import ProtectionContrast
+from forklab.stats.contrasts.kinds import DifferenceContrast, MatchContrast, ProtectionContrast
 from forklab.stats.contrasts.ranking import RankingContrast
+from forklab.stats.interval import look_at
 from forklab.stats.records import ITEM_COLUMNS, OVERALL, ArmInfo, Design, EvalInfo, Records
 from forklab.stats.results import summarise
 from forklab.stats.sample_size import PowerPlan, plan_power
-from forklab.stats.sequential.spending import look_at
 from forklab.store.keys import file_digest
 from forklab.study.contrasts import Contrast
 from forklab.study.evals import Direction

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import get_args
 
-from forklab.report.decision import decision
+from forklab.report.decision import decision, still_matched
 from forklab.report.sections import erosion, fates, rankings, sweeps
 from forklab.stats.comparisons import costs_of
 from forklab.stats.contrasts.base import contrasts_of
-from forklab.stats.contrasts.match import still_matched
 from forklab.stats.contrasts.sentences import Statement, estimate_text, score_name, sentence, subject, when
 from forklab.stats.levels import mean_level
 from forklab.stats.records import OVERALL

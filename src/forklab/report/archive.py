@@ -2,9 +2,10 @@
 
 import io
 import json
+import shlex
 import zipfile
 import zlib
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,8 +13,9 @@ import pyarrow.parquet as pq
 from pydantic import TypeAdapter
 
 from forklab.errors import InputError
+from forklab.redaction import redact, redact_value, redact_words
 from forklab.report.files import plain, write_file
-from forklab.stats.records import ITEM_COLUMNS, Completion, Design, Records
+from forklab.stats.records import ITEM_COLUMNS, ArmInfo, Completion, Design, Records
 
 FORMAT = 1
 NAME = "records.zip"
@@ -58,3 +60,35 @@ def read_records(out: Path | str) -> Records:
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"{path} is damaged ({cause}). Run the study again to rewrite it.") from None
+
+
+def without_secrets(design: Design) -> Design:
+    """The design as it may be shown or written."""
+    provenance = dict(design.provenance)
+    if "command" in provenance:
+        provenance["command"] = _redacted_command(provenance["command"])
+    return replace(
+        design,
+        arms=tuple(map(_redacted_arm, design.arms)),
+        failures=tuple(replace(failure, message=redact(failure.message)) for failure in design.failures),
+        provenance=provenance,
+    )
+
+
+def _redacted_arm(arm: ArmInfo) -> ArmInfo:
+    return replace(
+        arm,
+        stages=tuple(replace(stage, settings=redact_value(stage.settings)) for stage in arm.stages),
+        differences=tuple(
+            replace(each, control=redact(each.control), value=redact(each.value)) for each in arm.differences
+        ),
+    )
+
+
+def _redacted_command(line: str) -> str:
+    try:
+        words = shlex.split(line)
+    except ValueError:  # The line was not joined with a shell's quoting.
+        return redact(line)
+    redacted = redact_words(words)
+    return line if redacted == words else shlex.join(redacted)

@@ -8,10 +8,9 @@ from forklab.errors import InputError
 from forklab.report import blocks
 from forklab.report.answer import Statement
 from forklab.report.blocks import Cells, Gallery, Section, Table, count, quantity, section
-from forklab.report.figures.files import write_chart
-from forklab.report.figures.plots import Line, Lines, look
-from forklab.report.files import write_file
+from forklab.report.files import write_chart, write_file
 from forklab.report.page import Page, fill_frame
+from forklab.report.plots import Line, Lines, look
 from forklab.stats.alarms.alarm import Alarm
 from forklab.wording import counted
 

@@ -1,20 +1,51 @@
-"""Writing into the output folder: safe names, whole files, and no leftovers from an earlier run."""
+"""Writing into the output folder: figures as SVG and PDF, and tables as CSV, Markdown and LaTeX.
+
+A manifest lists them, so that an unchanged figure is not drawn again and no file of an earlier run is left.
+"""
 
 import hashlib
+import inspect
+import io
 import json
 import math
 import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
+from forklab.data.readers.tables import write_csv
+from forklab.report import plots
+from forklab.report.blocks import Chart, Number, Table
 from forklab.store.atomic import write_bytes
 
 MANIFEST = ".written.json"
 _GENERATED_FILE = re.compile(r"(figures|tables)/[a-z0-9_-]+\.[a-z]+")
+_NO_DATES = {
+    "svg": {"Date": None, "Creator": None, "Format": None, "Type": None},
+    "pdf": {"CreationDate": None},
+}
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # After the `\\` that ends a row, a bracket or a star would be read as its argument.
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "×": r"$\times$",
+    "→": r"$\to$",
+}
 
 
 def write_file(path: Path, content: str | bytes) -> None:
@@ -62,3 +93,84 @@ def plain(value: Any, finite: bool = False) -> Any:
     if isinstance(value, dict):
         return {str(key): plain(entry, finite) for key, entry in value.items()}
     return str(value)
+
+
+def figure_path(chart: Chart, ending: str) -> str:
+    return f"figures/{file_stem(chart.name)}.{ending}"
+
+
+def chart_digest(chart: Chart) -> str:
+    code = [_source_digest(inspect.getfile(part)) for part in (chart.draw, plots)]
+    return digest(json.dumps([code, chart.draw.__name__, chart.size, plain(chart.data)]))
+
+
+@contextmanager
+def report_style() -> Iterator[None]:
+    import matplotlib
+
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(plots.STYLE)  # type: ignore[arg-type]
+        # The SVG leaves such characters to the browser's fonts; only the PDF shows a box.
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        yield
+
+
+def write_chart(chart: Chart, out: Path) -> None:
+    from matplotlib.figure import Figure
+
+    with report_style():
+        figure = Figure(chart.size, layout="constrained")
+        chart.draw(figure, chart.data)
+        for ending, metadata in _NO_DATES.items():
+            content = io.BytesIO()
+            figure.savefig(content, format=ending, metadata=metadata)
+            write_file(out / figure_path(chart, ending), content.getvalue())
+            figure.set_layout_engine(None)  # The layout is slow, and the next format can reuse it.
+
+
+@cache
+def _source_digest(file: str) -> str:
+    return digest(Path(file).read_text(encoding="utf-8"))
+
+
+def table_paths(table: Table) -> list[str]:
+    return [f"tables/{file_stem(table.name)}.{ending}" for ending in ("csv", "md", "tex")]
+
+
+def write_table(table: Table, out: Path) -> None:
+    csv_path, markdown_path, latex_path = (out / path for path in table_paths(table))
+    rows = ([cell.value if isinstance(cell, Number) else cell for cell in row] for row in table.rows)
+    write_csv(csv_path, table.columns, rows)
+    write_file(markdown_path, markdown_table(table))
+    write_file(latex_path, latex_table(table))
+
+
+def markdown_text(text: str) -> str:
+    """One line that any Markdown reader shows as it is."""
+    return re.sub(r"([\\`*_\[\]<>|&~$#!@]|:(?=//)|(?<=www)\.)", r"\\\1", " ".join(text.split()))
+
+
+def markdown_table(table: Table) -> str:
+    def line(cells: Sequence[str | Number]) -> str:
+        texts = (markdown_text(cell.text if isinstance(cell, Number) else cell) for cell in cells)
+        return f"| {' | '.join(texts)} |\n"
+
+    rule = f"| {' | '.join('---:' if numeric else '---' for numeric in table.numeric())} |\n"
+    return "".join([line(table.columns), rule, *map(line, table.rows)])
+
+
+def latex_table(table: Table) -> str:
+    """A `tabular` for the booktabs package."""
+
+    def cell_text(cell: str | Number) -> str:
+        text = " ".join((cell.text if isinstance(cell, Number) else cell).split())
+        text = "".join(_LATEX.get(character, character) for character in text)
+        return f"$-${text[1:]}" if isinstance(cell, Number) and text.startswith("-") else text
+
+    def line(cells: Sequence[str | Number]) -> str:
+        return " & ".join(map(cell_text, cells)) + r" \\"
+
+    alignment = "".join("r" if numeric else "l" for numeric in table.numeric())
+    head = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", line(table.columns), r"\midrule"]
+    return "\n".join([*head, *map(line, table.rows), r"\bottomrule", r"\end{tabular}", ""])

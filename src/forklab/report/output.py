@@ -14,15 +14,22 @@ import pandas as pd
 from forklab.data.readers.tables import csv_cell, write_cells
 from forklab.errors import InputError
 from forklab.report.answer import answer
-from forklab.report.archive import read_records, write_records
+from forklab.report.archive import read_records, without_secrets, write_records
 from forklab.report.blocks import Gallery, Section, Table
-from forklab.report.figures.files import chart_digest, figure_path, write_chart
-from forklab.report.files import plain, read_manifest, write_file, write_manifest
-from forklab.report.notebook.results import StudyResults, study_results
+from forklab.report.files import (
+    chart_digest,
+    figure_path,
+    plain,
+    read_manifest,
+    table_paths,
+    write_chart,
+    write_file,
+    write_manifest,
+    write_table,
+)
+from forklab.report.notebook import StudyResults, study_results
 from forklab.report.page import render_page
-from forklab.report.secrets import without_secrets
 from forklab.report.sections import SECTIONS
-from forklab.report.table_files import table_paths, write_table
 from forklab.stats.records import ITEM_COLUMNS, Records
 from forklab.stats.results import Results
 

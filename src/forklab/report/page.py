@@ -10,8 +10,7 @@ import jinja2
 
 from forklab.report.answer import Statement, answer
 from forklab.report.blocks import Chart, Gallery, Number, Section
-from forklab.report.figures.files import figure_path
-from forklab.report.files import file_stem
+from forklab.report.files import figure_path, file_stem
 from forklab.stats.alarms.alarm import Alarm
 from forklab.stats.results import Results
 from forklab.wording import counted

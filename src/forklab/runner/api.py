@@ -18,7 +18,7 @@ from forklab.store.store import Store
 from forklab.study.load import StudyLike, load_study
 
 if TYPE_CHECKING:
-    from forklab.report.notebook.results import StudyResults
+    from forklab.report.notebook import StudyResults
 
 
 class StudyPlan(Plan):

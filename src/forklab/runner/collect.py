@@ -29,8 +29,7 @@ from forklab.planning.graph import ArmGraph
 from forklab.planning.plan import Plan
 from forklab.stats import records
 from forklab.stats.records import ITEM_COLUMNS, ArmInfo, Design, EvalInfo, Records, StageRun
-from forklab.study.arms import Arm
-from forklab.study.differences import differences
+from forklab.study.arms import Arm, differences
 
 _LOG_POINTS = 100
 

@@ -14,7 +14,7 @@ from forklab.stats.contrasts.tuning import with_choices
 from forklab.stats.indexing import index_scores
 from forklab.stats.records import Records, Stopping
 from forklab.stats.replies import reply_counts
-from forklab.stats.sequential.stopping import next_look
+from forklab.stats.stopping import next_look
 
 INTERIM = "interim"
 

@@ -31,7 +31,7 @@ from forklab.study.load import Study
 from forklab.wording import counted, some
 
 if TYPE_CHECKING:
-    from forklab.report.notebook.results import StudyResults
+    from forklab.report.notebook import StudyResults
 
 
 @dataclass(frozen=True)

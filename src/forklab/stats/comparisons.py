@@ -7,21 +7,27 @@ import numpy as np
 
 from forklab.stats.classical import anova, welch
 from forklab.stats.contrasts.base import BaseContrast, contrasts_of
-from forklab.stats.contrasts.difference import DifferenceContrast
+from forklab.stats.contrasts.kinds import DifferenceContrast
 from forklab.stats.contrasts.targets import Target, other_judges, targets_of
 from forklab.stats.contrasts.unpaired import UnpairedEstimate, compare
-from forklab.stats.interval import Unanimous
+from forklab.stats.interval import Unanimous, look_at
 from forklab.stats.levels import saturations
 from forklab.stats.lineage import BASE, ancestors, places, stages_run_once
 from forklab.stats.progress import with_progress_notes
 from forklab.stats.records import OVERALL, Design
 from forklab.stats.replies import MANY_CUT, ReplyCounts
-from forklab.stats.scores import Filter, PairedEstimate, Scores, ScoreTable, Tables, Weights, measure
-from forklab.stats.sequential.next_step import next_step
-from forklab.stats.sequential.spending import look_at
-from forklab.stats.sequential.subsets import later_seeds
+from forklab.stats.scores import (
+    Filter,
+    PairedEstimate,
+    Scores,
+    ScoreTable,
+    Tables,
+    Weights,
+    later_seeds,
+    measure,
+)
 from forklab.stats.terms import Term, cell_weights
-from forklab.stats.verdicts import ContrastResult, Variant, decide
+from forklab.stats.verdicts import ContrastResult, Variant, decide, next_step
 from forklab.study.contrasts import parse_point
 from forklab.wording import counted, percent, some
 

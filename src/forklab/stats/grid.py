@@ -7,8 +7,9 @@ from typing import Literal
 import numpy as np
 
 from forklab.stats.classical import holm
-from forklab.stats.comparisons import Target, measure_at_look, targets_of
+from forklab.stats.comparisons import measure_at_look
 from forklab.stats.contrasts.base import contrasts_of
+from forklab.stats.contrasts.targets import Target, targets_of
 from forklab.stats.erosion import dose_changes_along, shows_doses
 from forklab.stats.interval import Interval
 from forklab.stats.lineage import arm_named

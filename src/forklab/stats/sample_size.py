@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from forklab.errors import InputError, suggest
 from forklab.stats.power import Goal, detectable_effect, seeds_needed
 from forklab.stats.results import Results
-from forklab.stats.sequential.next_step import Cost, cost_per_seed
-from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, ContrastResult
+from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, ContrastResult, Cost, cost_per_seed
 
 MORE_ITEMS = (1, 2, 4)
 

@@ -1,21 +1,22 @@
-"""Expanding `arms` and `sweep` into one whole recipe per arm."""
+"""Expanding `arms` and `sweep` into one recipe per arm, and finding where the arms differ."""
 
 import itertools
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from forklab.errors import InputError, SettingError, suggest
-from forklab.redaction import redact_value
-from forklab.study.document import Document, Place
+from forklab.redaction import redact_value, redact_words
+from forklab.study.document import Blame, Document, Place, validate
+from forklab.study.keying import Mark, marked
 from forklab.study.overrides import merge, nest
 from forklab.study.schema import Recipe, StudyFile
-from forklab.study.spec import parse_count
+from forklab.study.sources import SourceFilter
+from forklab.study.spec import Spec, parse_count
 from forklab.study.stages import BaseStage
-from forklab.study.validation import Blame, validate
 
 MAX_ARMS = 2000  # after the sweep
 MAX_RUNS = 100_000  # arms × seeds × stages
@@ -176,3 +177,42 @@ def _blame(document: Document, changes: list[_Change]) -> Blame:
         return document.error(place, problem)
 
     return blame
+
+
+def differences(arm: Arm, control: Arm) -> Iterator[tuple[str, str, str, str]]:
+    """Where an arm differs: the stage or `base`, the setting, the control's value and the arm's."""
+    for place in (BASE, *arm.recipe.stages):
+        theirs, ours = _settings(control, place), _settings(arm, place)
+        changed = [key for key in theirs | ours if theirs.get(key) != ours.get(key)]
+        # A stage of another kind, or a source of another name, differs in every setting, which adds nothing.
+        if "kind" in changed:
+            changed = [key for key in changed if key in theirs and key in ours]
+        for key in (key for key in changed if not (key.startswith("data.") and "data" in changed)):
+            yield place, key, _show(theirs.get(key)), _show(ours.get(key))
+
+
+def _settings(arm: Arm, place: str) -> dict[str, Any]:
+    if place == BASE:
+        return _flatten(arm.recipe.base)
+    stage = arm.recipe.stages[place]
+    settings = _flatten(stage) | {"from": arm.parent(place), "data": stage.describe_data()}
+    for name in stage.sources():
+        settings |= _flatten(arm.recipe.data[name], f"data.{name}.")
+    return settings
+
+
+def _flatten(spec: Spec, prefix: str = "") -> dict[str, Any]:
+    flat, unkeyed = dict[str, Any](), marked(spec, Mark.UNKEYED)
+    for name, info in type(spec).model_fields.items():
+        value = getattr(spec, name)
+        value = value.describe() if isinstance(value, SourceFilter) else value
+        if name not in unkeyed:
+            key = prefix + (info.alias or name)
+            flat |= _flatten(value, f"{key}.") if isinstance(value, Spec) else {key: value}
+    return flat
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(redact_words([_show(part) for part in value])) or "none"
+    return "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,10 +1,12 @@
-"""Reading YAML or JSON into plain values, remembering the line of each."""
+"""Reading YAML or JSON into plain values, and checking them with errors that name their lines."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
@@ -14,8 +16,11 @@ from forklab.errors import InputError
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with every alias written out
+_MOST_ERRORS_SHOWN = 5
 
 Place = tuple[str | int, ...]
+Model = TypeVar("Model", bound=BaseModel)
+Blame = Callable[[Place, str], InputError]
 
 
 @dataclass(frozen=True)
@@ -131,3 +136,48 @@ class _Builder:
 
     def _error(self, node: Any, problem: str) -> InputError:
         return InputError(f"{self.name}:{node.start_mark.line + 1}: {problem}.")
+
+
+def validate(model: type[Model], content: Any, blame: Blame) -> Model:
+    """Turns pydantic's errors into messages that name the line, the key and the fix."""
+    try:
+        return model.model_validate(content)
+    except ValidationError as failure:
+        problems: dict[Place, str] = {}
+        for error in failure.errors():
+            place = _place_in_file(error["loc"], content, error["type"] == "missing")
+            # A list is also called too short when its only entry is wrong.
+            if not any(known[: len(place)] == place and error["type"] == "too_short" for known in problems):
+                problems.setdefault(place, _explain(error))
+        messages = [
+            str(blame(place, problem)) for place, problem in list(problems.items())[:_MOST_ERRORS_SHOWN]
+        ]
+        raise InputError("\n".join(messages)) from None
+
+
+def _place_in_file(location: Place, content: Any, missing: bool) -> Place:
+    """Pydantic's location, without the levels that a shorthand or a union adds and the file does not have."""
+    place: list[str | int] = []
+    for index, part in enumerate(location):
+        children = dict(enumerate(content)) if isinstance(content, list) else content
+        if isinstance(children, dict) and part in children:
+            content = children[part]
+        elif not (missing and index == len(location) - 1):
+            continue
+        place.append(part)
+    return tuple(place)
+
+
+def _explain(error: Any) -> str:
+    if error["type"] == "missing":
+        return "this key is required. Add it."
+    if error["type"] == "value_error":
+        problem = str(error["ctx"]["error"])
+        return problem if problem.endswith((".", "?")) else f"{problem}."
+    expected = {
+        "tuple_type": "expected a list, such as [0, 1, 2]",
+        "dict_type": "expected keys and values",
+        "model_type": "expected keys and values",
+        "string_type": "expected text (quote it)",
+    }.get(error["type"], error["msg"].replace("Input should be", "expected"))
+    return f"{expected}, but found {repr(error.get('input'))[:60]}."

@@ -6,14 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from forklab.errors import InputError, suggest
-from forklab.study.arms import NULL_ARM, Arm, expand_arms, with_inherited
+from forklab.study.arms import NULL_ARM, Arm, differences, expand_arms, with_inherited
 from forklab.study.contrasts import parse_point
-from forklab.study.differences import differences
-from forklab.study.document import Document, read_document
+from forklab.study.document import Document, read_document, validate
 from forklab.study.overrides import apply_settings, merge
 from forklab.study.references import check_arm, check_inherited, check_measurements, check_names
 from forklab.study.schema import StudyFile
-from forklab.study.validation import validate
 
 BUNDLED = Path(__file__).parents[1] / "studies"
 PINS_ENDING = ".forklab.lock"

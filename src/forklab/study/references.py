@@ -7,12 +7,11 @@ from forklab.kinds import SOURCES
 from forklab.study.arms import BASE, Arm
 from forklab.study.base import NewTokenizer
 from forklab.study.contrasts import LOGGED, ContrastSettings, StagePoint, parse_point
-from forklab.study.document import Document, Place
+from forklab.study.document import Blame, Document, Place
 from forklab.study.evals import EvalSettings
 from forklab.study.keying import Mark, marked
 from forklab.study.schema import Recipe, StudyFile
 from forklab.study.stages import BaseStage
-from forklab.study.validation import Blame
 
 PARENT = "parent"
 _RESERVED = {"stages": (BASE, PARENT, "data"), "evals": ("overall",), "data": ("data",)}

@@ -12,9 +12,9 @@ from forklab.data.sources.base import BaseSource, Pin
 from forklab.errors import InputError
 from forklab.kinds import GENERATORS
 from forklab.store.store import Store
+from forklab.study.document import validate
 from forklab.study.keying import generator_identity
 from forklab.study.spec import Count, Spec, Whole
-from forklab.study.validation import validate
 
 
 class BaseGenerator(Spec):

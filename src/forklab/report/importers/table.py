@@ -19,7 +19,7 @@ from forklab.data.readers.tables import (
 )
 from forklab.data.rows import as_boolean, column_key, excerpt, missing_column, number_readings
 from forklab.errors import InputError
-from forklab.report.notebook.frames import CLUSTERS_LEFT_OUT
+from forklab.report.notebook import CLUSTERS_LEFT_OUT
 from forklab.stats.records import ITEM_COLUMNS
 from forklab.wording import counted, some
 

@@ -5,9 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from forklab.report.blocks import Cells, Chart, Gallery, Section, Table, count, quantity, section
-from forklab.report.figures.grades import GUESSING, by_grade, level_line
-from forklab.report.figures.plots import Lines, arm_styles, look
-from forklab.report.sections.gaps import MOST_CHARTS, MOST_GROUPS, signed_interval
+from forklab.report.plots import Lines, arm_styles, look
+from forklab.report.sections.gaps import (
+    GUESSING,
+    MOST_CHARTS,
+    MOST_GROUPS,
+    by_grade,
+    level_line,
+    signed_interval,
+)
 from forklab.stats.grades import ItemGroup, grade_groups, item_groups_of, task_tables
 from forklab.stats.records import Design, Records
 from forklab.stats.results import Results

@@ -1,18 +1,19 @@
-"""Contrasts as forest plots and tables, along swept factors, and beside their costs."""
+"""Contrasts as forest plots and tables, from look to look, and beside their costs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from forklab.report import blocks
+from forklab.report import blocks, plots
 from forklab.report.blocks import Cells, Chart, Gallery, Section, Table, count, probability, section
-from forklab.report.figures import plots
-from forklab.report.figures.plots import Estimate, SeriesStyle, arm_styles, look
+from forklab.report.plots import GREY, Estimate, Line, Lines, SeriesStyle, arm_styles, look
 from forklab.report.sections import erosion
-from forklab.stats.comparisons import costs_of
+from forklab.stats.comparisons import costs_of, declared_contrasts
 from forklab.stats.contrasts.base import contrasts_of
 from forklab.stats.contrasts.sentences import measure_name, subject
 from forklab.stats.contrasts.unpaired import are_unpaired
 from forklab.stats.records import Design, Records
 from forklab.stats.results import Results
+from forklab.stats.scores import first_seeds
 from forklab.stats.verdicts import ContrastResult
 from forklab.wording import some
 
@@ -26,6 +27,8 @@ METHOD = (
     "items as samples, and is not adjusted for other tests. Verdicts use Holm-adjusted p values: "
     "the headline rows of the primary contrast are one family, and all other rows are another."
 )
+MOST_LOOK_CHARTS = 8
+History = dict[int, ContrastResult]  # By the look's number of seeds.
 
 
 def contrasts(records: Records, results: Results) -> Section | None:
@@ -178,3 +181,42 @@ def costs(records: Records, results: Results) -> Section | None:
     table = contrast_table("costs", "Every cost", [row for row in results.unplanned if row.name == "cost"])
     gallery = Gallery(charts[:6], "Bars are 95% intervals.")
     return section("Costs beside benefits", introduction, gallery, table)
+
+
+def looks(records: Records, results: Results) -> Section | None:
+    """How each question's interval narrowed from look to look."""
+    design = results.design
+    reached = [seeds for seeds in design.looks if seeds <= len(design.seeds)]
+    if len(reached) < 2:
+        return None
+    asked = {row.name for row in results.contrasts if row.primary}
+    questions = replace(design, contrasts={name: c for name, c in design.contrasts.items() if name in asked})
+    panels: dict[tuple[str, str], dict[str, History]] = {}
+    for seeds in reached:
+        for row in declared_contrasts(*first_seeds(questions, results.scores, seeds), ()):
+            # An arm that got no more seeds has nothing new at later looks.
+            grew = all(design.seed_counts.get(arm, seeds) >= seeds for arm in row.arms)
+            if row.primary and row.estimate is not None and grew:
+                panels.setdefault((row.name, row.eval), {}).setdefault(row.arm, {})[seeds] = row
+    charts = [_looks_chart(design, reached, arms) for arms in list(panels.values())[:MOST_LOOK_CHARTS]]
+    caption = "Bars are 95% intervals that hold at all looks together, and a band is the margin."
+    return section("From look to look", Gallery(charts, caption))
+
+
+def _looks_chart(design: Design, reached: list[int], arms: dict[str, History]) -> Chart:
+    first = next(row for history in arms.values() for row in history.values())
+    styles, scale, lines = arm_styles(design), 100 if first.rate else 1, []
+    for index, (arm, history) in enumerate(arms.items()):
+        shift = (index - (len(arms) - 1) / 2) * min(0.1, 0.6 / len(arms))
+        rows = {reached.index(seeds) + shift: row for seeds, row in history.items()}
+        bounds = [(x, row.low, row.high) for x, row in rows.items()]
+        bars = [
+            (x, scale * low, scale * high) for x, low, high in bounds if low is not None and high is not None
+        ]
+        estimates = [scale * (row.estimate or 0) for row in rows.values()]
+        lines.append(Line(*styles.get(arm, (arm, SeriesStyle(GREY, "o"))), list(rows), estimates, bars=bars))
+    unit = f"{'points' if first.rate else first.metric} {first.per}".strip()
+    y_label = f"{contrasts_of(design)[first.name].quantity(first)} ({unit})"
+    ticks = [(at, str(seeds)) for at, seeds in enumerate(reached)]
+    data = Lines(lines, "seeds", y_label, ticks, [(0, "")], margin=first.margin and scale * first.margin)
+    return data.chart(f"looks-{first.name}-{first.eval}", f"{first.name}: {subject(first)}")

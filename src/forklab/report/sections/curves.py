@@ -1,16 +1,20 @@
-"""What happened during training: the loss or reward, and evals taken part-way."""
+"""What happened during training: the loss or reward, evals taken part-way, and scores against progress."""
 
 import math
 from dataclasses import replace
 from statistics import fmean
 
+import numpy as np
+
 from forklab.report.blocks import Chart, Gallery, Section, section
-from forklab.report.figures.plots import GREY, Line, Lines, SeriesStyle, arm_styles
+from forklab.report.plots import GREY, Line, Lines, SeriesStyle, arm_styles
 from forklab.report.sections.scores import MOST_CHARTS, baseline_rules, score_label, seed_lines
 from forklab.stats.lineage import arm_named, path_to, split_step, stage_class
+from forklab.stats.progress import checkpoints, progress_curves, stage_lengths
 from forklab.stats.records import Design, Records, StageRun
 from forklab.stats.results import Results
 from forklab.stats.scores import ScoreTable
+from forklab.study.contrasts import parse_point
 from forklab.wording import some
 
 MOST_POINTS = 60
@@ -121,3 +125,44 @@ def eval_chart(design: Design, table: ScoreTable, stage: str) -> Chart:
             lines += seed_lines(*styles[arm.name], table, arm.name, sorted(points.items()))
     data = Lines(lines, f"step of {stage}", score_label(table), (), baseline_rules(table), table.rate)
     return data.chart(f"during-{stage}-{table.info.name}", f"{table.info.name} during {stage}")
+
+
+def against_progress(records: Records, results: Results) -> Section | None:
+    """For the contrasts that match the arms on their progress."""
+    scores = results.scores
+    asked = dict.fromkeys(
+        (name, row.eval, row.metric)
+        for row in results.contrasts
+        for name in row.stages
+        if name in scores.matched
+    )
+    charts = [
+        _progress_chart(results, name, scores.tables[key, metric])
+        for name, key, metric in asked
+        if (key, metric) in scores.tables
+    ]
+    caption = "Each faint line is one run, and the bold line is the mean at each checkpoint."
+    return section(
+        "Scores against progress", Gallery([chart for chart in charts if chart][:MOST_CHARTS], caption)
+    )
+
+
+def _progress_chart(results: Results, name: str, table: ScoreTable) -> Chart | None:
+    design, scores, point = results.design, results.scores, parse_point(name)
+    lengths, scale, lines = stage_lengths(design), 100 if table.rate else 1, []
+    for arm, (label, look) in arm_styles(design).items():
+        by_step = checkpoints(table, arm, point.stage, lengths.get((arm, point.stage)))
+        means = np.array([table.seed_means(cell) for cell in by_step.values()], float)
+        runs = [
+            (np.interp(list(by_step), curve.steps, curve.values), scale * ys)
+            for (_, seed), curve in progress_curves(design, scores, point, [arm]).items()
+            if by_step and np.isfinite(ys := means[:, scores.seeds.index(seed)]).all()
+        ]
+        lines += [Line(label, look, xs.tolist(), ys.tolist(), faint=True, dots=False) for xs, ys in runs]
+        if runs:
+            lines.append(Line(label, look, *np.mean(runs, axis=0).tolist()))
+    level = scores.matched[name].level
+    marks = [] if level is None else [(level, "compared here")]
+    data = Lines(lines, f"{point.progress} during {point.stage}", score_label(table), marks=marks)
+    title = f"{table.info.name} against {point.progress}"
+    return data.chart(f"progress-{name}-{table.info.name}-{table.metric}", title) if lines else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from forklab.report.table_files import markdown_text
+from forklab.report.files import markdown_text
 from forklab.stats.erosion import asks_about_erosion, relative_dose, shows_doses
 from forklab.stats.records import Design, StageInfo, Training
 from forklab.stats.verdicts import ContrastResult

@@ -1,10 +1,10 @@
 """The gap between an arm and its control on problems: by grade, by stage and across a sweep."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from forklab.report.blocks import Cells, Chart, Gallery, Section, Table, quantity, section, signed_cells
-from forklab.report.figures.grades import GUESSING, by_grade, interval_line, level_line, side_by_side
-from forklab.report.figures.plots import Line, Lines, arm_styles, look
+from forklab.report.plots import Line, Lines, SeriesStyle, arm_styles, look
 from forklab.stats.grades import ItemGroup, asks_about_ceiling, grade_groups, item_groups_of, task_tables
 from forklab.stats.interval import Interval
 from forklab.stats.lineage import ancestors
@@ -12,6 +12,7 @@ from forklab.stats.records import ArmInfo, Cell, Design, Records
 from forklab.stats.results import Results
 from forklab.stats.scores import Scores, ScoreTable
 from forklab.stats.terms import add_up, cell_weights
+from forklab.tasks.problems import GRADES
 
 MOST_CHARTS = 8
 MOST_GROUPS = 20
@@ -21,6 +22,7 @@ Arms = Sequence[ArmInfo]
 _GAP = "gap in pass@1 (points)"
 _COLUMNS = ("eval", "arm", "stage", "pass@1", "control", "gap", "95% low", "95% high")
 _CHANGE = ("change", "its low", "its high")
+GUESSING = SeriesStyle("#b8bdc7", "X")
 
 
 def gaps(records: Records, results: Results) -> Section | None:
@@ -159,3 +161,32 @@ def _by_level(scores: Scores, tables: Sequence[ScoreTable], arms: Arms) -> Table
                 rows.append([table.info.name, arm.name, stage, *own, *signed_interval(found)])
     caption = "In points, after the last stage. The change is from the gap at the sweep's first level."
     return Table("gaps-swept", "What the sweep does to the gap", [*_COLUMNS, *_CHANGE], rows, caption)
+
+
+def level_line(label: str, look: SeriesStyle, values: Sequence[float | None], scale: float = 100) -> Line:
+    return Line(label, look, range(len(values)), [None if y is None else scale * y for y in values])
+
+
+def interval_line(label: str, look: SeriesStyle, intervals: Sequence[Interval | None]) -> Line:
+    bounds = [(x, *found.bounds()) for x, found in enumerate(intervals) if found]
+    bars = [(x, 100 * low, 100 * high) for x, low, high in bounds if low is not None and high is not None]
+    line = level_line(label, look, [found.estimate if found else None for found in intervals])
+    return replace(line, bars=bars)
+
+
+def side_by_side(lines: Sequence[Line]) -> list[Line]:
+    """Shifts each line a little, so that equal values and their bars do not hide each other."""
+    shifts = [(index - (len(lines) - 1) / 2) * min(0.07, 0.4 / len(lines)) for index in range(len(lines))]
+    return [
+        replace(line, x=[x + by for x in line.x], bars=[(x + by, low, high) for x, low, high in line.bars])
+        for line, by in zip(lines, shifts, strict=True)
+    ]
+
+
+def by_grade(name: str, title: str, grades: Sequence[ItemGroup], lines: list[Line], y_label: str) -> Chart:
+    """A chart in % shows the whole scale, and one in points has a rule at zero."""
+    groups = [subset.group or "" for subset in grades]
+    x_label = "grade" if set(groups) <= set(GRADES) else "group"
+    rules = [(0, "")] if "points" in y_label else []
+    data = Lines(side_by_side(lines), x_label, y_label, list(enumerate(groups)), rules, "%" in y_label)
+    return data.chart(name, title)

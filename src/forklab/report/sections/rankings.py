@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from forklab.report.blocks import Cells, Chart, Gallery, Paragraph, Section, Table, count, quantity, section
-from forklab.report.figures.plots import GREY, Estimate, Forest, SeriesStyle, look
+from forklab.report.plots import GREY, Estimate, Forest, SeriesStyle, look
 from forklab.report.sections.scores import MOST_ARMS, MOST_CHARTS
 from forklab.stats.contrasts.ranking import RankedArm
 from forklab.stats.contrasts.sentences import Statement, score_name, sentence, when

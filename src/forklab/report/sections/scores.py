@@ -1,13 +1,14 @@
-"""The scores themselves: stage by stage with every seed, and by group of items."""
+"""The scores themselves: stage by stage with every seed, by group of items, and by layer."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 
 from forklab.report import blocks
 from forklab.report.blocks import Cells, Chart, Gallery, Section, Table, count, quantity, section
-from forklab.report.figures.plots import COLOURS, Estimate, Forest, Line, Lines, SeriesStyle, arm_styles
+from forklab.report.plots import COLOURS, Estimate, Forest, Line, Lines, SeriesStyle, arm_styles
 from forklab.stats.levels import floor_of
 from forklab.stats.lineage import ancestors
 from forklab.stats.records import ArmInfo, Design, Records
@@ -16,6 +17,7 @@ from forklab.stats.scores import ScoreTable, measure
 
 MOST_CHARTS = 12
 MOST_ARMS = 48
+_LayerCurves = dict[str, list[list[float | None]]]  # arm -> for each seed, a value per layer
 
 
 def scores(records: Records, results: Results) -> Section | None:
@@ -165,3 +167,32 @@ def _group_charts(results: Results) -> Iterator[Chart]:
             ticks = list(enumerate(names))
             data = Lines(lines, "group", score_label(table), ticks, baseline_rules(table), table.rate)
             yield data.chart(f"groups-{name}", f"{name} after {last[0]}")
+
+
+def by_layer(records: Records, results: Results) -> Section | None:
+    """For evals that give a value for each layer, such as how far the layer moved."""
+    design = records.design
+    meanings = {info.name: label for info in design.evals if (label := info.kind_class.layer_label)}
+    panels: dict[tuple[str, str], _LayerCurves] = {}
+    for detail in design.details:
+        if detail.eval in meanings and "@" not in detail.stage:
+            curves = panels.setdefault((detail.eval, detail.stage), {})
+            curves.setdefault(detail.arm, []).append(detail.data["by_layer"])
+    charts = [
+        _layer_lines(design, curves, meanings[name]).chart(f"layers-{name}-{stage}", f"{name} after {stage}")
+        for (name, stage), curves in panels.items()
+    ]
+    caption = "Each faint line is one seed, and the bold line is their mean."
+    if len(charts) > MOST_CHARTS:
+        caption += f" Only the first {MOST_CHARTS} of {len(charts)} are drawn."
+    return section("Layer by layer", Gallery(charts[:MOST_CHARTS], caption))
+
+
+def _layer_lines(design: Design, curves: _LayerCurves, meaning: str) -> Lines:
+    lines, styles = [], arm_styles(design)
+    for arm, seeds in curves.items():
+        layers = list(range(1, len(seeds[0]) + 1))
+        known = [[value for value in layer if value is not None] for layer in zip(*seeds, strict=True)]
+        lines += [Line(*styles[arm], layers, values, faint=True) for values in seeds]
+        lines.append(Line(*styles[arm], layers, [fmean(values) if values else None for values in known]))
+    return Lines(lines, "layer", meaning)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from forklab.report.blocks import Chart, Gallery, Section, section
-from forklab.report.figures.plots import Line, Lines, SeriesStyle, look
+from forklab.report.plots import Line, Lines, SeriesStyle, look
 from forklab.stats.comparisons import measure_at_look
 from forklab.stats.contrasts.sentences import Statement, effect_name, measure_name, sentence
 from forklab.stats.grid import Explanation, FactorEffect, Sweep, sweeps_of

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from forklab.report.blocks import Cells, Chart, Gallery, Paragraph, Section, Table, count, section
-from forklab.report.figures.plots import Line, Lines, arm_styles
+from forklab.report.plots import Line, Lines, arm_styles
 from forklab.report.sections.curves import eval_chart
 from forklab.report.sections.fates import spread_cell
 from forklab.stats.fates import Fate, fates_of

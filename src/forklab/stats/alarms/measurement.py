@@ -1,13 +1,16 @@
-"""Alarms about what was measured."""
+"""Alarms about what was measured, and about an estimate that rests on one seed."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
+from scipy import special
 
 from forklab.stats.alarms.alarm import Alarm, Evidence
 from forklab.stats.contrasts.base import contrasts_of
 from forklab.stats.contrasts.unpaired import seeds_due
+from forklab.stats.interval import Interval
 from forklab.stats.levels import Saturation, floor_of, saturations
 from forklab.stats.lineage import BASE, split_step, stages_run_once
 from forklab.stats.replies import MANY_CUT
@@ -17,6 +20,8 @@ from forklab.wording import amount, counted, level, percent, some
 
 MANY_DEGENERATE = 0.2
 FEW_CLUSTERS = 20
+# How often normal noise may make a seed an outlier: for one estimate, and for a whole study.
+ROW_ALPHA, STUDY_ALPHA = 0.02, 0.05
 
 
 def missing_values(evidence: Evidence) -> Iterator[Alarm]:
@@ -190,3 +195,40 @@ def cut_replies(evidence: Evidence) -> Iterator[Alarm]:
                 "What would have come later is not scored, which can count against an arm that writes at "
                 "more length. Raise the eval's `max_new_tokens` (for lm-eval, `max_gen_toks`).",
             )
+
+
+def outlying_seeds(evidence: Evidence) -> Iterator[Alarm]:
+    rows = [row for row in evidence.contrasts if row.headline and row.seeds > 2]
+    found = []
+    for row in rows:
+        alpha = min(ROW_ALPHA, STUDY_ALPHA / len(rows))
+        if row.interval and (at := carrying_seed(row.interval, alpha)) is not None:
+            seed, value = list(row.per_seed.items())[at]
+            rest = float(np.mean([mean for other, mean in row.per_seed.items() if other != seed]))
+            whole, alone, others = (amount(x, row.rate, signed=True) for x in (row.estimate, value, rest))
+            found.append(
+                f"'{row.name}' of {row.arm} on {row.eval} is {whole}, but seed {seed} gives {alone} "
+                f"and the other {row.seeds - 1} average {others}"
+            )
+    if found:
+        yield Alarm(
+            "outlying_seed",
+            f"One seed carries an estimate: {some(found, 3, '; ')}.",
+            "Look for a fault in that seed's runs. If there is none, keep it and add seeds: such runs are "
+            "part of the effect, and the interval is unreliable until several have been seen.",
+        )
+
+
+def carrying_seed(interval: Interval, alpha: float) -> int | None:
+    """The place of a seed that fails Grubbs's test, and without which the estimate moves by half or more."""
+    means = np.array(interval.seed_means)
+    at = int(np.abs(means - means.mean()).argmax())
+    rest = np.delete(means, at)
+    shift = abs(means.mean() - rest.mean())
+    if shift == 0 or shift < abs(means.mean()) / 2:
+        return None
+    # Counts of flipped items tie by luck, so the other seeds are taken to vary by the residual at least.
+    residual = sum(part.residual_ms / part.items for part in interval.strata) / len(interval.strata) ** 2
+    spread = math.sqrt(max(rest.var(ddof=1), residual) * (1 + 1 / len(rest)))
+    critical = special.stdtrit(len(rest) - 1, 1 - alpha / (2 * len(means)))
+    return at if abs(means[at] - rest.mean()) > critical * spread else None

@@ -8,18 +8,17 @@ from typing import Literal
 
 import numpy as np
 
-from forklab.stats.comparisons import Target, measure_at_look, primary_contrasts, scope_notes, targets_of
+from forklab.stats.comparisons import measure_at_look, primary_contrasts, scope_notes
 from forklab.stats.contrasts.base import AtStage
+from forklab.stats.contrasts.targets import Target, targets_of
 from forklab.stats.contrasts.unpaired import UnpairedEstimate, seeds_due
 from forklab.stats.interval import Interval, fill_blanks
 from forklab.stats.lineage import stages_run_once
 from forklab.stats.records import Design
 from forklab.stats.replies import MANY_CUT, ReplyCounts
-from forklab.stats.scores import PairedEstimate, Scores, measure
-from forklab.stats.sequential.next_step import next_step
-from forklab.stats.sequential.subsets import later_seeds
+from forklab.stats.scores import PairedEstimate, Scores, later_seeds, measure
 from forklab.stats.terms import Term
-from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, Settling, settling
+from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, Settling, next_step, settling
 from forklab.study.evals import Direction
 from forklab.wording import percent, some
 

@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from forklab.stats.comparisons import targets_of
 from forklab.stats.contrasts.base import BaseContrast, Choice, contrasts_of
+from forklab.stats.contrasts.targets import targets_of
 from forklab.stats.records import ArmInfo, Design
-from forklab.stats.scores import Scores, measure
-from forklab.stats.sequential.subsets import first_seeds
+from forklab.stats.scores import Scores, first_seeds, measure
 from forklab.wording import counted, some
 
 

@@ -45,7 +45,7 @@ def next_look(
 
 
 def _seeds_can_help(interval: Interval | None, margin: float | None, alpha: float) -> bool:
-    """Giving up can only lose a finding. It cannot make a false one."""
+    """A wrong no can only lose a finding, and cannot make a false one."""
     if interval is None:
         return False
     seeds = len(interval.seed_means)

@@ -1,0 +1,232 @@
+"""The results that the Python API returns, with their data frames, their figures and a short summary."""
+
+import io
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, cached_property, partial
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+import pandas as pd
+
+from forklab.errors import InputError, suggest
+from forklab.report.answer import answer
+from forklab.report.archive import read_records, without_secrets
+from forklab.report.blocks import Chart, Gallery
+from forklab.report.files import report_style
+from forklab.report.sections import SECTIONS
+from forklab.stats.contrasts.sentences import Statement
+from forklab.stats.records import Completion, Records, StageRun
+from forklab.stats.results import Part, Results, summarise
+from forklab.wording import counted, some
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+# The entry of a frame's `attrs` that names the evals whose clusters the frame does not show.
+CLUSTERS_LEFT_OUT = "evals whose clusters are left out"
+_MOST_STATEMENTS, _MOST_ALARMS, _LONGEST_LINE = 4, 4, 400
+_HINT = "See .frame(part) and .figure(name)."
+
+
+@dataclass(frozen=True, repr=False)
+class StudyResults(Results):
+    """`Results` with the replies that were sampled, and with what only the report's layer can make."""
+
+    completions: tuple[Completion, ...] = field(default=(), compare=False, metadata={"json": False})
+
+    def frame(self, part: str = "contrasts") -> pd.DataFrame:
+        """One part as a data frame: `scores`, `metrics`, `contrasts`, `rankings`, `replies`, `logs`, ..."""
+        if part in _FRAMES:
+            return _FRAMES[part](self._records)
+        if part not in get_args(Part):
+            raise InputError(
+                f"The results have no part '{part}'. {suggest(part, [*get_args(Part), *_FRAMES])}"
+            )
+        return super().frame(part)  # type: ignore[arg-type]
+
+    def figure(self, name: str) -> "Figure":
+        """One of the report's figures, drawn afresh. `figure_titles` lists their names."""
+        from matplotlib.figure import Figure
+
+        if name not in self._charts:
+            raise InputError(f"The results have no figure '{name}'. {suggest(name, self._charts)}")
+        chart = self._charts[name]
+        with report_style():
+            figure = Figure(chart.size, layout="constrained")
+            chart.draw(figure, chart.data)
+            figure.draw_without_rendering()  # Ticks are made on the first draw, in the style of that moment.
+        # Without this, a notebook would show the figure only once pyplot had drawn one.
+        vars(figure)["_repr_png_"] = partial(_png, figure)
+        return figure
+
+    def figures(self) -> dict[str, "Figure"]:
+        return {name: self.figure(name) for name in self._charts}
+
+    def figure_titles(self) -> dict[str, str]:
+        return {name: chart.title for name, chart in self._charts.items()}
+
+    def __repr__(self) -> str:
+        return _summary_text(self)
+
+    def _repr_html_(self) -> str:
+        return _summary_html(self)
+
+    @property
+    def _records(self) -> Records:
+        return Records(self.design, self.items, self.completions)
+
+    @cached_property
+    def _charts(self) -> dict[str, Chart]:
+        sections = filter(None, (make(self._records, self) for make in SECTIONS))
+        galleries = (block for section in sections for block in section.blocks if isinstance(block, Gallery))
+        return {chart.name: chart for gallery in galleries for chart in gallery.charts}
+
+
+def study_results(records: Records) -> StudyResults:
+    results = summarise(records)
+    parts = {part.name: getattr(results, part.name) for part in fields(results)}
+    return StudyResults(**parts, completions=records.completions)
+
+
+def load_results(folder: Path | str) -> StudyResults:
+    """The results in an output folder. It writes nothing, and needs no store and no model."""
+    records = read_records(folder)
+    return study_results(replace(records, design=without_secrets(records.design)))
+
+
+def _png(figure: "Figure") -> tuple[bytes, dict[str, int]]:
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=2 * figure.dpi)
+    return content.getvalue(), {"width": round(figure.get_figwidth() * figure.dpi)}
+
+
+def _items(records: Records) -> pd.DataFrame:
+    frame = records.items.copy()
+    if clustered := [info.name for info in records.design.evals if info.clusters]:
+        frame.attrs[CLUSTERS_LEFT_OUT] = clustered
+    return frame
+
+
+def _scores(records: Records) -> pd.DataFrame:
+    """The items, each with its cluster and group where its eval has any."""
+    frame, evals = records.items.copy(), records.design.evals
+    labels = {"cluster": {e.name: e.clusters for e in evals}, "group": {e.name: e.groups for e in evals}}
+    for column, by_eval in labels.items():
+        if any(by_eval.values()):
+            pairs = zip(frame["eval"].tolist(), frame["item"].tolist(), strict=True)
+            frame[column] = [by_eval.get(name, {}).get(str(item)) for name, item in pairs]
+    return frame
+
+
+def _replies(records: Records) -> pd.DataFrame:
+    columns = [column.name for column in fields(Completion)]
+    return pd.DataFrame(
+        [[getattr(r, name) for name in columns] for r in records.completions], columns=columns
+    )
+
+
+def _logs(records: Records) -> pd.DataFrame:
+    """The logs as the records hold them. Each row is the mean over the `steps` steps that end at `step`."""
+
+    def entries(run: StageRun) -> Iterable[dict[str, Any]]:
+        before = (0, *(entry["step"] for entry in run.log))
+        return ({"steps": int(e["step"] - start), **e} for e, start in zip(run.log, before, strict=False))
+
+    return _log_frame(records, entries, ["step", "steps"])
+
+
+def _steps(records: Records) -> pd.DataFrame:
+    """Every step of every log, which only the store has."""
+
+    @cache
+    def read(folder: str) -> list[dict[str, Any]]:
+        try:
+            return list(map(json.loads, Path(folder, "log.jsonl").read_bytes().splitlines()))
+        except (OSError, ValueError):
+            raise InputError(
+                f"The step log in {folder} is missing or damaged. The part 'logs' needs no store."
+            ) from None
+
+    return _log_frame(records, lambda run: read(run.path) if run.log else (), ["step"])
+
+
+def _log_frame(
+    records: Records, entries: Callable[[StageRun], Iterable[dict[str, Any]]], first: list[str]
+) -> pd.DataFrame:
+    rows = [
+        {**entry, "arm": run.arm, "seed": run.seed, "stage": run.stage}
+        for run in records.design.runs
+        for entry in entries(run)
+    ]
+    logged = (name for row in rows for name in row if name != "rows")
+    columns = dict.fromkeys(["arm", "seed", "stage", *first, "loss"]) | dict.fromkeys(logged)
+    return pd.DataFrame(rows, columns=list(columns)).astype({"step": int})
+
+
+_FRAMES: dict[str, Callable[[Records], pd.DataFrame]] = {
+    "items": _items,
+    "scores": _scores,
+    "replies": _replies,
+    "logs": _logs,
+    "steps": _steps,
+}
+
+
+def _summary_text(results: Results) -> str:
+    """The answer, and whatever casts doubt on it."""
+    statements = answer(results)
+    lines = [*_warnings(results), *map(_claim, statements[:_MOST_STATEMENTS]), _rest(statements)]
+    return "\n  ".join(map(_one_line, [f"Results of {_title(results)}", *lines]))
+
+
+def _summary_html(results: Results) -> str:
+    statements, alarms = answer(results), [alarm.message for alarm in results.alarms[:_MOST_ALARMS]]
+    parts = [f"<p><b>{_safe(_title(results))}</b></p>"]
+    for statement in statements[:_MOST_STATEMENTS]:
+        parts += [f"<p>{_safe(_claim(statement))}</p>", _list(statement.details[:1])]
+    parts += [f"<p><b>{_safe(warning)}</b></p>" for warning in _warnings(results)]
+    parts += [_list(alarms), f"<p><small>{_safe(_rest(statements))}</small></p>"]
+    # These classes keep a notebook from typesetting what stands between two dollar signs.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _title(results: Results) -> str:
+    design = results.design
+    sizes = ((len(design.arms), "arm"), (len(results.scores.seeds), "seed"), (len(design.evals), "eval"))
+    return f"{results.name}: {', '.join(counted(*size) for size in sizes)}"
+
+
+def _claim(statement: Statement) -> str:
+    return f"Provisional: {statement.text}" if statement.provisional else statement.text
+
+
+def _warnings(results: Results) -> list[str]:
+    warnings = []
+    if results.failures:
+        warnings.append(f"{counted(len(results.failures), 'node')} failed or could not run; see .failures.")
+    if kinds := Counter(alarm.kind for alarm in results.alarms):
+        warnings.append(f"{counted(kinds.total(), 'alarm')} ({some(kinds, 8)}); see .alarms.")
+    return warnings
+
+
+def _rest(statements: Sequence[Statement]) -> str:
+    more = len(statements) - _MOST_STATEMENTS
+    return f"The report has {counted(more, 'more statement')}. {_HINT}" if more > 0 else _HINT
+
+
+def _list(texts: Iterable[str]) -> str:
+    entries = "".join(f"<li>{_safe(text)}</li>" for text in texts)
+    return entries and f"<ul>{entries}</ul>"
+
+
+def _safe(text: str) -> str:
+    return escape(_one_line(text))
+
+
+def _one_line(text: str) -> str:
+    """Cuts the middle, since a statement's caveats stand at its end."""
+    text, half = "".join(each if each.isprintable() else " " for each in text), _LONGEST_LINE // 2
+    return text if len(text) <= _LONGEST_LINE else f"{text[:half]} … {text[-half:]}"

@@ -1,1 +1,0 @@
-"""Planned looks: intervals that hold at all of them, and when to stop."""
