@@ -8,7 +8,7 @@ from scipy import stats
 from support.records import PROTECTION, binary_tables, from_tables, full_study, rate_eval, with_design
 
 from forklab.report.answer import answer
-from forklab.report.sections import completions, curves, looks, progress, rankings, scores
+from forklab.report.sections import completions, contrasts, curves, rankings, scores
 from forklab.stats.results import summarise
 
 
@@ -56,7 +56,7 @@ def test_each_look_is_drawn_as_it_was_reported_then():
     tables, records = arms_at({"web": 0.5, "safety": 0.5})
     early = from_tables({cell: table[:5] for cell, table in tables.items()}, records.design.contrasts)
     studies = [with_design(each, looks=(5, 10, 20)) for each in (early, records)]
-    (line,) = charts(looks.looks, studies[1])["looks-c-bench"].lines
+    (line,) = charts(contrasts.looks, studies[1])["looks-c-bench"].lines
     rows = [summarise(study).contrasts[0] for study in studies]
     assert np.array(line.bars)[:, 1:] == pytest.approx(100 * np.array([(row.low, row.high) for row in rows]))
 
@@ -88,7 +88,7 @@ def test_dpo_shows_its_margin_and_a_matched_contrast_its_scores_against_that():
     assert max(
         y for line in charts(curves.training, records)["training-dpo-margin"].lines for y in line.y
     ) == pytest.approx(1.9)
-    (data,) = charts(progress.against_progress, records).values()
+    (data,) = charts(curves.against_progress, records).values()
     means = {line.label: (line.x[0], line.y[0]) for line in data.lines if not line.faint}
     assert means == {"web": pytest.approx((1, 70)), "safety": pytest.approx((0.5, 70))}
     assert data.marks[0][0] == 0.7

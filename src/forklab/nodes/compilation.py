@@ -7,6 +7,7 @@ from forklab.nodes.data.tokens import DataResult, source_size
 from forklab.nodes.node import result_of
 from forklab.store.store import Store
 from forklab.study.stages import Stage
+from forklab.train.stage import TrainedStage
 
 # On an H200, compiling took a stage from 33% to 49% of the peak, and its first step took 45 seconds.
 _SECONDS_SAVED_PER_FLOP = (1 / 0.33 - 1 / 0.49) / 989e12
@@ -49,6 +50,7 @@ def why_not_compile(
 
 
 def _flops(workload: Workload, store: Store) -> float:
+    assert isinstance(workload.stage, TrainedStage)
     stored = {name: result_of(store.manifest(key), DataResult) for name, key in workload.data.items()}
     sizes = {name: source_size(source, stored.get(name)) for name, source in workload.sources.items()}
     return (workload.stage.estimate(sizes).tokens or 0) * workload.stage.flops_per_token(workload.parameters)

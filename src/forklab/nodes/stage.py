@@ -9,7 +9,7 @@ from forklab.nodes.compilation import Workload
 from forklab.nodes.node import NodeSpec, Workspace
 from forklab.study.stages import BaseStage, Stage
 
-END = -1  # It stands for a stage's last step, which a plan may not know.
+END = -1  # Stands for a stage's last step, which a plan may not know.
 
 
 class StageResult(TypedDict, total=False):
@@ -57,7 +57,7 @@ class StageSpec(NodeSpec):
     source_ids: dict[str, str]
     trust_remote_code: bool
     seed: int = 0
-    world: Source | None = None  # Its source, if that has no rows.
+    world: Source | None = None  # The stage's source, if the source has no rows.
     location: str = ""  # With `revision`, the model that the stage names, if any.
     revision: str | None = None
     snapshots: dict[int, Snapshot] = field(default_factory=dict)  # What it stores on its way, by step.
@@ -70,7 +70,7 @@ class StageSpec(NodeSpec):
         return [each.key for each in (*self.snapshots.values(), *self.states.values())]
 
     def uses_ranks(self) -> bool:
-        return self.stage.uses_ranks
+        return self.stage.trained
 
     def heading(self) -> str:
         return super().heading() if self.stop_at else self.name
@@ -81,7 +81,7 @@ class StageSpec(NodeSpec):
 
 
 class UntrainedStage(BaseStage):
-    """A stage that makes its checkpoint without forklab's loop."""
+    """A stage that makes its checkpoint without forklab's loop, and on one rank."""
 
     @abstractmethod
     def compute(self, spec: StageSpec, space: Workspace) -> StageResult:

@@ -16,7 +16,7 @@ from forklab.errors import InputError, NodeError, SettingError
 from forklab.nodes.node import Workspace
 from forklab.nodes.stage import StageResult, StageSpec, UntrainedStage
 from forklab.nodes.supervisor import run_supervised
-from forklab.redaction import redact_output, redact_words
+from forklab.redaction import redact_output
 from forklab.study.code import Command
 from forklab.study.contrasts import parse_point
 from forklab.study.keying import Indirect
@@ -30,7 +30,6 @@ _LINES_SHOWN = 8  # Of a failed command's output.
 class AverageStage(UntrainedStage):
     """The mean of the weights of several checkpoints."""
 
-    uses_ranks: ClassVar[bool] = False
     seeded: ClassVar[bool] = False
     alternatives: ClassVar[tuple[set[str], ...]] = ({"of", "last"}, {"of", "every"})
 
@@ -73,15 +72,18 @@ class AverageStage(UntrainedStage):
 
     def compute(self, spec: StageSpec, space: Workspace) -> StageResult:
         from forklab.model.average import average_weights
-        from forklab.model.weights import relative_norm, squared_changes
 
         started, count = time.monotonic(), len(self.of) or self.last or 0
         folders = [space.input(f"checkpoint:{number}") for number in range(count)]
         weights = self.weights or (1.0,) * count
         shutil.rmtree(space.out)
         average_weights(folders, [weight / math.fsum(weights) for weight in weights], space.out)
-        change = relative_norm(squared_changes(space.input("parent"), space.out).values())
-        return {"steps": 0, "tokens": 0, "update_norm": change, "seconds": time.monotonic() - started}
+        return {
+            "steps": 0,
+            "tokens": 0,
+            "update_norm": _update_norm(space),
+            "seconds": time.monotonic() - started,
+        }
 
     @model_validator(mode="before")
     @classmethod
@@ -111,12 +113,6 @@ class AverageStage(UntrainedStage):
         return self
 
 
-def _length(name: str, steps: Mapping[str, int | None]) -> str:
-    if steps.get(name):
-        return f"'{name}' has {steps[name]} steps"
-    return f"'{name}' is no stage that forklab trains for a length in steps or tokens"
-
-
 class PublishedStage(UntrainedStage, ModelSpec):
     """A checkpoint that someone else trained from the parent, such as a base model's instruct version."""
 
@@ -129,24 +125,16 @@ class PublishedStage(UntrainedStage, ModelSpec):
 
     def compute(self, spec: StageSpec, space: Workspace) -> StageResult:
         from forklab.model.load import load_model, save_model
-        from forklab.model.weights import relative_norm, squared_changes
 
-        if not space.ranks.is_main:
-            return {}
         where = spec.location, spec.revision, spec.trust_remote_code
         save_model(load_model(*where), load_renderer(*where), space.out)
-        return {"update_norm": relative_norm(squared_changes(space.input("parent"), space.out).values())}
+        return {"update_norm": _update_norm(space)}
 
 
 class CommandStage(Command, UntrainedStage):
     """Your own trainer."""
 
-    uses_ranks: ClassVar[bool] = False
-
     kind: Literal["command"]
-
-    def caution(self) -> str:
-        return f"This study runs a command: {' '.join(redact_words(self.run))}"
 
     def check_tools(self, folder: Path, config: dict[str, Any]) -> None:
         program = self.run[0]
@@ -157,7 +145,6 @@ class CommandStage(Command, UntrainedStage):
 
     def compute(self, spec: StageSpec, space: Workspace) -> StageResult:
         from forklab.model.load import load_model, save_model
-        from forklab.model.weights import relative_norm, squared_changes
 
         # Inside `work`, so that a trainer which resumes by itself finds its checkpoints again.
         output, parent, log = space.work / "output", space.input("parent"), space.work / "command.log"
@@ -194,4 +181,16 @@ class CommandStage(Command, UntrainedStage):
             raise NodeError(f"The command must save a whole model to {{output}}. {error}") from None
         # With the parent's tokenizer, since later stages' data was tokenised with it.
         save_model(model, load_renderer(parent, trust_remote_code=trusted), space.out)
-        return {"seconds": seconds, "update_norm": relative_norm(squared_changes(parent, space.out).values())}
+        return {"seconds": seconds, "update_norm": _update_norm(space)}
+
+
+def _length(name: str, steps: Mapping[str, int | None]) -> str:
+    if steps.get(name):
+        return f"'{name}' has {steps[name]} steps"
+    return f"'{name}' is no stage that forklab trains for a length in steps or tokens"
+
+
+def _update_norm(space: Workspace) -> float | None:
+    from forklab.model.weights import relative_norm, squared_changes
+
+    return relative_norm(squared_changes(space.input("parent"), space.out).values())

@@ -10,6 +10,7 @@ from forklab.planning.data_cost import data_cost
 from forklab.planning.graph import ArmGraph, PlannedStage
 from forklab.planning.plan import Plan
 from forklab.study.stages import SourceSize, TokenEstimate
+from forklab.train.stage import TrainedStage
 
 # This assumes 40% of an H100's dense bf16 peak. It is not a measurement.
 GPU_FLOPS = 0.4 * 989e12
@@ -55,7 +56,8 @@ def study_cost(plan: Plan) -> StudyCost:
                     (whole or 0) * (spec.stop_at / planned.steps if spec.stop_at and planned.steps else 1)
                 )
                 tokens += read
-                flops += read * planned.stage.flops_per_token(graph.base.active_parameters)
+                if isinstance(spec.stage, TrainedStage):
+                    flops += read * spec.stage.flops_per_token(graph.base.active_parameters)
                 for key in (node.key, *spec.stored_on_the_way()):
                     if key not in plan.stored or plan.stored[key].pruned:
                         # Two moments for each weight are the most that an optimiser keeps.

@@ -294,11 +294,12 @@ class Graph(NodeTable):
         sources = {source: resolver.source(source, recipe.data[source]) for source in stage.sources()}
         with_rows = {n: source for n, source in sources.items() if source.settings.has_rows}
         with resolver.blaming("stages", name):
-            stage = stage.planned(before, context)
-            views = {
-                n: stage.data_view(n, source.settings.streams or bool(source.settings.sample), context)
-                for n, source in with_rows.items()
-            }
+            views = {}
+            if isinstance(stage, TrainedStage):
+                stage = stage.planned(before, context)
+                for n, pinned in with_rows.items():
+                    streamed = pinned.settings.streams or bool(pinned.settings.sample)
+                    views[n] = stage.data_view(n, streamed, context)
             identity: dict[str, Any] = {"name": name, "settings": resolver.identity(stage, Mark.INDIRECT)}
             stage = resolver.with_models(stage)
         draws = {n: draw_of(sources[n].settings, view, name, stage, seed) for n, view in views.items()}

@@ -20,7 +20,7 @@ from forklab.planning.plan import Plan
 from forklab.redaction import redact_words
 from forklab.store.store import Manifest
 from forklab.study.arms import BASE, differences
-from forklab.study.code import Code
+from forklab.study.code import Code, Command
 from forklab.study.spec import format_bytes, format_count
 from forklab.wording import counted
 
@@ -219,7 +219,9 @@ def _cautions(plan: Plan) -> Iterator[str]:
     yield from sampling_advice(plan)
     recipes = [arm.recipe for arm in plan.study.arms]
     stages = [stage for recipe in recipes for stage in recipe.stages.values()]
-    yield from dict.fromkeys(filter(None, (stage.caution() for stage in stages)))
+    commands = (" ".join(redact_words(stage.run)) for stage in stages if isinstance(stage, Command))
+    for command in dict.fromkeys(commands):
+        yield f"This study runs a command: {command}"
     if vllm := plan.study.file.vllm:
         served = [name for name, spec in evals_of(plan.study.file).items() if spec.reply_tokens()]
         command = " ".join(redact_words([*vllm.command, "serve", "CHECKPOINT", *vllm.args]))

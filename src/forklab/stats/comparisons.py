@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -10,10 +11,10 @@ from forklab.stats.contrasts.base import BaseContrast, contrasts_of
 from forklab.stats.contrasts.kinds import DifferenceContrast
 from forklab.stats.contrasts.targets import Target, other_judges, targets_of
 from forklab.stats.contrasts.unpaired import UnpairedEstimate, compare
-from forklab.stats.interval import Unanimous, look_at
+from forklab.stats.interval import look_at
 from forklab.stats.levels import saturations
 from forklab.stats.lineage import BASE, ancestors, places, stages_run_once
-from forklab.stats.progress import with_progress_notes
+from forklab.stats.progress import progress_notes, why_unmatched
 from forklab.stats.records import OVERALL, Design
 from forklab.stats.replies import MANY_CUT, ReplyCounts
 from forklab.stats.scores import (
@@ -27,7 +28,7 @@ from forklab.stats.scores import (
     measure,
 )
 from forklab.stats.terms import Term, cell_weights
-from forklab.stats.verdicts import ContrastResult, Variant, decide, next_step
+from forklab.stats.verdicts import ContrastResult, Variant, decide
 from forklab.study.contrasts import parse_point
 from forklab.wording import counted, percent, some
 
@@ -57,26 +58,12 @@ def declared_contrasts(
         scoring = later_seeds(design, scores, contrast.tuning_seeds())
         targets = targets_of(*scoring, contrast)
         for term in contrast.terms(design):
-            arms = tuple(dict.fromkeys(arm for arm, _ in term.weights))
-            for target in targets:
-                row = _row(*scoring, replies, name, contrast, term, target)
-                row = with_progress_notes(row, scoring[1], target.tables, term)
-                notes = (*contrast.tuning_notes(arms), *row.notes, *scope_notes(design, term, once))
-                rows.append(replace(row, primary=name in primary and target.headline, notes=notes, arms=arms))
-    return [_with_next_step(design, row) for row in decide(rows)]
-
-
-def _with_next_step(design: Design, row: ContrastResult) -> ContrastResult:
-    if row.verdict != "inconclusive" or row.interval is None or row.interval.all_zero:
-        return row
-    if isinstance(row.interval, Unanimous) and row.seeds > 1:
-        return replace(row, next_step="Next step: more items, since no seed differs on these.")
-    if row.one_replicate:
-        return replace(
-            row, next_step="Next step: train the arms again for each seed, in a stage not `shared`."
-        )
-    step = next_step(design, row.eval, row.arms, row.seeds, row.settling, row.margin is not None)
-    return replace(row, next_step=step)
+            scope = tuple(scope_notes(design, term, once))
+            rows += [
+                _row(*scoring, replies, name, contrast, term, target, name in primary, scope)
+                for target in targets
+            ]
+    return decide(rows, design)
 
 
 def unplanned_differences(
@@ -160,48 +147,71 @@ def _row(
     contrast: BaseContrast,
     term: Term,
     target: Target,
+    primary: bool = False,
+    scope: Sequence[str] = (),
 ) -> ContrastResult:
-    stages = contrast.stages()
-    row = ContrastResult(name, contrast.kind, target.eval, target.metric, term.arm, term.against, stages)
-    row = replace(row, headline=target.headline, rate=target.rate, per=term.per, margin=contrast.margin)
+    """Measures one term on one target. The row has every field but those that `decide` sets."""
+    stages, margin = contrast.stages(), contrast.margin
+    arms = tuple(dict.fromkeys(arm for arm, _ in term.weights))
+    row = partial(
+        ContrastResult,
+        name,
+        contrast.kind,
+        target.eval,
+        target.metric,
+        term.arm,
+        term.against,
+        stages,
+        headline=target.headline,
+        primary=primary and target.headline,
+        rate=target.rate,
+        per=term.per,
+        margin=margin,
+        arms=arms,
+        notes=(*contrast.tuning_notes(arms), *scope),
+    )
     if term.problem:
-        return replace(row, reason=term.problem)
+        return row(reason=term.problem)
     found = measure_at_look(design, scores, target.tables, term.weights, value=term.value)
-    if found.interval is None:
-        return replace(row, reason=_why_nothing(target, term))
-    low, high = found.interval.bounds()
-    inner_low, inner_high = found.interval.bounds(0.9)
-    if contrast.margin is not None and inner_low is not None and inner_high is not None:
-        row = replace(row, within_margin=-contrast.margin < inner_low and inner_high < contrast.margin)
+    if (interval := found.interval) is None:
+        return row(reason=why_unmatched(scores, stages, term) or _why_nothing(target, term))
+    (low, high), (inner_low, inner_high) = interval.bounds(), interval.bounds(0.9)
+    within_margin = arm_value = against_value = welch_p = pairing_removed = None
+    if margin is not None and inner_low is not None and inner_high is not None:
+        within_margin = -margin < inner_low and inner_high < margin
     if term.against and not contrast.factors():
         own, other = _own(found, term.arm, stages), _own(found, term.against, stages)
-        means = float(np.mean(own)), float(np.mean(other))
-        row = replace(row, arm_value=means[0], against_value=means[1], welch_p=welch(own, other))
+        arm_value, against_value, welch_p = float(np.mean(own)), float(np.mean(other)), welch(own, other)
         if len(own) > 1 and np.ptp(own) + np.ptp(other) > 0 and not isinstance(found, UnpairedEstimate):
-            kept = np.var(np.subtract(own, other)) / (np.var(own) + np.var(other))
-            row = replace(row, pairing_removed=float(1 - kept))
+            pairing_removed = float(1 - np.var(np.subtract(own, other)) / (np.var(own) + np.var(other)))
     if term.value is not None:
-        row = replace(row, arm_value=found.interval.estimate + term.value, against_value=term.value)
+        arm_value, against_value = interval.estimate + term.value, term.value
+    progress_caveats, where_read = progress_notes(scores, stages, term, target.tables, found.seeds)
     caveats, notes = _caveats(found, target, term, replies)
-    caveats += ["the run has not finished"] * design.interim
-    return replace(
-        row,
-        estimate=found.interval.estimate,
+    if design.interim:
+        caveats.append("the run has not finished")
+    return row(
+        estimate=interval.estimate,
         low=low,
         high=high,
-        p=found.interval.p,
+        p=interval.p,
         reason="all seeds share these checkpoints, which makes one replicate" if found.one_node else "",
-        covers=found.interval.covers,
-        per_seed=dict(zip(found.seeds, found.interval.seed_means, strict=True)),
+        covers=interval.covers,
+        per_seed=dict(zip(found.seeds, interval.seed_means, strict=True)),
         items=found.items,
         clustered=any(table.clusters is not None for table in target.tables),
+        within_margin=within_margin,
+        arm_value=arm_value,
+        against_value=against_value,
+        welch_p=welch_p,
+        item_share=interval.item_share,
+        pairing_removed=pairing_removed,
         variants=tuple(_variants(design, scores, target, term)),
-        notes=(*_loss_notes(found), *notes),
-        caveats=tuple(caveats),
-        item_share=found.interval.item_share,
+        notes=(*contrast.tuning_notes(arms), *where_read, *_loss_notes(found), *notes, *scope),
+        caveats=(*progress_caveats, *caveats),
         one_replicate=found.one_node,
         good_sign=_good_sign(target, term, stages),
-        interval=found.interval,
+        interval=interval,
     )
 
 

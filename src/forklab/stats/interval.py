@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from scipy import special
@@ -82,6 +82,8 @@ class Stratum:
 
 @dataclass(frozen=True)
 class Interval:
+    exact_test: ClassVar[str] = "a sign test"  # The test that gives `p` when `error` is 0.
+
     estimate: float
     error: float | None  # the standard error; None when the data say nothing about it
     df: float | None
@@ -92,7 +94,7 @@ class Interval:
     limit: float = math.inf  # The furthest that the quantity can be from `centre`.
     unpaired_variance: float = 0.0  # What the other arm's seeds add to the variance of `seed_means`.
     look: Look = field(default_factory=Look)
-    skew: float = 0.0  # Of the estimate, as far as the bounds and p allow for it.
+    skew: float = 0.0  # The skew of the estimate that the bounds and p allow for.
     centre: float = 0.0
 
     @property
@@ -145,6 +147,8 @@ class Interval:
 @dataclass(frozen=True)
 class Unanimous(Interval):
     """For rates whose items all score 0, or all 1. The bounds are Clopper and Pearson's, over the items."""
+
+    exact_test: ClassVar[str] = "an exact binomial test"
 
     room: tuple[float, float] = (0.0, 0.0)  # How far other items could take the estimate down, and up.
 

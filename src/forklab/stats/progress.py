@@ -1,6 +1,6 @@
 """Scores within a stage: averaged over its last checkpoints, or read where runs have come equally far."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 from statistics import fmean, median
@@ -12,7 +12,6 @@ from forklab.stats.lineage import split_step
 from forklab.stats.records import Cell, Design, StageRun
 from forklab.stats.scores import Crossings, Scores, ScoreTable, Tables
 from forklab.stats.terms import Term
-from forklab.stats.verdicts import ContrastResult
 from forklab.study.contrasts import StagePoint, parse_point
 from forklab.wording import counted, number, some
 
@@ -36,7 +35,7 @@ def logged_curve(run: StageRun, name: str) -> ProgressCurve | None:
 def crossings(
     curves: Mapping[tuple[str, int], ProgressCurve], level: float | None, smooth: bool
 ) -> Crossings:
-    """With no `level`, it takes the furthest that every run reaches.
+    """Where each run reaches `level`, which by default is the furthest that every run reaches.
 
     Each entry of a training log comes from another batch, so one lucky batch would pass the level early.
     `smooth` reads the least-squares monotone fit instead.
@@ -129,7 +128,7 @@ def _match(design: Design, scores: Scores, point: StagePoint, arms: list[str]) -
 def progress_curves(
     design: Design, scores: Scores, point: StagePoint, arms: list[str]
 ) -> dict[tuple[str, int], ProgressCurve]:
-    """By arm and seed, for the runs that have a whole one."""
+    """Each run's progress, by arm and seed. A run whose curve has a gap is left out."""
     lengths = stage_lengths(design)
     curves: dict[tuple[str, int], ProgressCurve | None] = {}
     if point.logged:
@@ -171,25 +170,30 @@ def _interpolate(
     return values
 
 
-def with_progress_notes(row: ContrastResult, scores: Scores, tables: Tables, term: Term) -> ContrastResult:
-    for name in (name for name in row.stages if name in scores.matched and term.weights):
-        found, point = scores.matched[name], parse_point(name)
-        if found.problem:
-            return replace(row, reason=found.problem)
+def why_unmatched(scores: Scores, stages: Sequence[str], term: Term) -> str:
+    """For a term with no estimate: the reason, if it is that the runs reach no common level of progress."""
+    for name in (name for name in stages if name in scores.matched):
+        if problem := scores.matched[name].problem or _missed(scores, name, term):
+            return problem
+    return ""
+
+
+def progress_notes(
+    scores: Scores, stages: Sequence[str], term: Term, tables: Tables, seeds: Sequence[int]
+) -> tuple[list[str], list[str]]:
+    """The caveats and the notes on where a term at matched progress was read."""
+    caveats, notes = [], []
+    for name in (name for name in reversed(stages) if name in scores.matched):
+        found, point, goal = scores.matched[name], parse_point(name), _goal(scores, name)
         arms = [arm for arm, stage in term.weights if stage == name]
-        goal, notes, caveats = f"{point.progress} passes {number(found.level)}", [], []
-        steps = {arm: [found.steps[arm, s] for s in row.per_seed if (arm, s) in found.steps] for arm in arms}
-        if row.per_seed:
-            where = some(f"{fmean(reached):.1f} in {arm}" for arm, reached in steps.items())
-            notes.append(f"Scores are read where {goal}, on average at step {where}.")
-        if missed := [f"{arm} seed {seed}" for arm, seed in found.missed if arm in arms]:
-            lost = f"there is no step at which {goal} in {counted(len(missed), 'run')} ({some(missed, 3)})"
-            if not row.per_seed:
-                return replace(row, reason=lost)
-            caveats.append(lost)
+        steps = {arm: [found.steps[arm, s] for s in seeds if (arm, s) in found.steps] for arm in arms}
+        where = some(f"{fmean(reached):.1f} in {arm}" for arm, reached in steps.items())
+        notes.append(f"Scores are read where {goal}, on average at step {where}.")
+        if missed := _missed(scores, name, term):
+            caveats.append(missed)
         early = [
             arm
-            for arm in (arms if row.per_seed else ())
+            for arm in arms
             for table in tables
             if median(steps[arm]) < min(filter(None, checkpoints(table, arm, point.stage, None)), default=inf)
         ]
@@ -197,5 +201,15 @@ def with_progress_notes(row: ContrastResult, scores: Scores, tables: Tables, ter
             caveats.append(
                 f"in {some(early)} {goal} before the first measured checkpoint, so lower the eval's `every`"
             )
-        row = replace(row, notes=(*notes, *row.notes), caveats=(*caveats, *row.caveats))
-    return row
+    return caveats, notes
+
+
+def _goal(scores: Scores, name: str) -> str:
+    return f"{parse_point(name).progress} passes {number(scores.matched[name].level)}"
+
+
+def _missed(scores: Scores, name: str, term: Term) -> str:
+    runs = [f"{arm} seed {seed}" for arm, seed in scores.matched[name].missed if (arm, name) in term.weights]
+    if not runs:
+        return ""
+    return f"there is no step at which {_goal(scores, name)} in {counted(len(runs), 'run')} ({some(runs, 3)})"

@@ -134,10 +134,10 @@ class EvalInfo:
     judge_window: int | None = None  # characters of a reply that a judge reads, if it has such a limit
     dropped: dict[str, int] = field(default_factory=dict)  # reason -> rows that did not become items
     better: dict[str, Direction] = field(default_factory=dict)  # For the metrics where that is known.
-    sources: tuple[str, ...] = ()  # Those that its items come from.
+    sources: tuple[str, ...] = ()  # The sources that its items come from.
     unsearched_rows: int = 0  # Training rows of token ids, in which its items could not be looked for.
     scale: tuple[float, float] | None = None  # The ends of the main metric, if the user chose them.
-    precisions: tuple[str, ...] = ()  # Those that its nodes ran in.
+    precisions: tuple[str, ...] = ()  # The precisions that its nodes ran in.
 
     @property
     def kind_class(self) -> type[EvalSettings]:
@@ -192,7 +192,7 @@ class Stopping:
     """Why a study with `until` added no more seeds."""
 
     reason: Literal["decided", "max_seeds", "minutes", "items"]
-    seeds: int  # Of the arms that have most.
+    seeds: int  # The most that any arm has.
 
 
 @dataclass(frozen=True)
@@ -212,14 +212,14 @@ class Design:
     precision: str | None = None  # The study's setting, if it is known.
     precision_checks: tuple[PrecisionCheck, ...] = ()
     looks: tuple[int, ...] = ()  # The number of seeds at each planned look.
-    seed_counts: dict[str, int] = field(default_factory=dict)  # Of the arms that have only the first seeds.
+    seed_counts: dict[str, int] = field(default_factory=dict)  # For arms with only the first seeds: how many.
     stopping: Stopping | None = None
     interim: bool = False  # Whether the run was still going, or was interrupted.
     unevenly_batched_evals: tuple[str, ...] = ()  # Some of their nodes ran out of memory and were retried.
     paths_not_taken: tuple[PathNotTaken, ...] = ()
 
     def unplanned_seeds(self, *arms: str) -> tuple[int, ...]:
-        """Those that one of these arms was not given, and has therefore not lost."""
+        """Seeds that `until` never ran for these arms. They do not count as lost."""
         return self.seeds[min((self.seed_counts.get(arm, len(self.seeds)) for arm in arms), default=0) :]
 
 

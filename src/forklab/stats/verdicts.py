@@ -37,12 +37,17 @@ class Settling:
     """The seeds that would probably decide a question if its estimate is right. None is too many."""
 
     seeds: int | None
-    with_more_items: int | None = None  # With four times as many.
+    with_more_items: int | None = None  # The seeds that four times the items would need.
 
 
 @dataclass(frozen=True)
 class ContrastResult:
-    """One contrast, for one arm and one eval. Rates are fractions."""
+    """One contrast, for one arm and one eval. Rates are fractions.
+
+    `comparisons` measures a row and builds it whole. `decide`, which needs all the rows, then sets
+    `p_adjusted`, `tests`, `verdict`, `outcome`, `provisional`, `settling` and `next_step`, and completes
+    `reason`. The fields are in the order of results.json.
+    """
 
     name: str
     kind: str
@@ -68,22 +73,22 @@ class ContrastResult:
     covers: Covers = "nothing"
     per_seed: dict[int, float] = field(default_factory=dict)
     items: int = 0  # after related items are averaged
-    clustered: bool = False  # whether any were
+    clustered: bool = False  # whether any items were averaged
     margin: float | None = None
-    within_margin: bool | None = None  # whether the 90% interval is
+    within_margin: bool | None = None  # whether the 90% interval lies within the margin
     arm_value: float | None = None  # the arm's own score or erosion, on the same seeds and items
     against_value: float | None = None  # the other arm's, or the value of a `level`
     welch_p: float | None = None
-    item_share: float | None = None  # Of the variance. The rest comes from the seeds.
+    item_share: float | None = None  # The items' share of the variance. The rest comes from the seeds.
     pairing_removed: float | None = None  # The share of the seeds' variance. It can be negative by chance.
     variants: tuple[Variant, ...] = ()
     notes: tuple[str, ...] = ()
     caveats: tuple[str, ...] = ()  # Faults that make a verdict provisional, each as a clause.
     next_step: str = ""  # For an undecided row, the cheapest way to decide it.
     settling: Settling | None = field(default=None, metadata={"json": False})
-    arms: tuple[str, ...] = field(default=(), metadata={"json": False})  # All that it is measured on.
+    arms: tuple[str, ...] = field(default=(), metadata={"json": False})  # All the arms that it reads.
     one_replicate: bool = field(default=False, metadata={"json": False})  # All seeds share its checkpoints.
-    good_sign: int = field(default=0, metadata={"json": False})  # Of a welcome estimate; 0 if unknown.
+    good_sign: int = field(default=0, metadata={"json": False})  # The better sign; 0 if unknown.
     interval: Interval | None = field(default=None, repr=False, metadata={"json": False})
 
     @property
@@ -91,11 +96,11 @@ class ContrastResult:
         return len(self.per_seed)
 
 
-def decide(rows: Sequence[ContrastResult]) -> list[ContrastResult]:
+def decide(rows: Sequence[ContrastResult], design: Design | None = None) -> list[ContrastResult]:
     """Adjusts the primary rows as one family and the rest as another, then gives each its verdict.
 
     A study with one primary row so gets its raw p. Rows with one seed can have no verdict,
-    so they do not count against the others.
+    so they do not count against the others. With a `design`, an undecided row gets its next step.
     """
     decided = list(rows)
     for primary in (True, False):
@@ -104,23 +109,39 @@ def decide(rows: Sequence[ContrastResult]) -> list[ContrastResult]:
         family = {at: i.look.repeated_p(i.p) for at, i in intervals.items() if i and i.p is not None}
         for at, adjusted in zip(family, holm(list(family.values())), strict=True):
             decided[at] = replace(rows[at], p_adjusted=adjusted, tests=len(family))
-    return [_with_verdict(row) for row in decided]
+    return [_with_verdict(row, design) for row in decided]
 
 
-def _with_verdict(row: ContrastResult) -> ContrastResult:
+def _with_verdict(row: ContrastResult, design: Design | None) -> ContrastResult:
     verdict, reason = _verdict(row)
-    if verdict == "inconclusive" and isinstance(row.interval, Unanimous):
-        reason += "; more items would settle it" * (row.seeds > 1)
-    elif verdict == "inconclusive" and row.interval and not row.interval.all_zero and row.seeds > 1:
-        row = replace(row, settling=settling(row.interval, row.margin, ALPHA / row.tests))
-        reason += f"; {_what_would_settle(row)}"
     doubts = [f"with only {row.seeds} seeds"] if row.seeds < ENOUGH_SEEDS else []
     doubts += [f"since {caveat}" for caveat in row.caveats]
-    if doubts and verdict != "inconclusive":
-        reason += f"; provisional, {', and '.join(doubts)}"
+    if verdict == "inconclusive":
+        needs, advice, step = _way_to_decide(row, design)
+    else:
+        needs, advice, step = None, f"provisional, {', and '.join(doubts)}" if doubts else "", ""
     return replace(
-        row, verdict=verdict, outcome=_outcome(row, verdict), reason=reason, provisional=bool(doubts)
+        row,
+        verdict=verdict,
+        outcome=_outcome(row, verdict),
+        reason=f"{reason}; {advice}" if advice else reason,
+        provisional=bool(doubts),
+        settling=needs,
+        next_step=step if design else "",
     )
+
+
+def _way_to_decide(row: ContrastResult, design: Design | None) -> tuple[Settling | None, str, str]:
+    """For an undecided row: the seeds that it needs, a clause for its reason, and its next step."""
+    if row.interval is None or row.interval.all_zero:
+        return None, "", ""
+    if row.one_replicate:
+        return None, "", "Next step: train the arms again for each seed, in a stage not `shared`."
+    if isinstance(row.interval, Unanimous) and row.seeds > 1:
+        return None, "more items would settle it", "Next step: more items, since no seed differs on these."
+    needs = settling(row.interval, row.margin, ALPHA / row.tests) if row.seeds > 1 else None
+    step = next_step(design, row.eval, row.arms, row.seeds, needs, row.margin is not None) if design else ""
+    return needs, _what_would_settle(row, row.interval, needs) if needs else "", step
 
 
 def _outcome(row: ContrastResult, verdict: Verdict) -> Standing:
@@ -146,13 +167,13 @@ def _verdict(row: ContrastResult) -> tuple[Verdict, str]:
         return "equivalent", f"the 90% interval ({inner}) lies within ±{amount(row.margin, row.rate)}"
     evidence = p_equals(row.p_adjusted)
     looks = len(interval.look.planned)
-    adjustments = [f"allowing for {looks} looks"] * (looks > 1)
-    adjustments += [f"Holm's adjustment for {row.tests} tests"] * (row.tests > 1)
+    adjustments = [f"allowing for {looks} looks"] if looks > 1 else []
+    if row.tests > 1:
+        adjustments.append(f"Holm's adjustment for {row.tests} tests")
     if adjustments:
         evidence += f" after {' and '.join(adjustments)}"
     if not interval.error:
-        test = "an exact binomial" if isinstance(interval, Unanimous) else "a sign"
-        evidence = f"every difference is the same, and {test} test gives {evidence}"
+        evidence = f"every difference is the same, and {interval.exact_test} gives {evidence}"
     if row.p_adjusted is not None and row.p_adjusted < ALPHA:
         return "higher" if interval.estimate > 0 else "lower", evidence
     if row.margin is not None:
@@ -176,9 +197,7 @@ def settling(interval: Interval, margin: float | None, alpha: float) -> Settling
     return Settling(needed(1), needed(4) if interval.covers == "seeds and items" else None)
 
 
-def _what_would_settle(row: ContrastResult) -> str:
-    interval, found = row.interval, row.settling
-    assert interval is not None and found is not None
+def _what_would_settle(row: ContrastResult, interval: Interval, found: Settling) -> str:
     if not interval.error:
         return "more seeds would settle it"
     if needed := found.seeds or found.with_more_items:
@@ -194,11 +213,9 @@ def _what_would_settle(row: ContrastResult) -> str:
     )
     if error > 0.75 * interval.error:
         advice += ", so the items are the limit and more of them would help more"
-    return (
-        advice
-        if row.margin is not None
-        else f"{advice}; a `margin` would test whether it is too small to matter"
-    )
+    if row.margin is None:
+        advice += "; a `margin` would test whether it is too small to matter"
+    return advice
 
 
 def cost_per_seed(design: Design, arms: Collection[str] = ()) -> Cost:
@@ -257,6 +274,5 @@ def _how(design: Design, total: int) -> str:
         return f"Use `until: {{max_seeds: {total}}}`, which allows for looking again." if design.runs else ""
     if total > design.looks[-1]:
         return "That is past the last planned look, so plan a fresh study with other first seeds."
-    return (
-        "Raise `until.minutes` to go on." if design.stopping and design.stopping.reason == "minutes" else ""
-    )
+    out_of_time = design.stopping and design.stopping.reason == "minutes"
+    return "Raise `until.minutes` to go on." if out_of_time else ""

@@ -10,13 +10,13 @@ from typing import Any
 
 from forklab.errors import InputError, SettingError, suggest
 from forklab.redaction import redact_value, redact_words
-from forklab.study.document import Blame, Document, Place, validate
+from forklab.study.document import Blame, Document, Model, Place, validate
 from forklab.study.keying import Mark, marked
 from forklab.study.overrides import merge, nest
 from forklab.study.schema import Recipe, StudyFile
 from forklab.study.sources import SourceFilter
 from forklab.study.spec import Spec, parse_count
-from forklab.study.stages import BaseStage
+from forklab.study.training import LoopSettings
 
 MAX_ARMS = 2000  # after the sweep
 MAX_RUNS = 100_000  # arms × seeds × stages
@@ -38,7 +38,7 @@ class Arm:
         return self.recipe.stages[stage].from_ or names[names.index(stage) - 1]
 
     def parents(self, stage: str) -> tuple[str, ...]:
-        """All whose weights it reads. A skipped stage reads only the one that it passes on."""
+        """The stages whose weights a stage reads. A skipped stage reads only its parent's."""
         settings = self.recipe.stages[stage]
         return tuple(dict.fromkeys([self.parent(stage), *(() if settings.skip else settings.named_stages())]))
 
@@ -91,20 +91,22 @@ def expand_arms(study: StudyFile, document: Document) -> list[tuple[Arm, Blame]]
 def with_inherited(arm: Arm, blame: Blame) -> Arm:
     """Gives each stage the settings that it takes from its parent. The arm's names must be checked."""
     stages, inherited = dict(arm.recipe.stages), dict[str, set[str]]()
-    for name in (name for name, stage in stages.items() if not stage.skip):
-        stage, parent = stages[name], arm.trained_parent(name)
+    for name, stage in arm.recipe.stages.items():
+        if stage.skip or not isinstance(stage, LoopSettings):
+            continue
+        parent = arm.trained_parent(name)
         given = {key: getattr(stage, key) for key in stage.model_fields_set}
-        taken = stage.inherited(stages.get(parent), parent)
+        taken = stage.inherited(stages.get(parent))
         if inherited.setdefault(name, taken.keys() - given.keys()):
-            stages[name] = _validate_stage(type(stage), taken | given, name, blame)
+            stages[name] = stage = _validate_stage(type(stage), taken | given, name, blame)
         try:
-            stages[name].check_parent(stages.get(parent), parent)
+            stage.check_parent(stages.get(parent), parent)
         except SettingError as error:
             raise blame(("stages", name, error.key), str(error)) from None
     return replace(arm, recipe=arm.recipe.model_copy(update={"stages": stages}), inherited=inherited)
 
 
-def _validate_stage(kind: type[BaseStage], settings: dict[str, Any], name: str, blame: Blame) -> BaseStage:
+def _validate_stage(kind: type[Model], settings: dict[str, Any], name: str, blame: Blame) -> Model:
     return validate(kind, settings, lambda place, problem: blame(("stages", name, *place), problem))
 
 

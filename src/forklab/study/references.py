@@ -12,6 +12,7 @@ from forklab.study.evals import EvalSettings
 from forklab.study.keying import Mark, marked
 from forklab.study.schema import Recipe, StudyFile
 from forklab.study.stages import BaseStage
+from forklab.study.training import SCHEDULE_SHAPE
 
 PARENT = "parent"
 _RESERVED = {"stages": (BASE, PARENT, "data"), "evals": ("overall",), "data": ("data",)}
@@ -80,7 +81,7 @@ def check_inherited(arms: list[Arm], document: Document) -> None:
     heirs = {(name, *sorted(keys)): arm for arm in arms for name, keys in arm.inherited.items() if keys}
     for (name, *keys), heir in heirs.items():
         theirs = heir.recipe.stages[name]
-        free = {*theirs.schedule_shape, *marked(theirs, Mark.UNKEYED)}
+        free = {*SCHEDULE_SHAPE, *marked(theirs, Mark.UNKEYED)}
         for arm in arms:
             stage = arm.recipe.stages[name]
             left_out = type(stage).model_fields.keys() - stage.model_fields_set - free

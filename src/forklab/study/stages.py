@@ -1,4 +1,4 @@
-"""What every entry under `stages:` has, and what planning asks of a kind of stage."""
+"""What every entry under `stages:` has, and what planning and reports ask of every kind of stage."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -71,19 +71,14 @@ class TokenEstimate:
 
 
 class BaseStage(Spec):
-    trained: ClassVar[bool] = False  # Whether forklab's loop trains it. If not, it implements `compute`.
+    # A kind extends `train.stage.TrainedStage` if forklab's loop trains it, and else `UntrainedStage`.
+    trained: ClassVar[bool] = False
     pretrains: ClassVar[bool] = False  # Whether it continues pretraining on text.
-    uses_ranks: ClassVar[bool] = True  # Whether all ranks compute it together.
     seeded: ClassVar[bool] = True  # Whether the seed matters to it, other than through what it reads.
-    own_tokenizer: ClassVar[bool] = (
-        False  # Whether its checkpoint may have another tokenizer than its parent.
-    )
+    own_tokenizer: ClassVar[bool] = False  # Whether its tokenizer may differ from its parent's.
     source_kind: ClassVar[str | None] = None  # Set if it reads a source that has no rows, such as `world`.
     dose_unit: ClassVar[Literal["tokens", "steps"]] = "tokens"  # What arms must have equally much of.
     progress_log: ClassVar[str] = ""  # The entry of its training log that says how far it has come.
-    schedule_shape: ClassVar[
-        tuple[str, ...]
-    ] = ()  # The settings that only a stage with its own schedule uses.
     # Pairs or larger sets of settings of which one is given, so that an arm which sets one unsets the rest.
     alternatives: ClassVar[tuple[set[str], ...]] = ()
 
@@ -127,49 +122,23 @@ class BaseStage(Spec):
         """What it takes over from its parent besides the weights."""
         return ()
 
-    def inherited(self, parent: "BaseStage | None", name: str) -> dict[str, Any]:
-        """The settings that it takes from the stage that it continues. For a base, that is None."""
-        return {}
-
-    def check_parent(self, parent: "BaseStage | None", name: str) -> None:
-        """Raises `SettingError` if it cannot follow that stage."""
-
-    def planned(self, earlier_tokens: int | None, context: int | None) -> Self:
-        """Checks the stage against the model's context, and settles a budget that depends on its past."""
-        return self
-
     def num_steps(self) -> int | None:
-        """None when that depends on the size of the data."""
+        """None if the length depends on the size of the data."""
         return None
 
     def exact_tokens(self, steps: int | None = None) -> int | None:
         """The tokens that it reads in all, or in its first steps, if they are known without the data."""
         return None
 
-    def data_view(self, source: str, streamed: bool, context: int | None) -> View:
-        """How the rows of one source of its mix are tokenized."""
-        raise NotImplementedError
-
     def estimate(self, sizes: Mapping[str, SourceSize]) -> TokenEstimate:
         return TokenEstimate(None)
-
-    def flops_per_token(self, parameters: int) -> float:
-        """Two per parameter for each forward pass, and four for the backward pass."""
-        return 2.0 * (self.forward_passes() + 2) * parameters
-
-    def forward_passes(self) -> int:
-        return 1
 
     def check_tools(self, folder: Path, config: dict[str, Any]) -> None:
         """Raises `InputError` if something that it calls is missing, so that no run fails for it late."""
 
-    def caution(self) -> str:
-        """What a plan should tell someone who is about to run a study from elsewhere."""
-        return ""
-
     @classmethod
     def idle_settings(cls, given: Mapping[str, Any]) -> list[str]:
-        """Says which of the given settings can have no effect, and why. An arm may leave such ones behind."""
+        """Says which of the given settings can have no effect, and why. An arm's changes may leave some."""
         return []
 
     @model_validator(mode="after")

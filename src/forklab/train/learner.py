@@ -21,13 +21,13 @@ from forklab.model.packing import packed_size, split_by_size
 from forklab.model.precision import HUGE_SCORE, largest_attention_score
 from forklab.model.scorer import Scorer
 from forklab.model.shortcuts import not_taken, unrecorded
+from forklab.study.training import LoopSettings
 from forklab.text.examples import Group, count_tokens
 from forklab.text.render import Renderer
 from forklab.train.compilation import Loss, choose_row_length, compiled_code_fault, fill_rows
 from forklab.train.lora import add_lora
 from forklab.train.objective import Objective, Unit
 from forklab.train.ranks import Ranks
-from forklab.train.settings import LoopSettings
 
 if TYPE_CHECKING:
     from forklab.train.sharding import Sharding

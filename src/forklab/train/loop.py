@@ -11,13 +11,13 @@ from torch import Tensor
 
 from forklab.errors import NonFiniteLoss
 from forklab.model.device import fit_batch
+from forklab.study.training import LoopSettings
 from forklab.text.examples import prompt_example
 from forklab.train.learner import Learner
 from forklab.train.muon import hidden_matrices
 from forklab.train.objective import Objective, StepBatch
 from forklab.train.optimiser import Optimiser, learning_rate
 from forklab.train.resume import Checkpoints, Log
-from forklab.train.settings import LoopSettings
 
 
 def new_optimiser(learner: Learner, stage: LoopSettings) -> Optimiser:

@@ -7,7 +7,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from forklab.errors import InputError, require, suggest
-from forklab.train.settings import Lora
+from forklab.study.training import Lora
 
 
 def add_lora(model: Any, lora: Lora, seed: int) -> Any:

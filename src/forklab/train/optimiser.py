@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from forklab.study.training import LoopSettings
 from forklab.train.muon import muon_step
-from forklab.train.settings import LoopSettings
 
 
 def learning_rate(stage: LoopSettings, step: int, steps: int) -> float:

@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, cast
 
 from forklab.data.schedule import RngKey, RowBatchSampler, TokenBatchSampler, TokenizedDataset
 from forklab.data.sources.base import BaseSource
@@ -17,11 +17,11 @@ from forklab.study.keying import Indirect
 from forklab.study.mixes import Mix, Phase, source_shares
 from forklab.study.spec import Count, Positive
 from forklab.study.stages import SourceSize, TokenEstimate, View
+from forklab.study.training import LoopSettings
 from forklab.text.examples import Group
 from forklab.text.render import Renderer
 from forklab.train.first_rows import PreviewInputs, ShownRow, sampled_rows
 from forklab.train.objective import Batches, Objective
-from forklab.train.settings import LoopSettings
 
 if TYPE_CHECKING:
     from forklab.train.learner import Learner
@@ -63,6 +63,21 @@ class TrainedStage(LoopSettings):
         return self.setup(
             StageInputs(no_learner, inputs.renderer, inputs.datasets, inputs.rng_key, inputs.folder)
         ).sampler
+
+    def planned(self, earlier_tokens: int | None, context: int | None) -> Self:
+        """Checks the stage against the model's context, and settles a budget that depends on its past."""
+        return self
+
+    def data_view(self, source: str, streamed: bool, context: int | None) -> View:
+        """How the rows of one source of its mix are tokenized."""
+        raise NotImplementedError
+
+    def flops_per_token(self, parameters: int) -> float:
+        """Two per parameter for each forward pass, and four for the backward pass."""
+        return 2.0 * (self.forward_passes() + 2) * parameters
+
+    def forward_passes(self) -> int:
+        return 1
 
     def environment(self, source: BaseSource, context: int | None) -> BaseSource:
         """For a source that has no rows: checks it, and returns the part that matters to this stage."""

@@ -12,6 +12,7 @@ from forklab.study.stages import BaseStage
 
 Part = Literal["moments", "schedule", "order", "reference"]
 PARTS: tuple[Part, ...] = get_args(Part)
+# Only a stage with a schedule of its own uses these settings.
 SCHEDULE_SHAPE = ("schedule", "warmup_steps", "decay_share", "final_lr_share")
 # These settings decide which tensors the optimiser has.
 _LAYOUT = ("train", "lora", "optim")
@@ -53,7 +54,6 @@ class LoopSettings(BaseStage):
 
     trained: ClassVar[bool] = True
     budgets: ClassVar[tuple[str, ...]] = ("steps",)  # The settings that can say how long it is.
-    schedule_shape: ClassVar[tuple[str, ...]] = SCHEDULE_SHAPE
 
     steps: Count | None = None
     batch_size: Count = 8
@@ -111,12 +111,17 @@ class LoopSettings(BaseStage):
     def carried(self) -> tuple[str, ...]:
         return self.carry
 
-    def inherited(self, parent: BaseStage | None, name: str) -> dict[str, Any]:
-        if "schedule" in self.carry and isinstance(parent, LoopSettings):
-            return _continued_settings(self, parent)
-        return {}
+    def inherited(self, parent: BaseStage | None) -> dict[str, Any]:
+        """The settings that come with a carried schedule. Across objectives, only the loop's settings do."""
+        if "schedule" not in self.carry or not isinstance(parent, LoopSettings):
+            return {}
+        own = {*BaseStage.model_fields, *self.budgets, *parent.budgets, "carry", "data"}
+        own.update(*self.alternatives)
+        names = set((type(self) if self.same_objective(parent) else LoopSettings).model_fields)
+        return {name: getattr(parent, name) for name in (parent.model_fields_set & names) - own}
 
     def check_parent(self, parent: BaseStage | None, name: str) -> None:
+        """Raises `SettingError` if the stage cannot follow `parent`, which is None for a base."""
         if self.carry and not isinstance(parent, LoopSettings):
             origin = f"'{name}' is a {parent.kind} stage" if parent else "it starts from the base"
             raise SettingError(
@@ -147,14 +152,6 @@ class LoopSettings(BaseStage):
         if self.lora and self.train == "head":
             raise ValueError("'lora' and 'train: head' exclude each other; remove one")
         return self
-
-
-def _continued_settings(stage: LoopSettings, parent: LoopSettings) -> dict[str, Any]:
-    """The parent's settings that the stage leaves out. Across objectives, only the loop's settings."""
-    own = {*BaseStage.model_fields, *stage.budgets, *parent.budgets, "carry", "data"}
-    own.update(*stage.alternatives)
-    names = set((type(stage) if stage.same_objective(parent) else LoopSettings).model_fields)
-    return {name: getattr(parent, name) for name in (parent.model_fields_set & names) - own}
 
 
 def _check_carry(stage: LoopSettings, parent: LoopSettings, name: str) -> None:
