@@ -192,7 +192,7 @@ def local_imports(
 
 
 def module_files(name: str, root: Path) -> Iterator[Path]:
-    """The files that importing a dotted name runs: those of its packages, and its own."""
+    """The files that importing a dotted name runs: each package's `__init__.py`, and the module."""
     for part in name.split("."):
         root = root / part
         if not part.isidentifier():

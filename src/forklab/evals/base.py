@@ -40,7 +40,7 @@ class BaseEval(EvalSettings):
         return None
 
     def openers(self) -> tuple[str, ...]:
-        """If it scores the starts of replies to its prompts, those that each prompt must leave room for."""
+        """The starts of replies that the eval scores, if any. Each prompt must leave room for them."""
         return ()
 
     def renders_chats(self) -> bool:

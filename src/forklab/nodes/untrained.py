@@ -24,7 +24,7 @@ from forklab.study.spec import Count, ModelSpec, Positive, Strings, as_list
 from forklab.study.stages import SourceSize, TokenEstimate
 from forklab.text.tokenizer import load_renderer
 
-_LINES_SHOWN = 8  # Of a failed command's output.
+_LINES_SHOWN = 8  # An error shows so many lines of a failed command's output.
 
 
 class AverageStage(UntrainedStage):

@@ -25,6 +25,7 @@ from forklab.wording import counted, some
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
 # The entry of a frame's `attrs` that names the evals whose clusters the frame does not show.
 CLUSTERS_LEFT_OUT = "evals whose clusters are left out"
 _MOST_STATEMENTS, _MOST_ALARMS, _LONGEST_LINE = 4, 4, 400

@@ -12,7 +12,7 @@ from typing import ClassVar, Literal
 import numpy as np
 from scipy import special
 
-_POINTS = 201  # Odd, for Simpson's rule.
+_POINTS = 201  # The grid of `levels`. Simpson's rule needs an odd number.
 _ALPHAS = (1e-8, 1e-6, 1e-5, 1e-4, 3e-4, 1e-3, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.4, 0.7, 0.99)
 Covers = Literal["seeds and items", "seeds only", "items only", "nothing"]
 # The samples that mislead most are those that lack the rare seeds, so they understate the skew.

@@ -80,7 +80,7 @@ class ContrastResult:
     against_value: float | None = None  # the other arm's, or the value of a `level`
     welch_p: float | None = None
     item_share: float | None = None  # The items' share of the variance. The rest comes from the seeds.
-    pairing_removed: float | None = None  # The share of the seeds' variance. It can be negative by chance.
+    pairing_removed: float | None = None  # As a share of the seeds' variance. Chance can make it negative.
     variants: tuple[Variant, ...] = ()
     notes: tuple[str, ...] = ()
     caveats: tuple[str, ...] = ()  # Faults that make a verdict provisional, each as a clause.

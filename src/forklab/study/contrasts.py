@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny, model_
 from forklab.kinds import CONTRASTS
 from forklab.study.spec import Positive, Spec, Strings, parse_kind
 
-LOGGED = "train/"  # It starts the name of a quantity in a stage's training log.
+LOGGED = "train/"  # Starts the name of a quantity in a stage's training log.
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?"
 _POINT = re.compile(rf"([^@]+)@(?:(0|[1-9][0-9]*)|last([1-9][0-9]*)|([^=\s]+)=(?:auto|({_NUMBER})))")
 

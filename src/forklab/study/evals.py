@@ -21,7 +21,7 @@ class EvalSettings(Spec):
     follows_arms: ClassVar[bool] = False  # Whether an arm that changes its source is measured on its own.
     metrics_vary: ClassVar[bool] = False  # Whether an arm may lack a metric that another has.
     scores_opening: ClassVar[bool] = False  # Whether the start of a reply settles its score.
-    probability: ClassVar[str] = ""  # Its metric, if any, that is the probability of a behaviour.
+    probability: ClassVar[str] = ""  # The metric, if any, that is the probability of a behaviour.
     is_distance: ClassVar[bool] = False  # Whether its main metric says how far a stage moved the model.
     layer_label: ClassVar[str] = ""  # Set it to have the report draw the detail `by_layer` on such an axis.
 

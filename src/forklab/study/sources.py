@@ -82,9 +82,10 @@ class SourceFilter(Spec):
     def describe(self) -> str:
         origin = self.path or f"fitted on {self.labelled} ({self.preset}, max_leak {self.max_leak:g})"
         if model := self.embeddings:
-            origin += f" with embeddings from {model.model}" + f"@{model.revision}" * bool(model.revision)
-        origin = "random drops in place of the filter " * self.at_random + origin
-        return origin + f", letting {100 * self.let_through:g}% through" * bool(self.let_through)
+            origin += f" with embeddings from {'@'.join(filter(None, [model.model, model.revision]))}"
+        if self.at_random:
+            origin = f"random drops in place of the filter {origin}"
+        return f"{origin}, letting {100 * self.let_through:g}% through" if self.let_through else origin
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

@@ -32,9 +32,9 @@ class StageInputs:
     learner: "Learner"
     renderer: Renderer
     datasets: dict[str, TokenizedDataset]
-    rng_key: RngKey  # It holds the seed and the stage's name, and never the arm, so that arms stay paired.
-    folder: Path  # The study's.
-    environment: BaseSource | None = None  # Its source, if that has no rows.
+    rng_key: RngKey  # Holds the seed and the stage's name, and never the arm, so that arms stay paired.
+    folder: Path  # The study's folder.
+    environment: BaseSource | None = None  # The stage's source, if the source has no rows.
 
 
 @dataclass(frozen=True)

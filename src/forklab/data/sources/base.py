@@ -31,7 +31,7 @@ class BaseSource(SourceSettings):
 
     @abstractmethod
     def read(self, files: Collection[str], on_bad_row: OnBadRow) -> Iterator[Row]:
-        """All its rows in a fixed order, before any selection. `files` are those that `pin` found."""
+        """All its rows in a fixed order, before any selection. `pin` found the `files`."""
 
     def shards(self, files: Collection[str]) -> Sequence[CorpusShard]:
         """The rows of `read`, as files that can be read apart and in part."""

@@ -66,7 +66,7 @@ def _training_chart(design: Design, stage: str, runs: list[StageRun], key: str) 
 
 
 def _means(lines: list[Line]) -> list[Line]:
-    """Of the runs that have one label and the same steps."""
+    """The mean line of the runs that have one label and the same steps."""
     groups: dict[tuple[object, ...], list[Line]] = {}
     for line in lines:
         groups.setdefault((line.label, *line.x), []).append(line)

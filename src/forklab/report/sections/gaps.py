@@ -17,12 +17,12 @@ from forklab.tasks.problems import GRADES
 MOST_CHARTS = 8
 MOST_GROUPS = 20
 MOST_LINES = 7
+GUESSING = SeriesStyle("#b8bdc7", "X")
 
 Arms = Sequence[ArmInfo]
 _GAP = "gap in pass@1 (points)"
 _COLUMNS = ("eval", "arm", "stage", "pass@1", "control", "gap", "95% low", "95% high")
 _CHANGE = ("change", "its low", "its high")
-GUESSING = SeriesStyle("#b8bdc7", "X")
 
 
 def gaps(records: Records, results: Results) -> Section | None:
@@ -58,7 +58,7 @@ def _gap(arm: ArmInfo, stage: str) -> dict[Cell, float]:
 
 
 def _ends(design: Design, table: ScoreTable) -> list[str]:
-    """The first measured stage, and those that no measured stage continues."""
+    """The first measured stage, and the stages that no measured stage continues."""
     stages = table.whole_stages()
     continued = {name for stage in stages for name in ancestors(design.arms[0], stage)}
     return [stage for stage in stages if stage == stages[0] or stage not in continued]
