@@ -11,7 +11,7 @@ from support.studies import command, run_tiny, tiny_study, wait_for
 
 import forklab
 from forklab.errors import NonFiniteLoss
-from forklab.nodes.stage import StageSpec
+from forklab.nodes import training
 from forklab.planning.looks import finished_seeds
 from forklab.planning.plan_view import describe_plan
 from forklab.runner.looks import current_plan
@@ -46,16 +46,16 @@ def trainings(monkeypatch):
     class Trainings(list):
         stop_at = diverge_at = None
 
-    def compute(self, space, compute=StageSpec.compute):
+    def train_stage(spec, space, train_stage=training.train_stage):
         if space.node.label == seen.stop_at:
             raise KeyboardInterrupt
         seen.append(space.node.label)
         if space.node.label == seen.diverge_at:
             raise NonFiniteLoss("The loss is nan.")
-        return compute(self, space)
+        return train_stage(spec, space)
 
     seen = Trainings()
-    monkeypatch.setattr(StageSpec, "compute", compute)
+    monkeypatch.setattr(training, "train_stage", train_stage)
     return seen
 
 
