@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from forklab.data.schedule import FilledBatchSampler, RowBatchSampler, TokenBatchSampler, TokenizedDataset
 from forklab.data.token_rows import RowWriter, TokenRow, TokenRows
-from forklab.study.mixes import Mix
+from forklab.study.stages import Mix
 
 mix_of = TypeAdapter(Mix).validate_python
 quick = settings(max_examples=40, derandomize=True, deadline=None)

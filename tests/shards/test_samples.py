@@ -11,7 +11,7 @@ from forklab.errors import InputError
 from forklab.nodes.evals import read_items
 from forklab.planning.plan_view import describe_plan
 from forklab.runner.api import plan
-from forklab.study.mixes import Phase
+from forklab.study.stages import Phase
 
 WINDOW = {"kind": "pretrain", "data": "corpus", "tokens": 6000, "seq_len": 100, "batch_size": 30}
 

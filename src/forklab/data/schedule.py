@@ -12,7 +12,7 @@ import numpy as np
 from forklab.data.token_rows import TokenRows
 from forklab.randomness import stream
 from forklab.store.keys import digest_of
-from forklab.study.mixes import Phase
+from forklab.study.stages import Phase
 from forklab.text.examples import Example, document_example
 
 RngKey = tuple[str | int, ...]  # the names that a random stream is derived from

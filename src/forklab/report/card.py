@@ -6,8 +6,7 @@ from forklab.report.archive import without_secrets
 from forklab.report.blocks import Number, Table, count
 from forklab.report.files import markdown_table, markdown_text
 from forklab.report.sections.erosion import last_window
-from forklab.report.sections.provenance import flatten
-from forklab.report.sections.study import sources_text
+from forklab.report.sections.study import flatten, sources_text
 from forklab.stats.lineage import ancestors, path_to, split_step
 from forklab.stats.records import Design, StageInfo, Training
 from forklab.wording import UNKNOWN

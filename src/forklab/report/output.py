@@ -33,8 +33,6 @@ from forklab.report.sections import SECTIONS
 from forklab.stats.records import ITEM_COLUMNS, Records
 from forklab.stats.results import Results
 
-__all__ = ["read_records", "rebuild_report", "write_output"]
-
 FORMAT = 1
 
 

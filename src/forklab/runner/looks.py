@@ -10,7 +10,7 @@ from forklab.report.output import write_output
 from forklab.runner.collect import collect
 from forklab.stats.comparisons import declared_contrasts
 from forklab.stats.contrasts.ranking import rankings
-from forklab.stats.contrasts.tuning import with_choices
+from forklab.stats.contrasts.targets import with_choices
 from forklab.stats.indexing import index_scores
 from forklab.stats.records import Records, Stopping
 from forklab.stats.replies import reply_counts

@@ -9,7 +9,7 @@ from forklab.errors import InputError, suggest
 from forklab.stats.alarms.alarm import Alarm, Evidence, raise_alarms
 from forklab.stats.comparisons import Anova, anovas, declared_contrasts, unplanned_differences
 from forklab.stats.contrasts.ranking import RankedArm, rankings
-from forklab.stats.contrasts.tuning import with_choices
+from forklab.stats.contrasts.targets import with_choices
 from forklab.stats.grid import Explanation, explanations
 from forklab.stats.indexing import index_scores
 from forklab.stats.levels import GroupResult, Metric, groups_of, metrics_of

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from forklab.data.schedule import RngKey, RowBatchSampler, TokenBatchSampler, TokenizedDataset
-from forklab.study.mixes import Phase
+from forklab.study.stages import Phase
 from forklab.text.render import Renderer, Segment
 
 

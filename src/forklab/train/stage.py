@@ -14,9 +14,8 @@ from forklab.data.schedule import RngKey, RowBatchSampler, TokenBatchSampler, To
 from forklab.data.sources.base import BaseSource
 from forklab.errors import SettingError
 from forklab.study.keying import Indirect
-from forklab.study.mixes import Mix, Phase, source_shares
 from forklab.study.spec import Count, Positive
-from forklab.study.stages import SourceSize, TokenEstimate, View
+from forklab.study.stages import Mix, Phase, SourceSize, TokenEstimate, View, source_shares
 from forklab.study.training import LoopSettings
 from forklab.text.examples import Group
 from forklab.text.render import Renderer

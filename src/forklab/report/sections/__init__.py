@@ -14,7 +14,6 @@ from forklab.report.sections import (
     fates,
     filters,
     gaps,
-    provenance,
     rankings,
     scores,
     study,
@@ -49,5 +48,5 @@ SECTIONS: list[Callable[[Records, Results], Section | None]] = [
     completions.side_by_side,
     completions.flips,
     completions.judging,
-    provenance.provenance,
+    study.provenance,
 ]

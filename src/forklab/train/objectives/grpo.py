@@ -22,9 +22,8 @@ from forklab.evals.judges.base import BaseJudge
 from forklab.randomness import derive_seed
 from forklab.study.code import Code
 from forklab.study.keying import Indirect
-from forklab.study.mixes import Mix, Phase
 from forklab.study.spec import Count, NonNegative, Positive
-from forklab.study.stages import SourceSize, TokenEstimate, View
+from forklab.study.stages import Mix, Phase, SourceSize, TokenEstimate, View
 from forklab.study.tasks import Task
 from forklab.tasks.catalog import constant_baseline
 from forklab.text.examples import Group, count_scored, reply_example

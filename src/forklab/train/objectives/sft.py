@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from forklab.data.schedule import FilledBatchSampler, RowBatchSampler
 from forklab.errors import SettingError
-from forklab.study.mixes import source_shares
 from forklab.study.spec import Count
-from forklab.study.stages import SourceSize, TokenEstimate
+from forklab.study.stages import SourceSize, TokenEstimate, source_shares
 from forklab.train.first_rows import PreviewInputs
 from forklab.train.objective import Batches
 from forklab.train.objectives.likelihood import Likelihood
