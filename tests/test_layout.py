@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections import Counter
 from graphlib import TopologicalSorter
+from importlib.util import find_spec
 from pathlib import Path
 
 import grimp
@@ -26,6 +27,13 @@ def test_no_modules_import_each_other_in_a_circle():
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     assert "forklab.train.learner" in imports["forklab.train.stage"]  # It is imported only for annotations.
     TopologicalSorter(imports).prepare()
+
+
+def test_every_import_names_a_module_that_exists():
+    """mypy ignores a missing module, and an import for annotations never runs."""
+    nodes = (node for file in FILES for node in ast.walk(ast.parse(file.read_text())))
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert [name for name in modules if name.startswith("forklab.") and not find_spec(name)] == []
 
 
 def test_every_built_in_kind_loads_without_torch():

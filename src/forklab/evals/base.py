@@ -10,8 +10,7 @@ from typing import Annotated, Any, ClassVar, cast
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from forklab.data.layouts.views import view_rows
-from forklab.data.rows import Row
-from forklab.data.values import column_text
+from forklab.data.rows import Row, column_text
 from forklab.evals.items import EvalContext, Item, Measurement, Sources
 from forklab.evals.judges.base import BaseJudge
 from forklab.kinds import EVALS
