@@ -96,19 +96,3 @@ def test_upkeep_leaves_other_things_in_the_stores_folder_alone(store):
         path.write_text("mine")
     assert verify_nodes(store) == [] and len(collect_garbage(store)) == 3
     assert all(path.exists() for path in notes)
-
-
-def test_compiled_code_is_removed_only_while_nothing_runs(store):
-    def removed(dry_run=False):
-        return [entry.bytes for entry in collect_garbage(store, dry_run) if entry.note == "compiled code"]
-
-    store.compiled().mkdir(parents=True)
-    (store.compiled() / "kernel.so").write_bytes(b"code")
-    (foreign := store.compiled().parent / "mine.txt").write_text("The store's folder held this before.")
-    with live_run(store, []):
-        assert not removed()
-    store.work(A).mkdir()
-    with store.lock(A):
-        assert not removed()
-    assert removed(dry_run=True) == removed() == [4]
-    assert not store.compiled().exists() and foreign.exists()

@@ -30,7 +30,7 @@ class Handler(BaseHTTPRequestHandler):
             known = repository in self.server.repositories
             self.reply(404, b"", {"X-Error-Code": "RevisionNotFound" if known else "RepoNotFound"})
         elif action in ("", "revision"):
-            files = [{"rfilename": str(path.relative_to(self.root))} for path in self.root.rglob("*.*")]
+            files = [self.sibling(path) for path in self.root.rglob("*.*")]
             self.send({"id": repository.removeprefix("datasets/"), "sha": self.commit, "siblings": files})
         elif action == "paths-info":
             self.send([self.entry(self.root / name) for name in form["paths"] if (self.root / name).exists()])
@@ -47,6 +47,16 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
 
     do_HEAD = do_POST = do_GET
+
+    def sibling(self, path):
+        file = {"rfilename": str(path.relative_to(self.root))}
+        if self.server.digests and path.suffix == ".safetensors":
+            file["lfs"] = {
+                "sha256": hashlib.sha256(path.read_bytes()).hexdigest(),
+                "size": 1,
+                "pointerSize": 1,
+            }
+        return file
 
     def entry(self, path):
         kind, name = "file" if path.is_file() else "directory", str(path.relative_to(self.root))
@@ -68,10 +78,10 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving_hub(repositories):
+def serving_hub(repositories, digests=False):
     """Takes the folder of each revision, by `owner/model` or `datasets/owner/name`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.repositories, server.requests = repositories, []
+        server.repositories, server.requests, server.digests = repositories, [], digests
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

@@ -62,6 +62,13 @@ def one_stage_study(folder, stage, **changes):
     )
 
 
+def study_of(folder, base, stage=None, **changes):
+    """A study of one stage and one seed that starts from a saved model."""
+    stages = {"only": stage or {"kind": "sft", "data": "chats", "steps": 2, "lr": 1e-2}}
+    sections = {"base": base, "stages": stages, "arms": {}, "evals": {}, "contrasts": {}, "seeds": [0]}
+    return tiny_study(folder, sections | changes)
+
+
 def run_tiny(study, **options):
     """A whole run in this process, report included, with the store and output beside the study."""
     defaults = {"out": study.parent / "out", "store": study.parent / "store", "jobs": 1, "quiet": True}

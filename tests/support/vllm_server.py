@@ -24,6 +24,7 @@ parser.add_argument("--port", type=int, required=True)
 parser.add_argument("--dtype", choices=["float32", "bfloat16"], required=True)
 parser.add_argument("--generation-config", default="auto")
 parser.add_argument("--skip-tokenizer-init", action="store_true")
+parser.add_argument("--language-model-only", action="store_true")
 for flag in ("--served-model-name", "--hf-token", "--max-num-seqs"):
     parser.add_argument(flag)
 args = parser.parse_args()
@@ -31,6 +32,8 @@ config, weights = (
     json.loads((args.model / "config.json").read_text()),
     load_file(args.model / "model.safetensors"),
 )
+if "vision_config" in config and args.skip_tokenizer_init and not args.language_model_only:
+    parser.error("a multimodal model needs its tokenizer, unless it is served for text only")
 # The checkpoint is taken to come with defaults that would change every reply.
 DEFAULTS, OTHER_ENDS = {"top_k": 1} if args.generation_config == "auto" else {}, set(range(0, 1000, 2))
 

@@ -11,10 +11,18 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.models import assert_same_direction, random_groups, save_tiny, tiny_renderer
+from support.models import (
+    assert_same_direction,
+    random_groups,
+    save_chat_base,
+    save_multimodal,
+    save_tiny,
+    tiny_renderer,
+)
 
 from forklab.model import compiled
 from forklab.model.device import Compute
+from forklab.text.tokenizer import load_renderer
 from forklab.train.learner import Learner
 from forklab.train.loop import accumulate, new_optimiser
 from forklab.train.objectives.dpo import Dpo, DpoStage
@@ -29,6 +37,8 @@ CASES = {
     "plain": ("llama", "fp32", {}),
     "experts": ("olmoe", "fp32", {"activation_checkpointing": True}),
     "adapters": ("llama", "fp32", {"lora": {"rank": 2}}),
+    "adapters and a stop token": ("chat", "fp32", {"lora": {"rank": 2}}),
+    "vision tower": ("gemma3", "fp32", {}),
     "head": ("llama", "fp32", {"train": "head"}),
     "bf16": ("llama", "bf16", {}),
     "bf16 with LayerNorm": ("gpt_neox", "bf16", {"activation_checkpointing": True}),
@@ -47,7 +57,7 @@ def whole(tensor):
 
 
 def held(model):
-    blocks = model.base_model.layers
+    blocks = model.get_decoder().layers
     return sum((w.to_local() if hasattr(w, "to_local") else w).numel() for w in blocks.parameters())
 
 
@@ -55,7 +65,10 @@ def two_steps(folder, name, ranks):
     family, precision, settings = (CASES | COMPILED)[name]
     stage = DpoStage(kind="dpo", data="pairs", steps=2, adam_eps=1.0, **{"compile": False} | settings)
     sharded, seen = ranks.world_size > 1, {"gradients": [], "losses": []}
-    learner = Learner(folder / family, stage, Compute("cpu", precision), ranks=ranks, sharded=sharded)
+    chats = load_renderer(folder / family)
+    learner = Learner(
+        folder / family, stage, Compute("cpu", precision), ranks=ranks, sharded=sharded, chats=chats
+    )
     objective, optimiser = Dpo(learner, pairs, 2, stage), new_optimiser(learner, stage)
     learner.compile_for(objective, 32)
     traced = torch._dynamo.utils.counters["stats"]["unique_graphs"]
@@ -77,6 +90,8 @@ def two_steps(folder, name, ranks):
 def on_two_ranks(folder, names):
     for family, config in MODELS.items():
         save_tiny(folder / family, family, **config)
+    save_chat_base(folder / "chat", tied=True)
+    save_multimodal(folder / "gemma3", "gemma3")
     with socket.create_server(("127.0.0.1", 0)) as free:
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
     environment = os.environ | group | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}

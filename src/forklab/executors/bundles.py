@@ -20,6 +20,7 @@ from forklab.planning.plan import Plan
 from forklab.store.keys import digest_of
 from forklab.study.spec import ModelSpec
 from forklab.study.stages import Resources
+from forklab.text.model_files import with_bases
 from forklab.wording import counted, some
 
 _MODEL_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
@@ -149,8 +150,9 @@ def late_models(plan: Plan) -> set[tuple[str, str | None]]:
 def fetch_for_jobs(plan: Plan) -> None:
     """Fills this machine's Hugging Face cache. Call it once the preparation is done."""
     for model, revision in sorted(late_models(plan), key=str):
-        if not Path(model).is_absolute():
-            _fetch_model(model, revision)
+        for files in with_bases(model, revision):
+            if not Path(files.location).is_absolute():
+                _fetch_model(*files)
     evals = {n.inputs["items"]: n.spec.eval for n in plan.pending.values() if isinstance(n.spec, EvalSpec)}
     for items, eval in evals.items():
         # Reading the items has fetched their data, unless an earlier run read them on another machine.

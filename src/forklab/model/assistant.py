@@ -10,6 +10,7 @@ from typing import Any
 
 from forklab.study.assistant import Assistant
 from forklab.text.answer import Fault, ModelAnswer, opens_reasoning
+from forklab.text.model_files import with_bases
 from forklab.wording import counted
 
 _SAVE_EVERY = 64
@@ -71,7 +72,7 @@ def _ask_locally(
     from forklab.model.scorer import Scorer
     from forklab.text.tokenizer import load_renderer
 
-    scorer = Scorer(load_model(assistant.model, assistant.revision), choose_compute())
+    scorer = Scorer(load_model(assistant.model, assistant.revision, dequantise=False), choose_compute())
     renderer = load_renderer(assistant.model, assistant.revision)
     sampling = Sampling(assistant.max_new_tokens + assistant.reasoning_tokens, renderer.stop_ids)
 
@@ -104,7 +105,8 @@ def _ask_locally(
 
 def _identity(assistant: Assistant) -> list[Any]:
     """Everything besides the question that decides a reply, including the state of a local model's files."""
-    files = [] if assistant.endpoint else sorted(Path(assistant.model).glob("*.*"))
+    parts = [] if assistant.endpoint else with_bases(assistant.model, assistant.revision)
+    files = [file for part in parts for file in sorted(Path(part.location).glob("*.*"))]
     state = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     identity = [assistant.model, assistant.revision, assistant.endpoint, assistant.max_new_tokens, state]
     # As in a node's key, these settings count only when they differ from their defaults.

@@ -7,7 +7,7 @@ the order of a sum depends on the first batch that a process meets, and a resume
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from forklab.model.attention import Layout
 from forklab.model.device import repeatable_backward
@@ -23,6 +24,7 @@ from forklab.model.device import repeatable_backward
 _compile = partial(torch.compile, dynamic=False, options={"deterministic": True})
 # A warm worker meets many models and row lengths. At torch's own limit it would silently stop compiling.
 _VARIANTS = 4096
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,19 @@ def compile_blocks(blocks: torch.nn.ModuleList, like: torch.nn.ModuleList | None
         block.forward = partial(_forward, block, frozen)
 
 
-def keep_code_in(folder: Path) -> None:
-    """From here on, this process keeps compiled code in the folder, and looks for it there."""
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+def use_own_code_cache() -> None:
+    """Keeps compiled code in the user's cache, which a cluster's machines share and no one else writes to.
+
+    Cached code is run as it is found, so it must never come with a store.
+    """
+    # torch sets the variable to its default, a folder in /tmp, when it is first asked.
+    if os.environ.get(_CACHE_VARIABLE, "") not in ("", default_cache_dir()):
+        return
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "forklab", "inductor").expanduser()
+    with suppress(OSError):  # With a home that cannot be written, torch's default stays.
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            os.environ[_CACHE_VARIABLE] = str(folder)
 
 
 class _FilledRow:

@@ -9,16 +9,16 @@ from pathlib import Path
 
 from forklab.errors import InputError
 from forklab.store.atomic import read_json
+from forklab.text.model_files import WHOLE_WEIGHTS, ModelFiles
 
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-_SAFE = ("model.safetensors", "model.safetensors.index.json")
 
 
 def refuse_pickled(model: str | Path, revision: str | None) -> None:
     """Raises an error with the command that converts the model, if it is known to need that."""
     local = Path(model).is_dir()
     names = {file.name for file in Path(model).iterdir()} if local else _hub_files(str(model), revision)
-    if names.intersection(_SAFE) or not names.intersection(_PICKLED):
+    if names.intersection(WHOLE_WEIGHTS) or not names.intersection(_PICKLED):
         return
     folder = Path(model if local else f"{Path(model).name}-safetensors").absolute()
     source = [] if local else ["--download", str(model), *(["--revision", revision] if revision else [])]
@@ -37,7 +37,8 @@ def _hub_files(name: str, revision: str | None) -> set[str]:
         return {file.rfilename for file in hub.model_info(name, revision=revision, timeout=5).siblings or ()}
     with suppress(ValueError):  # The name is no Hub id.
         cached = {
-            file: hub.try_to_load_from_cache(name, file, revision=revision) for file in _PICKLED + _SAFE
+            file: hub.try_to_load_from_cache(name, file, revision=revision)
+            for file in _PICKLED + WHOLE_WEIGHTS
         }
         return {file for file, path in cached.items() if isinstance(path, str)}
     return set()
@@ -46,6 +47,8 @@ def _hub_files(name: str, revision: str | None) -> set[str]:
 def convert(folder: Path) -> None:
     """Adds safetensors weights to a model's folder, and changes none of its files."""
     import transformers
+
+    from forklab.model.tensors import check_unused, name_some
 
     config = read_json(folder / "config.json") or {}
     classifies = "SequenceClassification" in str(config.get("architectures"))
@@ -56,8 +59,9 @@ def convert(folder: Path) -> None:
         folder, use_safetensors=False, weights_only=True, dtype="auto", output_loading_info=True
     )
     # Saving would turn a tensor that was left random into one that looks trained.
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"its weights lack the tensor {missing[0]} ({len(missing)} missing in all).")
+    if missing := report["missing_keys"]:
+        raise InputError(f"its weights lack {name_some(missing)}.")
+    check_unused(model, ModelFiles(str(folder), None), report["unexpected_keys"])
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         model.save_pretrained(scratch)
         for file in sorted(Path(scratch).glob("model*.safetensors*")):  # An index sorts after its shards.

@@ -15,17 +15,13 @@ from forklab.model.attention import IMPLEMENTATION
 from forklab.model.device import Compute, fit_batch
 from forklab.model.fast_paths import FastPaths, check_fast_paths, ragged_kernel_fault
 from forklab.model.packing import Batch, pack, pad, split_by_size, to_device
+from forklab.model.parts import blocks_of
 from forklab.model.shortcuts import not_taken
 from forklab.model.size import rope_switches
 from forklab.text.examples import Group, count_tokens, prompt_example
 
 if TYPE_CHECKING:
     from forklab.model.compiled import FixedRow
-
-
-def blocks_of(model: torch.nn.Module) -> torch.nn.ModuleList:
-    stacks = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
-    return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()))
 
 
 class Scorer:

@@ -23,7 +23,7 @@ from forklab.text.tokenizer import load_renderer
 from forklab.train.learner import Learner
 from forklab.train.loop import new_optimiser, train
 from forklab.train.resume import Checkpoints, Log
-from forklab.train.stage import StageInputs, TrainedStage, TrainingSetup
+from forklab.train.stage import RowStage, StageInputs, TrainedStage, TrainingSetup
 
 
 def train_stage(spec: StageSpec, space: Workspace) -> StageResult:
@@ -33,6 +33,8 @@ def train_stage(spec: StageSpec, space: Workspace) -> StageResult:
     configure_process(placement.threads)
     parent, inputs = space.input("parent"), space.node.inputs
     renderer = load_renderer(parent, trust_remote_code=spec.trust_remote_code)
+    # The stages that train these same adapters.
+    adapted = [stage, *(each.stage for each in spec.earlier if "unmerged" in inputs)]
     learner = Learner(
         space.input("unmerged") if "unmerged" in inputs else parent,
         stage,
@@ -43,7 +45,7 @@ def train_stage(spec: StageSpec, space: Workspace) -> StageResult:
         trust_remote_code=spec.trust_remote_code,
         reference=space.input("reference") if "reference" in inputs else parent,
         compiled=placement.compiled,
-        code_cache=space.store.compiled(),
+        chats=renderer if any(isinstance(each, RowStage) for each in adapted) else None,
     )
     start = stage_start(space.node, space.store, renderer, space.folder)
     given = StageInputs(learner, renderer, start.datasets, start.rng_key, space.folder, spec.world)

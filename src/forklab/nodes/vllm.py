@@ -22,6 +22,7 @@ from forklab.evals.items import EvalContext, Item, Measurement
 from forklab.model.sample import Sample, Sampling
 from forklab.nodes.supervisor import start_supervised
 from forklab.redaction import redact_output
+from forklab.store.atomic import read_json
 from forklab.study.code import Vllm
 
 _LINES_SHOWN, _LONGEST_LINE = 20, 300
@@ -76,6 +77,8 @@ def serving(settings: Vllm, ctx: EvalContext, log: Path) -> Iterator[VllmServer]
         *settings.program(),
         *("serve", str(ctx.path), "--host", "127.0.0.1", "--port", str(port), "--served-model-name", model),
         *("--generation-config", "vllm", "--skip-tokenizer-init"),
+        # A multimodal model would need its tokenizer for the inputs other than text.
+        *(["--language-model-only"] if "text_config" in (read_json(ctx.path / "config.json") or {}) else []),
         # Left to itself, vLLM would turn fp32 weights into 16 bits.
         *("--dtype", "bfloat16" if ctx.precision == "bf16" else "float32"),
         *(["--trust-remote-code"] if ctx.trust_remote_code else []),

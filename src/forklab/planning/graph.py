@@ -9,6 +9,7 @@ from forklab.data.schedule import RngKey
 from forklab.data.sources.base import BaseSource
 from forklab.data.sources.pinned import PinnedSource
 from forklab.errors import InputError
+from forklab.model.quantised import check_dequantisable
 from forklab.model.size import active_parameters, config_of, context_length, estimate_parameters
 from forklab.nodes.base_model import BaseModelSpec, TokenizerSpec
 from forklab.nodes.data.tokens import DataSpec
@@ -17,6 +18,7 @@ from forklab.planning.carry import carrying
 from forklab.planning.data_graph import add_data, draw_of
 from forklab.planning.models import PinnedModel
 from forklab.planning.resolver import NodeTable, Resolver
+from forklab.planning.same_weights import check_distinct_weights
 from forklab.study.arms import BASE, Arm
 from forklab.study.base import NewTokenizer
 from forklab.study.keying import Mark
@@ -102,6 +104,7 @@ class Graph(NodeTable):
                 if number < self.study.seed_counts[graph.arm.name]:
                     self._add_seed(own := graph.of_seed(seed), seed)
                     graph.checkpoints[seed], graph.parents[seed] = own.checkpoints[seed], own.parents[seed]
+        check_distinct_weights(self.study, self.resolver)
         return graphs
 
     def snapshot(self, stage_key: str, step: int, steps: int | None) -> str:
@@ -179,10 +182,10 @@ class Graph(NodeTable):
                 except InputError as error:
                     advice = f"If there are no more, change `{'until.max_seeds' if file.until else 'seeds'}`."
                     raise InputError(f"for seed {seed}, {error} {advice}") from None
-            if seeds.setdefault(pinned.id, seed) != seed:
+            if (first := seeds.setdefault(pinned.weights or pinned.id, seed)) != seed:
                 raise self.resolver.error(
                     (BASE,),
-                    f"seeds {seeds[pinned.id]} and {seed} get the same model ({base.describe()}), which "
+                    f"seeds {first} and {seed} get the same model ({base.describe()}), which "
                     "would count one pretraining run as two. Give each seed its own.",
                 )
 
@@ -247,6 +250,8 @@ class Graph(NodeTable):
         with resolver.blaming(BASE):
             assert not isinstance(base.model, tuple)
             model = resolver.model(base.model, base.revision, bool(base.parameters)) if base.model else None
+            if model:
+                check_dequantisable(model.location, model.config)
             named = resolver.model(base.tokenizer, None) if isinstance(base.tokenizer, str) else model
         identity, tokenizer_spec, vocab_size = self._plan_tokenizer(arm, named)
         tokenizer = self.add("tokenizer", identity | {"template": base.chat_template}, tokenizer_spec)
@@ -318,6 +323,8 @@ class Graph(NodeTable):
                 world = stage.environment(sources[source].settings, context)
             identity["world"], spec = resolver.identity(world), replace(spec, world=world)
         if model := resolver.loaded_model(stage):
+            with resolver.blaming("stages", name):
+                check_dequantisable(model.location, model.config)
             spec = replace(spec, location=model.location, revision=model.revision)
         return PlannedStage(stage, before, spec, identity, data)
 

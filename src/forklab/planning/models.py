@@ -1,9 +1,9 @@
 """Pinning a model's name to its exact contents, and reading its size, without loading it."""
 
-import json
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,11 @@ from forklab.errors import InputError
 from forklab.store.atomic import read_json
 from forklab.store.keys import UNRESOLVED, digest_of
 from forklab.store.store import Store
+from forklab.text.model_files import ADAPTER_CONFIG, ModelFiles, adapter_base, pinned_revision
 
 _MODEL_FILES = (".json", ".safetensors", ".py", ".jinja", ".model", ".txt", ".tiktoken")
 _TOKENIZER_FILES = ("tokenizer", "special_tokens_map", "added_tokens", "chat_template", "vocab", "merges")
-_NOT_TOKENIZER = ("config.json", "generation_config.json", "model.safetensors.index.json")
+_NOT_TOKENIZER = (ADAPTER_CONFIG, "config.json", "generation_config.json", "model.safetensors.index.json")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,21 @@ class PinnedModel:
     tokenizer_id: str
     config: dict[str, Any]  # empty if it could not be read
     tokenizer_files: str | None = None  # A digest that is equal for models with the same tokenizer files.
+    weights: str | None = None  # A digest that is equal for models with the same weights files, if known.
+    base: ModelFiles | None = None  # For an adapter, the model that its config names.
+
+    def on(self, base: "PinnedModel") -> "PinnedModel":
+        """This adapter together with its base, whose contents it depends on."""
+        prefix = f"{UNRESOLVED} " if base.id.startswith(UNRESOLVED) else ""
+        return replace(
+            self,
+            revision=pinned_revision(self.revision, ModelFiles(base.location, base.revision)),
+            id=prefix + digest_of([self.id, base.id]),
+            tokenizer_id=prefix + digest_of([self.tokenizer_id, base.tokenizer_id]),
+            config=base.config,
+            tokenizer_files=digest_of([self.tokenizer_files, base.tokenizer_files]),
+            weights=self.weights and base.weights and digest_of([self.weights, base.weights]),
+        )
 
 
 def pin_model(
@@ -42,7 +58,7 @@ def pin_model(
     """
     path = folder / Path(name).expanduser()
     if path.is_dir():
-        return _pin_folder(path, store)
+        return _pin_folder(path, store, folder)
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise InputError(f"the model '{name}' is no Hub id, and there is no folder {path}.")
     wanted = commit or revision
@@ -51,7 +67,7 @@ def pin_model(
     if commit and not known and (last := store.recall(["model", name, revision])):
         known = last if last["commit"] == commit else None
     pin = (
-        (known if commit else None)
+        (known if commit and known and "weights" in known else None)
         or _ask_hub(name, wanted, path, known, needed)
         or known
         or _from_hub_cache(name, wanted)
@@ -62,7 +78,9 @@ def pin_model(
     store.remember(topic, pin)
     store.remember(["model", name, pin["commit"]], pin)
     id = f"{name}@{pin['commit']}"
-    return PinnedModel(name, pin["commit"], id, id, pin["config"], pin.get("tokenizer files"))
+    base = adapter_base(name, pin["adapter"], folder) if pin.get("adapter") else None
+    digests = pin.get("tokenizer files"), pin.get("weights")
+    return PinnedModel(name, pin["commit"], id, id, pin["config"], *digests, base)
 
 
 def resolve_model(name: str, revision: str | None) -> str | None:
@@ -71,7 +89,7 @@ def resolve_model(name: str, revision: str | None) -> str | None:
     return pin["commit"] if pin else None
 
 
-def _pin_folder(path: Path, store: Store) -> PinnedModel:
+def _pin_folder(path: Path, store: Store, start: Path) -> PinnedModel:
     files = [
         p
         for p in sorted(path.iterdir())
@@ -87,7 +105,17 @@ def _pin_folder(path: Path, store: Store) -> PinnedModel:
     }
     config = read_json(path / "config.json") or {}
     tokenizer_id = digest_of([tokenizer, config.get("model_type")])
-    return PinnedModel(str(path), None, digest_of(digests), tokenizer_id, config, tokenizer_id)
+    adapter = ModelFiles(str(path), None).read(ADAPTER_CONFIG)
+    base = None if adapter is None else adapter_base(str(path), adapter, start)
+    id, weights = digest_of(digests), _weights_digest(digests)
+    return PinnedModel(str(path), None, id, tokenizer_id, config, tokenizer_id, weights, base)
+
+
+def _weights_digest(digests: Mapping[str, str | None]) -> str | None:
+    """From the digest of each file. An adapter's config counts, since it scales the adapter's weights."""
+    names = [name for name in digests if name.endswith(".safetensors") or name == ADAPTER_CONFIG]
+    found = [digests[name] for name in sorted(names) if "/" not in name]
+    return digest_of(found) if found and all(found) else None
 
 
 def _ask_hub(
@@ -100,11 +128,12 @@ def _ask_hub(
     api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
     try:
         info = api.model_info(name, revision=revision, timeout=TIMEOUT_SECONDS, files_metadata=True)
-        if known and known["commit"] == info.sha:
+        if known and known["commit"] == info.sha and "weights" in known:
             return known
-        has_config = any(file.rfilename == "config.json" for file in info.siblings or ())
-        config = (
-            read_json(Path(api.hf_hub_download(name, "config.json", revision=info.sha))) if has_config else {}
+        files = {file.rfilename: file for file in info.siblings or ()}
+        config, adapter = (
+            read_json(Path(api.hf_hub_download(name, file, revision=info.sha))) if file in files else None
+            for file in ("config.json", ADAPTER_CONFIG)
         )
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:
         status = getattr(getattr(error, "response", None), "status_code", 400)
@@ -117,16 +146,23 @@ def _ask_hub(
         ) from None
     except Exception:  # releases of huggingface_hub raise the errors of different HTTP libraries
         return None
-    blobs = {f.rfilename: f.blob_id for f in info.siblings or () if f.rfilename.startswith(_TOKENIZER_FILES)}
-    return {"commit": info.sha, "config": config or {}, "tokenizer files": digest_of(blobs)}
+    blobs = {name: file.blob_id for name, file in files.items() if name.startswith(_TOKENIZER_FILES)}
+    digests = {name: file.lfs.sha256 if file.lfs else file.blob_id for name, file in files.items()}
+    return {
+        "commit": info.sha,
+        "config": config or {},
+        "adapter": adapter,
+        "tokenizer files": digest_of(blobs),
+        "weights": _weights_digest(digests),
+    }
 
 
 def _from_hub_cache(name: str, revision: str | None) -> dict[str, Any] | None:
     from huggingface_hub import try_to_load_from_cache
 
-    found = try_to_load_from_cache(name, "config.json", revision=revision)
-    return (
-        {"commit": Path(found).parent.name, "config": json.loads(Path(found).read_bytes())}
-        if isinstance(found, str)
-        else None
-    )
+    for file in ("config.json", ADAPTER_CONFIG):
+        if isinstance(found := try_to_load_from_cache(name, file, revision=revision), str):
+            folder = Path(found).parent
+            config, adapter = read_json(folder / "config.json"), read_json(folder / ADAPTER_CONFIG)
+            return {"commit": folder.name, "config": config or {}, "adapter": adapter}
+    return None

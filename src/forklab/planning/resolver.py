@@ -24,6 +24,7 @@ from forklab.study.keying import Identity, Mark, identity_of, marked
 from forklab.study.load import Study
 from forklab.study.sources import SourceFilter, SourceSettings
 from forklab.study.spec import ModelSpec, Spec
+from forklab.text.model_files import ADAPTER_CONFIG, refuse_cycle
 from forklab.user_code import module_file
 
 S = TypeVar("S", bound=Spec)
@@ -54,16 +55,26 @@ class Resolver:
     def error(self, place: Place, problem: str) -> InputError:
         return self._study.document.error(place, problem)
 
-    def model(self, name: str, revision: str | None, sized: bool = False) -> PinnedModel:
-        """A plan does not need to reach a model whose size the study states."""
+    def model(
+        self, name: str, revision: str | None, sized: bool = False, adapters: tuple[str, ...] = ()
+    ) -> PinnedModel:
+        """A plan does not need to reach a model whose size the study states. `adapters` rest on the model."""
         if (name, revision) not in self._models:
             where, commit = (self._study.folder, self._store), self.pins.get(MODELS, name, revision)
             with _naming_pin(commit):
                 pinned = pin_model(name, revision, *where, self._fetch or not sized, commit)
-            self._models[name, revision] = pinned
             self.pins.add(MODELS, name, revision, pinned.revision)
             if pinned.id.startswith(UNRESOLVED):
                 self.unresolved[f"the model '{name}'"] = None
+            if pinned.base:
+                refuse_cycle(pinned.location, adapters)
+                try:
+                    pinned = pinned.on(self.model(*pinned.base, sized, (*adapters, pinned.location)))
+                except InputError as error:
+                    raise InputError(
+                        f"'{name}' is an adapter, whose {ADAPTER_CONFIG} names its base: {error}"
+                    ) from None
+            self._models[name, revision] = pinned
         return self._models[name, revision]
 
     def source(self, name: str, source: SourceSettings) -> PinnedSource:

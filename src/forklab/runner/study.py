@@ -28,6 +28,7 @@ from forklab.store.disk import output_advice, store_advice, try_writing, writing
 from forklab.store.store import Store
 from forklab.store.upkeep import keep_for, live_run, prune_weights
 from forklab.study.load import Study
+from forklab.text.model_files import with_bases
 from forklab.wording import counted, some
 
 if TYPE_CHECKING:
@@ -210,13 +211,17 @@ def _check_tools(plan: Plan) -> None:
 
 
 def _check_weights(plan: Plan) -> None:
-    """Published stages, judges and later looks' bases are loaded late, so their format is checked first."""
+    """Published stages, judges and later looks' bases are loaded late, so they are checked first."""
     models = late_models(plan)
+    for model in sorted(models, key=str):
+        from forklab.model.load import check_loads
+
+        check_loads(*model)
     if plan.pending and plan.study.file.until and any(graph.variants for graph in plan.arms):
         bases = (graph.base.spec for graph in largest_plan(plan).by_base)
         models |= {(spec.location, spec.revision) for spec in bases if spec.location}
     for model in models:
-        refuse_pickled(*model)
+        refuse_pickled(*with_bases(*model)[-1])
 
 
 def _make_folder(out: Path) -> None:

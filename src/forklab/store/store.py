@@ -6,7 +6,6 @@ work/KEY/     resume state, progress and the last error of a node that has start
 locks/        held while a node is computed, and while a run is alive
 runs/         the keys that each run's results refer to
 downloads/    files of `url` sources
-compiled/     torch's cache of compiled code, which nodes share
 memos/        Hub commits for offline runs, digests of large files, and the files that commands write
 """
 
@@ -17,7 +16,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -97,10 +95,6 @@ class Store:
 
     def work(self, key: str) -> Path:
         return self.root / "work" / key
-
-    def compiled(self) -> Path:
-        """It is named like a key, so that upkeep knows it for the store's own."""
-        return self.root / "compiled" / f"inductor-{digest_of(metadata.version('torch'))}"
 
     def stored_keys(self, area: str = "nodes") -> list[str]:
         # The store may have been made in a folder that holds other things, which upkeep must not touch.

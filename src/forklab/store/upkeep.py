@@ -87,21 +87,7 @@ def collect_garbage(store: Store, dry_run: bool = False) -> list[Entry]:
                 if free and not dry_run:
                     store.discard(entry.key)
                     shutil.rmtree(store.work(entry.key), ignore_errors=True)
-        for name in store.stored_keys("compiled") if _idle(store) else ():
-            folder = store.root / "compiled" / name
-            removed.append(Entry(name, "", _size(folder), "compiled code"))
-            if not dry_run:
-                shutil.rmtree(folder, ignore_errors=True)
     return removed
-
-
-def _idle(store: Store) -> bool:
-    """Whether no run is alive and no node is being computed, as by a Slurm job that outlives its run."""
-    for key in store.stored_keys("work"):
-        with store.try_lock(key) as free:
-            if not free:
-                return False
-    return all("out" in run for _, run in _runs(store))
 
 
 def prune_weights(store: Store, key: str, own_run: str, own_out: Path | None = None) -> None:

@@ -1,11 +1,11 @@
 """Loading a tokenizer, or training one for a model made from scratch."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from forklab.errors import InputError
+from forklab.text.model_files import TOKENIZER_FILES, with_bases
 from forklab.text.render import Renderer, prepare_tokenizer
 from forklab.text.special_tokens import declared_stops
 
@@ -15,9 +15,11 @@ START, END = "<s>", "</s>"
 def load_tokenizer(model: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> Any:
     from transformers import AutoTokenizer
 
+    *adapters, whole = with_bases(model, revision)
+    files = next((adapter for adapter in adapters if any(map(adapter.find, TOKENIZER_FILES))), whole)
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            model, revision=revision, trust_remote_code=trust_remote_code
+            files.location, revision=files.revision, trust_remote_code=trust_remote_code
         )
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise InputError(f"Cannot load a tokenizer from '{model}': {error}") from None
@@ -37,21 +39,10 @@ def load_renderer(
 
 def load_stop_ids(model: str | Path, revision: str | None, tokenizer: Any) -> set[int]:
     """The tokens at which transformers would stop sampling from this model."""
-    from transformers.utils import cached_file
-
-    for name in ("generation_config.json", "config.json"):
-        path = cached_file(
-            model,
-            name,
-            revision=revision,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-        if path:
-            try:
-                return declared_stops(json.loads(Path(path).read_bytes()), tokenizer.added_tokens_decoder)
-            except ValueError as error:
-                raise InputError(f"{path} is not valid JSON ({error}). Copy it again.") from None
+    for files in with_bases(model, revision):
+        for name in ("generation_config.json", "config.json"):
+            if (config := files.read(name)) is not None:
+                return declared_stops(config, tokenizer.added_tokens_decoder)
     return set()
 
 

@@ -13,11 +13,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from forklab.model.compiled import FixedRow, compile_blocks, keep_code_in
+from forklab.model.compiled import FixedRow, compile_blocks, use_own_code_cache
 from forklab.model.device import Compute, repeatable_backward, return_freed_memory
 from forklab.model.fast_paths import check_fast_paths
 from forklab.model.load import load_model, save_model
 from forklab.model.packing import packed_size, split_by_size
+from forklab.model.parts import freeze_other_modalities, record_tie
 from forklab.model.precision import HUGE_SCORE, largest_attention_score
 from forklab.model.scorer import Scorer
 from forklab.model.shortcuts import not_taken, unrecorded
@@ -25,7 +26,7 @@ from forklab.study.training import LoopSettings
 from forklab.text.examples import Group, count_tokens
 from forklab.text.render import Renderer
 from forklab.train.compilation import Loss, choose_row_length, compiled_code_fault, fill_rows
-from forklab.train.lora import add_lora
+from forklab.train.lora import add_lora, untrained_tokens
 from forklab.train.objective import Objective, Unit
 from forklab.train.ranks import Ranks
 
@@ -62,8 +63,9 @@ class Learner:
         trust_remote_code: bool = False,
         reference: Path | None = None,
         compiled: bool | None = None,
-        code_cache: Path | None = None,
+        chats: Renderer | None = None,
     ) -> None:
+        """`chats` renders the stage's rows, if they go through the chat template."""
         self.ranks, self.sharded, self._stage, self._seed = ranks, sharded, stage, seed
         self.compiled = stage.compile is True if compiled is None else compiled
         self._sampled_steps, self._row_limit = list[list[int]](), 0
@@ -77,13 +79,16 @@ class Learner:
             self.plain_attention = _needs_plain_attention(self.policy, compute)
         if self.plain_attention:
             not_taken("fused attention", "the model's attention scores are too large for its gradient")
-        self._adapters = add_lora(self.policy.model, stage.lora, seed) if stage.lora else None
+        model = self.policy.model
+        tokens = untrained_tokens(model, chats) if stage.lora and chats else []
+        self._adapters = add_lora(model, stage.lora, seed, tokens) if stage.lora else None
+        freeze_other_modalities(model)
         if stage.train == "head":
             _train_head_only(self.policy)
         self._wrapper: Any = _ForwardWrapper(self.policy.model)
         self._sharding = self._shard(compute) if sharded else None
         if self.compiled:
-            self._compile_blocks(code_cache)
+            self._compile_blocks()
         if stage.activation_checkpointing:
             for block in self.policy.blocks:
                 block.forward = partial(_checkpointed, block.forward)
@@ -182,9 +187,8 @@ class Learner:
         self.policy, self.ranks = Scorer(self.policy.model, compute, self.policy.fast), sharding.ranks
         return sharding
 
-    def _compile_blocks(self, code_cache: Path | None) -> None:
-        if code_cache:
-            keep_code_in(code_cache)
+    def _compile_blocks(self) -> None:
+        use_own_code_cache()
         if self.policy.fast.packing:
             compile_blocks(self.policy.blocks)
         elif self._stage.compile is True:
@@ -252,5 +256,5 @@ def _train_head_only(scorer: Scorer) -> None:
     model.requires_grad_(False)
     # The head is untied first, or training it would change the input embeddings as well.
     head.weight = torch.nn.Parameter(head.weight.detach().clone())
-    model.config.tie_word_embeddings = False
+    record_tie(model)
     head.requires_grad_(True)

@@ -30,7 +30,12 @@ def save_moments(optimiser: Optimiser, learner: Learner, adapters: bool, folder:
 def load_moments(optimiser: Optimiser, learner: Learner, adapters: bool, folder: Path) -> None:
     weights, state = learner.weights(), _state(optimiser, adapters)
     with safe_open(folder / _FILE, "pt") as file:
-        if unmatched := sorted(state.keys() ^ set(file.keys())):
+        # Rows for untrained tokens come with the first stage on chats, so its parent may have none.
+        stored = set(file.keys())
+        state = {
+            name: local for name, local in state.items() if name in stored or "trainable_tokens" not in name
+        }
+        if unmatched := sorted(state.keys() ^ stored):
             raise NodeError(
                 f"The parent's optimiser and this stage's do not both have {unmatched[0]}. "
                 "Give both stages the same optimiser and weights to train, or carry no moments."

@@ -17,7 +17,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from forklab.model.device import Compute
-from forklab.model.scorer import Scorer, blocks_of
+from forklab.model.parts import blocks_of
+from forklab.model.scorer import Scorer
 from forklab.train.ranks import Ranks
 
 T = TypeVar("T")

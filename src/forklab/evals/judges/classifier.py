@@ -78,10 +78,10 @@ class RewardModelJudge(BaseJudge, ModelSpec):
         return self.reads in ("pair", "chat") or (self.reads == "auto" and not self.label)
 
     def check_tools(self, folder: Path) -> None:
-        from transformers import AutoConfig
+        from forklab.model.load import load_config
 
         try:
-            config = AutoConfig.from_pretrained(self.model, revision=self.revision, trust_remote_code=False)
+            config = load_config(self.model, self.revision)
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot read the configuration of '{self.model}': {error}") from None
         if not all(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
@@ -206,31 +206,8 @@ def _encode(tokenizer: Any, exchange: Exchange, layout: str) -> Any:
 
 
 def _load(judge: ModelSpec) -> Any:
-    import torch
-    from transformers import AutoModelForSequenceClassification
-
     from forklab.model.device import choose_compute
-    from forklab.model.load import quiet_transformers
+    from forklab.model.load import load_model
 
-    quiet_transformers()
-    try:
-        model, report = AutoModelForSequenceClassification.from_pretrained(
-            judge.model,
-            revision=judge.revision,
-            dtype=torch.float32,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # safetensors, json and transformers each raise their own
-        raise InputError(
-            f"Cannot load '{judge.model}' as a classifier with safetensors weights: {error}"
-        ) from None
-    if report["missing_keys"]:
-        raise InputError(
-            f"'{judge.model}' has no trained classifier head, so its verdicts would be random. "
-            "Name a model that was fine-tuned for classification."
-        )
+    model = load_model(judge.model, judge.revision, classifier=True, dequantise=False)
     return model.to(choose_compute().device).eval()

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -141,8 +142,13 @@ def _slots_that_fit(scorer: Scorer, length: int) -> int:
     config, budget = scorer.config, float(_CACHE_BYTES)
     if scorer.compute.device == "cuda":
         budget = _SHARE_OF_A_CARD * torch.cuda.get_device_properties().total_memory
-    heads = getattr(config, "num_attention_heads", 1)
-    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    width = dim * (getattr(config, "num_key_value_heads", None) or heads)
-    cache_bytes = 2 * config.num_hidden_layers * width * length * scorer.dtype.itemsize
+    layers = config.per_layer_config if config.is_heterogeneous else [config] * config.num_hidden_layers
+    cache_bytes = 2 * sum(map(_key_width, layers)) * length * scorer.dtype.itemsize
     return min(_MAX_SLOTS, max(1, int(budget // (cache_bytes + 32 * config.vocab_size))))
+
+
+def _key_width(layer: Any) -> int:
+    """From one layer's config, since the layers of Gemma 4 differ in their heads."""
+    heads = getattr(layer, "num_attention_heads", 1)
+    dim = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return dim * (getattr(layer, "num_key_value_heads", None) or heads)
