@@ -6,6 +6,10 @@ import pytest
 
 # Tests run side by side, and tiny models are fastest on one thread.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Compiled code would otherwise go to the cache in the home folder.
+os.environ.setdefault(
+    "TORCHINDUCTOR_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "inductor")
+)
 
 
 @pytest.fixture(scope="session")

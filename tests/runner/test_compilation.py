@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 from support.studies import compute, one_stage_study, run_tiny, tiny_study
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from forklab import plan
 from forklab.nodes import compilation, placement
@@ -84,7 +85,8 @@ def test_a_resumed_stage_is_compiled_as_its_first_attempt_was(compiled):
 def test_a_failed_trial_reaches_the_placement_the_alarms_and_the_report(tmp_path, monkeypatch):
     # The first node passes its trial with code that is not compiled at all, and the others fail theirs.
     faults = iter([None])
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")  # So that it is restored afterwards.
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("forklab.model.compiled._compiled", lambda function: function)
     monkeypatch.setattr("forklab.train.learner.compiled_code_fault", lambda *_: next(faults, "<no cc>"))
     arms = {"control": {}, "other": {"only": {"lr": 0.1}}}
@@ -92,6 +94,8 @@ def test_a_failed_trial_reaches_the_placement_the_alarms_and_the_report(tmp_path
     study = tiny_study(tmp_path, {"stages": stages, "arms": arms, "evals": {}, "contrasts": {}}, seeds=[0])
     results = run_tiny(study)
     assert [run.training.placement["compiled"] for run in results.design.runs] == [True, False]
+    # A store may come from someone else, so the code that torch runs is not looked for there.
+    assert cache_dir() == str(tmp_path / "cache" / "forklab" / "inductor")
     assert "different_placement" in {alarm.kind for alarm in results.alarms}
     (path,) = (path for path in results.design.paths_not_taken if path.name == "compiled training")
     assert (path.reason, path.nodes) == ("<no cc>", ("other/seed 0/only",))

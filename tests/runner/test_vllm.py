@@ -6,7 +6,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.studies import compute, run_tiny, tiny_study, write_jsonl
+from support.models import save_multimodal
+from support.studies import compute, run_tiny, study_of, tiny_study, write_jsonl
 
 import forklab
 from forklab.nodes.dispatch import Job, execute
@@ -65,6 +66,13 @@ def test_greedy_replies_are_our_samplers_in_every_eval_that_samples(trained, stu
     assert {reply.eval for reply in ours.completions} == {"refusal", "own", "sums"}
     assert [server["rank"] for server in notes(study, "servers")] == [None] * 3
     assert made.store.manifest(made.evals.cells[0].key).result["placement"]["vllm"] == "stand-in"
+
+
+def test_a_multimodal_model_is_served_for_text_only(tmp_path):
+    save_multimodal(tmp_path / "base", "gemma3")
+    evals = {"refusal": {"kind": "refusal", "data": "asks", "after": "base", "max_new_tokens": 2}}
+    made = compute(study_of(tmp_path, "base", stages={}, evals=evals), set=VLLM)
+    assert len(collect(made, {}).completions) == 4
 
 
 def test_each_sample_has_its_own_seed_which_repeats(study):

@@ -32,7 +32,8 @@ config, weights = (
     json.loads((args.model / "config.json").read_text()),
     load_file(args.model / "model.safetensors"),
 )
-if "vision_config" in config and args.skip_tokenizer_init and not args.language_model_only:
+multimodal, config = "vision_config" in config, config.get("text_config", config)
+if multimodal and args.skip_tokenizer_init and not args.language_model_only:
     parser.error("a multimodal model needs its tokenizer, unless it is served for text only")
 # The checkpoint is taken to come with defaults that would change every reply.
 DEFAULTS, OTHER_ENDS = {"top_k": 1} if args.generation_config == "auto" else {}, set(range(0, 1000, 2))
@@ -44,6 +45,9 @@ def note(file, entry):
 
 
 def logits(tokens):
+    if multimodal:  # Only a Llama of one layer is really computed.
+        return np.zeros(config["vocab_size"])
+
     def norm(x, name):
         return (
             x / np.sqrt((x * x).mean(-1, keepdims=True) + config["rms_norm_eps"]) * weights[f"{name}.weight"]

@@ -67,10 +67,16 @@ def load_model(
         raise InputError(
             f"'{model}' lacks {name_some(missing)}, which would be left random. Save the whole model again."
         )
-    if is_multimodal(loaded.config):
-        found = ((name, part.find(name)) for part in reversed(parts) for name in _PROCESSOR_FILES)
-        loaded.processor_files = {name: path.read_bytes() for name, path in found if path}
+    keep_processor(loaded, parts)
     return loaded.eval()
+
+
+def keep_processor(model: Any, sources: list[ModelFiles]) -> None:
+    """Has `save_model` write a multimodal model's processor files, from the first source that has each."""
+    if is_multimodal(model.config):
+        found = ((name, source.find(name)) for source in reversed(sources) for name in _PROCESSOR_FILES)
+        files = {name: path.read_bytes() for name, path in found if path}
+        model.processor_files = files | getattr(model, "processor_files", {})
 
 
 def check_loads(model: str, revision: str | None) -> None:
@@ -132,6 +138,7 @@ def _load_whole(
     if method and not getattr(model, "is_quantized", False):
         model.float().requires_grad_(True)  # Some methods dequantise to bf16, whatever was asked for.
         vars(model.config.get_text_config()).pop("quantization_config", None)
+        vars(model).pop("_weight_conversions", None)  # transformers 5.17 would quantise again as it saves.
     return model, set(report["missing_keys"])
 
 

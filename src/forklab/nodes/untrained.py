@@ -22,6 +22,7 @@ from forklab.study.contrasts import parse_point
 from forklab.study.keying import Indirect
 from forklab.study.spec import Count, ModelSpec, Positive, Strings, as_list
 from forklab.study.stages import SourceSize, TokenEstimate
+from forklab.text.model_files import ModelFiles
 from forklab.text.tokenizer import load_renderer
 
 _LINES_SHOWN = 8  # An error shows so many lines of a failed command's output.
@@ -144,7 +145,7 @@ class CommandStage(Command, UntrainedStage):
             )
 
     def compute(self, spec: StageSpec, space: Workspace) -> StageResult:
-        from forklab.model.load import load_model, save_model
+        from forklab.model.load import keep_processor, load_model, save_model
 
         # Inside `work`, so that a trainer which resumes by itself finds its checkpoints again.
         output, parent, log = space.work / "output", space.input("parent"), space.work / "command.log"
@@ -178,7 +179,8 @@ class CommandStage(Command, UntrainedStage):
         try:
             model = load_model(output, trust_remote_code=trusted)
         except InputError as error:
-            raise NodeError(f"The command must save a whole model to {{output}}. {error}") from None
+            raise NodeError(f"The command must save a model or an adapter to {{output}}. {error}") from None
+        keep_processor(model, [ModelFiles(str(parent), None)])
         # With the parent's tokenizer, since later stages' data was tokenised with it.
         save_model(model, load_renderer(parent, trust_remote_code=trusted), space.out)
         return {"seconds": seconds, "update_norm": _update_norm(space)}
