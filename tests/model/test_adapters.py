@@ -127,6 +127,7 @@ def test_a_reward_model_may_be_an_adapter_that_brings_the_head(tmp_path):
         ({"target_modules": ["q_proj"]}, "no place for .*down_proj"),
         ({"target_modules": ["q_proj", "down_proj", "v_proj"]}, "lacks .*v_proj"),
         ({"r": 3}, "an adapter of"),
+        ({"base_model_name_or_path": "no/such/folder"}, "an adapter of 'no/such/folder'"),
         ({"base_model_name_or_path": None}, "does not name its base"),
         ({"base_model_name_or_path": "adapter"}, "rests on itself"),
     ],

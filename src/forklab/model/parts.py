@@ -6,7 +6,7 @@ import torch
 
 
 def is_multimodal(config: Any) -> bool:
-    return hasattr(config, "text_config")
+    return getattr(config, "text_config", None) is not None
 
 
 def blocks_of(model: Any) -> torch.nn.ModuleList:

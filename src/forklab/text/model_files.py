@@ -24,7 +24,7 @@ class ModelFiles(NamedTuple):
 
         try:
             found = cached_file(self.location, name, revision=self.revision)
-        except OSError:  # If the whole model is out of reach, loading it says why.
+        except (OSError, ValueError):  # If the model is out of reach or misnamed, loading it says why.
             return None
         return Path(found) if found else None
 
