@@ -16,6 +16,7 @@ from forklab.curate.filter import load_filter
 from forklab.curate.fit import fit_filter
 from forklab.curate.inputs import read_labelled
 from forklab.curate.likeness import TOLERANCE, Histogram, Reference
+from forklab.errors import NodeError
 from forklab.runner.apply import apply_filter
 
 FRESH = prose(1200, 7)
@@ -88,15 +89,19 @@ def test_the_profile_does_not_grow_with_the_corpus():
     assert profile == cascade.examine(texts[:700])[1] + cascade.examine(texts[700:])[1]
 
 
-def test_apply_warns_in_the_terminal_and_in_its_summary_even_when_it_is_already_done(tmp_path):
+def test_apply_fails_and_keeps_its_output_unless_an_unlike_corpus_is_accepted(tmp_path):
     corpus = write_rows(tmp_path / "short.jsonl", [{"text": each.text[:20]} for each in FRESH[:200]])
-    for _ in range(2):
-        command = ["apply", str(prose_filter()[0]), str(corpus), "--out", str(tmp_path / "out")]
-        result = CliRunner().invoke(app, command)
+    command = ["apply", str(prose_filter()[0]), str(corpus), "--out", str(tmp_path / "out")]
+    for _ in range(2):  # The second time, the output is already complete.
+        failed = CliRunner().invoke(app, command)
         summary = json.loads((tmp_path / "out" / "summary.json").read_text())
         (warning,) = summary["warnings"]
-        assert (result.exit_code, summary["unlike_calibration"]) == (0, True)
-        assert f"warning: {warning}" in result.stderr
+        assert isinstance(failed.exception, NodeError)
+        assert warning in str(failed.exception) and "--accept-unlike" in str(failed.exception)
+        assert (summary["input"], summary["unlike_calibration"]) == (200, True)
+    accepted = CliRunner().invoke(app, [*command, "--accept-unlike"])
+    assert (accepted.exit_code, accepted.stderr) == (0, f"warning: {warning}\n")
+    assert apply_filter(prose_filter()[0], corpus, tmp_path / "out", accept_unlike=True) == summary
     assert "length (100% of its documents have under" in warning
     assert "Label a random sample of this corpus" in warning
 

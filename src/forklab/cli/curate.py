@@ -180,6 +180,10 @@ def apply(
     text_column: TextColumn = None,
     skip_bad_rows: Annotated[bool, Option("--skip-bad-rows", help="Drop and count unreadable rows.")] = False,
     restart: Annotated[bool, Option("--restart", help="Discard what an earlier run wrote to --out.")] = False,
+    accept_unlike: Annotated[
+        bool,
+        Option("--accept-unlike", help="Succeed even if the corpus is unlike the labels, so no bound holds."),
+    ] = False,
 ) -> None:
     """Sort a corpus into kept and dropped documents. Run it again to resume."""
     from forklab.runner.apply import apply_filter
@@ -197,6 +201,7 @@ def apply(
         text_column=text_column,
         skip_bad_rows=skip_bad_rows,
         restart=restart,
+        accept_unlike=accept_unlike,
         progress=_note,
     )
     print(f"{out}: {summary['input']:,} documents, {summary['kept']:,} kept, {summary['dropped']:,} dropped")

@@ -55,12 +55,14 @@ def apply_filter(
     text_column: str | None = None,
     skip_bad_rows: bool = False,
     restart: bool = False,
+    accept_unlike: bool = False,
     progress: Callable[[str], None] = lambda message: None,
 ) -> dict[str, Any]:
     """Writes `kept/`, `dropped/` and, once they are complete, `summary.json`, which it returns.
 
-    `workers` is the number of tasks at once: by default one here, and no limit on Slurm. The summary's
-    `warnings` say if the corpus is unlike the labelled documents, in which case the bound does not hold.
+    `workers` is the number of tasks at once: by default one here, and no limit on Slurm. If the corpus is
+    unlike the labelled documents, the bound on the leak does not hold. The output is then written and
+    `NodeError` is raised, unless `accept_unlike` is set.
     """
     if executor not in EXECUTORS:
         raise InputError(f"There is no executor '{executor}'. {suggest(executor, EXECUTORS)}")
@@ -93,7 +95,13 @@ def apply_filter(
             raise NodeError(f"Some output went missing from {out} during the run. Run it again to resume.")
         if _corpus(corpus, out, warn=False) != identity["corpus"]:
             raise InputError("The corpus changed while it was being filtered. Run again with --restart.")
-        return _summarise(out, counts, plan, reference)
+        summary = _summarise(out, counts, plan, reference)
+    if summary["unlike_calibration"] and not accept_unlike:
+        raise NodeError(
+            f"{' '.join(summary['warnings'])} The output is complete, in {out}. To use it without a bound, "
+            "run again with --accept-unlike (in Python, accept_unlike=True), which filters nothing again."
+        )
+    return summary
 
 
 def _corpus(corpus: Sequence[Path | str] | Path | str, out: Path, warn: bool = True) -> list[dict[str, Any]]:
