@@ -63,7 +63,7 @@ def random_chat(rng):
     def turn(role):
         return {
             "role": role,
-            "content": "".join(rng.choices(WORDS, k=3)) + rng.choice(["ok", "ok\n", "k</s>"]),
+            "content": "".join(rng.choices(WORDS, k=3)) + rng.choice(["ok", "ok\n", "</s>k"]),
         }
 
     def reply():

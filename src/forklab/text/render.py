@@ -11,6 +11,7 @@ from forklab.text.chat_format import ChatFormat, RenderedReply, scored_turns
 from forklab.text.long_text import LONG_CHARS
 from forklab.text.special_tokens import TextEncoder
 from forklab.text.template import Message, choose_template
+from forklab.text.templated import TemplateMarks, bare_document, without_end
 
 __all__ = ["Message", "Renderer", "Segment", "prepare_tokenizer"]
 
@@ -47,6 +48,7 @@ class Renderer:
         self.stop = tokenizer.convert_tokens_to_ids(self._format.stop)
         self.stop_ids = frozenset({self.stop, tokenizer.eos_token_id, *extra_stops})
         self._special_tokens = False
+        self._marks = TemplateMarks(self._format.render, tokenizer.bos_token)
 
     def with_special_tokens(self, meant: bool) -> "Renderer":
         """If they are `meant`, text that spells a special token becomes that token."""
@@ -58,6 +60,7 @@ class Renderer:
         """Each text between a start token, which is never scored, and the end-of-text token."""
         end = self.tokenizer.eos_token_id
         start = end if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
+        texts = [bare_document(text, self.tokenizer.bos_token, self.tokenizer.eos_token) for text in texts]
         short = [text if len(text) <= LONG_CHARS else "" for text in texts]
         encoded = self.tokenizer(short, add_special_tokens=False, verbose=False)["input_ids"]
         for index, text in enumerate(texts):
@@ -70,7 +73,7 @@ class Renderer:
         return self.documents([text])[0][:-1]
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        return self._encoder.encode(self._format.prompt(self._escape(list(messages))))
+        return self._encoder.encode(self._format.prompt(self._escape(self._bare(messages))))
 
     def reply(self, messages: Sequence[Message], reply: str | Message) -> Segment:
         """The prompt for `messages`, then the reply and its stop token, which alone are scored."""
@@ -115,10 +118,27 @@ class Renderer:
         return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
     def _rendered(self, messages: Sequence[Message], reply: str | Message) -> RenderedReply:
-        turn = self._escape({"role": "assistant", "content": reply} if isinstance(reply, str) else reply)
-        # A reply that brings its own stop token gets no second one.
-        turn = turn | {"content": turn["content"].removesuffix(self._format.stop)}
-        return self._format.reply(self._escape(list(messages)), turn)
+        turn = {"role": "assistant", "content": reply} if isinstance(reply, str) else reply
+        *earlier, turn = self._bare([*messages, turn])
+        return self._format.reply(self._escape(earlier), self._escape(turn))
+
+    def _bare(self, messages: Sequence[Message]) -> list[Message]:
+        """The turns without the template and the stop tokens that they may hold already."""
+        bare, was_rendered = list[Message](), False
+        for turn in messages:
+            content = turn["content"]
+            if turn["role"] == "user" and (turns := self._marks.turns(content)):
+                bare += [turn | turns[0], *turns[1:]]
+                was_rendered = True
+                continue
+            if turn["role"] == "assistant":
+                for end in (self.tokenizer.eos_token, self._format.stop):
+                    content = without_end(content, end)
+                if self._special_tokens:
+                    content = content.removesuffix(self._format.stop)
+                content = self._marks.reply(content) if was_rendered else content
+            bare.append(turn | {"content": content})
+        return bare
 
     def _encode_after(self, context: str, text: str) -> tuple[list[int], list[int]]:
         # The text is encoded after its context, because SentencePiece adds a space to text on its own.

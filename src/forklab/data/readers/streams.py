@@ -91,6 +91,10 @@ def damaged(origin: str) -> InputError:
     return InputError(f"{origin}: this row holds bytes that are not valid text. {DAMAGE_ADVICE}")
 
 
+# A line with only a tokenizer's end-of-text token, which TinyStories and others put between documents.
+_END_MARKER = re.compile(r"^[ \t]*(<\|end_?of_?text\|>|</s>|<eos>|<\|eos\|>)[ \t]*$", re.MULTILINE)
+
+
 def text_rows(stream: TextIO, name: str, unit: str | None, on_bad_row: OnBadRow) -> Iterator[Row]:
     if unit is None:
         unit = text_unit(stream)
@@ -107,7 +111,10 @@ def text_rows(stream: TextIO, name: str, unit: str | None, on_bad_row: OnBadRow)
 
 
 def text_unit(stream: TextIO) -> str:
-    return "paragraphs" if _is_hard_wrapped(stream.read(1 << 18)) else "lines"
+    sample = stream.read(1 << 18)
+    if _END_MARKER.search(sample):
+        return "marked"
+    return "paragraphs" if _is_hard_wrapped(sample) else "lines"
 
 
 def _is_hard_wrapped(sample: str) -> bool:
@@ -124,13 +131,13 @@ def _pieces(stream: TextIO, name: str, unit: str) -> Iterator[tuple[int, str]]:
     held: list[str] = []
     start = size = 0
     for number, line in enumerate(lines(stream, name), 1):
-        blank = line.isspace()
-        if not blank or (held and unit == "document"):
+        blank, ends = line.isspace(), unit == "marked" and _END_MARKER.match(line)
+        if not ends and (not blank or (held and unit in ("document", "marked"))):
             start, size = (start, size + len(line)) if held else (number, len(line))
             if size > MAX_ROW_CHARS:
                 raise too_long(f"{name}:{start}")
             held.append(line)
-        if held and (unit == "lines" or (blank and unit == "paragraphs")):
+        if held and (ends or unit == "lines" or (blank and unit == "paragraphs")):
             yield start, "".join(held).rstrip()
             held = []
     if held:
