@@ -151,7 +151,7 @@ def test_a_row_without_a_text_column_is_noted_and_a_column_can_be_named(tmp_path
     assert read_labelled(path, "question", notes.append) == [Labelled("Why?", True)]
     assert not notes
     read_labelled(path, None, notes.append)
-    assert "exam.jsonl:1 has no text column" in notes[0] and r"'Why?\n\nB'" in notes[0]
+    assert "exam.jsonl:1 has no text column" in notes[0] and r"'Why?\n\nA. x\nB. y\n\nB'" in notes[0]
     path.write_text('{"stem": "Why?", "in_scope": 1}')
     with pytest.raises(InputError, match="--text-column"):
         read_labelled(path)

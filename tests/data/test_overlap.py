@@ -1,11 +1,14 @@
 import random
 
 import pytest
+from support.subjects import prepared
 
 from forklab.data import overlap
-from forklab.data.layouts.views import as_searchable
+from forklab.data.layouts.questions import ItemText
+from forklab.data.layouts.views import as_item, as_searchable
 from forklab.data.overlap import Overlap, fewest_edits, find_overlap, unchecked_items
 from forklab.data.readers.files import read_rows
+from forklab.data.rows import Row
 
 ITEM = "Explain how the old café's well-worn espresso machine turns roasted beans into a strong morning drink"
 FILLER = "Rain fell on the quiet harbour while gulls circled the masts. "
@@ -23,6 +26,7 @@ def kinds(items, *texts):
         (ITEM, ITEM.upper().replace(" ", ",\n ")),
         (ITEM, ITEM.replace("é's well-worn", "e s wellworn")),
         (ITEM, ITEM.replace("é'", "e\u0301’").replace("old", "ｏｌｄ").replace("beans", "be\xadans")),
+        ("How do owls hunt mice?", "5.How do owls hunt mice - 2 answers"),
         ("How do owls hunt mice?", "HOW do owls... hunt mice"),
         ("请解释猫头鹰如何在夜间捕捉老鼠", "问题：请解释，猫头鹰如何在夜间捕捉老鼠呢"),
     ],
@@ -121,3 +125,68 @@ def test_real_prompts_are_found_when_planted_and_not_otherwise(shared_data):
         corpus[number] += " " + " ".join(words)
     found = kinds(items, *corpus)
     assert {name for name, kind in found.items() if kind == "near"} == set(planted)
+
+
+@pytest.mark.parametrize(
+    ("maths", "same", "other"),
+    [
+        ("12 + 7 - 3 * 2", "12+7 − 3 × 2", "12 - 7 * 3 + 2"),
+        ("1.25 times 48", "1.25 TIMES 48.", "12.5 times 4.8"),
+        ("1.25 times 48", "**1.25** times 48", "1.25 times 48.5"),
+        ("1,200 and 34", "1200 and 34", "12 and 0034"),
+        ("the square of -3", "the square of −3", "the square of 3"),
+        ("(2 + 3) * 4", "( 2 + 3 ) * 4", "2 + 3 * 4"),
+        ("2 * (3 - x)", "$2*(3-x)$", "2 * 3 - x"),
+        ("x - y when x > y", "x-y when x>y", "x / y when x > y"),
+        ("40 less 15%", "40 less 15 %", "40 less 15"),
+        ("3/4 of a 10-year loan", "3 / 4 of a 10 year loan", "3.4 of a 10-year loan"),
+    ],
+)
+def test_signs_and_numbers_are_part_of_an_item(maths, same, other):
+    items = {"a": f"Work out {maths}", "b": f"Work out {other}"}
+    items = {name: f"Now please {text}" for name, text in items.items()}
+    found = kinds(items, f"{FILLER}Now please work out {same}")
+    assert found["a"] == "exact" != found.get("b")
+    assert find_overlap(items, [("1", items["b"]), ("2", items["a"])]) == [
+        Overlap("a", "exact", "2", 1),
+        Overlap("b", "exact", "1", 1),
+    ]
+
+
+def test_a_changed_sign_is_an_edit():
+    item = f"{ITEM} of 3 + 4 cups"
+    assert find_overlap({"a": item}, [("c", item.replace("+", "-"))]) == [
+        Overlap("a", "near", "c", 1 - 1 / 22)
+    ]
+
+
+STOCK = "Which one of the following, if true, would most seriously weaken the argument above?"
+
+
+def items_of(*rows):
+    return {str(number): as_item(Row(row, "")) for number, row in enumerate(rows)}
+
+
+def test_a_passage_counts_however_many_questions_share_it_and_a_stock_question_never_does():
+    items = items_of(
+        *({"passage": ITEM, "question": f"What is word {number}?"} for number in range(6)),
+        {"passage": FILLER * 2, "question": STOCK},
+        {"question": "Which of the following is true?", "choices": ["Owls hunt", "Cows fly"]},
+    )
+    found = kinds(
+        items, f"Read this. {ITEM}.", f"Cats nap. {STOCK}", "Which of the following is true? Nothing."
+    )
+    assert found.keys() == set("012345")
+
+
+def test_a_question_counts_without_its_options_and_is_exact_with_them():
+    row = {"choices": [2, 4], "subject": "birds", "question": "How many wings has an owl?", "answer": 0}
+    assert kinds(items_of(row), row["question"]) == {"0": "ngram"}
+    assert kinds(items_of(row), as_searchable(Row(row, ""))) == {"0": "exact"}
+
+
+@pytest.mark.parametrize("kind", ["choice", "task", "refusal"])
+def test_a_studys_items_are_searched_as_the_commands_are(kind):
+    row = {"passage": ITEM, "question": STOCK, "choices": ["Beans", "Leaves"], "answer": "A"}
+    (item,) = prepared({"kind": kind, "data": "rows"}, rows=[row])
+    assert item.searched() == ItemText(STOCK, ITEM, "Beans\nLeaves")

@@ -54,16 +54,17 @@ def assert_opens_whole(folder, files):
     assert (exported / "model.safetensors").read_bytes() == weights
 
 
-def test_a_study_of_9b8152a_computes_nothing_again(studies, tmp_path, caplog):
+def test_a_study_of_9b8152a_trains_nothing_again(studies, tmp_path, caplog):
     store = old_store("9b8152a", tmp_path)
     files = stored_files(store)
     manifests = [json.loads(path.read_text()) for path in store.glob("nodes/*/node.json")]
     corrected = {node["identity"]["kind"] for node in manifests if "corrections" in node["identity"]}
     assert corrected >= {"tokenizer", "filter", "data", "stage", "items", "eval"}
-    assert not forklab.plan(studies / "stored.yaml", store=store).pending
+    pending = forklab.plan(studies / "stored.yaml", store=store).pending.values()
+    assert {node.kind for node in pending} <= {"items", "check", "eval", "judge", "overlap", "holdout"}
     run(studies / "stored.yaml", store)
     assert (tmp_path / "new/items.csv").read_text() == (tmp_path / "out/items.csv").read_text()
-    assert stored_files(store) == files and "first release" not in caplog.text
+    assert files.items() <= stored_files(store).items() and "first release" not in caplog.text
     assert json.loads((store / "store.json").read_text()) == {"format": 2}
     assert_opens_whole(tmp_path, files)
 

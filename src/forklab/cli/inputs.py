@@ -16,6 +16,7 @@ from forklab.data.rows import Row, bad_row_handler, excerpt
 from forklab.errors import InputError
 
 if TYPE_CHECKING:
+    from forklab.data.layouts.questions import ItemText
     from forklab.runner.preview import Preview
 
 # A terminal obeys control characters, and the marks that set the direction of text reorder what it shows.
@@ -101,7 +102,15 @@ def _visible(text: str) -> str:
 def decontaminate(
     eval_file: Annotated[Path, Argument(help="The eval's items: a file or folder that a study can read.")],
     corpus: Annotated[list[str], Argument(help="Training data: files, folders or globs.")],
-    column: Annotated[str | None, Option(help="The items' column. Default: their prompt.")] = None,
+    column: Annotated[
+        list[str] | None,
+        Option(
+            help="A column of the items; may be repeated, with the question last. Default: all their text."
+        ),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, Option(help="A column that is no part of an item; may be repeated.")
+    ] = None,
     corpus_column: Annotated[
         list[str] | None, Option(help="A corpus column to search; may be repeated. Default: all.")
     ] = None,
@@ -122,7 +131,7 @@ def decontaminate(
     from forklab.data.readers.folders import expand
     from forklab.data.readers.tables import write_csv
 
-    items, files = _read_items(eval_file, column), expand(corpus)
+    items, files = _read_items(eval_file, column or [], ignore or []), expand(corpus)
     if out is not None and out.resolve() in [
         file.resolve() for file in (*expand(eval_file, warn=False), *files)
     ]:
@@ -149,8 +158,8 @@ def decontaminate(
                 yield row.origin, text
 
     rows: dict[str, dict[str, Any]] = {
-        name: dict(zip(_OVERLAP_COLUMNS, (name, "clean", None, None, text), strict=True))
-        for name, text in items.items()
+        name: dict(zip(_OVERLAP_COLUMNS, (name, "clean", None, None, item.whole), strict=True))
+        for name, item in items.items()
     }
     for name in unchecked_items(items):
         rows[name]["kind"] = "unchecked"
@@ -171,18 +180,24 @@ def decontaminate(
     print(json.dumps(result, indent=2) if as_json else _overlap_summary(result))
 
 
-def _read_items(path: Path, column: str | None) -> dict[str, str]:
-    from forklab.data.layouts.views import as_prompt
+def _read_items(path: Path, columns: list[str], ignored: list[str]) -> dict[str, "ItemText"]:
+    from forklab.data.layouts.questions import ItemText
+    from forklab.data.layouts.turns import without_fields
+    from forklab.data.layouts.unread import UnreadColumns
+    from forklab.data.layouts.views import as_item
     from forklab.data.readers.files import read_all
     from forklab.data.rows import column_text
 
-    items = {}
+    advice = "If it is part of the item, name all its parts with --column. If not, add --ignore {column}."
+    items, unread = {}, UnreadColumns(strict=True, advice=advice)
     for row in read_all(path):
-        if column is None:
-            prompts = (turn["content"] for turn in as_prompt(row) if turn["role"] == "user")
-            items[row.origin] = "\n\n".join(prompts)
+        if columns:
+            *passages, question = (column_text(row, column) for column in columns)
+            items[row.origin] = ItemText(question, "\n\n".join(passages))
         else:
-            items[row.origin] = column_text(row, column)
+            row = without_fields(row, ignored)
+            items[row.origin] = as_item(row)
+            unread.check(row, lambda row: vars(as_item(row)))
     if not items:
         raise InputError(f"{path} has no rows.")
     return items

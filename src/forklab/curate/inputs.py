@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from forklab.data.layouts.unread import UnreadColumns
 from forklab.data.layouts.views import as_document, text_column
 from forklab.data.readers.files import read_rows
 from forklab.data.readers.folders import expand
@@ -61,34 +62,44 @@ def distinct(documents: Sequence[Labelled]) -> tuple[list[Labelled], int]:
     return chosen, sum(len({copy.in_scope for copy in group}) > 1 for group in copies.values())
 
 
-def text_of(row: Row, column: str | None = None) -> str:
+def text_of(row: Row, column: str | None = None, unread: UnreadColumns | None = None) -> str:
     """A row's text. A blank text is not an error here, because the filter drops it and counts it."""
     if column is not None:
         return column_text(row, column)
     text = row.fields.get("text")
-    if isinstance(text, str):  # The general reader would spend a tenth of `apply`'s time on this case.
-        return text
-    try:
-        return as_document(row)
-    except DroppedRow:
-        return ""
+    # The general reader would spend a tenth of `apply`'s time on the plain case.
+    if not isinstance(text, str):
+        try:
+            text = as_document(row)
+        except DroppedRow:
+            return ""
+    if unread:
+        unread.check(row, lambda _: text)
+    return text
+
+
+def unread_by_filter() -> UnreadColumns:
+    """Names each column that a command's filter does not see."""
+    return UnreadColumns(
+        advice="The filter judges the row without it. Join it to the text, or pass --text-column."
+    )
 
 
 def read_labelled(
     source: Path | str, column: str | None = None, note: Callable[[str], None] = lambda _: None
 ) -> list[Labelled]:
     """The rows of a file, folder or glob. Each has a text and `in_scope`, and may have a `grade`."""
-    rows = [row for path in expand(source) for row in read_rows(path)]
+    rows, unread = [row for path in expand(source) for row in read_rows(path)], unread_by_filter()
     if not rows:
         raise InputError(f"{source} has no rows. Each needs `text` and `in_scope`.")
     try:
-        texts = [text_of(row, column) for row in rows]
+        texts = [text_of(row, column, unread) for row in rows]
     except InputError as error:
         raise InputError(f"{error} {NAME_THE_COLUMN}") from None
     if column is None and (chat := next((row for row in rows if not text_column(row)), None)):
         note(
             f"note: {chat.origin} has no text column, so it is read as a chat: {excerpt(text_of(chat))}. "
-            f"Other columns, such as a question's options, are left out. {NAME_THE_COLUMN}"
+            f"{NAME_THE_COLUMN}"
         )
     return list(map(as_labelled, rows, texts))
 

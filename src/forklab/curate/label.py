@@ -8,7 +8,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from forklab.curate.inputs import MODEL_LABELLED, fingerprint, json_lines, text_of
+from forklab.curate.inputs import MODEL_LABELLED, fingerprint, json_lines, text_of, unread_by_filter
 from forklab.data.readers.files import read_rows
 from forklab.data.readers.folders import expand
 from forklab.data.readers.streams import open_text
@@ -156,10 +156,11 @@ def _check_destination(out: Path, files: list[Path]) -> None:
 
 def _sample(files: list[Path], size: int, seed: int, text_column: str | None) -> list[dict[str, Any]]:
     """Takes the distinct texts with the lowest hashes, so that a larger sample contains a smaller one."""
+    unread = unread_by_filter()
     heap: list[int] = []
     rows: dict[int, dict[str, Any]] = {}
     for row in (row for file in files for row in read_rows(file)):
-        text = text_of(row, text_column)
+        text = text_of(row, text_column, unread)
         key = -derive_seed("label", seed, fingerprint(text))
         if text.strip() and key not in rows:
             grade = {} if row.get("grade") is None else {"grade": row.get("grade")}

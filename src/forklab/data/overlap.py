@@ -1,7 +1,7 @@
 """Finds eval items in a corpus that streams past once: whole, as a long run of words, or lightly edited."""
 
 import math
-import unicodedata
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,10 @@ from functools import cache
 from typing import Literal
 
 import numpy as np
+
+from forklab.data.layouts.questions import ItemText
+from forklab.data.notation import signs
+from forklab.data.words import BARRIER, Words, fold, split_words
 
 Kind = Literal["exact", "ngram", "near"]
 
@@ -25,13 +29,12 @@ so some someone such tell than that the their them then there these they this th
 ways we were what whats when where which while who why will with without would you your
 """
 
-BARRIER = "\uffff"
-"""A word that no item contains. It separates documents, so that no match spans two."""
+_POINTS_ELSEWHERE = re.compile(
+    r"\b(following|these|statements?|options?|below|above|passage|text|article|author|argument)\b"
+)
 
-_GAP, _IGNORED, _LETTER, _WHOLE_WORD = range(4)
-_BASE = 0x9E3779B97F4A7C15
-# Thai and Lao, kana, and ideographs are written without spaces, so each character counts as a word.
-_UNSPACED = ((0x0E00, 0x0F00), (0x3040, 0x3100), (0x3400, 0xA000))
+
+Items = Mapping[str, str | ItemText]
 
 
 @dataclass(frozen=True)
@@ -42,30 +45,92 @@ class Overlap:
     score: float  # 1 if exact, else the share of the item's words that are unchanged (near) or shared (ngram)
 
 
-def unchecked_items(items: Mapping[str, str]) -> list[str]:
+def unchecked_items(items: Items) -> list[str]:
     """Items so short that any corpus may hold them by chance. They are neither clean nor overlapping."""
-    return [name for name, text in items.items() if not _is_checkable(_words(text))]
+    return [name for name, item in items.items() if not _is_checkable(_words(_in_parts(item).whole))]
 
 
 def find_overlap(
-    items: Mapping[str, str], documents: Iterable[tuple[str, str]], ngram: int = 13, near: float = 0.75
+    items: Items, documents: Iterable[tuple[str, str]], ngram: int = 13, near: float = 0.75
 ) -> list[Overlap]:
     """The best match of each item that has one, in the items' order. See also `unchecked_items`.
 
     `documents` are (origin, text). `ngram` is the length of a shared run that counts, in words, and
     `near` the share of an item's words that an edited copy keeps.
     """
-    words = {name: _words(text) for name, text in items.items()}
-    # Copies of one item are searched once, and do not make its wording look like a stock phrase.
-    keys = {name: one.ngrams(1).tobytes() for name, one in words.items() if _is_checkable(one)}
-    distinct = {key: words[name] for name, key in keys.items()}
-    if not distinct:
+    parted = {name: _in_parts(item) for name, item in items.items()}
+    wholes = _Texts([(name, item.whole) for name, item in parted.items()], ngram, near)
+    parts = _Texts(list(_telling_parts(parted, ngram)), ngram, near)
+    if not wholes.search:
         return []
-    search = _Search(list(distinct.values()), ngram, near)
-    for batch in _batches(documents, reach=4 * max(one.letters for one in distinct.values())):
-        search.scan(batch)
-    best = dict(zip(distinct, search.best, strict=True))
-    return [Overlap(name, *match) for name, key in keys.items() if (match := best[key])]
+    for batch in _batches(documents, reach=4 * max(wholes.most_letters, parts.most_letters)):
+        for search in filter(None, (wholes.search, parts.search)):
+            search.scan(batch)
+    # A run of words in an item of several parts may be no more than a stock question, so the parts decide.
+    found = [
+        match
+        for match, _ in wholes.matches()
+        if match.kind != "ngram" or parted[match.item].whole == parted[match.item].question
+    ]
+    for match, size in parts.matches():
+        share = min(1.0, size / max(1, len(_words(parted[match.item].whole))))
+        found.append(Overlap(match.item, "ngram", match.origin, match.score * share))
+    return best_overlaps(items, found)
+
+
+def _in_parts(item: str | ItemText) -> ItemText:
+    return ItemText(item) if isinstance(item, str) else item
+
+
+def _telling_parts(items: Mapping[str, ItemText], ngram: int) -> Iterator[tuple[str, str]]:
+    """Each item's name with each of its parts that, by itself, shows that a corpus copied the item."""
+    uses = Counter(part for item in set(items.values()) for part in set(vars(item).values()))
+    for name, item in items.items():
+        if not (item.passage or item.context or item.options or item.system):
+            continue
+        question = _words(item.question)
+        sizes = {part: len(_words(part)) for part in (item.passage, item.context) if part}
+        # Several questions may be asked about one passage, but a short text that they share is a template.
+        telling = [
+            part
+            for part, size in sizes.items()
+            if size >= ngram or (uses[part] == 1 and size >= len(question))
+        ]
+        telling += [
+            part for part in (item.options, item.system) if uses[part] == 1 and len(_words(part)) >= ngram
+        ]
+        if uses[item.question] == 1 and _stands_alone(question, max(sizes.values(), default=0)):
+            telling.append(item.question)
+        yield from ((name, part) for part in telling)
+
+
+def _stands_alone(question: Words, passage_words: int) -> bool:
+    """Whether a question says something of its own, unlike "Which of the following weakens the argument?"."""
+    distinctive = len(set(_content_words(question)) - {None})
+    if _POINTS_ELSEWHERE.search(question.text):
+        return len(question) > passage_words and distinctive > MIN_KEY_WORDS
+    return len(question) > passage_words or distinctive > MIN_KEY_WORDS
+
+
+class _Texts:
+    """One search for named texts. Copies are searched once, and do not look like a stock phrase."""
+
+    def __init__(self, named: list[tuple[str, str]], ngram: int, near: float) -> None:
+        words = {text: _words(text) for _, text in named}
+        keys = {text: (one.ngrams(1).tobytes(), *one.notation()) for text, one in words.items()}
+        self._keys = [(name, keys[text]) for name, text in named if _is_checkable(words[text])]
+        self._distinct = {keys[text]: one for text, one in words.items() if _is_checkable(one)}
+        self.most_letters = max((one.letters for one in self._distinct.values()), default=0)
+        self.search = _Search(list(self._distinct.values()), ngram, near) if self._distinct else None
+
+    def matches(self) -> list[tuple[Overlap, int]]:
+        """The best match of each text that has one, and the text's length in words."""
+        best = dict(zip(self._distinct, self.search.best if self.search else (), strict=True))
+        return [
+            (Overlap(name, *match), len(self._distinct[key]))
+            for name, key in self._keys
+            if (match := best[key])
+        ]
 
 
 def best_overlaps(items: Iterable[str], found: Iterable[Overlap]) -> list[Overlap]:
@@ -81,76 +146,6 @@ def best_overlaps(items: Iterable[str], found: Iterable[Overlap]) -> list[Overla
 def _rank(kind: Kind, score: float) -> tuple[bool, bool, float]:
     """Exact ranks above near, near above n-gram, and then the score decides."""
     return kind == "exact", kind == "near", score
-
-
-def fold(text: str) -> str:
-    """Text in lower case, with accents set apart from their letters."""
-    return text.lower() if text.isascii() else unicodedata.normalize("NFKD", text).casefold()
-
-
-@dataclass(frozen=True)
-class Words:
-    """Text as words without accents or punctuation, with a hash of any span in constant time.
-
-    `starts` and `ends` count letters only, so "e-mail", "e mail" and "email" have one span hash.
-    """
-
-    starts: np.ndarray
-    ends: np.ndarray
-    offsets: np.ndarray  # where each word starts in the text
-    sums: np.ndarray  # running sums of letter × base ** position, modulo 2 ** 64
-    unspaced: int  # how many of the words are single characters of a script without spaces
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    @property
-    def letters(self) -> int:
-        return len(self.sums) - 1
-
-    def spans(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        return (self.sums[ends] - self.sums[starts]) * _powers(self.letters.bit_length())[1][starts]
-
-    def ngrams(self, n: int) -> np.ndarray:
-        """The hash of the n words from each word on."""
-        return self.spans(self.starts[: max(len(self) - n + 1, 0)], self.ends[n - 1 :])
-
-
-def split_words(folded: str) -> Words:
-    points = np.frombuffer(folded.encode("utf-32-le", "surrogatepass"), np.uint32)
-    classes = _classes()[np.where(points > 0xFFFF, 0x20, points)]
-    offsets = np.flatnonzero(classes != _IGNORED)
-    classes = classes[offsets]
-    begins = np.ones(len(classes), bool)
-    begins[1:] = (classes[:-1] != _LETTER) | (classes[1:] != _LETTER)
-    is_letter = classes != _GAP
-    offsets, starts = offsets[is_letter], np.flatnonzero(begins[is_letter])
-    sums = np.zeros(len(offsets) + 1, np.uint64)
-    np.cumsum(points[offsets] * _powers(len(offsets).bit_length())[0][: len(offsets)], out=sums[1:])
-    ends = np.append(starts[1:], len(offsets))[: len(starts)]
-    return Words(starts, ends, offsets[starts], sums, int(np.count_nonzero(classes == _WHOLE_WORD)))
-
-
-@cache
-def _powers(bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """base ** (i + 1) and base ** -i for i below 2 ** bits."""
-    forward = np.cumprod(np.full(1 << bits, _BASE, np.uint64))
-    backward = np.full(1 << bits, pow(_BASE, -1, 1 << 64), np.uint64)
-    backward[0] = 1
-    return forward, np.cumprod(backward)
-
-
-@cache
-def _classes() -> np.ndarray:
-    categories = [unicodedata.category(chr(point)) for point in range(0x10000)]
-    classes = np.array([_LETTER if category[0] in "LNM" else _GAP for category in categories], np.uint8)
-    for low, high in _UNSPACED:
-        classes[low:high][classes[low:high] == _LETTER] = _WHOLE_WORD
-    classes[np.array(categories) == "Cf"] = _IGNORED  # Soft hyphens and zero-width marks.
-    classes[0x0300:0x0370] = classes[0xFE00:0xFE10] = _IGNORED  # Accents and variation selectors.
-    classes[[ord(apostrophe) for apostrophe in "'’ʼ"]] = _IGNORED
-    classes[ord(BARRIER)] = _WHOLE_WORD
-    return classes
 
 
 def _words(text: str) -> Words:
@@ -234,7 +229,8 @@ def _item_counts(hashes_by_item: Iterable[Iterable[int]]) -> Counter[int]:
 
 class _Search:
     def __init__(self, items: list[Words], ngram: int, near: float) -> None:
-        self.ngram, self.near = ngram, near
+        self.items, self.ngram, self.near = items, ngram, near
+        self.notations = [item.notation() for item in items]
         self.best: list[tuple[Kind, str, float] | None] = [None] * len(items)
         self.unresolved = np.ones(len(items), bool)
         self.words: list[list[int]] = [item.ngrams(1).tolist() for item in items]
@@ -290,17 +286,21 @@ class _Search:
         at, _, letters = self.prefixes.find(words.spans(starts, starts + MIN_LETTERS))
         ends = np.minimum(starts[at] + letters, words.letters)
         hits, items, _ = self.full_texts.find(words.spans(starts[at], ends), self.unresolved)
-        whole = words.ends[np.searchsorted(words.ends, ends[hits])] == ends[hits]
-        found, first = np.unique(items[whole], return_index=True)
-        for item, document in zip(found, batch.document(at[hits[whole][first]]), strict=True):
-            self._record(item, "exact", batch.origins[document], 1.0)
+        last = np.searchsorted(words.ends, ends[hits])
+        whole = words.ends[last] == ends[hits]
+        columns = items[whole], at[hits[whole]], last[whole] + 1, batch.document(at[hits[whole]])
+        for item, start, stop, document in zip(*(column.tolist() for column in columns), strict=True):
+            if self.unresolved[item] and words.notation(start, stop) == self.notations[item]:
+                self._record(item, "exact", batch.origins[document], 1.0)
 
     def _find_runs(self, batch: _Batch) -> None:
         at, items, places = self.runs.find(batch.words.ngrams(self.ngram), self.unresolved)
         covered: dict[tuple[int, int], set[int]] = {}
-        documents = batch.document(at).tolist()
-        for document, item, place in zip(documents, items.tolist(), places.tolist(), strict=True):
-            covered.setdefault((document, item), set()).update(range(place, place + self.ngram))
+        columns, size = (batch.document(at), at, items, places), self.ngram
+        for document, word, item, place in zip(*(column.tolist() for column in columns), strict=True):
+            own = self.notations[item] and self.items[item].notation(place, place + size)
+            if not own or own == batch.words.notation(word, word + size):
+                covered.setdefault((document, item), set()).update(range(place, place + size))
         for (document, item), shared in covered.items():
             self._record(item, "ngram", batch.origins[document], len(shared) / len(self.words[item]))
 
@@ -320,16 +320,20 @@ class _Search:
                 continue
             checked = (item, document, word + span)
             low, high = batch.bounds[document : document + 2].tolist()
-            window = hashes[max(low, word - span) : min(high, word + 2 * span)].tolist()
-            if (score := self._similarity(item, window)) >= self.near:
+            start = max(low, word - span)
+            window = hashes[start : min(high, word + 2 * span)].tolist()
+            if (score := self._similarity(item, window, batch.words, start)) >= self.near:
                 self._record(item, "near", batch.origins[document], score)
 
-    def _similarity(self, item: int, window: list[int]) -> float:
-        """One minus the edit rate, or 0 if the item's distinctive words are missing from the match."""
+    def _similarity(self, item: int, window: list[int], text: Words, start: int) -> float:
+        """One minus the edit rate of words and signs, or 0 if the match lacks the item's distinctive words.
+
+        `window` has the hashes of the words of `text` from `start` on.
+        """
         weights, words = self.weights[item], self.words[item]
 
-        def has_key_words(text: list[int]) -> bool:
-            kept = weights.keys() & text
+        def has_key_words(hashes: list[int]) -> bool:
+            kept = weights.keys() & hashes
             share = sum(map(weights.__getitem__, kept)) / sum(weights.values())
             return len(kept) >= MIN_KEY_WORDS and share >= self.near - 0.15
 
@@ -337,7 +341,11 @@ class _Search:
             return 0.0
         edits, end = fewest_edits(words, window)
         match = window[max(0, end - len(words) - edits) : end]
-        return 1 - edits / len(words) if has_key_words(match) else 0.0
+        if not has_key_words(match):
+            return 0.0
+        if own := signs(self.notations[item]):
+            edits += fewest_edits(own, signs(text.notation(start + end - len(match), start + end)))[0]
+        return 1 - edits / (len(words) + len(own))
 
 
 def fewest_edits(pattern: Sequence[int], text: Sequence[int]) -> tuple[int, int]:

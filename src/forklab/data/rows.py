@@ -45,6 +45,12 @@ def _by_key(columns: tuple[str, ...]) -> dict[str, str]:
     return {column_key(name): name for name in reversed(columns)}
 
 
+class Templated(str):
+    """A cell that a source's `template` wrote."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     fields: dict[str, Any]

@@ -19,6 +19,7 @@ from forklab.data.rows import (
     BAD_ROW,
     OnBadRow,
     Row,
+    Templated,
     as_boolean,
     as_number,
     bad_row_handler,
@@ -292,7 +293,7 @@ def _with_roles(rows: Iterator[Row], selection: Selection, on_bad_row: OnBadRow)
                 if row.column(column) is None:
                     raise InputError(f"{row.origin}: {missing_column(column, row.fields)}")
             mapped = Row(row.fields | {role: row.get(column) for role, column in columns.items()}, row.origin)
-            filled = {role: _fill(template, mapped) for role, template in templates.items()}
+            filled = {role: Templated(_fill(template, mapped)) for role, template in templates.items()}
         except InputError as error:
             on_bad_row(error)
         else:

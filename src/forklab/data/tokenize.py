@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
 from forklab.data.layouts.ids import holds_ids, ids_as_chat, ids_as_document
+from forklab.data.layouts.questions import answer_column
 from forklab.data.layouts.roles import as_pair, is_pair
 from forklab.data.layouts.turns import NOT_TO_LEARN, is_to_be_learned
+from forklab.data.layouts.unread import UnreadColumns
 from forklab.data.layouts.views import (
     LABELS,
     as_chat,
@@ -33,6 +35,15 @@ _DOCUMENTS_PER_CALL, _CHARS_PER_CALL = 256, 1 << 18
 # These two reasons count losses inside rows that are kept.
 _UNSCORED_TURN = f"only a turn, {NOT_TO_LEARN}"
 _SHORTENED_REPLY = "only a part of a reply, which the chat template leaves out"
+# What each view reads of a row, before it is rendered.
+_TEXTS: dict[str, Callable[[Row], Any]] = {
+    "text": as_training_document,
+    "chat": as_chat,
+    "pair": lambda row: astuple(as_pair(row)),
+    "unpaired": lambda row: list(map(astuple, as_unpaired(row))),
+    "problem": lambda row: as_problem(row)[1],
+    "prompt": as_prompt,
+}
 
 
 def tokenize(
@@ -43,8 +54,13 @@ def tokenize(
     counts: RowCounts,
     ordinary: Collection[str] = (),
     whole: bool = True,
+    unread: UnreadColumns | None = None,
 ) -> Iterator[TokenRow]:
-    """The token rows of a view. `ordinary` names the columns that are never read as flags."""
+    """The token rows of a view. `ordinary` names the columns that are never read as flags.
+
+    The pieces of one source share `unread`, so that a column is named once.
+    """
+    unread = unread or unread_columns(view, ordinary)
     is_text = view.kind == "text"
     convert = as_training_document if is_text else getattr(_ChatReader(view, renderer, counts), view.kind)
 
@@ -55,20 +71,30 @@ def tokenize(
         check_flags(row, view.kind, ordinary)
         return ids_as_document(row, renderer.tokenizer) if is_text and holds_ids(row) else convert(row)
 
-    viewed = (value for _, value in view_rows(rows, read, skip_bad_rows, counts.dropped, whole))
+    def checked() -> Iterator[Any]:
+        for row, value in view_rows(rows, read, skip_bad_rows, counts.dropped, whole):
+            if not (holds_ids(row) or as_segments(row)):
+                unread.check(row, _TEXTS[view.kind])
+            yield value
+
+    viewed = checked()
     for row in _documents(viewed, view, renderer) if is_text else chain.from_iterable(map(as_list, viewed)):
         counts.rows += 1
         counts.tokens += sum(len(segment) - 1 for segment in row.segments)
         yield row
 
 
+def unread_columns(view: View, ordinary: Collection[str]) -> UnreadColumns:
+    """A problem that lacks a part cannot be solved, whereas other rows can still be learned from."""
+    return UnreadColumns(ordinary, strict=view.kind == "problem")
+
+
 def check_flags(row: Row, view: str, ordinary: Collection[str]) -> None:
     """Drops a row that is marked as not to learn."""
     # Beside a document, a prompt or a pair, `label` is a class or an answer and not a verdict on a reply.
     has_reply = view == "chat" or (view == "text" and not text_column(row))
-    if not is_to_be_learned(
-        row, ordinary, has_reply and row.column("label") is not None and not is_pair(row)
-    ):
+    has_verdict = has_reply and row.column("label") not in (None, answer_column(row)) and not is_pair(row)
+    if not is_to_be_learned(row, ordinary, has_verdict):
         raise DroppedRow(row, NOT_TO_LEARN)
 
 

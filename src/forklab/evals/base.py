@@ -3,17 +3,26 @@
 import json
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, cast
 
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
-from forklab.data.layouts.views import view_rows
+from forklab.data.layouts.columns import texts_in
+from forklab.data.layouts.questions import ItemText
+from forklab.data.layouts.turns import ordinary_columns
+from forklab.data.layouts.unread import UnreadColumns
+from forklab.data.layouts.views import as_item, view_rows
 from forklab.data.rows import Row, column_text
+from forklab.data.sources.base import BaseSource
+from forklab.errors import InputError
 from forklab.evals.items import EvalContext, Item, Measurement, Sources
 from forklab.evals.judges.base import BaseJudge
-from forklab.kinds import EVALS
+from forklab.kinds import EVALS, plugin_of
+from forklab.study.code import Code
 from forklab.study.evals import EvalSettings
 from forklab.study.keying import Files, Indirect, ItemsOnly
 from forklab.study.schema import StudyFile
@@ -112,21 +121,55 @@ def evals_of(study: StudyFile) -> dict[str, BaseEval]:
     return cast(dict[str, BaseEval], study.evals)
 
 
-def items_from_rows(spec: DataEval, sources: Sources, read: Callable[[Row], tuple[str, Any]]) -> list[Item]:
-    """`read` gives a row's text and content. Items are numbered from 1, in the order of the rows."""
+def items_from_rows(
+    spec: DataEval, sources: Sources, read: Callable[[Row], tuple[str, Any]], view: str = "prompt"
+) -> list[Item]:
+    """`read` gives a row's text and content. Items are numbered from 1, in the order of the rows.
 
-    def view(row: Row) -> tuple[str, Any, str | None, str | None]:
+    `view` is `text` or `chat` if an item is a whole document or chat, and not a question.
+    """
+
+    def labelled(row: Row) -> tuple[str, Any, str | None, str | None]:
         return *read(row), _label(row, spec.cluster), _label(row, spec.group)
 
     items, first_copy = [], dict[str, str]()
     source = sources.specs[spec.data]
-    rows = view_rows(sources.rows(spec.data), view, source.skip_bad_rows, sources.dropped)
-    for number, (_, (text, content, cluster, group)) in enumerate(rows, start=1):
+    rows = view_rows(sources.rows(spec.data), labelled, source.skip_bad_rows, sources.dropped)
+    unread = unread_columns(spec, source, are_documents=view == "text")
+    for number, (row, (text, content, cluster, group)) in enumerate(rows, start=1):
+        unread.check(row, partial(_shown, text, content))
         # An item that is repeated is one piece of evidence, not two.
         original = first_copy.setdefault(json.dumps([text, content]), str(number))
         cluster = original if cluster is None else cluster
-        items.append(Item(str(number), text, content, cluster, group, source.special_tokens))
+        parts = parts_of(row, text) if view == "prompt" else None
+        items.append(Item(str(number), text, content, cluster, group, source.special_tokens, parts))
     return items
+
+
+def unread_columns(spec: DataEval, source: BaseSource, are_documents: bool = False) -> UnreadColumns:
+    """Refuses a column that the items leave out, or only names it if other people's code may be reading it.
+
+    Documents get the notice that training gives them, so that an ordinary corpus can be held out.
+    """
+    has_code = any(isinstance(part, Code) or plugin_of(type(part)) for part in spec.nested())
+    named = [
+        *ordinary_columns(source),
+        *texts_in(spec.model_dump(exclude={"kind", "data"}, exclude_defaults=True)),
+    ]
+    return UnreadColumns(named, strict=not (are_documents or has_code))
+
+
+def _shown(text: str, content: Any, row: Row) -> Any:
+    return text, (isinstance(content, dict) and content.get("messages")) or content
+
+
+def parts_of(row: Row, text: str) -> dict[str, str] | None:
+    """The parts of the question that the row poses, if the item's text is that question or a part of it."""
+    with suppress(InputError):
+        item = as_item(row)
+        if item != ItemText(text) and (item.question.strip() in text or text in item.whole):
+            return asdict(item)
+    return None
 
 
 def _label(row: Row, column: str | None) -> str | None:

@@ -6,17 +6,19 @@ Rows may have any of the common layouts, and name the right option by its label,
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count, takewhile
 from string import ascii_lowercase
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
-from forklab.data.layouts.turns import decode_cell
+from forklab.data.layouts.questions import ANSWER_KEYS, Options, passage_columns, passage_of, read_options
+from forklab.data.layouts.roles import CONTEXT
 from forklab.data.rows import (
+    DroppedRow,
     Row,
-    as_text,
+    Templated,
+    as_boolean,
     column_key,
     column_text,
     excerpt,
@@ -33,10 +35,9 @@ from forklab.text.examples import Example, reply_example
 from forklab.text.render import Renderer
 
 _METRICS = ("acc", "acc_norm", "p_correct")
-_QUESTION = ("question", "query", "prompt")
-_CHOICES = ("choices", "options", "endings", "context_options")
-_ANSWER = ("answer", "answerKey", "gold", "label")
+_QUESTION = ("question", "query", "prompt", "question_stem", "goal")
 _STYLES = ("label", "index", "number", "text")
+_USUAL_STYLES = {"gold": "index", "label": "index", "correct_answer": "text"}
 _MEANINGS = {
     "label": "an option's letter or label",
     "index": "an option's place, counted from 0",
@@ -71,8 +72,12 @@ class ChoiceEval(DataEval):
 
         def read(row: Row) -> tuple[str, object]:
             found = read_question(row, self.prompt)
-            content = {"options": found.options, "lengths": found.lengths, "right": found.right(style)}
-            return found.text, content
+            # Copies of an option are one answer, which is right if any copy is.
+            options, right = list(dict.fromkeys(found.options)), found.options[found.right(style)]
+            if len(options) < 2:
+                raise DroppedRow(row, "identical options")
+            lengths = [len(ending) - 1 for _, ending in options]  # In characters, without the leading space.
+            return found.text, {"options": options, "lengths": lengths, "right": options.index(right)}
 
         return items_from_rows(self, replace(sources, rows=lambda _: iter(rows)), read)
 
@@ -113,11 +118,6 @@ class ChoiceQuestion:
     labels: list[str]
     answer: str
     usual_style: str | None  # how this layout's answers are meant, if it has a convention
-
-    @property
-    def lengths(self) -> list[int]:
-        """The characters in each option's ending, without its leading space."""
-        return [len(ending) - 1 for _, ending in self.options]
 
     def find(self, style: str) -> int | None:
         places = range(len(self.choices))
@@ -166,14 +166,18 @@ def answer_style(rows: list[Row], prompt: str) -> str:
 
 
 def read_question(row: Row, prompt: str) -> ChoiceQuestion:
-    answer_column, column = _column(row, _ANSWER, "answer"), _first(row, _CHOICES)
-    choices, labels = _options_in_cell(row, column) if column else (_options_in_columns(row), [])
+    answer_column = _column(row, ANSWER_KEYS, "answer")
+    listed, answer = read_options(row), _nonempty_text(row, answer_column)
+    if not listed.columns and keyword(answer) in ("true", "false", "yes", "no"):  # BoolQ
+        answer = "yes" if as_boolean(answer) else "no"
+        listed = Options(["no", "yes"], ["no", "yes"], ())
+    choices, labels = listed.texts, listed.labels
     if len(choices) < 2 or not all(choice.strip() for choice in choices):
         raise InputError(
             f"{row.origin}: a question needs two or more options, none empty; found {listing(choices)}. Put "
             "them in a list called `choices`, or in columns A, B, ... or option1, option2, ..."
         )
-    usual = "label" if labels else "index" if column_key(answer_column) in ("gold", "label") else None
+    usual = "label" if labels else _USUAL_STYLES.get(column_key(answer_column))
     if row.column("context_options"):  # WinoGrande with the blank filled in
         ending = _nonempty_text(row, "continuation")
         text, options = f"{choices[0]} {ending}", [(choice.rstrip(), f" {ending}") for choice in choices]
@@ -190,8 +194,15 @@ def read_question(row: Row, prompt: str) -> ChoiceQuestion:
         start = text if unfinished else prompt.replace("{question}", text).rstrip()
         options = [(start, f" {choice.strip()}") for choice in choices]
     labels = labels or list(ascii_lowercase[: len(choices)])
-    answer = _nonempty_text(row, answer_column)
+    if passage := _passage(row, text):
+        text, options = f"{passage}\n{text}", [(f"{passage}\n{start}", ending) for start, ending in options]
     return ChoiceQuestion(row.origin, text, options, choices, labels, answer, usual)
+
+
+def _passage(row: Row, question: str) -> str:
+    if any(isinstance(row.fields[role], Templated) for role in row.roles & set(_QUESTION)):
+        return ""
+    return passage_of(row, question, (*passage_columns(row), *CONTEXT))
 
 
 def _first(row: Row, names: tuple[str, ...]) -> str | None:
@@ -214,29 +225,3 @@ def _nonempty_text(row: Row, column: str) -> str:
     if not text:
         raise InputError(f"{row.origin}: '{column}' is empty. Complete or remove the row.")
     return text
-
-
-def _options_in_cell(row: Row, column: str) -> tuple[list[str], list[str]]:
-    """Reads options and labels from a list, ARC's `{text: [...], label: [...]}`, or a mapping by label."""
-    where = row.where(column)
-    value: Any = decode_cell(row.need(column), where)
-    if not isinstance(value, dict):
-        texts, labels = value, []
-    elif "text" in value:
-        texts, labels = value["text"], value.get("label", [])
-    else:
-        texts, labels = list(value.values()), list(value)
-    if not (isinstance(texts, list) and isinstance(labels, list)) or len(labels) not in (0, len(texts)):
-        raise InputError(f'{where}: {excerpt(value)} is no list of options. Write one like ["yes", "no"].')
-    return [as_text(text, where) for text in texts], [as_text(label, where) for label in labels]
-
-
-def _options_in_columns(row: Row) -> list[str]:
-    for names in (ascii_lowercase, (f"option{number}" for number in count(1))):
-        cells = [row.get(name) for name in takewhile(row.column, names)]
-        # A table has as many columns as its longest question needs.
-        while cells and cells[-1] in (None, ""):
-            cells.pop()
-        if cells:
-            return [as_text(cell, row.origin) for cell in cells]
-    return []

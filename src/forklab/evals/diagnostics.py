@@ -73,7 +73,7 @@ class KlEval(Diagnostic, DataEval):
 
     def prepare(self, sources: Sources) -> list[Item]:
         read = read_prompt if self.view == "prompt" else partial(read_text, self.view)
-        return items_from_rows(self, sources, read)
+        return items_from_rows(self, sources, read, self.view)
 
     def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
         import torch

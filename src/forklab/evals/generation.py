@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from forklab.data.layouts.views import as_prompt, question_of, view_rows
 from forklab.data.rows import Row, column_text
-from forklab.evals.base import BaseEval, DataEval, items_from_rows
+from forklab.evals.base import BaseEval, DataEval, items_from_rows, parts_of, unread_columns
 from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources
 from forklab.evals.judges.base import BaseJudge, Exchange, Judge
 from forklab.kinds import JUDGES
@@ -99,12 +99,16 @@ class ScorerEval(RepliesEval):
         """Each item keeps its row. A bad label skips no row, since evals that share replies number alike."""
         source, items, first_copy = sources.specs[self.data], [], dict[str, str]()
         rows = view_rows(sources.rows(self.data), read_prompt, source.skip_bad_rows, sources.dropped)
+        unread = unread_columns(self, source)
         for number, (row, (text, messages)) in enumerate(rows, start=1):
+            unread.check(row, as_prompt)
             original = first_copy.setdefault(json.dumps(messages), str(number))
             cluster = original if self.cluster is None else column_text(row, self.cluster)
             group = None if self.group is None else column_text(row, self.group)
             content = {"messages": messages, "row": row.fields, "origin": row.origin}
-            items.append(Item(str(number), text, content, cluster, group, source.special_tokens))
+            items.append(
+                Item(str(number), text, content, cluster, group, source.special_tokens, parts_of(row, text))
+            )
         return items
 
     def shown_prompt(self, item: Item) -> str:

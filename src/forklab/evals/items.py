@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
+from forklab.data.layouts.questions import ItemText
 from forklab.data.rows import Row
 from forklab.data.sources.base import BaseSource
 from forklab.store.atomic import read_json, write_json
@@ -29,11 +30,16 @@ _ITEMS_PER_PIECE = 2048  # Twice the sampler's slots, which keeps the slots busy
 @dataclass(frozen=True)
 class Item:
     id: str
-    text: str  # shown in reports, and looked for in training data
+    text: str  # shown in reports, and looked for in training data unless it has `parts`
     content: Any = None  # whatever `measure` needs, as JSON values
     cluster: str | None = None
     group: str | None = None
     special_tokens: bool = False  # whether its text means the special tokens that it spells
+    parts: dict[str, str] | None = None  # The fields of an `ItemText`, if the item has more than its text.
+
+    def searched(self) -> ItemText:
+        """What is looked for in training data."""
+        return ItemText(**self.parts) if self.parts else ItemText(self.text)
 
     def renderer(self, renderer: Renderer) -> Renderer:
         """The renderer that reads this item's text as its source means it."""

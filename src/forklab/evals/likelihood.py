@@ -48,7 +48,7 @@ class LossEval(DataEval):
         return self.view == "chat"
 
     def prepare(self, sources: Sources) -> list[Item]:
-        return items_from_rows(self, sources, partial(read_text, self.view))
+        return items_from_rows(self, sources, partial(read_text, self.view), self.view)
 
     def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
         def score(part: list[Item]) -> list[tuple[float | None, float | None]]:

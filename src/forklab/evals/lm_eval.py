@@ -20,8 +20,9 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
+from forklab.data.rows import Row
 from forklab.errors import InputError, NodeError, require, suggest
-from forklab.evals.base import OpenEval
+from forklab.evals.base import OpenEval, parts_of
 from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources
 from forklab.model.size import rope_switches
 from forklab.store.keys import digest_of
@@ -244,7 +245,8 @@ def _all_items(tasks: dict[str, Any], spec: LmEval) -> list[Item]:
         for number, document in enumerate(islice(task.eval_docs, spec.limit)):
             digest = digest_of(json.dumps(document, sort_keys=True, default=str))
             content = {"digest": digest, "guess": 1 / len(task.doc_to_choice(document)) if choice else None}
-            items.append(Item(f"{task.task_name}/{number}", _text(task, document), content, group=group))
+            name, text = f"{task.task_name}/{number}", _text(task, document)
+            items.append(Item(name, text, content, group=group, parts=parts_of(Row(document, name), text)))
     return items
 
 

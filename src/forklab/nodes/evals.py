@@ -53,7 +53,7 @@ class ItemsResult(TypedDict):
 
 @dataclass(frozen=True)
 class ItemsSpec(NodeSpec):
-    kind, prepares = "items", True
+    kind, prepares, version = "items", True, 2
 
     name: str
     eval: Eval

@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from forklab.curate.inputs import NAME_THE_COLUMN, json_lines, text_of
+from forklab.curate.inputs import NAME_THE_COLUMN, json_lines, text_of, unread_by_filter
 from forklab.data.readers.files import read_rows
 from forklab.errors import InputError, NodeError
 from forklab.nodes.node import NodeSpec, Workspace
@@ -124,13 +124,14 @@ def _size(path: Path) -> int:
 
 def _entries(share: Share) -> Iterator[_Entry]:
     """Each row's fields and text. An unreadable row yields its error, so that resuming can count rows."""
+    unread = unread_by_filter()
     for file in share.files:
         errors: list[InputError] = []
         for row in read_rows(file, on_bad_row=errors.append):
             while errors:
                 yield {}, errors.pop(0)
             try:
-                yield row.fields, text_of(row, share.text_column)
+                yield row.fields, text_of(row, share.text_column, unread)
             except InputError as error:
                 yield row.fields, error
         yield from (({}, error) for error in errors)

@@ -4,12 +4,15 @@ import os
 import re
 from collections import Counter
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import cycle
 
+from forklab.data.layouts.columns import columns_among, find_column, holds_text
+from forklab.data.layouts.questions import REPLY, passage_of, whole_question
 from forklab.data.layouts.turns import (
+    MESSAGES,
     NOT_TO_LEARN,
     FieldError,
+    chat_in,
     decode_cell,
     holds_turns,
     is_given,
@@ -37,15 +40,25 @@ from forklab.text.template import Message
 
 # Each tuple holds a role and then the other column names for that role, best first.
 TEXT = ("text", "content", "document")
-MESSAGES = ("messages", "conversations", "conversation")
-PROMPT = ("prompt", "instruction", "question", "goal", "query", "statement", "problem", "behavior")
+PROMPT = (
+    "prompt",
+    "instruction",
+    "question",
+    "goal",
+    "query",
+    "statement",
+    "problem",
+    "behavior",
+    "question_stem",
+)
 # Beside a question and its answer, a column such as `instruction` is more likely to describe the task.
 QUESTION = tuple(dict.fromkeys(["prompt", "question", "statement", "problem", *PROMPT]))
 CONTEXT = ("input", "context")
-REPLY = ("completion", "response", "output", "answer", "solution")
 _SYSTEM = ("system", "system_prompt")
 CHOSEN = ("chosen", "chosen_response", "response_chosen", "preferred_output")
-REJECTED = ("rejected", "rejected_response", "response_rejected", "non_preferred_output")
+# In ms-swift's pairs, the chosen reply is the row's ordinary one.
+_ONLY_REJECTED = ("rejected_response", "rejected_messages")
+REJECTED = ("rejected", *_ONLY_REJECTED, "response_rejected", "non_preferred_output")
 RATED_REPLIES = ("completions", "responses", "generations", "replies", "answers")
 # Each mapping holds two columns of responses, and the value that a vote for each of them has.
 RESPONSE_COLUMNS = (
@@ -74,23 +87,6 @@ def context_beside_prompt(row: Row) -> str:
         return ""
     turns = turns_of(row, "prompt", "user")
     return "" if any(holds_text(turn["content"], context) for turn in turns) else context
-
-
-def find_column(row: Row, names: tuple[str, ...]) -> str | None:
-    for name in names:
-        if name in row.roles:
-            return name
-    for column in columns_among(tuple(row.fields), names):
-        if row.fields[column] is not None:
-            return column
-    return None
-
-
-@lru_cache(maxsize=1024)
-def columns_among(columns: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
-    """The columns that have one of the names. A source's rows mostly share their columns."""
-    row = Row(dict.fromkeys(columns), "")
-    return [column for column in map(row.column, names) if column is not None]
 
 
 def as_reply(reply: str | Message) -> Message:
@@ -127,17 +123,14 @@ def for_template(row: Row, turns: list[Message]) -> list[Message]:
     return with_arguments(row, turns)
 
 
-def holds_text(whole: str, part: str) -> bool:
-    return part in whole or " ".join(part.split()) in " ".join(whole.split())
-
-
 def _optional_text(row: Row, column: str | None) -> str:
     return "" if column is None or row.fields[column] is None else column_text(row, column)
 
 
 def turns_of(row: Row, column: str, role: str) -> list[Message]:
     value = row.need(column)
-    if holds_turns(value) or is_transcript(value):
+    # A reply may be JSON that only looks like a chat.
+    if holds_turns(value) or is_transcript(value) or (column_key(column) not in REPLY and chat_in(value)):
         return read_turns(value, row.where(column))
     return [message(role, column_text(row, column))]
 
@@ -166,7 +159,11 @@ def prompt_turns(row: Row, names: tuple[str, ...] = PROMPT) -> list[Message]:
     messages, prompt, context = find_column(row, MESSAGES), find_column(row, names), find_column(row, CONTEXT)
     prompt_is_meant = prompt is not None and row.roles & {*PROMPT, *REPLY}
     if messages is not None and (messages in row.roles or not prompt_is_meant):
-        return with_system(row, read_turns(row.need(messages), row.where(messages)))
+        turns = read_turns(row.need(messages), row.where(messages))
+        if "passage" in row.roles and (first := next((t for t in turns if t["role"] == "user"), None)):
+            passage = passage_of(row, first["content"], ("passage",))
+            first["content"] = f"{passage}\n\n{first['content']}" if passage else first["content"]
+        return with_system(row, turns)
     if prompt is None and context is not None and column_key(context) == "input":
         prompt, context = context, None
     if prompt is None:
@@ -176,6 +173,8 @@ def prompt_turns(row: Row, names: tuple[str, ...] = PROMPT) -> list[Message]:
     if context in row.roles or column_key(prompt) != "prompt":
         parts = turns[-1]["content"], _optional_text(row, context)
         turns[-1]["content"] = "\n\n".join(part for part in parts if part.strip())
+    if turns[-1]["role"] == "user":
+        turns[-1]["content"] = whole_question(row, prompt, turns[-1]["content"])
     return with_system(row, _history(row) + turns)
 
 
@@ -214,7 +213,7 @@ class Pair:
 
 
 def is_pair(row: Row) -> bool:
-    return bool(find_column(row, CHOSEN) or _response_columns(row))
+    return bool(find_column(row, (*CHOSEN, *_ONLY_REJECTED)) or _response_columns(row))
 
 
 def as_pair(row: Row) -> Pair:
@@ -233,6 +232,8 @@ def as_pair(row: Row) -> Pair:
 
 def read_pair(row: Row) -> Pair:
     chosen, rejected = find_column(row, CHOSEN), find_column(row, REJECTED)
+    if chosen is None and (rejected := find_column(row, _ONLY_REJECTED)):
+        return _pair_beside_chat(row, rejected)
     if chosen is None or rejected is None:
         return _voted_pair(row)
     texts = row.need(chosen), row.need(rejected)
@@ -252,6 +253,19 @@ def read_pair(row: Row) -> Pair:
     return Pair(up_to_user(row, prompt), better, worse)
 
 
+def _pair_beside_chat(row: Row, rejected: str) -> Pair:
+    turns, reply = prompt_turns(row), find_column(row, REPLY)
+    if turns and turns[-1]["role"] != "assistant" and reply:
+        turns += turns_of(row, reply, "assistant")
+    if not turns or turns[-1]["role"] != "assistant":
+        raise unrecognised(row, "chosen reply", "columns: {chosen: NAME}")
+    *prompt, better = turns
+    *other_prompt, worse = turns_of(row, rejected, "assistant")
+    if worse["role"] != "assistant" or (other_prompt and with_system(row, other_prompt) != prompt):
+        raise InputError(f"{row.origin}: chosen and rejected must differ only in a last, assistant turn.")
+    return Pair(up_to_user(row, prompt), better, worse)
+
+
 def _shared_start(*texts: str) -> str:
     return os.path.commonprefix(texts)  # noqa: RUF071
 
@@ -260,7 +274,8 @@ def _implicit_pair(row: Row, chosen: str, rejected: str) -> Pair:
     """Splits two plain texts after their shared prompt, unless another column could be the real prompt."""
     shared = re.match(r".*\S(?=\s)", _shared_start(chosen, rejected), re.DOTALL)
     others = {value for value in row.fields.values() if isinstance(value, str)} - {chosen, rejected}
-    if shared is None or any(" " in value.strip() for value in others):
+    is_json = all(re.match(r'\s*[\[{]\s*["{\']', text) for text in (chosen, rejected))
+    if shared is None or is_json or any(" " in value.strip() for value in others):
         raise unrecognised(row, "prompt", "columns: {prompt: NAME}")
     end = shared.end()
     return Pair([message("user", shared[0])], chosen[end:].lstrip(), rejected[end:].lstrip())

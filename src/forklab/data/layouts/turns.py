@@ -24,6 +24,7 @@ LOSS_MASKS = ("loss_mask", "step_loss_mask")  # Despite their names, 1 means tha
 MASK_FLAGS = ("mask", "masked")
 SPAN_FLAGS = ("train_detail", "training_detail")
 TURN_FLAGS = (*LEARN_FLAGS, *LOSS_MASKS, *MASK_FLAGS, *SPAN_FLAGS)
+MESSAGES = ("messages", "conversations", "conversation")
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 
 _ROLES = {
@@ -35,6 +36,7 @@ _ROLES = {
 _PLAIN_KEYS = frozenset(["role", "content", "from", "value"])
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 _ENCODED_TURNS = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")
+_ENCODED_CHAT = re.compile(r'\s*\{.*"(messages|conversations?)"\s*:\s*\[', re.DOTALL)
 _COLUMNAR = re.compile(r"\.(parquet|arrow)\b")
 
 NOT_TO_LEARN = "marked as not to learn"
@@ -107,13 +109,35 @@ def holds_turns(value: Any) -> bool:
     return isinstance(value, list | dict) or (isinstance(value, str) and bool(_ENCODED_TURNS.match(value)))
 
 
+def is_turn_list(value: Any) -> bool:
+    """Whether a cell holds messages, and not some other list or object."""
+    if isinstance(value, str):
+        return bool(_ENCODED_TURNS.match(value))
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and bool(first.keys() & {"role", "from"})
+
+
+def chat_in(value: Any) -> dict[str, Any] | None:
+    """A cell's whole chat, `{"messages": [...], ...}`, which a table stores as JSON text."""
+    if isinstance(value, str) and _ENCODED_CHAT.match(value):
+        with suppress(InputError):
+            value = decode_cell(value, "")
+    if not isinstance(value, dict):
+        return None
+    turns = next((value[name] for name in MESSAGES if is_turn_list(value.get(name))), None)
+    return None if turns is None else value | {"messages": turns}
+
+
 def read_turns(value: Any, where: str) -> list[Message]:
     if is_transcript(value):
         parts = _SPEAKER.split(value)[1:]
         pairs = zip(parts[::2], parts[1::2], strict=True)
         return [message(_ROLES[speaker.lower()], content.strip()) for speaker, content in pairs]
     turns = decode_cell(value, where)
-    turns = turns.get("messages", [turns]) if isinstance(turns, dict) else turns
+    if chat := chat_in(turns):
+        system = [message("system", chat["system"])] if is_given(chat.get("system")) else []
+        turns = [*system, *decode_cell(chat["messages"], where)]
+    turns = [turns] if isinstance(turns, dict) else turns
     if not isinstance(turns, list) or not turns or not all(isinstance(turn, dict) for turn in turns):
         raise InputError(
             f'{where}: expected messages like [{{"role": "user", "content": …}}], not {excerpt(value)}.'
@@ -167,11 +191,17 @@ def _other_fields(turn: Row, role: str) -> Message:
 
 def _from_parts(turn: Message, parts: list[dict[str, Any]], where: str) -> Message:
     for part in parts:
+        # An image's part has a `value` too, which is its address.
+        is_text = part.get("type") in (None, "text", "input_text", "output_text", *REASONING_FIELDS)
+        names = ("text", "value", "content") if is_text else ("text",)
+        text = next((part[name] for name in names if part.get(name) is not None), None)
         if part.get("type") in REASONING_FIELDS:
-            text = as_text(part.get(part["type"]) or part.get("text"), where)
-            turn["reasoning_content"] = turn.get("reasoning_content", "") + text
-        elif part.get("text") is not None:
-            turn["content"] += as_text(part["text"], where)
+            thought = as_text(part.get(part["type"]) or text, where)
+            turn["reasoning_content"] = turn.get("reasoning_content", "") + thought
+        elif text is not None:
+            turn["content"] += as_text(text, where)
+        elif part.get("type") == "text":
+            raise InputError(f"{where}: a part of type 'text' has no `text`. Complete or remove it.")
         else:
             kind = excerpt(part.get("type") or next(iter(part), ""))
             raise InputError(
@@ -286,8 +316,8 @@ def without_flags(turn: Message) -> Message:
 def with_arguments(row: Row, turns: list[Message]) -> list[Message]:
     """The turns, the first of which now carries the row's tools and other arguments for the template."""
     # OpenAI's preference rows keep the tools beside the messages, one level down.
-    nested = next((cell for cell in map(row.get, ("input", "prompt")) if isinstance(cell, dict)), {})
-    fields = nested | row.fields if "messages" in nested else row.fields
+    nested = next(filter(None, map(chat_in, map(row.get, ("input", "prompt", "chosen", "messages")))), None)
+    fields = nested | row.fields if nested else row.fields
     given = {
         name: value
         for column, value in fields.items()

@@ -1,26 +1,40 @@
 """Views of a row as a document, a chat, a prompt, a problem or labelled replies, whatever its layout."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from forklab.data.layouts.columns import find_column, holds_text
 from forklab.data.layouts.ids import holds_ids
+from forklab.data.layouts.questions import (
+    ANSWER_KEYS,
+    PASSAGES,
+    ItemText,
+    Options,
+    answer_column,
+    answer_letter,
+    options_of,
+    passage_columns,
+    passage_of,
+    span_answers,
+    whole_question,
+)
 from forklab.data.layouts.roles import (
     CHOSEN,
     CONTEXT,
     MESSAGES,
     PROMPT,
     QUESTION,
+    REJECTED,
     REPLY,
     TEXT,
     as_pair,
     as_reply,
-    find_column,
     for_template,
-    holds_text,
     is_empty,
     is_pair,
     maps_reply,
@@ -61,6 +75,7 @@ T = TypeVar("T")
 
 LABELS = ("label", "kto_tag")
 
+_UNFINISHED = ("ctx", "sentence", "continuation")  # HellaSwag and WinoGrande ask no question.
 _ANSWER = ("answer", "ground_truth", "reference_answer", "solution")
 
 
@@ -186,6 +201,8 @@ def as_prompt(row: Row) -> list[Message]:
     turns = [] if text in row.roles and not row.roles & {*MESSAGES, *PROMPT} else prompt_turns(row)
     if not turns and text is not None:
         turns = with_system(row, turns_of(row, text, "user"))
+        if turns[-1]["role"] == "user":
+            turns[-1]["content"] = whole_question(row, text, turns[-1]["content"])
     elif not turns and find_column(row, CHOSEN):
         turns = read_pair(row).prompt
     if not turns:
@@ -197,6 +214,39 @@ def as_question(row: Row) -> list[Message]:
     """The prompt of a row that also has an answer to check, or nothing if it has no prompt."""
     turns = prompt_turns(row, QUESTION)
     return for_template(row, up_to_user(row, turns)) if turns else []
+
+
+def as_item(row: Row) -> ItemText:
+    """All the text that a row poses, in the parts that a corpus may hold by themselves."""
+    options, passages = options_of(row) or Options([], [], ()), passage_columns(row)
+    is_asked = find_column(row, (*MESSAGES, *PROMPT))
+    if not (is_asked or find_column(row, (*CONTEXT, *TEXT))) and (start := find_column(row, _UNFINISHED)):
+        text = column_text(row, start)
+        return ItemText(text, passage_of(row, text, passages), "\n".join(options.texts))
+    contexts = CONTEXT if is_asked else ()  # By itself, an `input` is the question.
+    parts = set(map(row.column, (*passages, *contexts, *options.columns)))
+    bare = Row(
+        {name: cell for name, cell in row.fields.items() if name not in parts}, row.origin, row.roles - parts
+    )
+    *earlier, question = _user_texts(as_question(bare) or as_prompt(bare))
+    turns = as_question(row) or as_prompt(row)
+    posed = "\n\n".join(_user_texts(turns))
+
+    def shown(columns: tuple[str, ...]) -> list[str]:
+        texts = (passage_of(row, "\n\n".join([*earlier, question]), (column,)) for column in columns)
+        return [text for text in texts if text and text in posed]
+
+    return ItemText(
+        question=re.sub(r"^Question:\s*", "", question),
+        passage="\n\n".join([*shown(passages), *earlier]),
+        options="" if all(holds_text(question, text) for text in options.texts) else "\n".join(options.texts),
+        context="\n\n".join(shown(contexts)),
+        system=turns[0]["content"] if turns[0]["role"] == "system" else "",
+    )
+
+
+def _user_texts(turns: list[Message]) -> list[str]:
+    return [turn["content"] for turn in turns if turn["role"] == "user"]
 
 
 def as_searchable(row: Row) -> str:
@@ -214,20 +264,27 @@ def as_searchable(row: Row) -> str:
             pending += reversed(value)
         elif isinstance(value, str):
             texts.append(value)
+    if len(texts) > 1 and (find_column(row, (*PASSAGES, *CONTEXT)) or options_of(row)):
+        with suppress(InputError):  # Its columns may be in another order than an item's parts.
+            texts.append(as_item(row).whole)
     return "\n\n".join(dict.fromkeys(texts))
 
 
 def read_conversation(row: Row) -> list[Message]:
-    turns, reply, text = prompt_turns(row), find_column(row, REPLY), find_column(row, TEXT)
+    turns, reply, text = prompt_turns(row), answer_column(row), find_column(row, TEXT)
     if turns and reply in row.roles:
         turns = up_to_user(row, turns)
     if turns and turns[-1]["role"] == "assistant":
         return _with_reasoning(row, turns)
-    if is_pair(row) and (reply is None or "chosen" in row.roles):
+    if is_pair(row) and (find_column(row, REPLY) is None or "chosen" in row.roles):
         pair = read_pair(row)
         return [*pair.prompt, as_reply(pair.chosen)]
     if turns and reply is not None:
-        return _with_reasoning(row, turns + turns_of(row, reply, "assistant"))
+        letter = answer_letter(row, reply)
+        replies = [message("assistant", letter)] if letter else turns_of(row, reply, "assistant")
+        return _with_reasoning(row, turns + replies)
+    if turns and (spans := span_answers(row)):
+        return [*turns, message("assistant", spans[0])]
     if not turns and text is not None and is_transcript(row.fields[text]):
         return turns_of(row, text, "user")
     return turns
@@ -258,13 +315,14 @@ class LabelledReply:
 
 def as_unpaired(row: Row) -> list[LabelledReply]:
     """A chat's last reply with the row's label, or both sides of a pair."""
-    if is_pair(row) and ("chosen" in row.roles or not maps_reply(row)):
+    column = find_column(row, LABELS)
+    is_labelled = maps_reply(row) or (column and not find_column(row, CHOSEN) and find_column(row, REJECTED))
+    if is_pair(row) and ("chosen" in row.roles or not is_labelled):
         pair = as_pair(row)
         return [
             LabelledReply(pair.prompt, pair.chosen, True),
             LabelledReply(pair.prompt, pair.rejected, False),
         ]
-    column = find_column(row, LABELS)
     if column is None:
         raise unrecognised(row, "label, nor chosen and rejected", "columns: {label: NAME}")
     *prompt, reply = as_chat(row)
@@ -302,7 +360,13 @@ def _answer(row: Row, fields: dict[str, Any]) -> dict[str, Any]:
         truth = reward.get("ground_truth")
         return {"answer": truth[0] if isinstance(truth, list) and len(truth) == 1 else truth}
     # A worked solution must not stand in for the blank cell of a row that has an answer column.
-    column = next(
-        (name for name in sorted(_ANSWER, key=lambda n: n not in row.roles) if name in fields), None
-    )
-    return {"answer": fields[column]} if column else {}
+    names = (*ANSWER_KEYS, *_ANSWER) if options_of(row) else _ANSWER
+    column = next(filter(None, map(row.column, sorted(names, key=lambda name: name not in row.roles))), None)
+    if column is None and (spans := span_answers(row)):
+        if len(spans) > 1:
+            raise InputError(
+                f"{row.where('answers')}: it has {len(spans)} right answers, and a problem takes one. "
+                "Keep one, or score the replies with a function."
+            )
+        return {"answer": spans[0]}
+    return {"answer": answer_letter(row, column) or row.fields[column]} if column else {}

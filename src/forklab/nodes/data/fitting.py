@@ -4,7 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
+from forklab.data.layouts.turns import ordinary_columns
+from forklab.data.layouts.unread import UnreadColumns
 from forklab.data.layouts.views import view_rows
+from forklab.data.rows import Row
 from forklab.errors import InputError
 from forklab.nodes.data.reader import SourceSpec, open_rows
 from forklab.nodes.node import Workspace
@@ -26,11 +29,16 @@ class FilterSpec(SourceSpec):
 
     def compute(self, space: Workspace) -> FilterResult:
         from forklab.curate.fit import fit_filter
-        from forklab.curate.inputs import as_labelled
+        from forklab.curate.inputs import Labelled, as_labelled, text_of
 
         dropped = Counter[str]()
         rows = open_rows(self.source, "train", dropped)
-        labelled = view_rows(rows, as_labelled, self.source.settings.skip_bad_rows, dropped)
+        unread = UnreadColumns(ordinary_columns(self.source.settings))
+
+        def read(row: Row) -> Labelled:
+            return as_labelled(row, text_of(row, unread=unread))
+
+        labelled = view_rows(rows, read, self.source.settings.skip_bad_rows, dropped)
         try:
             fitted = fit_filter(
                 [document for _, document in labelled],

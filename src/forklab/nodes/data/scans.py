@@ -10,8 +10,10 @@ from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any, NotRequired, TypedDict
 
+from forklab.data.layouts.columns import texts_in
 from forklab.data.layouts.ids import holds_ids
-from forklab.data.layouts.views import as_document, as_prompt, as_searchable
+from forklab.data.layouts.questions import ItemText
+from forklab.data.layouts.views import as_document, as_item, as_prompt, as_searchable
 from forklab.data.overlap import Overlap, best_overlaps, find_overlap, unchecked_items
 from forklab.data.pretokenized.arrays import ArrayRows
 from forklab.data.rows import Row, RowCounts
@@ -66,7 +68,7 @@ class OverlapResult(TypedDict):
 class OverlapSpec(_SearchSpec):
     """Finds items whole, in part or lightly edited."""
 
-    kind = "overlap"
+    kind, version = "overlap", 2
 
     trust_remote_code: bool = False  # For the tokenizer that decodes an array of ids.
 
@@ -106,14 +108,14 @@ class HoldoutResult(TypedDict):
 class HoldoutSpec(_SearchSpec):
     """Finds only whole copies of items, however short."""
 
-    kind = "holdout"
+    kind, version = "holdout", 2
 
     def compute(self, space: Workspace) -> HoldoutResult:
         if parts := _part_results(space):
             return {"found": sorted({item for part in parts for item in part["found"]})}
         wanted: dict[str, list[str]] = {}
         for item, text in _item_texts(space):
-            wanted.setdefault(_normalised(text), []).append(item)
+            wanted.setdefault(_normalised(text.whole), []).append(item)
         with self._rows(space) as rows:
             texts = (_normalised(text) for row in rows for text in _texts(row))
             found = {item for text in texts if text for item in wanted.get(text, ())}
@@ -125,10 +127,12 @@ class HoldoutPartSpec(HoldoutSpec):
     kind, on_demand, is_part = "holdoutpart", True, True
 
 
-def _item_texts(space: Workspace) -> list[tuple[str, str]]:
+def _item_texts(space: Workspace) -> list[tuple[str, ItemText]]:
     """The items that the node searches for: the name ITEMS_KEY/ID, and the text."""
     keys = [key for role, key in space.node.inputs.items() if role.startswith("items:")]
-    return [(f"{key}/{item.id}", item.text) for key in keys for item in read_items(space.store.path(key))]
+    return [
+        (f"{key}/{item.id}", item.searched()) for key in keys for item in read_items(space.store.path(key))
+    ]
 
 
 def _part_results(space: Workspace) -> list[dict[str, Any]]:
@@ -137,19 +141,13 @@ def _part_results(space: Workspace) -> list[dict[str, Any]]:
 
 def _texts(row: Row) -> Iterator[str]:
     """Every form in which an eval could have taken this row as an item."""
-    yield from _strings(row.fields)
+    yield from texts_in(row.fields)
     with suppress(InputError):
         yield as_document(row)
     with suppress(InputError):
         yield as_prompt(row)[-1]["content"]
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _strings(part)
+    with suppress(InputError):
+        yield as_item(row).whole
 
 
 def _normalised(text: str) -> str:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Literal, NotRequired, TypedDict
 
 from forklab.data.layouts.turns import ordinary_columns
+from forklab.data.layouts.unread import UnreadColumns
 from forklab.data.pretokenized.arrays import ArrayRows, index_arrays
 from forklab.data.rows import RowCounts
 from forklab.data.schedule import RngKey
@@ -21,7 +22,7 @@ from forklab.data.selection import HELD_OUT_COPY
 from forklab.data.sources.base import BaseSource
 from forklab.data.sources.pinned import PinnedSource
 from forklab.data.token_rows import SAMPLE_MARK, Journal, RowWriter, WrittenPiece, read_pieces, stamps
-from forklab.data.tokenize import tokenize
+from forklab.data.tokenize import tokenize, unread_columns
 from forklab.errors import InputError, NodeError
 from forklab.nodes.data.filtering import check_filter_keeps, differences_from_labels
 from forklab.nodes.data.reader import (
@@ -218,7 +219,9 @@ class _PieceWriter:
         counts, tokenized, ordinary = RowCounts(), RowCounts(), ordinary_columns(settings)
         rows = self.reader.rows(number, counts, profile=True)
         rows = with_progress(rows, self.space) if whole else rows
-        encoded = tokenize(rows, view, self._renderer, settings.skip_bad_rows, tokenized, ordinary, whole)
+        encoded = tokenize(
+            rows, view, self._renderer, settings.skip_bad_rows, tokenized, ordinary, whole, self._unread
+        )
         self.rows.write(islice(encoded, left.rows))
         counts.add(tokenized)
         selected = tokenized.rows + tokenized.dropped.total()
@@ -230,6 +233,10 @@ class _PieceWriter:
             stamps=files,
             **vars(counts),
         )
+
+    @cached_property
+    def _unread(self) -> UnreadColumns:
+        return unread_columns(self.spec.view, ordinary_columns(self.spec.source.settings))
 
     @cached_property
     def _renderer(self) -> Renderer:
