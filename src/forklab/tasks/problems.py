@@ -6,12 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, ClassVar, Literal
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from forklab.errors import InputError
 from forklab.tasks.answers import can_be_matched, given_answer, is_correct, parse_answer, split_solution
+
+if TYPE_CHECKING:
+    import numpy as np
 
 QUESTION_COLUMNS = ("question", "statement", "problem", "prompt")
 PLAIN_PROMPT = "Question: {question}\nAnswer:"
@@ -63,7 +64,7 @@ class ProblemMaker(ABC):
         return self.kind
 
     @abstractmethod
-    def draft(self, stratum: int | str, rng: np.random.Generator) -> Draft | None:
+    def draft(self, stratum: int | str, rng: "np.random.Generator") -> Draft | None:
         """A random problem of the stratum, or None if this draw does not fit."""
 
     # The verifier is static because a problem names only its standard, and may come from a file.
