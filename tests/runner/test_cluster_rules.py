@@ -14,11 +14,15 @@ from support.studies import command, one_stage_study, run_tiny, tiny_study
 from forklab.errors import InputError, NodeError
 from forklab.evals.likelihood import LossEval
 from forklab.executors import bundles, slurm
+from forklab.executors.slurm_reasons import WaitWatch
 from forklab.nodes.dispatch import Job, execute
 from forklab.planning import data_graph, models
 from forklab.runner.api import plan
+from forklab.runner.apply import apply_filter
 
 POLICY = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)"
+SFT = {"kind": "sft", "data": "chats", "steps": 2, "batch_size": 2}
+LOSS = {"loss": {"kind": "loss", "data": "web"}}
 needs_slurm = pytest.mark.skipif(
     "SLURM_CONF" not in os.environ, reason="run it under scripts/slurm-loopback.sh"
 )
@@ -113,6 +117,76 @@ def test_a_job_cannot_be_renamed(tmp_path, monkeypatch):
     assert not cluster.scripts
 
 
+@pytest.mark.parametrize(
+    ("reason", "fix"),
+    [("PartitionTimeLimit", "`minutes`"), ("QOSMaxGRESPerJob", "`gpus`"), ("InvalidAccount", "`account`")],
+)
+def test_a_job_that_can_never_start_ends_the_run(tmp_path, monkeypatch, reason, fix):
+    cluster, cancelled = Cluster(monkeypatch), []
+    monkeypatch.setattr(slurm, "_cancel", lambda ids: not cancelled.extend(ids))
+    monkeypatch.setattr(
+        slurm,
+        "_list_jobs",
+        lambda: [
+            ["9_0", "PENDING", "another study", reason],
+            *(
+                [id, "PENDING", name, reason if id == "1" else "Dependency"]
+                for id, (name, _) in cluster.queue.items()
+            ),
+        ],
+    )
+    with pytest.raises(NodeError, match=f"{reason}.*{fix}.*were cancelled"):
+        run_tiny(one_stage_study(tmp_path, SFT, evals=LOSS), executor="slurm")
+    assert cancelled == list(cluster.queue) == ["1", "2"]
+
+
+def test_a_job_that_only_waits_says_why_once():
+    notes = []
+    watch = WaitWatch(notes.append)
+    # The first reason is a stale one, which does not last.
+    for reason in ["PartitionConfig", *["QOSMaxJobsPerUserLimit"] * 9, *["ReqNodeNotAvail, Reserved"] * 9]:
+        assert not watch.never_start({"a": reason, "b": "Dependency"})
+    assert len(notes) == 2 and "QOSMaxJobsPerUserLimit" in notes[0] and "Reserved" in notes[1]
+
+
+@pytest.mark.parametrize(
+    "resources",
+    [
+        {"partition": "gpu\ndate"},
+        {"account": "a\r"},
+        {"slurm": {"qos": "a\x00"}},
+        {"slurm": {"qos\ndate": 1}},
+    ],
+)
+def test_a_control_character_never_reaches_the_script(tmp_path, resources):
+    for changes in ({"resources": resources}, {"stages": {"sft": {"resources": resources}}}):
+        with pytest.raises(InputError, match=rf"resources\.{next(iter(resources))}"):
+            plan(tiny_study(tmp_path, **changes), store=tmp_path / "store")
+    with pytest.raises(InputError, match=r"--slurm.*newline"):
+        apply_filter(tmp_path, tmp_path, tmp_path / "out", executor="slurm", slurm={"job-name": "a\nb"})
+
+
+def test_a_job_ignores_the_ranks_and_the_port_of_the_users_shell(tmp_path, monkeypatch):
+    shell = {"MASTER_PORT": "29500", "MASTER_ADDR": "elsewhere", "RANK": "7", "WORLD_SIZE": "8"}
+    job = {
+        "JOB_ID": "5",
+        "NTASKS": "2",
+        "JOB_NUM_NODES": "1",
+        "JOB_NODELIST": "n1",
+        "PROCID": "1",
+        "LOCALID": "1",
+    }
+    environment = (
+        shell | {f"SLURM_{name}": value for name, value in job.items()} | {"SUBMITIT_EXECUTOR": "slurm"}
+    )
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(slurm.signal, "signal", lambda *_: None)
+    (tmp_path / "jobs.json").write_text("[]")
+    slurm.RunBundle()(str(tmp_path / "jobs.json"))
+    assert [environment[name] for name in ("MASTER_ADDR", "RANK", "WORLD_SIZE")] == ["n1", "1", "2"]
+    assert environment["MASTER_PORT"] != "29500"
+
+
 def test_a_stage_cannot_set_max_jobs(tmp_path):
     with pytest.raises(InputError, match="max_jobs"):
         plan(tiny_study(tmp_path, stages={"sft": {"resources": {"max_jobs": 2}}}), store=tmp_path / "store")
@@ -166,6 +240,25 @@ def test_slurm_jobs_stay_under_the_limit_and_read_a_published_model_offline(tmp_
         time.sleep(1)
     assert run.returncode == 0 and max(counts) == 1 and cpus == {"2"}
     assert len(list(tmp_path.glob("store/slurm/*"))) == 2
+
+
+@pytest.mark.slow
+@needs_slurm
+def test_slurm_jobs_over_the_partitions_time_limit_end_the_run_and_the_fix_works(tmp_path):
+    def run(minutes):
+        study = one_stage_study(tmp_path, SFT, evals=LOSS, resources={"minutes": minutes, "cpus": 2})
+        words = command(study, "--executor", "slurm", "--ranks", "2")
+        return subprocess.run(
+            words, capture_output=True, text=True, env=os.environ | {"MASTER_PORT": "29500"}
+        )
+
+    subprocess.run(["scontrol", "update", "PartitionName=main", "MaxTime=30"], check=True)
+    try:
+        refused = run(60)
+        assert refused.returncode == 1 and "PartitionTimeLimit" in refused.stderr and not slurm.queued_jobs()
+        assert run(20).returncode == 0
+    finally:
+        subprocess.run(["scontrol", "update", "PartitionName=main", "MaxTime=INFINITE"], check=True)
 
 
 def _steps():

@@ -36,7 +36,7 @@ class Cluster:
         if self.queue and self.looks % 2 and (file := self.queue.pop(next(iter(self.queue)))[1]):
             for job in json.loads(file.read_text()):
                 assert execute(Job.from_json(job)).ok
-        return [[id, "PENDING", name] for id, (name, _) in self.queue.items()]
+        return [[id, "PENDING", name, "Priority"] for id, (name, _) in self.queue.items()]
 
     def sbatch(self, call):
         if len(self.queue) >= self.limit:

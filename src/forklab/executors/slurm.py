@@ -22,17 +22,19 @@ from typing import Any
 
 from forklab.errors import InputError, NodeError, require
 from forklab.executors.scheduler import Scheduler, Work
+from forklab.executors.slurm_reasons import WaitWatch
 from forklab.executors.worker import ranks_for
 from forklab.nodes.dispatch import Job, execute
 from forklab.nodes.node import Node, Outcome
 from forklab.store.atomic import read_json, write_json
-from forklab.study.stages import Resources
+from forklab.study.stages import Resources, has_control_character
 from forklab.wording import counted
 
 _SECONDS_BETWEEN_LOOKS = 5
 _MOST_TRIES = 4
 _MOST_REQUEUES = 1000
 _DEFAULT_MINUTES = 240
+_COLUMNS = "%i\t%T\t%j\t%r"  # Names and reasons may hold spaces.
 _OFFLINE = "export HF_HUB_OFFLINE=1 HF_DATASETS_OFFLINE=1"
 
 
@@ -59,20 +61,20 @@ def check_slurm() -> None:
 def queued_jobs() -> dict[str, tuple[str, str]] | None:
     """This user's jobs as name -> (id, state), or None if Slurm cannot be asked just now."""
     rows = _list_jobs()
-    return None if rows is None else {name: (id, state) for id, state, name in rows}
+    return None if rows is None else {name: (id, state) for id, state, name, _ in rows}
 
 
 def _list_jobs() -> list[list[str]] | None:
-    """The id, state and name of each job. Limits count every task of an array, so each task has a row."""
+    """The id, state, name and reason of each job. Limits count an array's tasks, so each has a row."""
     if not shutil.which("squeue"):
         return None
     listing = subprocess.run(
-        ["squeue", "--noheader", "--array", "--all", "--user", getpass.getuser(), "--format", "%i %T %j"],
+        ["squeue", "--noheader", "--array", "--all", "--user", getpass.getuser(), "--format", _COLUMNS],
         capture_output=True,
         text=True,
     )
-    rows = (line.split(" ", 2) for line in listing.stdout.splitlines())
-    return None if listing.returncode else [row for row in rows if len(row) == 3]
+    rows = (line.split("\t", 3) for line in listing.stdout.splitlines())
+    return None if listing.returncode else [row for row in rows if len(row) == 4]
 
 
 class _QueueFull(NodeError):
@@ -85,13 +87,15 @@ class _JobLimit:
     def __init__(self, max_jobs: int | None, note: Callable[[str], None]) -> None:
         self._most, self._note = max_jobs, note
         self._jobs, self._refused_at, self._announced = set[str](), set[str](), False
+        self.waiting: dict[str, tuple[str, str]] = {}  # The id and squeue's reason of pending jobs, by name.
 
     def look(self) -> dict[str, tuple[str, str]] | None:
         """Counts the user's jobs, and returns them as `queued_jobs` does."""
         if (rows := _list_jobs()) is None:
             return None
-        self._jobs = {id for id, _, _ in rows}
-        return {name: (id, state) for id, state, name in rows}
+        self._jobs = {id for id, *_ in rows}
+        self.waiting = {name: (id, reason) for id, state, name, reason in rows if state == "PENDING"}
+        return {name: (id, state) for id, state, name, _ in rows}
 
     def submit(self, submit: Callable[[], str]) -> str | None:
         """The job's id, or None if it must wait."""
@@ -120,6 +124,7 @@ def run_bundles(work: Work, bundles: dict[str, Bundle], ranks: int = 1, max_jobs
         for node in bundle.nodes:  # An earlier run's failures get a new chance.
             (work.store.work(node.key) / "failure.json").unlink(missing_ok=True)
     scheduler, tries, limit = work.scheduler, Counter[str](), _JobLimit(max_jobs, work.note)
+    waits_seen = WaitWatch(work.note)
     while bundles:
         # The queue is read before the store, so a job that ends in between is not mistaken for lost.
         queue = limit.look()
@@ -128,6 +133,8 @@ def run_bundles(work: Work, bundles: dict[str, Bundle], ranks: int = 1, max_jobs
         bundles = {
             n: b for n, b in bundles.items() if any(node.key not in scheduler.outcomes for node in b.nodes)
         }
+        if queue is not None:
+            _explain_waits(bundles, limit.waiting, waits_seen)
         for name, bundle in bundles.items():
             if queue is None or name in queue:
                 continue
@@ -141,6 +148,33 @@ def run_bundles(work: Work, bundles: dict[str, Bundle], ranks: int = 1, max_jobs
                 tries[name] += not waits
         if bundles:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+def _explain_waits(bundles: dict[str, Bundle], waiting: dict[str, tuple[str, str]], watch: WaitWatch) -> None:
+    """Says why jobs wait. Jobs that can never start are cancelled, or the next run would attach to them."""
+    ours = {name: job for name, job in waiting.items() if name in bundles}
+    stuck = watch.never_start({name: reason for name, (_, reason) in ours.items()})
+    if not stuck:
+        return
+    first = bundles[next(iter(stuck))]
+    reason, doomed = ours[first.name][1], set(stuck)
+    for name, bundle in bundles.items():  # Each bundle comes after those that it needs.
+        if doomed.intersection(bundle.needs):
+            doomed.add(name)
+    ids = [id for name, (id, _) in ours.items() if name in doomed]
+    done = "were cancelled" if _cancel(ids) else f"must be cancelled first: scancel {' '.join(ids)}"
+    raise NodeError(
+        f"Slurm can never start the job for {first.nodes[0].label} (squeue's reason: {reason}). "
+        f"{stuck[first.name]} in {first.setting}, and run again. "
+        f"Such jobs, and those that wait for them, {done}."
+    )
+
+
+def _cancel(ids: list[str]) -> bool:
+    return (
+        bool(shutil.which("scancel"))
+        and not subprocess.run(["scancel", *ids], capture_output=True).returncode
+    )
 
 
 def _notice(bundle: Bundle, work: Work) -> None:
@@ -177,6 +211,10 @@ def _submit(bundle: Bundle, work: Work, ranks: int, waits: list[str]) -> str:
             "kill-on-invalid-dep": "yes",
         }
     folder = work.store.root / "slurm" / bundle.name
+    if has_control_character(str(folder)):
+        raise InputError(
+            f"The path {str(folder)!r} has a control character, which sbatch cannot take. Rename it."
+        )
     jobs = [Job(node, str(work.store.root), str(work.folder), parameters["cpus_per_task"]) for node in nodes]
     write_json(folder / "jobs.json", [job.to_json() for job in jobs])
     executor = submitit.SlurmExecutor(folder, max_num_timeout=_MOST_REQUEUES)
@@ -243,7 +281,12 @@ class RunBundle:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         several = int(os.environ.get("SLURM_NTASKS", "1")) > 1
         if several:
-            submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False)
+            # A job inherits the user's shell, whose port all jobs on one machine would then share.
+            os.environ.pop("MASTER_PORT", None)
+            ranks = submitit.helpers.TorchDistributedEnvironment()
+            ranks.export(set_cuda_visible_devices=False, overwrite=True)
+        else:
+            os.environ["WORLD_SIZE"] = "1"
         jobs = {job.node.key: job for job in map(Job.from_json, json.loads(Path(file).read_bytes()))}
         scheduler = Scheduler({key: job.node for key, job in jobs.items()})
         run_id = uuid.uuid4().hex

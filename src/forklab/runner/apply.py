@@ -32,7 +32,7 @@ from forklab.store.keys import digest_of, node_key
 from forklab.store.locks import file_lock
 from forklab.store.store import Store
 from forklab.store.upgrade import upgrade_apply_folder
-from forklab.study.stages import Resources
+from forklab.study.stages import Resources, check_sbatch_options
 
 FORMAT = 1
 WORK = "_work"
@@ -68,6 +68,10 @@ def apply_filter(
         raise InputError(f"There is no executor '{executor}'. {suggest(executor, EXECUTORS)}")
     if slurm and executor != "slurm":
         raise InputError("--slurm has no effect without --executor slurm. Add that, or leave it out.")
+    try:
+        check_sbatch_options(slurm or {})
+    except ValueError as error:
+        raise InputError(f"--slurm: {error}.") from None
     folder, out = Path(folder).resolve(), Path(out).resolve()
     identity = {"filter": filter_digest(folder), "corpus": _corpus(corpus, out), "text_column": text_column}
     reference = load_reference(folder)

@@ -3,13 +3,14 @@
 A stage's `data` is one source, a weighted mix, or a sequence of sources and mixes.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from forklab.kinds import STAGES
 from forklab.study.keying import Indirect, Unkeyed
@@ -76,6 +77,19 @@ def describe_mix(mix: tuple[Phase, ...]) -> str:
     return ", then ".join(parts)
 
 
+def has_control_character(text: str) -> bool:
+    return re.search("[\x00-\x1f\x7f-\x9f\u2028\u2029]", text) is not None
+
+
+def check_sbatch_options(options: Mapping[str, object]) -> None:
+    """Each option is a line of a shell script, where a newline would start a command. Raises ValueError."""
+    for name, value in options.items():
+        if not re.fullmatch(r"\w[\w-]*", name):
+            raise ValueError(f"{name!r} is no option of sbatch. Give its long name alone, such as `qos`")
+        if has_control_character(str(value)):
+            raise ValueError(f"{value!r} has a newline or another control character. Remove it")
+
+
 class Resources(Spec):
     """What one node asks of a Slurm cluster."""
 
@@ -94,6 +108,12 @@ class Resources(Spec):
     """Keeps Hugging Face's libraries off the network in jobs. What they need is downloaded beforehand."""
     slurm: dict[str, str | int] = Field(default_factory=dict)
     """Any other sbatch option, such as `qos` or `constraint`."""
+
+    @field_validator("partition", "account", "slurm")
+    @classmethod
+    def _fits_a_line_of_the_script(cls, value: Any) -> Any:
+        check_sbatch_options(value if isinstance(value, dict) else {"option": value})
+        return value
 
 
 class StudyResources(Resources):
