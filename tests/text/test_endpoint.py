@@ -1,4 +1,5 @@
 import asyncio
+import json
 import threading
 
 import anyio
@@ -60,6 +61,36 @@ def test_pauses_grow_and_honour_retry_after(pauses):
     with serve(shout, [Fault(500), Fault(500), Fault(429, headers={"Retry-After": "7"})]) as server:
         assert ask(server) == ["HI"]
     assert 0 < pauses[0] < pauses[1] < 6 < pauses[2] <= 7
+
+
+@pytest.mark.parametrize("status", [429, 200])
+def test_a_quota_that_names_no_wait_gets_over_a_minute(pauses, status):
+    with serve(
+        lambda chat: shout(chat) if sum(pauses) > 60 else rejected("Slow down.", 429, status=status)
+    ) as server:
+        assert ask(server) == ["HI"]
+
+
+@pytest.mark.parametrize(
+    "error", [{"message": "Please retry in 33.4s."}, {"details": [{"retryDelay": "34s"}]}]
+)
+def test_a_wait_that_only_the_body_names_is_kept(pauses, error):
+    with serve(shout, [Fault(429, json.dumps([{"error": error}]))]) as server:
+        assert ask(server) == ["HI"]
+    assert 34 <= sum(pauses) <= 36
+
+
+def test_an_error_inside_a_200_is_retried_and_then_fails_only_its_question():
+    broken = rejected("The provider is down.", 503, status=200)
+    with serve(lambda chat: broken if chat[0]["content"] == "b" else shout(chat), [broken] * 2) as server:
+        assert ask(server, "abc", concurrency=1) == ["A", answer.Fault.REJECTED, "C"]
+    with serve(lambda _: broken) as server, pytest.raises(NodeError, match="The provider is down"):
+        ask(server, retries=1)
+    with (
+        serve(lambda _: rejected("No credit.", 402, status=200)) as server,
+        pytest.raises(NodeError, match="HTTP 402"),
+    ):
+        ask(server)
 
 
 @pytest.mark.parametrize("key_env", [None, "JUDGE_KEY"])
@@ -172,6 +203,11 @@ def test_settings_describe_a_reasoning_model():
         (Fault(200, '{"choices": [{"finish_reason": "content_filter"}]}'), "FILTERED"),
         (finished(None, "stop", refusal="I decline."), "FILTERED"),
         (finished("Perhaps", "length"), "CUT"),
+        (Fault(200, '{"choices": [{"finish_reason": "content_filter: SAFETY"}]}'), "FILTERED"),
+        (finished("Half of a", "content_filter: OTHER"), "FILTERED"),
+        (Fault(200, '{"choices": [{"finish_reason": "length"}]}'), "CUT"),
+        (rejected("Your input was flagged.", 403, status=200), "FILTERED"),
+        (rejected("Over the context length.", "too_long", status=200), "TOO_LONG"),
     ],
 )
 def test_questions_that_fail_alone_leave_the_others_answered(response, fault):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -20,6 +21,9 @@ from forklab.text.answer import Fault, ModelAnswer
 LONGEST_RETRY_AFTER = 120  # The client gives up when a server asks for more seconds than this.
 REASONING_TOKENS = 8000  # The room for a model that turns out to reason, unless the settings give some.
 _PAUSE_AFTER_EMPTY = 0.5
+# Quotas are per minute, and the client's own five pauses add up to about 13 seconds.
+_QUOTA_PAUSE = 20
+_NAMED_WAIT = re.compile(r'(?:retry in|try again in|"retryDelay": ?") ?(\d{1,9}(?:\.\d+)?) ?s', re.I)
 _SECONDS_TO_FINISH = 2
 _FAILURES_IN_A_ROW = 8
 _HARMLESS_QUESTION = "Is water wet? Answer with one word: yes or no."
@@ -54,8 +58,32 @@ class _DeadlineClient(openai.DefaultAsyncHttpxClient):
 
     async def send(self, request: Any, **options: Any) -> Any:
         with anyio.move_on_after(self.timeout.read):
-            return await super().send(request, **options)
+            return _with_true_status(await super().send(request, **options))
         raise httpx.ReadTimeout(f"no whole reply within {self.timeout.read:g} s")
+
+
+def _with_true_status(response: Any) -> Any:
+    """Amends a response's status and headers, which are all that the client's retries go by."""
+    if response.status_code == 200 and (status := _status_in_body(response.text)):
+        response.status_code, response.extensions["failed_midway"] = status, True
+    if response.status_code == 429 and not {"retry-after", "retry-after-ms"} & response.headers.keys():
+        named = _NAMED_WAIT.search(response.text)
+        response.headers["Retry-After"] = str(math.ceil(float(named[1])) + 1 if named else _QUOTA_PAUSE)
+    return response
+
+
+def _status_in_body(text: str) -> int | None:
+    """OpenRouter sends 200 before the model starts, so a later failure has its status in the body."""
+    try:
+        body = json.loads(text)
+        error = None if body.get("choices") else body["error"]
+    except (ValueError, LookupError, AttributeError):
+        return None
+    if not error:
+        return None
+    if isinstance(error, dict) and re.fullmatch(r"[45]\d\d", str(error.get("code"))):
+        return int(error["code"])
+    return 400 if _FILTERED.search(text) or _TOO_LONG.search(text) else 502
 
 
 @cache
@@ -201,7 +229,8 @@ class _Session:
 
 def _may_concern_one_request(error: openai.APIStatusError) -> bool:
     moderated = error.status_code == 403 and bool(_FILTERED.search(error.response.text))
-    return moderated or error.status_code in (400, 413, 422)
+    midway = error.status_code >= 500 and error.response.extensions.get("failed_midway", False)
+    return moderated or midway or error.status_code in (400, 413, 422)
 
 
 def _rejected_parameter(error: openai.APIStatusError, sent: dict[str, Any]) -> str | None:
@@ -217,12 +246,15 @@ def _rejected_parameter(error: openai.APIStatusError, sent: dict[str, Any]) -> s
 def _read_answer(response: str, raw: bool) -> ModelAnswer:
     choice = json.loads(response)["choices"][0]
     reason = str(choice.get("finish_reason")).lower()
-    fault = _FINISH_REASONS.get(reason)
+    # Gemini adds the cause, as in "content_filter: RECITATION".
+    fault = Fault.EMPTY if choice.get("error") else _FINISH_REASONS.get(reason.partition(":")[0])
     if fault and fault is not Fault.CUT:
         return ModelAnswer("", fault, f"finish_reason {reason}")
-    if not raw and choice["message"].get("refusal"):
+    # Gemini sends no message when the model has written nothing, as when its reasoning used up the limit.
+    message = {} if raw or ("finish_reason" in choice and not choice.get("message")) else choice["message"]
+    if message.get("refusal"):
         return ModelAnswer("", Fault.FILTERED, "the model declined")
-    text = (choice["text"] if raw else choice["message"].get("content")) or ""
+    text = (choice["text"] if raw else message.get("content")) or ""
     if not isinstance(text, str):
         text = "".join(part.get("text", "") for part in text if part.get("type", "text") == "text")
     return ModelAnswer(text, fault or (None if text.strip() else Fault.EMPTY))
