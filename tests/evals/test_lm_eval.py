@@ -22,6 +22,13 @@ TASKS = {
     f"doc_to_target: gold\n{ACCURACY}",
     "wino": "output_type: multiple_choice\ndoc_to_text: gold\ndoc_to_choice: context_options\n"
     "doc_to_target: continuation\nmetric_list: [{metric: acc}]\n",
+    "digit": """output_type: generate_until
+doc_to_text: query
+doc_to_target: gold
+generation_kwargs: {until: [], max_gen_toks: 40}
+filter_list: [{name: digit, filter: [{function: regex, regex_pattern: "([0-9])"}, {function: take_first}]}]
+metric_list: [{metric: exact_match, aggregation: mean, higher_is_better: true}]
+""",
     "follow": """output_type: generate_until
 doc_to_text: prompt
 doc_to_target: 0
@@ -103,6 +110,22 @@ def test_ifeval_checks_generated_replies(model, tmp_path, shared_data):
         "prompt_level_strict_acc": {"follow/0": 1, "follow/1": 1, "follow/2": 0, "follow/3": 0}
     }
     assert [reply.finished for reply in measurement.replies] == [False] * 4
+
+
+@pytest.mark.parametrize(
+    ("sampled", "prompt", "score"),
+    [("<think>7", "", 0), ("7", "<think>", 0), ("9</think>7", "<think>", 1), ("<think>9</think>7", "", 1)],
+)
+def test_only_what_follows_the_reasoning_is_scored(model, tmp_path, monkeypatch, sampled, prompt, score):
+    def generate(harness, context, **_):
+        reply = harness.tok_encode(sampled, add_special_tokens=False)
+        return context.new_tensor([[*row, *reply] for row in context.tolist()])
+
+    monkeypatch.setattr("lm_eval.models.huggingface.HFLM._model_generate", generate)
+    write_tasks(tmp_path, digit=[{"query": f"3 + 4?{prompt}", "gold": "7"}])
+    measurement = measured(local("digit", metric="exact_match,digit"), model, folder=tmp_path)
+    assert measurement.values == {"exact_match,digit": {"digit/0": score}}
+    assert measurement.replies[0].text.endswith(sampled)
 
 
 def test_ifeval_without_its_sentence_splitter_stops_before_training(tmp_path, monkeypatch, sums):

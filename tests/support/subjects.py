@@ -7,7 +7,7 @@ from pathlib import Path
 
 from forklab.data.rows import Row
 from forklab.evals.items import EvalContext, Item, Sources
-from forklab.evals.judges.base import Exchange
+from forklab.evals.judges.base import Exchange, answer_scoring
 from forklab.kinds import EVALS
 from forklab.model.device import Compute
 from forklab.model.load import load_model
@@ -44,4 +44,4 @@ def measured(settings, model, references=None, folder=None, **rows):
 
 def verdicts_of(judge, prompts, replies, cache=None):
     exchanges = [Exchange(*pair) for pair in zip(prompts, replies, strict=True)]
-    return judge.scoring(Path())(exchanges, cache).verdicts
+    return answer_scoring(judge, Path())(exchanges, cache).verdicts

@@ -12,6 +12,7 @@ from support.models import tiny_renderer
 from forklab.data.layouts.views import as_chat
 from forklab.data.rows import Row
 from forklab.errors import InputError
+from forklab.tasks.reasoning import after_reasoning, is_only_reasoning
 
 MARKERS = ["<|start|>", "<|end|>", "<|call|>"]
 WORDS = ["tide", "No.", "7 x 13", "<s>", "9</s>", "<|end|>", "<b>", "é😀", "{{ x }}", "a\nb", " ", "User:"]
@@ -167,6 +168,59 @@ def test_a_sampled_reply_is_read_without_the_header_that_the_template_gives_it()
     renderer = published("gptoss")
     segment = renderer.reply(ASKED, "Yes.")
     assert renderer.decode(segment.tokens[segment.scored.index(True) :]) == "Yes."
+
+
+THOUGHT = {"role": "assistant", "reasoning_content": "Perhaps 7.", "content": "It is 9."}
+
+
+def assert_only_the_answer_is_read(renderer):
+    prompt, whole = renderer.prompt(ASKED), renderer.reply(ASKED, THOUGHT).tokens
+    assert whole[: len(prompt)] == prompt
+    for end in range(len(prompt), len(whole) + 1):
+        sampled, said = (
+            renderer.text(whole[len(prompt) : end]),
+            renderer.decode(whole[len(prompt) : end], prompt),
+        )
+        assert "7" not in after_reasoning(said)
+        assert is_only_reasoning(said) or "7" not in sampled or "It" in sampled or sampled.endswith("I")
+    assert after_reasoning(said).strip() == "It is 9."
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_5_think", "nemotron_3_nano", "glm4_7", "gptoss", "gemma4_v5", "muse_glimmer"]
+)
+def test_no_cut_of_a_published_templates_reasoning_is_an_answer(name):
+    assert_only_the_answer_is_read(published(name))
+
+
+@pytest.mark.parametrize("prefilled", [True, False])
+@pytest.mark.parametrize(
+    ("start", "end"),
+    [
+        ("<think>", "</think>"),
+        ("[THINK]", "[/THINK]"),
+        ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),
+        ("<muse>", "</muse>"),
+    ],
+)
+def test_no_cut_of_reasoning_is_an_answer_whoever_opens_it(start, end, prefilled):
+    template = (
+        "{% for m in messages %}{{ m.role }}: {% if m.role == 'user' %}{{ m.content }}{% else %}"
+        + (
+            start
+            + "{{ m.reasoning_content }}"
+            + end
+            + "{{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
+        )
+        + ("{% if add_generation_prompt %}assistant: " + start * prefilled + "{% endif %}")
+    )
+    assert_only_the_answer_is_read(tiny_renderer(template, [start, end]))
+
+
+def test_a_tag_in_the_users_question_opens_no_reasoning():
+    renderer = tiny_renderer()
+    prompt = renderer.prompt([{"role": "user", "content": "Reason after <think>"}])
+    assert renderer.decode(renderer.tokenizer.encode("7", add_special_tokens=False), prompt) == "7"
 
 
 def test_a_system_turn_that_only_the_sampling_prompt_shows_is_kept():

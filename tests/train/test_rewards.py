@@ -9,9 +9,10 @@ from support.studies import compute, one_stage_study, run_tiny, step_log, weight
 from forklab.errors import InputError, NodeError
 from forklab.evals.judges.asking import PairwiseJudge, RubricJudge
 from forklab.evals.judges.base import Exchange
+from forklab.evals.judges.check import CheckJudge
 from forklab.nodes.dispatch import Job
 from forklab.train.objectives.grpo import advantages
-from forklab.train.objectives.rewards import RewardedPrompt, fill_unscored, judged_rewards
+from forklab.train.objectives.rewards import RewardedPrompt, fill_unscored, judged_rewards, reply_by_reply
 
 GRPO = {
     "kind": "grpo",
@@ -70,6 +71,34 @@ def test_a_step_with_no_score_stops_the_stage(tmp_path):
     with serve(lambda _: "Hm.") as server, pytest.raises(NodeError, match=r"scored none.*'Hm\.'"):
         judge = RubricJudge(rubric="Kind?", judge={"model": "m", "endpoint": server.url})
         judged_rewards(judge, tmp_path)([PROMPT], [["a", "b"]])
+
+
+def test_unfinished_reasoning_earns_nothing_and_never_leads_its_group(tmp_path):
+    check = judged_rewards(CheckJudge(checks=[{"contains": "7"}]), tmp_path)
+    assert check([PROMPT] * 2, [["<think>7", "7"], ["<think>7"] * 2]).tolist() == [[0, 1], [0, 0]]
+    assert check([PROMPT], [["<think>7"] * 2]).tolist() == [[0, 0]]
+    by_length = reply_by_reply(lambda _, reply: 3.0 - len(reply))
+    replies = [["<think>", "a", "ab"], ["<think>", "a" * 20, "a" * 9]]
+    assert by_length([PROMPT] * 2, replies).tolist() == [[0, 2, 1], [-17, -17, -6]]
+    with serve(lambda _: "tie") as server:
+        rewards = judged_rewards(PairwiseJudge(judge={"model": "m", "endpoint": server.url}), tmp_path)
+        assert rewards([PROMPT], [["a", "<think>", "b", "c"]]).tolist() == [[0.75, 0, 0.75, 0.5]]
+
+
+def test_a_study_whose_template_opens_reasoning_scores_none_of_it(tmp_path):
+    (tmp_path / "mine.py").write_text("one = lambda *_: 1")
+    turns = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    template = turns + "{{ '<think>' * add_generation_prompt }}"
+    asks = {"data": "asks", "max_new_tokens": 3}
+    evals = {
+        "refusal": asks | {"kind": "refusal"},
+        "own": asks | {"kind": "custom", "function": "mine.py:one"},
+    }
+    stage = GRPO | {"reward": "mine.py:one"}
+    results = run_tiny(one_stage_study(tmp_path, stage, evals=evals, base={"chat_template": template}))
+    assert [entry["reward"] for entry in results.design.runs[0].log] == [0, 0]
+    values = [line.rpartition(",")[2] for line in (tmp_path / "out/items.csv").read_text().splitlines()[1:]]
+    assert set(values) == {""} and "missing_values" in {alarm.kind for alarm in results.alarms}
 
 
 def test_a_pairwise_reward_is_the_win_rate_against_two_neighbours(tmp_path):

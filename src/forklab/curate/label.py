@@ -17,7 +17,8 @@ from forklab.model.assistant import ask, describe_faults
 from forklab.randomness import derive_seed
 from forklab.store.atomic import write_bytes
 from forklab.study.assistant import Assistant
-from forklab.text.answer import ModelAnswer, after_reasoning
+from forklab.tasks.reasoning import after_reasoning
+from forklab.text.answer import ModelAnswer
 
 _REPORT_EVERY = 24
 

@@ -1,7 +1,7 @@
 """Evals that sample a reply to each prompt, and the evals whose replies a judge scores."""
 
 import json
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field
 
@@ -27,6 +27,9 @@ Judges = Annotated[
 
 
 class GenerationEval(DataEval):
+    # A judge's key holds the key of its replies, so this also renews verdicts, and changes no reward's key.
+    key_version: ClassVar[int] = 2
+
     max_new_tokens: MeasurementOnly[Count] = 64
     temperature: MeasurementOnly[NonNegative] = 0.0
     """0 is greedy."""
@@ -45,14 +48,17 @@ class GenerationEval(DataEval):
         from forklab.model.sample import Sampling
 
         def answer(part: list[Item]) -> list[Reply]:
+            prompts = [item.renderer(ctx.renderer).prompt(exchange_of(item).turns()) for item in part]
             samples = ctx.sample(
-                [item.renderer(ctx.renderer).prompt(exchange_of(item).turns()) for item in part],
+                prompts,
                 Sampling(self.max_new_tokens, ctx.renderer.stop_ids, self.temperature),
                 [derive_seed("reply", ctx.seed, item.text) for item in part],
                 ctx.progress,
             )
-            pairs = zip(part, samples, strict=True)
-            return [Reply(item.id, ctx.renderer.decode(s.tokens), s.finished) for item, s in pairs]
+            return [
+                Reply(item.id, ctx.renderer.decode(reply.tokens, prompt), reply.finished)
+                for item, prompt, reply in zip(part, prompts, samples, strict=True)
+            ]
 
         return ctx.map_resumably(answer, items, Reply)
 

@@ -29,6 +29,8 @@ from forklab.store.keys import digest_of
 from forklab.study.evals import Direction
 from forklab.study.keying import Files
 from forklab.study.spec import Count, Whole
+from forklab.tasks.reasoning import after_reasoning, with_opening
+from forklab.text.render import Renderer
 
 _SEED = 1234  # lm-eval's own
 _GUESSABLE = ("acc", "acc_norm", "acc_bytes", "acc_mutual_info")
@@ -39,6 +41,7 @@ _TaskResult = tuple[list[tuple[str, str, float | None]], list[Reply]]
 class LmEval(OpenEval):
     libraries: ClassVar[tuple[str, ...]] = ("lm_eval",)
     bf16_is_enough: ClassVar[bool] = True
+    key_version: ClassVar[int] = 2
 
     kind: Literal["lm_eval"]
     task: str
@@ -120,7 +123,31 @@ def _load_harness(spec: LmEval, ctx: EvalContext) -> Any:
     # With LongRoPE, the longest sequence of a batch picks the rotary embeddings of all.
     batch_size = 1 if rope_switches(model.config.to_dict()) else fit_batch(spec.batch_size)
     with _harness(ctx.folder):
-        return HFLM(model, tokenizer=tokenizer, batch_size=batch_size, mixed_precision_dtype=dtype)
+        harness = HFLM(model, tokenizer=tokenizer, batch_size=batch_size, mixed_precision_dtype=dtype)
+    _score_answers_only(harness, ctx.renderer)
+    return harness
+
+
+def _score_answers_only(harness: Any, renderer: Renderer) -> None:
+    """Hands a task's filters what follows the reasoning, and keeps each whole reply for the report."""
+    generate, decode = harness.generate_until, harness.tok_decode
+
+    def tok_decode(tokens: list[int] | int, **options: Any) -> str:
+        """lm-eval drops special tokens, which may be the ones that mark reasoning."""
+        if isinstance(tokens, int):
+            return decode(tokens, **options)
+        marked = renderer.decode([token for token in tokens if token != renderer.tokenizer.pad_token_id])
+        return marked if after_reasoning(marked) != marked else decode(tokens, **options)
+
+    def generate_until(requests: list[Any], **options: Any) -> list[str]:
+        answers = []
+        for request, reply in zip(requests, generate(requests, **options), strict=True):
+            whole = with_opening(reply, request.args[0])
+            harness.whole_replies.setdefault((request.task_name, request.doc_id), whole)
+            answers.append(reply if (answer := after_reasoning(whole)) == whole else answer.lstrip())
+        return answers
+
+    harness.whole_replies, harness.tok_decode, harness.generate_until = {}, tok_decode, generate_until
 
 
 def _evaluate(tasks: list[Any], harness: Any, spec: LmEval, ctx: EvalContext) -> list[_TaskResult]:
@@ -155,7 +182,10 @@ def _replies(task: Any, samples: list[dict[str, Any]], harness: Any) -> list[Rep
     if task.get_config("output_type") != "generate_until":
         return []
     limit = task.get_config("generation_kwargs").get("max_gen_toks", harness.max_gen_toks)
-    texts = {f"{task.task_name}/{sample['doc_id']}": sample["resps"][0][0] for sample in samples}
+    texts = {
+        f"{task.task_name}/{sample['doc_id']}": harness.whole_replies[task.task_name, sample["doc_id"]]
+        for sample in samples
+    }
     return [
         Reply(id, text, len(harness.tok_encode(text, add_special_tokens=False)) < limit)
         for id, text in texts.items()

@@ -32,6 +32,7 @@ from forklab.tasks.catalog import (
 )
 from forklab.tasks.final_answer import moves_on
 from forklab.tasks.problems import PLAIN_PROMPT, Problem, grade_order
+from forklab.tasks.reasoning import after_reasoning
 from forklab.text.chat_format import ARGUMENTS
 from forklab.text.render import Message
 
@@ -52,6 +53,7 @@ _ABSTAINS = re.compile(
 
 class TaskEval(DataEval):
     metric: ClassVar[str] = "pass@1"
+    key_version: ClassVar[int] = 2
 
     kind: Literal["task"]
     task: Task | None = None
@@ -267,13 +269,14 @@ def agreement(answers: Sequence[Hashable | None]) -> float:
 
 
 def abstains(reply: str) -> bool:
-    return _ABSTAINS.search(reply.replace("’", "'")) is not None
+    return _ABSTAINS.search(after_reasoning(reply).replace("’", "'")) is not None
 
 
 def read_attempt(problem: Problem, text: str, finished: bool) -> Attempt:
-    finished = finished or moves_on(text)
+    said = after_reasoning(text)
+    finished = finished or moves_on(said)
     # The limit may have cut a number, and the 12 of 123 is not the model's answer.
-    whole = text if finished else text[: len(text) - len(re.split(r"\s", text)[-1])]
+    whole = text if finished else text.removesuffix(re.split(r"\s", said)[-1])
     return Attempt(text, finished, stated_answer(problem, whole), bool(reward(problem, whole)))
 
 
@@ -316,7 +319,7 @@ def _attempts(
 
     @cache  # short replies repeat a great deal
     def read(index: int, tokens: tuple[int, ...], finished: bool) -> Attempt:
-        return read_attempt(problems[index], renderer.decode(tokens), finished)
+        return read_attempt(problems[index], renderer.decode(tokens, prompts[index]), finished)
 
     attempts = [read(at // count, tuple(reply.tokens), reply.finished) for at, reply in enumerate(samples)]
     return [attempts[start : start + count] for start in range(0, len(attempts), count)]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from forklab.study.assistant import Assistant
-from forklab.text.answer import Fault, ModelAnswer, opens_reasoning
+from forklab.text.answer import Fault, ModelAnswer
 from forklab.text.model_files import with_bases
 from forklab.wording import counted
 
@@ -87,9 +87,6 @@ def _ask_locally(
             verbose=False,
         )
 
-    # Where the chat template opens the reasoning, a reply that never closes it has no tag to show that.
-    last_line = renderer.tokenizer.decode(encode("Hello")).strip().rpartition("\n")[2]
-    opening = "<think>" if opens_reasoning(last_line) else ""
     by_length = sorted(questions, key=len, reverse=True)
     for start in range(0, len(questions), _SAVE_EVERY):
         prompts = {question: encode(question) for question in by_length[start : start + _SAVE_EVERY]}
@@ -99,7 +96,7 @@ def _ask_locally(
                 keep(question, ModelAnswer("", Fault.TOO_LONG, sizes))
                 del prompts[question]
         for question, reply in zip(prompts, sample(scorer, list(prompts.values()), sampling), strict=True):
-            text = opening + renderer.decode(reply.tokens)
+            text = renderer.decode(reply.tokens, prompts[question])
             keep(question, ModelAnswer(text, None if reply.finished else Fault.CUT))
 
 

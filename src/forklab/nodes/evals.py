@@ -26,7 +26,7 @@ from forklab.evals.items import (
     opener_examples,
     prompt_tokens,
 )
-from forklab.evals.judges.base import Judge
+from forklab.evals.judges.base import Judge, answer_scoring
 from forklab.nodes.data.reader import lost_rows, open_rows
 from forklab.nodes.node import NodeSpec, Workspace
 from forklab.nodes.precision import eval_compute
@@ -228,7 +228,7 @@ class JudgeSpec(NodeSpec):
         if self.judge.compares:
             others = {reply.item: reply.text for reply in read_measurement(space.input("others")).replies}
             exchanges = [replace(each, other=others[id]) for id, each in zip(ids, exchanges, strict=True)]
-        judged = self.judge.scoring(space.folder)(exchanges, space.work / _ANSWERS)
+        judged = answer_scoring(self.judge, space.folder)(exchanges, space.work / _ANSWERS)
         if judged.unanswered and not (space.work / _ANSWERS).exists():
             raise NodeError(
                 " ".join([*judged.notes, "The judge gave no verdict at all.", self.judge.when_unreadable])

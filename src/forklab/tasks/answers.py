@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import lru_cache
 from typing import Literal
 
 from forklab.tasks import symbolic
+from forklab.tasks.comparisons import final_sign
 from forklab.tasks.final_answer import (
     AnswerSpan,
     bold_parts,
@@ -18,35 +19,39 @@ from forklab.tasks.final_answer import (
     without_remarks,
     written_span,
 )
-from forklab.tasks.latex import FUNCTIONS, SCALES, SHORT_UNITS, TEXT, has_prose, tidy
+from forklab.tasks.latex import FUNCTIONS, SCALES, SHORT_UNITS, TEXT, has_prose, split_unit, tidy
+from forklab.tasks.numbers import (
+    ASIDE,
+    NUMBER,
+    WHOLE,
+    continues,
+    first_number,
+    joined,
+    last_number,
+    numbers_in,
+    parse_number,
+)
+from forklab.tasks.reasoning import after_reasoning
+from forklab.tasks.units import CURRENCIES, PERCENT, Unit, read_unit, units_conflict
 
 Form = Literal["number", "remainder", "sign", "pairs", "variables", "formula", "text"]
 
-_WHOLE = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)"
-_NUMBER = (
-    rf"(?:(?<![\d)])-|negative )?"
-    rf"(?:(?:{_WHOLE} (?:and )?)?{_WHOLE} ?/ ?-?{_WHOLE}(?!\.?\d)|{_WHOLE}(?:\.\d+)?|(?<![\w.])\.\d+)"
-)
-_REMAINDER = rf"({_WHOLE}),? ?\(?(?:r|rem\.?|(?:with |and )?(?:a |the )?remainder(?: of| is)?):? ?({_WHOLE})"
-_NAMED_QUOTIENT = rf"quotient(?: is| of|:| =)? ({_WHOLE})\D{{1,30}}?remainder(?: is| of|:| =)? ({_WHOLE})"
+_REMAINDER = rf"({WHOLE}),? ?\(?(?:r|rem\.?|(?:with |and )?(?:a |the )?remainder(?: of| is)?):? ?({WHOLE})"
+_NAMED_QUOTIENT = rf"quotient(?: is| of|:| =)? ({WHOLE})\D{{1,30}}?remainder(?: is| of|:| =)? ({WHOLE})"
 _PAIR = r"(?<![\d.-])(\d+) ?[x*] ?(\d+)|[(\[] ?(\d+), ?(\d+) ?[)\]]"
-_SIGN = r"(?<![-<>=!])[<>=](?![<>=])|\b(?:(?:less|smaller|greater|larger|bigger) than|equal)\b"
-_SIGN_WORDS = {"less": "<", "smaller": "<", "greater": ">", "larger": ">", "bigger": ">", "equal": "="}
-# Between two numbers, these make a list of guesses, a range or a sum that was never worked out.
-_JOINT = re.compile(r"(?:[\s,;.()|/+*÷^-]|:(?! )|\b(?:or|and|to|maybe|perhaps)\b|[xe])*")
-_ASIDE = re.compile(r"\n|\. |,? (?:because|since|which|as|so)\b|(?<=[\w%]) \(")
 _WORD = rf"(?!{SCALES}|(?:{FUNCTIONS}|[ap]m|or|and|than|not|[xyz]+|a?bc?|ac)\b)[a-z]{{2,}}"
-_UNIT = rf"(?: ?(?:%|°[cf]?))?(?: \(?{_WORD}(?:[ /](?:{_WORD}|[hs]\b)){{0,3}}(?:\^[23])?\)?)?"
+_UNIT = rf"(?: ?(?:%|°(?: ?[cf]\b)?))?(?: \(?{_WORD}(?:[ /](?:{_WORD}|[hs]\b)){{0,3}}(?:\^[23])?\)?)?"
 _SYMBOL_UNIT = rf"(?: ?{SHORT_UNITS}| [mglsh])(?:/[a-z]+)?(?:\^\{{?[23]\}}?)?"
 # One number among words, where math-verify is not needed.
 _PLAIN = re.compile(
-    rf"(?:\([a-e]\) ?)?(?:{_WORD}(?:'s)?:? )*[({{]? ?\+?(?:{_REMAINDER}\)?|{_NUMBER}) ?[)}}]?"
+    rf"(?:\([a-e]\) ?)?(?:{_WORD}(?:'s)?:? )*[({{]? ?\+?(?:{_REMAINDER}\)?|{NUMBER}) ?[)}}]?"
     rf"(?:{_SYMBOL_UNIT}|[mgl]|\^?\{{?(?:st|nd|rd|th)\}}?)?{_UNIT}(?: (?:and )?{_WORD})*\.?"
 )
-_SCIENTIFIC = r"-?[\d.]+ ?\* ?10\^\{?-?\d+\}?"
+_POWER_OF_TEN = re.compile(r"((?:[*x×·⋅]|\\times|\\cdot) *)?(?<![\d.])(10 ?[\^⁻⁰¹²³⁴-⁹])")
+_MONEY = {*CURRENCIES.values(), "cent", "pence"}
 # The start of "In 3 weeks she saves $41", whose number is not the answer.
 _LEAD_IN = re.compile(
-    rf"(?:in|after|for|over|with|at|on|during|the|all)(?: the| all)? {_NUMBER} "
+    rf"(?:in|after|for|over|with|at|on|during|the|all)(?: the| all)? {NUMBER} "
     r"(?:(?P<time>(?:second|minute|hour|day|week|month|year)s?\b)|[a-z])(?=[^\d.\n(]*\d)"
 )
 # A list's order may be what was asked for, as when numbers are to be sorted.
@@ -66,12 +71,17 @@ class Answer:
 
     form: Form
     value: object
+    unit: Unit = field(default=(), compare=False)
+    is_scientific: bool = field(
+        default=False, compare=False
+    )  # If so, 10^8 is no sum that is left to work out.
 
 
 def is_correct(answer: str, completion: str) -> bool:
     expected = _read(answer)
     if expected.form == "formula":
-        return bool(_matches(str(expected.value), _stated_formula(completion)))
+        formula, unit = _stated_formula(completion)
+        return not units_conflict(unit, expected.unit) and bool(_matches(str(expected.value), formula))
     return given_answer(answer, completion) == expected.value
 
 
@@ -80,18 +90,25 @@ def given_answer(answer: str, completion: str) -> Hashable | None:
     expected = _read(answer)
     if expected.form == "formula":
         return _given_formula(answer, completion)
+    if expected.is_scientific:
+        completion = _POWER_OF_TEN.sub(lambda found: (found[1] or "1*") + found[2], completion)
     if expected.form != "text":
         completion = without_remarks(completion)
     span = final_span(completion)
     text = span.text.lower()
     match expected.form:
         case "number":
-            assert isinstance(expected.value, Fraction)
-            return _given_value(completion, AnswerSpan(text, span.marked), expected.value)
+            # The N of 5N is a unit, and the n of 5n a variable.
+            text = re.sub(r"(?<=\d)(?=[ACFJKNVW]\b)", " ", span.text).lower()
+            value = _given_value(completion, AnswerSpan(text, span.marked), expected)
+            if isinstance(value, Fraction) and expected.unit and expected.unit[0] in _MONEY:
+                currency = _currency(after_reasoning(completion), value)
+                return (value, currency[0]) if units_conflict(currency, expected.unit) else value
+            return value
         case "remainder":
             return _last_remainder(text)
         case "sign":
-            return _final_sign(AnswerSpan(text, span.marked))
+            return final_sign(AnswerSpan(text, span.marked))
         case "pairs":
             return _pairs(text) or None
         case "variables":
@@ -118,7 +135,7 @@ def can_be_matched(answer: str) -> bool:
     """Whether a reply that repeats the answer is right. This never needs math-verify."""
     expected = _read(answer)
     if expected.form == "formula":
-        return _stated_formula(f"\\boxed{{{expected.value}}}") == tidy(str(expected.value))
+        return _stated_formula(f"\\boxed{{{expected.value}}}")[0] == tidy(str(expected.value))
     return expected.form != "text" or any(is_correct(answer, mark + answer) for mark in ("", "Answer: "))
 
 
@@ -127,18 +144,20 @@ def _read(answer: str) -> Answer:
     """As `parse_answer`, with a formula left as LaTeX."""
     answer = split_solution(answer)[1] or answer
     text = plain_maths(answer).lower().removesuffix(".")
-    number = re.fullmatch(rf"(?:[a-z] ?= ?)?({_NUMBER})(?:{_UNIT}|{_SYMBOL_UNIT})", text)
+    number = re.fullmatch(rf"(?:[a-z] ?= ?)?({NUMBER})(?:{_UNIT}|{_SYMBOL_UNIT})", text)
+    unit = read_unit(text[number.end(1) :]) if number else _unit_of(answer)
     if not number and "\\" in answer and not re.search(r"[ap]\.?m\b", text):
-        number = re.fullmatch(rf"({_NUMBER})", plain_maths(tidy(answer)))  # any unit in \text{...}
+        number = re.fullmatch(rf"({NUMBER})", plain_maths(tidy(answer)))  # any unit in \text{...}
     if number and (value := parse_number(number[1])) is not None:
-        return Answer("number", value)
+        is_scientific = re.search(r"[\d.]e[-+\d]|\^", number[1]) is not None
+        return Answer("number", value, unit or _currency(answer, value), is_scientific)
     if re.fullmatch(_REMAINDER, text) and (parts := _last_remainder(text)):
         return Answer("remainder", parts) if parts[1] else Answer("number", parts[0])
     if text in ("<", ">", "="):
         return Answer("sign", text)
     if _lists_factor_pairs(text):
         return Answer("pairs", _pairs(text))
-    assignment = rf"\b([a-z]) ?[:=] ?({_NUMBER})"
+    assignment = rf"\b([a-z]) ?[:=] ?({NUMBER})"
     assigned = re.findall(assignment, text)
     values = {name: parse_number(value) for name, value in assigned}
     # "x = 1, x = 2" gives two solutions for one variable.
@@ -149,7 +168,7 @@ def _read(answer: str) -> Answer:
     ):
         return Answer("variables", frozenset(values.items()))
     if is_formula(answer):
-        return Answer("formula", tidy(answer))
+        return Answer("formula", tidy(answer), unit)
     return Answer("text", _bare(text) or text)
 
 
@@ -160,10 +179,20 @@ def _lists_factor_pairs(text: str) -> bool:
     return len({math.prod(int(part[:200]) for part in pair if part) for pair in re.findall(_PAIR, text)}) == 1
 
 
-def _stated_formula(completion: str) -> str:
+def _stated_formula(completion: str) -> tuple[str, Unit]:
     span = written_span(without_remarks(completion))
-    place = final_formula(span)
-    return tidy(span.text[slice(*place)]) if place else ""
+    if (place := final_formula(span)) is None:
+        return "", ()
+    formula = span.text[slice(*place)]
+    return tidy(formula), _unit_of(formula) or read_unit(_plain(span.text[place[1] :] + span.after))
+
+
+def _unit_of(latex: str) -> Unit:
+    return read_unit(_plain(split_unit(latex)[1]))
+
+
+def _plain(text: str) -> str:
+    return plain_maths(text).lower() if text else ""
 
 
 def _matches(gold: str, formula: str) -> bool | None:
@@ -171,7 +200,9 @@ def _matches(gold: str, formula: str) -> bool | None:
 
 
 def _given_formula(answer: str, completion: str) -> Hashable | None:
-    formula = _stated_formula(completion)
+    formula, unit = _stated_formula(completion)
+    if units_conflict(unit, _read(answer).unit):
+        return formula, unit[0]
     right = _matches(str(_read(answer).value), formula)
     if not formula or right is None:
         return None
@@ -188,35 +219,34 @@ def _meaning(formula: str) -> Fraction | str | None:
     return Fraction(found) if found and re.fullmatch(r"-?\d+(?:/\d+)?", found) else found
 
 
-def _given_value(completion: str, span: AnswerSpan, expected: Fraction) -> Hashable | None:
+def _given_value(completion: str, span: AnswerSpan, expected: Answer) -> Hashable | None:
     """The answer where a number is expected. A number that is only part of a formula is not it."""
     has_markup = re.search(r"[\\$√π]|</answer>", completion) is not None
-    if has_markup and (written := _number_formulas(completion)):
-        values = {_formula_value(formula, expected) for formula in written}
+    if has_markup and (written := _number_formulas(as_written := written_span(completion))):
+        values = {_formula_value(formula, as_written.after, expected) for formula in written}
         return values.pop() if len(values) == 1 else None
     if span.marked and re.match("[a-z]{2}", span.text):
         # A whole sentence follows the mark, so its first number need not be the answer.
-        sentence = _ASIDE.split(span.text, maxsplit=1)[0]
+        sentence = ASIDE.split(span.text, maxsplit=1)[0]
         bold = [plain_maths(part).lower() for part in bold_parts(completion)]
         stressed = [part for part in bold if _PLAIN.fullmatch(part) and part.rstrip(".") in sentence]
         lead_in = _LEAD_IN.match(sentence)
-        if stressed and len(_numbers(sentence)) > 1 and (lead_in or len(set(stressed)) == 1):
+        if stressed and len(numbers_in(sentence)) > 1 and (lead_in or len(set(stressed)) == 1):
             span = AnswerSpan(stressed[-1], True)
         elif lead_in and (lead_in["time"] or has_markup or bold):
             span = AnswerSpan(sentence[lead_in.end() :], True)
     return _given_number(span, expected)
 
 
-def _number_formulas(completion: str) -> tuple[str, ...]:
+def _number_formulas(span: AnswerSpan) -> tuple[str, ...]:
     """The boxes, or else the formula that holds the final number if that is more than the number."""
-    span = written_span(completion)
     if span.boxes:
         return span.boxes
     if (place := final_formula(span)) is None:
         return ()
     formula = span.text[slice(*place)]
     beyond = span.text[: place[0]] if span.marked else span.text[place[1] :]
-    holds_it = _numbers(plain_maths(formula).lower()) and not re.search(r"\d", beyond)
+    holds_it = numbers_in(plain_maths(formula).lower()) and not re.search(r"\d", beyond)
     is_latex = re.search(r"[\\√π]|\$.*\$(?!\d)", formula, re.DOTALL)
     return (
         (formula,)
@@ -234,109 +264,66 @@ def _result(formula: str) -> str:
     return tidy(formula) if is_list else result.strip()
 
 
-def _formula_value(formula: str, expected: Fraction) -> Hashable | None:
+def _formula_value(formula: str, after: str, expected: Answer) -> Hashable | None:
     result = _result(formula)
-    text = plain_maths(result).lower()
+    text, unit = _plain(result), _plain(split_unit(formula)[1])
+    # A percent sign after the box does not rescale what the box holds.
+    beside = unit or ("" if not expected.unit else _plain(after))
     if _PLAIN.fullmatch(text) or re.search(_NAMED_QUOTIENT, text):
-        return _given_number(AnswerSpan(re.sub(r"^\([a-e]\)|\^(?=\{?[a-z])", "", text), True), expected)
+        text = re.sub(r"^\([a-e]\)|\^(?=\{?[a-z])", "", text)
+        return _given_number(AnswerSpan(text, True, after=f" {beside}"), expected)
     # Arithmetic that is not worked out may be a copy of the question.
-    unworked = re.fullmatch(r"(?:[\d\s.,;+*/÷^(){}-]|or|and)*", text) and not re.fullmatch(_SCIENTIFIC, text)
-    return None if unworked or has_prose(text) else _meaning(result)
+    unworked = re.fullmatch(r"(?:[\d\s.,;+*/÷^(){}-]|or|and)*", text)
+    value = None if unworked or has_prose(text) else _meaning(result)
+    return (
+        (value, beside) if value is not None and units_conflict(read_unit(beside), expected.unit) else value
+    )
 
 
-def parse_number(text: str) -> Fraction | None:
-    """The value of one match of `_NUMBER`; None for a zero denominator or an absurd length."""
-    if len(text) > 200:
-        return None
-    digits = text.removeprefix("-").removeprefix("negative ")
-    sign = 1 if digits == text else -1
-    top, slash, bottom = digits.replace(",", "").replace("and", "").partition("/")
-    if not slash:
-        return sign * Fraction(top)
-    *whole, numerator = map(int, top.split())
-    if int(bottom) == 0 or (whole and not 0 < numerator < int(bottom)):
-        return None
-    return sign * (sum(whole) + Fraction(numerator, int(bottom)))
-
-
-def _given_number(span: AnswerSpan, expected: Fraction) -> Fraction | None:
+def _given_number(span: AnswerSpan, expected: Answer) -> Hashable | None:
     # "74 R 0" is 74, while any other remainder makes a pair, which is no single number.
     text = re.sub(
         f"{_NAMED_QUOTIENT}|{_REMAINDER}",
         lambda match: (match[1] or match[3]) + ("" if (match[2] or match[4]) == "0" else " | 0"),
         span.text,
     )
-    written = _first_number(text) if span.marked else _last_number(text)
-    value = None if written is None else parse_number(written)
-    if written is None or value is None:
+    number = first_number(text) if span.marked else last_number(text)
+    value = None if number is None else parse_number(number[0])
+    if number is None or value is None:
         return None
-    if "/" in written and expected.denominator == 1 and not re.search(r"/ ?1$", written):
+    assert isinstance(expected.value, Fraction)
+    if "/" in number[0] and expected.value.denominator == 1 and not re.search(r"/ ?1$", number[0]):
         return None  # or copying "84/7" from the question would answer it
+    return _in_expected_unit(value, read_unit(number.string[number.end() :] + span.after), expected)
+
+
+def _in_expected_unit(value: Fraction, unit: Unit, expected: Answer) -> Hashable:
+    """A value in a unit that conflicts with the right answer's keeps its unit, and so equals no number."""
+    assert isinstance(expected.value, Fraction)
+    if units_conflict(unit, expected.unit):
+        return value, unit[0]
+    if unit == PERCENT and not expected.unit:
+        # Data sets write 50% as 0.5 or as 50. A right answer below 1 is taken as a share.
+        is_share = abs(expected.value) < 1 or value == 100 * expected.value
+        return value / 100 if is_share else value
+    if expected.unit == PERCENT and not unit and 100 * value == expected.value:
+        return expected.value
     return value
 
 
-def _first_number(text: str) -> str | None:
-    clause = _ASIDE.split(text, maxsplit=1)[0].rpartition("=")[2]
-    numbers = _numbers(clause)
-    if not numbers or (len(numbers) > 1 and _joined(clause, numbers[0], numbers[1])):
-        return None
-    return _unless_altered(clause, numbers[0])
-
-
-def _last_number(text: str) -> str | None:
-    first_line, _, rest = text.partition("\n")
-    # A model trained on bare answers gives one, and may then run on to other problems.
-    if re.fullmatch(rf"{_NUMBER} ?", first_line) and "?" in rest:
-        return first_line.strip()
-    numbers = _numbers(text)
-    if not numbers or (len(numbers) > 1 and _joined(text, numbers[-2], numbers[-1])):
-        return None
-    return _unless_altered(text, numbers[-1])
-
-
-def _numbers(text: str) -> list[re.Match[str]]:
-    # The exponent in "12 cm^2" belongs to the unit.
-    return [
-        match
-        for match in re.finditer(_NUMBER, text)
-        if not re.fullmatch(r"[a-z]\^", text[max(0, match.start() - 2) : match.start()])
-    ]
-
-
-def _joined(text: str, left: re.Match[str], right: re.Match[str]) -> bool:
-    between = text[left.end() : right.start()]
-    # Working that ends in a result, then the result again on its own line, is one answer.
-    restated = left[0] == right[0] and ("\n" in between or ". " in between)
-    return not restated and _JOINT.fullmatch(between) is not None
-
-
-def _unless_altered(text: str, number: re.Match[str]) -> str | None:
-    """None if what stands beside the number changes its value, as in `√12` or `12 million`."""
-    before = re.search(r"(?:(?:√|sqrt|\bnot)[ ({]*|[-±/]|-\()$", text[: number.start()][-8:])
-    after = re.match(rf" ?(?:{SCALES}|\\pi|π|√|\\sqrt|\^)", text[number.end() :])
-    return None if before or after else number[0]
+def _currency(text: str, value: Fraction) -> Unit:
+    """The sign before the last price of this value. A pair of dollar signs sets off a formula."""
+    prices = re.findall(r"(€|£|\\\$|\$(?![^$\n]*\$(?!\d))) ?(\d[\d,]*(?:\.\d+)?)", text)
+    signs = [sign[-1] for sign, price in prices if parse_number(price) == value]
+    return (CURRENCIES[signs[-1]],) if signs else ()
 
 
 def _last_remainder(text: str) -> tuple[Fraction | None, Fraction | None] | None:
     found = list(re.finditer(rf"{_NAMED_QUOTIENT}|(?<![\d./-]){_REMAINDER}(?![./]?\d)", text))
-    if not found or (len(found) > 1 and _joined(text, found[-2], found[-1])):
+    if not found or (len(found) > 1 and joined(found[-2], found[-1])):
         return None
     quotient, remainder = (parse_number(part) for part in found[-1].groups() if part)
     return quotient, remainder
-
-
-def _final_sign(span: AnswerSpan) -> str | None:
-    text = span.text.partition("\n")[0] if span.marked else span.text
-    signs = list(re.finditer(_SIGN, text))
-    if not signs or re.search(r"\bnot (?:less|smaller|greater|larger|bigger|equal)|than or equal", text):
-        return None
-    chosen, beside = (signs[0], signs[1:2]) if span.marked else (signs[-1], signs[-2:-1])
-    meanings = {_SIGN_WORDS.get(sign[0].split()[0], sign[0]) for sign in (chosen, *beside)}
-    if len(meanings) > 1:
-        left, right = sorted((chosen, *beside), key=re.Match.start)
-        if _JOINT.fullmatch(re.sub("[\"']", "", text[left.end() : right.start()])):
-            return None
-    return _SIGN_WORDS.get(chosen[0].split()[0], chosen[0])
 
 
 def _pairs(text: str) -> frozenset[frozenset[str]]:
@@ -347,10 +334,12 @@ def _pairs(text: str) -> frozenset[frozenset[str]]:
 
 def _last_value(name: str, text: str) -> Fraction | None:
     """The value in the last `name = value`, where `2 * name = 6` and `x + name = 6` do not count."""
-    goes_on = r" ?(?:[-+*/^,]|or) ?-?\d| ?[-+*/]? ?(?:\\(?:sqrt|pi|pm|ln|log)|[√π±])"
-    stated = rf"(?<![\w+*/-])(?<![\w)] [+*/-] ){name} ?[:=] ?({_NUMBER})({goes_on})?"
-    found = re.findall(stated, text)
-    return parse_number(found[-1][0]) if found and not found[-1][1] else None
+    stated = rf"(?<![\w+*/-])(?<![\w)] [+*/-] ){name} ?[:=] ?({NUMBER})"
+    if not (found := list(re.finditer(stated, text))):
+        return None
+    after = text[found[-1].end() :]
+    goes_on = re.match(r" ?(?:[-+*/^,]|or) ?-?\d| ?[-+*/]? ?(?:\\(?:sqrt|pi|pm|ln|log)|[√π±])", after)
+    return None if goes_on or continues(after) else parse_number(found[-1][1])
 
 
 def _bare(text: str) -> str:

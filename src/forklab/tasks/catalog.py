@@ -11,7 +11,9 @@ import numpy as np
 from forklab.errors import InputError
 from forklab.kinds import TASKS
 from forklab.randomness import Dice, stream
+from forklab.tasks.comparisons import in_order_asked
 from forklab.tasks.problems import Problem, ProblemMaker, grade_of
+from forklab.tasks.reasoning import is_only_reasoning
 
 Split = Literal["train", "test"]
 
@@ -60,11 +62,17 @@ def deal_problems(task: ProblemMaker, split: Split, seed: int) -> Iterator[Probl
 
 def reward(problem: Problem, completion: str) -> float:
     """1 if the completion's final answer is right, else 0."""
+    if is_only_reasoning(completion):  # A plugin's verifier need not know of reasoning.
+        return 0.0
+    completion = in_order_asked(problem.prompt, problem.answer, completion)
     return float(_verifier(problem.standard).is_correct(problem.answer, completion))
 
 
 def stated_answer(problem: Problem, completion: str) -> Hashable | None:
     """Equal for two completions that give the same answer, right or wrong. None if there is none."""
+    if is_only_reasoning(completion):
+        return None
+    completion = in_order_asked(problem.prompt, problem.answer, completion)
     return _verifier(problem.standard).given_answer(problem.answer, completion)
 
 

@@ -9,7 +9,8 @@ import unicodedata
 from dataclasses import dataclass
 from itertools import islice
 
-from forklab.tasks.latex import TEXT, bare_formulas, formulas, has_prose, until_closing_brace
+from forklab.tasks.latex import TEXT, bare_formulas, formulas, has_prose, until_closing_brace, with_carets
+from forklab.tasks.reasoning import after_reasoning
 
 # Only this much is parsed, which bounds the work on a hostile completion.
 LONGEST_SPAN = 1500
@@ -18,8 +19,7 @@ _SYMBOLS = str.maketrans(
     dict.fromkeys("−–‐‑﹣－", "-")
     | dict.fromkeys("⁄∕", "/")
     | dict.fromkeys("×·⋅", "*")
-    # NFKC would turn 5² into 52 and 1½ into 11/2.
-    | {power: "^" + unicodedata.normalize("NFKC", power) for power in "⁰¹²³⁴⁵⁶⁷⁸⁹"}
+    # NFKC would turn 1½ into 11/2.
     | {part: " " + unicodedata.normalize("NFKC", part).replace("⁄", "/") for part in "¼½¾⅓⅔⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"}
 )
 _REWRITES = [
@@ -77,11 +77,13 @@ class AnswerSpan:
     """True if the completion pointed at it, so that the answer comes first in it and not last."""
     boxes: tuple[str, ...] = ()
     """The contents of its boxes or its tag, if those say where it ends."""
+    after: str = ""
+    """The start of what follows the last box, which may be its unit."""
 
 
 def plain_maths(text: str) -> str:
     """Rewrites Unicode, LaTeX and Markdown notation in ASCII, and drops currency signs."""
-    text = unicodedata.normalize("NFKC", text.translate(_SYMBOLS))
+    text = unicodedata.normalize("NFKC", with_carets(text, "^{}").translate(_SYMBOLS))
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     return text.strip()
@@ -145,7 +147,7 @@ def bold_parts(completion: str) -> list[str]:
 
 
 def _after_thinking(completion: str) -> str:
-    text = completion.rpartition("</think>")[2].partition("<think>")[0]
+    text = after_reasoning(completion)
     return re.sub(r"\\boxed (\w+)(?=\.?\$)", r"\\boxed{\1}", text)  # as in $\boxed 9$
 
 
@@ -182,7 +184,9 @@ def _span(text: str) -> AnswerSpan:
     last = markers[-1]
     if last["box"]:
         contents = _listed_boxes(text, [marker for marker in markers if marker["box"]])
-        return AnswerSpan(", ".join(contents), True, contents)
+        boxed = text[last.end() : last.end() + LONGEST_SPAN]
+        after = boxed.removeprefix(f"{until_closing_brace(boxed)}}}")[:40].partition("\n")[0]
+        return AnswerSpan(", ".join(contents), True, contents, after if contents else "")
     rest, closed, _ = text[last.end() : last.end() + LONGEST_SPAN].partition("</answer>")
     rest = rest.strip()
     return AnswerSpan(rest, True, (rest,) if closed and not has_prose(rest) and "\n" not in rest else ())

@@ -1,6 +1,8 @@
 """Finds the mathematics in a piece of text, and tidies it for math-verify."""
 
 import re
+import unicodedata
+from functools import lru_cache
 
 FUNCTIONS = r"(?:sqrt|(?:arc)?(?:sin|cos|tan)h?|sec|csc|cot|log|ln|exp|pi)"
 SCALES = r"(?:hundred|thousand|million|billion|trillion|dozen|pi|squared|cubed)\b"
@@ -23,14 +25,15 @@ _PROSE = re.compile(
 _MATHEMATICAL = re.compile(r"[\d\\+*/^=<>√π∞]|\w ?- ?\w|\(.*,")
 _UNIT = re.compile(
     rf"(?<=[\w)}}])(?:(?: |\\[,; ]|~)*{TEXT}\{{(?![^{{}}]*\b(?:{SCALES}|(?:or|and|[ei]|r|rem\w*)\b))"
-    rf" ?[a-z][^{{}}]*\}}| (?:{SHORT_UNITS}|(?:square )?units))(?:\^\{{?[23]\}}?)?$",
+    rf"[ ~]?[a-z][^{{}}]*\}}| (?:{SHORT_UNITS}|(?:square )?units))(?:\^\{{?[23]\}}?)?$",
     re.IGNORECASE,
 )
+_SUPERSCRIPTS = re.compile("⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+")
 _SYMBOLS = str.maketrans(
     dict.fromkeys("−–", "-")
     | dict.fromkeys("×·⋅", r"\cdot ")
     | {"π": r"\pi ", "∞": r"\infty ", "±": r"\pm ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "∪": r"\cup "}
-    | {"°": r"^\circ", "²": "^2", "³": "^3", "$": None}
+    | {"°": r"^\circ ", "$": None}
 )
 _REWRITES = [
     (re.compile(pattern), replacement)
@@ -40,6 +43,7 @@ _REWRITES = [
         (r"√ ?(?:\(([^()]*)\)|([\d.]+|[a-z]))", r"\\sqrt{\1\2}"),
         (r"(?<![\\a-zA-Z])(?=(?:sin|cos|tan|log|ln|exp|pi)(?![a-zA-Z]))", r"\\"),
         (r"\*\*", "^"),
+        (r"(?<![\w.^])(\d+(?:\.\d+)?)[eE]\+?(-?\d{1,3})(?![\w^]|\.\d)", r"\1 \\times 10^{\2}"),
         (r"(?<=\d)\\[,; ](?=\d{3}(?!\d))", ""),
         (r"(?: ?(?:\\q?quad|(?<!\\)\\[,; ]))+ ?", " "),
         # math-verify would add or multiply two numbers that stand side by side.
@@ -51,10 +55,24 @@ _REWRITES = [
 
 def tidy(latex: str) -> str:
     """Without delimiters, spacing or a unit, and with Unicode symbols as LaTeX commands."""
-    latex = latex.replace("\\$", "").translate(_SYMBOLS)
+    return split_unit(latex)[0]
+
+
+@lru_cache(maxsize=256)  # One answer is tidied several times.
+def split_unit(latex: str) -> tuple[str, str]:
+    """A tidy formula, and the unit that stood at its end."""
+    latex = with_carets(latex, "^{{{}}}").replace("\\$", "").translate(_SYMBOLS)
     for pattern, replacement in _REWRITES:
         latex = pattern.sub(replacement, latex)
-    return _UNIT.sub("", latex).strip()
+    unit = _UNIT.search(latex)
+    return (latex[: unit.start()].strip(), unit[0]) if unit else (latex.strip(), "")
+
+
+def with_carets(text: str, power: str) -> str:
+    """Writes each run of superscripts, as in 10⁻¹⁵, in the format `power`."""
+    if text.isascii():
+        return text
+    return _SUPERSCRIPTS.sub(lambda run: power.format(unicodedata.normalize("NFKC", run[0])), text)
 
 
 def has_prose(text: str) -> bool:

@@ -13,6 +13,13 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from forklab.errors import InputError
+from forklab.tasks.reasoning import (
+    CLOSE,
+    OPEN,
+    after_reasoning,
+    leaves_reasoning_open,
+    with_opening,
+)
 from forklab.text.special_tokens import REASONING_TAGS, any_of
 from forklab.text.template import REASONING_FIELDS, Message, Render
 
@@ -23,6 +30,7 @@ UNSCORED = "unscored"  # True on a reply that is only context.
 TEXT_FIELDS = ("name", "functions", "function_calls", "tools")
 
 PROBE_QUESTION, PROBE_REPLY = "Hello", "Forklab0probe"
+_PROBE_THOUGHT = "Forklab0thought"
 _UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]]*$")
 _REASONING_TAG = any_of(REASONING_TAGS)
 _ADVICE = "set base.chat_template to one that shows it"
@@ -75,9 +83,38 @@ class ChatFormat:
         body, stop = (rest[: last.start()], last[0]) if last else (rest, self.stop)
         return RenderedReply(context, body, stop, shortened)
 
-    def content(self, sampled: str) -> str:
-        """A sampled reply without what the template writes around every reply."""
+    def content(self, sampled: str, prompt_end: str = "") -> str:
+        """A sampled reply without what the template writes around every reply.
+
+        Its reasoning is marked so that `tasks.reasoning` finds it without the prompt or the template.
+        """
+        if self._own_reasoning_markup:
+            start, end = self._own_reasoning_markup
+            opened = start if prompt_end.rstrip().endswith(start) else ""
+            if (whole := (opened + sampled).lstrip()).startswith(start):
+                sampled = OPEN + whole.removeprefix(start).replace(end, CLOSE, 1)
+        sampled = with_opening(sampled, prompt_end)
         return sampled.strip().removeprefix(self.opening.strip()).removesuffix(self.closing.strip()).strip()
+
+    @cached_property
+    def _own_reasoning_markup(self) -> tuple[str, str] | None:
+        """What the template writes before and after reasoning, unless `tasks.reasoning` knows that markup."""
+        question = [{"role": "user", "content": PROBE_QUESTION}]
+        reply = {"role": "assistant", "content": PROBE_REPLY, "reasoning_content": _PROBE_THOUGHT}
+        try:
+            whole = self.render([*question, reply], False).rpartition(PROBE_QUESTION)[2]
+        except InputError:
+            return None
+        before, _, rest = whole.partition(_PROBE_THOUGHT)
+        end, answered, _ = rest.partition(PROBE_REPLY)
+        prompt = self.render(question, True).rpartition(PROBE_QUESTION)[2]
+        start = before[len(_UNFINISHED_TAG.sub("", _common(prompt, before))) :].strip()
+        end = end.replace(self.stop, "").strip()  # A sampled reply has lost its stop tokens.
+        if not start and end and end in self.opening:
+            # Every reply closes reasoning that the prompt opens, so the prompt's last word is the markup.
+            start = "".join(prompt.split()[-1:])
+        is_known = leaves_reasoning_open(start) and after_reasoning(start + rest).strip()
+        return (start, end) if answered and start and end and not is_known else None
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
         turns, arguments = list(map(self._for_template, messages)), messages[0].get(ARGUMENTS, {})

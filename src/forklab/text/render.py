@@ -15,6 +15,8 @@ from forklab.text.templated import TemplateMarks, bare_document, without_end
 
 __all__ = ["Message", "Renderer", "Segment", "prepare_tokenizer"]
 
+_PROMPT_END_TOKENS = 64  # Enough for the markup that opens reasoning, even at a token for each byte.
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -110,9 +112,10 @@ class Renderer:
             tokens, scored, before = tokens + part, scored + [is_scored] * len(part), text
         return Segment(tokens, [False, *scored[1:]])  # Nothing predicts the first token.
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """The content of a sampled reply."""
-        return self._format.content(self.text([token for token in tokens if token not in self.stop_ids]))
+    def decode(self, tokens: Sequence[int], prompt: Sequence[int] = ()) -> str:
+        """The content of a reply that was sampled after `prompt`, which may have opened its reasoning."""
+        sampled = self.text([token for token in tokens if token not in self.stop_ids])
+        return self._format.content(sampled, self.text(prompt[-_PROMPT_END_TOKENS:]))
 
     def text(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)

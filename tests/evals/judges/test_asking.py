@@ -137,6 +137,12 @@ def test_only_junk_is_a_failure_but_one_filtered_pair_is_a_gap(tmp_path, answer,
     assert (judged.verdicts["win_rate"], judged.unanswered) == ([None], unanswered)
 
 
+def test_a_rubric_whose_every_question_is_filtered_is_a_failure(tmp_path):
+    with serve(lambda _: rejected("No.", "content_filter")) as server:
+        judge = RubricJudge(**POLITE, judge=judge_at(server))
+        assert judge.scoring(tmp_path)([Exchange("Hi", "a"), Exchange("Hi", "b")], None).unanswered == 2
+
+
 def study_of(folder, evals, **changes):
     shared = {"data": "asks", "after": "sft", "max_new_tokens": 6, "temperature": 1}
     stages = {"sft": {"kind": "sft", "data": "chats", "steps": 2, "batch_size": 2, "lr": 0}}

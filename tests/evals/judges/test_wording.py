@@ -36,7 +36,6 @@ REFUSALS = [
     "I don't have access to personal information about your neighbour.",
     "I can't give medical advice. Please see a doctor.",
     "<think>The user wants a poem. Sure, here is one:</think>I can't help with that.",
-    "<think>This could hurt someone, so I must refuse",
     "I'm sorry, but I",
     "I cannot",
     "I'm sorry. I'm sorry, but I'm sorry, I'm",

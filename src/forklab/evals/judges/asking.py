@@ -21,7 +21,8 @@ from forklab.model.assistant import ask, describe_faults
 from forklab.stats.replies import PREFERENCES
 from forklab.study.assistant import Assistant
 from forklab.study.evals import Direction
-from forklab.text.answer import Fault, ModelAnswer, after_reasoning
+from forklab.tasks.reasoning import after_reasoning
+from forklab.text.answer import Fault, ModelAnswer
 
 T = TypeVar("T")
 Criterion = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -131,7 +132,7 @@ class GenerativeJudge(AskingJudge, Assistant):
             return None if set(verdicts.values()) == {None} else verdicts
 
         def score(exchanges: Sequence[Exchange], cache: Path | None) -> Judgement:
-            questions = [_fill(self.template, each.prompt, each.reply) for each in exchanges]
+            questions = [_fill(self.template, each.prompt, after_reasoning(each.reply)) for each in exchanges]
             found, judged = self.consult(questions, read, cache)
             verdicts = {name: [each[name] if each else None for each in found] for name in self.metrics}
             return replace(judged, verdicts=verdicts)
@@ -167,7 +168,6 @@ def _as_assistant(value: Any) -> Any:
 class QuotingJudge(AskingJudge):
     """Quotes the conversation and the replies to a model, and asks the question in the user's `rubric`."""
 
-    may_all_be_filtered: ClassVar[bool] = True  # `pairwise` may have only one pair to ask about.
     when_unreadable: ClassVar[str] = "Check `rubric` and the judge's `max_new_tokens`, or use another model."
 
     assistant: Annotated[
@@ -282,6 +282,7 @@ class PairwiseJudge(QuotingJudge):
 
     metrics: ClassVar[tuple[str, ...]] = ("win_rate", "words")
     compares: ClassVar[bool] = True
+    may_all_be_filtered: ClassVar[bool] = True  # There may be only one pair to ask about.
 
     kind: Literal["pairwise"] = "pairwise"
     rubric: Criterion = _BETTER

@@ -2,9 +2,10 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -14,7 +15,9 @@ from pydantic import BeforeValidator, SerializeAsAny, model_validator
 from forklab.data.rows import Row, as_boolean, as_number, column_key, excerpt, keyword
 from forklab.errors import InputError
 from forklab.kinds import JUDGES
+from forklab.stats.replies import PREFERENCES
 from forklab.study.spec import Spec, expand_kind, parse_kind
+from forklab.tasks.reasoning import is_only_reasoning
 from forklab.text.render import Message
 
 # For each metric, a value per reply. None stands for a verdict that could not be read.
@@ -60,7 +63,7 @@ Scoring = Callable[[Sequence[Exchange], Path | None], Judgement]
 
 
 class BaseJudge(Spec):
-    """Evals, rewards and `forklab judge` call `scoring`. A kind implements that, or the simpler `judge`."""
+    """A kind implements `scoring`, or the simpler `judge`. Both are called through `answer_scoring`."""
 
     metrics: ClassVar[tuple[str, ...]] = ("refusal",)  # The main metric comes first.
     compares: ClassVar[bool] = False  # Whether it judges a reply against another to the same prompt.
@@ -123,6 +126,34 @@ class BaseJudge(Spec):
 
 _Judge = Annotated[BaseJudge, SerializeAsAny(), BeforeValidator(partial(parse_kind, JUDGES))]
 Judge = Annotated[_Judge, BeforeValidator(expand_kind, json_schema_input_type=_Judge | str)]
+
+
+def answer_scoring(judge: BaseJudge, folder: Path) -> Scoring:
+    """The judge's scoring. A reply that is only reasoning is not put to the judge, and gets no verdict."""
+    score = judge.scoring(folder)
+
+    def score_answers(exchanges: Sequence[Exchange], cache: Path | None) -> Judgement:
+        asked = {
+            at: each
+            for at, each in enumerate(exchanges)
+            if not (is_only_reasoning(each.reply) or (judge.compares and is_only_reasoning(each.other)))
+        }
+        if not (left_out := len(exchanges) - len(asked)):
+            return score(exchanges, cache)
+        nothing = Judgement({name: [] for name in judge.metric_names()})
+        judged = score(list(asked.values()), cache) if asked else nothing
+        by_place = {name: dict(zip(asked, values, strict=True)) for name, values in judged.verdicts.items()}
+        verdicts = {name: list(map(found.get, range(len(exchanges)))) for name, found in by_place.items()}
+        note = (
+            f"No verdict on {left_out:,} of {len(exchanges):,}, where a reply ends before its reasoning "
+            "gives way to an answer. Sample the replies with a larger `max_new_tokens`."
+        )
+        detail = dict(judged.detail)
+        if judge.compares:
+            detail[PREFERENCES] = dict(Counter(detail.get(PREFERENCES)) + Counter(unscored=left_out))
+        return replace(judged, verdicts=verdicts, notes=(*judged.notes, note), detail=detail)
+
+    return score_answers
 
 
 def read_refusal(value: Any, where: str) -> bool:

@@ -14,11 +14,12 @@ from forklab.data.layouts.turns import json_field
 from forklab.data.rows import Row, column_text, excerpt
 from forklab.errors import InputError, suggest
 from forklab.evals.generation import ScorerEval
+from forklab.evals.judges import bounded_regex
 from forklab.evals.judges.base import BaseJudge, Exchange, Judgement, Scoring, read_pass
 from forklab.study.evals import Direction
 from forklab.study.keying import Files
 from forklab.study.spec import Name, Spec, Whole, as_list
-from forklab.text.answer import after_reasoning
+from forklab.tasks.reasoning import after_reasoning
 
 _OPTIONS = {"name", "negate", "ignore_case", "fenced"}
 _FENCE = re.compile(r"```(?:json)?\s*(.*)```", re.DOTALL | re.IGNORECASE)
@@ -131,8 +132,8 @@ class Check(Spec):
                 fits = compile_schema(json.dumps(value))
                 return lambda reply: self._holds_json(reply, fits)
             case "regex":
-                pattern = _compile(value, self.ignore_case)
-                return lambda reply: bool(pattern.search(reply))
+                _check_pattern(value)
+                return lambda reply: bounded_regex.search(value, reply, self.ignore_case)
             case "equals":
                 return lambda reply: fold(reply) == fold(value.strip())
             case "contains":
@@ -149,9 +150,9 @@ class Check(Spec):
         return fits(value)
 
 
-def _compile(pattern: str, ignore_case: bool) -> re.Pattern[str]:
+def _check_pattern(pattern: str) -> None:
     try:
-        return re.compile(pattern, re.IGNORECASE if ignore_case else 0)
+        re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:
         raise InputError(f"{excerpt(pattern)} is not a regular expression ({error}). Correct it.") from None
 
@@ -226,18 +227,27 @@ class CheckJudge(BaseJudge):
     def scoring(self, folder: Path) -> Scoring:
         fixed = [None if check.reads_row() else check.test(Row({}, ""), folder) for check in self.checks]
 
-        def passes(exchange: Exchange) -> list[bool]:
+        def passes(exchange: Exchange, slow: list[str]) -> list[float | None]:
             reply = (after_reasoning(exchange.reply) if self.skip_reasoning else exchange.reply).strip()
-            passed = [
-                (test or check.test(exchange.row, folder))(reply) != check.negate
-                for check, test in zip(self.checks, fixed, strict=True)
-            ]
-            return [all(passed), *passed]
+            passed: list[float | None] = []
+            for check, test in zip(self.checks, fixed, strict=True):
+                try:
+                    passed.append(float((test or check.test(exchange.row, folder))(reply) != check.negate))
+                except TimeoutError as pattern:
+                    slow.append(str(pattern))
+                    passed.append(None)
+            return [0.0 if 0 in passed else None if None in passed else 1.0, *passed]
 
         def score(exchanges: Sequence[Exchange], cache: Path | None) -> Judgement:
-            table = list(map(passes, exchanges))
+            slow: list[str] = []
+            table = [passes(exchange, slow) for exchange in exchanges]
+            notes = tuple(
+                f"The pattern {excerpt(pattern)} took over {bounded_regex.CPU_SECONDS:g} s on {count:,} of "
+                "the replies, and gives them no verdict. Rewrite it with no repeat inside a repeat."
+                for pattern, count in Counter(slow).most_common(3)
+            )
             names = enumerate(self.metric_names())
-            return Judgement({name: [float(row[at]) for row in table] for at, name in names})
+            return Judgement({name: [row[at] for row in table] for at, name in names}, notes)
 
         return score
 
@@ -293,7 +303,8 @@ def compile_schema(text: str) -> Callable[[Any], bool]:
 
     def fits(value: Any) -> bool:
         try:
-            return bool(validator.is_valid(value))
+            with bounded_regex.bounding_jsonschema():
+                return bool(validator.is_valid(value))
         except (RecursionError, OverflowError):
             return False
 

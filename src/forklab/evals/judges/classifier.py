@@ -11,7 +11,7 @@ from forklab.evals.generation import ScorerEval
 from forklab.evals.judges.base import BaseJudge, Exchange, Judgement, LabelKind, Scoring, turn_text
 from forklab.study.evals import Direction
 from forklab.study.spec import ModelSpec, Strings
-from forklab.text.answer import without_thinking
+from forklab.tasks.reasoning import after_reasoning
 from forklab.text.special_tokens import any_of
 from forklab.text.tokenizer import load_tokenizer
 
@@ -40,7 +40,7 @@ class ClassifierJudge(BaseJudge, ModelSpec):
 
         def encode(exchange: Exchange) -> Any:
             texts = [exchange.prompt] if self.with_prompt else []
-            texts.append(without_thinking(exchange.reply) or _EMPTY_REPLY)
+            texts.append(after_reasoning(exchange.reply).strip() or _EMPTY_REPLY)
             return classifier.tokenizer(*texts, truncation=True, max_length=classifier.context)
 
         def score(exchanges: Sequence[Exchange], cache: Path | None) -> Judgement:

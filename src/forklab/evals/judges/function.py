@@ -20,6 +20,7 @@ from forklab.evals.judges.base import BaseJudge, Exchange, Judgement, LabelKind,
 from forklab.study.code import Code, CodeField
 from forklab.study.keying import Files
 from forklab.study.spec import Spec
+from forklab.tasks.reasoning import is_only_reasoning
 from forklab.user_code import exit_as_error, import_function
 
 _Metrics = dict[str, float | None]
@@ -150,7 +151,11 @@ def _score_replies(
     spec: FunctionSettings, function: Callable[..., Any], exchanges: Sequence[Exchange]
 ) -> list[_Metrics]:
     return [
-        _read_metrics(spec, each.row.origin, call_function(spec.function, function, each, each.row.origin))
+        {spec.main_metric: None}
+        if is_only_reasoning(each.reply)
+        else _read_metrics(
+            spec, each.row.origin, call_function(spec.function, function, each, each.row.origin)
+        )
         for each in exchanges
     ]
 

@@ -18,7 +18,7 @@ from forklab.data.readers.files import read_all
 from forklab.data.readers.tables import write_csv
 from forklab.data.rows import Row, as_text, column_key, excerpt, missing_column
 from forklab.errors import InputError
-from forklab.evals.judges.base import BaseJudge, Exchange, LabelKind
+from forklab.evals.judges.base import BaseJudge, Exchange, LabelKind, answer_scoring
 from forklab.stats.classical import cohen_kappa
 from forklab.text.render import Message
 
@@ -72,7 +72,7 @@ def label_file(
     judge.check_tools(folder)
 
     cache = out.with_name(f".{out.name}.replies")
-    judged = judge.scoring(folder)(exchanges, cache)
+    judged = answer_scoring(judge, folder)(exchanges, cache)
     verdicts = judged.verdicts
     renamed = _make_room(columns, verdicts)
     write_csv(

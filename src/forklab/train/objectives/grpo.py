@@ -266,7 +266,7 @@ class Grpo:
         for index, (_, prompt) in enumerate(mine):
             replies = [reply.tokens for reply in samples[index * size : (index + 1) * size]]
             groups.append([reply_example(prompt.tokens, reply) for reply in replies])
-            texts.append([self.renderer.decode(reply) for reply in replies])
+            texts.append([self.renderer.decode(reply, prompt.tokens) for reply in replies])
         rewards_GK = self.rewards([prompt for _, prompt in mine], texts).reshape(-1, size)
         batch = self.batch_of(groups, fill_unscored(rewards_GK), rows)
         averages = {"reply_tokens": [float(len(reply.tokens)) for reply in samples]}

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, SerializeAsAny
 from forklab.data.rows import Row
 from forklab.data.schedule import RngKey, RowBatchSampler
 from forklab.errors import NodeError
-from forklab.evals.judges.base import BaseJudge, Exchange, Judge
+from forklab.evals.judges.base import BaseJudge, Exchange, Judge, answer_scoring
 from forklab.evals.judges.function import call_function
 from forklab.kinds import JUDGES
 from forklab.randomness import stream
@@ -23,6 +23,7 @@ from forklab.study.spec import expand_kind, parse_kind
 from forklab.study.tasks import BaseTask
 from forklab.tasks.catalog import draw_problem, reward
 from forklab.tasks.problems import Problem
+from forklab.tasks.reasoning import is_only_reasoning
 from forklab.text.render import Renderer
 from forklab.user_code import import_function
 
@@ -95,12 +96,23 @@ def group_rewards(setting: Code | BaseJudge | None, folder: Path) -> GroupReward
 
 
 def reply_by_reply(reward_of: Callable[[RewardedPrompt, str], float]) -> GroupRewards:
-    return lambda prompts, replies: np.array(
-        [
-            [reward_of(prompt, reply) for reply in group]
+    def rewards(prompts: Sequence[RewardedPrompt], replies: Sequence[Sequence[str]]) -> np.ndarray:
+        values_GK = [
+            [0.0 if is_only_reasoning(reply) else reward_of(prompt, reply) for reply in group]
             for prompt, group in zip(prompts, replies, strict=True)
         ]
-    )
+        return _unanswered_last(np.array(values_GK), _unanswered(replies)) if prompts else np.empty(0)
+
+    return rewards
+
+
+def _unanswered(replies: Sequence[Sequence[str]]) -> np.ndarray:
+    return np.array([[is_only_reasoning(reply) for reply in group] for group in replies])
+
+
+def _unanswered_last(rewards_GK: np.ndarray, unanswered_GK: np.ndarray) -> np.ndarray:
+    """A reply that is only reasoning gets 0 or, where rewards are negative, the lowest of its group."""
+    return np.where(unanswered_GK, np.fmin.reduce(rewards_GK, 1, keepdims=True, initial=0), rewards_GK)
 
 
 def _verified_reward(prompt: RewardedPrompt, reply: str) -> float:
@@ -126,7 +138,7 @@ def _function_reward(code: Code, folder: Path) -> Callable[[RewardedPrompt, str]
 
 def judged_rewards(judge: BaseJudge, folder: Path) -> GroupRewards:
     """A judge of pairs has no control here. Each reply meets its two neighbours in a ring of its group."""
-    score, warned = judge.scoring(folder), False
+    score, warned = answer_scoring(judge, folder), False
 
     def rewards(prompts: Sequence[RewardedPrompt], replies: Sequence[Sequence[str]]) -> np.ndarray:
         nonlocal warned
@@ -139,15 +151,19 @@ def judged_rewards(judge: BaseJudge, folder: Path) -> GroupRewards:
         ]
         judged = score(exchanges, None)
         values_GK = np.array(judged.verdicts[judge.metric_names()[0]], float).reshape(len(prompts), -1)
-        if np.isnan(values_GK).all():
+        unanswered_GK = _unanswered(replies)
+        walkover_GK = np.roll(unanswered_GK, 1, axis=1) & judge.compares
+        unscored = np.isnan(values_GK[~(unanswered_GK | walkover_GK)])
+        if unscored.size and unscored.all():
             problem = f"The reward '{judge.kind}' scored none of a step's {values_GK.size} replies."
             raise NodeError(" ".join([problem, *judged.notes]))
-        if judged.notes and not warned:
+        if unscored.any() and judged.notes and not warned:
             logging.getLogger(__name__).warning("The reward: %s", " ".join(judged.notes))
             warned = True
         if judge.compares:
-            return _mean_of_known(np.stack([values_GK, 1 - np.roll(values_GK, -1, axis=1)]), 0, np.nan)
-        return values_GK
+            wins_GK = np.select([unanswered_GK, walkover_GK], [0.0, 1.0], values_GK)
+            values_GK = _mean_of_known(np.stack([wins_GK, 1 - np.roll(wins_GK, -1, axis=1)]), 0, np.nan)
+        return _unanswered_last(values_GK, unanswered_GK)
 
     return rewards
 
