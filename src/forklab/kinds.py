@@ -4,16 +4,22 @@ A kind is imported when a study first names it, so a study pays only for the kin
 broken plugin harms no other study.
 """
 
+import hashlib
 import logging
 import pkgutil
+import re
+import sys
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from forklab.errors import InputError, suggest
 
 _plugin_versions: dict[Any, str] = {}
+_plugin_files: dict[Any, dict[str, str]] = {}
+_IMPORT = re.compile(rb"^\s*(?:from +(\w+)|import +([\w., ]+))", re.MULTILINE)
 _entry_points = cache(metadata.entry_points)
 
 
@@ -50,7 +56,7 @@ class Family:
                 f"the kind '{kind}' comes from the plugin {package}, which fails to import "
                 f"({type(error).__name__}: {error}). Repair or reinstall it."
             ) from None
-        _plugin_versions[loaded] = package
+        _plugin_versions[loaded], _plugin_files[loaded] = package, _hash_code(entries[kind])
         return loaded
 
     @cache  # noqa: B019
@@ -70,6 +76,46 @@ def package_of(entry: metadata.EntryPoint) -> str:
 def plugin_of(kind: Any) -> str | None:
     """The name and version of the package that provided a loaded kind, or None for a built-in one."""
     return _plugin_versions.get(kind)
+
+
+def plugin_files(kind: Any) -> dict[str, str]:
+    """The digest of each of a plugin's files when its kind was loaded, by path. Empty for a built-in kind."""
+    return _plugin_files.get(kind, {})
+
+
+def plugin_identity(kind: Any) -> str | None:
+    """What stands for a plugin in keys: its name, its version and a digest of its code."""
+    code = hashlib.sha256("".join(plugin_files(kind).values()).encode()).hexdigest()[:24]
+    return (package := plugin_of(kind)) and f"{package} {code}"
+
+
+def _hash_code(entry: metadata.EntryPoint) -> dict[str, str]:
+    """Covers the entry's package or module, and the plugin's other modules beside it that those import."""
+    parts = entry.module.split(".")
+    # A namespace package, which has no file, may be shared with other projects.
+    modules = (sys.modules.get(".".join(parts[: depth + 1])) for depth in range(len(parts)))
+    file = next(filter(None, (getattr(module, "__file__", None) for module in modules)), None)
+    if file is None:
+        return {}
+    top = Path(file).parent if Path(file).stem == "__init__" else Path(file)
+    shipped = {path.parts[0] for path in (entry.dist and entry.dist.files) or ()}
+    among_libraries = top.parent.name in ("site-packages", "dist-packages")
+    queue, digests = [top], {}
+    for place in queue:
+        for path in sorted(place.rglob("*")) if place.is_dir() else [place]:
+            hidden = any(part.startswith((".", "__pycache__")) for part in path.relative_to(top.parent).parts)
+            if hidden or path.name.endswith(("~", ".log")) or not path.is_file():
+                continue
+            content = path.read_bytes()
+            digests[str(path)] = hashlib.sha256(content).hexdigest()
+            lines = b" ".join(map(b"".join, _IMPORT.findall(content))) if path.suffix == ".py" else b""
+            for name in re.findall(r"\w+", lines.decode()):
+                for beside in (top.parent / name, top.parent / f"{name}.py"):
+                    is_module = (beside / "__init__.py" if beside.is_dir() else beside).is_file()
+                    is_own = name != "forklab" and (beside.name in shipped or not among_libraries)
+                    if is_module and is_own and beside not in queue:
+                        queue.append(beside)
+    return digests
 
 
 STAGES = Family(

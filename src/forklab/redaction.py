@@ -1,10 +1,19 @@
 """Hiding the secrets in a command: values whose names say so, credentials in addresses, and known tokens."""
 
+import hashlib
+import json
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from functools import lru_cache
 from typing import Any
+from urllib.parse import parse_qsl, quote, quote_plus
+
+from forklab.errors import NodeError
 
 HIDDEN = "REDACTED"
+SECRET_VARIABLE = "FORKLAB_SECRET_"
+_FROM_VARIABLE = "from the variable"
 
 _SECRET_NAME = re.compile(
     r"(^|_)(\w*(token|secret|password|passwd|passphrase|apikey)|key|pass|pwd|pat|auth|authorization|bearer"
@@ -36,6 +45,7 @@ _UNNAMED = [
         r"|glpat-[\w-]{16,}|xox[a-z]-[\w-]{10,}|wandb_v1_\w+|A[KS]IA[A-Z\d]{16}|AIza[\w-]{30,})",
     )
 ]
+_LIKE_A_KEY = re.compile(r"[^\s/]\S{7,}")  # A variable such as `PWD` or `USE_AUTH` holds a path or a switch.
 _SHORTEST_SOUGHT = 4  # A shorter value would match all over a program's output.
 
 
@@ -66,14 +76,80 @@ def redact_value(value: Any) -> Any:
 
 def redact_output(output: str, words: Sequence[str]) -> str:
     """Redacts what a command printed, where its secrets may stand without their names."""
-    found = zip(words, _word_spans(words), strict=True)
-    secrets = {word[start:end].strip("\"'") for word, spans in found for start, end in spans}
-    secrets |= {secret.rpartition(mark)[2] for secret in secrets for mark in ": "}
+    return output_redactor(words)(output)
+
+
+def output_redactor(words: Sequence[str]) -> Callable[[str], str]:
+    secrets = secrets_in([list(words)], os.environ)
+    return lambda output: redact(hide_secrets(output, secrets))
+
+
+def secrets_in(settings: Iterable[Any], environment: Mapping[str, str] | None = None) -> frozenset[str]:
+    """The secrets in settings as JSON holds them, and in the variables whose names say so."""
+    found = {secret.strip("\"'") for value in settings for secret in _secrets(value)}
+    # A server may echo a query in parts, and encoded in another way than it was written.
+    pairs = [pair for secret in found for pair in parse_qsl(secret)]
+    found |= {text for name, value in pairs for text in (value, quote(value, safe=""), quote_plus(value))}
+    found |= {f"{name}={value}" for name, value in pairs}
+    found |= {secret.rpartition(mark)[2] for secret in found for mark in ": "}
+    variables = (environment or {}).items()
+    found |= {value for name, value in variables if _is_secret(name) and _LIKE_A_KEY.fullmatch(value)}
+    return frozenset(secret for secret in found if len(secret) >= _SHORTEST_SOUGHT)
+
+
+def hide_secrets(text: str, secrets: Iterable[str], mark: str = HIDDEN) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
-        output = output.replace(secret, HIDDEN) if len(secret) >= _SHORTEST_SOUGHT else output
-    return redact(output)
+        text = text.replace(secret, mark)
+    return text
 
 
+def move_secrets(value: Any, environment: MutableMapping[str, str]) -> Any:
+    """A JSON value in which each text with a secret is replaced by the name of a variable that holds it."""
+
+    def move(part: Any, shown: Any) -> Any:
+        if part == shown:
+            return part
+        if isinstance(part, dict):
+            return {key: move(item, shown[key]) for key, item in part.items()}
+        if isinstance(part, list | tuple):
+            return [*map(move, part, shown)]
+        name = SECRET_VARIABLE + hashlib.sha256(json.dumps(part).encode()).hexdigest()[:16].upper()
+        environment[name] = json.dumps(part)
+        return {_FROM_VARIABLE: name}
+
+    return move(value, redact_value(value))
+
+
+def restore_secrets(value: Any, environment: Mapping[str, str]) -> Any:
+    if isinstance(value, list):
+        return [restore_secrets(item, environment) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if (name := value.get(_FROM_VARIABLE)) is None:
+        return {key: restore_secrets(item, environment) for key, item in value.items()}
+    if name not in environment:
+        raise NodeError(
+            f"A secret of the study is passed to its jobs in the variable {name}, which this job did not "
+            "get. Have the cluster export the environment, or give the program its secret in another way."
+        )
+    return json.loads(environment[name])
+
+
+def _secrets(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from (value[start:end] for start, end in _spans(value))
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from [item] if isinstance(item, str) and _is_secret(str(key)) else _secrets(item)
+    elif isinstance(value, list | tuple):
+        words = [item for item in value if isinstance(item, str)]
+        for word, spans in zip(words, _word_spans(words), strict=True):
+            yield from (word[start:end] for start, end in spans)
+        for item in (item for item in value if not isinstance(item, str)):
+            yield from _secrets(item)
+
+
+@lru_cache(maxsize=4096)
 def _is_secret(name: str) -> bool:
     name = re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)).lower().strip("_")
     return bool(_SECRET_NAME.search(name)) and not _PLAIN_NAME.search(name)

@@ -204,6 +204,11 @@ def module_files(name: str, root: Path) -> Iterator[Path]:
             return
 
 
+def string_literals(source: bytes) -> list[str]:
+    constants = (node.value for node in ast.walk(_parse(source)) if isinstance(node, ast.Constant))
+    return [value for value in constants if isinstance(value, str)]
+
+
 def _parse(source: bytes) -> ast.AST:
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -4,8 +4,9 @@ import shutil
 import pytest
 
 from forklab.errors import InputError
+from forklab.store.claims import keep_for, live_run, release
 from forklab.store.store import Store
-from forklab.store.upkeep import collect_garbage, keep_for, live_run, prune_weights, verify_nodes
+from forklab.store.upkeep import collect_garbage, prune_weights, verify_nodes
 
 A, B, C = (f"stage-{digit * 24}" for digit in "abc")
 
@@ -61,13 +62,14 @@ def test_a_newer_store_is_refused(store):
 
 def test_gc_spares_live_runs_and_kept_results(store, tmp_path):
     (tmp_path / "out").mkdir()
-    keep_for(store, tmp_path / "out", [A])
+    keep_for(store, tmp_path / "out", [A], [A])
     with live_run(store, [B]):
         assert [entry.key for entry in collect_garbage(store, dry_run=True)] == [C]
         assert store.find(C)
         collect_garbage(store)
         assert store.stored_keys() == [A, B]
     (tmp_path / "out").rmdir()
+    release(store, str(tmp_path / "out"))
     with store.lock(B):  # as a job on a cluster holds it
         collect_garbage(store)
     assert store.stored_keys() == [B]
@@ -75,7 +77,7 @@ def test_gc_spares_live_runs_and_kept_results(store, tmp_path):
 
 def test_results_that_moved_with_their_store_are_still_kept(store, tmp_path_factory, tmp_path):
     (tmp_path / "out").mkdir()
-    keep_for(store, tmp_path / "out", [A])
+    keep_for(store, tmp_path / "out", [A], [A])
     moved = Store(shutil.move(tmp_path, tmp_path_factory.mktemp("new") / "project") / "store")
     collect_garbage(moved)
     assert moved.stored_keys() == [A]
@@ -83,8 +85,8 @@ def test_results_that_moved_with_their_store_are_still_kept(store, tmp_path_fact
 
 def test_weights_are_not_deleted_under_another_run(store):
     with live_run(store, [A, B]) as mine, live_run(store, [B]):
-        prune_weights(store, A, mine)
-        prune_weights(store, B, mine)
+        prune_weights(store, [A], mine)
+        prune_weights(store, [B], mine)
     assert store.find(A).pruned and not store.find(B).pruned
     assert sorted(path.name for path in store.path(A).iterdir()) == ["log.jsonl", "node.json"]
 

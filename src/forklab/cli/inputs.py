@@ -14,6 +14,7 @@ from typer import Argument, Option
 from forklab.cli import options
 from forklab.data.rows import Row, bad_row_handler, excerpt
 from forklab.errors import InputError
+from forklab.store.outputs import check_file, head_of, writing_file
 
 if TYPE_CHECKING:
     from forklab.data.layouts.questions import ItemText
@@ -136,6 +137,8 @@ def decontaminate(
         file.resolve() for file in (*expand(eval_file, warn=False), *files)
     ]:
         raise InputError(f"--out {out} is one of the input files. Choose another name.")
+    if out is not None:
+        check_file(out, lambda path: head_of(path).startswith(",".join(_OVERLAP_COLUMNS) + "\n"))
     skipped: Counter[str] = Counter()
     searched = 0
 
@@ -166,7 +169,8 @@ def decontaminate(
     for match in find_overlap(items, documents(), ngram, near):
         rows[match.item].update(kind=match.kind, score=round(match.score, 3), found_in=match.origin)
     if out is not None:
-        write_csv(out, _OVERLAP_COLUMNS, (list(row.values()) for row in rows.values()))
+        with writing_file(out) as scratch:
+            write_csv(scratch, _OVERLAP_COLUMNS, (list(row.values()) for row in rows.values()))
     kinds = Counter(row["kind"] for row in rows.values())
     result = {
         "format": 1,

@@ -1,5 +1,6 @@
-"""`forklab store ls`, `verify` and `gc`."""
+"""`forklab store ls`, `verify`, `runs`, `release` and `gc`."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,6 +8,7 @@ import typer
 
 from forklab.cli import options
 from forklab.errors import InputError, NodeError
+from forklab.wording import some
 
 if TYPE_CHECKING:
     from forklab.store.store import Store
@@ -40,10 +42,49 @@ def gc(
     store: options.StoreFolder = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would be removed.")] = False,
 ) -> None:
-    """Remove what no running study and no existing output folder refers to."""
+    """Remove what only released runs used, and the weights that no run keeps."""
+    from forklab.store.claims import kept_runs
     from forklab.store.upkeep import collect_garbage
 
-    _print(collect_garbage(_open(store), dry_run), "would be removed" if dry_run else "removed")
+    opened = _open(store)
+    _print(collect_garbage(opened, dry_run), "would be removed" if dry_run else "removed")
+    if gone := [run.folders[0] for run in kept_runs(opened) if run.location() is None]:
+        print(
+            f"The results in {some(gone)} were moved or deleted, and their nodes stay. "
+            "See `forklab store runs`, and free them with `forklab store release`.",
+            file=sys.stderr,
+        )
+
+
+@app.command()
+def runs(store: options.StoreFolder = None) -> None:
+    """List the runs whose nodes the store keeps. A node counts in the size of each run that uses it."""
+    from forklab.store.claims import kept_runs
+    from forklab.store.upkeep import claimed_bytes
+    from forklab.study.spec import format_bytes
+
+    opened = _open(store)
+    for run in sorted(kept_runs(opened), key=lambda run: run.folders):
+        place = run.location() or f"{run.folders[0]} (moved or deleted)"
+        note = "" if run.results else "  (no results recorded)"
+        print(f"{run.name}  {format_bytes(claimed_bytes(opened, run)):>8}  {place}{note}")
+
+
+@app.command()
+def release(
+    runs: Annotated[
+        list[str], typer.Argument(help="Output folders, even deleted ones, or names from `store runs`.")
+    ],
+    store: options.StoreFolder = None,
+) -> None:
+    """Let `gc` remove the nodes of these runs. Their output folders stay."""
+    from forklab.store import claims
+
+    opened = _open(store)
+    for run in runs:
+        claims.release(opened, run)
+        print(f"Released {run}.")
+    print("`forklab store gc` now removes the nodes that no other run uses.")
 
 
 def _open(folder: Path | None) -> "Store":

@@ -37,7 +37,7 @@ def init(
     out: Annotated[Path | None, typer.Option(help="The file to write.", show_default="NAME.yaml")] = None,
 ) -> None:
     """Copy a bundled study to edit, and write the schema beside it for completion in editors."""
-    from forklab.store.atomic import write_text
+    from forklab.store.atomic import read_json, write_text
     from forklab.study.load import bundled_studies
     from forklab.study.schema import json_schema
 
@@ -46,7 +46,11 @@ def init(
         raise InputError(f"There is no bundled study '{name}'. {suggest(name, bundled)}")
     if target.exists():
         raise InputError(f"{target} exists. Name another file with --out.")
-    write_text(target.with_name(_SCHEMA_FILE), json.dumps(json_schema()))
+    schema_file, fresh = target.with_name(_SCHEMA_FILE), json_schema()
+    earlier = read_json(schema_file) if schema_file.is_file() else None
+    if schema_file.exists() and not (isinstance(earlier, dict) and earlier.get("title") == fresh["title"]):
+        raise InputError(f"{schema_file} is not forklab's schema. Move it, or use --out in another folder.")
+    write_text(schema_file, json.dumps(fresh))
     write_text(target, f"# yaml-language-server: $schema={_SCHEMA_FILE}\n{bundled[name].read_text('utf-8')}")
     print(f"Wrote {target}. Edit it, then: forklab plan {target}")
 

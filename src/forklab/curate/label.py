@@ -15,7 +15,7 @@ from forklab.data.readers.streams import open_text
 from forklab.errors import InputError
 from forklab.model.assistant import ask, describe_faults
 from forklab.randomness import derive_seed
-from forklab.store.atomic import write_bytes
+from forklab.store.outputs import check_file, writing_file
 from forklab.study.assistant import Assistant
 from forklab.tasks.reasoning import after_reasoning
 from forklab.text.answer import ModelAnswer
@@ -93,6 +93,8 @@ def label_corpus(
     out, rules, files = Path(out), read_rubric(rubric), expand(corpus)
     undecided = out.with_name(f"_{out.stem}.undecided.jsonl")
     _check_destination(out, files)
+    check_file(out, lambda path: True)  # Its rows were just checked.
+    check_file(undecided, lambda path: all("replies" in row.fields for row in read_rows(path)))
     chosen = _sample(files, sample, seed, text_column)
     out.parent.mkdir(parents=True, exist_ok=True)
     questions = [
@@ -121,8 +123,9 @@ def label_corpus(
             labelled.append(row | label)
         else:
             others.append(row | {"replies": row_replies})
-    write_bytes(undecided, json_lines(others))
-    write_bytes(out, json_lines(labelled))
+    for path, rows in ((undecided, others), (out, labelled)):
+        with writing_file(path) as scratch:
+            scratch.write_bytes(json_lines(rows))
     inside = sum(row["in_scope"] for row in labelled)
     truncated = sum(len(row["text"]) > max_chars for row in chosen)
     disputed = len(others) - unreadable

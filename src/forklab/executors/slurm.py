@@ -26,6 +26,7 @@ from forklab.executors.slurm_reasons import WaitWatch
 from forklab.executors.worker import ranks_for
 from forklab.nodes.dispatch import Job, execute
 from forklab.nodes.node import Node, Outcome
+from forklab.redaction import SECRET_VARIABLE, redact
 from forklab.store.atomic import read_json, write_json
 from forklab.study.stages import Resources, has_control_character
 from forklab.wording import counted
@@ -216,7 +217,9 @@ def _submit(bundle: Bundle, work: Work, ranks: int, waits: list[str]) -> str:
             f"The path {str(folder)!r} has a control character, which sbatch cannot take. Rename it."
         )
     jobs = [Job(node, str(work.store.root), str(work.folder), parameters["cpus_per_task"]) for node in nodes]
-    write_json(folder / "jobs.json", [job.to_json() for job in jobs])
+    write_json(folder / "jobs.json", [job.to_stored_json() for job in jobs])
+    if exported := parameters["additional_parameters"].get("export"):
+        parameters["additional_parameters"]["export"] = _exported_by_name(str(exported))
     executor = submitit.SlurmExecutor(folder, max_num_timeout=_MOST_REQUEUES)
     executor.update_parameters(**parameters)
     try:
@@ -229,6 +232,19 @@ def _submit(bundle: Bundle, work: Work, ranks: int, waits: list[str]) -> str:
                 "or run again when there is room."
             ) from None
         raise NodeError(f"{refusal} Check {bundle.setting}.") from None
+
+
+def _exported_by_name(option: str) -> str:
+    """sbatch's `--export` is written into the job's script, so secrets pass through the environment."""
+    entries = []
+    for entry in option.split(","):
+        name, _, value = entry.partition("=")
+        if is_secret := redact(entry) != entry:
+            os.environ[name] = value
+        entries.append(name if is_secret else entry)
+    if "ALL" not in entries and (ours := [name for name in os.environ if name.startswith(SECRET_VARIABLE)]):
+        entries = [entry for entry in entries if entry not in ("NONE", "NIL")] + ours
+    return ",".join(entries)
 
 
 def _is_about_job_count(refusal: str) -> bool:

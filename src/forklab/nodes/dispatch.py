@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import shutil
 import sys
 import time
@@ -27,6 +28,7 @@ from forklab.nodes.node import Node, NodeSpec, Outcome, Workspace
 from forklab.nodes.precision import PrecisionSpec
 from forklab.nodes.shard import ShardSpec
 from forklab.nodes.stage import OptimiserSpec, SnapshotSpec, StageSpec
+from forklab.redaction import hide_secrets, move_secrets, restore_secrets, secrets_in
 from forklab.store.atomic import write_json
 from forklab.store.disk import store_advice
 from forklab.store.store import Store
@@ -55,12 +57,17 @@ class Job:
     retries: int = 0  # Each follows running out of memory, and halves the batch.
     run_id: str = ""  # The jobs that share it hash a large input once between them.
 
+    def to_stored_json(self) -> dict[str, Any]:
+        """For a file. Secrets go into this process's environment, which the reader must inherit."""
+        return move_secrets(self.to_json(), os.environ)
+
     def to_json(self) -> dict[str, Any]:
         spec = _adapter(self.node.kind).dump_python(self.node.spec, mode="json", by_alias=True)
         return vars(self) | {"node": vars(self.node) | {"spec": spec}}
 
     @staticmethod
     def from_json(content: dict[str, Any]) -> "Job":
+        content = restore_secrets(content, os.environ)
         node = content["node"]
         parsed = {"spec": _adapter(node["kind"]).validate_python(node["spec"]), "after": tuple(node["after"])}
         fields: dict[str, Any] = content | {"node": Node(**node | parsed)}
@@ -111,6 +118,7 @@ def _attempt(job: Job, ranks: Ranks) -> Outcome:
         return Outcome("cached")
     except Exception as error:  # whatever went wrong, it stops this node alone
         outcome = _failure(error, job, store.work(node.key))
+        outcome = replace(outcome, message=_without_secrets(outcome.message, job))
         if ranks.is_main:  # on a full disk, half a checkpoint is room that is needed
             shutil.rmtree(store.work(node.key) / "out", ignore_errors=True)
         return outcome
@@ -157,7 +165,12 @@ def _compute(job: Job, ranks: Ranks, guard: FileGuard) -> None:
         node, store, Path(job.folder), work, work / "out", job.threads, ranks, progress, guard.note_outputs
     )
     began = time.time()
-    with importing_from(guard.sources), _halved_batches(job.retries), shortcuts.collect() as not_taken:
+    with (
+        guard.watching(),
+        importing_from(guard.sources),
+        _halved_batches(job.retries),
+        shortcuts.collect() as not_taken,
+    ):
         result = dict(_result_of(node.spec, replace(space, retries=job.retries)))
     if "placement" in result:
         result["placement"] |= {"jobs_per_gpu": job.jobs_per_gpu} if job.jobs_per_gpu > 1 else {}
@@ -206,8 +219,14 @@ def _failure(error: Exception, job: Job, work: Path) -> Outcome:
         return Outcome("error", advice)
     with suppress(OSError):
         work.mkdir(parents=True, exist_ok=True)
-        (work / "traceback.txt").write_text(traceback.format_exc())
+        (work / "traceback.txt").write_text(_without_secrets(traceback.format_exc(), job))
     return Outcome("error", f"{type(error).__name__}: {error} (details in {work / 'traceback.txt'})")
+
+
+def _without_secrets(text: str, job: Job) -> str:
+    """An error may quote a secret of the node's settings or of the environment, without its name."""
+    settings = job.node.spec.settings()
+    return hide_secrets(text, secrets_in([settings.model_dump(mode="json") if settings else {}], os.environ))
 
 
 class _Progress:

@@ -1,7 +1,7 @@
 """Finding the user's files that a stage, eval or judge reads, so that their bytes can enter its key.
 
-They are the files under `files`, the modules that a function imports, and the paths that a command names,
-except those that the command writes.
+They are the files under `files`, the modules that a function imports, and the files and folders that a
+command names, except those that the command writes. `opened_files` adds what the code opens by itself.
 """
 
 import glob
@@ -9,6 +9,7 @@ import hashlib
 import os
 import re
 import shlex
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from forklab.data.readers.folders import expand
+from forklab.nodes.opened_files import is_hidden, recall_opened
+from forklab.store.outputs import LISTING
 from forklab.store.store import Store
 from forklab.study.code import Code, Command
 from forklab.study.keying import Mark, marked
@@ -29,6 +32,12 @@ _OUTPUT_NAME = re.compile(
     r"(?<![a-z])(?<!held.)(?<!hold.)(log|out|err|output|metric|result|report|stat|status|summary|history"
     r"|progress|loss|trace|pid)s?(?![a-z])"
 )
+# After these, a folder's name is where a command writes, or no folder at all, as in `--report_to wandb`.
+_NO_INPUT_FOLDER_NEXT = re.compile(
+    r"-m|mkdir|-p|rm|-rf?|-o|-*([\w.-]*[_.-])?((out|output|log|logging|save|cache|tmp|temp|work|run|wandb)s?"
+    r"([_.-]?(dir|directory|folder|path|root))?|report[_-]to|split|name|project)|hf_home|\w*_cache"
+)
+_SCRATCH_NAME = re.compile(r"(?<![a-z])(cache|checkpoint|ckpt|run|tmp|lock|tfevent|wandb)s?(?![a-z])")
 EMPTY = hashlib.sha256(b"").hexdigest()  # The digest of an empty file.
 
 
@@ -36,11 +45,15 @@ EMPTY = hashlib.sha256(b"").hexdigest()  # The digest of an empty file.
 class OwnFiles:
     listed: list[Path]  # Under `files`.
     imported: list[Path]  # The files of functions, and the local modules that they import.
-    unlisted: list[Path]  # What a function imports or a command names, and no setting hashes.
+    # What a function imports or a command names, and no setting hashes, each with its name in the key.
+    unlisted: dict[Path, str]
     ignored: set[Path]
     # Files that were hashed before the command was seen to write them. The key keeps that first digest.
     outputs: dict[Path, str]
     store: Path | None  # The store's folder. Files in it are ignored, since planning itself writes there.
+    # Under this name, the store remembers what the code opens by itself. Empty if there is no code.
+    topic: list[str]
+    opened: dict[Path, str]  # The inputs among those files, each with its digest at first sight.
 
     def ignores(self, path: Path) -> bool:
         return path in self.ignored or bool(self.store and path.is_relative_to(self.store))
@@ -59,7 +72,10 @@ def own_files(spec: Spec, folder: Path, store: Store) -> OwnFiles:
     modules = sorted(
         {path for part in parts if isinstance(part, Code) for path in imported_files(part, folder)}
     )
-    named, outputs = list[Path](), dict[Path, str]()
+    named, outputs, in_folders = list[Path](), dict[Path, str](), dict[Path, str]()
+    codes = (part.function.rpartition(":")[2] for part in parts if isinstance(part, Code))
+    topic = [*codes, *map(store.digest, functions), *(spec.run if isinstance(spec, Command) else ())]
+    opened = {path: first for path, first in recall_opened(topic, folder, store).items() if first}
     # A listed folder may hold the store, which changes with every node.
     names_stored = any((folder / pattern).is_relative_to(store.root) for pattern in patterns)
     ignored_store = None if names_stored else store.root
@@ -68,22 +84,30 @@ def own_files(spec: Spec, folder: Path, store: Store) -> OwnFiles:
         named = [path for path in named_paths(spec.run, folder) if is_file(path)]
         named += script_imports(named, folder)
         written = store.recall(_outputs_topic(spec, folder)) or {}
+        for inner in named_folders(spec, folder, store):
+            if written.get(os.path.relpath(inner, folder)) != EMPTY:
+                in_folders |= {path: str(path.relative_to(inner.parent)) for path in _files_in(inner)}
+        opened = {path: first for path, first in opened.items() if not is_ignored(path, spec, folder)}
         # A path that does not exist yet counts too, so that a running command's guard passes it over.
-        for path in {*listed, *named, *named_paths(spec.run, folder)} - spelt_out(spec, folder):
+        for path in {*listed, *named, *in_folders, *named_paths(spec.run, folder)} - spelt_out(spec, folder):
             name = os.path.relpath(path, folder)
-            if _is_ignored(path, spec, folder) or written.get(name) == EMPTY:
+            if is_ignored(path, spec, folder) or written.get(name) == EMPTY:
                 ignored.add(path)
             elif name in written:
                 outputs[path] = written[name]
-    hashed = {path.resolve() for path in (*listed, *functions)} if modules or named else set()
+    hashed = {path.resolve() for path in (*listed, *functions)} if modules or named or in_folders else set()
     unlisted = {path.resolve(): path for path in (*modules, *named) if path not in ignored}
+    names = {path: path.name for path in unlisted.values()}
+    names |= {path: name for path, name in in_folders.items() if path not in names and path not in ignored}
     return OwnFiles(
         [path for path in listed if path not in ignored],
         [*functions, *modules],
-        [path for resolved, path in unlisted.items() if resolved not in hashed],
+        {path: name for path, name in names.items() if path.resolve() not in hashed},
         ignored,
         outputs,
         ignored_store,
+        topic,
+        opened,
     )
 
 
@@ -97,12 +121,49 @@ def listed_files(patterns: Sequence[str], folder: Path) -> list[Path]:
     return [path for path in paths if not path.name.endswith(PINS_ENDING)]
 
 
+def named_folders(command: Command, folder: Path, store: Store) -> list[Path]:
+    """The folders that a command may read, of those that it names."""
+    inputs, outputs = dict[Path, None](), set[Path]()
+    for before, text in _pieces(command.run):
+        for path in _as_paths(text, folder):
+            if _NO_INPUT_FOLDER_NEXT.fullmatch(before.lower()) or _WRITES_NEXT.fullmatch(before):
+                outputs.add(path)
+            else:
+                inputs[path] = None
+    # These hold much else, as does any folder above them.
+    crowded = [
+        path.resolve() for path in (folder, Path.home(), Path(tempfile.gettempdir()), Path("/dev/shm"))
+    ]
+    return [
+        path
+        for path in inputs
+        if path not in outputs
+        and os.path.isdir(path)  # noqa: PTH112
+        and not any(other.is_relative_to(path.resolve()) for other in crowded)
+        and not (path.is_relative_to(store.root) or is_ignored(path, command, folder))
+        and not (_belongs_to_machine(path, folder) or _belongs_to_machine(path / "program", folder))
+    ]
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    """In a fixed order, without hidden files, logs, environments, stores and forklab's results."""
+    visited = set[str]()
+    for root, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(root)) in visited or {"pyvenv.cfg", "store.json", LISTING} & {*names}:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        inputs = (name for name in names if not (is_hidden(name) or name.endswith((".log", PINS_ENDING))))
+        yield from filter(is_file, (Path(root, name) for name in sorted(inputs)))
+
+
 def spelt_out(command: Command, folder: Path) -> set[Path]:
     """The files that `files` lists by their own names. They are inputs, whatever else they look like."""
     return {folder / Path(name).expanduser() for name in command.files}
 
 
-def _is_ignored(path: Path, command: Command, folder: Path) -> bool:
+def is_ignored(path: Path, command: Command, folder: Path) -> bool:
     return any(
         path.is_relative_to(folder / pattern) or fnmatchcase(os.path.relpath(path, folder), str(pattern))
         for pattern in (Path(name).expanduser() for name in command.ignore_files)
@@ -161,8 +222,12 @@ def is_script(path: Path) -> bool:
     return path.suffix.lower() in _SCRIPTS or _has_shebang(path)
 
 
-def looks_like_output(path: Path) -> bool:
-    return bool(_OUTPUT_NAME.search(path.name.lower())) and not is_script(path)
+def looks_like_output(path: Path, name_in_folder: str = "") -> bool:
+    """In a folder that a command names, the names of the folders count too."""
+    name = name_in_folder.lower() if "/" in name_in_folder else ""
+    return bool(
+        _OUTPUT_NAME.search(name or path.name.lower()) or _SCRATCH_NAME.search(name)
+    ) and not is_script(path)
 
 
 def _pieces(words: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -184,6 +249,9 @@ def _as_paths(text: str, folder: Path) -> list[Path]:
     if not text or "\0" in text or re.search(r"\{(input|output|python)\}", text):
         return []
     path = folder / os.path.expanduser(text)  # noqa: PTH111
+    if "*" in text and re.search(r"\w", text) and "**" not in text:
+        pattern = Path(glob.escape(str(folder)), os.path.expanduser(text).replace("{seed}", "[0-9]*"))  # noqa: PTH111
+        return sorted(map(Path, glob.glob(str(pattern))))  # noqa: PTH207
     if "{seed}" not in text:
         return [path]
     # All seeds share a stage's settings, so every file that matches `{seed}` is in every seed's key.

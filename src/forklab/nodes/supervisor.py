@@ -11,37 +11,67 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.05, 5.0
 
+Redact = Callable[[str], str]
 
-def start_supervised(
-    arguments: list[str], folder: Path, environment: Mapping[str, str], log: Path
-) -> "subprocess.Popen[bytes]":
-    """Returns the supervisor, whose `communicate()` ends the command and waits for that."""
-    with log.open("wb") as file:
-        # In a session of its own, so that it survives a signal to the run's whole process group.
-        return subprocess.Popen(
-            [sys.executable, "-P", __file__, *arguments],
-            cwd=folder,
-            env=environment,
-            stdin=subprocess.PIPE,
-            stdout=file,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+
+class Supervisor(subprocess.Popen[bytes]):
+    """`communicate()` ends the command and waits for that. Its output goes through `redact` into `log`."""
+
+    def __init__(
+        self, arguments: list[str], folder: Path, environment: Mapping[str, str], log: Path, redact: Redact
+    ) -> None:
+        reading, writing = os.pipe()
+        self._copying = threading.Thread(target=_copy, args=(reading, log.open("wb"), redact), daemon=True)
+        self._copying.start()
+        try:
+            # In a session of its own, so that it survives a signal to the run's whole process group.
+            super().__init__(
+                [sys.executable, "-P", __file__, *arguments],
+                cwd=folder,
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=writing,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        finally:
+            os.close(writing)
+
+    def wait(self, timeout: float | None = None) -> int:
+        status = super().wait(timeout)
+        self._copying.join(_LONGEST_WAIT)
+        return status
+
+
+def _copy(pipe: int, log: BinaryIO, redact: Redact) -> None:
+    # A line also ends at the carriage return of a progress bar.
+    with suppress(OSError), open(pipe, encoding="utf-8", errors="replace", newline="") as lines, log:
+        for line in lines:
+            with suppress(OSError):  # On a full disk the pipe is still emptied, or the command would block.
+                log.write(redact(line).encode())
+                log.flush()
 
 
 def run_supervised(
-    arguments: list[str], folder: Path, environment: Mapping[str, str], log: Path, watch: Callable[[], None]
+    arguments: list[str],
+    folder: Path,
+    environment: Mapping[str, str],
+    log: Path,
+    watch: Callable[[], None],
+    redact: Redact = str,
 ) -> int:
     """Returns the command's exit status. `watch` is called now and then, and once the command has ended."""
-    supervisor, wait = start_supervised(arguments, folder, environment, log), _SHORTEST_WAIT
+    supervisor, wait = Supervisor(arguments, folder, environment, log, redact), _SHORTEST_WAIT
     try:
         while supervisor.poll() is None:
             with suppress(subprocess.TimeoutExpired):

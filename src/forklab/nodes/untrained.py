@@ -16,7 +16,7 @@ from forklab.errors import InputError, NodeError, SettingError
 from forklab.nodes.node import Workspace
 from forklab.nodes.stage import StageResult, StageSpec, UntrainedStage
 from forklab.nodes.supervisor import run_supervised
-from forklab.redaction import redact_output
+from forklab.redaction import output_redactor
 from forklab.study.code import Command
 from forklab.study.contrasts import parse_point
 from forklab.study.keying import Indirect
@@ -164,13 +164,14 @@ class CommandStage(Command, UntrainedStage):
         }
         started = time.monotonic()
         environment["OMP_NUM_THREADS"] = str(space.threads)
-        status = run_supervised(arguments, space.folder, environment, log, space.note_outputs)
+        status = run_supervised(
+            arguments, space.folder, environment, log, space.note_outputs, output_redactor(self.run)
+        )
         seconds = time.monotonic() - started
         if status:
             tail = "\n".join(log.read_text(errors="replace").splitlines()[-_LINES_SHOWN:])
             raise NodeError(
-                f"The command ended with status {status}. Its output is in {log}, and ends:\n"
-                + redact_output(tail, self.run)
+                f"The command ended with status {status}. Its output is in {log}, and ends:\n{tail}"
             )
         manifest = space.store.manifest(space.node.inputs["parent"])
         if manifest and (damage := space.store.damage(manifest, thorough=False)):

@@ -20,8 +20,8 @@ from forklab.errors import NodeError
 from forklab.evals.base import BaseEval
 from forklab.evals.items import EvalContext, Item, Measurement
 from forklab.model.sample import Sample, Sampling
-from forklab.nodes.supervisor import start_supervised
-from forklab.redaction import redact_output
+from forklab.nodes.supervisor import Supervisor
+from forklab.redaction import output_redactor, redact_output
 from forklab.store.atomic import read_json
 from forklab.study.code import Vllm
 
@@ -95,7 +95,9 @@ def serving(settings: Vllm, ctx: EvalContext, log: Path) -> Iterator[VllmServer]
     direct = openai.DefaultHttpxClient(trust_env=False, follow_redirects=False)
     url = f"http://127.0.0.1:{port}/v1"
     with openai.OpenAI(base_url=url, api_key=key, timeout=settings.timeout, http_client=direct) as client:
-        process = start_supervised(arguments, ctx.folder, environment, log)
+        process = Supervisor(
+            arguments, ctx.folder, environment, log, output_redactor([*arguments, "--api-key", key])
+        )
         try:
             server = VllmServer(settings, process, client, model, log)
             _wait_until_ready(server)

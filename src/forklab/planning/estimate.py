@@ -49,7 +49,7 @@ def study_cost(plan: Plan) -> StudyCost:
         for name, planned in graph.stages.items():
             whole = stage_estimate(plan, graph, planned).tokens
             keys = {keys[name] for keys in graph.checkpoints.values() if planned.spec}
-            for node in [plan.nodes[trains.pop(key)] for key in keys & trains.keys()]:
+            for node in [plan.pending[trains.pop(key)] for key in keys & trains.keys()]:
                 spec = node.spec
                 assert isinstance(spec, StageSpec)
                 read = round(

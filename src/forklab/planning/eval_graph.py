@@ -51,6 +51,9 @@ class _PlannedEval:
 def add_evals(graph: Graph, arms: list[ArmGraph]) -> EvalGraph:
     file, cells = graph.study.file, []
     evals = [_plan_eval(graph, name, file) for name in file.evals]
+    for name, settings in file.evals.items():
+        lengths = ((arm.stages[stage].steps or 0, n) for arm in arms for stage, n in settings.every.items())
+        graph.allow_snapshots(sum(steps // every for steps, every in lengths), ("evals", name, "every"))
     for common in evals:
         measured = []
         for arm in arms:

@@ -1,6 +1,5 @@
 """The nodes that train a study: tokenizers, bases, tokenized data, stages and snapshots."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -25,6 +24,8 @@ from forklab.study.keying import Mark
 from forklab.study.load import Study
 from forklab.study.stages import BaseStage, View
 from forklab.train.stage import TrainedStage
+
+MOST_SNAPSHOTS = 20_000  # For one setting, over all arms and the seeds of the last look.
 
 
 @dataclass(frozen=True)
@@ -126,32 +127,28 @@ class Graph(NodeTable):
         self._states.setdefault(stage_key, {})[spec.stop_at or END] = key
         return key
 
-    def link_snapshots(self) -> None:
-        """Tells each stage which snapshots and optimiser states to write as it trains.
-
-        If the stage is cached, the latest missing snapshot trains it again and writes the earlier ones.
-        """
-        for stage_key in self._snapshots | self._states:
-            # An optimiser state comes just before the checkpoint of the same step, which writes it.
-            states = {(math.inf if s == END else s, 0): k for s, k in self._states.get(stage_key, {}).items()}
-            weights = {(float(step), 1): key for step, key in self._snapshots.get(stage_key, {}).items()}
-            later: tuple[str, ...] = ()
-            for end, key in sorted({**states, **weights, (math.inf, 1): stage_key}.items(), reverse=True):
-                node = self.nodes[key]
-                assert isinstance(node.spec, StageSpec)
-                spec = replace(
-                    node.spec, snapshots=self._before(end, weights), states=self._before(end, states)
-                )
-                self.nodes[key], later = replace(node, spec=spec, after=later), (*later, key)
-
-    def _before(self, end: tuple[float, int], keys: Mapping[tuple[float, int], str]) -> dict[int, Snapshot]:
-        return {
-            END if at[0] == math.inf else int(at[0]): Snapshot(
-                key, self.nodes[key].label, self.nodes[key].identity
+    def allow_snapshots(self, per_seed: int, place: tuple[str, ...]) -> None:
+        """Refuses a setting that asks for too many snapshots, before any of them is planned."""
+        seeds = max(self.study.file.looks(), default=len(self.study.seeds()))
+        if (total := per_seed * seeds) > MOST_SNAPSHOTS:
+            raise self.resolver.error(
+                place,
+                f"this asks for {total:,} snapshots over all arms and seeds, and the limit is "
+                f"{MOST_SNAPSHOTS:,}. Each is a whole checkpoint. Take them further apart, or take fewer.",
             )
-            for at, key in keys.items()
-            if at < end
-        }
+
+    def link_snapshots(self) -> None:
+        """Tells each stage which snapshots and optimiser states to write as it trains."""
+        for key in self._snapshots | self._states:
+            spec = self.nodes[key].spec
+            assert isinstance(spec, StageSpec)
+            snapshots, states = (
+                self._described(keys.get(key, {})) for keys in (self._snapshots, self._states)
+            )
+            self.nodes[key] = replace(self.nodes[key], spec=replace(spec, snapshots=snapshots, states=states))
+
+    def _described(self, keys: Mapping[int, str]) -> dict[int, Snapshot]:
+        return {step: Snapshot(k, self.nodes[k].label, self.nodes[k].identity) for step, k in keys.items()}
 
     def _plan_arm(self, arm: Arm, seed: int | None = None) -> ArmGraph:
         seed = self.study.seeds(arm.name)[0] if seed is None else seed
@@ -225,6 +222,7 @@ class Graph(NodeTable):
         steps = {earlier: planned.steps for earlier, planned in graph.stages.items()}
         with self.resolver.blaming("stages", name):
             points = graph.stages[name].stage.checkpoints(graph.arm.parent(name), steps)
+        self.allow_snapshots(len(points) * len(self.study.arms), ("stages", name))
         read = [self.snapshot(keys[at], step, steps[at]) if step else keys[at] for at, step in points]
         if len(set(map(self._base_of, read))) > 1:
             raise self.resolver.error(

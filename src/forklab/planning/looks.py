@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from forklab.errors import InputError
 from forklab.planning.plan import Plan, make_plan
 from forklab.store.atomic import read_json
 from forklab.store.store import Store
+from forklab.wording import some
 
 
 def with_seeds(plan: Plan, counts: dict[str, int]) -> Plan:
@@ -24,6 +26,20 @@ def largest_plan(plan: Plan) -> Plan:
     """That of the last look, if no arm is settled before it."""
     looks = plan.study.file.looks()
     return with_seeds(plan, dict.fromkeys(plan.study.seed_counts, looks[-1])) if looks else plan
+
+
+def refuse_changed_inputs(earlier: Plan, plan: Plan) -> None:
+    """A look holds all the work of the look before it, unless a file or a model has changed meanwhile."""
+    measured = (key for cell in earlier.evals.cells for key in (cell.key, *cell.judges.values()))
+    if {*earlier.stages, *measured} <= plan.nodes.keys():
+        return
+    files = {path for path, _ in earlier.files.items() ^ plan.files.items()}
+    others = [name for name, digest in earlier.hashes.items() if plan.hashes.get(name, digest) != digest]
+    raise InputError(
+        f"The study's input changed while it ran: {some(sorted(files) or others or ['a file'])}. Its "
+        "finished seeds read the earlier version, so no seed is added. Undo the change and run again to go "
+        "on from them, or run again as it is to compute every seed with the change."
+    )
 
 
 def finished_seeds(plan: Plan) -> dict[str, int]:

@@ -9,6 +9,7 @@ from forklab.nodes.stage import OptimiserSpec, SnapshotSpec, StageSpec
 from forklab.planning.additions import add_holdout_checks, add_precision_checks, add_workloads
 from forklab.planning.eval_graph import EvalGraph, add_evals
 from forklab.planning.graph import ArmGraph, Graph
+from forklab.planning.replays import with_replays
 from forklab.planning.resolver import Resolver
 from forklab.store.store import Manifest, Store
 from forklab.study.load import Study
@@ -24,6 +25,7 @@ class Plan:
     evals: EvalGraph
     hashes: dict[str, str]  # of the data and models that it names
     unresolved: tuple[str, ...]  # what could not be pinned without the network
+    files: dict[str, str]  # The digest of each of the user's files that it reads, by path.
     diverged: frozenset[str] = frozenset()  # Stages that are not to be tried again.
 
     @cached_property
@@ -72,7 +74,7 @@ class Plan:
                 missing.add(key)
                 inputs = self.nodes[key].inputs.values()
                 queue += [key for key in inputs if key not in self.stored or self.stored[key].pruned]
-        return {key: node for key, node in self.nodes.items() if key in missing}
+        return with_replays({key: node for key, node in self.nodes.items() if key in missing}, self.stages)
 
     def ran_in_bf16(self) -> bool:
         placements = (manifest.result.get("placement", {}) for manifest in self.stored.values())
@@ -142,4 +144,4 @@ def make_plan(study: Study, store: Store, fetch: bool = False) -> Plan:
     }
     if fetch or not is_offline():  # An offline plan has only seen what this machine last used.
         resolver.pins.save()
-    return Plan(study, store, nodes, arms, evals, resolver.hashes, tuple(resolver.unresolved))
+    return Plan(study, store, nodes, arms, evals, resolver.hashes, tuple(resolver.unresolved), resolver.files)

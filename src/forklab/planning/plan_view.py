@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from html import escape
 from io import StringIO
+from itertools import chain
 from typing import Any
 
 from rich.console import Console, Group
@@ -15,9 +17,9 @@ from forklab.nodes.node import Node
 from forklab.planning.data_cost import describe_data_cost, sampling_advice
 from forklab.planning.estimate import StudyCost, stage_estimate, study_cost
 from forklab.planning.graph import ArmGraph
-from forklab.planning.looks import largest_plan
+from forklab.planning.looks import largest_plan, with_seeds
 from forklab.planning.plan import Plan
-from forklab.redaction import redact_words
+from forklab.redaction import redact_value, redact_words
 from forklab.store.store import Manifest
 from forklab.study.arms import BASE, differences
 from forklab.study.code import Code, Command
@@ -41,7 +43,7 @@ def describe_plan(plan: Plan) -> Group:
     lines += [Text(""), *map(Text, _differences(plan)), Text(""), *map(Text, _totals(plan, cost))]
     lines += map(Text, _later_looks(plan))
     lines += [Text(line, "yellow") for line in _cautions(plan)]
-    return Group(*lines, *idle_warnings(plan), *filter(None, [disk_warning(plan, cost)]))
+    return Group(*lines, *idle_warnings(plan), *filter(None, [disk_warning(plan)]))
 
 
 def plan_html(plan: Plan) -> str:
@@ -54,16 +56,36 @@ def plan_html(plan: Plan) -> str:
     return "<pre>" + escape("\n".join(lines)) + "</pre>"
 
 
-def disk_warning(plan: Plan, cost: StudyCost) -> Text | None:
+def disk_warning(plan: Plan) -> Text | None:
+    """Under `until`, the last look must fit too."""
+    largest = largest_plan(plan)
+    cost = study_cost(largest)
     if cost.disk <= cost.free_disk:
         return None
-    keep = "" if plan.study.file.keep == "final" else ", set `keep: final`"
+    when = f" by the last look, at {len(largest.study.seeds())} seeds" if plan.study.file.until else ""
     return Text(
-        f"Warning: this would fill the disk: it needs about {format_bytes(cost.disk)}, and "
-        f"{format_bytes(cost.free_disk)} is free. Name another --store{keep}, or run "
-        "`forklab store gc`.",
+        f"Warning: this would fill the disk: it needs about {format_bytes(cost.disk)}{when}, and "
+        f"{format_bytes(cost.free_disk)} is free. {_setting_that_fits(largest)} Or name another --store, "
+        "or free some with `forklab store release` and `forklab store gc`.",
         "bold red",
     )
+
+
+def _setting_that_fits(largest: Plan) -> str:
+    file = largest.study.file
+    lean = replace(largest, study=replace(largest.study, file=file.model_copy(update={"keep": "final"})))
+    keep = [] if file.keep == "final" else ["`keep: final`"]
+    fewer = (
+        (
+            with_seeds(lean, dict.fromkeys(lean.study.seed_counts, seeds)),
+            [*keep, f"`until.max_seeds: {seeds}`"],
+        )
+        for seeds in reversed(file.looks()[:-1])
+    )
+    for smaller, settings in chain([(lean, keep)], fewer):
+        if (cost := study_cost(smaller)).disk <= cost.free_disk:
+            return f"With {' and '.join(settings)} it needs {format_bytes(cost.disk)}, which fits."
+    return f"Even with `keep: final` it needs {format_bytes(cost.disk)} at its first seeds, so use fewer."
 
 
 def replay_notices(plan: Plan) -> Iterator[str]:
@@ -145,7 +167,7 @@ def _reason(plan: Plan, node: Node, earlier: dict[str, Manifest]) -> str:
         return "resumes"
     if node.label not in earlier:
         return "new"
-    old, new = earlier[node.label].identity, node.identity
+    old, new = earlier[node.label].identity, redact_value(node.identity)
     changed = [name for name in new if name != "settings" and old.get(name) != new[name]]
     old, new = old["settings"], new["settings"]
     changed += [name for name in old | new if old.get(name) != new.get(name)]

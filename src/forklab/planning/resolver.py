@@ -11,8 +11,10 @@ from forklab.data.readers.download import public_url
 from forklab.data.sources.base import BaseSource
 from forklab.data.sources.pinned import PinnedFilter, PinnedSource, pin_source
 from forklab.errors import InputError, SettingError
+from forklab.kinds import plugin_files
 from forklab.nodes.data.fitting import FilterSpec
 from forklab.nodes.node import Node, NodeSpec
+from forklab.nodes.opened_files import content_digest, portable_name
 from forklab.nodes.own_files import EMPTY, OwnFiles, listed_files, own_files
 from forklab.planning.models import PinnedModel, pin_model
 from forklab.planning.pins import DATASETS, MODELS, Pins
@@ -38,6 +40,7 @@ class Resolver:
         self._models: dict[tuple[str, str | None], PinnedModel] = {}
         self._sources: dict[tuple[str, str], PinnedSource] = {}
         self._own: dict[int, tuple[Spec, OwnFiles]] = {}
+        self._files: dict[int, dict[str, str]] = {}
         self._digests: dict[Path, str] = {}
         self.unresolved: dict[str, None] = {}
         self.pins = Pins(study, store)
@@ -132,6 +135,11 @@ class Resolver:
         data = {f"data {p.name}{' filtered' if p.filter else ''}": p.id for p in self._sources.values()}
         return models | data
 
+    @property
+    def files(self) -> dict[str, str]:
+        data = {path: digest for source in self._sources.values() for path, digest in source.files.items()}
+        return data | {str(path): digest for path, digest in self._digests.items()}
+
     def node(
         self, label: str, identity: Identity, spec: NodeSpec, inputs: dict[str, str] | None = None
     ) -> Node:
@@ -141,10 +149,16 @@ class Resolver:
     def identity(self, spec: Spec, *without: Mark) -> Identity:
         """The spec's settings, with the contents of its files, code and models in place of their names."""
         own = self._own_files(spec)
-        digests = [[path.name, own.outputs.get(path) or self._digest(path)] for path in own.unlisted]
+        digests = [[name, own.outputs.get(path) or self._digest(path)] for path, name in own.unlisted.items()]
         # An empty file, as `__init__.py` often is, enters the key only once it holds something.
         unlisted = [entry for entry in digests if entry[1] != EMPTY]
         identity = identity_of(spec, *without, contents=partial(self._contents, own))
+        edited = {
+            portable_name(path, self._study.folder): self._digest(path)
+            for path, first in own.opened.items()
+            if self._digest(path) != first
+        }
+        identity |= {"edited files": edited} if edited else {}
         return identity | {"unlisted files": unlisted} if unlisted else identity
 
     def _contents(self, own: OwnFiles, spec: Spec, settings: Identity) -> Identity:
@@ -183,7 +197,12 @@ class Resolver:
 
     def files_of(self, spec: Spec) -> dict[str, str]:
         """The digest of each of the user's files that the spec's key describes, by path."""
-        return {str(path): self._digest(path) for path in self._own_files(spec).everything}
+        if id(spec) not in self._files:
+            own = self._own_files(spec)
+            self._files[id(spec)] = {str(path): self._digest(path) for path in (*own.everything, *own.opened)}
+            for part in spec.nested():
+                self._files[id(spec)] |= plugin_files(type(part))
+        return self._files[id(spec)]
 
     def _own_files(self, spec: Spec) -> OwnFiles:
         if id(spec) not in self._own:
@@ -194,7 +213,7 @@ class Resolver:
     def _digest(self, path: Path) -> str:
         """A file is read once, so that an edit during planning cannot give nodes different versions of it."""
         if path not in self._digests:
-            self._digests[path] = self._store.digest(path)
+            self._digests[path] = content_digest(path, self._store)
         return self._digests[path]
 
 

@@ -59,7 +59,7 @@ def read_records(out: Path | str) -> Records:
             return Records(design, items, tuple(Completion(*row) for row in rows))
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
-        raise InputError(f"{path} is damaged ({cause}). Run the study again to rewrite it.") from None
+        raise InputError(f"{path} is damaged ({cause}). Delete it, and run the study again.") from None
 
 
 def without_secrets(design: Design) -> Design:

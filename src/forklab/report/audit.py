@@ -12,6 +12,7 @@ from forklab.report.files import write_chart, write_file
 from forklab.report.page import Page, fill_frame
 from forklab.report.plots import Line, Lines, look
 from forklab.stats.alarms.alarm import Alarm
+from forklab.store.outputs import check_file, is_forklab_page, writing_file
 from forklab.wording import counted
 
 _MOST_GRADES_DRAWN = 20
@@ -22,6 +23,7 @@ def write_audit(audit: Audit, out: Path, title: str) -> Path:
     path = out if out.suffix.lower() in (".html", ".htm") else out / "audit.html"
     if path.is_dir() or any(parent.is_file() for parent in path.parents):
         raise InputError(f"Cannot write {path}. Give --out an .html file or a folder.")
+    check_file(path, is_forklab_page)
     sections = list(filter(None, (make(audit) for make in (_stages, _trade_off, _grades, _mistakes))))
     page = Page(
         title=title,
@@ -32,11 +34,11 @@ def write_audit(audit: Audit, out: Path, title: str) -> Path:
         footer="Intervals are Clopper-Pearson. “audit --json” prints every figure.",
         most_rows=len(audit.grades) + len(audit.stages),
     )
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, writing_file(path) as scratch:
         for gallery in (block for part in sections for block in part.blocks if isinstance(block, Gallery)):
             for chart in gallery.charts:
                 write_chart(chart, Path(folder))
-        write_file(path, fill_frame(page, Path(folder)).lstrip())
+        write_file(scratch, fill_frame(page, Path(folder)).lstrip())
     return path
 
 

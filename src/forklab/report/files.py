@@ -1,7 +1,4 @@
-"""Writing into the output folder: figures as SVG and PDF, and tables as CSV, Markdown and LaTeX.
-
-A manifest lists them, so that an unchanged figure is not drawn again and no file of an earlier run is left.
-"""
+"""The files of an output folder: figures as SVG and PDF, and tables as CSV, Markdown and LaTeX."""
 
 import hashlib
 import inspect
@@ -25,8 +22,6 @@ from forklab.report import plots
 from forklab.report.blocks import Chart, Number, Table
 from forklab.store.atomic import write_bytes
 
-MANIFEST = ".written.json"
-_GENERATED_FILE = re.compile(r"(figures|tables)/[a-z0-9_-]+\.[a-z]+")
 _NO_DATES = {
     "svg": {"Date": None, "Creator": None, "Format": None, "Type": None},
     "pdf": {"CreationDate": None},
@@ -61,19 +56,6 @@ def file_stem(name: str) -> str:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
-
-
-def read_manifest(out: Path) -> dict[str, str]:
-    """The figures and tables written last time, each with a digest of what it was made from."""
-    try:
-        files = json.loads((out / MANIFEST).read_bytes())["files"]
-        return {name: made_from for name, made_from in files.items() if _GENERATED_FILE.fullmatch(name)}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return {}
-
-
-def write_manifest(out: Path, files: dict[str, str]) -> None:
-    write_file(out / MANIFEST, json.dumps({"format": 1, "files": files}, indent=1))
 
 
 def plain(value: Any, finite: bool = False) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
@@ -20,18 +21,16 @@ from forklab.report.files import (
     chart_digest,
     figure_path,
     plain,
-    read_manifest,
-    table_paths,
     write_chart,
     write_file,
-    write_manifest,
     write_table,
 )
 from forklab.report.notebook import StudyResults, study_results
 from forklab.report.page import render_page
 from forklab.report.sections import SECTIONS
-from forklab.stats.records import ITEM_COLUMNS, Records
+from forklab.stats.records import ITEM_COLUMNS, Design, Records
 from forklab.stats.results import Results
+from forklab.store.outputs import check_folder, publish_folder, read_listing, written_files
 
 FORMAT = 1
 
@@ -41,20 +40,45 @@ def write_output(records: Records, out: Path) -> StudyResults:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the folder {out}: {error.strerror}. Choose another --out.") from None
+    check_folder(out)
     records = replace(records, design=without_secrets(records.design))
     results = study_results(records)
-    write_records(records, out)
-    write_file(out / "results.json", json.dumps(_results_json(results), indent=1, allow_nan=False) + "\n")
-    _write_items(records, out / "items.csv")
     sections = [section for make in SECTIONS if (section := make(records, results))]
-    _write_figures_and_tables(sections, out)
-    write_file(out / "report.html", render_page(results, sections, out).lstrip())
+    with tempfile.TemporaryDirectory(dir=out, prefix=".writing-") as scratch:
+        new = Path(scratch)
+        write_records(records, new)
+        write_file(new / "results.json", json.dumps(_results_json(results), indent=1, allow_nan=False) + "\n")
+        _write_items(records, new / "items.csv")
+        drawn_from = _write_figures_and_tables(sections, new, out)
+        write_file(new / "report.html", render_page(results, sections, new).lstrip())
+        publish_folder(new, out, drawn_from, lambda: _extends(new, out))
     return results
 
 
 def rebuild_report(folder: Path | str) -> StudyResults:
     """Rewrites an output folder from its own records, with no store and no model."""
     return write_output(read_records(folder), Path(folder))
+
+
+def _extends(new: Path, out: Path) -> bool:
+    """Whether the new records ask every question of those in `out`, and hold all their stages and values."""
+    try:
+        then, now = read_records(out), read_records(new)
+    except InputError:
+        return False
+
+    def facts(design: Design) -> set[str]:
+        arms = ((arm.name, arm.control) for arm in design.arms)
+        evals = ((info.name, info.metric, info.role, info.better) for info in design.evals)
+        runs = ((run.arm, run.seed, run.stage, run.key) for run in design.runs)
+        return {json.dumps(plain(fact)) for fact in chain(arms, evals, runs, design.contrasts.items())}
+
+    rows = (pd.util.hash_pandas_object(each.items, index=False) for each in (then, now))
+    return then.design.interim or (
+        facts(then.design) <= facts(now.design)
+        and set(then.completions) <= set(now.completions)
+        and bool(np.isin(next(rows), next(rows)).all())
+    )
 
 
 def _results_json(results: Results) -> dict[str, Any]:
@@ -83,25 +107,18 @@ def _csv_number(value: float) -> str:
     return repr(float(value)).removesuffix(".0") if math.isfinite(value) else ""
 
 
-def _write_figures_and_tables(sections: Sequence[Section], out: Path) -> None:
-    blocks = [block for section in sections for block in section.blocks]
-    charts = [chart for block in blocks if isinstance(block, Gallery) for chart in block.charts]
-    tables = [block for block in blocks if isinstance(block, Table)]
-    before = read_manifest(out)
-    files = {path: "" for table in tables for path in table_paths(table)}
-    stale = []
-    for chart in charts:
-        made = dict.fromkeys((figure_path(chart, "svg"), figure_path(chart, "pdf")), chart_digest(chart))
-        if any(before.get(path) != made[path] or not (out / path).is_file() for path in made):
-            stale.append(chart)
-        files |= made
-    if stale:
-        # The digests of stale figures are cleared first, so that an interrupted run draws them again.
-        write_manifest(out, {path: was if files.get(path) == was else "" for path, was in before.items()})
-    for chart in stale:
-        write_chart(chart, out)
-    for table in tables:
-        write_table(table, out)
-    for path in before.keys() - files.keys():
-        (out / path).unlink(missing_ok=True)
-    write_manifest(out, files)
+def _write_figures_and_tables(sections: Sequence[Section], new: Path, out: Path) -> dict[str, str]:
+    """Returns a digest of what each figure was drawn from. One that `out` has already is copied."""
+    before, written, drawn_from = read_listing(out).files, written_files(out), dict[str, str]()
+    for block in (block for section in sections for block in section.blocks):
+        if isinstance(block, Table):
+            write_table(block, new)
+        for chart in block.charts if isinstance(block, Gallery) else ():
+            made = dict.fromkeys((figure_path(chart, "svg"), figure_path(chart, "pdf")), chart_digest(chart))
+            if made.items() <= before.items() and made.keys() <= written.keys():
+                for path in made:
+                    write_file(new / path, (out / path).read_bytes())
+            else:
+                write_chart(chart, new)
+            drawn_from |= made
+    return drawn_from

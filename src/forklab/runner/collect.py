@@ -16,6 +16,7 @@ from typing import Any
 import pandas as pd
 from pydantic import TypeAdapter
 
+from forklab.errors import NodeError
 from forklab.evals.base import evals_of
 from forklab.evals.items import Item, Measurement
 from forklab.executors.machine import describe_machine
@@ -29,6 +30,7 @@ from forklab.planning.graph import ArmGraph
 from forklab.planning.plan import Plan
 from forklab.stats import records
 from forklab.stats.records import ITEM_COLUMNS, ArmInfo, Design, EvalInfo, Records, StageRun
+from forklab.store.store import Manifest
 from forklab.study.arms import Arm, differences
 
 _LOG_POINTS = 100
@@ -116,8 +118,20 @@ class _Reader:
 
     def __init__(self, plan: Plan, outcomes: dict[str, Outcome]) -> None:
         self._plan, self._outcomes = plan, outcomes
-        self.manifest = cache(lambda key: plan.stored.get(key) or plan.store.find(key))
+        self.manifest = cache(self._manifest)
         self.measurement, self._log = cache(self._measurement), cache(self._read_log)
+
+    def _manifest(self, key: str) -> Manifest | None:
+        """A node is checked again here, since hours may have passed since it was planned or computed."""
+        store = self._plan.store
+        if key not in self._plan.stored and not (key in self._outcomes and self._outcomes[key].ok):
+            return store.find(key)
+        manifest = store.manifest(key)
+        if manifest and (damage := store.damage(manifest, thorough=False)):
+            manifest = store.find(key)  # Another run may just have deleted its weights.
+            if manifest is None:
+                raise NodeError(f"{store.path(key)} is damaged: {damage}. Run again to compute it anew.")
+        return manifest
 
     def result(self, key: str, result_type: type[Result]) -> Result | None:
         return result_of(self.manifest(key), result_type)

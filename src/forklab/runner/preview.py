@@ -12,9 +12,9 @@ from forklab.nodes.dispatch import Job, execute
 from forklab.nodes.node import result_of
 from forklab.planning.graph import ArmGraph
 from forklab.planning.plan import Plan, make_plan
+from forklab.store.claims import live_run
 from forklab.store.keys import UNRESOLVED
 from forklab.store.store import Store
-from forklab.store.upkeep import live_run
 from forklab.study.load import Study
 from forklab.text.render import Renderer, Segment
 from forklab.text.tokenizer import load_renderer

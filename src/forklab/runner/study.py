@@ -1,7 +1,6 @@
 """A whole run: plan, compute what is missing, and write the results."""
 
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,14 +18,15 @@ from forklab.model.pickled import refuse_pickled
 from forklab.nodes.evals import EvalSpec, JudgeSpec, reopen_judge
 from forklab.nodes.node import Node, Outcome
 from forklab.nodes.stage import StageSpec
-from forklab.planning.estimate import study_cost
-from forklab.planning.looks import finished_seeds, largest_plan
+from forklab.planning.looks import finished_seeds, largest_plan, refuse_changed_inputs
 from forklab.planning.plan import Plan, make_plan
 from forklab.planning.plan_view import disk_warning, idle_warnings, replay_notices
 from forklab.runner.tracking import open_trackers, tracking
+from forklab.store.claims import keep_for, live_run
 from forklab.store.disk import output_advice, store_advice, try_writing, writing_output, writing_store
+from forklab.store.outputs import check_folder, remove_results
 from forklab.store.store import Store
-from forklab.store.upkeep import keep_for, live_run, prune_weights
+from forklab.store.upkeep import prune_weights
 from forklab.study.load import Study
 from forklab.text.model_files import with_bases
 from forklab.wording import counted, some
@@ -55,18 +55,18 @@ def run_study(
     jobs_per_gpu: int | None = None,
 ) -> "StudyResults":
     executor.check()
+    check_folder(out)
     read_only = _open_store(store)
     outcomes: dict[str, Outcome] = {}
     trackers = open_trackers(study, out, console)
-
-    def protect(plan: Plan, name: str = "") -> None:
-        if not read_only:
-            keep_for(store, out, plan.nodes, name, plan.kept)
+    earlier: Plan | None = None
 
     with writing_store(store.root), ExitStack() as running:
         while True:
             diverged = frozenset(key for key, outcome in outcomes.items() if outcome.status == "non_finite")
             plan = replace(make_plan(study, store, fetch=True), diverged=diverged)
+            if earlier:
+                refuse_changed_inputs(earlier, plan)
             _check_plan(plan, read_only)
             run_name = "" if read_only else running.enter_context(live_run(store, plan.nodes))
             for key, node in plan.nodes.items():
@@ -75,11 +75,15 @@ def run_study(
             _check_tools(plan)
             _check_weights(plan)
             _make_folder(out)
-            # This is done at the start too, so that an interrupted run keeps what it finished.
-            protect(plan, "unfinished")
+            if not read_only:
+                # This is done at the start too, so that an interrupted run keeps what it finished.
+                keep_for(store, out, plan.nodes, plan.kept, finished=False)
+                prune_weights(store, plan.disposable - _inputs_of(plan.pending.values()), run_name)
+            if not outcomes and plan.pending and (warning := disk_warning(plan)):
+                console.print(warning)
             with _reporting_interruption(plan, out, console), tracking(trackers, plan):
                 if plan.pending:
-                    outcomes |= _compute(plan, console, executor, jobs, ranks, jobs_per_gpu, run_name, out)
+                    outcomes |= _compute(plan, console, executor, jobs, ranks, jobs_per_gpu, run_name)
 
             # These are imported late, so that bad input is reported without waiting for them.
             from forklab.report.output import write_output
@@ -92,16 +96,28 @@ def run_study(
             growing = [arm for arm, seeds in decision.items() if seeds > study.seed_counts[arm]]
             now, then = len(study.seeds()), max(decision.values())
             console.print(f"Undecided with {now} seeds, so going on to {then} in {some(growing)}.")
-            study = replace(study, seed_counts=decision)
+            study, earlier = replace(study, seed_counts=decision), plan
 
         if read_only:
             console.print(f"{store.root} cannot be written, so it gets no record that {out} needs its nodes.")
         with writing_output(out, "The results are in the store, so nothing will be trained again."):
             results = write_output(replace(records, design=replace(records.design, stopping=decision)), out)
-            if (out / INTERIM / "records.zip").exists():
-                shutil.rmtree(out / INTERIM)
-        protect(plan)
+            remove_results(out / INTERIM)
+        # What a failed node reads stays for the next try.
+        failed = (
+            plan.nodes[key] for key, outcome in outcomes.items() if not outcome.ok and key in plan.nodes
+        )
+        weights = plan.kept | _inputs_of(failed)
+        if not read_only:
+            keep_for(store, out, plan.nodes, weights)
+    # Another run may have been alive, and kept these, when their last reader finished.
+    if not read_only:
+        prune_weights(store, plan.disposable - weights)
     return results
+
+
+def _inputs_of(nodes: Iterable[Node]) -> set[str]:
+    return {key for node in nodes for key in node.inputs.values()}
 
 
 def _check_plan(plan: Plan, read_only: str | None) -> None:
@@ -153,10 +169,9 @@ def _compute(
     ranks: int,
     jobs_per_gpu: int | None,
     run_name: str,
-    out: Path,
 ) -> dict[str, Outcome]:
     scheduler, display = Scheduler(plan.pending), Display(console, plan)
-    for warning in filter(None, [*idle_warnings(plan), disk_warning(plan, study_cost(plan))]):
+    for warning in idle_warnings(plan):
         console.print(warning)
     for notice in replay_notices(plan):
         console.print(notice, style="yellow", markup=False, soft_wrap=True)
@@ -170,9 +185,8 @@ def _compute(
             plan.store.discard(key)
         # A stage that is trained again also writes the snapshots that nothing reads any more.
         passed = node.spec.stored_on_the_way() if isinstance(node.spec, StageSpec) else ()
-        for key in plan.disposable & {node.key, *node.inputs.values(), *passed}:
-            if not scheduler.still_read(key):
-                prune_weights(plan.store, key, run_name, out)
+        done = plan.disposable & {node.key, *node.inputs.values(), *passed}
+        prune_weights(plan.store, [key for key in done if not scheduler.still_read(key)], run_name)
 
     with display.showing():
         work = plan.store, plan.study.folder, scheduler, display.start, finished, display.note

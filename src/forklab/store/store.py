@@ -6,7 +6,7 @@ work/KEY/     resume state, progress and the last error of a node that has start
 locks/        held while a node is computed, and while a run is alive
 runs/         the keys that each run's results refer to
 downloads/    files of `url` sources
-memos/        Hub commits for offline runs, digests of large files, and the files that commands write
+memos/        Hub commits for offline runs, digests of large files, and what the user's code opens
 """
 
 import contextlib
@@ -22,12 +22,16 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from forklab.errors import InputError
+from forklab.redaction import redact_value
 from forklab.store.atomic import flush_to_disk, read_json, write_json
 from forklab.store.keys import KEY, digest_of, file_digest, node_key
 from forklab.store.locks import file_lock
 from forklab.store.upgrade import FORMAT, saved_table, upgrade
 
+WEIGHTS = ".safetensors"
 _MANIFEST = "node.json"
+# Verdicts are made from these files and no node reads them first, so their size and time are never trusted.
+_RECORDS = ("measurement.json", "items.json", "log.jsonl")
 _ALWAYS_HASH_BYTES = 2**26
 # A smaller file of a node is hashed for each reader, which costs no more than a memo would.
 _HASH_ONCE_BYTES = 2**22
@@ -37,7 +41,7 @@ _HASH_ONCE_BYTES = 2**22
 class Manifest:
     key: str
     label: str
-    identity: dict[str, Any]  # all that defines its result
+    identity: dict[str, Any]  # all that defines its result, with secrets redacted
     result: dict[str, Any]
     files: dict[str, dict[str, Any]]  # name -> size, modified, sha256
     pruned: bool = False  # its weights were deleted on purpose
@@ -142,7 +146,8 @@ class Store:
             if status.st_size != expected["size"]:
                 return f"{name} has {status.st_size} bytes, not {expected['size']}"
             touched = status.st_mtime_ns != expected["modified"]
-            if (thorough or touched) and self._hash_once(manifest.key, name, path) != expected["sha256"]:
+            doubted = thorough or touched or name in _RECORDS
+            if doubted and self._hash_once(manifest.key, name, path) != expected["sha256"]:
                 return f"{name} was altered"
             if touched:  # The store was copied. Restoring the time saves hashing the file on the next run.
                 with contextlib.suppress(OSError):
@@ -180,7 +185,8 @@ class Store:
             name, status = path.relative_to(folder).as_posix(), path.stat()
             digest = self._hash_once(key, name, path)
             files[name] = {"size": status.st_size, "modified": status.st_mtime_ns, "sha256": digest}
-        _write_manifest(folder, Manifest(key, label, identity, result, files, not_taken=not_taken or {}))
+        shown = redact_value(identity)
+        _write_manifest(folder, Manifest(key, label, shown, result, files, not_taken=not_taken or {}))
         self.discard(key)
         folder.rename(self.path(key))
 
@@ -193,7 +199,7 @@ class Store:
 
     def prune(self, manifest: Manifest) -> None:
         """Delete a checkpoint's weights and keep its records."""
-        kept = {name: record for name, record in manifest.files.items() if not name.endswith(".safetensors")}
+        kept = {name: record for name, record in manifest.files.items() if not name.endswith(WEIGHTS)}
         _write_manifest(self.path(manifest.key), replace(manifest, files=kept, pruned=True))
         for name in manifest.files.keys() - kept.keys():
             (self.path(manifest.key) / name).unlink(missing_ok=True)

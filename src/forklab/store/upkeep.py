@@ -1,20 +1,14 @@
-"""Which nodes are in use, and the listing, checking and clearing of a store."""
+"""Listing, checking and clearing a store."""
 
-import os
 import shutil
-import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from forklab.store.atomic import read_json, write_json
-from forklab.store.keys import digest_of
-from forklab.store.store import Store
+from forklab.store.claims import UPKEEP, Claim, claims
+from forklab.store.store import WEIGHTS, Store
 
-# This lock is held while a run registers its keys, and while anything is deleted for being unused.
-_UPKEEP = "upkeep"
+_CHECKPOINTS = ("stage-", "snapshot-", "optimiser-")  # A later run trains these again if it needs them.
 
 
 @dataclass(frozen=True)
@@ -23,32 +17,6 @@ class Entry:
     label: str
     bytes: int
     note: str = ""
-
-
-@contextmanager
-def live_run(store: Store, keys: Iterable[str]) -> Iterator[str]:
-    """Protects the keys for as long as this process is inside the block. Yields the run's name."""
-    name = f"live-{uuid.uuid4().hex}"
-    with store.lock(name):
-        with store.lock(_UPKEEP):
-            write_json(store.root / "runs" / f"{name}.json", {"keys": list(keys)})
-        try:
-            yield name
-        finally:
-            (store.root / "runs" / f"{name}.json").unlink(missing_ok=True)
-    (store.root / "locks" / f"{name}.lock").unlink(missing_ok=True)
-
-
-def keep_for(
-    store: Store, out: Path, keys: Iterable[str], name: str = "", weights: Iterable[str] | None = None
-) -> None:
-    """Protects the keys while the output folder exists, and the weights of `weights` or else of them all."""
-    kept = {} if weights is None else {"weights": sorted(weights)}
-    # Both paths are kept, so that the folder is found again whether the store moves with it or alone.
-    paths = [str(out.absolute()), os.path.relpath(out.absolute(), store.root)]
-    record = store.root / "runs" / f"out-{digest_of([paths[0], name])}.json"
-    with store.lock(_UPKEEP):
-        write_json(record, {"out": paths, "keys": list(keys)} | kept)
 
 
 def list_nodes(store: Store) -> list[Entry]:
@@ -74,10 +42,13 @@ def verify_nodes(store: Store) -> list[Entry]:
 
 
 def collect_garbage(store: Store, dry_run: bool = False) -> list[Entry]:
-    """Removes the nodes and unfinished work that no live run and no existing output folder refers to."""
-    removed = []
-    with store.lock(_UPKEEP):
-        needed = {key for _, run in _runs(store) for key in run["keys"]}
+    """Removes the nodes and unfinished work that no run claims, and the weights that no run keeps."""
+    with store.lock(UPKEEP):
+        runs = claims(store)
+        needed = {key for run in runs for key in run.keys}
+        # A run that has not finished may still read the weights that it will not keep.
+        kept = {key for run in runs for key in (run.weights if run.results else run.keys)}
+        removed = _prune(store, sorted(key for key in needed - kept if key.startswith(_CHECKPOINTS)), dry_run)
         entries = list_nodes(store)
         entries += [Entry(key, "", _size(store.work(key)), "unfinished") for key in store.stored_keys("work")]
         for entry in (entry for entry in entries if entry.key not in needed):
@@ -90,33 +61,29 @@ def collect_garbage(store: Store, dry_run: bool = False) -> list[Entry]:
     return removed
 
 
-def prune_weights(store: Store, key: str, own_run: str, own_out: Path | None = None) -> None:
-    """Deletes a checkpoint's weights, unless another live run may read them or another output keeps them."""
-    with store.lock(_UPKEEP), store.try_lock(key) as free:
-        others = (
-            run for name, run in _runs(store) if name != own_run and not _writes_to(store, run, own_out)
-        )
-        manifest = store.manifest(key)
-        wanted = any(key in run.get("weights", run["keys"]) for run in others)
-        if free and manifest and not manifest.pruned and not wanted:
-            store.prune(manifest)
+def prune_weights(store: Store, keys: Collection[str], own_run: str = "") -> None:
+    """Deletes checkpoints' weights, unless another live run may read them or a kept run keeps them."""
+    if keys:
+        with store.lock(UPKEEP):
+            wanted = [run.weights for run in claims(store) if run.name != own_run]
+            _prune(store, [key for key in keys if not any(key in weights for weights in wanted)])
 
 
-def _writes_to(store: Store, run: dict[str, Any], out: Path | None) -> bool:
-    folders = {(store.root / folder).resolve() for folder in run.get("out", ())}
-    return out is not None and {folder for folder in folders if folder.is_dir()} == {out.resolve()}
+def claimed_bytes(store: Store, claim: Claim) -> int:
+    return sum(_size(store.path(key)) + _size(store.work(key)) for key in claim.keys)
 
 
-def _runs(store: Store) -> Iterator[tuple[str, dict[str, Any]]]:
-    for path in sorted(store.root.glob("runs/*.json")):
-        run = read_json(path)
-        if run and "out" in run:
-            alive = any((store.root / folder).is_dir() for folder in run["out"])
-        else:
-            with store.try_lock(path.stem) as free:
-                alive = not free
-        if run and alive:
-            yield path.stem, run
+def _prune(store: Store, keys: Iterable[str], dry_run: bool = False) -> list[Entry]:
+    pruned = []
+    for key in keys:
+        with store.try_lock(key) as free:
+            manifest = store.manifest(key)
+            if free and manifest and not manifest.pruned:
+                size = sum(file["size"] for name, file in manifest.files.items() if name.endswith(WEIGHTS))
+                pruned.append(Entry(key, manifest.label, size, "its weights only"))
+                if not dry_run:
+                    store.prune(manifest)
+    return pruned
 
 
 def _size(folder: Path) -> int:

@@ -1,18 +1,28 @@
 """A user's own Python function or command, named in a study."""
 
+import difflib
 import os
 import re
 import shlex
 import shutil
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from forklab.errors import InputError
+from forklab.errors import InputError, suggest
 from forklab.study.keying import Files, Unkeyed
 from forklab.study.spec import Positive, Spec, Strings
+
+SLOTS = ("input", "output", "seed", "python")
+# It passes over `${HOME}`, `{{name}}`, curl's `%{size}`, git's `@{u}`, `\p{L}` and xargs's `-I{x}`.
+_SLOT = re.compile(r"(?<![$%@^{])(?<!\\[a-zA-Z])(?<!-I)\{([A-Za-z_]\w*)\}")
+_SHELL = re.compile(r"(^|/)(ba|z|da|k)?sh$")
+_TAKES_BRACES = re.compile(r"template|format|prompt|pattern|regex|^-[ceI] ", re.I)
+_CODE_TOOL = re.compile(r"(^|/)([gm]?awk|jq|yq|sed|perl|xargs|parallel)$")
 
 
 class Code(Spec):
@@ -59,6 +69,36 @@ class Command(Spec):
     """What it reads besides the files that `run` names. The bytes of both are part of the key."""
     ignore_files: Unkeyed[Strings] = ()
     """Files, folders or globs that stay out of the key although `run` names them, such as those it writes."""
+    own_slots: Unkeyed[Strings] = ()
+    """Names in braces that the program fills in itself, such as `step` for `--name ckpt-{step}`."""
+
+    @model_validator(mode="after")
+    def _knows_its_slots(self) -> Self:
+        for name in _unknown_slots(self.run):
+            if name not in self.own_slots:
+                known = suggest(f"{{{name}}}", [f"{{{slot}}}" for slot in SLOTS])
+                raise ValueError(
+                    f"`run` has {{{name}}}, which forklab does not fill in. {known} "
+                    f"If the program itself reads it, add `own_slots: [{name}]`"
+                )
+        return self
+
+
+def _unknown_slots(words: Sequence[str]) -> Iterator[str]:
+    """Names in braces, except where a shell, a template or a line of code gives them a meaning."""
+    for at, word in enumerate(words):
+        program, flag = words[max(at - 2, 0)], word.partition("=")[0] if "=" in word else ""
+        if _SHELL.search(program) and re.fullmatch(r"-[a-z]*c", words[at - 1]):
+            with suppress(ValueError):  # The shell will report a line that cannot be split.
+                yield from _unknown_slots(shlex.split(word))
+            continue
+        is_text = bool(re.search(r"[\s\"]", word) or _TAKES_BRACES.search(f"{words[at - 1]} {flag}"))
+        is_text |= any(map(_CODE_TOOL.search, words[max(at - 3, 0) : at]))
+        for name in _SLOT.findall(word):
+            is_variable = re.search(rf"(?<![\w{{-]){name}(?![\w}}])", word) and is_text
+            misspelt = difflib.get_close_matches(name.lower(), SLOTS, cutoff=0.75)
+            if name not in SLOTS and not is_variable and (misspelt or not is_text):
+                yield name
 
 
 _Arguments = Annotated[

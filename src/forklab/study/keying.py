@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic_core import to_jsonable_python
 
-from forklab.kinds import plugin_of
+from forklab.kinds import plugin_identity
 from forklab.study.spec import Spec, Strings
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ def identity_of(
     identity = _settings(spec, left_out, lambda part: identity_of(part, contents=contents))
     if contents:
         identity |= contents(spec, identity)
-    if plugin := plugin_of(type(spec)):
+    if plugin := plugin_identity(type(spec)):
         identity["plugin"] = plugin
     return identity
 
@@ -68,7 +68,7 @@ def generator_identity(generator: Spec) -> Identity:
         return _settings(spec, marked(spec, Mark.KEYED_IF_SET) & _at_default(spec), options)
 
     identity = {"options": options(generator), "version": generator.key_version}
-    plugins = [plugin for spec in generator.nested() if (plugin := plugin_of(type(spec)))]
+    plugins = [plugin for spec in generator.nested() if (plugin := plugin_identity(type(spec)))]
     return identity | {"plugins": plugins} if plugins else identity
 
 

@@ -15,6 +15,7 @@ import openai
 from anyio.from_thread import start_blocking_portal
 
 from forklab.errors import InputError, NodeError
+from forklab.redaction import hide_secrets, secrets_in
 from forklab.study.assistant import Assistant
 from forklab.text.answer import Fault, ModelAnswer
 
@@ -98,6 +99,7 @@ class _Session:
         url, self._key = _base_url(assistant), _read_key(assistant)
         # Messages leave out the query, which may be secret.
         self._base = str(url.copy_with(query=None, fragment=None))
+        self._secrets = secrets_in([assistant.endpoint, str(url)]) | {self._key} - {""}
         self._client = openai.AsyncOpenAI(
             base_url=self._base,
             default_query=dict(url.params),
@@ -178,7 +180,7 @@ class _Session:
             )
         except openai.APIError as error:
             if not (isinstance(error, openai.APIStatusError) and _may_concern_one_request(error)):
-                explained = _explain(error, self._key, self._assistant.retries + 1)
+                explained = _explain(error, self._secrets, self._assistant.retries + 1)
                 raise NodeError(f"{self._base} {explained}") from None
             return await self._after_rejection(question, sent, error)
         try:
@@ -186,7 +188,7 @@ class _Session:
         except (ValueError, LookupError, TypeError, AttributeError):
             expected = "completion" if raw else "chat completion"
             raise NodeError(
-                f"{self._base} did not answer with a {expected}: {_quote(response, self._key)}. "
+                f"{self._base} did not answer with a {expected}: {_quote(response, self._secrets)}. "
                 "`endpoint` is the base address of an OpenAI-compatible server, and usually ends in /v1."
             ) from None
 
@@ -199,7 +201,7 @@ class _Session:
         text = rejection.response.text
         fault = Fault.TOO_LONG if _TOO_LONG.search(text) else Fault.REJECTED
         fault = Fault.FILTERED if _FILTERED.search(text) else fault
-        body = "" if rejection.status_code == 403 else f": {_quote(text, self._key)}"
+        body = "" if rejection.status_code == 403 else f": {_quote(text, self._secrets)}"
         return ModelAnswer("", fault, f"HTTP {rejection.status_code}{body}")
 
     def _parameters(self) -> dict[str, Any]:
@@ -260,11 +262,11 @@ def _read_answer(response: str, raw: bool) -> ModelAnswer:
     return ModelAnswer(text, fault or (None if text.strip() else Fault.EMPTY))
 
 
-def _explain(error: openai.APIError, key: str, tries: int) -> str:
-    fault = f"{type(error.__cause__).__name__}: {_quote(str(error.__cause__), key)}"
+def _explain(error: openai.APIError, secrets: frozenset[str], tries: int) -> str:
+    fault = f"{type(error.__cause__).__name__}: {_quote(str(error.__cause__), secrets)}"
     if isinstance(error, openai.APIStatusError):
         status, wait = error.status_code, error.response.headers.get("Retry-After", "")
-        fault = f"HTTP {status}: {_quote(error.response.text, key)}"
+        fault = f"HTTP {status}: {_quote(error.response.text, secrets)}"
         if status in (401, 403):  # The body is left out, because servers quote parts of the key in it.
             return f"denied access (HTTP {status}). Check `key_env`, and the key in the variable it names."
         if status not in (408, 409, 429) and status < 500:
@@ -272,15 +274,15 @@ def _explain(error: openai.APIError, key: str, tries: int) -> str:
         if wait.isdecimal() and int(wait) > LONGEST_RETRY_AFTER:
             return f"asks for a wait of {wait} s ({fault}). Run again after that."
         if wait.endswith("GMT"):
-            return f"asks for a wait until {_quote(wait, key)} ({fault}). Run again after that."
+            return f"asks for a wait until {_quote(wait, secrets)} ({fault}). Run again after that."
     return (
         f"gave no reply in {tries} tries ({fault}). "
         "Check that the server is up, or raise `timeout` or `retries`, or lower `concurrency`."
     )
 
 
-def _quote(text: str, key: str) -> str:
-    return repr(" ".join((text.replace(key, "***") if key else text).split())[:200])
+def _quote(text: str, secrets: frozenset[str]) -> str:
+    return repr(" ".join(hide_secrets(text, secrets, "***").split())[:200])
 
 
 def _base_url(assistant: Assistant) -> httpx.URL:

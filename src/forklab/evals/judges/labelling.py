@@ -20,6 +20,7 @@ from forklab.data.rows import Row, as_text, column_key, excerpt, missing_column
 from forklab.errors import InputError
 from forklab.evals.judges.base import BaseJudge, Exchange, LabelKind, answer_scoring
 from forklab.stats.classical import cohen_kappa
+from forklab.store.outputs import check_file, writing_file
 from forklab.text.render import Message
 
 Figures = dict[str, float | None]  # An undefined figure is None.
@@ -75,14 +76,12 @@ def label_file(
     judged = answer_scoring(judge, folder)(exchanges, cache)
     verdicts = judged.verdicts
     renamed = _make_room(columns, verdicts)
-    write_csv(
-        out,
-        [renamed.get(name, name) for name in columns] + list(verdicts),
-        (
-            [*map(row.fields.get, columns), *map(_cell, values)]
-            for row, *values in zip(rows, *verdicts.values(), strict=True)
-        ),
+    cells = (
+        [*map(row.fields.get, columns), *map(_cell, values)]
+        for row, *values in zip(rows, *verdicts.values(), strict=True)
     )
+    with writing_file(out) as scratch:
+        write_csv(scratch, [renamed.get(name, name) for name in columns] + list(verdicts), cells)
     if not judged.notes:  # Otherwise the next run asks only for the verdicts that are missing.
         cache.unlink(missing_ok=True)
     empty = sum(not exchange.reply.strip() for exchange in exchanges)
@@ -191,6 +190,7 @@ def _check_output(file: Path, out: Path) -> None:
         )
     if out.exists() and file.exists() and out.samefile(file):
         raise InputError(f"--out would overwrite the input {file}. Give another name.")
+    check_file(out)
 
 
 def agreement_with(
