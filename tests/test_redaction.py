@@ -1,3 +1,4 @@
+import os
 import shlex
 import zipfile
 from dataclasses import replace
@@ -8,7 +9,7 @@ from support.studies import one_stage_study, run_tiny
 
 import forklab
 from forklab.cli import main
-from forklab.redaction import redact, redact_output, redact_words
+from forklab.redaction import hide_secrets, redact, redact_output, redact_words, secrets_in
 from forklab.report.archive import read_records, write_records
 
 SECRETS = [
@@ -89,6 +90,9 @@ def test_no_output_shows_a_commands_secret(tmp_path, capsys, monkeypatch):
         assert "--api-key REDACTED" in shown and "S3CRET" not in shown
     assert b"REDACTED" in everything_in(tmp_path / "out") and b"S3CRET" not in everything_in(tmp_path / "out")
 
+    assert b"S3CRET" not in everything_in(tmp_path / "store")
+    assert [log.read_text() for log in tmp_path.glob("store/work/*/command.log")] == ["REDACTED\n"]
+
     # The release wrote the words into its records as they were.
     records = read_records(tmp_path / "out")
     good, bad = records.design.arms
@@ -99,3 +103,26 @@ def test_no_output_shows_a_commands_secret(tmp_path, capsys, monkeypatch):
     assert "REDACTED" in card and "S3CRET" not in card
     forklab.rebuild_report(tmp_path / "out")
     assert b"S3CRET" not in everything_in(tmp_path / "out")
+
+
+def test_a_slurm_job_gets_its_secret_although_no_file_holds_it(tmp_path, monkeypatch):
+    from support.cluster import Cluster
+
+    monkeypatch.setattr("os.environ", dict(os.environ))
+    cluster = Cluster(monkeypatch)
+    monkeypatch.setattr("shutil.which", lambda program: program in ("sh", "sbatch", "srun", "squeue"))
+    save_tiny(tmp_path / "model")
+    (tmp_path / "a.sh").write_text('[ "$4$MY_TOKEN" = S3CRET1S3CRET2 ] && cp "$1"/* "$2"/')
+    stage = {"kind": "command", "run": "sh a.sh {input} {output} --api-key S3CRET1"}
+    study = one_stage_study(
+        tmp_path, stage, base="model", resources={"slurm": {"export": "MY_TOKEN=S3CRET2"}}
+    )
+    assert run_tiny(study, executor="slurm").failures == ()
+    assert "--export=MY_TOKEN,FORKLAB_SECRET_" in cluster.scripts[0]
+    assert b"S3CRET" not in everything_in(tmp_path / "store")
+
+
+@pytest.mark.parametrize("echo", ["/v1?code=a%2Fb+c1&v=1", "code a/b c1 is wrong", "?v=1&code=a%2Fb%20c1"])
+def test_a_query_is_hidden_however_a_server_echoes_it(echo):
+    shown = hide_secrets(f"HTTP 401 {echo}", secrets_in(["http://localhost/v1?code=a%2Fb+c1&v=1"]))
+    assert shown.startswith("HTTP 401") and "c1" not in shown

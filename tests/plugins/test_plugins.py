@@ -102,6 +102,24 @@ def test_a_new_version_changes_the_keys_of_its_nodes_and_no_others(example, tmp_
     ]
 
 
+def test_an_edit_of_a_module_that_a_plugin_imports_changes_the_keys_of_its_nodes(monkeypatch, tmp_path):
+    site = tmp_path / "site"
+    site.mkdir()
+    (site / "edited_plugin.py").write_text("import os, edited_helper\nfrom every_kind import PromptJudge")
+    entries = EVERY_KIND | {"forklab.judges": {"prompt_size": "edited_plugin:PromptJudge"}}
+    study = tiny_study(tmp_path, evals={"size": {"kind": "size", "data": "asks", "judge": "prompt_size"}})
+
+    def plan(helper, unused):
+        (site / "edited_helper.py").write_text(helper)
+        (site / "unused.py").write_text(unused)
+        install(monkeypatch, site, "edited", "1", entries, Path(__file__).parent)
+        return forklab.plan(study, store=tmp_path / "store")
+
+    before = plan("A = 1", "")
+    assert new_kinds(before, plan("A = 1", "B = 2")) == set()
+    assert new_kinds(before, plan("A = 2", "")) == {"judge"}
+
+
 def test_every_family_can_be_extended(monkeypatch, tmp_path, caplog):
     study = every_kind_study(monkeypatch, tmp_path)
     results = run_tiny(study)

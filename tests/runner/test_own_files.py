@@ -78,6 +78,9 @@ def append(path, text="\n# edited\n"):
         ("{python} -m pkg.train", "pkg/train.py"),
         ("{python} -m pkg.train", "pkg/layers.py"),
         ("{python} tools/go.py", "tools/sibling.py"),
+        ("sh train.sh --data corpus", "corpus/deep/a.txt"),
+        ("sh train.sh data.dir=corpus/ --root .", "corpus/a.txt"),
+        ("sh train.sh 'corpus/*.txt'", "corpus/a.txt"),
     ],
 )
 def test_a_file_that_a_command_names_is_in_its_key(study, tmp_path, run, name):
@@ -110,6 +113,94 @@ def test_a_module_that_a_function_imports_is_in_its_key(study, tmp_path, functio
     assert planned(path).nodes.keys() == keys
     append(tmp_path / name)
     assert {key.partition("-")[0] for key in planned(path).nodes.keys() ^ keys} >= {"stage", "items", "eval"}
+
+
+def test_a_key_gains_nothing_for_folders_that_are_no_input(study):
+    files = {f"{name}/a.txt": "1" for name in ("wandb", "train", "ckpt", "hf", "skip", "listed")}
+    run = "sh -c 'cd . && x / .. --report_to wandb --split train --save_dir ckpt --cache-dir=hf skip listed'"
+    made = planned(study(files, command(run, ignore_files="skip", files="listed")))
+    assert "unlisted" not in json.dumps([node.identity for node in made.nodes.values()])
+
+
+@pytest.mark.parametrize(
+    ("there", "name"), [({}, "dump/$$.txt"), ({"dump/rows.txt": "1"}, "dump/cache-$$.bin")]
+)
+def test_what_a_command_adds_to_a_named_folder_does_not_make_it_run_again(study, there, name):
+    files = {"train.sh": f"{COPY}mkdir -p dump; echo 1 > {name}"} | there
+    path = study(files, command("sh train.sh {input} {output} dump"), seeds=[0, 1])
+    assert failures(planned(path)) == [] and not planned(path).pending
+
+
+def test_a_file_that_a_script_names_is_in_the_key_once_it_has_run(study, tmp_path):
+    files = {"train.sh": f"{COPY}sh inner.sh", "inner.sh": "cat rows.txt >> seen.txt", "seen.txt": ""}
+    path = study(files | {"rows.txt": "a"}, command("sh train.sh {input} {output}"))
+    for rows in "aabba":
+        (tmp_path / "rows.txt").write_text(rows)
+        assert failures(planned(path)) == []
+    assert (tmp_path / "seen.txt").read_text() == "ab"
+
+
+@pytest.mark.parametrize(
+    ("value", "edited"),
+    [
+        ("float((HERE / 'keys' / ('a' + '.txt')).read_text())", "keys/a.txt"),
+        ("float(pyarrow.OSFile(f'{HERE}/' + 'keys/a.txt').read())", "keys/a.txt"),  # Python opens nothing.
+        ("len(list((HERE / 'keys').iterdir()))", "keys/new.txt"),
+    ],
+)
+def test_a_score_follows_the_files_that_its_function_opens(study, tmp_path, value, edited):
+    mine = (
+        "import pathlib, pyarrow, tempfile\nHERE = pathlib.Path(__file__).parent\n"
+        "def score(*_):\n"
+        "    calls = HERE / 'calls.txt'\n"
+        "    calls.write_text(calls.read_text() + '.')\n"
+        "    with tempfile.NamedTemporaryFile() as scratch:\n"
+        "        open(scratch.name).close()\n"
+        f"    return {value}\n"
+    )
+    path = study({"mine.py": mine, "keys/a.txt": "1", "calls.txt": "", "other.txt": ""}, score={})
+    assert scores(compute(path)) == {1}
+    append(tmp_path / "other.txt")
+    assert not planned(path).pending
+    (tmp_path / edited).write_text("2")
+    assert scores(compute(path)) == {2} and not planned(path).pending
+
+
+def test_an_opened_file_that_is_edited_between_two_seeds_fails_the_second(study, tmp_path):
+    mine = "import pathlib\nscore = lambda *_: float(pathlib.Path(__file__).with_suffix('.key').read_text())"
+    made = planned(study({"mine.py": mine, "mine.key": "1"}, score={}, seeds=[0, 1]))
+    compute(tmp_path / "study.json", set={"seeds": [0]})
+    (tmp_path / "mine.key").write_text("2")
+    (message,) = failures(made)
+    assert "mine.key has changed" in message
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        "x {ouput}",
+        "x --model={model}",
+        "sh -c 'x {checkpoint} > {output}/a'",
+        "{python} -c 'f(\"{Output}\")'",
+    ],
+)
+def test_an_unknown_slot_is_refused(study, run):
+    with pytest.raises(forklab.InputError, match=r"stages.only.*which forklab does not fill in"):
+        planned(study({}, command(run)))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["sh", "-c", "cp ${HOME}/{a,b} {1..3} {output}; find . -exec ls {} +; ls | awk '{print}'"],
+        ["x", '--json={"a": {"b": 1}}', "{{name}}", "--template", "{question}", "Q: {question} A:", "a{3}"],
+        ["{python}", "-c", "outputs = 1; print(f'{outputs}')"],
+        ["x", "ckpt-{step}"],
+    ],
+)
+def test_braces_that_mean_something_else_are_left_alone(study, words):
+    (spec,) = planned(study({}, command(words, own_slots="step"))).stages.values()
+    assert list(spec.stage.run) == words
 
 
 def test_a_key_gains_nothing_for_listed_files_programs_and_logs(study):

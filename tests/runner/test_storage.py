@@ -2,14 +2,19 @@
 
 import errno
 import os
+import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.studies import run_tiny, tiny_study
 
 import forklab
 from forklab.cli import main
+from forklab.planning.estimate import study_cost
+from forklab.planning.looks import largest_plan
+from forklab.planning.plan_view import disk_warning
 
 PLAIN = {"arms": {}, "evals": {}, "contrasts": {}}
 
@@ -26,13 +31,63 @@ def test_weights_stay_while_an_output_keeps_them_and_are_trained_again_on_demand
     run_tiny(study, out=tmp_path / "other", set={"keep": "final", "sft.steps": 1})
     assert exported(tmp_path, "second") == weights
 
-    # Now neither output keeps them.
-    run_tiny(study, set={"keep": "final", "sft.steps": 2})
+    # The folder's own stages are run with `keep: final`, so now neither output keeps them.
+    run_tiny(study, set={"keep": "final"})
     with pytest.raises(forklab.InputError, match=r"--set stages\.window\.keep=true"):
         exported(tmp_path, "third")
-    again = run_tiny(study, set={"keep": "final", "sft.steps": 2, "stages.window.keep": True})
+    again = run_tiny(study, set={"keep": "final", "stages.window.keep": True})
     assert [node.stage for node in again.nodes if not node.cached] == ["window"]
     assert exported(tmp_path, "third") == weights
+
+
+def store_command(study, *words):
+    with pytest.raises(SystemExit, match="0"):
+        main(["store", *map(str, words), "--store", str(study.parent / "store")])
+
+
+def has_weights(results):
+    return [(Path(node.path) / "model.safetensors").exists() for node in results.nodes]
+
+
+def test_a_run_stays_through_renaming_and_replacing_until_it_is_released(tmp_path, capsys):
+    study, out = tiny_study(tmp_path, PLAIN), tmp_path / "out"
+    paper = run_tiny(study)
+    out.rename(tmp_path / "paper")
+    real = run_tiny(study, set={"dpo.steps": 3, "keep": "final"})
+    quick = run_tiny(study, set={"dpo.steps": 1, "keep": "final"})
+    store_command(study, "gc")
+    assert "were moved or deleted" in capsys.readouterr().err
+    assert all(has_weights(paper)) and has_weights(real)[-1] and has_weights(quick)[-1]
+    assert forklab.rebuild_report(out / "earlier/1").nodes == real.nodes
+
+    store_command(study, "release", tmp_path / "paper")
+    store_command(study, "gc")
+    assert not any(has_weights(paper)) and has_weights(real) == has_weights(quick) == [False, False, True]
+    store_command(study, "release", out)
+    store_command(study, "gc")
+    assert has_weights(real)[-1] and not has_weights(quick)[-1]
+    shutil.rmtree(out)
+    store_command(study, "release", out)
+    store_command(study, "gc")
+    assert not list(tmp_path.glob("store/nodes/*"))
+
+
+def test_the_disk_is_checked_for_the_last_look_and_the_named_setting_fits(tmp_path, monkeypatch):
+    study = tiny_study(tmp_path, until={"max_seeds": 40})
+
+    def planned(**settings):
+        return forklab.plan(study, store=tmp_path / "store", set=settings)
+
+    def warning(free, **settings):
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+        return str(disk_warning(planned(**settings)) or "")
+
+    first, last = study_cost(planned()).disk, study_cost(largest_plan(planned())).disk
+    assert not warning(last)
+    assert "at 40 seeds" in warning(last - 1) and "With `keep: final` it needs" in warning(last - 1)
+    seeds = int(re.search(r"until.max_seeds: (\d+)", warning(first))[1])
+    assert not warning(first, keep="final", **{"until.max_seeds": seeds})
+    assert warning(first, keep="final", **{"until.max_seeds": 2 * seeds})
 
 
 @pytest.fixture
