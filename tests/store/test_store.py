@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 
@@ -81,6 +82,20 @@ def test_results_that_moved_with_their_store_are_still_kept(store, tmp_path_fact
     moved = Store(shutil.move(tmp_path, tmp_path_factory.mktemp("new") / "project") / "store")
     collect_garbage(moved)
     assert moved.stored_keys() == [A]
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_run_decides_on_the_weights_of_unnamed_results_only_while_its_folder_holds_them(
+    store, tmp_path, moved
+):
+    out = tmp_path / "out"
+    out.mkdir()
+    (store.root / "runs/out-1.json").write_text(json.dumps({"out": [str(out)], "keys": [A]}))
+    if not moved:
+        (out / "records.zip").touch()
+    keep_for(store, out, [A], [], finished=False)
+    prune_weights(store, [A])
+    assert store.find(A).pruned != moved
 
 
 def test_weights_are_not_deleted_under_another_run(store):

@@ -66,7 +66,7 @@ def runs(store: options.StoreFolder = None) -> None:
     opened = _open(store)
     for run in sorted(kept_runs(opened), key=lambda run: run.folders):
         place = run.location() or f"{run.folders[0]} (moved or deleted)"
-        note = "" if run.results else "  (no results recorded)"
+        note = "" if run.finished else "  (unfinished)"
         print(f"{run.name}  {format_bytes(claimed_bytes(opened, run)):>8}  {place}{note}")
 
 

@@ -29,7 +29,8 @@ class Claim:
     keys: frozenset[str]
     weights: frozenset[str]  # The checkpoints whose weights it keeps.
     folders: tuple[Path, ...]  # Where its output folder was, or is if that moved with the store.
-    results: str  # The name in the folder's listing. Empty until the run has written its results.
+    results: str  # The name in the folder's listing, if the run has written results and they have one.
+    finished: bool
 
     def stages(self) -> set[str]:
         return {key for key in self.keys if key.startswith("stage-")}
@@ -69,18 +70,27 @@ def keep_for(
     # Both paths are kept, so that the folder is found again whether the store moves with it or alone.
     paths = [str(out.absolute()), os.path.relpath(out.resolve(), store.root.resolve())]
     name = _OUT + digest_of([paths[0], results, sorted(keys)])
-    record = {"out": paths, "results": results, "keys": sorted(keys), "weights": sorted(weights)}
+    record = {"out": paths, "results": results, "finished": finished}
+    record |= {"keys": sorted(keys), "weights": sorted(weights)}
     with store.lock(UPKEEP):
         earlier = [claim for claim in kept_runs(store) if claim.name != name and claim.stages() <= keys]
         write_json(_file(store, name), record)
         for claim in earlier:
-            if not (claim.results == present if claim.results else out.resolve() in claim.folders):
+            if not _belongs_to(claim, out, present):
                 continue
             file = _file(store, claim.name)
             if (claim.results and finished) or (not claim.results and claim.keys <= keys):
                 file.unlink()
             else:
                 write_json(file, read_json(file) | {"weights": sorted(claim.weights - (keys - {*weights}))})
+
+
+def _belongs_to(claim: Claim, out: Path, present: str) -> bool:
+    if claim.results:
+        return claim.results == present
+    # Results without a name may have been moved away, unless the folder still holds such results.
+    holds_unnamed = not present and (out / "records.zip").exists()
+    return out.resolve() in claim.folders and (holds_unnamed or not claim.finished)
 
 
 def release(store: Store, run: str) -> list[Claim]:
@@ -120,7 +130,7 @@ def _read(store: Store, prefix: str) -> Iterator[Claim]:
         if run := read_json(path):
             keys, weights = frozenset(run["keys"]), frozenset(run.get("weights", run["keys"]))
             folders = tuple((store.root / folder).resolve() for folder in run.get("out", ()))
-            yield Claim(path.stem, keys, weights, folders, run.get("results", ""))
+            yield Claim(path.stem, keys, weights, folders, run.get("results", ""), run.get("finished", True))
 
 
 def _file(store: Store, name: str) -> Path:
