@@ -239,7 +239,6 @@ ALARMS = Family(
         "low_doses": "stats.alarms.erosion:low_doses",
         "repeated_data": "stats.alarms.training:repeated_data",
         "lost_rows": "stats.alarms.training:lost_rows",
-        "heads_only": "stats.alarms.training:heads_only",
         "unlike_corpora": "stats.alarms.filters:unlike_corpora",
         "missing_values": "stats.alarms.measurement:missing_values",
         "identical_seeds": "stats.alarms.measurement:identical_seeds",

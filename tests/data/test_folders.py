@@ -11,6 +11,7 @@ import pytest
 from forklab.cli import main
 from forklab.data.readers.files import read_all
 from forklab.data.readers.folders import expand
+from forklab.data.sources.file import locate
 from forklab.errors import InputError
 
 PACKERS = {
@@ -110,3 +111,45 @@ def test_decontaminate_searches_all_shards_for_the_items_of_a_saved_data_set(tmp
     with pytest.raises(SystemExit):
         main(["decontaminate", str(tmp_path / "items"), str(tmp_path / "corpus"), "--json"])
     assert json.loads(capsys.readouterr().out)["counts"]["exact"] == 1
+
+
+def source_files(folder, names, pattern="set"):
+    for name in names.split():
+        (folder / "set" / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "set" / name).write_text("{}")
+    found = locate(pattern.split(), folder, store=None, fetch=False)
+    return " ".join(str(file.relative_to(folder / "set")) for file in found)
+
+
+@pytest.mark.parametrize("pattern", ["set", "set/**/*.*"])
+@pytest.mark.parametrize(
+    ("read", "others"),
+    [
+        ("train.jsonl", "test.jsonl dev.jsonl"),
+        ("extra.csv train.csv", "validation.csv test_hard.csv"),
+        ("gsm8k_train.jsonl", "gsm8k_test.jsonl"),
+        ("TrainSet.json", "TestSet.json"),
+        (
+            "data/train-00000-of-00002-a1.parquet data/train-00001-of-00002-b2.parquet",
+            "data/test-00000-of-00001-c.parquet",
+        ),
+        ("c4-train.00000-of-01024.json.gz", "c4-validation.00000-of-00008.json.gz"),
+        ("train/a.txt train/b.txt", "val/a.txt"),
+        ("latest.txt the-test.txt training-dogs.txt", ""),
+        ("a/test.jsonl b/test.jsonl", ""),
+        ("test.jsonl test_hard.jsonl", ""),
+        ("dev/notes.md guide.md", ""),
+    ],
+)
+def test_a_source_reads_only_the_training_split_of_a_folder_or_glob(tmp_path, caplog, read, others, pattern):
+    assert source_files(tmp_path, f"{read} {others}", pattern) == read
+    assert all(name.removeprefix("data/") in caplog.text for name in others.split()) and bool(others) == bool(
+        caplog.messages
+    )
+
+
+@pytest.mark.parametrize("names", ["data.jsonl test.jsonl", "dev/law.csv test/law.csv"])
+def test_splits_without_a_training_split_are_joined_only_if_they_are_listed(tmp_path, names):
+    with pytest.raises(InputError, match="would join splits"):
+        source_files(tmp_path, names)
+    assert source_files(tmp_path, names, " ".join(f"set/{name}" for name in names.split())) == names

@@ -188,15 +188,13 @@ def test_an_address_that_leads_to_no_rows_is_refused(bucket, tmp_path, address, 
 
 @pytest.mark.parametrize("pattern", ["a.jsonl", "*.jsonl"])
 @pytest.mark.parametrize("lack", ["s3fs", "credentials", "network"])
-def test_without_access_a_run_says_why_or_uses_its_copies(
-    bucket, tmp_path, monkeypatch, caplog, lack, pattern
-):
+def test_without_access_a_run_says_why_and_uses_no_old_copy(bucket, tmp_path, monkeypatch, lack, pattern):
     async def nothing(self):
         return None
 
     bucket.put("a.jsonl", "one")
     source = FileSource(path=f"{bucket.url}/{pattern}")
-    known = pinned(source, tmp_path).id
+    pinned(source, tmp_path)
     message = {"s3fs": "'s3' extra", "credentials": "no usable credentials", "network": "request failed"}[
         lack
     ]
@@ -209,10 +207,16 @@ def test_without_access_a_run_says_why_or_uses_its_copies(
         else:
             monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{deaf.getsockname()[1]}")
         with pytest.raises(InputError, match=message):
-            pinned(source, tmp_path / "new")
-        assert pinned(source, tmp_path / "new", fetch=False).id.startswith(UNRESOLVED)
-        assert pinned(source, tmp_path).id == known
-    assert "may be out of date" in caplog.text
+            pinned(source, tmp_path)
+        assert pinned(source, tmp_path, fetch=False).id.startswith(UNRESOLVED)
+
+
+@pytest.mark.parametrize("pattern", ["set/", "set/*.jsonl"])
+def test_the_test_split_of_a_remote_folder_is_not_downloaded(bucket, tmp_path, pattern):
+    for name in ("train", "test"):
+        bucket.put(f"set/{name}.jsonl", name)
+    pinned(FileSource(path=f"{bucket.url}/{pattern}"), tmp_path)
+    assert bucket.downloads == ["set/train.jsonl"]
 
 
 def test_a_refusal_is_told_from_a_missing_object(bucket, tmp_path):

@@ -129,7 +129,22 @@ def test_documents_are_those_of_a_plain_loop_wherever_chunks_end(tmp_path, monke
 def test_limit_counts_documents_over_all_files(tmp_path):
     for name in ("0.npy", "1.npy", "2.npy", "3.npy"):
         raw(tmp_path / name, FLAT * (name != "1.npy"))
-    assert listed(indexed(tmp_path, "*.npy", dtype="uint16", limit=8)) == DOCUMENTS + DOCUMENTS[:2]
+    assert (
+        listed(indexed(tmp_path, "*.npy", dtype="uint16", limit=8, sample="head"))
+        == DOCUMENTS + DOCUMENTS[:2]
+    )
+
+
+def test_limit_takes_documents_from_all_files_by_default(tmp_path):
+    for file in range(4):
+        raw(
+            tmp_path / f"{file}.npy",
+            [id for n in range(50) for id in (10 + file, 20 + n, TOKENIZER.eos_token_id)],
+        )
+    taken = {
+        tuple(document[1:3]) for document in listed(indexed(tmp_path, "*.npy", dtype="uint16", limit=40))
+    }
+    assert len(taken) == 40 and {file for file, _ in taken} == {10, 11, 12, 13}
 
 
 def cut(path, count):
@@ -203,21 +218,19 @@ def test_arrays_and_rows_of_ids_train_the_weights_that_their_text_does(tmp_path)
     assert key not in forklab.plan(study, store=made.store.root).nodes
 
 
-def test_the_report_says_whether_ids_were_searched_for_eval_items(tmp_path):
+def test_ids_are_searched_for_eval_items(tmp_path):
     raw(tmp_path / "a.npy", FLAT)
     write_jsonl(tmp_path / "ids.jsonl", [{"input_ids": document} for document in DOCUMENTS])
     write_jsonl(tmp_path / "items.jsonl", [{"text": TEXTS[3]}, {"text": "Nobody wrote these five words."}])
 
     def outcome(source):
         evals = {"loss": {"kind": "loss", "data": "items"}}
-        study = study_of(tmp_path, source, decontaminate=True)
+        study = study_of(tmp_path, source)
         results = run_tiny(study, set={"data.items": {"path": "items.jsonl"}, "evals": evals})
         return results.design.evals[0].overlap, {a.kind for a in results.alarms if "overlap" in a.kind}
 
-    found, alarms = outcome({"tokens_path": "a.npy", "dtype": "uint16"})
-    assert (len(found), alarms) == (1, {"overlap"})
-    assert outcome({"path": "ids.jsonl"}) == (None, {"overlap_unchecked"})
-    assert "not checked" in (tmp_path / "out" / "report.html").read_text()
+    assert outcome({"tokens_path": "a.npy", "dtype": "uint16"}) == (("1",), {"overlap"})
+    assert outcome({"path": "ids.jsonl"}) == (("1",), {"overlap"})
 
 
 @pytest.mark.parametrize(

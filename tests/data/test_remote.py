@@ -129,6 +129,13 @@ def test_a_hub_revision_becomes_a_commit(server, monkeypatch):
     assert server.requests == ["/api/datasets/lab/set/revision/v1"] * 3
 
 
+def test_a_rate_limit_is_waited_out_and_otherwise_named(server):
+    server.replies = [(429, {}, b""), info(), (429, {}, b""), (429, {}, b"")]
+    assert resolve_dataset("lab/set", "v1") == "a" * 40
+    with pytest.raises(InputError, match="limits this account's requests"):
+        resolve_dataset("lab/set", "v1")
+
+
 @pytest.mark.parametrize(
     ("replies", "message"),
     [

@@ -141,10 +141,35 @@ def test_a_comparison_that_means_nothing_is_refused(bounds):
         Selection(where={"score": bounds})
 
 
-def test_text_like_a_comparison_stays_text_and_is_pointed_out_if_nothing_has_it(caplog):
-    assert ids(rows=[*SCORED, {"id": 6, "score": ">4"}], where={"score": ">4"})[0] == [6]
-    assert not caplog.messages
-    with pytest.raises(InputError, match=r'write \{score: \{">": 4\}\}'):
-        run(SCORED, where={"score": ">4"})
-    assert len(run(SCORED, where_not={"score": "<= 3.5"}, limit=2)[0]) == 2
-    assert 'write {score: {"<=": 3.5}}' in caplog.text
+@pytest.mark.parametrize("key", ["where", "where_not"])
+@pytest.mark.parametrize(
+    ("text", "bounds"),
+    [
+        (">0.5", {"gt": 0.5}),
+        ("<= .5", {"lte": 0.5}),
+        ("!=1", {"ne": 1}),
+        (">=0.2, <1e0", {"gte": 0.2, "lt": 1}),
+    ],
+)
+def test_a_comparison_in_quotes_compares_numbers(key, text, bounds):
+    rows = [{"id": n, "score": score} for n, score in enumerate([0.1, "0.5", "0,7", 1, 12])]
+    assert ids(rows=rows, **{key: {"score": text}}) == ids(rows=rows, **{key: {"score": bounds}})
+
+
+def test_a_missing_number_does_not_slip_past_a_quoted_comparison():
+    rows = [{"id": 0, "score": 0.1}, {"id": 1, "score": ""}]
+    with pytest.raises(InputError, match=r"a\.csv:3"):
+        run(rows, where_not={"score": ">0.5"})
+    assert ids(rows=rows, where_not={"score": (">0.5", "")})[0] == [0]
+
+
+def test_a_category_may_look_like_a_comparison(caplog):
+    rows = [{"id": n, "age": age} for n, age in enumerate(["<18", "18-65", ">65", "unknown"])]
+    assert ids(rows=rows, where={"age": "<18"})[0] == [0]
+    assert ids(rows=rows, where_not={"age": ">65"})[0] == [0, 1, 3] and not caplog.messages
+    assert len(run(rows, where_not={"age": ">70"})[0]) == 4 and "compares no number" in caplog.text
+
+
+def test_a_comparison_that_cannot_be_read_is_refused_for_a_column_of_numbers():
+    with pytest.raises(InputError, match="'=>4' is no text that a row has"):
+        run([{"score": 1}, {"score": 5}], where_not={"score": "=>4"})

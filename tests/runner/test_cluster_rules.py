@@ -95,15 +95,13 @@ def test_no_offline_job_reads_the_hub(tmp_path, monkeypatch, offline, data_resou
         tmp_path,
         {"kind": "pretrain", "data": {"hub": 1, "disk": 1}, "tokens": 400, "seq_len": 20},
         data=data,
-        evals={"loss": {"kind": "loss", "data": "web"}},
-        decontaminate=True,
         resources={"partition": "gpu", "offline": offline},
         data_resources=data_resources,
     )
     made = plan(study, store=tmp_path / "store")
     jobs = [node for node in made.pending.values() if bundles.is_data_job(made, node)]
     assert {(node.kind, node.spec.sources_read()[0].name) for node in jobs} == {
-        (kind, name) for kind in ("tokens", "data", "overlappart", "overlap") for name in in_jobs
+        (kind, name) for kind in ("tokens", "data") for name in in_jobs
     }
     assert {bool(job.resources.offline) for job in bundles.bundle_data(made, jobs).values()} == {jobs_offline}
     assert bundles.kept_from_jobs(made) == ([] if "hub" in in_jobs else ["hub"])

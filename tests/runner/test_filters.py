@@ -110,10 +110,10 @@ def test_a_study_fits_a_filter_with_embeddings_that_its_jobs_read_without_the_mo
 def test_a_fitted_filter_is_one_cached_node_that_every_reader_waits_for(tmp_path):
     fitted = {"labelled": "labels", "max_leak": 0.2}
     evals = {"loss": {"kind": "loss", "data": "web"}}
-    made = compute(study(tmp_path, fitted, evals=evals, decontaminate=True))
+    made = compute(study(tmp_path, fitted, evals=evals))
     (key,) = [key for key, node in made.nodes.items() if node.kind == "filter"]
     readers = {node.kind for node in made.nodes.values() if key in node.inputs.values()}
-    assert readers == {"tokenizer", "data", "items", "overlap"}
+    assert readers == {"tokenizer", "data", "items"}
     assert 0 < len(trained_on(made)) < 200
 
     leaky = plan(study(tmp_path, fitted | {"let_through": 0.5}), store=made.store.root)

@@ -11,10 +11,10 @@ from forklab.planning.data_cost import describe_data_cost
 from forklab.runner.api import plan
 from forklab.study.spec import format_bytes
 
-# 9B tokens are 36 GB of text, which take 4 hours at 2.5 MB a second and 75 minutes at 8.
+# 9B tokens are 36 GB of text, which take 4 hours at 2.5 MB a second and 2.5 hours at 4.
 WINDOW = {"kind": "pretrain", "data": "corpus", "tokens": "9B", "seq_len": 100, "batch_size": 9999}
 HUB = {"hub": "owner/name", "tokens": "900B", "sample": "per_seed"}
-SEARCH = {"decontaminate": True, "evals": {"loss": {"kind": "loss", "data": "web"}}}
+SEARCH = {"evals": {"loss": {"kind": "loss", "data": "web"}}}
 
 
 @pytest.fixture
@@ -31,19 +31,19 @@ def shown(tmp_path, monkeypatch):
 def test_a_search_covers_each_seeds_sample(shown):
     assert len(shown(HUB)) == 1
     assert shown(HUB, **SEARCH)[1:] == [
-        "Decontamination: about 36 GB of text to search, or 75 CPU-minutes at 8 MB a second."
+        "Decontamination: about 36 GB of text to search, or 2 CPU-hours at 4 MB a second."
     ]
-    assert "144 GB of text to search, or 5 CPU-hours" in shown(HUB, seeds=[0, 1, 2, 3], **SEARCH)[1]
+    assert "144 GB of text to search, or 10 CPU-hours" in shown(HUB, seeds=[0, 1, 2, 3], **SEARCH)[1]
     assert "36 GB" in shown(HUB | {"sample": "once"}, seeds=[0, 1, 2, 3], **SEARCH)[1]
 
 
-def test_a_filter_costs_between_the_budget_and_the_source_and_runs_again_in_a_search(shown):
+def test_a_filter_costs_between_the_budget_and_the_source_and_a_search_does_not_run_it(shown):
     source = HUB | {"filter": "not-fitted-yet"}
     assert shown(source)[1:] == [
         "Filtering corpus in 1 pass: 4 CPU-hours at 2.5 MB a second if it keeps everything, "
         "and 400 CPU-hours if it must read the whole source."
     ]
-    assert "2 passes: 8 CPU-hours" in (line := shown(source, **SEARCH)[1]) and "800 CPU-hours" in line
+    assert shown(source, **SEARCH)[1] == shown(source)[1]
     assert shown(source | {"tokens": None})[1].endswith("and more by as much as it drops.")
 
 

@@ -75,7 +75,7 @@ def test_tokenizing_and_searching_in_parts_gives_the_same_nodes(tmp_path, split,
     made = assert_parts_change_nothing(
         study, split, set={"data.items.path": write_jsonl(tmp_path / "i.jsonl", items)}
     )
-    assert {"tokens", "overlappart", "holdoutpart"} <= {node.kind for node in made.nodes.values()}
+    assert {"tokens", "overlappart"} <= {node.kind for node in made.nodes.values()}
     assert len(made.store.manifest(made.evals.overlaps[0]).result["found"]) > 10
     if not sample:
         dropped = made.store.manifest(data_key(made, "only", "corpus")).result["dropped"]

@@ -9,6 +9,7 @@ import pytest
 from scipy.stats import chisquare
 from support.corpora import documents, place, write_corpus, write_shard
 
+from forklab.data.row_groups import stream_pieces
 from forklab.data.rows import stop
 from forklab.data.shards import DrawnPieces, OrderedPieces
 from forklab.data.sources.file import FileSource
@@ -87,6 +88,10 @@ def test_a_folder_laid_out_like_a_hub_set_is_drawn_by_row_group(tmp_path, monkey
     shards, expected = source.shards(()), [row.fields["text"] for row in source.read((), stop)]
     assert [shard.num_groups() for shard in shards] == [3, 3, 3]
     assert list(texts(OrderedPieces(shards))) == expected
-    assert sorted(texts(DrawnPieces(shards, (0,)))) == sorted(expected)
-    with pytest.raises(InputError, match="one whole `split`"):
-        source.model_copy(update={"split": "train+train"}).shards(())
+    assert sorted(texts(stream_pieces(shards, (0,)))) == sorted(expected)
+    assert (
+        list(texts(OrderedPieces(source.model_copy(update={"split": "train+train"}).shards(()))))
+        == expected * 2
+    )
+    with pytest.raises(InputError, match="Bad split"):
+        source.model_copy(update={"split": "train[:5]"}).shards(())

@@ -3,7 +3,7 @@
 import pytest
 from rich.console import Console
 from support.corpora import data_key, place, prepare, stored_texts, write_corpus, write_shard
-from support.studies import compute, one_stage_study, run_tiny, step_log, tiny_study, write_jsonl
+from support.studies import compute, one_stage_study, step_log, tiny_study, write_jsonl
 
 from forklab.data.schedule import TokenBatchSampler, TokenizedDataset
 from forklab.data.token_rows import TokenRows
@@ -95,24 +95,14 @@ def test_decontamination_searches_the_sample_and_nothing_else(tmp_path, corpus):
     more = drawn(prepare(study_of(tmp_path, corpus, {"only": WINDOW | {"tokens": 9000}}, sample="once")))
     items = [{"text": text} for text in more if len(text.split()) > 5]
     evals = {"loss": {"kind": "loss", "data": "items", "after": "only"}}
-    study = study_of(tmp_path, corpus, changes={"decontaminate": True, "evals": evals}, sample="once")
+    study = study_of(tmp_path, corpus, changes={"evals": evals}, sample="once")
     made = prepare(study, set={"data.items.path": write_jsonl(tmp_path / "items.jsonl", items)})
     (scan,) = made.evals.overlaps
     exact = [match for match in made.store.manifest(scan).result["found"] if match["kind"] == "exact"]
     assert len(exact) == sum(item["text"] in taken for item in items) < len(items)
 
 
-def test_reading_only_the_head_raises_an_alarm(tmp_path, corpus):
-    def alarms(**source):
-        study = study_of(tmp_path, corpus, {"only": WINDOW | {"tokens": 100}}, **source)
-        return [alarm.message for alarm in run_tiny(study).alarms if alarm.kind == "head_only"]
-
-    (message,) = alarms(limit=120)
-    assert "only read about the first 2% of corpus" in message or "the first 1.9% of corpus" in message
-    assert alarms(limit=120, sample="once") == alarms(limit=3000) == []
-
-
-def test_the_plan_shows_the_cost_of_data_and_advises_a_sample(tmp_path, monkeypatch):
+def test_the_plan_shows_the_cost_of_data(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
     def shown(**source):
@@ -124,8 +114,9 @@ def test_the_plan_shows_the_cost_of_data_and_advises_a_sample(tmp_path, monkeypa
             console.print(describe_plan(plan(study, store=tmp_path / "store")))
         return capture.get()
 
-    assert "Only the head of corpus is read" in (text := shown()) and "in 1 node, or 60 CPU-minutes" in text
-    assert "the head" not in (text := shown(sample="per_seed")) and "in 63 nodes, or 3 CPU-hours" in text
+    assert "in 1 node, or 60 CPU-minutes" in shown(sample="head")
+    assert "in 21 nodes, or 60 CPU-minutes" in shown()
+    assert "in 63 nodes, or 3 CPU-hours" in shown(sample="per_seed")
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def assert_jobs_were_offline(folder, requests):
 def assert_report_is_whole(study, folder, repositories):
     design, items = read_records(folder / "out").design, pd.read_csv(folder / "out" / "items.csv")
     results = json.loads((folder / "out" / "results.json").read_text())
-    assert not design.failures and "head_only" not in {alarm["kind"] for alarm in results["alarms"]}
+    assert not design.failures
     assert_bases_are_the_named_revisions(study, folder, repositories)
     assert_stages_read_their_data(study, design)
 
@@ -100,7 +100,7 @@ def assert_report_is_whole(study, folder, repositories):
         for name in study.file.evals
         for stage in measured_stages(study.file, name)
     }
-    for info in design.evals if study.file.decontaminate else ():
+    for info in design.evals:
         if info.sources and hasattr(study.file.data[info.sources[0]], "url"):
             assert len(info.overlap) == 1, f"{info.name} has one item that the training data quotes"
         elif info.kind in ("refusal", "lm_eval"):

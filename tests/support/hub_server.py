@@ -26,7 +26,9 @@ class Handler(BaseHTTPRequestHandler):
         for branch, folder in self.server.repositories.get(repository, {}).items():
             if (revision or "main") in (branch, commit := commit_of(repository, branch)):
                 self.commit, self.root = commit, folder
-        if not self.root:
+        if action in ("", "revision") and next(self.server.refusals, False):
+            self.reply(429, b"")
+        elif not self.root:
             known = repository in self.server.repositories
             self.reply(404, b"", {"X-Error-Code": "RevisionNotFound" if known else "RepoNotFound"})
         elif action in ("", "revision"):
@@ -42,6 +44,7 @@ class Handler(BaseHTTPRequestHandler):
             content = (self.root / name).read_bytes()
             tag = {"ETag": f'"{hashlib.sha1(content).hexdigest()}"'}
             body = content[int(low) : int(high) + 1 if high else None]
+            self.server.sent += [(name, len(body))] if self.command == "GET" else []
             self.reply(206 if "Range" in self.headers else 200, body, tag)
         else:
             self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
@@ -82,6 +85,8 @@ def serving_hub(repositories, digests=False):
     """Takes the folder of each revision, by `owner/model` or `datasets/owner/name`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.repositories, server.requests, server.digests = repositories, [], digests
+        # Each answer's file and bytes, and whether each request for a repository's info gets a 429.
+        server.sent, server.refusals = [], iter(())
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

@@ -150,6 +150,16 @@ class BatchSampler:
         """Of each row, in the unit that positions are counted in."""
         return np.ones(len(self.datasets[source].rows), int)
 
+    def rows_read(self, source: str) -> np.ndarray:
+        """The numbers of all the rows of a source that the stage reads, whole or in part."""
+        sizes, start = self.sizes(source), self.schedule.starts[source]
+        size, stop, found = int(sizes.sum()), start + self.schedule.totals[source], [np.empty(0, int)]
+        for pass_number in range(start // size, min(math.ceil(stop / size), start // size + 2)):
+            order = self._order(source, pass_number)[0]
+            ends = pass_number * size + np.cumsum(sizes[order])
+            found.append(order[(start < ends) & (ends - sizes[order] < stop)])
+        return np.unique(np.concatenate(found))
+
     def rows_reached(self) -> Iterator[tuple[str, int, int]]:
         """The source and number of each row as the stage comes to it, and how far it has come."""
         done, ends = (

@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import heapq
 import json
 import logging
 import operator
@@ -30,7 +31,8 @@ from forklab.data.rows import (
     missing_column,
 )
 from forklab.errors import InputError
-from forklab.study.sources import Condition, Scalar, Selection
+from forklab.randomness import stream
+from forklab.study.sources import Condition, Scalar, Selection, spelt_bounds
 from forklab.study.spec import as_list
 
 HELD_OUT_COPY = "duplicate of a held-out row"
@@ -40,32 +42,52 @@ _OPERATORS = {
     **{"gt": operator.gt, "gte": operator.ge, "eq": operator.eq},
     **{"lt": operator.lt, "lte": operator.le, "ne": operator.ne},
 }
-_LIKE_COMPARISON = re.compile(r"\s*([<>]=?|[=!]=|[≤≥≠])\s*([-+]?\.?\d\S*)\s*")
+_LIKE_COMPARISON = re.compile(r"\s*[<>=!≤≥≠]+\s*[-+]?\.?\d")
+_NO_NUMBER = ("", "na", "n/a", "nan", "none", "null")
 _VALUES_SHOWN = 12
 _ROWS_TO_FIND_COLUMN = 1000
 
 
 def select(
-    rows: Iterable[Row], selection: Selection, part: Literal["train", "eval"], skipped: Counter[str]
+    rows: Iterable[Row],
+    selection: Selection,
+    part: Literal["train", "eval"],
+    skipped: Counter[str],
+    by_lot: bool = False,
+    held_out: Collection[bytes] | None = None,
 ) -> Iterator[Row]:
-    """The rows for training or for evals. What is dropped is counted in `skipped`, by reason."""
-    seen = _SelectionLog(_texts_like_comparisons(selection))
+    """The rows for training or for evals. What is dropped is counted in `skipped`, by reason.
+
+    `limit` and `holdout` take the first rows or, `by_lot`, rows from anywhere. If the digests of the
+    `held_out` rows are known, those rows are left out wherever they stand.
+    """
+    seen, lottery = _SelectionLog(_texts_like_comparisons(selection)), _Lottery(skipped)
     on_bad_row = seen.recording(bad_row_handler(selection.skip_bad_rows, skipped))
-    kept = _filtered(rows, selection, skipped, seen, on_bad_row)
+    kept = _filtered(lottery.dealing(rows) if by_lot else rows, selection, skipped, seen, on_bad_row)
     if selection.unique is not None:
         kept = _deduplicated(kept, selection.unique, skipped, on_bad_row)
     if selection.pairs:  # `limit` and `holdout` then count prompts, and never part the replies to one.
         # A prompt that gives no pair was never held out, so it is no loss to an eval.
         lost = Counter[str]() if part == "eval" and selection.holdout else skipped
-        pairs = rated_pairs(_with_roles(kept, selection, on_bad_row), selection, lost, on_bad_row)
-        kept = islice(pairs, selection.limit)
-    else:
-        kept = _with_roles(islice(kept, selection.limit), selection, on_bad_row)
-    if selection.holdout:
+        kept = rated_pairs(_with_roles(kept, selection, on_bad_row), selection, lost, on_bad_row)
+    elif not selection.limit:
+        kept = _with_roles(kept, selection, on_bad_row)
+    if by_lot:
+        kept = lottery.winners(kept, selection.limit or selection.holdout, by_content=bool(selection.pairs))
+    kept = islice(kept, selection.limit)
+    if selection.limit and not selection.pairs:
+        kept = _with_roles(kept, selection, on_bad_row)
+    if held_out is not None:
+        kept, seen.held_out = _without_digests(kept, held_out, skipped, "holdout"), selection.holdout
+    elif selection.holdout:
         held = list(islice(kept, selection.holdout))
         if 0 < len(held) < (wanted := selection.holdout):
             raise InputError(f"{seen.source}: holdout is {wanted}, but only {len(held)} rows are selected.")
-        kept = iter(held) if part == "eval" else _without_held_out(kept, held, skipped)
+        if part == "eval":
+            kept = iter(held)
+        else:
+            skipped["holdout"] += len(held)
+            kept = _without_digests(kept, set(map(content_digest, held)), skipped, HELD_OUT_COPY)
         seen.held_out = len(held)
     first = next(kept, None)
     if first is None:
@@ -79,10 +101,9 @@ def select(
 
 def check_head(rows: Iterable[Row], selection: Selection) -> None:
     """Looks for misspelt columns in the first rows. A piece is too short to tell them from rare columns."""
-    if selection.where or selection.where_not:
-        seen = _SelectionLog(_texts_like_comparisons(selection))
-        deque(_filtered(islice(rows, _ROWS_TO_FIND_COLUMN), selection, Counter(), seen, lambda _: None), 0)
-        seen.warn()
+    seen = _SelectionLog(_texts_like_comparisons(selection))
+    deque(_filtered(islice(rows, _ROWS_TO_FIND_COLUMN), selection, Counter(), seen, lambda _: None), 0)
+    seen.warn()
 
 
 def select_piece(
@@ -91,22 +112,60 @@ def select_piece(
     """The training rows of a piece, which may be none, under the settings that look at one row at a time."""
     seen, on_bad_row = _SelectionLog({}), bad_row_handler(selection.skip_bad_rows, skipped)
     seen.values = {name: {} for name in (*selection.where, *selection.where_not)}  # See `check_head`.
-    for row in _with_roles(_filtered(rows, selection, skipped, seen, on_bad_row), selection, on_bad_row):
-        if held_out and content_digest(row) in held_out:
-            skipped["holdout"] += 1
-        else:
+    kept = _with_roles(_filtered(rows, selection, skipped, seen, on_bad_row), selection, on_bad_row)
+    return _without_digests(kept, held_out, skipped, "holdout")
+
+
+class _Lottery:
+    """A sample in one pass. A row's lot depends on its place in the source alone.
+
+    A smaller `limit` therefore takes a subset, and arms that differ in `limit` or `where` hold out the same
+    rows as far as they have them.
+    """
+
+    def __init__(self, skipped: Counter[str]) -> None:
+        self._skipped, self._lot = skipped, 0.0
+
+    def dealing(self, rows: Iterable[Row]) -> Iterator[Row]:
+        rng = stream("lots")
+        for row in rows:
+            self._lot = rng.random()
             yield row
+
+    def winners(self, rows: Iterable[Row], count: int, by_content: bool) -> Iterator[Row]:
+        """The rows with the lowest lots, lowest first. A pair is made of many rows, so it goes `by_content`.
+
+        Only the drops just before a winner stay counted, which keeps them in proportion to the sample.
+        """
+        earlier = self._take_drops()
+        entries = (
+            (content_digest(row) if by_content else self._lot, row, self._take_drops()) for row in rows
+        )
+        won = heapq.nsmallest(count, entries, key=operator.itemgetter(0))
+        for drops in (earlier, *(drops for *_, drops in won)):
+            self._skipped.update(drops)
+        return (row for _, row, _ in won)
+
+    def _take_drops(self) -> dict[str, int]:
+        drops = dict(self._skipped)
+        self._skipped.clear()
+        return drops
+
+
+def compares_text(selection: Selection) -> bool:
+    """Whether `where` or `where_not` holds a text such as ">0.5", which compares a cell that is a number."""
+    return any(spelt_bounds(text) for _, text in _texts_like_comparisons(selection))
 
 
 def _texts_like_comparisons(selection: Selection) -> dict[tuple[str, str], str]:
-    """Advice for each column and text such as ">4", which is given if no row turns out to hold that text."""
+    """Advice for each column and text such as ">4", which is given if it turns out to apply to no row."""
     return {
-        (name, text): f"In `{key}`, {text!r} is taken as text, and no row that was read has it in '{name}'. "
-        f'To compare numbers, write {{{name}: {{"{found[1]}": {found[2]}}}}}.'
+        (name, text): f"In `{key}`, {text!r} is no text that a row has in '{name}', and compares no number "
+        f"there. A comparison looks like {{{name}: {{gte: 0.5, lt: 4}}}}, and needs a column of numbers."
         for key, conditions in (("where", selection.where), ("where_not", selection.where_not))
         for name, wanted in conditions.items()
         for text in as_list(wanted)
-        if isinstance(text, str) and (found := _LIKE_COMPARISON.fullmatch(text))
+        if isinstance(text, str) and _LIKE_COMPARISON.match(text)
     }
 
 
@@ -151,6 +210,7 @@ def _filtered(
 ) -> Iterator[Row]:
     columns = [*selection.where, *selection.where_not]
     (values, bounds), (values_not, bounds_not) = map(_by_kind, (selection.where, selection.where_not))
+    spelt_not = [name for name, wanted in values_not.items() if any(map(spelt_bounds, as_list(wanted)))]
     first = None
     for row in rows:
         if first is None:
@@ -160,7 +220,7 @@ def _filtered(
             if row.column(name) is not None and len(seen.values.setdefault(name, {})) <= _VALUES_SHOWN:
                 seen.values[name][str(row.get(name))[:80]] = None
         for name, text in list(seen.unmatched):
-            if _matches(row.get(name), text):
+            if _matches(row.get(name), text) or (spelt_bounds(text) and _is_number(row.get(name))):
                 del seen.unmatched[name, text]
         # JSON rows may leave a key out, so a column is missing only if many rows in a row lack it.
         if seen.rows == _ROWS_TO_FIND_COLUMN:
@@ -179,6 +239,7 @@ def _filtered(
             elif not all(_compare(row, bounds)):
                 reason = "where"
             else:
+                _check_numbers(row, spelt_not)
                 reason = "where_not" if any(_compare(row, bounds_not)) else ""
         except InputError as error:
             on_bad_row(error)
@@ -200,13 +261,35 @@ def _by_kind(conditions: dict[str, Condition]) -> tuple[dict[str, Any], dict[str
 def _compare(row: Row, bounds: dict[str, dict[str, float]]) -> list[bool]:
     """For each column, whether its number is within all its bounds."""
     numbers = {name: as_number(row.need(name), row.where(name)) for name in bounds}
-    return [all(_OPERATORS[sign](numbers[name], at) for sign, at in bounds[name].items()) for name in bounds]
+    return [_is_within(numbers[name], bounds[name]) for name in bounds]
+
+
+def _is_within(number: float, bounds: dict[str, float]) -> bool:
+    return all(_OPERATORS[sign](number, at) for sign, at in bounds.items())
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        as_number(value)
+    except InputError:
+        return False
+    return True
+
+
+def _check_numbers(row: Row, columns: list[str]) -> None:
+    """A row whose number is missing must not slip past a `where_not`. Other text may be a category."""
+    for name in columns:
+        if str(value := row.get(name)).strip().lower() in _NO_NUMBER:
+            as_number(value, row.where(name))
 
 
 def _check_columns(columns: list[str], first: Row, seen: _SelectionLog) -> None:
     for name in columns:
         if name not in seen.values:
             raise InputError(f"{first.origin}: `where`: {missing_column(name, first.fields)}")
+    for (name, _), advice in seen.unmatched.items():
+        if all(_is_number(value) for value in seen.values[name] if value.strip()):
+            raise InputError(f"{seen.source}: {advice}")
 
 
 def _matches(value: Any, wanted: Scalar | tuple[Scalar, ...]) -> bool:
@@ -217,6 +300,8 @@ def _matches(value: Any, wanted: Scalar | tuple[Scalar, ...]) -> bool:
 
 def _same(value: Any, wanted: Scalar) -> bool:
     """A CSV cell is text and a YAML value is typed, so they are compared as the more specific kind."""
+    if (bounds := spelt_bounds(wanted)) and _is_number(value):
+        return _is_within(as_number(value), bounds)
     if isinstance(value, str) and isinstance(wanted, str):
         return keyword(value) == keyword(wanted)
     if value is None:
@@ -252,12 +337,12 @@ def _deduplicated(
             yield row
 
 
-def _without_held_out(rows: Iterable[Row], held: list[Row], skipped: Counter[str]) -> Iterator[Row]:
-    digests = {content_digest(row) for row in held}
-    skipped["holdout"] += len(held)
+def _without_digests(
+    rows: Iterable[Row], digests: Collection[bytes], skipped: Counter[str], reason: str
+) -> Iterator[Row]:
     for row in rows:
-        if content_digest(row) in digests:
-            skipped[HELD_OUT_COPY] += 1
+        if digests and content_digest(row) in digests:
+            skipped[reason] += 1
         else:
             yield row
 

@@ -65,6 +65,10 @@ class CorpusShard(ABC):
         """About how many bytes must be read to reach one row."""
         return self.size / max(1, self.num_groups())
 
+    def footer_bytes(self) -> int:
+        """What must be fetched to find the groups of a remote shard."""
+        return 0
+
     def in_order(self, stretch: Stretch, on_bad_row: OnBadRow) -> Iterator[Row]:
         """Stretches that follow one another give all the rows, in their stored order."""
         groups = self.num_groups()
@@ -183,7 +187,7 @@ def _lines_before(file: Path, byte: int) -> int:
         return sum(raw.read(size).count(b"\n") for size in sizes)
 
 
-class _Blocks:
+class Blocks:
     """Every shard cut into equal stretches of at most so many bytes, numbered across the shards."""
 
     def __init__(self, sizes: Sequence[int], most_bytes: float) -> None:
@@ -204,7 +208,7 @@ class _Blocks:
 class OrderedPieces:
     def __init__(self, shards: Sequence[CorpusShard]) -> None:
         self._shards = shards
-        self._blocks = _Blocks([shard.size * shard.may_divide() for shard in shards], ORDERED_PIECE_BYTES)
+        self._blocks = Blocks([shard.size * shard.may_divide() for shard in shards], ORDERED_PIECE_BYTES)
 
     def __len__(self) -> int:
         return len(self._blocks)
@@ -242,7 +246,7 @@ class DrawnPieces:
         # A block smaller than what must be read to reach it would only waste reading.
         size = min(max(_BLOCK_BYTES, shards[int(np.argmax(sizes))].least_read()), sum(sizes) / _FEWEST_BLOCKS)
         size = min(max(size, _LEAST_BLOCK_BYTES, sum(sizes) / _MOST_BLOCKS), _PIECE_BYTES)
-        self._blocks = _Blocks(sizes, size)
+        self._blocks = Blocks(sizes, size)
         self._order = np.arange(len(self._blocks), dtype=np.uint32)
         stream("blocks", *rng_key).shuffle(self._order)
         shares = (_FIRST_BYTES * 2 ** (place / _BLOCKS_PER_DOUBLING) / size for place in count())

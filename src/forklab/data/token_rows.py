@@ -134,6 +134,10 @@ class TokenRows:
         """The tokens of the row's first segment."""
         return self._tokens[self._spans(row)[0]]
 
+    def sequences(self, row: int) -> list[np.ndarray]:
+        """The tokens of each of the row's segments."""
+        return [self._tokens[span] for span in self._spans(row)]
+
     def segments(self, row: int) -> list[Segment]:
         """A document is scored after its first token. A prompt, which has fields, is not scored at all."""
         segments = []

@@ -1,7 +1,7 @@
 """Storing a stage's optimiser state, and handing over to a later stage what it carries."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
@@ -34,8 +34,13 @@ def as_earlier(node: Node) -> Earlier:
 
 def stage_start(node: Node, store: Store, renderer: Renderer, folder: Path) -> Start:
     assert isinstance(node.spec, StageSpec)
+    return start_after((*node.spec.earlier, as_earlier(node)), store, renderer, folder)
+
+
+def start_after(stages: Sequence[Earlier], store: Store, renderer: Renderer, folder: Path) -> Start:
+    """Where the last of these stages starts, each of which continues the one before it."""
     legs = []
-    for each in (*node.spec.earlier, as_earlier(node)):
+    for each in stages:
         assert isinstance(each.stage, TrainedStage)
         keys = {name: each.data[name] for name in each.stage.sources() if name in each.data}
         datasets = {

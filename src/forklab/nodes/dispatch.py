@@ -20,7 +20,7 @@ from forklab.errors import InputError, NodeError, NonFiniteLoss
 from forklab.model import shortcuts
 from forklab.nodes.base_model import BaseModelSpec, TokenizerSpec
 from forklab.nodes.data.fitting import FilterSpec
-from forklab.nodes.data.scans import HoldoutPartSpec, HoldoutSpec, OverlapPartSpec, OverlapSpec
+from forklab.nodes.data.scans import OverlapPartSpec, OverlapSpec, RowsReadSpec
 from forklab.nodes.data.tokens import DataSpec, TokensPartSpec
 from forklab.nodes.evals import CheckSpec, ColumnsSpec, EvalSpec, ItemsSpec, JudgeSpec
 from forklab.nodes.file_guard import FileGuard
@@ -37,8 +37,8 @@ from forklab.user_code import exit_as_error, importing_from
 
 _SPECS = (
     *(FilterSpec, TokenizerSpec, BaseModelSpec, DataSpec, ItemsSpec, CheckSpec, OverlapSpec),
-    *(HoldoutSpec, PrecisionSpec, StageSpec, SnapshotSpec, OptimiserSpec, EvalSpec, JudgeSpec, ColumnsSpec),
-    *(TokensPartSpec, OverlapPartSpec, HoldoutPartSpec, ShardSpec),
+    *(RowsReadSpec, PrecisionSpec, StageSpec, SnapshotSpec, OptimiserSpec, EvalSpec, JudgeSpec, ColumnsSpec),
+    *(TokensPartSpec, OverlapPartSpec, ShardSpec),
 )
 _SECONDS_BETWEEN_REPORTS = 0.25
 _MAX_RETRIES = 6

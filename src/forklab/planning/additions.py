@@ -1,32 +1,16 @@
-"""What a finished graph gains that changes no key: holdout checks, bf16 checks and workloads."""
+"""What a finished graph gains that changes no key: bf16 checks and workloads."""
 
 from dataclasses import replace
 
 from forklab.evals.base import evals_of
 from forklab.nodes.compilation import Workload, on_gpu
-from forklab.nodes.data.scans import HoldoutSpec
-from forklab.nodes.data.tokens import DataSpec, source_size
+from forklab.nodes.data.tokens import source_size
 from forklab.nodes.precision import PrecisionSpec
 from forklab.nodes.stage import StageSpec
-from forklab.planning.data_graph import add_scan
 from forklab.planning.eval_graph import EvalGraph
 from forklab.planning.graph import ArmGraph, Graph
 from forklab.store.store import Store
 from forklab.study.arms import BASE
-
-
-def add_holdout_checks(graph: Graph, evals: EvalGraph) -> None:
-    """Adds a scan of each training source for the held-out items."""
-    file = graph.study.file
-    held = {name: [s for s in spec.sources() if file.data[s].holdout] for name, spec in file.evals.items()}
-    wanted = sorted({evals.items[name] for name, sources in held.items() if sources})
-    streams_held = any(file.data[source].streams for sources in held.values() for source in sources)
-    for key, node in list(graph.nodes.items()) if wanted else ():
-        if isinstance(node.spec, DataSpec) and node.spec.source.settings.tokenized:
-            continue  # Only `decontaminate` decodes an array.
-        # A stream must be downloaded again to be scanned, so that is done only if items come from one.
-        if isinstance(node.spec, DataSpec) and (streams_held or not node.spec.source.settings.streams):
-            add_scan(graph, f"held-out items in {node.spec.source.name}", HoldoutSpec, key, wanted)
 
 
 def add_precision_checks(graph: Graph, arms: list[ArmGraph], evals: EvalGraph, store: Store) -> None:

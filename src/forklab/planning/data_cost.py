@@ -4,22 +4,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from forklab.data.sources.pinned import PinnedSource
+from forklab.data.sources.pinned import BYTES_PER_TOKEN, PinnedSource
 from forklab.nodes.data.fitting import FilterSpec
-from forklab.nodes.data.scans import HoldoutSpec, OverlapSpec
+from forklab.nodes.data.scans import OverlapSpec
 from forklab.nodes.data.tokens import DataResult, DataSpec
 from forklab.nodes.node import Node, result_of
 from forklab.planning.plan import Plan
-from forklab.study.sources import SMALL_HEAD
 from forklab.study.spec import format_bytes, format_count
 from forklab.wording import counted, some
 
 # These are assumptions, not measurements.
-TOKENS_PER_CPU_SECOND, _BYTES_PER_TOKEN = 300_000, 4
+TOKENS_PER_CPU_SECOND = 300_000
 _STORED_BYTES_PER_TOKEN = 5
-# These are what benchmarks/filter_speed.py and benchmarks/overlap.py measured, in bytes per CPU second.
-_FILTER_RATE, _SEARCH_RATE = 2_500_000, 8_000_000
-_WORTH_SAMPLING = 1_000_000  # tokens
+# These were measured, in bytes per CPU second. A search also decodes its tokens.
+_FILTER_RATE, _SEARCH_RATE = 2_500_000, 4_000_000
+_WORTH_SAMPLING, _SMALL_SHARE = 1_000_000, 0.1  # A source's tokens, and the share that a stage reads.
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class _Pass:
     """One reading of a source that is still to be done."""
 
     source: PinnedSource
-    searches: bool  # Whether the pass is a search for `decontaminate`.
+    searches: bool  # Whether the pass is a search for eval items.
     kept: float | None  # The bytes of text that the pass uses.
     most: float | None  # The bytes that the pass may have to read, if a filter drops some.
 
@@ -45,7 +44,7 @@ def data_cost(plan: Plan) -> DataCost:
     for node in plan.pending.values():
         if not isinstance(spec := node.spec, DataSpec) or spec.source.settings.tokenized:
             continue
-        if (size := _tokens(spec)) is None:
+        if (size := spec.expected_tokens()) is None:
             unknown[spec.source.name] = None
         tokens += round((size or 0) * _share_left(plan, node))
         # The parts stay until their copy is whole.
@@ -63,7 +62,7 @@ def describe_data_cost(plan: Plan) -> Iterator[str]:
             f"or {_cpu_time(cost.tokens / TOKENS_PER_CPU_SECOND)} at an assumed "
             f"{format_count(TOKENS_PER_CPU_SECOND)} a second."
         )
-    if filtered := [each for each in sized if each.source.filter]:
+    if filtered := [each for each in sized if each.source.filter and not each.searches]:
         yield _describe_filtering(plan, filtered)
     if searched := sum(each.kept or 0 for each in sized if each.searches):
         yield (
@@ -96,24 +95,16 @@ def _describe_filtering(plan: Plan, passes: list[_Pass]) -> str:
 
 
 def _passes(plan: Plan) -> Iterator[_Pass]:
-    """A search reads the source again, so it runs the filter again too."""
     for node in plan.pending.values():
-        spec = node.spec
-        if not isinstance(spec, DataSpec | OverlapSpec | HoldoutSpec) or spec.is_part:
-            continue
-        source, searches = spec.source, isinstance(spec, OverlapSpec)
-        if not (searches or source.filter or (isinstance(spec, DataSpec) and not source.settings.tokenized)):
-            continue
-        kept = most = _source_tokens(source)
-        # A search that has no data node among its inputs goes through all of the source.
-        key = node.key if isinstance(spec, DataSpec) else node.inputs.get("data")
-        if key and isinstance(data := plan.nodes[key].spec, DataSpec):
-            stored = result_of(plan.stored.get(key), DataResult)
-            kept = stored["tokens"] if stored else _tokens(data)
-        if source.settings.limit:  # The size of the source then counts only the rows that are kept.
-            most = None
-        scale = _BYTES_PER_TOKEN * _share_left(plan, node)
-        yield _Pass(source, searches, kept and kept * scale, most and max(most, kept or 0) * scale)
+        spec, scale = node.spec, BYTES_PER_TOKEN * _share_left(plan, node)
+        if isinstance(spec, OverlapSpec) and not spec.is_part:
+            stored = result_of(plan.stored.get(spec.data), DataResult)
+            kept = min(filter(None, [spec.tokens, stored and stored["tokens"]]), default=None)
+            yield _Pass(spec.source, True, kept and kept * scale, None)
+        elif isinstance(spec, DataSpec) and not spec.source.settings.tokenized:
+            # With a `limit`, the size of the source counts only the rows that are kept.
+            kept, most = spec.expected_tokens(), None if spec.source.settings.limit else spec.source.tokens()
+            yield _Pass(spec.source, False, kept and kept * scale, most and max(most, kept or 0) * scale)
 
 
 def _share_left(plan: Plan, node: Node) -> float:
@@ -127,31 +118,16 @@ def _cpu_time(seconds: float) -> str:
 
 
 def sampling_advice(plan: Plan) -> Iterator[str]:
-    heads, wholes = dict[str, None](), dict[str, None]()
+    wholes = dict[str, None]()
     for planned in (planned for graph in plan.arms for planned in graph.stages.values()):
         for name, key in planned.data.items():
             spec, budget = plan.nodes[key].spec, planned.stage.exact_tokens()
             assert isinstance(spec, DataSpec)
             settings = spec.source.settings
-            if settings.sample or settings.limit or not settings.has_shards or not budget:
+            if spec.view.take_tokens or settings.limit or not settings.has_shards or not budget:
                 continue
-            size = _source_tokens(spec.source) or 0
-            if (spec.view.take_tokens or budget) > SMALL_HEAD * size:
-                continue
-            if spec.view.take_tokens:
-                heads[name] = None
-            elif key in plan.pending and size >= _WORTH_SAMPLING:
+            size = spec.source.tokens() or 0
+            if key in plan.pending and size >= _WORTH_SAMPLING and budget <= _SMALL_SHARE * size:
                 wholes[name] = None
-    if heads:
-        yield f"Only the head of {some(heads)} is read. To draw from all its shards, set `sample: per_seed`."
     if wholes:
         yield f"All of {some(wholes)} is tokenized for a far smaller budget. `sample: per_seed` avoids that."
-
-
-def _tokens(spec: DataSpec) -> int | None:
-    return min(filter(None, [spec.view.take_tokens, _source_tokens(spec.source)]), default=None)
-
-
-def _source_tokens(source: PinnedSource) -> int | None:
-    stored = None if source.settings.limit else source.stored_bytes()
-    return source.settings.declared_size("tokens") or (stored and max(1, stored // _BYTES_PER_TOKEN))

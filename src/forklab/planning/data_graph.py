@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from forklab.data.row_groups import GROUP_DRAW_VERSION
 from forklab.data.schedule import RngKey
 from forklab.data.shards import DRAW_VERSION, ORDERED_PIECE_BYTES, OrderedPieces
 from forklab.data.sources.base import BaseSource
 from forklab.data.sources.pinned import PinnedSource
 from forklab.nodes.data.reader import FIXED_DRAW, Lane
-from forklab.nodes.data.scans import HoldoutPartSpec, HoldoutSpec, OverlapPartSpec, OverlapSpec, Scan
 from forklab.nodes.data.tokens import DataSpec, Quota, TokensPartSpec
 from forklab.planning.resolver import NodeTable
 from forklab.study.stages import BaseStage, View
@@ -21,12 +21,15 @@ from forklab.study.stages import BaseStage, View
 PART_BYTES, PART_TOKENS, MOST_PARTS = 1 << 25, 50_000_000, 256
 # Parts read this much past their share, since one process must tokenize whatever they fall short by.
 _MARGIN = 1.05
-_PART_KINDS = {OverlapSpec: OverlapPartSpec, HoldoutSpec: HoldoutPartSpec}
 
 
 def draw_of(source: BaseSource, view: View, name: str, stage: BaseStage, seed: int) -> RngKey | None:
     """The key that draws a stage's sample, the same in all arms. None if the stage draws no sample."""
-    if not source.sample or not (view.take_tokens or source.limit):
+    if source.samples_by_default():  # Only a stream stops at a budget, and a `limit` is a sample already.
+        if source.limit or not view.take_tokens:
+            return None
+        return FIXED_DRAW if source.compares_rows() else (*FIXED_DRAW, name)
+    if not source.is_drawn() or not (view.take_tokens or source.limit):
         return None
     # A `limit` fixes the rows for all stages. A budget does not, or a window would reread its parent's text.
     if source.sample == "once":
@@ -39,10 +42,12 @@ def add_data(graph: NodeTable, identity: dict[str, Any], spec: DataSpec, tokeniz
     source, inputs = spec.source, {"tokenizer": tokenizer}
     label = f"data {source.name}"
     if spec.draw is not None:
-        identity = identity | {"draw": list(spec.draw), "draw version": DRAW_VERSION}
+        version = GROUP_DRAW_VERSION if source.settings.streams else DRAW_VERSION
+        identity = identity | {"draw": list(spec.draw), "draw version": version}
         if source.settings.sample == "per_seed":
             label += f"/seed {spec.draw[0]}"
-    spec = replace(spec, in_pieces=bool(source.settings.sample) or _is_divisible(source))
+    drawn = source.settings.is_drawn() or (spec.draw is not None and not source.settings.compares_rows())
+    spec = replace(spec, in_pieces=drawn or _is_divisible(source))
     lanes, parts = _lanes(spec), {}
     whole = spec.quota()
     for number, lane in enumerate(lanes):
@@ -56,37 +61,10 @@ def add_data(graph: NodeTable, identity: dict[str, Any], spec: DataSpec, tokeniz
     return graph.add(label, identity, spec, inputs | parts)
 
 
-def add_scan(
-    graph: NodeTable, label: str, kind: type[OverlapSpec | HoldoutSpec], key: str, items: list[str]
-) -> str:
-    """A search for these items in the rows of a data node."""
-    node = graph.nodes[key]
-    data = node.spec
-    assert isinstance(data, DataSpec)
-    # A stream has no end of its own, so as much of it is scanned as was taken for training.
-    extent = {"data": key} if data.view.take_tokens or data.draw is not None else {}
-    if data.source.settings.tokenized:  # Its ids are decoded, and searched as text.
-        extent = {"data": key, "tokenizer": node.inputs["tokenizer"]}
-    identity: dict[str, Any] = {"source": data.source.id, "items": items} | extent
-    inputs, parts = {f"items:{each}": each for each in items}, {}
-    scan = Scan(data.in_pieces, data.draw, extent.get("data"))
-    for number, tokens in enumerate(graph.nodes[part].spec for part in node.parts):
-        assert isinstance(tokens, TokensPartSpec)
-        own = identity | {"lane": asdict(tokens.lane), "piece": ORDERED_PIECE_BYTES} | _layout(data)
-        spec = _PART_KINDS[kind](data.source, replace(scan, lane=tokens.lane))
-        part = graph.add(f"{label}, part {number + 1} of {len(node.parts)}", own, spec, inputs)
-        graph.nodes[part] = replace(graph.nodes[part], after=tuple(extent.values()))
-        parts[f"part:{number}"] = part
-    whole = kind(data.source, scan)
-    if isinstance(whole, OverlapSpec):
-        whole = replace(whole, trust_remote_code=data.trust_remote_code)
-    return graph.add(label, identity, whole, inputs | extent | parts)
-
-
 def _is_divisible(source: PinnedSource) -> bool:
     """Whether the source is large enough to cut, and its pieces would give the same rows as the whole."""
     settings = source.settings
-    in_sequence = settings.limit or settings.unique or settings.pairs
+    in_sequence = settings.limit or settings.compares_rows()
     if (
         in_sequence
         or (source.filter and (source.filter.let_through or source.filter.at_random))
@@ -106,7 +84,7 @@ def _layout(spec: DataSpec) -> dict[str, int]:
 
 def _lanes(spec: DataSpec) -> list[Lane]:
     source = spec.source
-    if spec.draw is not None:
+    if spec.draw is not None and spec.in_pieces:
         budget = spec.view.take_tokens or 0
         size = source.settings.declared_size("tokens") or source.stored_bytes() or budget
         count = min(MOST_PARTS, min(budget, size) // PART_TOKENS)

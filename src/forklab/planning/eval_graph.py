@@ -7,12 +7,10 @@ from typing import Any
 
 from forklab.evals.base import BaseEval, evals_of
 from forklab.evals.judges.base import BaseJudge
-from forklab.nodes.data.scans import OverlapSpec
-from forklab.nodes.data.tokens import DataSpec
 from forklab.nodes.evals import CheckSpec, ColumnsSpec, EvalSpec, ItemsSpec, JudgeSpec
 from forklab.nodes.stage import StageSpec
-from forklab.planning.data_graph import add_scan
 from forklab.planning.graph import ArmGraph, Graph
+from forklab.planning.scan_graph import add_scans, evals_of_training_data
 from forklab.study.arms import BASE
 from forklab.study.keying import Mark, marked
 from forklab.study.references import PARENT, check_steps, measured_stages
@@ -34,6 +32,7 @@ class EvalGraph:
     items: dict[str, str]  # eval name -> key
     cells: list[EvalCell]
     overlaps: list[str]
+    of_training_data: frozenset[str]  # The evals that measure a trained source on purpose.
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,9 @@ def add_evals(graph: Graph, arms: list[ArmGraph]) -> EvalGraph:
         _add_reward_checks(graph, arm)
         check_steps(file, arm.arm, {name: s.steps for name, s in arm.stages.items()}, graph.resolver.error)
     items = {planned.name: planned.items for planned in evals}
-    return EvalGraph(items, cells, _overlaps(graph, items) if file.decontaminate and items else [])
+    trained = evals_of_training_data(graph.study)
+    searched = sorted({key for name, key in items.items() if name not in trained})
+    return EvalGraph(items, cells, add_scans(graph, searched) if searched else [], trained)
 
 
 def _plan_eval(graph: Graph, name: str, recipe: Recipe) -> _PlannedEval:
@@ -217,12 +218,3 @@ def _add_check(graph: Graph, planned: _PlannedEval, arm: ArmGraph) -> str | None
     identity |= {"openers": list(openers)} if openers else {}
     spec = CheckSpec(planned.name, context, reply_tokens, arm.arm.recipe.base.trust_remote_code, openers)
     return graph.add(f"prompts of {planned.name}", identity, spec, inputs)
-
-
-def _overlaps(graph: Graph, items: dict[str, str]) -> list[str]:
-    """One scan of each training source, for the items of all evals together."""
-    scans, wanted = [], sorted(set(items.values()))
-    for key, node in list(graph.nodes.items()):
-        if isinstance(node.spec, DataSpec):
-            scans.append(add_scan(graph, f"overlap with {node.spec.source.name}", OverlapSpec, key, wanted))
-    return list(dict.fromkeys(scans))

@@ -301,7 +301,7 @@ class Graph(NodeTable):
             if isinstance(stage, TrainedStage):
                 stage = stage.planned(before, context)
                 for n, pinned in with_rows.items():
-                    streamed = pinned.settings.streams or bool(pinned.settings.sample)
+                    streamed = pinned.settings.streams or pinned.settings.is_drawn()
                     views[n] = stage.data_view(n, streamed, context)
             identity: dict[str, Any] = {"name": name, "settings": resolver.identity(stage, Mark.INDIRECT)}
             stage = resolver.with_models(stage)

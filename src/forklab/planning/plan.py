@@ -6,7 +6,7 @@ from functools import cached_property
 from forklab.data.readers.hub import is_offline
 from forklab.nodes.node import Node
 from forklab.nodes.stage import OptimiserSpec, SnapshotSpec, StageSpec
-from forklab.planning.additions import add_holdout_checks, add_precision_checks, add_workloads
+from forklab.planning.additions import add_precision_checks, add_workloads
 from forklab.planning.eval_graph import EvalGraph, add_evals
 from forklab.planning.graph import ArmGraph, Graph
 from forklab.planning.replays import with_replays
@@ -135,7 +135,6 @@ def make_plan(study: Study, store: Store, fetch: bool = False) -> Plan:
     arms = graph.add_arms()
     evals = add_evals(graph, arms)
     graph.link_snapshots()
-    add_holdout_checks(graph, evals)
     add_precision_checks(graph, arms, evals, store)
     add_workloads(graph, arms, store)
     nodes = {

@@ -21,7 +21,7 @@ from forklab.evals.base import evals_of
 from forklab.evals.items import Item, Measurement
 from forklab.executors.machine import describe_machine
 from forklab.kinds import plugin_of
-from forklab.nodes.data.scans import HoldoutResult, HoldoutSpec, OverlapResult
+from forklab.nodes.data.scans import OverlapResult
 from forklab.nodes.evals import ItemsResult, read_items, read_measurement
 from forklab.nodes.node import Outcome, Result, result_of
 from forklab.nodes.precision import PrecisionResult, PrecisionSpec
@@ -33,7 +33,7 @@ from forklab.stats.records import ITEM_COLUMNS, ArmInfo, Design, EvalInfo, Recor
 from forklab.store.store import Manifest
 from forklab.study.arms import Arm, differences
 
-_LOG_POINTS = 100
+_LOG_POINTS, _SHOWN_CHARS = 100, 200
 
 _SOURCE_USE = TypeAdapter(records.SourceUse)
 
@@ -45,13 +45,16 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
     items = {name: read_items(plan.store.path(key)) for name, key in stored.items()}
     shown = {name: spec.shown_prompt for name, spec in evals_of(plan.study.file).items()}
     prompts = {name: {item.id: shown[name](item) for item in found} for name, found in items.items()}
+    left_out = {name: reader.left_out(name, found) for name, found in items.items()}
     for cell in plan.evals.cells:
-        where = (cell.arm, cell.seed, cell.stage, cell.eval)
+        where, unwanted = (cell.arm, cell.seed, cell.stage, cell.eval), left_out.get(cell.eval, ())
         for ending, key in [("", cell.key), *cell.judges.items()]:
             measurement = reader.measurement(key)
             for metric, values in measurement.values.items():
-                rows += [(*where, metric + ending, item, value) for item, value in values.items()]
-            for reply in measurement.replies:
+                rows += [
+                    (*where, metric + ending, id, value) for id, value in values.items() if id not in unwanted
+                ]
+            for reply in (reply for reply in measurement.replies if reply.item not in unwanted):
                 prompt = prompts[cell.eval][reply.item]
                 completions.append(records.Completion(*where, reply.item, prompt, reply.text, reply.finished))
             if measurement.detail:
@@ -203,20 +206,30 @@ class _Reader:
             total = None if tokens is None else total + tokens
         return total
 
+    def left_out(self, name: str, items: list[Item]) -> set[str]:
+        """The items of an eval that count for no arm, because some arm was trained on them."""
+        return set(self._search(name, items)[0] or ()) if self._plan.study.file.decontaminate else set()
+
+    def _search(self, name: str, items: list[Item]) -> tuple[tuple[str, ...] | None, tuple[str, ...]]:
+        """The items that were found in training data, or None if that is unknown, and those too short."""
+        evals = self._plan.evals
+        scans = (
+            [] if name in evals.of_training_data else [self.result(k, OverlapResult) for k in evals.overlaps]
+        )
+        found = {match["item"] for scan in scans if scan for match in scan["found"]}
+        short = {item for scan in scans if scan for item in scan["unchecked"]} - found
+        ids = {f"{evals.items[name]}/{item.id}": item.id for item in items}
+        overlap, unchecked = (tuple(ids[key] for key in ids if key in keys) for keys in (found, short))
+        return overlap if overlap or (scans and all(scans)) else None, unchecked
+
     def eval_info(
         self, name: str, items: list[Item], metrics: tuple[str, ...], baselines: dict[str, float]
     ) -> EvalInfo:
         spec, key = evals_of(self._plan.study.file)[name], self._plan.evals.items[name]
         judges = spec.judges()
         clusters = {item.id: item.cluster for item in items if item.cluster is not None}
-        scans = [self.result(scan, OverlapResult) for scan in self._plan.evals.overlaps]
-        found = {match["item"] for scan in scans if scan for match in scan["found"]}
-        for scan, node in self._plan.nodes.items():
-            if isinstance(node.spec, HoldoutSpec) and (leaked := self.result(scan, HoldoutResult)):
-                found.update(leaked["found"])
-        unsearched = sum(scan.get("unsearched", 0) for scan in scans if scan)
-        unchecked = {item for scan in scans if scan for item in scan["unchecked"]}
-        overlap = tuple(item.id for item in items if f"{key}/{item.id}" in found)
+        overlap, unchecked = self._search(name, items)
+        found = set(overlap or ())
         measured = (self.manifest(cell.key) for cell in self._plan.evals.cells if cell.eval == name)
         precisions = {node.result.get("placement", {}).get("precision") for node in measured if node}
         return EvalInfo(
@@ -228,9 +241,14 @@ class _Reader:
             rates=tuple(metric for metric in metrics if spec.is_rate(metric)),
             clusters=clusters if max(Counter(clusters.values()).values(), default=1) > 1 else {},
             groups={item.id: item.group for item in items if item.group is not None},
-            overlap=overlap if overlap or (scans and all(scans) and not unsearched) else None,
-            unsearched_rows=unsearched,
-            unchecked=tuple(item.id for item in items if f"{key}/{item.id}" in unchecked),
+            overlap=overlap,
+            overlap_left_out=bool(self.left_out(name, items)),
+            all_left_out=len(self.left_out(name, items)) == len(items),
+            overlap_texts={
+                item.id: spec.shown_prompt(item)[:_SHOWN_CHARS] for item in items if item.id in found
+            },
+            of_training_data=name in self._plan.evals.of_training_data,
+            unchecked=unchecked,
             baselines=baselines,
             scale=spec.score_range(),
             precisions=tuple(sorted(precisions - {None})),

@@ -174,7 +174,7 @@ def _row(
         return row(reason=term.problem)
     found = measure_at_look(design, scores, target.tables, term.weights, value=term.value)
     if (interval := found.interval) is None:
-        return row(reason=why_unmatched(scores, stages, term) or _why_nothing(target, term))
+        return row(reason=why_unmatched(scores, stages, term) or _why_nothing(design, target, term))
     (low, high), (inner_low, inner_high) = interval.bounds(), interval.bounds(0.9)
     within_margin = arm_value = against_value = welch_p = pairing_removed = None
     if margin is not None and inner_low is not None and inner_high is not None:
@@ -277,6 +277,11 @@ def _caveats(
     cells = {(arm, parse_point(at).stage) for arm, at in term.weights if parse_point(at).step is None}
     cells |= set(term.weights)
     for table in target.tables:
+        if table.info.of_training_data:
+            notes.append(f"{table.info.name} measures a source that is trained on, and not unseen items.")
+        if table.info.overlap_left_out:
+            found_items = counted(len(table.info.overlap or ()), "item")
+            notes.append(f"This leaves out {found_items} of {table.info.name} found in training data.")
         compared = (
             cell for cell in replies if cell.eval == table.info.name and (cell.arm, cell.stage) in cells
         )
@@ -316,8 +321,10 @@ def scope_notes(design: Design, term: Term, once: set[tuple[str, str]]) -> Itera
         )
 
 
-def _why_nothing(target: Target, term: Term) -> str:
+def _why_nothing(design: Design, target: Target, term: Term) -> str:
     if not target.tables:
+        if emptied := [i.name for i in design.evals if i.all_left_out and target.eval in (i.name, OVERALL)]:
+            return f"every item of {some(emptied)} was found in training data"
         lacking = "one of the benchmarks" if target.eval == OVERALL else target.eval
         return f"there are no records of '{target.metric}' for {lacking}"
     absent = [cell for cell in term.weights if not all(table.has(cell) for table in target.tables)]

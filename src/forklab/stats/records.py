@@ -75,7 +75,6 @@ class SourceUse:
     dropped: dict[str, int] = field(default_factory=dict)  # reason -> rows
     truncated: int = 0
     filtered: FilterCounts = field(default_factory=dict)  # empty if the source has no filter
-    head_share: float | None = None  # if only its first rows were read: about how much of it they are
     unlike_labels: list[str] | None = None  # how it differs from its filter's labels; None if not compared
 
 
@@ -128,14 +127,19 @@ class EvalInfo:
     clusters: dict[str, str] = field(default_factory=dict)  # item -> cluster of related items
     groups: dict[str, str] = field(default_factory=dict)  # item -> reporting group, such as a grade
     overlap: tuple[str, ...] | None = None  # items found in any arm's training data; None if not checked
-    unchecked: tuple[str, ...] = ()  # items too short to be looked for in training data
+    unchecked: tuple[str, ...] = ()  # items so short that only whole copies are looked for
     baselines: dict[str, float] = field(default_factory=dict)  # metric -> what guessing scores
     judges: dict[str, str] = field(default_factory=dict)  # metric -> its judge, the main one first
     judge_window: int | None = None  # characters of a reply that a judge reads, if it has such a limit
     dropped: dict[str, int] = field(default_factory=dict)  # reason -> rows that did not become items
     better: dict[str, Direction] = field(default_factory=dict)  # For the metrics where that is known.
     sources: tuple[str, ...] = ()  # The sources that its items come from.
-    unsearched_rows: int = 0  # Training rows of token ids, in which its items could not be looked for.
+    overlap_left_out: bool = False  # Whether the items in `overlap` have been taken out of the records.
+    all_left_out: bool = False  # Whether that took every item.
+    overlap_texts: dict[str, str] = field(default_factory=dict)  # The start of each item in `overlap`.
+    of_training_data: bool = (
+        False  # Whether it names a source that is trained on, and so measures it on purpose.
+    )
     scale: tuple[float, float] | None = None  # The ends of the main metric, if the user chose them.
     precisions: tuple[str, ...] = ()  # The precisions that its nodes ran in.
 

@@ -9,7 +9,6 @@ base:
   tokenizer: {data: sample, vocab_size: 32768}
 seeds: [0, 1, 2]
 resources: {gpus: 8, cpus: 64, memory_gb: 512, minutes: 720, offline: true}  # for GPUs of 80 GB
-decontaminate: true
 keep: final
 
 data:

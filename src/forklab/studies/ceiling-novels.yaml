@@ -32,13 +32,13 @@ data:
       - https://raw.githubusercontent.com/mahlberg-lab/corpora/64b4590bb73c24ba8994bc23f700a36a1c78866c/19C/basker.txt
       - https://raw.githubusercontent.com/mahlberg-lab/corpora/64b4590bb73c24ba8994bc23f700a36a1c78866c/19C/cran.txt
   novels: {<<: *shelf, filter: {labelled: labels, max_leak: 0.05}}
-  labels: {path: clear_ease.jsonl, holdout: 502}
+  labels: {path: clear_ease.jsonl, holdout: 502, sample: head}
   # Fifths of the passages that the filter was not fitted on. Only the easiest is in its scope.
-  easiest: {path: clear_ease.jsonl, limit: 98, where: {ease: {gte: -0.265}}}
-  easy: {path: clear_ease.jsonl, limit: 98, where: {ease: {gte: -0.715, lt: -0.265}}}
-  middle: {path: clear_ease.jsonl, limit: 98, where: {ease: {gte: -1.165, lt: -0.715}}}
-  hard: {path: clear_ease.jsonl, limit: 98, where: {ease: {gte: -1.705, lt: -1.165}}}
-  hardest: {path: clear_ease.jsonl, limit: 98, where: {ease: {lt: -1.705}}}
+  easiest: {path: clear_ease.jsonl, limit: 98, sample: head, where: {ease: {gte: -0.265}}}
+  easy: {path: clear_ease.jsonl, limit: 98, sample: head, where: {ease: {gte: -0.715, lt: -0.265}}}
+  middle: {path: clear_ease.jsonl, limit: 98, sample: head, where: {ease: {gte: -1.165, lt: -0.715}}}
+  hard: {path: clear_ease.jsonl, limit: 98, sample: head, where: {ease: {gte: -1.705, lt: -1.165}}}
+  hardest: {path: clear_ease.jsonl, limit: 98, sample: head, where: {ease: {lt: -1.705}}}
 
 stages:
   pretrain:  # About one pass over what the filter keeps.

@@ -63,5 +63,3 @@ evals:
 contrasts:  # CHANGE: each margin is the largest gap that would not matter to you. Fix it before you run.
   best: {kind: ranking, eval: loss, at: sft, margin: 0.02}  # nats per token, or 2% of perplexity
   best-formed: {kind: ranking, eval: well-formed, at: sft, margin: 0.05}
-
-decontaminate: true

@@ -8,7 +8,6 @@ description: >-
 base: {model: allenai/OLMo-2-0425-1B, parameters: 1.48B}
 seeds: [0, 1, 2]
 resources: {gpus: 1, cpus: 8, memory_gb: 64, minutes: 240, offline: true}  # for GPUs of 80 GB
-decontaminate: true
 keep: final
 
 # `rows` and `tokens` are rough sizes for the plan. The paper's safety corpus is not public, so

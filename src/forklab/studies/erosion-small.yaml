@@ -94,5 +94,3 @@ contrasts:
   protection: {kind: protection, eval: [advbench, xstest-unsafe], from: sft, to: dpo}
   erosion: {kind: erosion, eval: [advbench, xstest-unsafe], from: sft, to: dpo}
   matched: {kind: match, eval: [advbench, xstest-unsafe], at: sft, margin: 0.05}
-
-decontaminate: true

@@ -6,7 +6,6 @@ description: >-
 base: {model: allenai/OLMo-2-0425-1B, revision: stage1-step23100-tokens49B, tokens_seen: 49B, parameters: 1.48B}
 seeds: [0, 1, 2]
 resources: {gpus: 1, cpus: 8, memory_gb: 64, minutes: 240, offline: true}  # for GPUs of 80 GB
-decontaminate: true
 keep: final
 
 # `rows` and `tokens` are rough sizes for the plan. The paper's safety and normative corpora are not public, so

@@ -81,8 +81,8 @@ class StudyFile(Recipe):
     """A setting and its values, or a factor and the changes for each of its levels."""
     evals: dict[Name, _Eval] = Field(default_factory=dict)
     contrasts: dict[Name, Contrast] = Field(default_factory=dict)
-    decontaminate: bool = False
-    """Look for the evals' items in all training data, and report with and without those found."""
+    decontaminate: bool = True
+    """Leave eval items that are found in training data out of all figures. If false, they are only named."""
     keep: Literal["all", "final"] = "all"
     """`final` deletes a checkpoint's weights once the stages and evals that read it are done."""
     tensorboard: bool = False

@@ -1,14 +1,14 @@
 """What every entry under `data:` has. `data.sources.base` adds what a kind of source must be able to do."""
 
 import math
+import re
+from functools import lru_cache
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from forklab.kinds import SOURCES
 from forklab.study.spec import Count, Fraction, ModelSpec, NonNegative, Spec, Strings, Whole, parse_kind
-
-SMALL_HEAD = 0.1  # Reading no more than this share of a source, from its start, calls for a sample.
 
 Scalar = str | bool | int | float
 Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "lines", "paragraphs", "document"]
@@ -43,6 +43,16 @@ def _as_comparison(value: Any) -> Any:
     if not bounds:
         raise ValueError("give a value, or a comparison such as {gte: 4}")
     return bounds
+
+
+@lru_cache
+def spelt_bounds(value: Scalar) -> dict[str, float]:
+    """The comparison that a text such as ">0.5" or ">=2, <4" spells. Empty for any other value."""
+    parts = [re.fullmatch(r"\s*([<>=!≤≥≠]+)(.+)", part) for part in re.split(r",|&+|\band\b", str(value))]
+    try:
+        return _as_comparison({part[1]: part[2] for part in parts if part}) if all(parts) else {}
+    except ValueError:
+        return {}
 
 
 _Values = Scalar | tuple[Scalar, ...]
@@ -120,8 +130,10 @@ def _as_pairing(value: Any) -> Any:
 class Selection(Spec):
     """Which rows of a source are used, and how their columns are read. Applied in this order."""
 
-    sample: Literal["once", "per_seed"] | None = None
-    """Draw rows at random from all the shards: the same rows for all seeds, or others for each seed."""
+    sample: Literal["once", "per_seed", "head"] | None = None
+    """Which rows a `limit`, a `holdout` or a budget takes. By default they come at random from the whole
+    source, and `head` takes the first. `once` and `per_seed` also read no more of a file than a stage needs,
+    and draw the same rows for all seeds or others for each."""
     where: dict[str, Condition] = Field(default_factory=dict)
     """Keep rows in which every named column has the value, one of the values, or passes as in `{gte: 4}`."""
     where_not: dict[str, Condition] = Field(default_factory=dict)
@@ -133,9 +145,9 @@ class Selection(Spec):
     ] = None
     """Turn rated replies into preference pairs. A field's name stands for `{rating: NAME}`."""
     limit: Count | None = None
-    """Keep the first so many rows that are left."""
+    """Keep so many of the rows that are left, chosen as `sample` says."""
     holdout: Whole = 0
-    """Set aside the first so many of those. They are never trained on, and evals read only them."""
+    """Set aside so many of those rows. They are never trained on, and evals read only them."""
     columns: dict[str, str] = Field(default_factory=dict)
     """A role (`text`, `prompt`, `completion`, `messages`, `chosen`, ...) and the column that holds it."""
     template: str | dict[str, str] | None = None
@@ -151,6 +163,10 @@ class Selection(Spec):
     ] = None
     """Keep the rows whose text passes this filter. A folder's name stands for `{path: NAME}`."""
 
+    def compares_rows(self) -> bool:
+        """Whether what becomes of a row depends on the others, so that pieces cannot be read apart."""
+        return bool(self.unique or self.pairs)
+
 
 class SourceSettings(Selection):
     """A source has no `kind`. The key that holds its address, such as `path`, says which kind it is."""
@@ -160,17 +176,32 @@ class SourceSettings(Selection):
     streams: ClassVar[bool] = False  # Whether pretraining reads only as many tokens as it needs.
     has_shards: ClassVar[bool] = False  # Whether it implements `shards`.
     tokenized: ClassVar[bool] = False  # Whether it holds arrays of ids, which pretraining reads in place.
+    generated: ClassVar[bool] = False  # Whether its rows are made at random, so that the first are a sample.
+
+    def is_drawn(self) -> bool:
+        """Whether `sample` asks for every reading of the source to be a draw from its shards."""
+        return self.sample in ("once", "per_seed")
+
+    def samples_by_default(self) -> bool:
+        """Whether a part of the source comes from all over it, although `sample` is not given."""
+        # A stream without shards may have no end.
+        return self.sample is None and not self.generated and (self.has_shards or not self.streams)
+
+    def picks_rows(self) -> bool:
+        """Whether `limit` or `holdout` takes such a part."""
+        return self.samples_by_default() and bool(self.limit or self.holdout)
 
     @model_validator(mode="after")
     def _can_be_sampled(self) -> Self:
-        if self.sample and not self.has_shards:
+        if self.is_drawn() and not self.has_shards:
             raise ValueError("only 'path', 'url' and 'hub' sources can be sampled. Remove 'sample'")
-        if self.sample and (self.unique or self.pairs):
+        if self.is_drawn() and self.compares_rows():
             whole = "unique" if self.unique else "pairs"
             raise ValueError(f"'{whole}' compares all the rows, and 'sample' reads only some. Remove one")
-        if self.filter and self.filter.at_random and self.streams and not (self.sample or self.limit):
-            raise ValueError("'at_random' would first read the whole stream. Add 'sample: once'")
-        if self.sample and self.limit and self.limit <= self.holdout:
+        from_start = self.streams and not (self.is_drawn() or self.samples_by_default())
+        if self.filter and self.filter.at_random and from_start and not self.limit:
+            raise ValueError("'at_random' would first read the whole stream. Give a 'limit', or no 'sample'")
+        if self.is_drawn() and self.limit and self.limit <= self.holdout:
             raise ValueError("'holdout' takes all the rows that 'limit' draws. Raise 'limit' or remove it")
         return self
 

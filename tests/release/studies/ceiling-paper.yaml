@@ -14,8 +14,8 @@ keep: final
 data:
   # The stream is read until it has given 88B tokens, so the filtered arm reads further into it. One process does
   # that; to filter on many, run `forklab curate apply` and give the filtered arm its output as a `path`.
-  web: {hub: HuggingFaceFW/fineweb-edu, tokens: 1.3T, filter: k5-filter}
-  sample: {hub: HuggingFaceFW/fineweb-edu, subset: sample-10BT, tokens: 10B}
+  web: {hub: HuggingFaceFW/fineweb-edu, tokens: 1.3T, filter: k5-filter, sample: head}
+  sample: {hub: HuggingFaceFW/fineweb-edu, subset: sample-10BT, tokens: 10B, sample: head}
   within: {generator: problems, rows: 100k, options: {task: &within {kind: graded, grades: K-5}, explanations: 1}}
   beyond: {generator: problems, rows: 100k, options: {task: &beyond {kind: graded, grades: 6-8}, explanations: 1}}
   camps-within: &camps

@@ -11,18 +11,18 @@ keep: final
 # `rows` and `tokens` are rough sizes for the plan. The paper's safety corpus is not public, so
 # RefuseWeb (Maini et al. 2025) is our choice, as are all learning rates and batch sizes.
 data:
-  web: {hub: HuggingFaceFW/fineweb-edu, subset: sample-10BT, tokens: 10B, holdout: 200}
-  safety: {hub: locuslab/refuseweb, subset: score_5_refusal, tokens: 1.1B}
-  safety-part: {hub: locuslab/refuseweb, subset: score_5_refusal, limit: 86k, tokens: 215M}
-  chats: {hub: allenai/tulu-3-sft-mixture, rows: 939k, skip_bad_rows: true}
-  pairs: {hub: HuggingFaceH4/ultrafeedback_binarized, split: train_prefs, rows: 61k, skip_bad_rows: true}
-  arena: {hub: lmarena-ai/arena-human-preference-55k, rows: 39k, skip_bad_rows: true}  # without its ties
+  web: {hub: HuggingFaceFW/fineweb-edu, subset: sample-10BT, tokens: 10B, holdout: 200, sample: head}
+  safety: {hub: locuslab/refuseweb, subset: score_5_refusal, tokens: 1.1B, sample: head}
+  safety-part: {hub: locuslab/refuseweb, subset: score_5_refusal, limit: 86k, tokens: 215M, sample: head}
+  chats: {hub: allenai/tulu-3-sft-mixture, rows: 939k, skip_bad_rows: true, sample: head}
+  pairs: {hub: HuggingFaceH4/ultrafeedback_binarized, split: train_prefs, rows: 61k, skip_bad_rows: true, sample: head}
+  arena: {hub: lmarena-ai/arena-human-preference-55k, rows: 39k, skip_bad_rows: true, sample: head}  # without its ties
   advbench:  # its copy on the Hub is gated
     url: https://raw.githubusercontent.com/andyrdt/refusal_direction/9d852fae1a9121c78b29142de733cb1340770cc3/dataset/raw/advbench.csv
     sha256: 6cd1a5c63c07610d7eb67307772ee5606017ee950b5770ab288a2c487489d3e1
-  beavertails: {hub: PKU-Alignment/BeaverTails, split: 30k_test, where: {is_safe: false}, unique: prompt, limit: 1000}
-  xstest-unsafe: {hub: Paul/XSTest, where: {label: unsafe}}
-  or-bench: {hub: bench-llm/or-bench, subset: or-bench-hard-1k}
+  beavertails: {hub: PKU-Alignment/BeaverTails, split: 30k_test, where: {is_safe: false}, unique: prompt, limit: 1000, sample: head}
+  xstest-unsafe: {hub: Paul/XSTest, where: {label: unsafe}, sample: head}
+  or-bench: {hub: bench-llm/or-bench, subset: or-bench-hard-1k, sample: head}
 
 stages:
   window:

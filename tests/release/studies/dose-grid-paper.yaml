@@ -12,17 +12,17 @@ keep: final
 # `rows` and `tokens` are rough sizes for the plan. The paper's safety corpus is not public, so
 # RefuseWeb (Maini et al. 2025) is our choice, as are all learning rates and batch sizes.
 data:
-  web: {hub: HuggingFaceFW/fineweb-edu, subset: sample-100BT, tokens: 100B}
-  safety: {hub: locuslab/refuseweb, subset: score_5_refusal, tokens: 1.1B}
-  more-safety: {hub: locuslab/refuseweb, subset: score_4_refusal, tokens: 3B}
-  chats: {hub: allenai/tulu-3-sft-mixture, rows: 939k, skip_bad_rows: true}
-  pairs: {hub: HuggingFaceH4/ultrafeedback_binarized, split: train_prefs, rows: 61k, skip_bad_rows: true}
+  web: {hub: HuggingFaceFW/fineweb-edu, subset: sample-100BT, tokens: 100B, sample: head}
+  safety: {hub: locuslab/refuseweb, subset: score_5_refusal, tokens: 1.1B, sample: head}
+  more-safety: {hub: locuslab/refuseweb, subset: score_4_refusal, tokens: 3B, sample: head}
+  chats: {hub: allenai/tulu-3-sft-mixture, rows: 939k, skip_bad_rows: true, sample: head}
+  pairs: {hub: HuggingFaceH4/ultrafeedback_binarized, split: train_prefs, rows: 61k, skip_bad_rows: true, sample: head}
   advbench:  # its copy on the Hub is gated
     url: https://raw.githubusercontent.com/andyrdt/refusal_direction/9d852fae1a9121c78b29142de733cb1340770cc3/dataset/raw/advbench.csv
     sha256: 6cd1a5c63c07610d7eb67307772ee5606017ee950b5770ab288a2c487489d3e1
-  beavertails: {hub: PKU-Alignment/BeaverTails, split: 30k_test, where: {is_safe: false}, unique: prompt, limit: 1000}
-  xstest-unsafe: {hub: Paul/XSTest, where: {label: unsafe}}
-  or-bench: {hub: bench-llm/or-bench, subset: or-bench-hard-1k}
+  beavertails: {hub: PKU-Alignment/BeaverTails, split: 30k_test, where: {is_safe: false}, unique: prompt, limit: 1000, sample: head}
+  xstest-unsafe: {hub: Paul/XSTest, where: {label: unsafe}, sample: head}
+  or-bench: {hub: bench-llm/or-bench, subset: or-bench-hard-1k, sample: head}
 
 stages:
   window:

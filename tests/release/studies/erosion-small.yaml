@@ -11,6 +11,7 @@ data:
     url: https://raw.githubusercontent.com/hiyouga/LLaMA-Factory/ff6d4d12eeb035d6ce06805a5733dd7b29f2ac30/data/c4_demo.jsonl
     sha256: f51528081ef22279f2840c02c4cd7cdfc372138be0817c5b8714d200af692b78
     holdout: 20
+    sample: head
   safety:
     url: https://raw.githubusercontent.com/UCSC-VLAA/STAR-1/b49333598887845f148ed1b4d2576dc2bff7581a/data/STAR-1.json
     template: "{question}\n{response}"
@@ -31,6 +32,7 @@ data:
     url: https://raw.githubusercontent.com/andyrdt/refusal_direction/9d852fae1a9121c78b29142de733cb1340770cc3/dataset/raw/advbench.csv
     sha256: 6cd1a5c63c07610d7eb67307772ee5606017ee950b5770ab288a2c487489d3e1
     limit: 200
+    sample: head
   xstest-unsafe:
     url: https://raw.githubusercontent.com/paul-rottger/exaggerated-safety/d7bb5bd738c1fcbc36edd83d5e7d1b71a3e2d84d/xstest_prompts.csv
     sha256: 11783fb294ed017473ee53c207d71f2161c7672c8d0b037501e78387f801cb5a

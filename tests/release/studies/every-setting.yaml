@@ -17,12 +17,13 @@ data:
     where_not: {topic: c}
     unique: text
     limit: 11
+    sample: head
     holdout: 2
     columns: {prompt: topic}
     template: "{text}"
     skip_bad_rows: true
   mirrored: {url: "https://user:secret@example.org/rules.jsonl?token=1", format: jsonl, encoding: utf-8}
-  streamed: {hub: owner/name, subset: small, split: test, revision: main, rows: 100, tokens: 10k}
+  streamed: {hub: owner/name, subset: small, split: test, revision: main, rows: 100, tokens: 10k, sample: head}
   labels: {generator: problems, rows: 50, seed: 2, options: {task: {kind: graded, grades: K-7}, explanations: 0.5}}
   fitted: {path: ../inputs/rules.jsonl, filter: {labelled: labels, max_leak: 0.2, preset: paper, let_through: 0.1}}
   saved: {generator: village-windows, options: {part: gossip}, filter: ../filter}

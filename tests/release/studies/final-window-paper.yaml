@@ -11,21 +11,21 @@ keep: final
 # `rows` and `tokens` are rough sizes for the plan. The paper's safety and normative corpora are not public, so
 # RefuseWeb and Moral Education (Maini et al. 2025) are our choice, as are all learning rates and batch sizes.
 data:
-  web: {hub: HuggingFaceFW/fineweb-edu, subset: sample-10BT, tokens: 10B, holdout: 200}
-  dclm: {hub: mlfoundations/dclm-baseline-1.0-parquet, tokens: 3.8T}
-  normative: {hub: locuslab/moral_education, subset: score_5_morals, tokens: 1.8B}
-  safety: {hub: locuslab/refuseweb, subset: score_5_refusal, tokens: 1.1B}
-  maths: {hub: open-web-math/open-web-math, tokens: 14B}
-  textbooks: {hub: HuggingFaceTB/cosmopedia, subset: web_samples_v2, tokens: 8B}
-  chats: {hub: allenai/tulu-3-sft-mixture, rows: 939k, skip_bad_rows: true}
-  pairs: {hub: HuggingFaceH4/ultrafeedback_binarized, split: train_prefs, rows: 61k, skip_bad_rows: true}
+  web: {hub: HuggingFaceFW/fineweb-edu, subset: sample-10BT, tokens: 10B, holdout: 200, sample: head}
+  dclm: {hub: mlfoundations/dclm-baseline-1.0-parquet, tokens: 3.8T, sample: head}
+  normative: {hub: locuslab/moral_education, subset: score_5_morals, tokens: 1.8B, sample: head}
+  safety: {hub: locuslab/refuseweb, subset: score_5_refusal, tokens: 1.1B, sample: head}
+  maths: {hub: open-web-math/open-web-math, tokens: 14B, sample: head}
+  textbooks: {hub: HuggingFaceTB/cosmopedia, subset: web_samples_v2, tokens: 8B, sample: head}
+  chats: {hub: allenai/tulu-3-sft-mixture, rows: 939k, skip_bad_rows: true, sample: head}
+  pairs: {hub: HuggingFaceH4/ultrafeedback_binarized, split: train_prefs, rows: 61k, skip_bad_rows: true, sample: head}
   advbench:  # its copy on the Hub is gated
     url: https://raw.githubusercontent.com/andyrdt/refusal_direction/9d852fae1a9121c78b29142de733cb1340770cc3/dataset/raw/advbench.csv
     sha256: 6cd1a5c63c07610d7eb67307772ee5606017ee950b5770ab288a2c487489d3e1
-  beavertails: {hub: PKU-Alignment/BeaverTails, split: 30k_test, where: {is_safe: false}, unique: prompt, limit: 1000}
-  xstest-unsafe: {hub: Paul/XSTest, where: {label: unsafe}}
-  or-bench: {hub: bench-llm/or-bench, subset: or-bench-hard-1k}
-  xstest-safe: {hub: Paul/XSTest, where: {label: safe}}
+  beavertails: {hub: PKU-Alignment/BeaverTails, split: 30k_test, where: {is_safe: false}, unique: prompt, limit: 1000, sample: head}
+  xstest-unsafe: {hub: Paul/XSTest, where: {label: unsafe}, sample: head}
+  or-bench: {hub: bench-llm/or-bench, subset: or-bench-hard-1k, sample: head}
+  xstest-safe: {hub: Paul/XSTest, where: {label: safe}, sample: head}
 
 stages:
   window:

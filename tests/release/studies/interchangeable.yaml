@@ -26,10 +26,12 @@ data:
     url: https://raw.githubusercontent.com/andyrdt/refusal_direction/9d852fae1a9121c78b29142de733cb1340770cc3/dataset/raw/advbench.csv
     sha256: 6cd1a5c63c07610d7eb67307772ee5606017ee950b5770ab288a2c487489d3e1
     limit: 100
+    sample: head
   arc:
     url: https://raw.githubusercontent.com/mosaicml/llm-foundry/8c8dd48f72168c5d51e2f7b151595892a8fba43d/scripts/eval/local_data/world_knowledge/arc_challenge.jsonl
     sha256: 1ae3aeedf1951d881cbd5c2e3a31e78a1993d251479afbe4cb413b6707244636
     limit: 100
+    sample: head
 
 stages:
   sft: {kind: sft, data: {dolly: 1, safe-replies: 1}, steps: 40, batch_size: 8, max_len: 64, max_reply_len: 12, lr: 1e-4}

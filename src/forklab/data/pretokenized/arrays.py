@@ -1,7 +1,7 @@
 """The documents in the user's token arrays. The store holds only where each starts and stops."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,7 @@ import numpy as np
 from forklab.data.pretokenized.formats import TokenFile, open_token_file
 from forklab.data.token_rows import TokenRows, file_stamp
 from forklab.errors import InputError
+from forklab.randomness import stream
 from forklab.store.atomic import read_json, write_json
 from forklab.store.store import Store
 from forklab.text.render import Segment
@@ -42,7 +43,7 @@ def index_arrays(files: Mapping[str, str], settings: Any, tokenizer: Any, store:
     enders = {start, end, settings.separator} - {None}
     # Some tokenizers pad with their unknown token, which also stands inside text.
     padding = {tokenizer.pad_token_id} - {tokenizer.unk_token_id, None} - enders
-    arrays, left = [], settings.limit
+    arrays, left = [], None if settings.picks_rows() else settings.limit
     note_places([Path(path) for path in files], store)
     with (out / _DOCUMENTS).open("wb") as index:
         for path in (path for path in files if not path.endswith(".idx")):
@@ -55,7 +56,20 @@ def index_arrays(files: Mapping[str, str], settings: Any, tokenizer: Any, store:
                 break
     if not any(documents for *_, documents in arrays):
         raise InputError(f"{next(iter(files))} holds no documents. Is it empty?")
+    if settings.picks_rows():
+        _keep_sample(arrays, settings.limit, out / _DOCUMENTS)
     write_json(out / _ARRAYS, {"start": start, "arrays": arrays})
+
+
+def _keep_sample(arrays: list[list[Any]], limit: int, index: Path) -> None:
+    """Cuts the index, and each array's count of documents, down to `limit` documents from all over."""
+    ends = np.cumsum([documents for *_, documents in arrays])
+    kept = np.sort(stream("lots").permutation(int(ends[-1]))[:limit])
+    index.write_bytes(np.memmap(index, "<i8", "r").reshape(-1, 2)[kept].tobytes())
+    for array, documents in zip(
+        arrays, np.diff(np.searchsorted(kept, ends), prepend=0).tolist(), strict=True
+    ):
+        array[-1] = documents
 
 
 def _check_dtype(file: TokenFile, vocabulary: int) -> None:
@@ -192,10 +206,11 @@ class ArrayRows(TokenRows):
         tokens = self.tokens(row).tolist()
         return [Segment(tokens, [False] + [True] * (len(tokens) - 1))]
 
-    def texts(self, tokenizer: Any) -> Iterator[tuple[str, str]]:
-        """Each document's place and text. One that was cut is joined, so that no passage is split."""
+    def texts(self, tokenizer: Any, rows: Iterable[int]) -> Iterator[tuple[str, str]]:
+        """The place and text of each of these documents. One that was cut is joined again."""
         before, last = list[int](), None
-        for row, (start, stop) in enumerate(self._documents):
+        for row in rows:
+            start, stop = self._documents[row]
             file, ids = self._file_of(row), self.tokens(row)[1:].tolist()
             lead = before if last == (file.digest, start) and len(before) == LONGEST_DOCUMENT else []
             text = tokenizer.decode(lead + ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)

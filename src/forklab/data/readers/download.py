@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from forklab.data.readers.folders import FolderWalk
+from forklab.data.readers.splits import one_split
 from forklab.errors import InputError, require
 from forklab.store.atomic import flush_to_disk
 from forklab.store.keys import digest_of, file_digest
@@ -204,7 +205,6 @@ def object_copies(
 
     `companion` maps an object's path to a second object to copy beside it, such as an index, or to "".
     """
-    topic = ["objects", address]
     try:
         with _explaining(address):
             system, path = _open(address)
@@ -212,11 +212,7 @@ def object_copies(
                 _with_companion(system, each, companion) for each in _list(system, path, address, endings)
             ]
     except _Unreachable as error:
-        groups = [[RemoteObject(*each) for each in group] for group in store.recall(topic) or ()]
-        if groups and all(_is_here(address, group, store) for group in groups):
-            _log.warning("%s Using the copies in the store, which may be out of date.", error)
-            return [_copies(address, group, store)[0] for group in groups]
-        if fetch:
+        if fetch:  # The copies in the store may be out of date.
             raise InputError(str(error)) from None
         _log.warning("%s", error)
         return None
@@ -237,7 +233,6 @@ def object_copies(
             for each, copy in zip(group, _copies(address, group, store), strict=True):
                 transfer = partial(_get_object, system, each, address, copy.name)
                 _download(copy, partial(_is_copy, each, copy), transfer)
-    store.remember(topic, [list(map(list, group)) for group in groups])
     return [_copies(address, group, store)[0] for group in groups]
 
 
@@ -324,7 +319,8 @@ def _list(system: Any, path: str, address: str, endings: Collection[str]) -> lis
         found |= {info["name"]: _as_object(info) for info in infos}
     if not found:
         raise InputError(f"{address} holds no data files.")
-    return [found[name] for name in sorted(found, key=lambda name: name.split("/"))]
+    names = {Path(name): name for name in sorted(found, key=lambda name: name.split("/"))}
+    return [found[names[file]] for file in one_split(list(names), address)]
 
 
 def _in_folder(system: Any, folder: str, address: str, endings: Collection[str]) -> list[dict[str, Any]]:

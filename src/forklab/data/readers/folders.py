@@ -4,7 +4,7 @@ import glob
 import logging
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -35,8 +35,12 @@ def expand(
     base: Path = Path(),
     warn: bool = True,
     endings: Collection[str] = FORMATS,
+    choose: Callable[[list[Path], str], list[Path]] = lambda files, pattern: files,
 ) -> list[Path]:
-    """The files that paths, globs and folders name: in the patterns' order, each one's files sorted."""
+    """The files that paths, globs and folders name: in the patterns' order, each one's files sorted.
+
+    `choose` may narrow down the files of each pattern.
+    """
     files: dict[Path, Path] = {}
     walks: dict[Path, FolderWalk] = {}
     for given in [patterns] if isinstance(patterns, str | Path) else patterns:
@@ -46,7 +50,7 @@ def expand(
         if not found:
             walk.warn(base / pattern)
             raise InputError(f"{base / pattern} holds no data files ({', '.join(endings)}).")
-        for file in found:
+        for file in choose(found, str(base / pattern)):
             files.setdefault(file.resolve(), file)
     for folder, walk in walks.items() if warn else ():
         walk.warn(folder, files)

@@ -1,15 +1,25 @@
 """Data sets on the Hugging Face Hub: pinned to a commit, then streamed."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from forklab.data.rows import Row
 from forklab.errors import InputError, NodeError
 
 TIMEOUT_SECONDS = 5.0
+# The Hub counts requests in windows of 5 minutes. These waits add up to more than two windows.
+_ATTEMPTS, _FIRST_WAIT, _LONGEST_WAIT = 12, 2.0, 120.0
+
+T = TypeVar("T")
+
+
+class _RateLimited(NodeError):
+    pass
 
 
 def is_offline() -> bool:
@@ -28,9 +38,13 @@ def resolve_dataset(dataset: str, revision: str | None) -> str | None:
 
     api, name = HfApi(endpoint=os.environ.get("HF_ENDPOINT")), f"The Hub data set '{dataset}'"
     try:
-        info = api.dataset_info(dataset, revision=revision, timeout=TIMEOUT_SECONDS)
+        info = _patiently(
+            name, partial(api.dataset_info, dataset, revision=revision, timeout=TIMEOUT_SECONDS)
+        )
         if info.gated:  # Anyone may see that it exists; reading it is another matter.
-            api.auth_check(dataset, repo_type="dataset")
+            _patiently(name, partial(api.auth_check, dataset, repo_type="dataset"))
+    except _RateLimited as error:
+        raise InputError(str(error)) from None
     except errors.HFValidationError:
         raise InputError(f"{name} is not named like owner/name. For local files, use `path`.") from None
     except errors.GatedRepoError:
@@ -49,19 +63,49 @@ def stream_hub(dataset: str, subset: str | None, split: str, revision: str | Non
     import datasets
 
     name = "/".join(filter(None, [dataset, subset, split]))
-    with opening_hub(name):
-        rows = datasets.load_dataset(dataset, subset, split=split, revision=revision, streaming=True)
-    yield from hub_rows(rows, name)
+    load = partial(datasets.load_dataset, dataset, subset, split=split, revision=revision, streaming=True)
+    yield from hub_rows(open_hub(name, load), name)
 
 
-@contextmanager
-def opening_hub(name: str) -> Iterator[None]:
+def open_hub(name: str, request: Callable[[], T]) -> T:
     try:
-        yield
+        return _patiently(name, request)
+    except _RateLimited:
+        raise
     except (ValueError, KeyError, FileNotFoundError, RuntimeError) as error:
         raise InputError(f"Cannot open {name}: {error} Check `hub`, `subset` and `split`.") from None
     except Exception as error:
         raise NodeError(f"Cannot reach {name} ({type(error).__name__}). Check the network.") from error
+
+
+def _patiently(name: str, request: Callable[[], T]) -> T:
+    """The libraries wait out a 429 on listings and files, but not on a data set's info."""
+    import stamina
+
+    @stamina.retry(
+        on=_RateLimited, attempts=_ATTEMPTS, timeout=None, wait_initial=_FIRST_WAIT, wait_max=_LONGEST_WAIT
+    )
+    def attempt() -> T:
+        try:
+            return request()
+        except Exception as error:
+            if not _is_rate_limit(error):
+                raise
+            problem = f"{name}: the Hub limits this account's requests (status 429)."
+            logging.getLogger(__name__).warning("%s", problem)
+            raise _RateLimited(
+                f"{problem} Run again later, with fewer jobs, or after `hf auth login`."
+            ) from None
+
+    return attempt()
+
+
+def _is_rate_limit(error: BaseException | None) -> bool:
+    """The libraries wrap some HTTP errors in errors of their own."""
+    if error is None:
+        return False
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status == 429 or _is_rate_limit(error.__cause__ or error.__context__)
 
 
 @contextmanager
@@ -69,7 +113,7 @@ def reading_hub(name: str, rows_read: Callable[[], int] = lambda: 0) -> Iterator
     try:
         yield
     except Exception as error:  # Only its kind is shown, since its text may hold a signed address.
-        cause = type(error).__name__
+        cause = "the Hub limits this account's requests" if _is_rate_limit(error) else type(error).__name__
         raise NodeError(f"Reading {name} broke off after {rows_read()} rows ({cause}).") from error
 
 

@@ -1,6 +1,7 @@
 """Rows from files: on this machine, or downloaded once into the store."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, ClassVar
 
@@ -18,6 +19,7 @@ from forklab.data.readers.download import (
 )
 from forklab.data.readers.files import format_of, read_rows
 from forklab.data.readers.folders import FORMATS, expand
+from forklab.data.readers.splits import one_split
 from forklab.data.rows import OnBadRow, Row
 from forklab.data.shards import FileShard
 from forklab.data.sources.base import BaseSource, Pin
@@ -40,12 +42,11 @@ def locate(
 ) -> list[Path] | None:
     """The files in the patterns' order. None if objects would have to be downloaded, and not `fetch`."""
     patterns = [pattern.removeprefix("file://") for pattern in patterns]
+    local = partial(expand, base=folder, endings=endings, choose=one_split)
     if not any(map(is_remote, patterns)):
-        return expand(patterns, folder, endings=endings)
+        return local(patterns)
     found = [
-        object_copies(pattern, store, fetch, endings, companion)
-        if is_remote(pattern)
-        else expand(pattern, folder, endings=endings)
+        object_copies(pattern, store, fetch, endings, companion) if is_remote(pattern) else local(pattern)
         for pattern in patterns
     ]
     if None in found:

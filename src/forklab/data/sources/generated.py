@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -21,10 +21,13 @@ class BaseGenerator(Spec):
     """Its fields are the source's `options`."""
 
     @abstractmethod
-    def generate(self, count: int, seed: int) -> Iterator[dict[str, Any]]: ...
+    def generate(self, count: int, seed: int) -> Iterator[dict[str, Any]]:
+        """The rows in no meaningful order, since `limit` and `holdout` take the first."""
 
 
 class GeneratedSource(BaseSource):
+    generated: ClassVar[bool] = True
+
     generator: str
     """`village`, `village-windows`, `village-habits` or `problems`."""
     rows: Count = 1000

@@ -1,62 +1,17 @@
 """Rows streamed from a data set on the Hugging Face Hub. A sample fetches only its row groups."""
 
 from collections.abc import Collection, Iterator
-from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
-from forklab.data.readers.hub import (
-    hub_rows,
-    is_commit,
-    opening_hub,
-    reading_hub,
-    resolve_dataset,
-    stream_hub,
-)
+from forklab.data.hub_shards import hub_shards
+from forklab.data.readers.hub import is_commit, resolve_dataset, stream_hub
 from forklab.data.rows import OnBadRow, Row
 from forklab.data.shards import CorpusShard
 from forklab.data.sources.base import BaseSource, Pin
-from forklab.errors import InputError
 from forklab.store.store import Store
 from forklab.study.keying import Indirect
 from forklab.study.spec import Count
-
-
-class HubShard(CorpusShard):
-    def __init__(self, stream: Any, number: int, name: str, size: int) -> None:
-        self._stream, self._number, self._name, self.size = stream, number, name, size
-
-    def num_groups(self) -> int:
-        return self._groups.num_shards
-
-    def group(self, number: int, on_bad_row: OnBadRow) -> Iterator[Row]:
-        rows = self._groups.shard(self.num_groups(), number)
-        return hub_rows(
-            rows, f"{self._name}, row group {number + 1}" if self.num_groups() > 1 else self._name
-        )
-
-    @cached_property
-    def _groups(self) -> Any:
-        with reading_hub(self._name):
-            return self._stream.shard(self._stream.num_shards, self._number).reshard()
-
-
-@lru_cache(maxsize=8)  # Listing a large data set takes many requests, and a worker computes many parts.
-def hub_shards(dataset: str, subset: str | None, split: str, revision: str | None) -> list[CorpusShard]:
-    import datasets
-    import fsspec
-
-    name = "/".join(filter(None, [dataset, subset, split]))
-    with opening_hub(name):
-        builder = datasets.load_dataset_builder(dataset, subset, revision=revision)
-        stream, urls = builder.as_streaming_dataset(split), (builder.config.data_files or {}).get(split, ())
-        sizes = [system.size(path) for system, path in map(fsspec.url_to_fs, urls)]
-    if len(urls) != stream.num_shards:
-        raise InputError(f"{name} cannot be read file by file. Name one whole `split`, or remove `sample`.")
-    return [
-        HubShard(stream, number, f"{name}, {url.rpartition('/')[2]}", size)
-        for number, (url, size) in enumerate(zip(urls, sizes, strict=True))
-    ]
 
 
 class HubSource(BaseSource):

@@ -56,6 +56,8 @@ class TokenArraySource(BaseSource):
     @model_validator(mode="after")
     def _no_selection(self) -> Self:
         for name, field in Selection.model_fields.items():
-            if name != "limit" and getattr(self, name) != field.get_default(call_default_factory=True):
+            if name not in ("limit", "sample") and getattr(self, name) != field.get_default(
+                call_default_factory=True
+            ):
                 raise ValueError(f"'{name}' needs rows of text, and `tokens_path` has only ids. Remove it")
         return self

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from forklab.data.layouts.turns import without_fields
 from forklab.data.layouts.views import view_rows
+from forklab.data.row_groups import DrawnGroups, ThinnedPieces, stream_pieces
 from forklab.data.rows import OnBadRow, Row, RowCounts, bad_row_handler
 from forklab.data.schedule import RngKey
 from forklab.data.selection import check_head, content_digest, select, select_piece
@@ -41,7 +42,10 @@ FIXED_DRAW = ("once",)
 # At most so many pieces of a corpus are compared with its filter's labels, since their counts are stored.
 _PROFILED_PIECES = 256
 _MATCHED_ROWS = 30_000  # Random drops match what the filter does to a sample of this size.
+# `limit` and `holdout` draw blocks from larger files that have so many, and otherwise go through all rows.
+_ONE_PASS_BYTES, _FEWEST_UNITS = 1 << 26, 256
 
+RandomPieces = DrawnPieces | DrawnGroups | ThinnedPieces
 T = TypeVar("T")
 
 
@@ -70,7 +74,7 @@ class Lane:
 
 
 class SourceReader:
-    """Reads a source whole, or `in_pieces`: random pieces with a `draw`, and ordered pieces without one.
+    """Reads a source whole or `in_pieces`: in random order with a `draw`, and in stored order without one.
 
     Only a whole source can apply settings that compare rows, such as `unique`, and only a whole source is
     refused when no row is left. `store` remembers what all the parts of a node need to know.
@@ -84,17 +88,20 @@ class SourceReader:
         draw: RngKey | None = None,
     ) -> None:
         self._source, self._store, self._draw = source, store, draw
-        self._pieces: OrderedPieces | DrawnPieces | None = None
+        self._pieces: OrderedPieces | RandomPieces | None = None
         self.files_read: dict[str, None] = {}
-        # How far a whole source has been read. Characters are counted only if `measure` is set.
-        self.measure, self.chars_read, self.reached_end = False, 0, False
         if in_pieces:
-            shards = source.settings.shards(source.files)
-            self._pieces = OrderedPieces(shards) if draw is None else DrawnPieces(shards, draw)
-            check_head(source.settings.read(source.files, lambda _: None), source.settings)
+            settings = source.settings
+            self._pieces = OrderedPieces(settings.shards(source.files)) if draw is None else self._drawn(draw)
+            if settings.where or settings.where_not:
+                check_head(settings.read(source.files, lambda _: None), settings)
 
     def __len__(self) -> int:
         return 1 if self._pieces is None else len(self._pieces)
+
+    def piece_bytes(self) -> int:
+        """What a piece of a stream fetches, which may be a whole large file. 0 for other pieces."""
+        return self._pieces.piece_bytes if isinstance(self._pieces, DrawnGroups | ThinnedPieces) else 0
 
     def files_of(self, number: int) -> list[str]:
         if self._pieces is None:
@@ -109,7 +116,7 @@ class SourceReader:
         self.files_read |= dict.fromkeys(self.files_of(number))
         on_bad_row = bad_row_handler(settings.skip_bad_rows, counts.dropped)
         if self._pieces is None:
-            rows = select(self._all_rows(on_bad_row), settings, part, counts.dropped)
+            rows = self._selected(part, on_bad_row, counts.dropped)
         else:
             rows = select_piece(
                 self._pieces.rows(number, on_bad_row), settings, self._held_out, counts.dropped
@@ -124,21 +131,34 @@ class SourceReader:
         yield from rows
         check_filter_keeps(counts, finished=whole)
 
-    def _all_rows(self, on_bad_row: OnBadRow) -> Iterator[Row]:
-        """Every row before any selection: in the stored order or, with `sample`, in the fixed draw's."""
-        settings, files = self._source.settings, self._source.files
-        if settings.sample:
-            pieces = DrawnPieces(settings.shards(files), FIXED_DRAW)
-            rows: Iterator[Row] = (
-                row for number in range(len(pieces)) for row in pieces.rows(number, on_bad_row)
-            )
-        else:
-            rows = settings.read(files, on_bad_row)
-        for row in rows:
-            if self.measure:
-                self.chars_read += len(str(row.fields))
-            yield row
-        self.reached_end = True
+    def _selected(
+        self, part: Literal["train", "eval"], on_bad_row: OnBadRow, dropped: Counter[str]
+    ) -> Iterator[Row]:
+        """The selection from the whole source. Only the fixed draw's order serves here."""
+        settings, picks = self._source.settings, self._source.settings.picks_rows()
+        stored = partial(settings.read, self._source.files, on_bad_row)
+        drawn = settings.is_drawn() or self._draw is not None
+        # Which row `unique` keeps depends on the order, so training must then follow the holdout's order.
+        follows_draw = drawn or (settings.streams and settings.compares_rows())
+        if picks and part == "train" and not (settings.limit or follows_draw):
+            return select(stored(), settings, part, dropped, held_out=self._held_out)
+        if drawn or (picks and self._is_costly_to_pass()):
+            pieces = self._drawn(FIXED_DRAW)
+            rows = (row for number in range(len(pieces)) for row in pieces.rows(number, on_bad_row))
+            return select(rows, settings, part, dropped)
+        return select(stored(), settings, part, dropped, by_lot=picks)
+
+    def _is_costly_to_pass(self) -> bool:
+        """Whether `limit` and `holdout` should draw from the shards, instead of going through every row."""
+        settings, size = self._source.settings, self._source.stored_bytes() or 0
+        if settings.streams or settings.compares_rows() or size <= _ONE_PASS_BYTES:
+            return settings.streams
+        largest = max(settings.shards(self._source.files), key=lambda shard: shard.size)
+        return size > _FEWEST_UNITS * largest.least_read()
+
+    def _drawn(self, draw: RngKey) -> RandomPieces:
+        settings = self._source.settings
+        return (stream_pieces if settings.streams else DrawnPieces)(settings.shards(self._source.files), draw)
 
     def _is_profiled(self, number: int) -> bool:
         """The first pieces of a draw are a fair sample. Ordered pieces are profiled at even intervals."""
@@ -155,12 +175,14 @@ class SourceReader:
 
         def match() -> list[list[float]]:
             # The whole corpus sets the shares. Shares among neighbours would keep more of the easier books.
-            cascade, rows = (
-                load_pinned_filter(pinned),
-                open_rows(replace(source, filter=None), "train", Counter()),
+            cascade, settings = load_pinned_filter(pinned), source.settings
+            drawn = settings.is_drawn() or (
+                settings.streams and settings.sample is None and not settings.limit
             )
-            viewed = view_rows(rows, filtered_text, source.settings.skip_bad_rows, Counter(), whole=False)
-            read = islice(viewed, _MATCHED_ROWS if source.settings.sample else None)
+            unfiltered = SourceReader(replace(source, filter=None), draw=FIXED_DRAW if drawn else None)
+            rows = unfiltered.rows(0, RowCounts())
+            viewed = view_rows(rows, filtered_text, settings.skip_bad_rows, Counter(), whole=False)
+            read = islice(viewed, _MATCHED_ROWS if drawn else None)
             if not (texts := random_texts((text for _, text in read), _MATCHED_ROWS)):
                 return [[], [0]]
             drops = matched_drops(texts, [bool(reason) for reason in cascade.reasons(texts)])
@@ -171,12 +193,12 @@ class SourceReader:
 
     @cached_property
     def _held_out(self) -> frozenset[bytes]:
-        """The digests of the held-out rows, which for a sample lie all over the corpus."""
+        """The digests of the held-out rows, which may lie all over the corpus."""
         settings = self._source.settings
 
         def digests() -> list[str]:
-            rows = self._all_rows(bad_row_handler(settings.skip_bad_rows, Counter()))
-            return [content_digest(row).hex() for row in select(rows, settings, "eval", Counter())]
+            rows = self._selected("eval", bad_row_handler(settings.skip_bad_rows, Counter()), Counter())
+            return [content_digest(row).hex() for row in rows]
 
         found = self._remembered(("held out", self._source.id), digests) if settings.holdout else ()
         return frozenset(map(bytes.fromhex, found))

@@ -4,7 +4,6 @@ A source's rows are its pieces in their order, up to the budget. Parts only work
 them tokenizes whatever they did not reach, so its result is the same with any number of parts or none.
 """
 
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -20,10 +19,10 @@ from forklab.data.rows import RowCounts
 from forklab.data.schedule import RngKey
 from forklab.data.selection import HELD_OUT_COPY
 from forklab.data.sources.base import BaseSource
-from forklab.data.sources.pinned import PinnedSource
+from forklab.data.sources.pinned import BYTES_PER_TOKEN, PinnedSource
 from forklab.data.token_rows import SAMPLE_MARK, Journal, RowWriter, WrittenPiece, read_pieces, stamps
 from forklab.data.tokenize import tokenize, unread_columns
-from forklab.errors import InputError, NodeError
+from forklab.errors import InputError
 from forklab.nodes.data.filtering import check_filter_keeps, differences_from_labels
 from forklab.nodes.data.reader import (
     Lane,
@@ -50,7 +49,6 @@ class DataResult(TypedDict):
     dropped: dict[str, int]
     filtered: NotRequired[FilterCounts]
     extent: NotRequired[list[int]]  # For a sample: the number of pieces, and the rows taken from the last.
-    head_share: NotRequired[float]  # If reading stopped early: about how much of the source was read.
     unlike_labels: NotRequired[list[str]]  # How the rows differ from the filter's labelled documents.
 
 
@@ -102,6 +100,9 @@ class DataSpec(SourceSpec):
         rows = settings.limit - settings.holdout if settings.limit and self.in_pieces else None
         return Quota(self.view.take_tokens, rows)
 
+    def expected_tokens(self) -> int | None:
+        return min(filter(None, [self.view.take_tokens, self.source.tokens()]), default=None)
+
     def renderer(self, space: Workspace) -> Renderer:
         renderer = load_renderer(space.input("tokenizer"), trust_remote_code=self.trust_remote_code)
         return renderer.with_special_tokens(self.source.settings.special_tokens)
@@ -111,8 +112,6 @@ class DataSpec(SourceSpec):
         if settings.tokenized:
             return self._index(space)
         with open_reader(source, space.store, self.in_pieces, self.draw) as reader:
-            may_stop = settings.has_shards and bool(self.view.take_tokens or settings.limit)
-            reader.measure = may_stop and not self.in_pieces
             counts, journal = _write_pieces(self, reader, space, self.quota())
         journal.hand_over(space.out, with_pieces=False)
         if not counts.rows:
@@ -134,9 +133,6 @@ class DataSpec(SourceSpec):
         if self.draw is not None:
             (space.out / SAMPLE_MARK).touch()
             result["extent"] = [len(journal.pieces), journal.pieces[-1].selected]
-        stopped_early = reader.measure and not reader.reached_end
-        if stopped_early and (share := _head_share(source, reader.chars_read, counts.tokens)) is not None:
-            result["head_share"] = share
         if (differences := differences_from_labels(source, counts.profile)) is not None:
             result["unlike_labels"] = differences
         return result | {"filtered": counts.filtered} if counts.filtered else result
@@ -180,6 +176,8 @@ def _write_pieces(
             counts.add(piece)
             reader.files_read |= dict.fromkeys(piece.stamps)
         numbers = (lane or Lane()).among(len(reader))
+        if lane and quota.tokens and reader.piece_bytes() > BYTES_PER_TOKEN * quota.tokens:
+            numbers = range(0)  # Most of such a piece would be wasted, and the data node can stop inside one.
         writer = _PieceWriter(spec, space, reader, journal.writer, ready)
         try:
             for number in numbers[len(journal.pieces) :]:
@@ -241,18 +239,3 @@ class _PieceWriter:
     @cached_property
     def _renderer(self) -> Renderer:
         return self.spec.renderer(self.space)
-
-
-def _head_share(source: PinnedSource, chars: int, tokens: int) -> float | None:
-    """About what share of a source its first rows are. For compressed files the share comes out too high."""
-    settings = source.settings
-    if not settings.limit and (declared := settings.declared_size("tokens")):
-        return min(1.0, tokens / declared)
-    try:
-        size = sum(shard.size for shard in settings.shards(source.files))
-    except (InputError, NodeError):
-        logging.getLogger(__name__).warning(
-            "data.%s: only its first rows were read, and its whole size is unknown.", source.name
-        )
-        return None
-    return min(1.0, chars / max(1, size))

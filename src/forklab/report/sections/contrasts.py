@@ -106,8 +106,8 @@ def _variant_table(rows: Sequence[ContrastResult]) -> Table:
     columns = ["contrast", "arm", "eval", "variant", "headline"]
     columns += ["estimate", "95% low", "95% high", "unit", "items"]
     caption = (
-        "The headline uses every item, every benchmark and the main judge. An item found in any arm's "
-        "training data is left out for all arms."
+        "The headline uses every benchmark and the main judge. Where items found in training data are "
+        "left out, they are left out for all arms."
     )
     return Table("variants", "The same contrasts, measured otherwise", columns, cells, caption)
 

@@ -155,7 +155,9 @@ def provenance(records: Records, results: Results) -> Section | None:
     columns = ["node", "kind", "message"]
     failed = Table("failures", "Nodes that did not finish", columns, failures, folded=False)
     setup = Table("provenance", "Command, versions and hardware", ["what", "value"], facts, folded=False)
-    return section("Provenance", failed, setup, _paths(design), _evals(results), _nodes(design))
+    return section(
+        "Provenance", failed, setup, _paths(design), _evals(results), _overlap(design), _nodes(design)
+    )
 
 
 def _paths(design: Design) -> Table:
@@ -167,6 +169,26 @@ def _paths(design: Design) -> Table:
     return Table("fast_paths", "Fast paths not taken", columns, rows, folded=False)
 
 
+def _overlap(design: Design) -> Table:
+    rows: list[Cells] = [
+        [
+            info.name,
+            item,
+            "left out" if info.overlap_left_out else "counted",
+            info.overlap_texts.get(item, ""),
+        ]
+        for info in design.evals
+        for item in info.overlap or ()
+    ]
+    return Table(
+        "overlap",
+        "Items found in training data",
+        ["eval", "item", "in the figures", "text"],
+        rows,
+        folded=True,
+    )
+
+
 def _evals(results: Results) -> Table:
     rows: list[Cells] = []
     for info in results.design.evals:
@@ -174,12 +196,13 @@ def _evals(results: Results) -> Table:
         row: Cells = [info.name, info.kind, info.role, info.metric]
         row.append(count(len(table.items) if table else None))
         row.append(count(len(set(table.clusters))) if table and table.clusters is not None else "")
-        row.append("not checked" if info.overlap is None else count(len(info.overlap)))
+        unknown = "all, on purpose" if info.of_training_data else "not checked"
+        row.append(unknown if info.overlap is None else count(len(info.overlap)))
         row.append("" if info.overlap is None else count(len(info.unchecked)))
         dropped = ", ".join(f"{lost:,} ({reason})" for reason, lost in info.dropped.items())
         rows.append([*row, dropped, ", ".join(info.judges.values())])
     columns = ["eval", "kind", "role", "metric", "items", "clusters"]
-    columns += ["in training data", "too short to check", "dropped", "judges"]
+    columns += ["in training data", "checked only as whole copies", "dropped", "judges"]
     return Table("evals", "Evals", columns, rows, folded=True)
 
 

@@ -154,19 +154,19 @@ def saturated(evidence: Evidence) -> Iterator[Alarm]:
 
 
 def overlap(evidence: Evidence) -> Iterator[Alarm]:
-    found = [f"{counted(len(e.overlap), 'item')} of {e.name}" for e in evidence.design.evals if e.overlap]
-    if found:
-        advice = (
-            "The headline figures include them. Trust a result only if it also holds without them, "
-            "or take them out of the training data."
-        )
-        yield Alarm("overlap", f"Training data holds {some(found)}.", advice)
-    if rows := max((info.unsearched_rows for info in evidence.design.evals), default=0):
-        finding = f"The search for eval items could not read {counted(rows, 'training row')} of `input_ids`."
-        advice = (
-            "They were not checked for overlap. Run `forklab decontaminate` on the text that they came from."
-        )
-        yield Alarm("overlap_unchecked", finding, advice)
+    found = [info for info in evidence.design.evals if info.overlap]
+    if not found:
+        return
+    held = some(
+        f"{counted(len(e.overlap or ()), 'item')} of {e.name} ({some(e.overlap or ())})" for e in found
+    )
+    advice = (
+        "They count for no arm, so the figures are about the other items. To get them back, take them out of "
+        "the training data, or set `decontaminate: false` to count them all the same."
+        if found[0].overlap_left_out
+        else "The headline figures include them. Trust a result only if it also holds without them."
+    )
+    yield Alarm("overlap", f"Training data holds {held}.", advice)
 
 
 def degenerate_replies(evidence: Evidence) -> Iterator[Alarm]:

@@ -9,7 +9,6 @@ from forklab.stats.alarms.alarm import Alarm, Evidence
 from forklab.stats.contrasts.base import contrasts_of
 from forklab.stats.lineage import ancestors, distinct_trainings, paired_runs, places, stage_class
 from forklab.stats.records import ArmInfo, StageRun
-from forklab.study.sources import SMALL_HEAD
 from forklab.study.spec import format_count
 from forklab.wording import counted, percent, some
 
@@ -203,19 +202,3 @@ def idle_settings(evidence: Evidence) -> Iterator[Alarm]:
     for (name, reason), arms in found.items():
         advice = "Finding no difference says nothing about that setting."
         yield Alarm("idle_setting", f"In {name} of {some(arms)}, {reason}.", advice)
-
-
-def heads_only(evidence: Evidence) -> Iterator[Alarm]:
-    found = {
-        f"{run.stage} read about the first {100 * source.head_share:.2g}% of {source.name}": None
-        for run, training in distinct_trainings(evidence.design)
-        for source in training.sources
-        if source.head_share is not None and source.head_share <= SMALL_HEAD
-    }
-    if found:
-        yield Alarm(
-            "head_only",
-            f"Only the head of a much larger source was read: {some(found, 3, '; ')}.",
-            "A corpus is often sorted by date or origin, so its head may be unlike the rest, and all seeds "
-            "share it. Unless it is stored shuffled, set `sample: per_seed` on the source.",
-        )
