@@ -97,7 +97,7 @@ def test_a_new_version_changes_the_keys_of_its_nodes_and_no_others(example, tmp_
     before = plans()
     example("1.0.1")
     assert [new_kinds(*pair) for pair in zip(before, plans(), strict=True)] == [
-        {"stage", "items", "check", "eval"},
+        {"stage", "items", "overlap", "check", "eval"},
         set(),
     ]
 

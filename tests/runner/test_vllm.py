@@ -40,9 +40,9 @@ def trained(tmp_path_factory):
         "fit": {"kind": "loss", "data": "chats", "after": "sft"},
     }
     stages = {"sft": {"kind": "sft", "data": "chats", "steps": 100, "batch_size": 10, "lr": 3e-2}}
-    study = tiny_study(
-        folder, {"stages": stages, "arms": {}, "evals": evals, "contrasts": {}}, data={"sums": {"path": sums}}
-    )
+    # The sums are trained on, so that the model answers them.
+    sections = {"stages": stages, "arms": {}, "evals": evals, "contrasts": {}, "decontaminate": False}
+    study = tiny_study(folder, sections, data={"sums": {"path": sums}})
     return study, compute(study)
 
 
