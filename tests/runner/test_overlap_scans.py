@@ -76,7 +76,9 @@ def test_items_that_one_arm_trained_on_count_for_no_arm_and_are_named(tmp_path):
 
 
 def test_an_eval_of_which_every_item_was_trained_on_gives_no_verdict(tmp_path):
-    (row,) = leaky_run(tmp_path, 8).contrasts
+    results = leaky_run(tmp_path, 8)
+    assert "missing_cells" not in {alarm.kind for alarm in results.alarms}
+    (row,) = results.contrasts
     assert row.estimate is None and "every item of e was found in training data" in row.reason
 
 

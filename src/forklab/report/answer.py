@@ -144,6 +144,8 @@ def _cost_sentence(cost: ContrastResult) -> str:
 
 def _without_contrasts(results: Results) -> list[Statement]:
     design, tables = results.design, results.scores.main_tables()
+    if not tables and (emptied := design.why_emptied()):
+        return [Statement(f"There are no scores, since {emptied}.", ())]
     if not tables:
         trained = len({run.key for run in design.runs if run.training})
         text = f"This study has {counted(trained, 'trained checkpoint')} and no measurements."

@@ -323,8 +323,8 @@ def scope_notes(design: Design, term: Term, once: set[tuple[str, str]]) -> Itera
 
 def _why_nothing(design: Design, target: Target, term: Term) -> str:
     if not target.tables:
-        if emptied := [i.name for i in design.evals if i.all_left_out and target.eval in (i.name, OVERALL)]:
-            return f"every item of {some(emptied)} was found in training data"
+        if emptied := design.why_emptied(target.eval):
+            return emptied
         lacking = "one of the benchmarks" if target.eval == OVERALL else target.eval
         return f"there are no records of '{target.metric}' for {lacking}"
     absent = [cell for cell in term.weights if not all(table.has(cell) for table in target.tables)]

@@ -8,6 +8,7 @@ from forklab.kinds import EVALS, STAGES
 from forklab.study.contrasts import Contrast
 from forklab.study.evals import Direction, EvalSettings
 from forklab.study.stages import BaseStage
+from forklab.wording import some
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -221,6 +222,11 @@ class Design:
     interim: bool = False  # Whether the run was still going, or was interrupted.
     unevenly_batched_evals: tuple[str, ...] = ()  # Some of their nodes ran out of memory and were retried.
     paths_not_taken: tuple[PathNotTaken, ...] = ()
+
+    def why_emptied(self, eval: str = OVERALL) -> str:
+        """A clause if the eval, or for `overall` any eval, lost all its items to the training data."""
+        emptied = [info.name for info in self.evals if info.all_left_out and eval in (info.name, OVERALL)]
+        return f"every item of {some(emptied)} was found in training data" if emptied else ""
 
     def unplanned_seeds(self, *arms: str) -> tuple[int, ...]:
         """Seeds that `until` never ran for these arms. They do not count as lost."""

@@ -8,7 +8,7 @@ from forklab.report.plots import GREY, Estimate, Forest, SeriesStyle, look
 from forklab.report.sections.scores import MOST_ARMS, MOST_CHARTS
 from forklab.stats.contrasts.ranking import RankedArm
 from forklab.stats.contrasts.sentences import Statement, score_name, sentence, when
-from forklab.stats.records import OVERALL, Records
+from forklab.stats.records import OVERALL, Design, Records
 from forklab.stats.results import Results
 from forklab.wording import amount, level, some
 
@@ -59,14 +59,15 @@ def ranking_table(rows: Sequence[RankedArm]) -> Table:
 
 def statements(results: Results, name: str) -> list[Statement]:
     rows = (row for row in results.rankings if row.name == name)
-    return [_statement(list(arms)) for _, arms in groupby(rows, key=lambda row: row.eval)]
+    return [_statement(list(arms), results.design) for _, arms in groupby(rows, key=lambda row: row.eval)]
 
 
-def _statement(rows: Sequence[RankedArm]) -> Statement:
+def _statement(rows: Sequence[RankedArm], design: Design) -> Statement:
     first, contenders = rows[0], [row for row in rows if row.could_be_best]
     what = "the overall score" if first.eval == OVERALL else score_name(first.eval, first.metric)
     if first.estimate is None:
-        text = f"The arms could not be ranked by {what}, since there are no results {when([first.stage])}."
+        reason = design.why_emptied(first.eval) or f"there are no results {when([first.stage])}"
+        text = f"The arms could not be ranked by {what}, since {reason}."
         return Statement(text, (), first.name, "inconclusive")
     best = "best" if first.better else "highest"
     safest = min(rows, key=lambda row: float("inf") if row.trails_at_most is None else row.trails_at_most)

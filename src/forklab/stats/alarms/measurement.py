@@ -26,7 +26,8 @@ ROW_ALPHA, STUDY_ALPHA = 0.02, 0.05
 
 def missing_values(evidence: Evidence) -> Iterator[Alarm]:
     design, scores = evidence.design, evidence.scores
-    absent = [info.name for info in design.evals if not any(name == info.name for name, _ in scores.tables)]
+    measured = {name for name, _ in scores.tables}
+    absent = [info.name for info in design.evals if info.name not in measured and not info.all_left_out]
     gaps, values = [], 0
     arms = [arm.name for arm in design.arms]
     seeds = {arm: seeds_due(scores, arm, arms) for arm in arms}
