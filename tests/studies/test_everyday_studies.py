@@ -64,7 +64,11 @@ def test_the_first_level_of_does_it_hold_is_the_study_that_it_repeats(tmp_path):
     first, repeated = (
         plan(EXAMPLES / f"{n}.yaml", store=tmp_path) for n in ("dpo-side-effects", "does-it-hold")
     )
-    assert first.nodes.keys() < repeated.nodes.keys()
+    # The search for eval items covers the rows that all the arms read.
+    assert {first.nodes[key].kind for key in first.nodes.keys() - repeated.nodes.keys()} <= {
+        "rowsread",
+        "overlap",
+    }
 
 
 def test_the_commented_rubric_can_take_the_place_of_the_likelihood(tmp_path):

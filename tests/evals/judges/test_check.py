@@ -128,7 +128,8 @@ def kinds_of(keys):
 
 def test_evals_that_sample_alike_share_replies_and_an_edit_samples_nothing(tmp_path):
     def planned(**evals):
-        return plan(study_with(tmp_path, **evals), store=tmp_path / "store").nodes.keys()
+        nodes = plan(study_with(tmp_path, **evals), store=tmp_path / "store").nodes
+        return {key for key, node in nodes.items() if node.kind != "overlap"}  # One search has all the items.
 
     (tmp_path / "shape.json").write_text("{}")
     alone, first = planned(), planned(mine={"checks": {"schema_file": "shape.json"}})
