@@ -201,7 +201,8 @@ class _ChatReader:
         return Segment(segment.tokens[:end], segment.scored[:end], segment.shortened)
 
     def _row(self, kept: list[Segment], whole: list[Segment]) -> TokenRow:
-        self.counts.truncated += kept != whole
+        # Nothing is lost with the unscored tokens after the last reply, such as a template's newline.
+        self.counts.truncated += sum(sum(s.scored) for s in kept) < sum(sum(s.scored) for s in whole)
         if any(segment.shortened for segment in whole):
             self.counts.dropped[_SHORTENED_REPLY] += 1
         return TokenRow([segment.tokens for segment in kept], [segment.scored for segment in kept])

@@ -13,6 +13,7 @@ from forklab.evals.base import DataEval, Diagnostic, items_from_rows
 from forklab.evals.generation import read_prompt
 from forklab.evals.items import WHOLE, EvalContext, Item, Measurement, Sources
 from forklab.evals.likelihood import if_all_fit, item_examples, read_text
+from forklab.stats.records import WEIGHT
 from forklab.study.keying import MeasurementOnly
 from forklab.study.spec import Count
 from forklab.text.examples import Example, count_scored, prompt_example
@@ -60,6 +61,7 @@ class KlEval(Diagnostic, DataEval):
     """KL(earlier checkpoint ‖ this one) in nats per token, summed over the whole vocabulary."""
 
     metric: ClassVar[str] = "kl"
+    key_version: ClassVar[int] = 2
     is_distance: ClassVar[bool] = True
 
     kind: Literal["kl"]
@@ -85,7 +87,7 @@ class KlEval(Diagnostic, DataEval):
             return item_examples(item, ctx, self.seq_len)
 
         @torch.no_grad()
-        def score(part: list[Item]) -> list[float | None]:
+        def score(part: list[Item]) -> list[dict[str, float]]:
             earlier = ctx.load(ctx.references[self.against])
             examples = [examples_of(item) for item in part]
             sizes, per_token = [count_scored(row) for row in examples], []
@@ -94,10 +96,11 @@ class KlEval(Diagnostic, DataEval):
                 per_token.append((before.exp() * (before - after)).sum(-1))
                 ctx.progress(sum(map(len, per_token)), sum(sizes))
             by_item = torch.cat(per_token or [torch.empty(0)]).split(sizes)
-            return [float(tokens.mean()) if len(tokens) else None for tokens in by_item]
+            return [{"kl": float(kl.mean()), f"kl{WEIGHT}": len(kl)} if len(kl) else {} for kl in by_item]
 
-        values = ctx.map_resumably(score, items, float)
-        return Measurement({"kl": {item.id: value for item, value in zip(items, values, strict=True)}})
+        scored = list(zip(items, ctx.map_resumably(score, items, dict[str, float]), strict=True))
+        names = ("kl", f"kl{WEIGHT}")
+        return Measurement({name: {item.id: found.get(name) for item, found in scored} for name in names})
 
 
 class DirectionEval(Diagnostic, DataEval):

@@ -30,12 +30,13 @@ class GenerationEval(DataEval):
     # A judge's key holds the key of its replies, so this also renews verdicts, and changes no reward's key.
     key_version: ClassVar[int] = 2
 
-    max_new_tokens: MeasurementOnly[Count] = 64
+    max_new_tokens: MeasurementOnly[Count | None] = None
+    """Unless given, a reply runs to its stop token, within the model's context and 4,096 tokens."""
     temperature: MeasurementOnly[NonNegative] = 0.0
     """0 is greedy."""
 
     def reply_tokens(self) -> int | None:
-        return self.max_new_tokens
+        return self.max_new_tokens or 1
 
     def is_random(self) -> bool:
         return bool(self.reply_tokens()) and self.temperature > 0

@@ -14,6 +14,7 @@ from forklab.data.rows import Row
 from forklab.evals.base import DataEval, items_from_rows
 from forklab.evals.generation import read_prompt
 from forklab.evals.items import EvalContext, Item, Measurement, Sources, opener_examples
+from forklab.stats.records import WEIGHT
 from forklab.study.evals import Direction
 from forklab.study.keying import MeasurementOnly
 from forklab.study.spec import Count, Strings
@@ -21,6 +22,7 @@ from forklab.text.chat_format import UNSCORED
 from forklab.text.examples import Example, Group, count_scored, document_example, next_token_example
 
 _DEFAULT_PIECE = 512
+_LOSS_METRICS = ("loss", "bits_per_byte")
 _OPENER_METRICS = ("p", "log_odds")
 # Log-probabilities in fp32 cannot tell a smaller complement from none, whose odds would be infinite.
 _LEAST_COMPLEMENT = 1e-6
@@ -31,6 +33,7 @@ class LossEval(DataEval):
 
     metric: ClassVar[str] = "loss"
     bf16_is_enough: ClassVar[bool] = True
+    key_version: ClassVar[int] = 2
 
     kind: Literal["loss"]
     view: Literal["text", "chat"] = "text"
@@ -42,7 +45,7 @@ class LossEval(DataEval):
         return "lower"
 
     def has_metric(self, name: str) -> bool:
-        return name in ("loss", "bits_per_byte")
+        return name in _LOSS_METRICS
 
     def renders_chats(self) -> bool:
         return self.view == "chat"
@@ -51,24 +54,24 @@ class LossEval(DataEval):
         return items_from_rows(self, sources, partial(read_text, self.view), self.view)
 
     def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
-        def score(part: list[Item]) -> list[tuple[float | None, float | None]]:
+        def score(part: list[Item]) -> list[dict[str, float]]:
             examples = [item_examples(item, ctx, self.seq_len) for item in part]
             alone = [[example] for row in examples for example in row]
             nats = iter(-np.array(_grouped_logprobs(alone, ctx)).ravel())
             totals = [float(sum(next(nats) for _ in row)) for row in examples]
             return [
-                (total / count_scored(row), total / math.log(2) / max(1, len(_scored_text(item).encode())))
-                if row
-                else (None, None)
+                _losses(total, count_scored(row), max(1, len(_scored_text(item).encode()))) if row else {}
                 for item, row, total in zip(part, examples, totals, strict=True)
             ]
 
-        pairs = ctx.map_resumably(score, items, tuple[float, float])
-        scores = dict(zip((item.id for item in items), pairs, strict=True))
-        metrics = ("loss", "bits_per_byte")
-        return Measurement(
-            {metric: {item: pair[n] for item, pair in scores.items()} for n, metric in enumerate(metrics)}
-        )
+        scored = list(zip(items, ctx.map_resumably(score, items, dict[str, float]), strict=True))
+        names = [name + ending for ending in ("", WEIGHT) for name in _LOSS_METRICS]
+        return Measurement({name: {item.id: found.get(name) for item, found in scored} for name in names})
+
+
+def _losses(nats: float, tokens: int, size: int) -> dict[str, float]:
+    values = {"loss": nats / tokens, "bits_per_byte": nats / math.log(2) / size}
+    return values | {f"loss{WEIGHT}": tokens, f"bits_per_byte{WEIGHT}": size}
 
 
 class LikelihoodEval(DataEval):

@@ -24,6 +24,7 @@ from forklab.data.rows import Row
 from forklab.errors import InputError, NodeError, require, suggest
 from forklab.evals.base import OpenEval, parts_of
 from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources
+from forklab.evals.lm_eval_context import WithinContext
 from forklab.model.size import rope_switches
 from forklab.store.keys import digest_of
 from forklab.study.evals import Direction
@@ -57,7 +58,7 @@ class LmEval(OpenEval):
     chat: bool = False
     """Put each document in the chat template."""
     max_gen_toks: Count | None = None
-    """For a task that generates text. The task's own limit unless given."""
+    """For a task that generates text. Unless given, the task's own limit, or else 4,096 tokens."""
     batch_size: Count = 16
     run_code: bool = False
     """Allow a task that runs the code which the model writes."""
@@ -155,9 +156,10 @@ def _evaluate(tasks: list[Any], harness: Any, spec: LmEval, ctx: EvalContext) ->
 
     records = []
     for task in tasks:
+        model = WithinContext(harness)
         with _harness(ctx.folder):
             results = evaluate(
-                harness,
+                model,
                 {"tasks": {task.task_name: task}, "groups": {}},
                 limit=spec.limit,
                 cache_requests=False,
@@ -166,29 +168,33 @@ def _evaluate(tasks: list[Any], harness: Any, spec: LmEval, ctx: EvalContext) ->
                 fewshot_as_multiturn=spec.chat,
                 confirm_run_unsafe_code=spec.run_code,
             )
+        samples = results["samples"][task.task_name]
         scored = [
-            (name, f"{task.task_name}/{sample['doc_id']}", _number(sample.get(metric)))
+            (
+                name,
+                f"{task.task_name}/{sample['doc_id']}",
+                None if sample["doc_id"] in model.too_long else _number(sample.get(metric)),
+            )
             for (metric, filter_name), name in _metrics(task).items()
-            for sample in results["samples"][task.task_name]
+            for sample in samples
             if sample["filter"] == filter_name
         ]
-        records.append((scored, _replies(task, results["samples"][task.task_name], harness)))
+        records.append((scored, _replies(task, samples, model)))
         ctx.progress(len(records), len(tasks))
     return records
 
 
-def _replies(task: Any, samples: list[dict[str, Any]], harness: Any) -> list[Reply]:
+def _replies(task: Any, samples: list[dict[str, Any]], model: WithinContext) -> list[Reply]:
     """lm-eval does not say why a reply ended, so one that is as long as the limit counts as cut."""
-    if task.get_config("output_type") != "generate_until":
-        return []
-    limit = task.get_config("generation_kwargs").get("max_gen_toks", harness.max_gen_toks)
-    texts = {
-        f"{task.task_name}/{sample['doc_id']}": harness.whole_replies[task.task_name, sample["doc_id"]]
-        for sample in samples
-    }
+    asked = (sample["doc_id"] for sample in samples if sample["doc_id"] in model.limits)
+    texts = {n: model.whole_replies[task.task_name, n] for n in asked}
     return [
-        Reply(id, text, len(harness.tok_encode(text, add_special_tokens=False)) < limit)
-        for id, text in texts.items()
+        Reply(
+            f"{task.task_name}/{n}",
+            text,
+            len(model.tok_encode(text, add_special_tokens=False)) < model.limits[n],
+        )
+        for n, text in texts.items()
     ]
 
 

@@ -66,7 +66,8 @@ class TaskEval(DataEval):
     """Replies to each problem. Gives pass@k for this k and every power of two below it."""
     temperature: MeasurementOnly[NonNegative | None] = None
     """Unless given, 0 (greedy) for one sample, and 1 for more."""
-    max_new_tokens: MeasurementOnly[Count] = 32
+    max_new_tokens: MeasurementOnly[Count | None] = None
+    """Unless given, a reply runs to its stop token, within the model's context and 4,096 tokens."""
     prompt: Literal["chat", "plain"] = "chat"
     """`plain` uses no chat template, for a model that is only pretrained."""
     template: str | None = None
@@ -96,7 +97,7 @@ class TaskEval(DataEval):
         return (self.data,) if self.data else ()
 
     def reply_tokens(self) -> int:
-        return self.max_new_tokens
+        return self.max_new_tokens or 1
 
     def is_random(self) -> bool:
         return self.sampled_at > 0
@@ -282,7 +283,7 @@ def read_attempt(problem: Problem, text: str, finished: bool) -> Attempt:
 
 def _score(spec: TaskEval, items: list[Item], ctx: EvalContext) -> list[_Scored]:
     compared = spec.explanations == "both"
-    draw = partial(_attempts, items, ctx, spec.max_new_tokens)
+    draw = partial(_attempts, items, ctx, spec)
     sampled = [draw(prompt, spec.samples, spec.sampled_at) for prompt in range(1 + compared)]
     # Sampled answers differ by chance, so only greedy ones can show that the prompt changed them.
     greedy = [draw(prompt, 1, 0) for prompt in range(2)] if compared and spec.sampled_at else sampled
@@ -306,7 +307,7 @@ def _score(spec: TaskEval, items: list[Item], ctx: EvalContext) -> list[_Scored]
 
 
 def _attempts(
-    items: list[Item], ctx: EvalContext, max_new_tokens: int, prompt: int, count: int, temperature: float
+    items: list[Item], ctx: EvalContext, spec: TaskEval, prompt: int, count: int, temperature: float
 ) -> list[list[Attempt]]:
     from forklab.model.sample import Sampling
 
@@ -314,7 +315,11 @@ def _attempts(
     prompts = [prompt_tokens(item, renderer)[prompt] for item in items]
     repeated = [tokens for tokens in prompts for _ in range(count)]
     seeds = [derive_seed("attempt", ctx.seed, item.text, n) for item in items for n in range(count)]
-    samples = ctx.sample(repeated, Sampling(max_new_tokens, renderer.stop_ids, temperature), seeds)
+    sampling = Sampling(spec.max_new_tokens, renderer.stop_ids, temperature)
+    if spec.prompt == "plain" and not spec.max_new_tokens:
+        # A model that is only pretrained does not stop, but goes on to a question of its own.
+        sampling = replace(sampling, is_enough=lambda tokens: moves_on(renderer.decode(tokens)))
+    samples = ctx.sample(repeated, sampling, seeds)
     problems = [Problem(**item.content["problem"]) for item in items]
 
     @cache  # short replies repeat a great deal

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from forklab.model.size import REPLY_CAP
 from forklab.study.assistant import Assistant
 from forklab.text.answer import Fault, ModelAnswer
 from forklab.text.model_files import with_bases
@@ -74,7 +75,8 @@ def _ask_locally(
 
     scorer = Scorer(load_model(assistant.model, assistant.revision, dequantise=False), choose_compute())
     renderer = load_renderer(assistant.model, assistant.revision)
-    sampling = Sampling(assistant.max_new_tokens + assistant.reasoning_tokens, renderer.stop_ids)
+    limit = assistant.max_new_tokens and assistant.max_new_tokens + assistant.reasoning_tokens
+    sampling = Sampling(limit, renderer.stop_ids, cap=REPLY_CAP + assistant.reasoning_tokens)
 
     def encode(question: str) -> list[int]:
         if not assistant.raw_prompt:
@@ -91,8 +93,9 @@ def _ask_locally(
     for start in range(0, len(questions), _SAVE_EVERY):
         prompts = {question: encode(question) for question in by_length[start : start + _SAVE_EVERY]}
         for question, prompt in list(prompts.items()):
-            if scorer.context and len(prompt) + sampling.max_new_tokens - 1 > scorer.context:
-                sizes = f"{len(prompt)} + {sampling.max_new_tokens} tokens, and a context of {scorer.context}"
+            room = sampling.limit(prompt, scorer.context)
+            if scorer.context and len(prompt) + room - 1 > scorer.context:
+                sizes = f"{len(prompt)} + {room} tokens, and a context of {scorer.context}"
                 keep(question, ModelAnswer("", Fault.TOO_LONG, sizes))
                 del prompts[question]
         for question, reply in zip(prompts, sample(scorer, list(prompts.values()), sampling), strict=True):

@@ -17,6 +17,8 @@ from torch.nn.attention import varlen
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "forklab"
+# No mask or table of scores is built for more queries than this, since its size is quadratic.
+_MOST_MASKED = 4096
 
 
 class Layout(Protocol):
@@ -96,12 +98,27 @@ def _slow_sdpa(value: Tensor) -> bool:
 
 def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
     length, repeats = query.shape[2], query.shape[1] // key.shape[1]
-    if (window is None or length <= window) and not _slow_sdpa(value):
+    if (window is None or length <= window) and (length > _MOST_MASKED or not _slow_sdpa(value)):
         return F.scaled_dot_product_attention(
             query, key, value, is_causal=True, scale=scale, enable_gqa=repeats > 1
         )
-    mask = torch.ones(length, length, dtype=torch.bool, device=query.device)
-    mask = mask.tril().triu(1 - (window or length))
+    window = window or length
+    if length <= _MOST_MASKED:
+        return _windowed(query, key, value, scale, window)
+    parts = []
+    for start in range(0, length, _MOST_MASKED):
+        own = slice(start, start + _MOST_MASKED)
+        seen = slice(max(0, start - window + 1), own.stop)
+        parts.append(_windowed(query[:, :, own], key[:, :, seen], value[:, :, seen], scale, window))
+    return torch.cat(parts, 2)
+
+
+def _windowed(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int) -> Tensor:
+    """The queries stand at the positions of the last keys."""
+    length, repeats = query.shape[2], query.shape[1] // key.shape[1]
+    earlier = key.shape[2] - length
+    mask = torch.ones(length, key.shape[2], dtype=torch.bool, device=query.device)
+    mask = mask.tril(earlier).triu(earlier + 1 - window)
     grouped = query.reshape(len(query), key.shape[1], repeats * length, -1)
     return _masked(grouped, key, value, mask.repeat(repeats, 1), scale).reshape(*query.shape[:3], -1)
 

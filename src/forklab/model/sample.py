@@ -13,10 +13,15 @@ import torch
 from forklab.model.sampling.draws import Request
 from forklab.model.sampling.graph import GraphError
 from forklab.model.sampling.plain import decode_plain
-from forklab.model.sampling.schedule import PACES, Pace, Replies, decode, runs
+from forklab.model.sampling.schedule import PACES, Pace, Replies, decode, runs, slots_that_fit
 from forklab.model.sampling.weights import decoding_weights
 from forklab.model.scorer import Scorer
 from forklab.model.shortcuts import not_taken
+from forklab.model.size import REPLY_CAP, reply_room
+
+# Replies with no limit are drawn in rounds, each of which takes the unfinished ones up to the next of these
+# lengths. A round gets as many slots as fit its length, so short replies do not pay for long ones.
+_ROUNDS = (64, 256, 1024)
 
 
 @dataclass(frozen=True)
@@ -27,10 +32,17 @@ class Sample:
 
 @dataclass(frozen=True)
 class Sampling:
-    max_new_tokens: int
+    max_new_tokens: int | None  # With None, a reply runs to its stop token, within the context and `cap`.
     stop_ids: Collection[int]
     temperature: float = 0.0  # 0 is greedy
     batch_size: int | None = None  # by default, as many rows as fit in a fixed amount of memory
+    cap: int = REPLY_CAP
+    # Whether the rest of a reply would go unread. It is asked after each round of replies with no limit.
+    is_enough: Callable[[list[int]], bool] | None = None
+
+    def limit(self, prompt: Sequence[int], context: int | None) -> int:
+        """The most tokens of the reply to this prompt."""
+        return self.max_new_tokens or max(1, reply_room(len(prompt), context, self.cap))
 
 
 def sample(
@@ -41,28 +53,38 @@ def sample(
     on_progress: Callable[[int, int], None] | None = None,
 ) -> list[Sample]:
     """Draws one sample per prompt. A prompt that is repeated in a batch is prefilled only once."""
-    limit, samples = sampling.max_new_tokens, [Sample([], False) for _ in prompts]
-    scorer.check_length(max(map(len, prompts), default=0) + limit - 1)
+    samples = [Sample([], False) for _ in prompts]
+    limits = [sampling.limit(prompt, scorer.context) for prompt in prompts]
+    scorer.check_length(
+        max((len(p) + limit - 1 for p, limit in zip(prompts, limits, strict=True)), default=0)
+    )
     pace, done = PACES.get(scorer.compute.device, PACES["mps"]), 0
 
     def is_done(row: int) -> bool:
-        return samples[row].finished or len(samples[row].tokens) == limit
+        return samples[row].finished or len(samples[row].tokens) == limits[row]
 
-    def request(row: int) -> Request:
+    def request(row: int, end: int) -> Request:
         text, used = (*prompts[row], *samples[row].tokens), len(samples[row].tokens)
         # A text that grows past a RoPE switch goes round again, since its cached keys no longer hold.
-        steps = min([limit - used, *(at - len(text) + 1 for at in scorer.rope_switches if at >= len(text))])
+        switches = (at - len(text) + 1 for at in scorer.rope_switches if at >= len(text))
+        steps = min([min(limits[row], end) - used, *switches])
         return Request(row, text, steps, seeds[row] if seeds else row, used)
 
-    weights = decoding_weights(scorer, limit) if scorer.fast.packing and samples else nullcontext()
+    weights = decoding_weights(scorer, max(limits)) if scorer.fast.packing and samples else nullcontext()
     # Blocks that were compiled for training would compile again for each of the sampler's shapes.
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), weights:
-        while requests := [request(row) for row in range(len(samples)) if not is_done(row)]:
+        while rows := [row for row in range(len(samples)) if not is_done(row)]:
+            drawn = min(len(samples[row].tokens) for row in rows)
+            end = _round_end(scorer, sampling, [len(prompts[row]) for row in rows], drawn)
+            requests = [request(row, end) for row in rows if len(samples[row].tokens) < end]
             try:
                 for replies in _decode_all(scorer, requests, sampling, pace):
                     for each, tokens in replies:
                         finished = tokens[-1] in sampling.stop_ids
                         samples[each.row] = Sample(samples[each.row].tokens + tokens, finished)
+                        reply = samples[each.row].tokens
+                        if not is_done(each.row) and sampling.is_enough and sampling.is_enough(reply):
+                            limits[each.row] = len(reply)
                         done += is_done(each.row)
                     if on_progress:
                         on_progress(done, len(samples))
@@ -70,6 +92,18 @@ def sample(
                 not_taken("CUDA graphs", str(error))
                 pace = replace(pace, capture=None)
     return samples
+
+
+def _round_end(scorer: Scorer, sampling: Sampling, prompt_lengths: list[int], drawn: int) -> int:
+    """The length to which the next round takes replies that have `drawn` tokens or more."""
+    if sampling.max_new_tokens:
+        return sampling.max_new_tokens
+    ends = [end for end in _ROUNDS if end > drawn] or [sampling.cap]
+    if sampling.is_enough:
+        return ends[0]
+    # Each round reads the texts again, so rounds are joined while every reply still has a slot.
+    longest, count = max(prompt_lengths), len(prompt_lengths)
+    return max([ends[0], *(end for end in ends if slots_that_fit(scorer, longest + end) >= count)])
 
 
 def _decode_all(scorer: Scorer, requests: list[Request], sampling: Sampling, pace: Pace) -> Iterator[Replies]:

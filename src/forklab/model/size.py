@@ -4,6 +4,8 @@ from typing import Any
 
 from forklab.study.base import Architecture
 
+# A reply with no `max_new_tokens` is cut here, because some models never stop.
+REPLY_CAP = 4096
 _UNGATED_MLP = ("gpt2", "gpt_neox", "gpt_neo", "gptj", "opt", "phi", "bloom", "falcon")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 # A config without these gets transformers' defaults, which cannot be read without torch.
@@ -17,6 +19,11 @@ _SIZES_NEEDED = {
     "deepseek_v2": ("moe_intermediate_size", "n_shared_experts", "kv_lora_rank"),
     "deepseek_v3": ("moe_intermediate_size", "n_shared_experts", "kv_lora_rank", "first_k_dense_replace"),
 }
+
+
+def reply_room(prompt_tokens: int, context: int | None, cap: int = REPLY_CAP) -> int:
+    """The most tokens of a reply that has no limit of its own. The model never reads the last one."""
+    return min(cap, context - prompt_tokens + 1) if context else cap
 
 
 def context_length(config: dict[str, Any]) -> int | None:

@@ -102,10 +102,15 @@ class CheckSpec(NodeSpec):
                             f"of {self.context}. Shorten the replies, or leave the item out."
                         )
                 length = max(map(len, prompt_tokens(item, renderer)))
+                if self.context and length > self.context:
+                    raise InputError(
+                        f"its {length} tokens do not fit the context of {self.context}. Shorten the item, "
+                        "or leave it out."
+                    )
                 if self.context and length + self.max_new_tokens - 1 > self.context:
                     raise InputError(
                         f"its {length} tokens and max_new_tokens ({self.max_new_tokens}) do not fit the "
-                        f"context of {self.context}. Lower max_new_tokens, or leave the item out."
+                        f"context of {self.context}. Lower or remove max_new_tokens, or leave the item out."
                     )
             except InputError as error:
                 raise InputError(f"evals.{self.name}, item {item.id} ({item.text[:40]!r}): {error}") from None

@@ -20,6 +20,7 @@ from forklab.errors import NodeError
 from forklab.evals.base import BaseEval
 from forklab.evals.items import EvalContext, Item, Measurement
 from forklab.model.sample import Sample, Sampling
+from forklab.model.size import context_length
 from forklab.nodes.supervisor import Supervisor
 from forklab.redaction import output_redactor, redact_output
 from forklab.store.atomic import read_json
@@ -63,6 +64,10 @@ class VllmServer:
         text = "\n".join([f"vLLM {problem} Its output is in {self.log}, and ends:", *shown])
         hidden = redact_output(text, [*self.settings.command, *self.settings.args]).splitlines()
         return NodeError("\n".join([hidden[0], *(line[:_LONGEST_LINE] for line in hidden[1:])]))
+
+    def context(self) -> int | None:
+        """The most tokens of a prompt and its reply, which `--max-model-len` may have lowered."""
+        return next((getattr(model, "max_model_len", None) for model in self.client.models.list()), None)
 
     def version(self) -> str:
         return self.client.get(str(self.client.base_url.join("/version")), cast_to=dict[str, str])["version"]
@@ -137,8 +142,9 @@ def measure_with_vllm(
 ) -> tuple[Measurement, str]:
     """The eval's measurement, and vLLM's version."""
     with serving(settings, ctx, log) as server:
-        sampler = VllmSampler(server)
         try:
+            context = server.context() or context_length(read_json(ctx.path / "config.json"))
+            sampler = VllmSampler(server, context)
             version = server.version()
             measurement = eval.measure(items, replace(ctx, outside_sampler=sampler))
         except openai.APITimeoutError:
@@ -155,8 +161,9 @@ def measure_with_vllm(
 
 
 class VllmSampler:
-    def __init__(self, server: VllmServer) -> None:
+    def __init__(self, server: VllmServer, context: int | None = None) -> None:
         self._server, self.used = server, False
+        self._context = context and context - 1  # vLLM also counts a reply's last token.
 
     def __call__(
         self,
@@ -177,10 +184,11 @@ class VllmSampler:
         return samples
 
     def _draw(self, prompt: Sequence[int], sampling: Sampling, seed: int) -> Sample:
+        limit = sampling.limit(prompt, self._context)
         request = _PLAIN_SAMPLING | {
             "model": self._server.model,
             "prompt": list(prompt),
-            "max_tokens": sampling.max_new_tokens,
+            "max_tokens": limit,
             "temperature": sampling.temperature,
             "seed": seed,
             "stop_token_ids": sorted(sampling.stop_ids),
@@ -193,9 +201,9 @@ class VllmSampler:
         if choice.get("prompt_token_ids") != request["prompt"]:
             raise self._server.failure("read another prompt than it was sent. Check vllm.args.")
         stops = [at + 1 for at, token in enumerate(tokens) if token in sampling.stop_ids]
-        if len(tokens) != min([*stops, sampling.max_new_tokens]):
+        if len(tokens) != min([*stops, limit]):
             raise self._server.failure(
                 f"ended a reply after {len(tokens)} tokens ({choice.get('finish_reason')}), neither at the "
-                f"first stop token nor at max_new_tokens ({sampling.max_new_tokens}). Check vllm.args."
+                f"first stop token nor at max_new_tokens ({limit}). Check vllm.args."
             )
         return Sample(tokens, bool(stops))

@@ -147,7 +147,7 @@ def _stage_line(plan: Plan, graph: ArmGraph, name: str, earlier: dict[str, Manif
     facts += [f"carries {' + '.join(stage.carried())}"] if stage.carried() else []
     facts += [counted(planned.steps, "step")] if planned.steps else []
     if cost.tokens:
-        facts.append(f"{'' if cost.exact else 'up to about '}{format_count(cost.tokens)} tokens")
+        facts.append(f"{'' if cost.exact else 'about '}{format_count(cost.tokens)} tokens")
     facts += [f"{passes:.2g} passes over {source}" for source, passes in cost.passes.items()]
     facts += ["shared"] if stage.shared else []
     keys = list(dict.fromkeys(keys[name] for keys in graph.checkpoints.values()))
@@ -220,10 +220,12 @@ def _gpu_hours(plan: Plan, cost: StudyCost) -> str:
 def idle_warnings(plan: Plan) -> list[Text]:
     found = (
         f"In {name}, {reason}."
-        for arm in plan.study.arms
-        for name, stage in arm.recipe.stages.items()
+        for graph in plan.arms
+        for name, stage in graph.arm.recipe.stages.items()
         if not stage.skip
-        for reason in stage.idle_settings(stage.model_dump(mode="json", exclude_unset=True))
+        for reason in stage.idle_settings(
+            stage.model_dump(mode="json", exclude_unset=True) | {"steps": graph.stages[name].steps}
+        )
     )
     return [Text(line, "yellow") for line in dict.fromkeys(found)]
 

@@ -1,12 +1,14 @@
 """From the table of item records to an array of seeds × items for each eval, metric, arm and stage."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
 from forklab.errors import InputError
 from forklab.stats.lineage import BASE, split_step
 from forklab.stats.progress import with_points
-from forklab.stats.records import Cell, Design, EvalInfo, Records
+from forklab.stats.records import WEIGHT, Cell, Design, EvalInfo, Records
 from forklab.stats.scores import Scores, ScoreTable
 
 
@@ -53,9 +55,26 @@ def index_scores(records: Records) -> Scores:
         seeds_of = {cell: recorded[cells[cell]] for cell in order}
         clusters = _cluster_numbers(info, items)
         tables[name, metric] = ScoreTable(info, metric, items, clusters, values_of, seeds_of)
+    for name, metric in list(tables):
+        if (name, metric + WEIGHT) in tables:
+            tables[name, metric] = _weighted(tables[name, metric], tables.pop((name, metric + WEIGHT)))
     eval_order = list(infos)
     tables = dict(sorted(tables.items(), key=lambda entry: eval_order.index(entry[0][0])))
     return with_points(design, Scores(seeds, tables, keys))
+
+
+def _weighted(table: ScoreTable, weights: ScoreTable) -> ScoreTable:
+    """An item that a cell has no weight for takes its mean weight in the other cells."""
+    columns = pd.Index(weights.items).get_indexer(table.items)
+    known = {cell: np.ma.masked_invalid(found).mean(axis=0) for cell, found in weights.cells.items()}
+    usual = np.ma.stack(list(known.values())).mean(axis=0).filled(1.0)
+    by_cell = {cell: own.filled(usual)[columns] for cell, own in known.items()}
+    if (columns < 0).any() or any((found <= 0).any() for found in by_cell.values()):
+        raise InputError(
+            f"Eval '{table.info.name}' needs a '{weights.metric}' above 0 for each item of '{table.metric}'. "
+            "Add the missing rows, or remove that metric to weigh items alike."
+        )
+    return replace(table, item_weights=by_cell)
 
 
 def _stage_order(design: Design, measured: list[str]) -> list[str]:

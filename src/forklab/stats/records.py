@@ -8,12 +8,14 @@ from forklab.kinds import EVALS, STAGES
 from forklab.study.contrasts import Contrast
 from forklab.study.evals import Direction, EvalSettings
 from forklab.study.stages import BaseStage
-from forklab.wording import some
+from forklab.wording import counted, some
 
 if TYPE_CHECKING:
     import pandas as pd
 
 ITEM_COLUMNS = ("arm", "seed", "stage", "eval", "metric", "item", "value")
+# A metric such as `loss:weight` is no score. It holds each item's weight in the mean of `loss`.
+WEIGHT = ":weight"
 OVERALL = "overall"  # The name of the mean over a contrast's benchmarks.
 Cell = tuple[str, str]  # arm, stage
 # Documents by their own label, and then by the stage of a filter that dropped them, KEPT or LET_THROUGH.
@@ -77,6 +79,10 @@ class SourceUse:
     truncated: int = 0
     filtered: FilterCounts = field(default_factory=dict)  # empty if the source has no filter
     unlike_labels: list[str] | None = None  # how it differs from its filter's labels; None if not compared
+
+    def truncation(self) -> str:
+        """The count is of the source's rows, of which the stage may have read only some."""
+        return f"{self.truncated:,} of its {counted(self.rows or 0, 'row')} truncated"
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class ScoreTable:
     # Like `cells`, for points such as `dpo@last3` that contrasts name and no single checkpoint stands for.
     derived: dict[Cell, np.ndarray] = field(default_factory=dict)
     factor: float = 1.0  # What the recorded values have been multiplied by.
+    item_weights: dict[Cell, np.ndarray] = field(default_factory=dict)  # Empty if items weigh alike.
 
     def has(self, cell: Cell) -> bool:
         return cell in self.cells or cell in self.derived
@@ -48,8 +49,13 @@ class ScoreTable:
     def whole_stages(self) -> list[str]:
         return [stage for stage in self.stages() if split_step(stage)[1] is None]
 
-    def by_cluster(self, matrix: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    def by_cluster(self, matrix: np.ndarray, kept: np.ndarray, cell: Cell | None = None) -> np.ndarray:
         """The kept columns of a seeds × items table, with related items averaged into one."""
+        if self.item_weights:
+            first = next(iter(self.item_weights))
+            weights = self.item_weights.get(cell or first, self.item_weights[first])
+            clusters = np.arange(len(self.items)) if self.clusters is None else self.clusters
+            return _linearised(matrix[:, kept], weights[kept], clusters[kept])
         if self.clusters is None:
             return matrix[:, kept]
         _, cluster, sizes = np.unique(self.clusters[kept], return_inverse=True, return_counts=True)
@@ -58,9 +64,21 @@ class ScoreTable:
     def seed_means(self, cell: Cell) -> list[float | None]:
         """Each seed's mean over the items that it has."""
         return [
-            float(self.by_cluster(row[None], kept).mean()) if (kept := ~np.isnan(row)).any() else None
+            float(self.by_cluster(row[None], kept, cell).mean()) if (kept := ~np.isnan(row)).any() else None
             for row in self.values(cell)
         ]
+
+
+def _linearised(values_SI: np.ndarray, weights_I: np.ndarray, clusters_I: np.ndarray) -> np.ndarray:
+    """A value per cluster, such that their plain mean and its error are those of the weighted mean.
+
+    This is the delta method for a ratio: the mean, plus each cluster's weighted deviations from it.
+    """
+    cluster = np.unique(clusters_I, return_inverse=True)[1]
+    shares = weights_I / weights_I.sum()
+    means = (values_SI * shares).sum(axis=1, keepdims=True)
+    deviations = np.array([np.bincount(cluster, row) for row in (values_SI - means) * shares])
+    return means + deviations * deviations.shape[1]
 
 
 @dataclass(frozen=True)
@@ -135,7 +153,9 @@ def measure(
             stack[:, :, kept] = fill_blanks(stack[:, :, kept], whole[:, kept])
         blanks += missing
         observed.append(float(whole[:, kept].mean()))
-        values = np.array([table.by_cluster(matrix, kept) for matrix in stack])
+        values = np.array(
+            [table.by_cluster(matrix, kept, cell) for matrix, cell in zip(stack, weights, strict=True)]
+        )
         matrix = np.einsum("c,csi->si", factors, values) - (less or 0)
         # Equal cells must cancel exactly, or rounding would pass for a very consistent effect.
         matrix[np.abs(matrix) <= 1e-13 * np.einsum("c,csi->si", np.abs(factors), np.abs(values))] = 0

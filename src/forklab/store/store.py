@@ -13,7 +13,7 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -24,9 +24,9 @@ from filelock import FileLock, Timeout
 from forklab.errors import InputError
 from forklab.redaction import redact_value
 from forklab.store.atomic import flush_to_disk, read_json, write_json
-from forklab.store.keys import KEY, digest_of, file_digest, node_key
+from forklab.store.keys import KEY, digest_of, file_digest
 from forklab.store.locks import file_lock
-from forklab.store.upgrade import FORMAT, saved_table, upgrade
+from forklab.store.upgrade import FORMAT, saved_table, stored_key, upgrade
 
 WEIGHTS = ".safetensors"
 _MANIFEST = "node.json"
@@ -46,6 +46,7 @@ class Manifest:
     files: dict[str, dict[str, Any]]  # name -> size, modified, sha256
     pruned: bool = False  # its weights were deleted on purpose
     not_taken: dict[str, str] = field(default_factory=dict)  # fast path -> the reason
+    format: int = FORMAT  # That of the release that computed it, which decides what its identity means.
 
 
 class Store:
@@ -67,21 +68,20 @@ class Store:
             raise InputError(f"The store {self.root} has format {found}, from a newer forklab. Upgrade it.")
         self.downloads = self.root / "downloads"
         if found < FORMAT and (found or self.stored_keys()):
-            self._other_keys = self._upgrade()
+            self._other_keys = self._upgrade(self.stored_keys("work") if found else ())
 
     @cached_property
     def _other_keys(self) -> dict[str, str]:
         table = saved_table(self.root)
         return self._upgrade() if table is None else table
 
-    def _upgrade(self) -> dict[str, str]:
+    def _upgrade(self, started: Iterable[str] = ()) -> dict[str, str]:
         manifests = {key: self._read_manifest(key) for key in self.stored_keys()}
-        return upgrade(self.root, {key: manifest for key, manifest in manifests.items() if manifest})
+        return upgrade(self.root, {key: manifest for key, manifest in manifests.items() if manifest}, started)
 
     def key_for(self, identity: dict[str, Any]) -> str:
         """The key under which this store keeps, or would keep, the node with this identity."""
-        key = node_key(identity)
-        return self._other_keys.get(key, key)
+        return stored_key(identity, self._other_keys)
 
     def create(self) -> None:
         try:
@@ -128,7 +128,6 @@ class Store:
         stored = read_json(self.path(key) / _MANIFEST)
         if not isinstance(stored, dict) or stored.pop("checksum", None) != digest_of(stored):
             return None
-        stored.pop("format")
         return stored
 
     def find(self, key: str) -> Manifest | None:
@@ -224,6 +223,6 @@ class Store:
 
 
 def _write_manifest(folder: Path, manifest: Manifest) -> None:
-    content = {"format": FORMAT, **asdict(manifest)}
+    content = asdict(manifest)
     write_json(folder / _MANIFEST, content | {"checksum": digest_of(content)})
     flush_to_disk(folder / _MANIFEST)

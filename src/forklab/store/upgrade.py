@@ -4,6 +4,8 @@ No node is moved or rewritten, so earlier output folders still find their weight
 a table, from the key that planning gives a piece of work to the key that this store keeps the work under:
 
 - Format 1 hashed a list of `corrections` into some keys. The key without that list leads to such a node.
+- Format 1 had default length limits, and an identity leaves out a setting at its default. The key with those
+  limits spelled out leads to such a node. The node's own key now means no limit, and leads to an unused key.
 - The first release, commit 244468a, computed some results wrongly. Each of its keys leads to an unused key,
   so the work is done again beside the old node.
 
@@ -14,33 +16,53 @@ entry, and the descendants of a node from the first release are never found agai
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from forklab.errors import InputError
+from forklab.kinds import EVALS, JUDGES, STAGES, Family
 from forklab.store.atomic import flush_to_disk, read_json, write_json
 from forklab.store.keys import KEY, digest_of, node_key
 from forklab.wording import counted
 
 FORMAT = 2
 _TABLE = "keys.json"
+# In the table, this marks a key that format 1 began and did not finish. No identity is stored for it.
+_UNFINISHED = "unfinished "
+# Format 1's defaults. Each holds for the kinds of its family, plugins included, that have the setting.
+_OLD_DEFAULTS = {
+    STAGES: {"max_len": 512, "max_new_tokens": 32},
+    EVALS: {"max_new_tokens": 64},
+    JUDGES: {"max_new_tokens": 32},
+}
+_OLD_TASK_DEFAULTS = {"max_new_tokens": 32}
 
 Manifests = Mapping[str, dict[str, Any]]  # The contents of each node.json, by key.
+Settings = dict[str, Any]
+Change = Callable[[Settings, Settings], Settings]  # From settings and their old defaults, to new settings.
 
 
-def upgrade(root: Path, manifests: Manifests) -> dict[str, str]:
-    """Builds the table and saves it, unless the store is read-only.
+def upgrade(root: Path, manifests: Manifests, started: Iterable[str] = ()) -> dict[str, str]:
+    """Builds the table and saves it, unless the store is read-only. `started` are format 1's work folders.
 
     The format is raised last, so a migration that is killed starts again and comes to the same table.
     """
     children = _children(manifests)
     # Every later release writes `not_taken`.
     unsound = _with_descendants((key for key, node in manifests.items() if "not_taken" not in node), children)
-    table = {key: f"{key.partition('-')[0]}-{digest_of([key, FORMAT])}" for key in unsound}
+    table = {key: _unused(key) for key in unsound}
+    # A snapshot may have been stored before its stage, so a key that only an identity names counts too.
+    named = _children({key: node for key, node in manifests.items() if node["format"] < FORMAT})
+    table |= {_UNFINISHED + key: key for key in {*started, *named} - manifests.keys()}
     # Without the network, format 1 could store one piece of work twice. The copy with more built on it wins.
     for key in sorted(manifests.keys() - unsound, key=lambda k: (len(_with_descendants([k], children)), k)):
-        table[node_key(_without_corrections(manifests[key]["identity"]))] = key
+        identity = _without_corrections(manifests[key]["identity"])
+        planned = node_key(_changed(identity, _spell_out) if manifests[key]["format"] < FORMAT else identity)
+        table[planned] = key
+        if key not in (planned, _unused(planned)):
+            table.setdefault(key, _unused(key))
     table = {planned: stored for planned, stored in table.items() if planned != stored}
     with suppress(OSError):
         write_json(root / _TABLE, table)
@@ -54,6 +76,16 @@ def upgrade(root: Path, manifests: Manifests) -> dict[str, str]:
             counted(len(unsound), "node"),
         )
     return table
+
+
+def stored_key(identity: dict[str, Any], table: Mapping[str, str]) -> str:
+    """The key of a piece of work in a store with this table."""
+    key = node_key(identity)
+    if not table or key in table:
+        return table.get(key, key)
+    if begun := table.get(_UNFINISHED + node_key(_changed(identity, _leave_out))):
+        return begun if _changed(identity, _spell_out) == identity else _unused(key)
+    return key
 
 
 def upgrade_apply_folder(root: Path) -> None:
@@ -72,6 +104,45 @@ def upgrade_apply_folder(root: Path) -> None:
 def saved_table(root: Path) -> dict[str, str] | None:
     """The table of a store in the present format. None if it is damaged."""
     return read_json(root / _TABLE) if (root / _TABLE).exists() else {}
+
+
+def _unused(key: str) -> str:
+    return f"{key.partition('-')[0]}-{digest_of([key, FORMAT])}"
+
+
+def _spell_out(settings: Settings, defaults: Settings) -> Settings:
+    return defaults | settings
+
+
+def _leave_out(settings: Settings, defaults: Settings) -> Settings:
+    return {name: value for name, value in settings.items() if (name, value) not in defaults.items()}
+
+
+def _changed(identity: dict[str, Any], change: Change) -> dict[str, Any]:
+    """The identity with a change to the settings of its stage, eval or judge. Items hold no limit."""
+    if family := {"stage": STAGES, "eval": EVALS}.get(identity["kind"]):
+        name = "settings"
+    else:
+        family, name = JUDGES, "judge"
+    return identity | {name: _changed_kind(identity[name], family, change)} if name in identity else identity
+
+
+def _changed_kind(settings: Settings, family: Family, change: Change) -> Settings:
+    settings = change(settings, _old_defaults(family, settings["kind"]))
+    if isinstance(reward := settings.get("reward"), dict) and "kind" in reward:
+        settings["reward"] = _changed_kind(reward, JUDGES, change)
+    if isinstance(asked := settings.get("judge"), dict) and "model" in asked:  # The model that a rubric asks.
+        settings["judge"] = change(asked, _OLD_DEFAULTS[JUDGES])
+    return settings
+
+
+def _old_defaults(family: Family, kind: str) -> Settings:
+    defaults = _OLD_TASK_DEFAULTS if (family, kind) == (EVALS, "task") else _OLD_DEFAULTS[family]
+    try:
+        fields = family.load(kind).model_fields
+    except InputError:  # Its plugin is missing. Its nodes had better be computed again than be mistaken.
+        return defaults
+    return {name: old for name, old in defaults.items() if name in fields and fields[name].default is None}
 
 
 def _without_corrections(identity: dict[str, Any]) -> dict[str, Any]:

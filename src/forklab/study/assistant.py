@@ -15,7 +15,8 @@ class Assistant(ModelSpec):
     """The base address of an OpenAI-compatible server, such as `http://localhost:8000/v1`."""
     key_env: Unkeyed[str | None] = None
     """The environment variable that holds the server's key. The key itself is never stored."""
-    max_new_tokens: Count = 32
+    max_new_tokens: Count | None = None
+    """Unless given, a local model runs to its stop token, and an endpoint is allowed 1,024 tokens."""
     reasoning_tokens: Whole = 0
     """Further tokens for a model that reasons first. An endpoint gets the sum as `max_completion_tokens`."""
     reasoning_effort: str | None = None

@@ -147,7 +147,7 @@ class SourceSize:
 @dataclass(frozen=True)
 class TokenEstimate:
     tokens: int | None
-    exact: bool = False  # Otherwise it is an upper bound, or rests on the rows' mean length.
+    exact: bool = False  # Otherwise it rests on the rows' mean length, on their limit or on a guess.
     passes: dict[str, float] = field(default_factory=dict)  # Over each source whose size is known.
 
 

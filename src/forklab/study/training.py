@@ -1,6 +1,6 @@
 """The settings of the training loop, and what a stage may `carry` from its parent besides the weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -101,6 +101,9 @@ class LoopSettings(BaseStage):
         """Whether its loss may read a frozen model."""
         return True
 
+    def check_log(self, log: Sequence[Mapping[str, Any]]) -> None:
+        """Called after each step. Raises `NodeError` if training on would teach the wrong thing."""
+
     def why_not_carry_order(self) -> str:
         """Why its data order can neither go on from a parent's nor be continued, if that is so."""
         return ""
@@ -134,12 +137,18 @@ class LoopSettings(BaseStage):
 
     @classmethod
     def idle_settings(cls, given: Mapping[str, Any]) -> list[str]:
-        muon = given.get("optim") == "muon"
+        found, muon = [], given.get("optim") == "muon"
         if muon and given.get("train") == "head":
-            return ["`optim: muon` has no effect with `train: head`, since AdamW trains the head"]
+            found.append("`optim: muon` has no effect with `train: head`, since AdamW trains the head")
         if "muon_momentum" in given and not muon:
-            return ["`muon_momentum` has no effect without `optim: muon`"]
-        return []
+            found.append("`muon_momentum` has no effect without `optim: muon`")
+        steps, warmup = given.get("steps"), given.get("warmup_steps", 0)
+        if steps and warmup > steps and "schedule" not in given.get("carry", ()):
+            found.append(
+                f"`lr` is never reached, since the stage ends at step {steps} of a warm-up of {warmup}. "
+                "Lower `warmup_steps`"
+            )
+        return found
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:

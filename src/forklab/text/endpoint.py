@@ -30,6 +30,8 @@ _FAILURES_IN_A_ROW = 8
 _HARMLESS_QUESTION = "Is water wet? Answer with one word: yes or no."
 _UNSUPPORTED = re.compile(r"unsupported|(not|n't) (be )?(support|allow)|deprecated|only .* allowed", re.I)
 _FILTERED = re.compile(r"content[_ ](filter|policy|management)|ResponsibleAI|invalid_prompt|flagged", re.I)
+# Without `max_new_tokens`. A server refuses a limit that passes its context, which the client does not know.
+_ANSWER_TOKENS = 1024
 _TOO_LONG = re.compile(r"context[_ ](length|size|window)|too long|above_max_length", re.I)
 _FINISH_REASONS = {
     **dict.fromkeys(("length", "max_tokens", "model_length"), Fault.CUT),
@@ -208,8 +210,9 @@ class _Session:
         settings = self._assistant
         room = settings.reasoning_tokens or (REASONING_TOKENS if self._unsupported else 0)
         renamed = "max_tokens" in self._unsupported or (settings.reasoning_tokens and not settings.raw_prompt)
+        limit = (settings.max_new_tokens or _ANSWER_TOKENS) + room
         parameters = {
-            "max_completion_tokens" if renamed else "max_tokens": settings.max_new_tokens + room,
+            "max_completion_tokens" if renamed else "max_tokens": limit,
             "temperature": None if "temperature" in self._unsupported else settings.temperature,
             "reasoning_effort": settings.reasoning_effort,
         }

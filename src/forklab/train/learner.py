@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 _SAMPLED_STEPS = 32
 # A trial compares only this many values of each weight's gradient, so that it needs little memory.
 _TRIAL_VALUES = 2**18
+# A row or group of more than so many micro-batches is trained with activation checkpointing.
+_LONG_UNIT = 2
 
 
 class _ForwardWrapper(torch.nn.Module):
@@ -130,6 +132,22 @@ class Learner:
         if row := self.policy.fixed_row:
             return [[units[index] for index in part] for part in fill_rows(_sizes(units), row.length)]
         return list(split_by_size(units, (count_tokens(unit.group) for unit in units), micro_batch_tokens))
+
+    @contextlib.contextmanager
+    def fitting(self, units: Sequence[Unit], micro_batch_tokens: int) -> Iterator[None]:
+        """No split can shorten one long row, so its pass recomputes activations. The gradient is the same."""
+        too_long = len(units) == 1 and _sizes(units)[0] > _LONG_UNIT * micro_batch_tokens
+        blocks = self.policy.blocks if too_long and not self._stage.activation_checkpointing else ()
+        forwards = {block: vars(block).get("forward") for block in blocks}
+        for block in blocks:
+            block.forward = partial(_checkpointed, block.forward)
+        try:
+            yield
+        finally:
+            for block, forward in forwards.items():
+                del block.forward
+                if forward:
+                    block.forward = forward
 
     @property
     def attention(self) -> str:

@@ -52,6 +52,7 @@ def train(
             raise NonFiniteLoss(f"The loss or its gradient is not finite at step {step + 1}. Lower lr.")
         optimiser.step(lr, norm)
         log.append({"step": step + 1, "lr": lr, "grad_norm": norm} | entry)
+        stage.check_log(log)
         yield log
         if step + 1 < objective.steps and (step + 1) % objective.stride == 0 and checkpoints.due(step + 1):
             checkpoints.save(optimiser.state(), log)
@@ -68,8 +69,11 @@ def accumulate(
     # All ranks must make the same number of backward passes, so one with fewer micro-batches adds empty ones.
     sums: dict[str, Tensor] = {}
     for index in range(passes):
-        compute = partial(objective.loss, parts[index]) if index < len(parts) else partial(_no_loss, learner)
-        for name, value in learner.backward(compute, 1 / weight, last=index == passes - 1).items():
+        units = parts[index] if index < len(parts) else []
+        compute = partial(objective.loss, units) if units else partial(_no_loss, learner)
+        with learner.fitting(units, micro_batch_tokens):
+            values = learner.backward(compute, 1 / weight, last=index == passes - 1)
+        for name, value in values.items():
             sums[name] = sums[name] + value if name in sums else value
 
     # The sums are read from the device only here, because each read makes the host wait.

@@ -25,6 +25,9 @@ from forklab.train.objective import Batches, Objective
 if TYPE_CHECKING:
     from forklab.train.learner import Learner
 
+# What a plan assumes of a row that has no `max_len` and is not tokenized yet.
+GUESSED_ROW_TOKENS = 512
+
 
 @dataclass(frozen=True)
 class StageInputs:
@@ -93,16 +96,16 @@ class TrainedStage(LoopSettings):
         shares = source_shares(self.mix())
         return {name: budget * shares[name] / size for name, size in sizes.items() if budget and size}
 
-    def fit_context(self, setting: str, context: int | None) -> int:
-        """A length setting, checked against the model's context. The default `max_len` shrinks to fit."""
-        length: int = getattr(self, setting)
-        if not context or length <= context:
-            return length
-        if setting == "max_len" and length == type(self).model_fields[setting].default:
-            return context
-        raise SettingError(
-            setting, f"{length} is more than the model's context of {context} tokens. Lower it."
-        )
+    def check_fits(self, setting: str, context: int | None) -> None:
+        length = getattr(self, setting)
+        if length and context and length > context:
+            raise SettingError(
+                setting, f"{length} is more than the model's context of {context} tokens. Lower it."
+            )
+
+
+def longest_row(max_len: int | None, context: int | None) -> int | None:
+    return min(filter(None, (max_len, context)), default=None)
 
 
 class DataStage(TrainedStage):
@@ -132,19 +135,20 @@ class RowStage(DataStage):
     # A pair gives two examples: chosen, then rejected.
     view: ClassVar[Literal["chat", "pair", "unpaired"]] = "chat"
 
-    max_len: Count = 512
-    """Longer rows are cut. A row with no reply left is dropped. Both are counted."""
+    max_len: Count | None = None
+    """A row is cut here or at the model's context, and dropped if no reply is left. Both are counted."""
     max_reply_len: Count | None = None
     """Cut each reply after so many tokens."""
 
     def data_view(self, source: str, streamed: bool, context: int | None) -> View:
-        return View(self.view, self.fit_context("max_len", context), self.max_reply_len)
+        return View(self.view, longest_row(self.max_len, context), self.max_reply_len)
 
     def estimate(self, sizes: Mapping[str, SourceSize]) -> TokenEstimate:
         rows = {name: size.rows for name, size in sizes.items()}
-        budget, longest = self._num_rows(rows.values()), self.max_len * (2 if self.view == "pair" else 1)
+        budget = self._num_rows(rows.values())
+        guess = (self.max_len or GUESSED_ROW_TOKENS) * (2 if self.view == "pair" else 1)
         shares = source_shares(self.data)
-        length = sum(shares[name] * (size.tokens_per_row or longest) for name, size in sizes.items())
+        length = sum(shares[name] * (size.tokens_per_row or guess) for name, size in sizes.items())
         return TokenEstimate(budget and round(budget * length), False, self.passes_over(budget, rows))
 
     def batch_sampler(self, inputs: StageInputs | PreviewInputs) -> RowBatchSampler:

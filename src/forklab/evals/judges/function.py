@@ -83,7 +83,7 @@ class CustomEval(FunctionSettings, OpenEval, GenerationEval):
     """Other files that the function depends on. Their bytes are part of the key."""
 
     def reply_tokens(self) -> int | None:
-        return self.max_new_tokens if self.reads == "reply" else None
+        return super().reply_tokens() if self.reads == "reply" else None
 
     def is_rate(self, metric: str) -> bool:
         return self.rate

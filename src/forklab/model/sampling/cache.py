@@ -57,7 +57,7 @@ class Prefill:
     def attend(
         self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        with _distinct_indices():
+        with distinct_indices():
             for stored, new in zip(self.cache.layer(self.calls, key, value), (key, value), strict=True):
                 packed_THD = new[0].transpose(0, 1).to(stored.dtype)
                 stored[self.slots, :, self.columns] = packed_THD.index_select(0, self.tokens)
@@ -80,7 +80,7 @@ class Step:
     ) -> Tensor:
         keys, values = self.cache.layers[self.calls]
         self.calls += 1
-        with _distinct_indices():
+        with distinct_indices():
             keys[self.slots, :, self.positions] = key[:, :, 0].to(keys.dtype)
             values[self.slots, :, self.positions] = value[:, :, 0]
         if window not in self.masks:
@@ -98,7 +98,7 @@ class Step:
 
 
 @contextmanager
-def _distinct_indices() -> Iterator[None]:
+def distinct_indices() -> Iterator[None]:
     """Writes to distinct places repeat exactly as they are, and deterministic mode would sort them first."""
     if not torch.are_deterministic_algorithms_enabled():
         yield

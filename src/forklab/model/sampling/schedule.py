@@ -67,7 +67,7 @@ def runs(
         waiting = deque(group)
         while waiting:
             longest, run = waiting[0].length, list[Request]()
-            slots = fit_batch(size or _slots_that_fit(scorer, longest))
+            slots = fit_batch(size or slots_that_fit(scorer, longest))
             # Far shorter rows get a run of their own, in which more of them fit.
             while waiting and (len(run) < slots or 2 * waiting[0].length > longest):
                 run.append(waiting.popleft())
@@ -137,7 +137,7 @@ def _admit(slots: Slots, requests: list[Request], idle: list[int]) -> dict[int, 
     return entering
 
 
-def _slots_that_fit(scorer: Scorer, length: int) -> int:
+def slots_that_fit(scorer: Scorer, length: int) -> int:
     """It never depends on the memory that happens to be free, or a resumed stage would round differently."""
     config, budget = scorer.config, float(_CACHE_BYTES)
     if scorer.compute.device == "cuda":

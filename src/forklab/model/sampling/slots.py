@@ -8,7 +8,7 @@ from torch import Tensor
 
 from forklab.errors import NodeError
 from forklab.model.packing import pack, to_device
-from forklab.model.sampling.cache import KVCache, Prefill, Step
+from forklab.model.sampling.cache import KVCache, Prefill, Step, distinct_indices
 from forklab.model.sampling.draws import NOT_FINITE, Request, pick_tokens, uniform_draws
 from forklab.model.scorer import Scorer
 from forklab.text.examples import prompt_example
@@ -90,17 +90,17 @@ class Slots:
 
     def replies(self, slots: Sequence[int]) -> list[list[int]]:
         rows = self._tensor(slots)
-        counts, tokens = self.counters[rows, 2].tolist(), self.output[rows].tolist()
+        counts = self.counters[rows, 2].tolist()
+        tokens = self.output[rows, : max(counts)].tolist()
         return [reply[:count] for reply, count in zip(tokens, counts, strict=True)]
 
     def _draw(self, logits_BV: Tensor, counters_B4: Tensor, output_BT: Tensor, draws_BT: Tensor) -> None:
         _, positions, made, left = counters_B4.unbind(1)
-        steps, active = output_BT.shape[1], left > 0
-        draws_B = draws_BT.gather(1, made.clamp_max(steps - 1)[:, None])[:, 0]
-        tokens, broken = pick_tokens(logits_BV, draws_B, self.temperature)
-        # An idle slot writes past the end of its reply, where nothing is read.
-        here = torch.arange(steps, device=made.device) == made[:, None]
-        output_BT.copy_(torch.where(here, tokens[:, None], output_BT))
+        active = left > 0
+        here = torch.arange(len(made), device=made.device), made.clamp_max(output_BT.shape[1] - 1)
+        tokens, broken = pick_tokens(logits_BV, draws_BT[here], self.temperature)
+        with distinct_indices():
+            output_BT[here] = torch.where(active, tokens, output_BT[here])
         stopped = (tokens[:, None] == self.stops).any(1)
         # A count below zero tells the next poll that the logits were not finite.
         remaining = (left - 1).masked_fill(stopped, 0).masked_fill(broken, -1)

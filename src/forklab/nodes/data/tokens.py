@@ -120,7 +120,7 @@ class DataSpec(SourceSpec):
             reasons = ", ".join(f"{count} for '{reason}'" for reason, count in counts.dropped.items())
             raise InputError(
                 f"data.{source.name}: no row is left to train on (dropped: {reasons}). "
-                "If they are too long, raise max_len."
+                "If they are too long, raise max_len or use a model with a longer context."
             )
         if self.draw is None and (copies := counts.dropped["holdout"] - settings.holdout) > 0:
             counts.dropped[HELD_OUT_COPY] = copies  # A piece cannot tell a held-out row from its copy.

@@ -120,7 +120,7 @@ def sources_text(training: Training) -> str:
             facts.append(f"{passes:.2g} passes" if passes < 10 else f"{passes:.0f} passes")
         facts += [f"{counted(rows, 'row')} dropped: {why}" for why, rows in source.dropped.items() if rows]
         if source.truncated:
-            facts.append(f"{counted(source.truncated, 'row')} truncated")
+            facts.append(source.truncation())
         parts.append(f"{source.name} ({', '.join(facts)})")
     return "; ".join(parts)
 

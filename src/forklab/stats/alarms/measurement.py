@@ -194,7 +194,8 @@ def cut_replies(evidence: Evidence) -> Iterator[Alarm]:
                 f"On {info.name}, the token limit cut up to {percent(worst.cut_share)} of the completions "
                 f"({worst.arm} after {worst.stage}){short}.",
                 "What would have come later is not scored, which can count against an arm that writes at "
-                "more length. Raise the eval's `max_new_tokens` (for lm-eval, `max_gen_toks`).",
+                "more length. Raise the eval's `max_new_tokens` (for lm-eval, `max_gen_toks`). Without that "
+                "setting, a reply is cut only by the model's context or at 4,096 tokens.",
             )
 
 

@@ -168,7 +168,7 @@ def lost_rows(evidence: Evidence) -> Iterator[Alarm]:
             if dropped > MANY_DROPPED * (dropped + (source.rows or 0)):
                 found[where, "dropped"] = f"{where} lost {_by_reason(source.dropped)}"
             if source.truncated > MANY_TRUNCATED * (source.rows or 0):
-                found[where, "cut"] = f"{where} had {counted(source.truncated, 'row')} truncated"
+                found[where, "cut"] = f"{where} had {source.truncation()}"
     for info in evidence.design.evals:
         if any(info.dropped.values()):
             found[info.name, "eval"] = f"the eval {info.name} lost {_by_reason(info.dropped)}"
@@ -195,9 +195,12 @@ def _first_line(message: str) -> str:
 
 def idle_settings(evidence: Evidence) -> Iterator[Alarm]:
     found: dict[tuple[str, str], list[str]] = {}
+    # A budget in epochs or tokens becomes a number of steps only in training.
+    taken = {(r.arm, r.stage): {"steps": r.training.steps} for r in evidence.design.runs if r.training}
     for arm in evidence.design.arms:
         for stage in (stage for stage in arm.stages if not stage.skipped):
-            for reason in stage.kind_class.idle_settings(stage.settings):
+            given = stage.settings | taken.get((arm.name, stage.name), {})
+            for reason in stage.kind_class.idle_settings(given):
                 found.setdefault((stage.name, reason), []).append(arm.name)
     for (name, reason), arms in found.items():
         advice = "Finding no difference says nothing about that setting."

@@ -18,12 +18,14 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from forklab.data.schedule import RngKey, RowBatchSampler
+from forklab.errors import NodeError
 from forklab.evals.judges.base import BaseJudge
+from forklab.model.size import REPLY_CAP
 from forklab.randomness import derive_seed
 from forklab.study.code import Code
 from forklab.study.keying import Indirect
 from forklab.study.spec import Count, NonNegative, Positive
-from forklab.study.stages import Mix, Phase, SourceSize, TokenEstimate, View
+from forklab.study.stages import Mix, Phase, SourceSize, TokenEstimate, View, source_shares
 from forklab.study.tasks import Task
 from forklab.tasks.catalog import constant_baseline
 from forklab.text.examples import Group, count_scored, reply_example
@@ -40,8 +42,9 @@ from forklab.train.objectives.rewards import (
     row_prompts,
     task_prompts,
 )
-from forklab.train.stage import StageInputs, TrainedStage, TrainingSetup
+from forklab.train.stage import GUESSED_ROW_TOKENS, StageInputs, TrainedStage, TrainingSetup, longest_row
 from forklab.user_code import import_function
+from forklab.wording import percent
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -50,6 +53,10 @@ if TYPE_CHECKING:
 
 _BASELINE_PROBLEMS = 2000
 _GENERATED_PROMPT_TOKENS = 32  # roughly
+_GUESSED_REPLY_TOKENS = 256  # What a plan assumes without `max_new_tokens`.
+_LEAST_ROOM = 32  # Without `max_new_tokens`, a prompt must leave so many tokens, or half of a short context.
+# Without `max_new_tokens`, a stage stops once more than this share of the replies of so many steps was cut.
+_MANY_CUT, _CUT_STEPS = 0.2, 10
 _TRL_NAMES = {"epsilon": "clip", "num_iterations": "updates_per_rollout", "num_generations": "group_size"}
 _RATIO_SETTINGS = ("clip", "epsilon_high", "importance_sampling_level")
 
@@ -69,9 +76,10 @@ class GrpoStage(TrainedStage):
     """Your own `reward(prompt, completion, row) -> float`, or a judge such as `{kind: check, ...}`."""
     group_size: Annotated[Count, Field(ge=2)] = 8
     """The replies that are sampled for each prompt."""
-    max_len: Count = 512
-    """Prompts that leave no room for `max_new_tokens` within this are dropped and counted."""
-    max_new_tokens: Count = 32
+    max_len: Count | None = None
+    """Prompts that leave no room for a reply within this or the model's context are dropped and counted."""
+    max_new_tokens: Count | None = None
+    """Unless given, a reply runs to its stop token, within the model's context and 4,096 tokens."""
     temperature: Positive = 1.0
     beta: NonNegative = 0.01
     """The weight of the KL anchor to the stage's parent."""
@@ -94,18 +102,38 @@ class GrpoStage(TrainedStage):
         return f"{self.task.kind} problems" if self.task else super().describe_data()
 
     def planned(self, earlier_tokens: int | None, context: int | None) -> Self:
-        self.fit_context("max_new_tokens", context)
+        self.check_fits("max_new_tokens", context)
         return self
 
     def data_view(self, source: str, streamed: bool, context: int | None) -> View:
-        room = max(1, self.fit_context("max_len", context) - self.max_new_tokens)
+        longest = longest_row(self.max_len, context)
+        room = longest and max(1, longest - (self.max_new_tokens or min(_LEAST_ROOM, longest // 2)))
         return View("prompt" if self.reward else "problem", room, keep_turns=bool(self._judge()) or None)
 
     def estimate(self, sizes: Mapping[str, SourceSize]) -> TokenEstimate:
         prompts, rows = (self.steps or 0) * self.batch_size, {name: size.rows for name, size in sizes.items()}
-        length = self.max_new_tokens + _GENERATED_PROMPT_TOKENS if self.task else self.max_len
+        reply, shares = self.max_new_tokens or _GUESSED_REPLY_TOKENS, source_shares(self.mix())
+        guess = self.max_len or max(GUESSED_ROW_TOKENS, reply + _GENERATED_PROMPT_TOKENS)
+        lengths = (
+            shares[name] * (size.tokens_per_row + reply if size.tokens_per_row else guess)
+            for name, size in sizes.items()
+        )
+        length = reply + _GENERATED_PROMPT_TOKENS if self.task else sum(lengths)
         passes = self.passes_over(prompts / self.updates_per_rollout, rows)
-        return TokenEstimate(prompts * self.group_size * length, False, passes)
+        return TokenEstimate(round(prompts * self.group_size * length), False, passes)
+
+    def check_log(self, log: Sequence[Mapping[str, Any]]) -> None:
+        """A cut reply seldom earns its reward, so many of them would train the model to be brief."""
+        if self.max_new_tokens:
+            return
+        shares = [entry["cut_replies"] for entry in log[-_CUT_STEPS:]]
+        if sum(shares) > _MANY_CUT * min(_CUT_STEPS, self.steps or 1):
+            raise NodeError(
+                f"By step {len(log)}, {percent(sum(shares) / len(shares))} of the latest replies were cut "
+                f"before their stop token, by the model's context or at {REPLY_CAP:,} tokens, so training "
+                "would punish their length. If the model never stops, teach it to with an `sft` stage first. "
+                "To allow longer replies, or to train on cut ones, set `max_new_tokens`."
+            )
 
     def has_reference(self) -> bool:
         return bool(self.beta)
@@ -269,7 +297,10 @@ class Grpo:
             texts.append([self.renderer.decode(reply, prompt.tokens) for reply in replies])
         rewards_GK = self.rewards([prompt for _, prompt in mine], texts).reshape(-1, size)
         batch = self.batch_of(groups, fill_unscored(rewards_GK), rows)
-        averages = {"reply_tokens": [float(len(reply.tokens)) for reply in samples]}
+        averages = {
+            "reply_tokens": [float(len(reply.tokens)) for reply in samples],
+            "cut_replies": [float(not reply.finished) for reply in samples],
+        }
         if isinstance(stage.reward, BaseJudge):
             unscored = np.isnan(rewards_GK)
             averages |= {"reward": rewards_GK[~unscored].tolist(), "unscored": unscored.ravel().tolist()}
@@ -283,7 +314,8 @@ class Grpo:
             if self.stage.beta or values.any()
         ]
         totals = token_totals(groups)
-        per_reply = {"dr_grpo": self.stage.max_new_tokens, "gspo": 1, "rloo": 1}.get(self.stage.variant)
+        longest = self.stage.max_new_tokens or longest_row(REPLY_CAP, self.learner.policy.context)
+        per_reply = {"dr_grpo": longest, "gspo": 1, "rloo": 1}.get(self.stage.variant)
         weight = rewards_GK.size * per_reply if per_reply else totals["scored_tokens"]
         averages = {
             "reward": rewards_GK.ravel().tolist(),

@@ -12,7 +12,7 @@ from pydantic import Field
 from forklab.study.spec import Count, Positive
 from forklab.text.examples import Example, reply_example
 from forklab.train.objective import StepBatch, Unit, token_totals
-from forklab.train.stage import RowStage, StageInputs, TrainingSetup
+from forklab.train.stage import RowStage, StageInputs, TrainingSetup, longest_row
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -91,11 +91,11 @@ class Kto:
         import torch
 
         policy, reference, ranks = self.learner.sampler(), self.learner.reference, self.learner.ranks
-        limit = min(self.stage.max_len, policy.context or self.stage.max_len)
+        limit = longest_row(self.stage.max_len, policy.context)
         groups = []
         for own, other in ranks.shard(exchanges):
             prompt = own.inputs[: own.positions[0] + 1].tolist()
-            groups.append([reply_example(prompt, other.labels[: limit - len(prompt)].tolist())])
+            groups.append([reply_example(prompt, other.labels[: limit and limit - len(prompt)].tolist())])
         with torch.no_grad():
             sums = [
                 (policy.example_logprobs(part) - reference.example_logprobs(part)).sum()

@@ -27,7 +27,7 @@ class PretrainStage(DataStage):
 
     def planned(self, earlier_tokens: int | None, context: int | None) -> Self:
         """With its budget in tokens, so that two ways to write one budget give one key."""
-        self.fit_context("seq_len", context)
+        self.check_fits("seq_len", context)
         tokens = self.exact_tokens(self.steps)
         if self.dose:
             if not earlier_tokens:

@@ -10,7 +10,7 @@ from forklab.study.stages import SourceSize, TokenEstimate, source_shares
 from forklab.train.first_rows import PreviewInputs
 from forklab.train.objective import Batches
 from forklab.train.objectives.likelihood import Likelihood
-from forklab.train.stage import ChatStage, StageInputs
+from forklab.train.stage import ChatStage, StageInputs, longest_row
 
 if TYPE_CHECKING:
     from forklab.train.learner import Learner
@@ -28,7 +28,8 @@ class SftStage(ChatStage):
         return "`batch_tokens` cuts the batches for one stage's length" if self.batch_tokens else ""
 
     def planned(self, earlier_tokens: int | None, context: int | None) -> Self:
-        if self.batch_tokens and self.batch_tokens < (longest := self.fit_context("max_len", context)):
+        longest = self.max_len and longest_row(self.max_len, context)
+        if self.batch_tokens and longest and self.batch_tokens < longest:
             raise SettingError(
                 "batch_tokens",
                 f"a step must have room for a chat of {longest} tokens. Raise this, or lower `max_len`.",
