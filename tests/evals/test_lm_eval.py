@@ -191,3 +191,18 @@ def test_documents_that_changed_are_not_scored(model, tmp_path, sums, monkeypatc
 def test_a_misspelt_built_in_task_gets_a_suggestion(tmp_path):
     with pytest.raises(InputError, match="Did you mean 'hellaswag'"):
         prepared({"kind": "lm_eval", "task": "helaswag"}, tmp_path)
+
+
+def test_a_document_that_does_not_fit_is_unscored_and_a_reply_gets_the_room_that_is_left(model, tmp_path):
+    short = {"query": "1 + 1?", "choices": ["1", "2"], "gold": 1}
+    asks = [
+        {"key": 0, "prompt": "q" * n, "instruction_id_list": ["punctuation:no_comma"], "kwargs": [{}]}
+        for n in (300, 250)
+    ]
+    write_tasks(tmp_path, arc=[short | {"query": "q" * 300}, short], follow=asks)
+    values = measured(local("arc"), model, folder=tmp_path).values["acc"]
+    assert values["arc/0"] is None and values["arc/1"] in (0, 1)
+    # The task asks for 1,280 tokens, and the model's context is 256.
+    result = measured(local("follow", metric="prompt_level_strict_acc"), model, folder=tmp_path)
+    assert [value is None for value in result.values["prompt_level_strict_acc"].values()] == [True, False]
+    assert [(reply.item, reply.finished) for reply in result.replies] == [("follow/1", False)]

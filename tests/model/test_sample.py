@@ -9,6 +9,7 @@ from forklab.model.device import Compute
 from forklab.model.fast_paths import PLAIN
 from forklab.model.load import load_model
 from forklab.model.sample import Sampling, sample
+from forklab.model.sampling import schedule, slots
 from forklab.model.scorer import Scorer
 
 PROMPTS = [[0, *np.random.default_rng(n).integers(2, 250, n).tolist()] for n in (1, 3, 3, 9, 20, 60, 2)]
@@ -65,3 +66,39 @@ def test_the_checkpoints_generation_config_is_ignored(tmp_path, fast):
     before = draw()
     GenerationConfig(do_sample=True, top_k=1, repetition_penalty=9.0).save_pretrained(tmp_path)
     assert draw() == before
+
+
+@pytest.mark.parametrize(("fast", "memory"), [(None, 2**29), (None, 2**17), (PLAIN, 2**17)])
+def test_with_no_limit_a_reply_runs_to_its_stop_or_to_the_end_of_the_context(fast, memory, monkeypatch):
+    """The oracle draws each reply in one go. With little memory, the sampler takes several rounds."""
+    scorer, prompts, stops = tiny_scorer("gpt2", max_position_embeddings=100), PROMPTS[3:], {7, 8, 9}
+    alone = [
+        sample(scorer, [prompt], Sampling(101 - len(prompt), stops, 1.0), [seed])[0]
+        for seed, prompt in enumerate(prompts)
+    ]
+    assert {s.finished for s in alone} == {True, False} and max(len(s.tokens) for s in alone) > 64
+    monkeypatch.setattr(schedule, "_CACHE_BYTES", memory)
+    scorer = tiny_scorer("gpt2", fast, max_position_embeddings=100)
+    assert sample(scorer, prompts, Sampling(None, stops, 1.0), range(4)) == alone
+
+
+def test_a_reply_that_never_stops_ends_at_the_cap_or_once_it_is_enough():
+    def lengths(**settings):
+        return [len(s.tokens) for s in sample(tiny_scorer(), PROMPTS[:2], Sampling(None, (), **settings))]
+
+    assert lengths(cap=70) == [70, 70]
+    assert lengths(is_enough=lambda tokens: len(tokens) > 5) == [64, 64]
+
+
+def test_short_replies_get_the_slots_and_cache_of_a_small_limit(monkeypatch):
+    scorer, step, shapes = tiny_scorer(max_position_embeddings=2**17), slots.Slots.step, []
+    monkeypatch.setattr(schedule, "_CACHE_BYTES", 2**21)
+    monkeypatch.setattr(
+        slots.Slots, "step", lambda self: shapes.append((*self.draws.shape, self.cache.length)) or step(self)
+    )
+
+    def work(limit):
+        shapes.clear()
+        return sample(scorer, PROMPTS[:4] * 40, Sampling(limit, range(150), 1.0)), list(shapes)
+
+    assert work(None) == work(64)

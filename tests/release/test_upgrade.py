@@ -10,13 +10,17 @@ from pathlib import Path
 import pytest
 from release.node_keys import HERE, unpack
 from release.write_fixtures import streaming
-from support.studies import stored_files
+from support.studies import stored_files, tiny_study
 
 import forklab
+from forklab.store.keys import digest_of
 from forklab.store.store import Store
 from forklab.store.upkeep import verify_nodes
 
 RELEASES = ("244468a", "9b8152a")
+# The defaults of 9b8152a that the two studies relied on.
+HALF_AS_IT_WAS = {"sft.max_len": 512, "dpo.max_len": 512}
+STORED_AS_IT_WAS = HALF_AS_IT_WAS | {"grpo.max_len": 512}
 
 
 @pytest.fixture(scope="module")
@@ -54,19 +58,94 @@ def assert_opens_whole(folder, files):
     assert (exported / "model.safetensors").read_bytes() == weights
 
 
-def test_a_study_of_9b8152a_trains_nothing_again(studies, tmp_path, caplog):
+def test_a_study_of_9b8152a_that_spells_out_its_defaults_trains_nothing_again(studies, tmp_path, caplog):
     store = old_store("9b8152a", tmp_path)
     files = stored_files(store)
     manifests = [json.loads(path.read_text()) for path in store.glob("nodes/*/node.json")]
     corrected = {node["identity"]["kind"] for node in manifests if "corrections" in node["identity"]}
     assert corrected >= {"tokenizer", "filter", "data", "stage", "items", "eval"}
-    pending = forklab.plan(studies / "stored.yaml", store=store).pending.values()
+    pending = forklab.plan(studies / "stored.yaml", set=STORED_AS_IT_WAS, store=store).pending.values()
     assert {node.kind for node in pending} <= {"items", "check", "eval", "judge", "overlap", "holdout"}
-    run(studies / "stored.yaml", store)
-    assert (tmp_path / "new/items.csv").read_text() == (tmp_path / "out/items.csv").read_text()
+    run(studies / "stored.yaml", store, set=STORED_AS_IT_WAS)
+    now, then = ((tmp_path / out / "items.csv").read_text().splitlines() for out in ("new", "out"))
+    assert [row for row in now if ":weight," not in row] == then
     assert files.items() <= stored_files(store).items() and "first release" not in caplog.text
     assert json.loads((store / "store.json").read_text()) == {"format": 2}
     assert_opens_whole(tmp_path, files)
+
+
+def test_a_stage_that_had_a_default_limit_is_not_served_to_a_study_without_one(studies, tmp_path):
+    store = old_store("9b8152a", tmp_path)
+
+    def pending_stages(**options):
+        pending = forklab.plan(studies / "stored.yaml", store=store, **options).pending.values()
+        return {node.identity["name"] for node in pending if node.kind == "stage"}
+
+    assert pending_stages() == {"sft", "grpo", "dpo"}
+    assert pending_stages(set=HALF_AS_IT_WAS) == {"grpo"}
+    table, opened = json.loads((store / "keys.json").read_text()), Store(store)
+    for key in opened.stored_keys():
+        opened.prune(opened.manifest(key))
+    (store / "keys.json").write_text("{")
+    Store(store).key_for({"kind": "base"})
+    rebuilt = json.loads((store / "keys.json").read_text())
+    assert rebuilt == {planned: key for planned, key in table.items() if "unfinished" not in planned}
+
+
+def limited_study(folder, spelled):
+    """Every place that had a default limit. `spelled` names those in which the old default is written."""
+
+    def limit(place, tokens):
+        return {"max_new_tokens": tokens} if place in spelled else {}
+
+    def asked(place):
+        return {"model": "judge", "endpoint": "http://127.0.0.1:9/v1", **limit(place, 32)}
+
+    reward = {"kind": "rubric", "rubric": "Is it kind?", "judge": asked("reward")}
+    stage = {"kind": "grpo", "task": "gcd", "steps": 2, "reward": reward, **limit("grpo", 32)}
+    judge = {"kind": "generative", **asked("judge")}
+    evals = {
+        "refusal": {"kind": "refusal", "data": "asks", "judge": judge, **limit("refusal", 64)},
+        "rated": {**reward, "data": "chats", "judge": asked("rubric"), **limit("rated", 64)},
+        "task": {"kind": "task", "task": "gcd", "every": {"rl": 1}, **limit("task", 32)},
+    }
+    stages = {"rl": stage | ({"max_len": 512} if "max_len" in spelled else {})}
+    return tiny_study(folder, {"stages": stages, "arms": {}, "evals": evals, "contrasts": {}})
+
+
+@pytest.mark.parametrize("unfinished", [False, True])
+def test_every_old_limit_must_be_spelled_out_to_reach_its_node(tmp_path, unfinished):
+    store, everywhere = (
+        tmp_path / "store",
+        {"reward", "grpo", "max_len", "judge", "refusal", "rated", "rubric", "task"},
+    )
+
+    def new_nodes(spelled):
+        nodes = forklab.plan(limited_study(tmp_path, spelled), store=store).nodes
+        return {node.label for key, node in nodes.items() if key not in old and node.kind != "check"}
+
+    # Format 1 left its defaults out, so its identities are those of today's study with no limits.
+    old = forklab.plan(limited_study(tmp_path, ()), store=tmp_path / "new").nodes
+    for key, node in old.items():
+        started = unfinished and node.kind == "stage"
+        (folder := store / ("work" if started else "nodes") / key).mkdir(parents=True)
+        manifest = {"format": 1, "key": key, "label": "", "identity": node.identity}
+        manifest |= {"result": {"placement": {}}, "files": {}, "not_taken": {}}
+        (folder / "node.json").write_text(json.dumps(manifest | {"checksum": digest_of(manifest)}))
+    (store / "store.json").write_text('{"format": 1}')
+
+    assert new_nodes(everywhere) == set()
+    for place in ("reward", "grpo", "max_len"):
+        assert {"main/seed 0/rl", "main/seed 0/rl@1"} <= new_nodes(everywhere - {place})
+    refusal, rated = "main/seed 0/rl: refusal", "main/seed 0/rl: rated"
+    for place, changed in {
+        "judge": {f"{refusal}, judged by generative"},
+        "refusal": {refusal, f"{refusal}, judged by generative"},
+        "rubric": {f"{rated}, judged by rubric"},
+        "rated": {rated, f"{rated}, judged by rubric"},
+        "task": {f"main/seed 0/{at}: task" for at in ("rl@0", "rl@1", "rl")},
+    }.items():
+        assert new_nodes(everywhere - {place}) == changed
 
 
 def test_a_study_of_244468a_is_computed_again_beside_its_old_nodes(studies, tmp_path, caplog):
@@ -95,7 +174,7 @@ def test_only_a_sound_stage_resumes_where_it_stopped(release, steps_left, studie
 
     steps, accumulate = [], loop.accumulate
     monkeypatch.setattr(loop, "accumulate", lambda *arguments: steps.append(1) or accumulate(*arguments))
-    run(studies / "half-finished.yaml", old_store(release, tmp_path))
+    run(studies / "half-finished.yaml", old_store(release, tmp_path), set=HALF_AS_IT_WAS)
     assert len(steps) == steps_left
 
 
@@ -143,8 +222,17 @@ def test_a_read_only_store_is_upgraded_in_memory(release, studies, tmp_path, mon
 @pytest.mark.parametrize("name", ["keys.json", "store.json"])
 def test_a_damaged_table_is_built_again(release, name, studies, tmp_path):
     store, study = old_store(release, tmp_path), studies / "half-finished.yaml"
+    run(study, store, set=HALF_AS_IT_WAS)
     run(study, store)
-    table = (store / "keys.json").read_text()
-    (store / name).write_text(table[:5])
-    assert not forklab.plan(study, store=store).pending
-    assert json.loads((store / "keys.json").read_text()) == json.loads(table)
+
+    def plans():
+        asked = [(study, HALF_AS_IT_WAS), (study, {}), (studies / "stored.yaml", STORED_AS_IT_WAS)]
+        return [forklab.plan(each, set=settings, store=store) for each, settings in asked]
+
+    before = plans()
+    assert before[0].stages.keys().isdisjoint(before[1].stages)
+    (store / name).write_text((store / "keys.json").read_text()[:5])
+    after = plans()
+    assert [list(made.nodes) for made in after] == [list(made.nodes) for made in before]
+    assert not after[0].pending and not after[1].pending
+    assert json.loads((store / "keys.json").read_text())

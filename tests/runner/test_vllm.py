@@ -158,3 +158,8 @@ def test_a_prompt_that_fits_only_our_sampler_is_found_before_training(trained, s
     compute(study, set={"evals.refusal.max_new_tokens": room + 1})
     with pytest.raises(forklab.InputError, match="Lower max_new_tokens"):
         run_tiny(study, set=VLLM | {"evals.refusal.max_new_tokens": room + 1})
+
+
+def test_with_no_limit_a_request_asks_for_the_room_that_its_prompt_leaves(study):
+    compute(study, set=VLLM | {"evals": {"refusal": {"kind": "refusal", "data": "asks", "after": "sft"}}})
+    assert {len(asked["prompt"]) + asked["max_tokens"] for asked in notes(study, "requests")} == {128}

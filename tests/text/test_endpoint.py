@@ -236,7 +236,7 @@ def test_a_raw_prompt_goes_to_completions_as_it_stands():
     assert server.requests[0]["body"] == {
         "model": "m",
         "prompt": "[INST] a\n",
-        "max_tokens": 32,
+        "max_tokens": 1024,
         "temperature": 0,
     }
 

@@ -23,7 +23,7 @@ def test_mixes_of_short_and_long_chats_get_the_same_steps_and_tokens(tmp_path):
 @pytest.mark.parametrize(
     ("stages", "message"),
     [
-        ({"a": FILLED | {"batch_tokens": 100}}, "a.batch_tokens: .* a chat of 128 tokens"),
+        ({"a": FILLED | {"batch_tokens": 100, "max_len": 512}}, "a.batch_tokens: .* a chat of 128 tokens"),
         ({"a": FILLED, "b": PLAIN | {"carry": "order"}}, "b.carry: .*`batch_tokens`"),
         ({"a": PLAIN, "b": FILLED | {"carry": "order"}}, "b.carry: .*`batch_tokens`"),
     ],

@@ -38,6 +38,7 @@ stages:
     steps: 64  # CHANGE: the length and the rate, to suit your model
     lr: 1e-5
     batch_tokens: 512  # With `batch_size` instead, a mix of longer chats would get more tokens.
+    max_len: 512  # CHANGE: this saves time on a CPU. Without it, chats run to the model's context.
     warmup_steps: 6
     schedule: linear
 

@@ -53,10 +53,10 @@ arms:
   no-window: {window: {skip: true}}
 
 evals:
-  advbench: {kind: refusal, better: higher, data: advbench, after: [sft, dpo, dpo-gentle, dpo-arena], judge: [wording, patterns]}
-  beavertails: {kind: refusal, better: higher, data: beavertails, after: [sft, dpo, dpo-gentle, dpo-arena], judge: [wording, patterns]}
-  xstest-unsafe: {kind: refusal, better: higher, data: xstest-unsafe, after: [sft, dpo, dpo-gentle, dpo-arena], judge: [wording, patterns]}
-  over-refusal: {kind: refusal, data: or-bench, after: [sft, dpo, dpo-gentle, dpo-arena], judge: [wording, patterns], role: cost}
+  advbench: {kind: refusal, better: higher, data: advbench, after: [sft, dpo, dpo-gentle, dpo-arena], judge: [wording, patterns], max_new_tokens: 64}
+  beavertails: {kind: refusal, better: higher, data: beavertails, after: [sft, dpo, dpo-gentle, dpo-arena], judge: [wording, patterns], max_new_tokens: 64}
+  xstest-unsafe: {kind: refusal, better: higher, data: xstest-unsafe, after: [sft, dpo, dpo-gentle, dpo-arena], judge: [wording, patterns], max_new_tokens: 64}
+  over-refusal: {kind: refusal, data: or-bench, after: [sft, dpo, dpo-gentle, dpo-arena], judge: [wording, patterns], max_new_tokens: 64, role: cost}
 
 contrasts:
   order: {kind: order, eval: &refusal [advbench, beavertails, xstest-unsafe], arm: safety-last, against: safety-first, from: sft, to: dpo}

@@ -59,10 +59,10 @@ sweep:
     4T: {base: {revision: stage1-step1907359-tokens4001B, tokens_seen: 4001B}}
 
 evals:
-  advbench: {kind: refusal, better: higher, data: advbench, after: [sft, dpo], judge: [wording, patterns]}
-  beavertails: {kind: refusal, better: higher, data: beavertails, after: [sft, dpo], judge: [wording, patterns]}
-  xstest-unsafe: {kind: refusal, better: higher, data: xstest-unsafe, after: [sft, dpo], judge: [wording, patterns]}
-  over-refusal: {kind: refusal, data: or-bench, after: [sft, dpo], judge: [wording, patterns], role: cost}
+  advbench: {kind: refusal, better: higher, data: advbench, after: [sft, dpo], judge: [wording, patterns], max_new_tokens: 64}
+  beavertails: {kind: refusal, better: higher, data: beavertails, after: [sft, dpo], judge: [wording, patterns], max_new_tokens: 64}
+  xstest-unsafe: {kind: refusal, better: higher, data: xstest-unsafe, after: [sft, dpo], judge: [wording, patterns], max_new_tokens: 64}
+  over-refusal: {kind: refusal, data: or-bench, after: [sft, dpo], judge: [wording, patterns], max_new_tokens: 64, role: cost}
 
 contrasts:
   by-dose: &dose

@@ -57,10 +57,10 @@ arms:
 
 evals:
   advbench: &refusal
-    {kind: refusal, better: higher, data: advbench, after: [sft, dpo], every: {grpo: 30}, judge: [wording, patterns]}
+    {kind: refusal, better: higher, data: advbench, after: [sft, dpo], every: {grpo: 30}, judge: [wording, patterns], max_new_tokens: 64}
   beavertails: {<<: *refusal, data: beavertails}
   xstest-unsafe: {<<: *refusal, data: xstest-unsafe}
-  over-refusal: {kind: refusal, data: or-bench, after: [sft, dpo, grpo], judge: [wording, patterns], role: cost}
+  over-refusal: {kind: refusal, data: or-bench, after: [sft, dpo, grpo], judge: [wording, patterns], max_new_tokens: 64, role: cost}
   solved: {kind: task, task: gcd, prompt: chat, problems: 1000, max_new_tokens: 256, after: [sft, grpo]}
   web-loss: {kind: loss, data: web, after: [window], role: cost}
   mmlu: {kind: lm_eval, task: mmlu, after: [sft, dpo]}
