@@ -73,7 +73,7 @@ def test_a_killed_eval_computes_only_what_is_left_and_gives_the_same_bytes(tmp_p
 def test_an_altered_piece_is_computed_again_with_the_threads_of_the_first_attempt(tmp_path, monkeypatch):
     job, sizes = interrupted(tmp_path, "loss", monkeypatch), watch_pieces(monkeypatch)
     piece = min(tmp_path.glob("store/work/*/pieces/*/*.json"))
-    piece.write_text(piece.read_text().replace("[[", "[[1", 1))
+    piece.write_text(piece.read_text().replace("loss", "lost", 1))
     assert execute(Job(job.node, job.store, job.folder, threads=2)).status == "done" and sizes == [2, 2, 1]
     configure_process(1)
     assert stored_files(tmp_path / "store") == stored_files(tmp_path / "whole")

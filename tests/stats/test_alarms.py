@@ -105,7 +105,7 @@ FAULTS = [
     ("unknown_dose", "tokens_seen", trained("window", earlier_tokens=None)),
     ("repeated_data", "2.3 times", read(passes=2.3)),
     ("lost_rows", "50 rows (too long)", read(dropped={"too long": 50})),
-    ("lost_rows", "400 of its .* rows truncated", read(truncated=400)),
+    ("lost_rows", "400 of its 1,000 rows truncated", read(truncated=400)),
     ("lost_rows", "eval bench", lambda: erosion_study(evals=[rate_eval(dropped={"empty": 1})])),
     ("missing_values", "seed 0, after sft (item q3)", with_items(lambda items: items.drop(index=3))),
     ("missing_values", "q3", with_items(lambda t: t.assign(value=t["value"].mask(t.index == 3, np.inf)))),

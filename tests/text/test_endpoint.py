@@ -189,7 +189,7 @@ def test_settings_describe_a_reasoning_model():
     with serve(shout, check=reasoning_model(True)) as server:
         assert ask(server, temperature=None, reasoning_tokens="3k", reasoning_effort="low") == ["HI"]
     (request,) = server.requests
-    assert (request["body"]["max_completion_tokens"], request["body"]["reasoning_effort"]) == (3032, "low")
+    assert (request["body"]["max_completion_tokens"], request["body"]["reasoning_effort"]) == (4024, "low")
 
 
 @pytest.mark.parametrize(

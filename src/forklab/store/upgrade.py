@@ -131,8 +131,8 @@ def _changed_kind(settings: Settings, family: Family, change: Change) -> Setting
     settings = change(settings, _old_defaults(family, settings["kind"]))
     if isinstance(reward := settings.get("reward"), dict) and "kind" in reward:
         settings["reward"] = _changed_kind(reward, JUDGES, change)
-    if isinstance(asked := settings.get("judge"), dict) and "model" in asked:  # The model that a rubric asks.
-        settings["judge"] = change(asked, _OLD_DEFAULTS[JUDGES])
+    if isinstance(asked := settings.get("assistant"), dict):  # The model that a rubric asks.
+        settings["assistant"] = change(asked, _OLD_DEFAULTS[JUDGES])
     return settings
 
 
