@@ -72,8 +72,8 @@ def accumulate(
         units = parts[index] if index < len(parts) else []
         compute = partial(objective.loss, units) if units else partial(_no_loss, learner)
         with learner.fitting(units, micro_batch_tokens):
-            values = learner.backward(compute, 1 / weight, last=index == passes - 1)
-        for name, value in values.items():
+            part_sums = learner.backward(compute, 1 / weight, last=index == passes - 1)
+        for name, value in part_sums.items():
             sums[name] = sums[name] + value if name in sums else value
 
     # The sums are read from the device only here, because each read makes the host wait.
