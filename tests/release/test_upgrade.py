@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from release.node_keys import HERE, unpack
 from release.write_fixtures import streaming
-from support.studies import stored_files, tiny_study
+from support.studies import one_stage_study, stored_files
 
 import forklab
 from forklab.store.keys import digest_of
@@ -66,6 +66,11 @@ def test_a_study_of_9b8152a_that_spells_out_its_defaults_trains_nothing_again(st
     assert corrected >= {"tokenizer", "filter", "data", "stage", "items", "eval"}
     pending = forklab.plan(studies / "stored.yaml", set=STORED_AS_IT_WAS, store=store).pending.values()
     assert {node.kind for node in pending} <= {"items", "check", "eval", "judge", "overlap", "holdout"}
+    # Replies were cut at default limits, and the upgrade has no entries for those.
+    old_evals = {node["key"] for node in manifests if node["identity"]["kind"] in ("eval", "judge")}
+    assert old_evals.isdisjoint(
+        forklab.plan(studies / "stored.yaml", set=STORED_AS_IT_WAS, store=store).nodes
+    )
     run(studies / "stored.yaml", store, set=STORED_AS_IT_WAS)
     now, then = ((tmp_path / out / "items.csv").read_text().splitlines() for out in ("new", "out"))
     assert [row for row in now if ":weight," not in row] == then
@@ -92,60 +97,42 @@ def test_a_stage_that_had_a_default_limit_is_not_served_to_a_study_without_one(s
     assert rebuilt == {planned: key for planned, key in table.items() if "unfinished" not in planned}
 
 
-def limited_study(folder, spelled):
-    """Every place that had a default limit. `spelled` names those in which the old default is written."""
+def rewarded_study(folder, kind, left_out):
+    """A stage and its reward with the old defaults spelled out, other than in the places `left_out`."""
 
-    def limit(place, tokens):
-        return {"max_new_tokens": tokens} if place in spelled else {}
+    def limit(place, **setting):
+        return {} if place in left_out else setting
 
-    def asked(place):
-        return {"model": "judge", "endpoint": "http://127.0.0.1:9/v1", **limit(place, 32)}
-
-    reward = {"kind": "rubric", "rubric": "Is it kind?", "judge": asked("reward")}
-    stage = {"kind": "grpo", "task": "gcd", "steps": 2, "reward": reward, **limit("grpo", 32)}
-    judge = {"kind": "generative", **asked("judge")}
-    evals = {
-        "refusal": {"kind": "refusal", "data": "asks", "judge": judge, **limit("refusal", 64)},
-        "rated": {**reward, "data": "chats", "judge": asked("rubric"), **limit("rated", 64)},
-        "task": {"kind": "task", "task": "gcd", "every": {"rl": 1}, **limit("task", 32)},
-    }
-    stages = {"rl": stage | ({"max_len": 512} if "max_len" in spelled else {})}
-    return tiny_study(folder, {"stages": stages, "arms": {}, "evals": evals, "contrasts": {}})
-
-
-@pytest.mark.parametrize("unfinished", [False, True])
-def test_every_old_limit_must_be_spelled_out_to_reach_its_node(tmp_path, unfinished):
-    store, everywhere = (
-        tmp_path / "store",
-        {"reward", "grpo", "max_len", "judge", "refusal", "rated", "rubric", "task"},
+    model = {"model": "judge", "endpoint": "http://127.0.0.1:9/v1", **limit("reward", max_new_tokens=32)}
+    reward = {"kind": kind} | ({"rubric": "Is it kind?", "judge": model} if kind == "rubric" else model)
+    stage = {"kind": "grpo", "task": "gcd", "steps": 2, "reward": reward}
+    stage |= limit("rows", max_len=512) | limit("replies", max_new_tokens=32)
+    return one_stage_study(
+        folder, stage, evals={"task": {"kind": "task", "task": "gcd", "every": {"only": 1}}}
     )
 
-    def new_nodes(spelled):
-        nodes = forklab.plan(limited_study(tmp_path, spelled), store=store).nodes
-        return {node.label for key, node in nodes.items() if key not in old and node.kind != "check"}
+
+@pytest.mark.parametrize("kind", ["rubric", "generative"])
+@pytest.mark.parametrize("area", ["nodes", "work"])
+def test_a_stage_is_reached_only_with_every_old_limit_spelled_out(tmp_path, kind, area):
+    store, places = tmp_path / "store", ("rows", "replies", "reward")
+
+    def trained(left_out, store):
+        nodes = forklab.plan(rewarded_study(tmp_path, kind, left_out), store=store).nodes
+        return {key: node for key, node in nodes.items() if node.kind in ("stage", "snapshot")}
 
     # Format 1 left its defaults out, so its identities are those of today's study with no limits.
-    old = forklab.plan(limited_study(tmp_path, ()), store=tmp_path / "new").nodes
+    old = trained(places, tmp_path / "new")
     for key, node in old.items():
-        started = unfinished and node.kind == "stage"
-        (folder := store / ("work" if started else "nodes") / key).mkdir(parents=True)
+        (folder := store / (area if node.kind == "stage" else "nodes") / key).mkdir(parents=True)
         manifest = {"format": 1, "key": key, "label": "", "identity": node.identity}
         manifest |= {"result": {"placement": {}}, "files": {}, "not_taken": {}}
         (folder / "node.json").write_text(json.dumps(manifest | {"checksum": digest_of(manifest)}))
     (store / "store.json").write_text('{"format": 1}')
 
-    assert new_nodes(everywhere) == set()
-    for place in ("reward", "grpo", "max_len"):
-        assert {"main/seed 0/rl", "main/seed 0/rl@1"} <= new_nodes(everywhere - {place})
-    refusal, rated = "main/seed 0/rl: refusal", "main/seed 0/rl: rated"
-    for place, changed in {
-        "judge": {f"{refusal}, judged by generative"},
-        "refusal": {refusal, f"{refusal}, judged by generative"},
-        "rubric": {f"{rated}, judged by rubric"},
-        "rated": {rated, f"{rated}, judged by rubric"},
-        "task": {f"main/seed 0/{at}: task" for at in ("rl@0", "rl@1", "rl")},
-    }.items():
-        assert new_nodes(everywhere - {place}) == changed
+    assert len(old) == 2 and trained((), store).keys() == old.keys()
+    for left_out in (places, *zip(places)):
+        assert trained(left_out, store).keys().isdisjoint(old)
 
 
 def test_a_study_of_244468a_is_computed_again_beside_its_old_nodes(studies, tmp_path, caplog):

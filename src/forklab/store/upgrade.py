@@ -4,8 +4,8 @@ No node is moved or rewritten, so earlier output folders still find their weight
 a table, from the key that planning gives a piece of work to the key that this store keeps the work under:
 
 - Format 1 hashed a list of `corrections` into some keys. The key without that list leads to such a node.
-- Format 1 had default length limits, and an identity leaves out a setting at its default. The key with those
-  limits spelled out leads to such a node. The node's own key now means no limit, and leads to an unused key.
+- Format 1's stages had default length limits, which their identities leave out. The key with those limits
+  spelled out leads to such a stage. The stage's own key now means no limit, and leads to an unused key.
 - The first release, commit 244468a, computed some results wrongly. Each of its keys leads to an unused key,
   so the work is done again beside the old node.
 
@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from forklab.errors import InputError
-from forklab.kinds import EVALS, JUDGES, STAGES, Family
+from forklab.kinds import JUDGES, STAGES, Family
 from forklab.store.atomic import flush_to_disk, read_json, write_json
 from forklab.store.keys import KEY, digest_of, node_key
 from forklab.wording import counted
@@ -31,13 +31,9 @@ FORMAT = 2
 _TABLE = "keys.json"
 # In the table, this marks a key that format 1 began and did not finish. No identity is stored for it.
 _UNFINISHED = "unfinished "
-# Format 1's defaults. Each holds for the kinds of its family, plugins included, that have the setting.
-_OLD_DEFAULTS = {
-    STAGES: {"max_len": 512, "max_new_tokens": 32},
-    EVALS: {"max_new_tokens": 64},
-    JUDGES: {"max_new_tokens": 32},
-}
-_OLD_TASK_DEFAULTS = {"max_new_tokens": 32}
+# Format 1's defaults, for the kinds of stage that have the setting, and for a model that gives a reward.
+_STAGE_DEFAULTS = {"max_len": 512, "max_new_tokens": 32}
+_JUDGE_DEFAULTS = {"max_new_tokens": 32}
 
 Manifests = Mapping[str, dict[str, Any]]  # The contents of each node.json, by key.
 Settings = dict[str, Any]
@@ -119,25 +115,20 @@ def _leave_out(settings: Settings, defaults: Settings) -> Settings:
 
 
 def _changed(identity: dict[str, Any], change: Change) -> dict[str, Any]:
-    """The identity with a change to the settings of its stage, eval or judge. Items hold no limit."""
-    if family := {"stage": STAGES, "eval": EVALS}.get(identity["kind"]):
-        name = "settings"
-    else:
-        family, name = JUDGES, "judge"
-    return identity | {name: _changed_kind(identity[name], family, change)} if name in identity else identity
-
-
-def _changed_kind(settings: Settings, family: Family, change: Change) -> Settings:
-    settings = change(settings, _old_defaults(family, settings["kind"]))
+    """The identity with a change to the settings of its stage. Format 1's evals are never reused."""
+    if identity["kind"] != "stage":
+        return identity
+    settings = identity["settings"]
+    settings = change(settings, _of_kind(STAGES, settings["kind"], _STAGE_DEFAULTS))
     if isinstance(reward := settings.get("reward"), dict) and "kind" in reward:
-        settings["reward"] = _changed_kind(reward, JUDGES, change)
-    if isinstance(asked := settings.get("assistant"), dict):  # The model that a rubric asks.
-        settings["assistant"] = change(asked, _OLD_DEFAULTS[JUDGES])
-    return settings
+        reward = settings["reward"] = change(reward, _of_kind(JUDGES, reward["kind"], _JUDGE_DEFAULTS))
+        if "assistant" in reward:  # The model that a rubric asks.
+            reward["assistant"] = change(reward["assistant"], _JUDGE_DEFAULTS)
+    return identity | {"settings": settings}
 
 
-def _old_defaults(family: Family, kind: str) -> Settings:
-    defaults = _OLD_TASK_DEFAULTS if (family, kind) == (EVALS, "task") else _OLD_DEFAULTS[family]
+def _of_kind(family: Family, kind: str, defaults: Settings) -> Settings:
+    """The defaults that a kind has lost. A plugin's kind inherits its settings, so its class is asked."""
     try:
         fields = family.load(kind).model_fields
     except InputError:  # Its plugin is missing. Its nodes had better be computed again than be mistaken.
