@@ -187,3 +187,20 @@ def test_rows_that_cannot_serve(settings, rows, message):
 def test_settings_that_contradict(settings, message):
     with pytest.raises(ValidationError, match=message):
         TaskEval(**OWN | settings)
+
+
+def test_a_plain_reply_with_no_limit_ends_soon_after_it_asks_a_question_of_its_own(tmp_path, monkeypatch):
+    lengths = []
+
+    def decode(self, tokens, prompt=()):
+        lengths.append(len(tokens))
+        return " 7\n\nQuestion: What is 2 + 2?"
+
+    monkeypatch.setattr("forklab.text.render.Renderer.decode", decode)
+    settings, rows = (
+        {"kind": "task", "data": "rows", "prompt": "plain"},
+        [{"question": "3 + 4?", "answer": 7}],
+    )
+    result = measured(settings, save_tiny(tmp_path), rows=rows)
+    assert result.values["pass@1"] == {"1": 1} and result.values["unfinished"] == {"1": 0}
+    assert max(lengths) == 64  # The context has room for over 200.

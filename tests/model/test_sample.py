@@ -87,7 +87,7 @@ def test_a_reply_that_never_stops_ends_at_the_cap_or_once_it_is_enough():
         return [len(s.tokens) for s in sample(tiny_scorer(), PROMPTS[:2], Sampling(None, (), **settings))]
 
     assert lengths(cap=70) == [70, 70]
-    assert lengths(is_enough=lambda tokens: len(tokens) > 5) == [64, 64]
+    assert lengths(is_enough=lambda _, reply: len(reply) > 5) == [64, 64]
 
 
 def test_short_replies_get_the_slots_and_cache_of_a_small_limit(monkeypatch):

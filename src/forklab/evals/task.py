@@ -315,10 +315,14 @@ def _attempts(
     prompts = [prompt_tokens(item, renderer)[prompt] for item in items]
     repeated = [tokens for tokens in prompts for _ in range(count)]
     seeds = [derive_seed("attempt", ctx.seed, item.text, n) for item in items for n in range(count)]
+
+    def has_moved_on(prompt: Sequence[int], reply: list[int]) -> bool:
+        return moves_on(after_reasoning(renderer.decode(reply, prompt)))
+
     sampling = Sampling(spec.max_new_tokens, renderer.stop_ids, temperature)
     if spec.prompt == "plain" and not spec.max_new_tokens:
         # A model that is only pretrained does not stop, but goes on to a question of its own.
-        sampling = replace(sampling, is_enough=lambda tokens: moves_on(renderer.decode(tokens)))
+        sampling = replace(sampling, is_enough=has_moved_on)
     samples = ctx.sample(repeated, sampling, seeds)
     problems = [Problem(**item.content["problem"]) for item in items]
 

@@ -37,8 +37,8 @@ class Sampling:
     temperature: float = 0.0  # 0 is greedy
     batch_size: int | None = None  # by default, as many rows as fit in a fixed amount of memory
     cap: int = REPLY_CAP
-    # Whether the rest of a reply would go unread. It is asked after each round of replies with no limit.
-    is_enough: Callable[[list[int]], bool] | None = None
+    # Of a prompt and its reply so far: whether the rest would go unread. It is asked after each round.
+    is_enough: Callable[[Sequence[int], list[int]], bool] | None = None
 
     def limit(self, prompt: Sequence[int], context: int | None) -> int:
         """The most tokens of the reply to this prompt."""
@@ -82,8 +82,8 @@ def sample(
                     for each, tokens in replies:
                         finished = tokens[-1] in sampling.stop_ids
                         samples[each.row] = Sample(samples[each.row].tokens + tokens, finished)
-                        reply = samples[each.row].tokens
-                        if not is_done(each.row) and sampling.is_enough and sampling.is_enough(reply):
+                        reply, enough = samples[each.row].tokens, sampling.is_enough
+                        if enough and not is_done(each.row) and enough(prompts[each.row], reply):
                             limits[each.row] = len(reply)
                         done += is_done(each.row)
                     if on_progress:
