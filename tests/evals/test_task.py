@@ -150,6 +150,16 @@ def test_generated_problems_are_guessed_from_a_large_sample(model, script):
     assert found.detail["guessing"] == {"2": found.baselines}
 
 
+def test_a_number_of_problems_is_a_sample_of_a_sorted_source():
+    rows = [{"question": f"Sum {n}", "answer": n} for n in range(400)]
+    few, more = (
+        {int(item.content["problem"]["answer"]) for item in prepared(OWN | {"problems": count}, rows=rows)}
+        for count in (40, 80)
+    )
+    assert len(few) == 40 and few < more
+    assert {answer // 100 for answer in few} == {0, 1, 2, 3}
+
+
 def test_mathcamps_is_sampled_evenly_over_its_standards(shared_data):
     rows = json.loads((shared_data / "mathcamps.json").read_text())
     items = prepared(OWN | {"problems": 98, "shots": 2, "examples": "gcd"}, rows=rows)

@@ -35,7 +35,9 @@ def label(
     sample: Annotated[int, Option(min=1, help="How many documents to draw.")] = 2000,
     seed: Seed = 0,
     max_chars: Annotated[int, Option(min=1, help="How much of a document the model sees.")] = 6000,
-    max_new_tokens: Annotated[int, Option(min=1, help="Raise it for a model that thinks first.")] = 8,
+    max_new_tokens: Annotated[
+        int | None, Option(min=1, help="The longest answer.", show_default="to the model's stop token")
+    ] = None,
     concurrency: Annotated[int, Option(min=1, help="Requests to the endpoint at once.")] = 4,
     text_column: TextColumn = None,
 ) -> None:

@@ -61,7 +61,7 @@ class TaskEval(DataEval):
     data: Indirect[str] = ""
     """A source with a question and an answer in each row. If it has a `holdout`, those rows alone."""
     problems: Count | None = None
-    """How many, taken in turn from each standard. Unless given, 200 of a task, or all of a source."""
+    """How many, at random from each standard in turn. Unless given, 200 of a task, or all of a source."""
     samples: Annotated[Count, Field(le=1024)] = 1
     """Replies to each problem. Gives pass@k for this k and every power of two below it."""
     temperature: MeasurementOnly[NonNegative | None] = None
@@ -207,6 +207,8 @@ def _from_rows(
         for item, problem in part:
             if problem.prompt not in shown:
                 strata[code, item.group].append((item, problem))
+    for part in strata.values():  # A file is often sorted, so `problems` takes a sample and not its head.
+        part.sort(key=lambda entry: derive_seed("problems", entry[1].prompt))
     dealt = [entry for entry in chain.from_iterable(zip_longest(*strata.values())) if entry]
     known = [problem for part in by_standard.values() for _, problem in part]
     if len(dealt) < (spec.problems or 1):
