@@ -86,6 +86,7 @@ def test_scientific_notation_is_compared_as_numbers(frame):
         ("25", ["25%"], ["0.25"]),
         ("25%", ["25", "0.25"], ["0.25%"]),
         ("$6", ["6 dollars", "$6$", r"\boxed{\$6}"], ["6 cents", "€6"]),
+        ("6 cm", ["Answer: 6 (cm)", "Answer: 6 (in total)"], ["Answer: 6 (km)", "Answer: 6 (cm^2)"]),
         ("6 cents", ["6¢"], ["$6"]),
         ("6 miles", ["6 miles a day", "6 in total", r"$\boxed{6}$ miles"], [r"$\boxed{6}$ km", "6 in."]),
         ("6 m/s", ["6 meters per second", "6 m s^-1"], ["6 m/s^2", "6 m"]),

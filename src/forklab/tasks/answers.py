@@ -41,6 +41,7 @@ _NAMED_QUOTIENT = rf"quotient(?: is| of|:| =)? ({WHOLE})\D{{1,30}}?remainder(?: 
 _PAIR = r"(?<![\d.-])(\d+) ?[x*] ?(\d+)|[(\[] ?(\d+), ?(\d+) ?[)\]]"
 _WORD = rf"(?!{SCALES}|(?:{FUNCTIONS}|[ap]m|or|and|than|not|[xyz]+|a?bc?|ac)\b)[a-z]{{2,}}"
 _UNIT = rf"(?: ?(?:%|°(?: ?[cf]\b)?))?(?: \(?{_WORD}(?:[ /](?:{_WORD}|[hs]\b)){{0,3}}(?:\^[23])?\)?)?"
+_BRACKETED = re.compile(r"(?<=\d) ?\(([a-z°/ ]{1,30}(?:\^[23])?)\)")
 _SYMBOL_UNIT = rf"(?: ?{SHORT_UNITS}| [mglsh])(?:/[a-z]+)?(?:\^\{{?[23]\}}?)?"
 # One number among words, where math-verify is not needed.
 _PLAIN = re.compile(
@@ -287,6 +288,8 @@ def _given_number(span: AnswerSpan, expected: Answer) -> Hashable | None:
         lambda match: (match[1] or match[3]) + ("" if (match[2] or match[4]) == "0" else " | 0"),
         span.text,
     )
+    if expected.unit:  # The brackets in "5 (km)" hold a unit, and not an aside.
+        text = _BRACKETED.sub(lambda found: f" {found[1]}" if read_unit(found[1]) else found[0], text)
     number = first_number(text) if span.marked else last_number(text)
     value = None if number is None else parse_number(number[0])
     if number is None or value is None:
