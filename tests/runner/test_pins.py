@@ -205,5 +205,5 @@ def test_a_damaged_file_is_refused_and_left_alone(hub, study, text, message):
 
 
 def test_the_pins_are_in_no_key_of_a_command_that_lists_their_folder(hub, study):
-    own = {"stages.own": {"kind": "command", "run": ["true", "{model}", "{out}"], "files": ["."]}}
+    own = {"stages.own": {"kind": "command", "run": ["true", "{input}", "{output}"], "files": ["."]}}
     assert keys(study, set=own) == keys(study, set=own) and lock(study).exists()

@@ -31,7 +31,6 @@ from forklab.data.rows import (
     missing_column,
 )
 from forklab.errors import InputError
-from forklab.randomness import stream
 from forklab.study.sources import Condition, Scalar, Selection, spelt_bounds
 from forklab.study.spec import as_list
 
@@ -127,6 +126,8 @@ class _Lottery:
         self._skipped, self._lot = skipped, 0.0
 
     def dealing(self, rows: Iterable[Row]) -> Iterator[Row]:
+        from forklab.randomness import stream  # It imports numpy, which the readers must not wait for.
+
         rng = stream("lots")
         for row in rows:
             self._lot = rng.random()

@@ -62,4 +62,4 @@ def test_editing_the_function_changes_the_keys_of_evals_alone(tmp_path):
     for body in ("0", "1"):
         (tmp_path / "mine.py").write_text(f"score = lambda *_: {body}")
         keys.append(set(plan(study, store=tmp_path / "store").nodes))
-    assert {key.partition("-")[0] for key in keys[0] ^ keys[1]} == {"items", "check", "eval"}
+    assert {key.partition("-")[0] for key in keys[0] ^ keys[1]} == {"items", "check", "overlap", "eval"}
