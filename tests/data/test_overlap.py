@@ -190,3 +190,12 @@ def test_a_studys_items_are_searched_as_the_commands_are(kind):
     row = {"passage": ITEM, "question": STOCK, "choices": ["Beans", "Leaves"], "answer": "A"}
     (item,) = prepared({"kind": kind, "data": "rows"}, rows=[row])
     assert item.searched() == ItemText(STOCK, ITEM, "Beans\nLeaves")
+
+
+def test_a_question_still_tells_if_another_eval_asks_it_without_options():
+    question = "Which river runs through the capital of Hungary?"
+    items = {
+        "choice": ItemText(question, options="The blue Danube\nThe long Volga\nThe old Rhine"),
+        "open": question,
+    }
+    assert kinds(items, f"{question} It is a long one.") == {"choice": "ngram", "open": "exact"}

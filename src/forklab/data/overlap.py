@@ -84,10 +84,10 @@ def _in_parts(item: str | ItemText) -> ItemText:
 
 def _telling_parts(items: Mapping[str, ItemText], ngram: int) -> Iterator[tuple[str, str]]:
     """Each item's name with each of its parts that, by itself, shows that a corpus copied the item."""
+    # A question that another eval asks by itself is no stock question for that.
+    items = {name: item for name, item in items.items() if item != ItemText(item.question)}
     uses = Counter(part for item in set(items.values()) for part in set(vars(item).values()))
     for name, item in items.items():
-        if not (item.passage or item.context or item.options or item.system):
-            continue
         question = _words(item.question)
         sizes = {part: len(_words(part)) for part in (item.passage, item.context) if part}
         # Several questions may be asked about one passage, but a short text that they share is a template.
