@@ -5,11 +5,12 @@ import random
 import pandas as pd
 import pytest
 from support.corpora import data_key, prepare
-from support.studies import run_tiny, tiny_study, write_jsonl
+from support.studies import compute, run_tiny, tiny_study, write_jsonl
 
 from forklab.data.token_rows import TokenRows
 from forklab.nodes.carry import stage_start
 from forklab.planning import scan_graph
+from forklab.runner.collect import collect
 from forklab.text.tokenizer import load_renderer
 from forklab.train.first_rows import PreviewInputs
 
@@ -73,6 +74,31 @@ def test_items_that_one_arm_trained_on_count_for_no_arm_and_are_named(tmp_path):
     assert results.contrasts[0].estimate == pytest.approx(variant.estimate) != row.estimate
     assert "3 items of e (1, 2 and 3)" in next(a.message for a in results.alarms if a.kind == "overlap")
     assert codes(8, 1)[2]["prompt"] in (tmp_path / "out/report.html").read_text()
+
+
+def test_guessing_is_scored_on_the_items_that_are_left(tmp_path):
+    asked = [row["prompt"] for row in codes(8, 1)]
+    choices = [
+        {"question": q, "choices": list("xy" if n < 3 else "wxyz"), "answer": "A"}
+        for n, q in enumerate(asked)
+    ]
+    problems = [
+        {"question": q, "answer": max(n, 2), "topic": "abc"[(n > 0) + (n > 3)]} for n, q in enumerate(asked)
+    ]
+    data = {
+        name: {"path": write_jsonl(tmp_path / f"{name}.jsonl", rows)}
+        for name, rows in (("choices", choices), ("problems", problems))
+    }
+    evals = {
+        "choice": {"kind": "choice", "data": "choices", "after": "only"},
+        "task": {"kind": "task", "data": "problems", "after": "only", "group": "topic", "max_new_tokens": 1},
+    }
+    made = compute(study_of(tmp_path, codes(8, 1)[:3], codes(1), data=data, evals=evals, seeds=[0]))
+    design = collect(made, {}).design
+    _, choice, task = design.evals
+    assert (choice.baselines["acc"], task.baselines["pass@1"]) == (1 / 4, 1 / 8)
+    assert design.details[0].data["guessing"] == {"b": {"pass@1": 1 / 8}, "c": {"pass@1": 1 / 8}}
+    assert set(task.groups.values()) == {"b", "c"}
 
 
 def test_an_eval_of_which_every_item_was_trained_on_gives_no_verdict(tmp_path):

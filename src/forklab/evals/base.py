@@ -40,6 +40,10 @@ class BaseEval(EvalSettings):
     def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
         """Scores one checkpoint on the items."""
 
+    def narrowed(self, measurement: Measurement, items: list[Item]) -> Measurement:
+        """Restates the baselines for these items. It is called if the others were found in training data."""
+        return measurement
+
     def fetch(self, folder: Path) -> None:
         """Downloads what `measure` reads from the network, before it runs on a machine that has none."""
 

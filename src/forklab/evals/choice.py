@@ -87,8 +87,11 @@ class ChoiceEval(DataEval):
             return [_example(start, ending, renderer) for start, ending in item.content["options"]]
 
         values = score_alternatives(items, ctx, options, _scores, _METRICS)
+        return self.narrowed(Measurement(values), items)
+
+    def narrowed(self, measurement: Measurement, items: list[Item]) -> Measurement:
         guessing = float(np.mean([1 / len(item.content["options"]) for item in items]))
-        return Measurement(values, baselines=dict.fromkeys(_METRICS, guessing))
+        return replace(measurement, baselines=dict.fromkeys(_METRICS, guessing))
 
 
 def _example(start: str, ending: str, renderer: Renderer) -> Example:

@@ -11,6 +11,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, redirect_stderr
+from dataclasses import replace
 from functools import cache
 from itertools import chain, islice
 from pathlib import Path
@@ -108,9 +109,14 @@ class LmEval(OpenEval):
         )
         for metric, item, value in chain.from_iterable(scores for scores, _ in by_task):
             values.setdefault(metric, {})[item] = value
+        return self.narrowed(
+            Measurement(values, [reply for _, replies in by_task for reply in replies]), items
+        )
+
+    def narrowed(self, measurement: Measurement, items: list[Item]) -> Measurement:
         guesses = [item.content["guess"] for item in items]
-        baselines = {metric: fmean(guesses) for metric in _GUESSABLE if metric in values and all(guesses)}
-        return Measurement(values, [reply for _, replies in by_task for reply in replies], baselines)
+        guessable = (metric for metric in _GUESSABLE if metric in measurement.values and all(guesses))
+        return replace(measurement, baselines={metric: fmean(guesses) for metric in guessable})
 
 
 def _load_harness(spec: LmEval, ctx: EvalContext) -> Any:

@@ -154,16 +154,20 @@ class TaskEval(DataEval):
 
         results = ctx.map_resumably(score, items, _Scored, size)
         scored = dict(zip((item.id for item in items), results, strict=True))
-        groups = defaultdict(list)
-        for item in items:
-            groups[item.group].append(item)
-        guessing = {group: _guessing(self, part) for group, part in groups.items() if group is not None}
-        detail: dict[str, Any] = {"guessing": guessing}
+        detail = {}
         if self.explanations == "both":
             detail["explained"] = {id: shown[1].text for id, (_, shown) in scored.items()}
         values = {name: {id: found[name] for id, (found, _) in scored.items()} for name in self.metrics()}
         replies = [shown[0] for _, shown in scored.values()]
-        return Measurement(values, replies, _guessing(self, items), detail)
+        return self.narrowed(Measurement(values, replies, detail=detail), items)
+
+    def narrowed(self, measurement: Measurement, items: list[Item]) -> Measurement:
+        groups = defaultdict(list)
+        for item in items:
+            groups[item.group].append(item)
+        guessing = {group: _guessing(self, part) for group, part in groups.items() if group is not None}
+        detail = measurement.detail | {"guessing": guessing}
+        return replace(measurement, baselines=_guessing(self, items), detail=detail)
 
 
 def _generated(

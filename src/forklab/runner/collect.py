@@ -43,13 +43,18 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
     rows, completions, details, baselines = [], [], [], dict[str, dict[str, float]]()
     stored = {name: key for name, key in plan.evals.items.items() if reader.manifest(key)}
     items = {name: read_items(plan.store.path(key)) for name, key in stored.items()}
-    shown = {name: spec.shown_prompt for name, spec in evals_of(plan.study.file).items()}
-    prompts = {name: {item.id: shown[name](item) for item in found} for name, found in items.items()}
+    specs = evals_of(plan.study.file)
+    prompts = {name: {i.id: specs[name].shown_prompt(i) for i in found} for name, found in items.items()}
     left_out = {name: reader.left_out(name, found) for name, found in items.items()}
+    kept = {name: [i for i in found if i.id not in left_out[name]] for name, found in items.items()}
     for cell in plan.evals.cells:
         where, unwanted = (cell.arm, cell.seed, cell.stage, cell.eval), left_out.get(cell.eval, ())
+        if unwanted and not kept[cell.eval]:
+            continue
         for ending, key in [("", cell.key), *cell.judges.items()]:
             measurement = reader.measurement(key)
+            if unwanted and measurement.baselines:
+                measurement = specs[cell.eval].narrowed(measurement, kept[cell.eval])
             for metric, values in measurement.values.items():
                 rows += [
                     (*where, metric + ending, id, value) for id, value in values.items() if id not in unwanted
@@ -227,7 +232,9 @@ class _Reader:
     ) -> EvalInfo:
         spec, key = evals_of(self._plan.study.file)[name], self._plan.evals.items[name]
         judges = spec.judges()
-        clusters = {item.id: item.cluster for item in items if item.cluster is not None}
+        left_out = self.left_out(name, items)
+        kept = [item for item in items if item.id not in left_out]
+        clusters = {item.id: item.cluster for item in kept if item.cluster is not None}
         overlap, unchecked = self._search(name, items)
         found = set(overlap or ())
         measured = (self.manifest(cell.key) for cell in self._plan.evals.cells if cell.eval == name)
@@ -240,10 +247,10 @@ class _Reader:
             sources=spec.sources(),
             rates=tuple(metric for metric in metrics if spec.is_rate(metric)),
             clusters=clusters if max(Counter(clusters.values()).values(), default=1) > 1 else {},
-            groups={item.id: item.group for item in items if item.group is not None},
+            groups={item.id: item.group for item in kept if item.group is not None},
             overlap=overlap,
-            overlap_left_out=bool(self.left_out(name, items)),
-            all_left_out=len(self.left_out(name, items)) == len(items),
+            overlap_left_out=bool(left_out),
+            all_left_out=not kept,
             overlap_texts={
                 item.id: spec.shown_prompt(item)[:_SHOWN_CHARS] for item in items if item.id in found
             },
