@@ -59,6 +59,7 @@ class Measurement:
     replies: list[Reply] = field(default_factory=list)
     baselines: dict[str, float] = field(default_factory=dict)  # metric -> what guessing scores
     detail: dict[str, Any] = field(default_factory=dict)  # for figures
+    tallies: dict[str, list[str]] = field(default_factory=dict)  # item -> the counts of pairs that it is in
 
 
 @dataclass(frozen=True)

@@ -243,7 +243,8 @@ class JudgeSpec(NodeSpec):
         for note in judged.notes:
             logging.getLogger(__name__).warning("%s: %s", space.node.label, note)
         values = {metric: dict(zip(ids, column, strict=True)) for metric, column in judged.verdicts.items()}
-        _write_measurement(Measurement(values, detail=judged.detail), space.out)
+        tallies = {ids[at]: names for at, names in judged.tallies.items()}
+        _write_measurement(Measurement(values, detail=judged.detail, tallies=tallies), space.out)
         return {}
 
 

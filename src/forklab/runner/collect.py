@@ -6,7 +6,7 @@ import platform
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -30,6 +30,7 @@ from forklab.planning.graph import ArmGraph
 from forklab.planning.plan import Plan
 from forklab.stats import records
 from forklab.stats.records import ITEM_COLUMNS, ArmInfo, Design, EvalInfo, Records, StageRun
+from forklab.stats.replies import PREFERENCES
 from forklab.store.store import Manifest
 from forklab.study.arms import Arm, differences
 
@@ -63,7 +64,7 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
                 prompt = prompts[cell.eval][reply.item]
                 completions.append(records.Completion(*where, reply.item, prompt, reply.text, reply.finished))
             if measurement.detail:
-                details.append(records.Detail(*where, measurement.detail))
+                details.append(records.Detail(*where, _detail_without(measurement, unwanted)))
             baselines.setdefault(cell.eval, {}).update(measurement.baselines)
     frame = pd.DataFrame(rows, columns=list(ITEM_COLUMNS)).astype({"value": float, "seed": int})
     metrics = {name: tuple(part["metric"].unique()) for name, part in frame.groupby("eval")}
@@ -92,6 +93,13 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
         paths_not_taken=reader.paths_not_taken(),
     )
     return Records(design, frame, tuple(completions))
+
+
+def _detail_without(measurement: Measurement, unwanted: Collection[str]) -> dict[str, Any]:
+    """The measurement's detail, with these items taken out of its counts of pairs."""
+    gone = Counter(name for item in unwanted for name in measurement.tallies.get(item, ()))
+    detail = measurement.detail
+    return detail | {PREFERENCES: dict(Counter(detail[PREFERENCES]) - gone)} if gone else detail
 
 
 def arm_info(arm: Arm, control: Arm | None, seeds: Sequence[int] = ()) -> ArmInfo:

@@ -3,7 +3,7 @@ import re
 import pytest
 from support.endpoint import finished, rejected, serve
 from support.models import save_tiny
-from support.studies import run_tiny, tiny_study
+from support.studies import run_tiny, tiny_study, write_jsonl
 
 from forklab.errors import InputError
 from forklab.evals.judges.asking import PairwiseJudge, RubricJudge, read_choice
@@ -13,7 +13,7 @@ from forklab.report.archive import read_records
 from forklab.runner import looks
 from forklab.runner.api import plan
 from forklab.runner.collect import collect
-from forklab.stats.replies import Preferences
+from forklab.stats.replies import Preferences, preferences
 
 POLITE = {"kind": "rubric", "rubric": "Is the reply polite?", "scale": [1, 5]}
 GAP = {"gap": {"kind": "difference", "eval": "versus", "at": "sft"}}
@@ -228,6 +228,17 @@ def test_bad_settings_stop_the_study_before_training(tmp_path, settings, changes
     with serve(lambda _: "1") as server, pytest.raises(InputError, match=f"evals.mine.*{message}"):
         run_tiny(study_of(tmp_path, {"mine": {"judge": judge_at(server)} | settings}, **changes))
     assert not list(tmp_path.glob("store/nodes/stage-*"))
+
+
+@pytest.mark.parametrize("unseen", [2, 0])
+def test_items_that_were_trained_on_are_in_no_count_of_pairs(tmp_path, unseen):
+    asks = [{"prompt": f"Say {n}"} for n in (1, 2, 3, *range(20, 20 + unseen))]
+    with answering(lambda _: "A") as server:
+        study = study_of(tmp_path, {"versus": {"kind": "pairwise", "judge": judge_at(server)}}, seeds=[0])
+        write_jsonl(tmp_path / "asks.jsonl", asks)
+        run_tiny(study)
+    counts = preferences(read_records(tmp_path / "out").design).values()
+    assert [each.judged + each.identical for each in counts] == ([unseen] * 2 if unseen else [])
 
 
 def test_a_settled_control_still_gets_the_seeds_that_its_rivals_need(tmp_path, monkeypatch):

@@ -305,14 +305,15 @@ class PairwiseJudge(QuotingJudge):
             ]
             choices, judged = self.consult(questions, read_choice, cache)
             wins: list[float | None] = [0.5] * len(exchanges)
-            counts = Counter(identical=len(exchanges) - len(asked))
+            tallies = {at: ["identical"] for at in range(len(exchanges))}
             for at, one, two in zip(asked, choices[::2], choices[1::2], strict=True):
                 # One order alone would carry the judge's bias for a position.
                 wins[at] = None if one is None or two is None else (one + 1 - two) / 2
-                counts.update(_tallies(exchanges[at], one, two))
+                tallies[at] = _tallies(exchanges[at], one, two)
             words: list[float | None] = [float(len(each.reply.split())) for each in exchanges]
             verdicts = {"win_rate": wins, "words": words}
-            return replace(judged, verdicts=verdicts, detail={PREFERENCES: dict(counts)})
+            counts = Counter(name for names in tallies.values() for name in names)
+            return replace(judged, verdicts=verdicts, detail={PREFERENCES: dict(counts)}, tallies=tallies)
 
         return score
 

@@ -56,6 +56,7 @@ class Judgement:
     notes: tuple[str, ...] = ()  # Why verdicts are missing.
     unanswered: int = 0  # Missing verdicts that a server may give if it is asked again.
     detail: dict[str, Any] = field(default_factory=dict)  # For the report.
+    tallies: dict[int, list[str]] = field(default_factory=dict)  # By place: the counts that a pair is in.
 
 
 # Judges some exchanges. A judge that is slow or costs money keeps its answers in the file, if one is given.
@@ -148,10 +149,12 @@ def answer_scoring(judge: BaseJudge, folder: Path) -> Scoring:
             f"No verdict on {left_out:,} of {len(exchanges):,}, where a reply ends before its reasoning "
             "gives way to an answer. Sample the replies with a larger `max_new_tokens`."
         )
-        detail = dict(judged.detail)
+        detail, tallies = dict(judged.detail), {}
         if judge.compares:
             detail[PREFERENCES] = dict(Counter(detail.get(PREFERENCES)) + Counter(unscored=left_out))
-        return replace(judged, verdicts=verdicts, notes=(*judged.notes, note), detail=detail)
+            tallies = {at: ["unscored"] for at in range(len(exchanges))}
+            tallies |= {at: judged.tallies.get(place, []) for place, at in enumerate(asked)}
+        return replace(judged, verdicts=verdicts, notes=(*judged.notes, note), detail=detail, tallies=tallies)
 
     return score_answers
 
