@@ -101,6 +101,14 @@ def test_guessing_is_scored_on_the_items_that_are_left(tmp_path):
     assert set(task.groups.values()) == {"b", "c"}
 
 
+def test_a_document_is_left_out_for_many_shared_lines_and_not_for_one(tmp_path):
+    lines = [" ".join(row["completion"] for row in codes(14, seed)) for seed in range(20)]
+    test = [{"text": "\n".join(part)} for part in (lines[:10], lines[10:])]
+    train = [{"text": line} for line in lines[9:13]]
+    made = prepare(study_of(tmp_path, train, test, {"only": PRETRAIN}))
+    assert collect(made, {}).design.evals[0].overlap == ("2",)
+
+
 def test_an_eval_of_which_every_item_was_trained_on_gives_no_verdict(tmp_path):
     results = leaky_run(tmp_path, 8)
     assert "missing_cells" not in {alarm.kind for alarm in results.alarms}

@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Literal
 
@@ -43,6 +43,7 @@ class Overlap:
     kind: Kind
     origin: str
     score: float  # 1 if exact, else the share of the item's words that are unchanged (near) or shared (ngram)
+    covered: float = field(default=1.0, compare=False)  # For `ngram`: the share in runs of all documents.
 
 
 def unchecked_items(items: Items) -> list[str]:
@@ -125,7 +126,7 @@ class _Texts:
 
     def matches(self) -> list[tuple[Overlap, int]]:
         """The best match of each text that has one, and the text's length in words."""
-        best = dict(zip(self._distinct, self.search.best if self.search else (), strict=True))
+        best = dict(zip(self._distinct, self.search.matches() if self.search else (), strict=True))
         return [
             (Overlap(name, *match), len(self._distinct[key]))
             for name, key in self._keys
@@ -136,11 +137,13 @@ class _Texts:
 def best_overlaps(items: Iterable[str], found: Iterable[Overlap]) -> list[Overlap]:
     """Joins the matches of a corpus's parts, in order, into the result of one search of the whole."""
     best: dict[str, Overlap] = {}
+    covered = defaultdict[str, float](float)  # Parts may share a run, so the sum is an upper bound.
     for match in found:
         known = best.setdefault(match.item, match)
+        covered[match.item] += match.covered
         if _rank(match.kind, match.score) > _rank(known.kind, known.score):
             best[match.item] = match
-    return [best[name] for name in items if name in best]
+    return [replace(best[name], covered=min(1.0, covered[name])) for name in items if name in best]
 
 
 def _rank(kind: Kind, score: float) -> tuple[bool, bool, float]:
@@ -232,6 +235,7 @@ class _Search:
         self.items, self.ngram, self.near = items, ngram, near
         self.notations = [item.notation() for item in items]
         self.best: list[tuple[Kind, str, float] | None] = [None] * len(items)
+        self.covered = [set[int]() for _ in items]
         self.unresolved = np.ones(len(items), bool)
         self.words: list[list[int]] = [item.ngrams(1).tolist() for item in items]
         self.lengths = np.array([len(item) for item in items])
@@ -274,6 +278,11 @@ class _Search:
         self._find_near(batch)
         self._find_runs(batch)
 
+    def matches(self) -> Iterator[tuple[Kind, str, float, float] | None]:
+        """For each item, the fields of its `Overlap` after the name."""
+        for best, covered, words in zip(self.best, self.covered, self.words, strict=True):
+            yield best and (*best, len(covered) / len(words) if best[0] == "ngram" else 1.0)
+
     def _record(self, item: int, kind: Kind, origin: str, score: float) -> None:
         best = self.best[item]
         if best is None or _rank(kind, score) > _rank(best[0], best[2]):
@@ -302,6 +311,7 @@ class _Search:
             if not own or own == batch.words.notation(word, word + size):
                 covered.setdefault((document, item), set()).update(range(place, place + size))
         for (document, item), shared in covered.items():
+            self.covered[item] |= shared
             self._record(item, "ngram", batch.origins[document], len(shared) / len(self.words[item]))
 
     def _find_near(self, batch: _Batch) -> None:

@@ -59,6 +59,10 @@ class BaseEval(EvalSettings):
         """Whether it samples nothing but puts its items through the chat template, which may refuse one."""
         return False
 
+    def scores_whole_texts(self) -> bool:
+        """Whether its items are documents or chats, which may share a phrase with training data unharmed."""
+        return False
+
     def sampler(self) -> "BaseEval":
         """The settings that the measurements are keyed by. Evals that give equal ones share their replies.
 

@@ -73,6 +73,9 @@ class KlEval(Diagnostic, DataEval):
     def renders_chats(self) -> bool:
         return self.view != "text"
 
+    def scores_whole_texts(self) -> bool:
+        return self.view != "prompt"
+
     def prepare(self, sources: Sources) -> list[Item]:
         read = read_prompt if self.view == "prompt" else partial(read_text, self.view)
         return items_from_rows(self, sources, read, self.view)

@@ -50,6 +50,9 @@ class LossEval(DataEval):
     def renders_chats(self) -> bool:
         return self.view == "chat"
 
+    def scores_whole_texts(self) -> bool:
+        return True
+
     def prepare(self, sources: Sources) -> list[Item]:
         return items_from_rows(self, sources, partial(read_text, self.view), self.view)
 

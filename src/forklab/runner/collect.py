@@ -5,7 +5,7 @@ import math
 import platform
 import shlex
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from importlib import metadata
@@ -16,6 +16,7 @@ from typing import Any
 import pandas as pd
 from pydantic import TypeAdapter
 
+from forklab.data.overlap import Overlap
 from forklab.errors import NodeError
 from forklab.evals.base import evals_of
 from forklab.evals.items import Item, Measurement
@@ -35,6 +36,8 @@ from forklab.store.store import Manifest
 from forklab.study.arms import Arm, differences
 
 _LOG_POINTS, _SHOWN_CHARS = 100, 200
+# A document or chat still counts while a smaller share of it is in training data.
+_LEAST_OF_TEXT = 0.2
 
 _SOURCE_USE = TypeAdapter(records.SourceUse)
 
@@ -229,7 +232,11 @@ class _Reader:
         scans = (
             [] if name in evals.of_training_data else [self.result(k, OverlapResult) for k in evals.overlaps]
         )
-        found = {match["item"] for scan in scans if scan for match in scan["found"]}
+        covered = defaultdict[str, float](float)
+        for match in (Overlap(**match) for scan in scans if scan for match in scan["found"]):
+            covered[match.item] += match.covered
+        least = _LEAST_OF_TEXT if evals_of(self._plan.study.file)[name].scores_whole_texts() else 0
+        found = {item for item, share in covered.items() if share >= least}
         short = {item for scan in scans if scan for item in scan["unchecked"]} - found
         ids = {f"{evals.items[name]}/{item.id}": item.id for item in items}
         overlap, unchecked = (tuple(ids[key] for key in ids if key in keys) for keys in (found, short))
