@@ -113,3 +113,14 @@ def test_upkeep_leaves_other_things_in_the_stores_folder_alone(store):
         path.write_text("mine")
     assert verify_nodes(store) == [] and len(collect_garbage(store)) == 3
     assert all(path.exists() for path in notes)
+
+
+def test_results_without_a_name_are_released_where_they_were_set_aside(tmp_path):
+    store, out = Store(tmp_path / "store"), tmp_path / "out"
+    store.create()
+    keep_for(store, out, ["stage-old"], [])
+    (out / "earlier/1").mkdir(parents=True)
+    (out / "earlier/1/records.zip").touch()
+    with pytest.raises(InputError, match="keeps nothing"):
+        release(store, str(out))
+    assert [claim.keys for claim in release(store, str(out / "earlier/1"))] == [{"stage-old"}]

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from forklab.errors import InputError
@@ -37,11 +38,12 @@ class Claim:
 
     def location(self) -> Path | None:
         """The folder that holds its results now. None if they were moved or deleted."""
-        if not self.results:
-            return next((folder for folder in self.folders if folder.is_dir()), None)
         # In a copy of a whole project, the folder beside the store is the second.
         places = (place for folder in self.folders[::-1] for place in (folder, *folder.glob(f"{EARLIER}/*")))
-        return next((place for place in places if read_listing(place).results == self.results), None)
+        if self.results:
+            return next((place for place in places if read_listing(place).results == self.results), None)
+        unnamed = filter(_holds_unnamed, places) if self.finished else ()
+        return next(chain(unnamed, filter(Path.is_dir, self.folders)), None)
 
 
 @contextmanager
@@ -89,8 +91,11 @@ def _belongs_to(claim: Claim, out: Path, present: str) -> bool:
     if claim.results:
         return claim.results == present
     # Results without a name may have been moved away, unless the folder still holds such results.
-    holds_unnamed = not present and (out / "records.zip").exists()
-    return out.resolve() in claim.folders and (holds_unnamed or not claim.finished)
+    return out.resolve() in claim.folders and (_holds_unnamed(out) or not claim.finished)
+
+
+def _holds_unnamed(folder: Path) -> bool:
+    return (folder / "records.zip").exists() and not read_listing(folder).results
 
 
 def release(store: Store, run: str) -> list[Claim]:
