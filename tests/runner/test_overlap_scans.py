@@ -1,16 +1,20 @@
 """Eval items are looked for in what the stages read, and those that are found count for no arm."""
 
 import random
+from dataclasses import replace
 
 import pandas as pd
 import pytest
 from support.corpora import data_key, prepare
+from support.records import from_tables
 from support.studies import compute, run_tiny, tiny_study, write_jsonl
 
 from forklab.data.token_rows import TokenRows
 from forklab.nodes.carry import stage_start
 from forklab.planning import scan_graph
+from forklab.report.notebook import study_results
 from forklab.runner.collect import collect
+from forklab.stats.records import EvalInfo
 from forklab.text.tokenizer import load_renderer
 from forklab.train.first_rows import PreviewInputs
 
@@ -107,6 +111,15 @@ def test_a_document_is_left_out_for_many_shared_lines_and_not_for_one(tmp_path):
     train = [{"text": line} for line in lines[9:13]]
     made = prepare(study_of(tmp_path, train, test, {"only": PRETRAIN}))
     assert collect(made, {}).design.evals[0].overlap == ("2",)
+
+
+def test_a_figure_for_the_whole_eval_does_not_claim_to_leave_items_out():
+    tables = {(arm, "sft", "e", "auc"): [[0.6 + n], [0.7 - n]] for n, arm in enumerate(("web", "safety"))}
+    info = EvalInfo("e", "probe", "auc", overlap=("3",), overlap_left_out=True)
+    records = from_tables(tables, {"d": {"kind": "difference", "eval": "e", "at": "sft"}}, evals=[info])
+    (row,) = study_results(replace(records, items=records.items.assign(item="all"))).contrasts
+    assert any("takes in 1 item" in caveat for caveat in row.caveats)
+    assert not any("leaves out" in note for note in row.notes)
 
 
 def test_an_eval_of_which_every_item_was_trained_on_gives_no_verdict(tmp_path):

@@ -279,9 +279,13 @@ def _caveats(
     for table in target.tables:
         if table.info.of_training_data:
             notes.append(f"{table.info.name} measures a source that is trained on, and not unseen items.")
-        if table.info.overlap_left_out:
-            found_items = counted(len(table.info.overlap or ()), "item")
-            notes.append(f"This leaves out {found_items} of {table.info.name} found in training data.")
+        found_items = (
+            f"{counted(len(table.info.overlap or ()), 'item')} of {table.info.name} found in training data"
+        )
+        if table.info.overlap and table.items == ["all"]:
+            caveats.append(f"{table.metric} is no mean over items, so it takes in {found_items}")
+        elif table.info.overlap_left_out:
+            notes.append(f"This leaves out {found_items}.")
         compared = (
             cell for cell in replies if cell.eval == table.info.name and (cell.arm, cell.stage) in cells
         )
