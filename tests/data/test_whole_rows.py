@@ -7,7 +7,9 @@ from functools import cache
 from string import ascii_lowercase
 
 import pytest
+from support.corpora import prepare
 from support.models import tiny_renderer
+from support.studies import tiny_study, write_jsonl
 from support.subjects import prepared
 from typer.testing import CliRunner
 
@@ -350,3 +352,19 @@ def test_lines_with_an_end_token_divide_a_text_file(tmp_path):
     (tmp_path / "tales.txt").write_text("One.\n\nTwo.\n<|endoftext|>\n\nThree.\r\n<|endoftext|>\r\nFour.")
     rows = [(row.origin, row.fields["text"]) for row in read_rows(tmp_path / "tales.txt")]
     assert rows == [("tales.txt:1", "One.\n\nTwo."), ("tales.txt:6", "Three."), ("tales.txt:8", "Four.")]
+
+
+def test_a_column_that_one_eval_checks_does_not_stop_the_others(tmp_path):
+    checks = {
+        column: {"kind": "check", "data": "asks", "checks": [{"contains": {"column": column}}]}
+        for column in ("wanted", "expected")
+    }
+    evals = checks | {"refusal": {"kind": "refusal", "data": "asks"}}
+    study = tiny_study(tmp_path, {"evals": evals, "arms": {}, "contrasts": {}})
+    row = {"prompt": "Where is Paris?", "wanted": "It is in France.", "expected": "On the river Seine."}
+    write_jsonl(tmp_path / "asks.jsonl", [row])
+    made = prepare(study)
+    assert [made.store.manifest(key).result["items"] for key in made.evals.items.values()] == [1, 1, 1]
+    write_jsonl(tmp_path / "asks.jsonl", [row | {"background": "Paris is a town in Texas."}])
+    with pytest.raises(AssertionError, match="'background' is not read"):
+        prepare(study)

@@ -17,7 +17,6 @@ from forklab.data.layouts.turns import ordinary_columns
 from forklab.data.layouts.unread import UnreadColumns
 from forklab.data.layouts.views import as_item, view_rows
 from forklab.data.rows import Row, column_text
-from forklab.data.sources.base import BaseSource
 from forklab.errors import InputError
 from forklab.evals.items import EvalContext, Item, Measurement, Sources
 from forklab.evals.judges.base import BaseJudge
@@ -26,7 +25,7 @@ from forklab.study.code import Code
 from forklab.study.evals import EvalSettings
 from forklab.study.keying import Files, Indirect, ItemsOnly
 from forklab.study.schema import StudyFile
-from forklab.study.spec import parse_kind
+from forklab.study.spec import Spec, parse_kind
 
 
 class BaseEval(EvalSettings):
@@ -143,7 +142,7 @@ def items_from_rows(
     items, first_copy = [], dict[str, str]()
     source = sources.specs[spec.data]
     rows = view_rows(sources.rows(spec.data), labelled, source.skip_bad_rows, sources.dropped)
-    unread = unread_columns(spec, source, are_documents=view == "text")
+    unread = unread_columns(spec, sources, are_documents=view == "text")
     for number, (row, (text, content, cluster, group)) in enumerate(rows, start=1):
         unread.check(row, partial(_shown, text, content))
         # An item that is repeated is one piece of evidence, not two.
@@ -154,17 +153,19 @@ def items_from_rows(
     return items
 
 
-def unread_columns(spec: DataEval, source: BaseSource, are_documents: bool = False) -> UnreadColumns:
+def unread_columns(spec: DataEval, sources: Sources, are_documents: bool = False) -> UnreadColumns:
     """Refuses a column that the items leave out, or only names it if other people's code may be reading it.
 
     Documents get the notice that training gives them, so that an ordinary corpus can be held out.
     """
     has_code = any(isinstance(part, Code) or plugin_of(type(part)) for part in spec.nested())
-    named = [
-        *ordinary_columns(source),
-        *texts_in(spec.model_dump(exclude={"kind", "data"}, exclude_defaults=True)),
-    ]
+    named = [*ordinary_columns(sources.specs[spec.data]), *names_in(spec), *sources.named]
     return UnreadColumns(named, strict=not (are_documents or has_code))
+
+
+def names_in(spec: Spec) -> list[str]:
+    """The texts in an eval's or a judge's settings, any of which may name a column."""
+    return list(texts_in(spec.model_dump(exclude={"kind", "data"}, exclude_defaults=True)))
 
 
 def _shown(text: str, content: Any, row: Row) -> Any:

@@ -106,7 +106,7 @@ class ScorerEval(RepliesEval):
         """Each item keeps its row. A bad label skips no row, since evals that share replies number alike."""
         source, items, first_copy = sources.specs[self.data], [], dict[str, str]()
         rows = view_rows(sources.rows(self.data), read_prompt, source.skip_bad_rows, sources.dropped)
-        unread = unread_columns(self, source)
+        unread = unread_columns(self, sources)
         for number, (row, (text, messages)) in enumerate(rows, start=1):
             unread.check(row, as_prompt)
             original = first_copy.setdefault(json.dumps(messages), str(number))

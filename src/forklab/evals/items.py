@@ -70,6 +70,7 @@ class Sources:
     rows: Callable[[str], Iterator[Row]]  # the held-out rows, if the source holds any out
     dropped: Counter[str]
     folder: Path  # the study's
+    named: tuple[str, ...] = ()  # may name columns that the study's other evals and its rewards read
 
 
 class Pieces:

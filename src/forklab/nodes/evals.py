@@ -58,6 +58,7 @@ class ItemsSpec(NodeSpec):
     name: str
     eval: Eval
     sources: tuple[PinnedSource, ...]
+    named: tuple[str, ...] = ()  # It is in no key, since it only decides whether a column is refused.
 
     def sources_read(self) -> Sequence[PinnedSource]:
         return self.sources
@@ -66,7 +67,7 @@ class ItemsSpec(NodeSpec):
         pinned, dropped = {source.name: source for source in self.sources}, Counter[str]()
         settings = {source.name: source.settings for source in self.sources}
         sources = Sources(
-            settings, lambda name: open_rows(pinned[name], "eval", dropped), dropped, space.folder
+            settings, lambda name: open_rows(pinned[name], "eval", dropped), dropped, space.folder, self.named
         )
         try:
             if not (items := self.eval.prepare(sources)):

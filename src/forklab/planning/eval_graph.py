@@ -5,7 +5,7 @@ from importlib import metadata
 from itertools import product
 from typing import Any
 
-from forklab.evals.base import BaseEval, evals_of
+from forklab.evals.base import BaseEval, evals_of, names_in
 from forklab.evals.judges.base import BaseJudge
 from forklab.nodes.evals import CheckSpec, ColumnsSpec, EvalSpec, ItemsSpec, JudgeSpec
 from forklab.nodes.stage import StageSpec
@@ -91,7 +91,7 @@ def _plan_eval(graph: Graph, name: str, recipe: Recipe) -> _PlannedEval:
             located = {"model": model.location, "revision": model.revision} if model else {}
             identity = resolver.identity(judge)
             judges[ending] = identity, JudgeSpec(resolver.with_models(judge).model_copy(update=located))
-    label, items_spec = f"items of {name}", ItemsSpec(name, settings, sources)
+    label, items_spec = f"items of {name}", ItemsSpec(name, settings, sources, _named(graph, settings))
     prompts = resolver.node(label, for_items, items_spec).key
     if sampler is not settings:
         labels = {key: getattr(settings, key) for key in sorted(marked(settings, Mark.ITEMS_ONLY))}
@@ -187,6 +187,15 @@ def _replies_of_control(graph: Graph, cell: EvalCell, replies: dict[tuple[str, i
         problem = f"it compares {cell.arm} with {control}, which has no checkpoint {cell.stage}."
         raise graph.resolver.error(place, f"{problem} Give them equal steps, or remove `every`.")
     return replies[control, cell.seed, cell.stage]
+
+
+def _named(graph: Graph, settings: BaseEval) -> tuple[str, ...]:
+    """What the evals and the rewards that read this eval's sources name, such as the column of a check."""
+    own, study = set(settings.sources()), graph.study
+    evals = [spec for spec in evals_of(study.file).values() if own.intersection(spec.sources())]
+    stages = (s for arm in study.arms for s in arm.recipe.stages.values() if own.intersection(s.sources()))
+    rewards = [part for stage in stages for part in stage.nested() if isinstance(part, BaseJudge)]
+    return tuple(sorted({name for spec in (*evals, *rewards) for name in names_in(spec)}))
 
 
 def _add_reward_checks(graph: Graph, arm: ArmGraph) -> None:
