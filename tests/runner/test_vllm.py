@@ -156,7 +156,7 @@ def test_a_prompt_that_fits_only_our_sampler_is_found_before_training(trained, s
     renderer = load_renderer(trained[1].store.path(trained[1].arms[0].base.tokenizer))
     room = 128 - len(renderer.prompt([{"role": "user", "content": "Say 0?"}]))
     compute(study, set={"evals.refusal.max_new_tokens": room + 1})
-    with pytest.raises(forklab.InputError, match="Lower or remove max_new_tokens"):
+    with pytest.raises(forklab.InputError, match="Set a lower max_new_tokens"):
         run_tiny(study, set=VLLM | {"evals.refusal.max_new_tokens": room + 1})
 
 

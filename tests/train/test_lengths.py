@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.corpora import prepare
 from support.models import (
     gradient,
     logprobs_alone,
@@ -143,3 +144,16 @@ def test_a_warm_up_that_outlasts_its_stage_is_named(tmp_path, stage, in_plan, in
     made = compute(one_stage_study(tmp_path, stage | {"warmup_steps": 3}))
     assert ("warm-up of 3" in str(idle_warnings(made))) == in_plan
     assert any("warm-up of 3" in alarm.message for alarm in summarise(collect(made, {})).alarms) == in_report
+
+
+@pytest.mark.parametrize("kind", ["refusal", "task"])
+def test_a_prompt_that_leaves_room_for_a_few_tokens_needs_a_limit(tmp_path, kind):
+    data = {"long": {"path": write_jsonl(tmp_path / "long.jsonl", [{"prompt": "x" * 100, "answer": 1}])}}
+
+    def study(**limit):
+        evals = {"e": {"kind": kind, "data": "long", **limit}}
+        return one_stage_study(tmp_path, {"kind": "sft", "data": "chats", "steps": 1}, data=data, evals=evals)
+
+    prepare(study(max_new_tokens=4))
+    with pytest.raises(AssertionError, match="a reply of 32 do not fit the context of 128"):
+        prepare(study())

@@ -11,6 +11,7 @@ from forklab.evals.base import BaseEval, DataEval, items_from_rows, parts_of, un
 from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources
 from forklab.evals.judges.base import BaseJudge, Exchange, Judge
 from forklab.kinds import JUDGES
+from forklab.model.size import LEAST_ROOM
 from forklab.randomness import derive_seed
 from forklab.study.keying import Indirect, MeasurementOnly
 from forklab.study.spec import Count, NonNegative, as_list
@@ -36,7 +37,7 @@ class GenerationEval(DataEval):
     """0 is greedy."""
 
     def reply_tokens(self) -> int | None:
-        return self.max_new_tokens or 1
+        return self.max_new_tokens or LEAST_ROOM
 
     def is_random(self) -> bool:
         return bool(self.reply_tokens()) and self.temperature > 0

@@ -17,6 +17,7 @@ from forklab.data.rows import Row
 from forklab.errors import InputError
 from forklab.evals.base import DataEval, items_from_rows
 from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources, prompt_tokens
+from forklab.model.size import LEAST_ROOM
 from forklab.randomness import derive_seed
 from forklab.study.evals import Direction
 from forklab.study.keying import Indirect, MeasurementOnly
@@ -97,7 +98,7 @@ class TaskEval(DataEval):
         return (self.data,) if self.data else ()
 
     def reply_tokens(self) -> int:
-        return self.max_new_tokens or 1
+        return self.max_new_tokens or LEAST_ROOM
 
     def is_random(self) -> bool:
         return self.sampled_at > 0

@@ -6,6 +6,7 @@ from forklab.study.base import Architecture
 
 # A reply with no `max_new_tokens` is cut here, because some models never stop.
 REPLY_CAP = 4096
+LEAST_ROOM = 32  # The tokens that a prompt must leave for a reply that has no limit.
 _UNGATED_MLP = ("gpt2", "gpt_neox", "gpt_neo", "gptj", "opt", "phi", "bloom", "falcon")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 # A config without these gets transformers' defaults, which cannot be read without torch.

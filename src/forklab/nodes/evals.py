@@ -110,8 +110,8 @@ class CheckSpec(NodeSpec):
                     )
                 if self.context and length + self.max_new_tokens - 1 > self.context:
                     raise InputError(
-                        f"its {length} tokens and max_new_tokens ({self.max_new_tokens}) do not fit the "
-                        f"context of {self.context}. Lower or remove max_new_tokens, or leave the item out."
+                        f"its {length} tokens and a reply of {self.max_new_tokens} do not fit the "
+                        f"context of {self.context}. Set a lower max_new_tokens, or leave the item out."
                     )
             except InputError as error:
                 raise InputError(f"evals.{self.name}, item {item.id} ({item.text[:40]!r}): {error}") from None

@@ -20,7 +20,7 @@ from pydantic import Field, model_validator
 from forklab.data.schedule import RngKey, RowBatchSampler
 from forklab.errors import NodeError
 from forklab.evals.judges.base import BaseJudge
-from forklab.model.size import REPLY_CAP
+from forklab.model.size import LEAST_ROOM, REPLY_CAP
 from forklab.randomness import derive_seed
 from forklab.study.code import Code
 from forklab.study.keying import Indirect
@@ -54,7 +54,6 @@ if TYPE_CHECKING:
 _BASELINE_PROBLEMS = 2000
 _GENERATED_PROMPT_TOKENS = 32  # roughly
 _GUESSED_REPLY_TOKENS = 256  # What a plan assumes without `max_new_tokens`.
-_LEAST_ROOM = 32  # Without `max_new_tokens`, a prompt must leave so many tokens, or half of a short context.
 # Without `max_new_tokens`, a stage stops once more than this share of the replies of so many steps was cut.
 _MANY_CUT, _CUT_STEPS = 0.2, 10
 _TRL_NAMES = {"epsilon": "clip", "num_iterations": "updates_per_rollout", "num_generations": "group_size"}
@@ -107,7 +106,7 @@ class GrpoStage(TrainedStage):
 
     def data_view(self, source: str, streamed: bool, context: int | None) -> View:
         longest = longest_row(self.max_len, context)
-        room = longest and max(1, longest - (self.max_new_tokens or min(_LEAST_ROOM, longest // 2)))
+        room = longest and max(1, longest - (self.max_new_tokens or min(LEAST_ROOM, longest // 2)))
         return View("prompt" if self.reward else "problem", room, keep_turns=bool(self._judge()) or None)
 
     def estimate(self, sizes: Mapping[str, SourceSize]) -> TokenEstimate:
