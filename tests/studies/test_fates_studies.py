@@ -49,7 +49,10 @@ SHORT = {"pretrain.steps": 60, "pretrain.warmup_steps": 5, "base.init.width": 16
         ("fates-amplify", {"post.steps": 2, "evals.odds.sequences": 20}),
         ("fates-beta", SHORT | {"evals.fates.sequences": 200}),
         ("fates-erasure", SHORT | {"evals.fates.sequences": 200}),
-        ("fates-horizon", SHORT | {"evals.horizon.sequences": 200}),
+        (
+            "fates-horizon",
+            SHORT | {"evals.horizon.sequences": 200, "post.steps": 3, "evals.horizon.every.post": 1},
+        ),
     ],
 )
 def test_a_shortened_study_measures_what_its_contrasts_name(name, settings, tmp_path):

@@ -110,7 +110,11 @@ def assert_report_is_whole(study, folder, repositories):
     page = (folder / "out" / "report.html").read_text()
     assert all(name in page for name in (*study.file.evals, *study.file.contrasts))
     means = items.groupby(["arm", "stage", "eval", "metric"])["value"].mean()
+    # A tiny model may earn no reward at all, and then there is no level of reward to compare at.
+    unrewarded = {run.arm for run in design.runs if run.training and run.training.flat_groups == 1}
     for row in results["contrasts"]:
+        if "@train/reward" in row["stages"][-1] and unrewarded & {row["arm"], row["against"]}:
+            continue
         assert row["estimate"] is not None, row
         spec = study.file.contrasts[row["name"]]
         is_plain = row["kind"] in ("difference", "match") and not (spec.tune or spec.minus or "@" in spec.at)
