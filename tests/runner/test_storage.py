@@ -80,7 +80,7 @@ def test_the_disk_is_checked_for_the_last_look_and_the_named_setting_fits(tmp_pa
 
     def warning(free, **settings):
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
-        return str(disk_warning(planned(**settings)) or "")
+        return str(disk_warning(largest_plan(planned(**settings))) or "")
 
     first, last = study_cost(planned()).disk, study_cost(largest_plan(planned())).disk
     assert not warning(last)

@@ -33,7 +33,7 @@ _MOST_LINES_IN_A_NOTEBOOK = 40
 
 
 def describe_plan(plan: Plan) -> Group:
-    file, cost = plan.study.file, study_cost(plan)
+    file, cost, largest = plan.study.file, study_cost(plan), largest_plan(plan)
     first = plan.study.seeds()
     seeds = ", ".join(map(str, first)) if len(first) <= 10 else f"{len(first)} in all"
     title = f"{file.name}: {counted(len(plan.arms), 'arm')}, seeds {seeds}"
@@ -41,9 +41,9 @@ def describe_plan(plan: Plan) -> Group:
     if len(plan.arms) > _MOST_ARMS_SHOWN:
         lines.append(Text(f"… and {len(plan.arms) - _MOST_ARMS_SHOWN} more arms"))
     lines += [Text(""), *map(Text, _differences(plan)), Text(""), *map(Text, _totals(plan, cost))]
-    lines += map(Text, _later_looks(plan))
+    lines += map(Text, _later_looks(largest))
     lines += [Text(line, "yellow") for line in _cautions(plan)]
-    return Group(*lines, *idle_warnings(plan), *filter(None, [disk_warning(plan)]))
+    return Group(*lines, *idle_warnings(plan), *filter(None, [disk_warning(largest)]))
 
 
 def plan_html(plan: Plan) -> str:
@@ -56,13 +56,12 @@ def plan_html(plan: Plan) -> str:
     return "<pre>" + escape("\n".join(lines)) + "</pre>"
 
 
-def disk_warning(plan: Plan) -> Text | None:
-    """Under `until`, the last look must fit too."""
-    largest = largest_plan(plan)
+def disk_warning(largest: Plan) -> Text | None:
+    """`largest` is the plan of the last look, which must fit on the disk too."""
     cost = study_cost(largest)
     if cost.disk <= cost.free_disk:
         return None
-    when = f" by the last look, at {len(largest.study.seeds())} seeds" if plan.study.file.until else ""
+    when = f" by the last look, at {len(largest.study.seeds())} seeds" if largest.study.file.until else ""
     return Text(
         f"Warning: this would fill the disk: it needs about {format_bytes(cost.disk)}{when}, and "
         f"{format_bytes(cost.free_disk)} is free. {_setting_that_fits(largest)} Or name another --store, "
@@ -198,15 +197,15 @@ def _totals(plan: Plan, cost: StudyCost) -> Iterator[str]:
         yield f"The cost of {_some(list(cost.unknown))} is unknown, and left out of these sums."
 
 
-def _later_looks(plan: Plan) -> Iterator[str]:
-    if (until := plan.study.file.until) is None:
+def _later_looks(largest: Plan) -> Iterator[str]:
+    if (until := largest.study.file.until) is None:
         return
-    looks, limit = plan.study.file.looks(), f", or {until.minutes:g} minutes" if until.minutes else ""
+    looks, limit = largest.study.file.looks(), f", or {until.minutes:g} minutes" if until.minutes else ""
     yield (
         f"\nThat is the least: the first of the looks at {', '.join(map(str, looks))} seeds. "
         f"The most is {looks[-1]} seeds in every arm{limit}:"
     )
-    yield from _totals(largest := largest_plan(plan), study_cost(largest))
+    yield from _totals(largest, study_cost(largest))
 
 
 def _gpu_hours(plan: Plan, cost: StudyCost) -> str:

@@ -79,7 +79,7 @@ def run_study(
                 # This is done at the start too, so that an interrupted run keeps what it finished.
                 keep_for(store, out, plan.nodes, plan.kept, finished=False)
                 prune_weights(store, plan.disposable - _inputs_of(plan.pending.values()), run_name)
-            if not outcomes and plan.pending and (warning := disk_warning(plan)):
+            if not outcomes and plan.pending and (warning := disk_warning(largest_plan(plan))):
                 console.print(warning)
             with _reporting_interruption(plan, out, console), tracking(trackers, plan):
                 if plan.pending:
