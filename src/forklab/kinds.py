@@ -249,6 +249,7 @@ ALARMS = Family(
         "position_bias": "stats.alarms.judges:position_bias",
         "unscored_rewards": "stats.alarms.judges:unscored_rewards",
         "measures_disagree": "stats.alarms.judges:measures_disagree",
+        "other_prompts": "stats.alarms.prompts:other_prompts",
         "overlap": "stats.alarms.measurement:overlap",
         "cut_replies": "stats.alarms.measurement:cut_replies",
         "outlying_seeds": "stats.alarms.measurement:outlying_seeds",

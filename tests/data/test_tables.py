@@ -174,7 +174,7 @@ def test_a_leading_quote_is_part_of_a_cell(tmp_path):
 )
 def test_only_a_table_that_forklab_could_have_written_is_unescaped(tmp_path, header, names, read):
     (tmp_path / "a.csv").write_text("\n".join([header, *(f"web,0,s,e,m,{name},'-1" for name in names)]))
-    items = read_items(tmp_path / "a.csv")
+    items = read_items(tmp_path / "a.csv").items
     assert (items["item"].tolist(), items["value"].tolist()) == (read, [-1, -1])
 
 

@@ -97,7 +97,9 @@ def test_every_format_gives_what_the_data_frame_does(ending, table, tmp_path):
         "jsonl": lambda: table.to_json(path, orient="records", lines=True, force_ascii=False),
         "parquet": lambda: table.to_parquet(path),
     }[ending]()
-    pd.testing.assert_frame_equal(import_table.read_items(path), import_table.read_frame(table, False, None))
+    pd.testing.assert_frame_equal(
+        import_table.read_items(path).items, import_table.read_frame(table, False, None).items
+    )
 
 
 def test_the_input_is_never_overwritten(tmp_path):

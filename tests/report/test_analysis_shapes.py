@@ -72,7 +72,7 @@ def test_columns_that_may_be_misread_are_pointed_out(analyzed, caplog):
     analyzed(WIDE.assign(lr=1e-4, notes="fine"))
     analyzed(LONG.assign(checkpoint="dpo"))
     passed_over, setting, ignored = caplog.messages
-    assert "'notes'" in passed_over and "'lr'" in setting and "(checkpoint)" in ignored
+    assert "'notes'" in passed_over and setting.endswith(": lr.") and "(checkpoint)" in ignored
 
 
 @pytest.mark.parametrize(

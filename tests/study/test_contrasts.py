@@ -26,6 +26,8 @@ def test_a_contrast_names_what_it_refers_to():
         ({"kind": "order", "at": "sft", "arm": "x", "against": "x"}, "two different arms"),
         ({"kind": "interaction", "at": "sft", "over": ["dose", "dose"]}, "two different factors"),
         ({"kind": "difference", "at": "sft", "eval": ["a", "a"]}, "twice"),
+        ({"kind": "ranking", "at": "sft", "eval": {"a": 2, "b": 0}}, "greater than 0"),
+        ({"kind": "ranking", "at": "sft", "eval": {}}, "empty"),
     ],
 )
 def test_a_senseless_contrast_is_refused(fields, complaint):

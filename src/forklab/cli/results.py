@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from forklab.data.rows import as_number
 from forklab.errors import InputError
 
 _ITEMS = (
@@ -15,7 +16,7 @@ _ITEMS = (
     "each eval (stage, item, metric, cluster and group are optional). Or a folder of lm-eval logs in "
     "ARM/SEED/STAGE/."
 )
-_EVAL = "An eval to read, leaving out the rest. Repeatable."
+_EVAL = "An eval to read, leaving out the rest. NAME=WEIGHT weighs it in `overall`. Repeatable."
 _COST = "An eval that is a cost, such as over-refusal. Repeatable."
 _AT = "Compare at this one stage, in place of --from and --to."
 _LOWER = "An eval on which lower is better; higher then is on the other benchmarks. Repeatable."
@@ -72,7 +73,7 @@ def analyze(
         at=at,
         out=out,
         metric=metric,
-        evals=evals or (),
+        evals=_weighted(evals or []),
         costs=cost or (),
         lower_is_better=lower_is_better or (),
         higher_is_better=higher_is_better or (),
@@ -83,6 +84,19 @@ def analyze(
     )
     print_summary(results, Console())
     print(f"\nReport: {out / 'report.html'}")
+
+
+def _weighted(evals: list[str]) -> list[str] | dict[str, float]:
+    """The names or, if any is written NAME=WEIGHT, each with its weight."""
+    if not any("=" in text for text in evals):
+        return evals
+    weights: dict[str, float] = {}
+    for text in evals:
+        name, weight = map(str.strip, text.rsplit("=", 1)) if "=" in text else (text, "1")
+        if name in weights:
+            raise InputError(f"--eval names '{name}' twice. Give it one weight.")
+        weights[name] = as_number(weight, f"--eval {text}")
+    return weights
 
 
 def power(

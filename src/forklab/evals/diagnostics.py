@@ -61,6 +61,7 @@ class KlEval(Diagnostic, DataEval):
     """KL(earlier checkpoint ‖ this one) in nats per token, summed over the whole vocabulary."""
 
     metric: ClassVar[str] = "kl"
+    per_token: ClassVar[tuple[str, ...]] = ("kl",)
     key_version: ClassVar[int] = 2
     is_distance: ClassVar[bool] = True
 

@@ -29,9 +29,11 @@ _LEAST_COMPLEMENT = 1e-6
 
 
 class LossEval(DataEval):
-    """Loss per token, in nats, and bits per byte, which does not depend on the tokenizer."""
+    """Loss per token, in nats, and bits per byte, which is the main metric if tokenizers differ."""
 
     metric: ClassVar[str] = "loss"
+    per_token: ClassVar[tuple[str, ...]] = ("loss",)
+    per_byte: ClassVar[str] = "bits_per_byte"
     bf16_is_enough: ClassVar[bool] = True
     key_version: ClassVar[int] = 2
 
@@ -42,7 +44,7 @@ class LossEval(DataEval):
     """A document is scored in pieces of this length: 512, or the model's context if that is less."""
 
     def usual_direction(self, metric: str) -> Direction | None:
-        return "lower"
+        return self.better or "lower"
 
     def has_metric(self, name: str) -> bool:
         return name in _LOSS_METRICS

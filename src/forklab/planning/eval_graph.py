@@ -11,6 +11,7 @@ from forklab.nodes.evals import CheckSpec, ColumnsSpec, EvalSpec, ItemsSpec, Jud
 from forklab.nodes.stage import StageSpec
 from forklab.planning.graph import ArmGraph, Graph
 from forklab.planning.scan_graph import add_scans, evals_of_training_data
+from forklab.planning.tokenizers import Vocabularies, check_contrasts, main_metrics, vocabularies
 from forklab.study.arms import BASE
 from forklab.study.keying import Mark, marked
 from forklab.study.references import PARENT, check_steps, measured_stages
@@ -33,6 +34,8 @@ class EvalGraph:
     cells: list[EvalCell]
     overlaps: list[str]
     of_training_data: frozenset[str]  # The evals that measure a trained source on purpose.
+    metrics: dict[str, str]  # Each eval's main metric.
+    vocabularies: Vocabularies
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,9 @@ class _PlannedEval:
 
 def add_evals(graph: Graph, arms: list[ArmGraph]) -> EvalGraph:
     file, cells = graph.study.file, []
+    found = vocabularies(graph, arms)
+    metrics = main_metrics(graph, found)
+    check_contrasts(graph, found, metrics)
     evals = [_plan_eval(graph, name, file) for name in file.evals]
     for name, settings in file.evals.items():
         lengths = ((arm.stages[stage].steps or 0, n) for arm in arms for stage, n in settings.every.items())
@@ -72,7 +78,7 @@ def add_evals(graph: Graph, arms: list[ArmGraph]) -> EvalGraph:
     items = {planned.name: planned.items for planned in evals}
     trained = evals_of_training_data(graph.study)
     searched = sorted({key for name, key in items.items() if name not in trained})
-    return EvalGraph(items, cells, add_scans(graph, searched) if searched else [], trained)
+    return EvalGraph(items, cells, add_scans(graph, searched) if searched else [], trained, metrics, found)
 
 
 def _plan_eval(graph: Graph, name: str, recipe: Recipe) -> _PlannedEval:

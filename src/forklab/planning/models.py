@@ -16,6 +16,8 @@ from forklab.text.model_files import ADAPTER_CONFIG, ModelFiles, adapter_base, p
 
 _MODEL_FILES = (".json", ".safetensors", ".py", ".jinja", ".model", ".txt", ".tiktoken")
 _TOKENIZER_FILES = ("tokenizer", "special_tokens_map", "added_tokens", "chat_template", "vocab", "merges")
+_DIGESTS = {"weights", "vocabulary"}  # A pin that lacks one of these is asked for again.
+_VOCABULARY = re.compile(r"(vocab|merges)\.\w+|[^/]+\.(model|tiktoken)")
 _NOT_TOKENIZER = (ADAPTER_CONFIG, "config.json", "generation_config.json", "model.safetensors.index.json")
 
 
@@ -29,6 +31,7 @@ class PinnedModel:
     tokenizer_files: str | None = None  # A digest that is equal for models with the same tokenizer files.
     weights: str | None = None  # A digest that is equal for models with the same weights files, if known.
     base: ModelFiles | None = None  # For an adapter, the model that its config names.
+    vocabulary: str | None = None  # A digest that is equal for models that split text alike, if known.
 
     def on(self, base: "PinnedModel") -> "PinnedModel":
         """This adapter together with its base, whose contents it depends on."""
@@ -40,6 +43,7 @@ class PinnedModel:
             tokenizer_id=prefix + digest_of([self.tokenizer_id, base.tokenizer_id]),
             config=base.config,
             tokenizer_files=digest_of([self.tokenizer_files, base.tokenizer_files]),
+            vocabulary=self.vocabulary or base.vocabulary,
             weights=self.weights and base.weights and digest_of([self.weights, base.weights]),
         )
 
@@ -67,7 +71,7 @@ def pin_model(
     if commit and not known and (last := store.recall(["model", name, revision])):
         known = last if last["commit"] == commit else None
     pin = (
-        (known if commit and known and "weights" in known else None)
+        (known if commit and known and known.keys() >= _DIGESTS else None)
         or _ask_hub(name, wanted, path, known, needed)
         or known
         or _from_hub_cache(name, wanted)
@@ -80,7 +84,7 @@ def pin_model(
     id = f"{name}@{pin['commit']}"
     base = adapter_base(name, pin["adapter"], folder) if pin.get("adapter") else None
     digests = pin.get("tokenizer files"), pin.get("weights")
-    return PinnedModel(name, pin["commit"], id, id, pin["config"], *digests, base)
+    return PinnedModel(name, pin["commit"], id, id, pin["config"], *digests, base, pin.get("vocabulary"))
 
 
 def resolve_model(name: str, revision: str | None) -> str | None:
@@ -108,13 +112,22 @@ def _pin_folder(path: Path, store: Store, start: Path) -> PinnedModel:
     adapter = ModelFiles(str(path), None).read(ADAPTER_CONFIG)
     base = None if adapter is None else adapter_base(str(path), adapter, start)
     id, weights = digest_of(digests), _weights_digest(digests)
-    return PinnedModel(str(path), None, id, tokenizer_id, config, tokenizer_id, weights, base)
+    return PinnedModel(
+        str(path), None, id, tokenizer_id, config, tokenizer_id, weights, base, _vocabulary_digest(digests)
+    )
 
 
 def _weights_digest(digests: Mapping[str, str | None]) -> str | None:
     """From the digest of each file. An adapter's config counts, since it scales the adapter's weights."""
     names = [name for name in digests if name.endswith(".safetensors") or name == ADAPTER_CONFIG]
     found = [digests[name] for name in sorted(names) if "/" not in name]
+    return digest_of(found) if found and all(found) else None
+
+
+def _vocabulary_digest(digests: Mapping[str, str | None]) -> str | None:
+    """From the digest of each file. The chat template and the tokenizer's other settings do not count."""
+    names = [name for name in digests if _VOCABULARY.fullmatch(name)]
+    found = [digests[name] for name in (["tokenizer.json"] if "tokenizer.json" in digests else sorted(names))]
     return digest_of(found) if found and all(found) else None
 
 
@@ -128,7 +141,7 @@ def _ask_hub(
     api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
     try:
         info = api.model_info(name, revision=revision, timeout=TIMEOUT_SECONDS, files_metadata=True)
-        if known and known["commit"] == info.sha and "weights" in known:
+        if known and known["commit"] == info.sha and known.keys() >= _DIGESTS:
             return known
         files = {file.rfilename: file for file in info.siblings or ()}
         config, adapter = (
@@ -154,6 +167,7 @@ def _ask_hub(
         "adapter": adapter,
         "tokenizer files": digest_of(blobs),
         "weights": _weights_digest(digests),
+        "vocabulary": _vocabulary_digest(digests),
     }
 
 
@@ -164,5 +178,8 @@ def _from_hub_cache(name: str, revision: str | None) -> dict[str, Any] | None:
         if isinstance(found := try_to_load_from_cache(name, file, revision=revision), str):
             folder = Path(found).parent
             config, adapter = read_json(folder / "config.json"), read_json(folder / ADAPTER_CONFIG)
-            return {"commit": folder.name, "config": config or {}, "adapter": adapter}
+            # The cache's files are links to blobs, each of which is named by its digest.
+            blobs = {file.name: file.resolve().name for file in folder.iterdir() if file.is_symlink()}
+            pin = {"commit": folder.name, "config": config or {}, "adapter": adapter}
+            return pin | {"vocabulary": _vocabulary_digest(blobs)}
     return None

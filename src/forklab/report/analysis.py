@@ -3,10 +3,10 @@
 import logging
 import math
 import platform
-import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from importlib import metadata
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,17 @@ import pandas as pd
 from forklab.data.rows import column_key
 from forklab.errors import InputError, suggest
 from forklab.report.archive import read_records
+from forklab.report.importers.imported import Imported, UnlikePrompts
 from forklab.report.importers.lm_eval import read_lm_eval
-from forklab.report.importers.mmlu import pool_subjects
+from forklab.report.importers.names import usual_direction
+from forklab.report.importers.scales import (
+    check_one_scale,
+    in_percent,
+    main_metric,
+    rates_of,
+    telling_name,
+    unit_for_pooling,
+)
 from forklab.report.importers.table import FRAME_NAME, read_frame, read_items
 from forklab.report.notebook import StudyResults, study_results
 from forklab.report.output import write_output
@@ -28,17 +37,11 @@ from forklab.stats.results import summarise
 from forklab.stats.sample_size import PowerPlan, plan_power
 from forklab.store.keys import file_digest
 from forklab.study.contrasts import Contrast
-from forklab.study.evals import Direction
 from forklab.study.schema import MAX_LOOKS
 from forklab.wording import counted, some
 
 ONLY_STAGE = "final"  # The stage of a table that names none.
-_MAIN_METRICS = ("refusal", "acc", "pass@1", "loss")
-# Metrics whose whole name, or its last word, says which way is better.
-_USUAL_DIRECTIONS: dict[Direction, re.Pattern[str]] = {
-    "lower": re.compile(r"(.*[_ /-])?(loss|nll|perplexity|ppl|bits_per_byte|bpb)"),
-    "higher": re.compile(r"acc|acc_norm|accuracy|exact_match|f1|pass@\d+"),
-}
+_Evals = tuple[str, ...] | dict[str, float]
 
 
 def analyze(
@@ -50,7 +53,7 @@ def analyze(
     at: str | None = None,
     out: Path | str | None = None,
     metric: str | None = None,
-    evals: Sequence[str] = (),
+    evals: Sequence[str] | Mapping[str, float] = (),
     costs: Sequence[str] = (),
     lower_is_better: Sequence[str] = (),
     higher_is_better: Sequence[str] = (),
@@ -62,9 +65,9 @@ def analyze(
     """Compares arms on each eval of a table, a data frame or a folder of lm-eval logs.
 
     Each arm is compared with `control` at the stage `at`, or in what it keeps from `from_stage` to
-    `to_stage`. `rank` orders the arms after the later stage. `looks` are the numbers of seeds at which you
-    planned to look, of which this table is one. With `out`, also writes the report and the
-    rest of an output folder.
+    `to_stage`. `rank` orders the arms after the later stage. `evals` may map each eval to its weight in
+    `overall`. `looks` are the numbers of seeds at which you planned to look, of which this table is one.
+    With `out`, also writes the report and the rest of an output folder.
     """
     source, update = (
         items if isinstance(items, pd.DataFrame) else Path(items),
@@ -85,10 +88,13 @@ def analyze(
         raise InputError(f"Writing to {out} would replace {path}. Choose another --out.")
     given = (evals, costs, lower_is_better, higher_is_better)
     named = [name for names in given for name in ([names] if isinstance(names, str) else names)]
-    table, read_facts = _read(source, average_duplicates, None if update else at or ONLY_STAGE, named)
+    read = _read(source, average_duplicates, update, at, named)
 
-    if evals:
-        table = table[table["eval"].isin(_evals_named(evals, list(table["eval"].unique()), path))]
+    table = read.items
+    chosen = _evals_named(evals, list(table["eval"].unique()), path)
+    weights = _weights(evals, chosen)
+    if chosen:
+        table = table[table["eval"].isin(chosen)]
     names = {column: list(table[column].unique()) for column in ("arm", "stage", "eval", "metric")}
     if not update and at is None and len(names["stage"]) > 1:
         found = some(names["stage"], 8)
@@ -109,32 +115,53 @@ def analyze(
             f"{path} has only the arm '{names['arm'][0]}'. Add the results of an arm to compare with it."
         )
 
+    metrics, per_token = _main_metrics(table, metric, read.tokenizers_differ, chosen, path)
+    table, converted = _as_fractions(table[table["eval"].isin(metrics)], metrics, stages, path)
     infos, compared = [], []
     for name, rows in table.groupby("eval", observed=True, sort=False):
-        infos.append(_with_direction(_eval_info(str(name), rows, metric, name in costs), lower, higher))
-        measured = set(rows.loc[rows["metric"] == infos[-1].metric, "stage"].unique())
-        if set(stages) <= measured and metric in (None, infos[-1].metric):
+        info = _eval_info(name, rows, metrics[name], name in costs, weights, read)
+        infos.append(_with_direction(info, lower, higher))
+        measured = set(rows.loc[rows["metric"] == info.metric, "stage"].unique())
+        if set(stages) <= measured and metric in (None, info.metric):
             compared.append(infos[-1])
-        _note_settings(str(name), rows)
     if not compared:
         when = f"both '{from_stage}' and '{to_stage}'" if update else f"'{stages[0]}'"
         raise InputError(f"No eval in {path} has results after {when}.")
     if margin is not None and margin >= 1 and any(info.metric in info.rates for info in compared):
         raise InputError(f"Margins on rates are fractions: for {margin:g} points, give {margin / 100:g}.")
-    tested = tuple(info.name for info in compared)
+    unpooled = _why_unpooled(compared)
+    if weights and (problem := unpooled or _why_unweighted(weights, compared)):
+        raise InputError(f"The weights have no mean to apply to. {problem}")
+    tested: _Evals = tuple(info.name for info in compared)
+    tested = {name: weights[name] for name in tested} if weights else tested
     contrasts: dict[str, Contrast] = {}
     if rank:
         contrasts["ranking"] = RankingContrast(eval=tested, at=stages[-1], margin=margin, primary=True)
     if control:
         contrasts |= _comparisons(tested, stages, margin)
-    untested = ", ".join(info.name for info in infos if info.name not in tested)
-    note = f"Not compared, for lack of the metric or of one of the stages: {untested}." if untested else ""
+    listed = {
+        "Left out as no scores (--eval asks for one)": () if chosen else read.no_scores,
+        "Left out, since they are per token and the tokenizers differ": per_token,
+        "Left out, since they did not finish": [failure.label for failure in read.failures],
+        "Read as percent, and divided by 100": converted,
+        "Not compared, for lack of the metric or of one of the stages": [
+            info.name for info in infos if info.name not in tested
+        ],
+    }
+    notes = [f"{what}: {some(found, 30)}." for what, found in listed.items() if found]
+    for note in notes if out is None else ():  # Otherwise the report opens with them.
+        logging.getLogger(__name__).warning("%s", note)
+    if unpooled:
+        notes.append(f"There is no overall score. {unpooled}")
     arms = tuple(ArmInfo(arm, arm, None if arm == control else control) for arm in names["arm"])
     seeds = tuple(sorted(table["seed"].unique().tolist()))
     facts = {"input": path, "control": control or "none"}
-    facts |= {"update" if update else "stage": " → ".join(stages), **read_facts}
-    design = Design(title, arms, seeds, tuple(infos), contrasts, note, provenance=facts)
-    design = _at_look(design, table, tuple(looks), path) if looks else design
+    facts |= {"update" if update else "stage": " → ".join(stages), **read.facts}
+    design = Design(
+        title, arms, seeds, tuple(infos), contrasts, " ".join(notes), failures=read.failures, provenance=facts
+    )
+    if looks or read.looks:
+        design = _at_look(design, table, tuple(looks), read.looks, path)
     records = Records(design, table[list(ITEM_COLUMNS)])
     return study_results(records) if out is None else write_output(records, Path(out))
 
@@ -152,13 +179,20 @@ def power(
     return plan_power(results, effect, power, contrast)
 
 
-def _at_look(design: Design, table: pd.DataFrame, looks: tuple[int, ...], path: str) -> Design:
+def _at_look(
+    design: Design, table: pd.DataFrame, given: tuple[int, ...], carried: tuple[int, ...], path: str
+) -> Design:
+    """`carried` are the looks that the table itself names. In such a table a failed seed may have no rows."""
+    looks = carried or given
+    if given not in ((), looks):
+        raise InputError(f"{path} comes from a study with the looks {some(looks, 20)}. Leave out --looks.")
     if list(looks) != sorted(set(looks)) or looks[0] < 2 or len(looks) > MAX_LOOKS:
+        where = f"The looks in {path}" if carried else "--looks"
         raise InputError(
-            f"--looks must be up to {MAX_LOOKS} rising numbers of seeds from 2 on, as in 5,10,20."
+            f"{where} must be up to {MAX_LOOKS} rising numbers of seeds from 2 on, as in 5,10,20."
         )
     seeds = table.groupby("arm", observed=True)["seed"]
-    if len(design.seeds) in looks:
+    if len(design.seeds) in looks or (carried and len(design.seeds) < looks[-1]):
         # An arm whose seeds end within an earlier look was settled there, and has not lost the later ones.
         ends = {str(arm): design.seeds.index(last) + 1 for arm, last in seeds.max().items()}
         counts = {arm: looks[look_at(looks, end).number] for arm, end in ends.items()}
@@ -187,30 +221,90 @@ def _update(from_stage: str | None, to_stage: str | None, at: str | None) -> tup
 
 
 def _read(
-    source: Path | pd.DataFrame, average_duplicates: bool, only_stage: str | None, named: list[str]
-) -> tuple[pd.DataFrame, dict[str, Any]]:
-    """The items, and what the report's provenance says of them."""
+    source: Path | pd.DataFrame,
+    average_duplicates: bool,
+    update: tuple[str, ...],
+    at: str | None,
+    named: list[str],
+) -> Imported:
     facts: dict[str, Any] = {}
+    only_stage = None if update else at or ONLY_STAGE
     if isinstance(source, Path) and source.is_dir():
-        table, left_out = read_lm_eval(source)
-        if left_out:
-            facts["metrics with no number per sample, left out"] = left_out
-        table, pooled = pool_subjects(table, named)
-        if pooled:
-            facts["pooled"] = [f"{name}: {count} subjects" for name, count in pooled.items()]
+        read = read_lm_eval(source, named, (at,) if at else update)
     else:
         if average_duplicates:
             facts["duplicate rows"] = "averaged, as asked"
         if isinstance(source, Path):
-            table = read_items(source, average_duplicates, only_stage)
+            read = read_items(source, average_duplicates, only_stage, named)
             facts["input sha256"] = file_digest(source)
         else:
-            table = read_frame(source, average_duplicates, only_stage)
+            read = read_frame(source, average_duplicates, only_stage, named)
     versions = {name: metadata.version(name) for name in ("forklab", "numpy", "scipy", "pandas")}
-    return table, facts | {"versions": {"python": platform.python_version(), **versions}}
+    facts["versions"] = {"python": platform.python_version(), **versions}
+    return replace(read, facts=read.facts | facts)
 
 
-def _evals_named(given: Sequence[str], evals: list[str], path: str) -> list[str]:
+def _weights(evals: Sequence[str] | Mapping[str, float], names: list[str]) -> dict[str, float]:
+    if not isinstance(evals, Mapping):
+        return {}
+    for name, weight in evals.items():
+        if isinstance(weight, bool) or not isinstance(weight, Real) or not 0 < weight < math.inf:
+            raise InputError(f"The weight of '{name}' must be a number above zero, not {weight!r}.")
+    return dict(zip(names, map(float, evals.values()), strict=True))
+
+
+def _main_metrics(
+    table: pd.DataFrame, asked: str | None, tokenizers_differ: bool, chosen: list[str], path: str
+) -> tuple[dict[str, str], list[str]]:
+    """Each eval's metric, and the evals that are left out because they have none that compares."""
+    by_eval = table.groupby("eval", observed=True, sort=False)
+    found = {name: main_metric(name, rows, asked, tokenizers_differ) for name, rows in by_eval}
+    per_token = [name for name, metric in found.items() if metric is None]
+    if per_token and (asked or chosen or len(per_token) == len(found)):
+        raise InputError(
+            f"{path}: the runs have different tokenizers, so {some(per_token)} cannot be compared per token. "
+            "Compare the metric bits_per_byte, which is the loss times tokens per byte, over ln 2."
+        )
+    return {name: metric for name, metric in found.items() if metric}, per_token
+
+
+def _as_fractions(
+    table: pd.DataFrame, metrics: Mapping[str, str], stages: Sequence[str], path: str
+) -> tuple[pd.DataFrame, list[str]]:
+    """The table in which rates in percent are fractions, if other evals' rates are, and those evals."""
+    percent, fractions = [], False
+    for name, rows in table.groupby("eval", observed=True, sort=False):
+        rows = rows[rows["stage"].isin(stages)]
+        check_one_scale(name, metrics[name], rows, path)
+        fractions |= metrics[name] in rates_of(name, rows)
+        if in_percent(name, metrics[name], rows):
+            percent.append(name)
+    for name in percent if fractions else ():
+        rows = (table["eval"] == name) & (table["metric"] == metrics[name])
+        table = table.assign(value=table["value"].mask(rows, table["value"] / 100))
+    return table, percent if fractions else []
+
+
+def _why_unpooled(compared: Sequence[EvalInfo]) -> str:
+    benchmarks = [info for info in compared if info.role == "benchmark"]
+    scales = {info.scale_of(info.metric): info.name for info in benchmarks}
+    directions = {info.better.get(info.metric): info.name for info in benchmarks}
+    advice = "Name evals that can be averaged with --eval."
+    if len(scales) > 1:
+        return f"The scores of {some(scales.values())} are on different scales. {advice}"
+    if {"higher", "lower"} <= directions.keys():
+        return f"Higher is better on {directions['higher']}, and lower on {directions['lower']}. {advice}"
+    return ""
+
+
+def _why_unweighted(weights: Mapping[str, float], compared: Sequence[EvalInfo]) -> str:
+    benchmarks = [info.name for info in compared if info.role == "benchmark"]
+    costs = [info.name for info in compared if info.role == "cost" and weights[info.name] == 1]
+    lacking = [name for name in weights if name not in (*benchmarks, *costs)]
+    return f"{some(lacking)} must be no cost, and have the metric at every stage." if lacking else ""
+
+
+def _evals_named(given: Collection[str], evals: list[str], path: str) -> list[str]:
     """A wide table's eval may also be named as its column is spelled."""
     names = [given] if isinstance(given, str) else given
     for name in names:
@@ -219,9 +313,7 @@ def _evals_named(given: Sequence[str], evals: list[str], path: str) -> list[str]
     return [name if name in evals else column_key(name) for name in names]
 
 
-def _comparisons(
-    evals: tuple[str, ...], stages: tuple[str, ...], margin: float | None
-) -> dict[str, Contrast]:
+def _comparisons(evals: _Evals, stages: tuple[str, ...], margin: float | None) -> dict[str, Contrast]:
     if len(stages) == 1:
         return {"difference": DifferenceContrast(eval=evals, at=stages[0], margin=margin, primary=True)}
     update = {"eval": evals, "from": stages[0], "to": stages[1], "margin": margin, "primary": True}
@@ -231,22 +323,11 @@ def _comparisons(
     return contrasts
 
 
-def _note_settings(name: str, rows: pd.DataFrame) -> None:
-    """A wide table's column of learning rates or steps would otherwise pass for a benchmark."""
-    values = rows.groupby(["arm", "stage"], observed=True)["value"]
-    if (rows["item"] == "all").all() and values.count().max() > 1 and values.nunique().max() == 1:
-        logging.getLogger(__name__).warning(
-            "'%s' is the same for all of an arm's seeds. If it is no score, name the scores with --eval.",
-            name,
-        )
-
-
 def _with_direction(info: EvalInfo, lower: Sequence[str], higher: Sequence[str]) -> EvalInfo:
     """Whoever names the evals on which lower is better has said that it is higher on the other benchmarks."""
     if info.name in lower and info.name in higher:
         raise InputError(f"'{info.name}' is under both --lower-is-better and --higher-is-better. Keep one.")
-    metric = info.metric.partition(",")[0].lower()  # An lm-eval filter follows the comma.
-    way = next((way for way, names in _USUAL_DIRECTIONS.items() if names.fullmatch(metric)), None)
+    way = usual_direction(telling_name(info.name, info.metric))
     if info.name in lower:
         way = "lower"
     elif info.name in higher or (way is None and lower and info.role == "benchmark"):
@@ -254,10 +335,10 @@ def _with_direction(info: EvalInfo, lower: Sequence[str], higher: Sequence[str])
     return replace(info, better={info.metric: way} if way else {})
 
 
-def _eval_info(name: str, rows: pd.DataFrame, metric: str | None, cost: bool) -> EvalInfo:
-    ranges = rows.groupby("metric", observed=True, sort=False)["value"].agg(["min", "max"])
-    metrics = list(ranges.index)
-    in_unit_range = ranges.index[(ranges["min"] >= 0) & (ranges["max"] <= 1)]
+def _eval_info(
+    name: str, rows: pd.DataFrame, metric: str, cost: bool, weights: Mapping[str, float], read: Imported
+) -> EvalInfo:
+    unlike = read.unlike_prompts.get(name, UnlikePrompts())
 
     def labels(column: str) -> dict[str, str]:
         pairs = rows[["item", column]].drop_duplicates().itertuples(index=False) if column in rows else ()
@@ -266,9 +347,12 @@ def _eval_info(name: str, rows: pd.DataFrame, metric: str | None, cost: bool) ->
     return EvalInfo(
         name=name,
         kind="imported",
-        metric=next(found for found in (metric, *_MAIN_METRICS, metrics[0]) if found and found in metrics),
+        metric=metric,
         role="cost" if cost else "benchmark",
-        rates=tuple(found for found in in_unit_range if "loss" not in found.lower()),
+        rates=rates_of(name, rows),
         clusters=labels("cluster"),
         groups=labels("group"),
+        unit=unit_for_pooling(name, metric, rows, weights),
+        unlike_prompts=unlike.groups,
+        unlike_in=unlike.causes,
     )

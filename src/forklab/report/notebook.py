@@ -19,7 +19,7 @@ from forklab.report.blocks import Chart, Gallery
 from forklab.report.files import report_style
 from forklab.report.sections import SECTIONS
 from forklab.stats.contrasts.sentences import Statement
-from forklab.stats.records import Completion, Records, StageRun
+from forklab.stats.records import LOOKS, Completion, Records, StageRun
 from forklab.stats.results import Part, Results, summarise
 from forklab.wording import counted, some
 
@@ -104,8 +104,14 @@ def _png(figure: "Figure") -> tuple[bytes, dict[str, int]]:
     return content.getvalue(), {"width": round(figure.get_figwidth() * figure.dpi)}
 
 
+def _with_looks(records: Records) -> pd.DataFrame:
+    """The items and, as in `items.csv`, the planned looks if there are any."""
+    looks = " ".join(map(str, records.design.looks))
+    return records.items.assign(**({LOOKS: looks} if looks else {}))
+
+
 def _items(records: Records) -> pd.DataFrame:
-    frame = records.items.copy()
+    frame = _with_looks(records)
     if clustered := [info.name for info in records.design.evals if info.clusters]:
         frame.attrs[CLUSTERS_LEFT_OUT] = clustered
     return frame
@@ -113,7 +119,7 @@ def _items(records: Records) -> pd.DataFrame:
 
 def _scores(records: Records) -> pd.DataFrame:
     """The items, each with its cluster and group where its eval has any."""
-    frame, evals = records.items.copy(), records.design.evals
+    frame, evals = _with_looks(records), records.design.evals
     labels = {"cluster": {e.name: e.clusters for e in evals}, "group": {e.name: e.groups for e in evals}}
     for column, by_eval in labels.items():
         if any(by_eval.values()):

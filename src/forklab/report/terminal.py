@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from forklab.report.answer import answer
+from forklab.report.sections.signal import noise_sentence
 from forklab.stats.levels import mean_level
 from forklab.stats.power import MOST_SEEDS
 from forklab.stats.precision import describe_precision
@@ -32,6 +33,8 @@ def print_summary(results: Results, console: Console) -> None:
         console.print(plain_text(results.design.description))
     if results.design.precision == "auto" and (precision := describe_precision(results.design)):
         console.print(plain_text(precision, "dim"))
+    if any(not found.mostly_noise for found in results.signal) and (noisy := noise_sentence(results)):
+        console.print(plain_text(noisy))
     for alarm in results.alarms:
         console.print(Text.assemble((f"alarm ({alarm.kind}): ", "yellow"), plain_text(alarm.message)))
     for statement in answer(results):

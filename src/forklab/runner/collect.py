@@ -34,6 +34,7 @@ from forklab.stats.records import ITEM_COLUMNS, ArmInfo, Design, EvalInfo, Recor
 from forklab.stats.replies import PREFERENCES
 from forklab.store.store import Manifest
 from forklab.study.arms import Arm, differences
+from forklab.study.references import measured_stages
 
 _LOG_POINTS, _SHOWN_CHARS = 100, 200
 # A document or chat still counts while a smaller share of it is in training data.
@@ -254,10 +255,11 @@ class _Reader:
         found = set(overlap or ())
         measured = (self.manifest(cell.key) for cell in self._plan.evals.cells if cell.eval == name)
         precisions = {node.result.get("placement", {}).get("precision") for node in measured if node}
+        unlike = self._by_tokenizer(name) if self._plan.evals.metrics[name] in spec.per_token else ()
         return EvalInfo(
             name=name,
             kind=spec.kind,
-            metric=spec.metric,
+            metric=self._plan.evals.metrics[name],
             role=spec.role,
             sources=spec.sources(),
             rates=tuple(metric for metric in metrics if spec.is_rate(metric)),
@@ -278,7 +280,18 @@ class _Reader:
             judges={spec.metric + ending: judge.kind for ending, judge in judges.items()},
             judge_window=max((judge.characters_read() or 0 for judge in judges.values()), default=0) or None,
             dropped=result["dropped"] if (result := self.result(key, ItemsResult)) else {},
+            unlike_prompts=unlike,
+            unlike_in=(records.TOKENIZER,) if unlike else (),
         )
+
+    def _by_tokenizer(self, name: str) -> tuple[tuple[str, ...], ...]:
+        """The groups of arms that have the same tokenizers where the eval runs, if there are several."""
+        groups: dict[tuple[frozenset[str], ...], list[str]] = {}
+        study, found = self._plan.study, self._plan.evals.vocabularies
+        for arm in study.arms:
+            own = tuple(found[arm.name, stage] for stage in measured_stages(study.file, name))
+            groups.setdefault(own, []).append(arm.name)
+        return tuple(map(tuple, groups.values())) if len(groups) > 1 else ()
 
 
 def _failure(label: str, outcome: Outcome) -> records.Failure:

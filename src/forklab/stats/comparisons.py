@@ -236,7 +236,7 @@ def _variants(design: Design, scores: Scores, target: Target, term: Term) -> Ite
         yield Variant("without_overlap", label, *numbers(clean))
     if target.eval == OVERALL:
         saturated = [table.info.name for table in target.tables if saturations(table, term.weights)]
-        rest = [table for table in target.tables if table.info.name not in saturated]
+        rest = target.without(saturated)
         if saturated and rest:
             label = f"without the saturated {some(saturated)}"
             found = measure_at_look(design, scores, rest, term.weights, value=term.value)

@@ -84,7 +84,7 @@ def saturations(table: ScoreTable, cells: Iterable[Cell]) -> list[Saturation]:
     by_stage: dict[str, dict[str, float]] = {}
     for arm, stage in cells:
         if (mean := mean_level(table, (arm, stage))) is not None:
-            by_stage.setdefault(stage, {})[arm] = mean
+            by_stage.setdefault(stage, {})[arm] = mean / table.factor
     found = []
     for stage, means in by_stage.items():
         to_ceiling, to_floor = 1 - min(means.values()), max(means.values()) - floor_of(table)

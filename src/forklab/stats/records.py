@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 ITEM_COLUMNS = ("arm", "seed", "stage", "eval", "metric", "item", "value")
 # A metric such as `loss:weight` is no score. It holds each item's weight in the mean of `loss`.
 WEIGHT = ":weight"
+LOOKS = "looks"  # The column in which a table of items carries the planned looks.
 OVERALL = "overall"  # The name of the mean over a contrast's benchmarks.
+TOKENIZER = "the tokenizer"  # In `EvalInfo.unlike_in`, for a measure per token.
 Cell = tuple[str, str]  # arm, stage
 # Documents by their own label, and then by the stage of a filter that dropped them, KEPT or LET_THROUGH.
 FilterCounts = dict[str, dict[str, int]]
@@ -149,6 +151,14 @@ class EvalInfo:
     )
     scale: tuple[float, float] | None = None  # The ends of the main metric, if the user chose them.
     precisions: tuple[str, ...] = ()  # The precisions that its nodes ran in.
+    unit: str = ""  # Imported scores that are no rates are pooled only if this is equal.
+    # If arms were not all measured alike: the groups of arms that were, and what differs between groups.
+    unlike_prompts: tuple[tuple[str, ...], ...] = ()
+    unlike_in: tuple[str, ...] = ()
+
+    def scale_of(self, metric: str) -> tuple[object, ...]:
+        """Equal for the scores of two evals if they can be averaged."""
+        return metric in self.rates or self.unit or metric, self.scale
 
     @property
     def kind_class(self) -> type[EvalSettings]:

@@ -16,10 +16,20 @@ from forklab.stats.levels import GroupResult, Metric, groups_of, metrics_of
 from forklab.stats.records import Design, Failure, Records, Stopping
 from forklab.stats.replies import Agreement, ReplyCounts, agreements, reply_counts
 from forklab.stats.scores import Scores
+from forklab.stats.signal import Signal, signals
 from forklab.stats.verdicts import ContrastResult
 
 Part = Literal[
-    "contrasts", "rankings", "metrics", "items", "nodes", "unplanned", "groups", "alarms", "failures"
+    "contrasts",
+    "rankings",
+    "metrics",
+    "items",
+    "nodes",
+    "unplanned",
+    "groups",
+    "alarms",
+    "failures",
+    "signal",
 ]
 
 
@@ -48,6 +58,7 @@ class Results:
     agreements: tuple[Agreement, ...]
     replies: tuple[ReplyCounts, ...]
     rankings: tuple[RankedArm, ...]
+    signal: tuple[Signal, ...]
     # What the rest was computed from.
     design: Design = field(repr=False, metadata={"json": False})
     items: pd.DataFrame = field(repr=False, compare=False, metadata={"json": False})
@@ -76,6 +87,7 @@ _ROW_TYPES: dict[str, type] = {
     "groups": GroupResult,
     "alarms": Alarm,
     "failures": Failure,
+    "signal": Signal,
 }
 
 
@@ -99,6 +111,7 @@ def summarise(records: Records) -> Results:
         agreements=tuple(agreements(records, scores)),
         replies=tuple(replies),
         rankings=tuple(rankings(design, scores, replies)),
+        signal=tuple(signals(design, scores)),
         design=design,
         items=records.items,
         scores=scores,

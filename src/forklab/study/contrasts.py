@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny, model_validator
+from pydantic import BeforeValidator, PositiveInt, SerializeAsAny, model_validator
 
 from forklab.kinds import CONTRASTS
-from forklab.study.spec import Positive, Spec, Strings, parse_kind
+from forklab.study.spec import Positive, Spec, Strings, WeightedNames, parse_kind
 
 LOGGED = "train/"  # Starts the name of a quantity in a stage's training log.
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?"
@@ -59,12 +59,13 @@ class ContrastSettings(Spec):
     has_costs: ClassVar[bool] = False  # Whether the two arms' differences on costs are shown beside it.
     has_anova: ClassVar[bool] = False  # Whether the report adds an ANOVA over the arms.
     tests_equivalence: ClassVar[bool] = False  # Whether its aim is to show that the arms do not differ.
+    compares_arms: ClassVar[bool] = True  # Whether it sets one arm's scores against another's.
     needs_named_arms: ClassVar[bool] = False  # If so, a null study has no place for it.
     tests_each_side: ClassVar[bool] = True  # Whether the two evals of a `minus` also get a row each.
 
     kind: str
-    eval: Strings = Field(min_length=1)
-    """One eval, or a list. A list of two or more benchmarks also gives their mean, `overall`."""
+    eval: WeightedNames
+    """One eval, a list, or weights like `{novel: 2, maths: 1}`. Several also give their mean, `overall`."""
     minus: str | None = None
     """An eval on other items, whose effect is subtracted: is the effect larger on `eval` than on this one?"""
     metric: str | None = None
@@ -80,6 +81,8 @@ class ContrastSettings(Spec):
 
     @model_validator(mode="after")
     def _no_repeats(self) -> Self:
+        if not self.eval:
+            raise ValueError("`eval` is empty; name an eval")
         for key, names in (("eval", self.eval), ("arm", self.arm)):
             if len(set(names)) < len(names):
                 raise ValueError(f"`{key}` names the same one twice; remove the repeat")
@@ -88,7 +91,19 @@ class ContrastSettings(Spec):
         return self
 
     def evals(self) -> tuple[str, ...]:
-        return (*self.eval, self.minus) if self.minus else self.eval
+        return (*self.eval, self.minus) if self.minus else tuple(self.eval)
+
+    def weights(self) -> dict[str, float]:
+        """Each eval's weight in `overall`, if weights were given."""
+        return self.eval if isinstance(self.eval, dict) else {}
+
+    def keys_with_units(self) -> list[str]:
+        """The keys that were given a number in the metric's unit."""
+        return [] if self.margin is None else ["margin"]
+
+    def with_control(self) -> bool:
+        """Whether each arm is compared with its control."""
+        return False
 
     def problem_with_rates(self) -> tuple[str, str] | None:
         """A key whose value makes no sense if the metric is a rate, and why."""

@@ -23,6 +23,8 @@ class EvalSettings(Spec):
     scores_opening: ClassVar[bool] = False  # Whether the start of a reply settles its score.
     probability: ClassVar[str] = ""  # The metric, if any, that is the probability of a behaviour.
     is_distance: ClassVar[bool] = False  # Whether its main metric says how far a stage moved the model.
+    per_token: ClassVar[tuple[str, ...]] = ()  # The metrics that depend on how text is split into tokens.
+    per_byte: ClassVar[str] = ""  # The metric, if any, that is the main one when tokenizers differ.
     layer_label: ClassVar[str] = ""  # Set it to have the report draw the detail `by_layer` on such an axis.
 
     kind: str

@@ -13,6 +13,7 @@ from forklab.study.keying import Mark, marked
 from forklab.study.schema import Recipe, StudyFile
 from forklab.study.stages import BaseStage
 from forklab.study.training import SCHEDULE_SHAPE
+from forklab.wording import some
 
 PARENT = "parent"
 _RESERVED = {"stages": (BASE, PARENT, "data"), "evals": ("overall",), "data": ("data",)}
@@ -105,6 +106,7 @@ def check_measurements(study: StudyFile, arms: list[Arm], document: Document) ->
         place = ("contrasts", name)
         _need(contrast.eval, study.evals, "eval", (*place, "eval"), blame)
         _check_minus(study, contrast, (*place, "minus"), blame)
+        _check_weights(study, contrast, (*place, "eval"), blame)
         points = [parse_point(stage) for stage in contrast.stages()]
         for point in (point for point in points if "@" in point.stage):
             forms = "dpo@20, dpo@last3, dpo@kl=0.2 or dpo@train/margin=auto"
@@ -140,6 +142,24 @@ def _check_minus(study: StudyFile, contrast: ContrastSettings, place: Place, bla
         raise blame(place, problem)
     if len({study.evals[name].score_range() for name in contrast.evals()}) > 1:
         raise blame(place, "the two evals score on different scales. Give them the same `scale`.")
+
+
+def _check_weights(study: StudyFile, contrast: ContrastSettings, place: Place, blame: Blame) -> None:
+    """Weights ask for an `overall`, which only benchmarks on one scale and with one direction have."""
+    scales, directions = {}, {}
+    for name in contrast.weights():
+        spec = study.evals[name]
+        metric = contrast.metric or spec.metric
+        if spec.role == "cost":
+            raise blame((*place, name), "a cost stays out of `overall`, so it has no weight. Remove it here.")
+        scales[spec.is_rate(metric) or metric, spec.score_range()] = name
+        directions[spec.direction(metric)] = name
+    fix = "so they have no mean to weigh. Give each its own contrast."
+    if len(scales) > 1:
+        raise blame(place, f"{some(scales.values())} are on different scales, {fix}")
+    if {"higher", "lower"} <= directions.keys():
+        opposed = f"higher is better on {directions['higher']} and lower on {directions['lower']}"
+        raise blame(place, f"{opposed}, {fix}")
 
 
 def _check_tuning(

@@ -10,7 +10,9 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
+    Tag,
     ValidationError,
     WithJsonSchema,
     model_validator,
@@ -146,3 +148,8 @@ NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
 Name = Annotated[str, AfterValidator(_check_name)]
 Strings = Annotated[tuple[str, ...], BeforeValidator(as_list), _ONE_OR_MORE]
+# One name, a list of names, or names with their weights.
+WeightedNames = Annotated[
+    Annotated[Strings, Tag("<list>")] | Annotated[dict[str, Positive], Tag("<weights>")],
+    Discriminator(lambda given: "<weights>" if isinstance(given, dict) else "<list>"),
+]

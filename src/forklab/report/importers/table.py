@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +20,9 @@ from forklab.data.readers.tables import (
 )
 from forklab.data.rows import as_boolean, column_key, excerpt, missing_column, number_readings
 from forklab.errors import InputError
+from forklab.report.importers.imported import Imported
+from forklab.report.importers.names import is_no_score, is_score
+from forklab.report.importers.runs import describes_run, planned_looks, tokenizers_differ, without_unfinished
 from forklab.report.notebook import CLUSTERS_LEFT_OUT
 from forklab.stats.records import ITEM_COLUMNS
 from forklab.wording import counted, some
@@ -32,18 +36,26 @@ _NO_VALUE = ("nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "None")
 _SEED = re.compile(r"(?:seed[ _=-]?)?(-?[0-9]{1,18})(?:[.,]0+)?", re.IGNORECASE)
 
 
-def read_items(path: Path, average_duplicates: bool = False, only_stage: str | None = None) -> pd.DataFrame:
+def read_items(
+    path: Path, average_duplicates: bool = False, only_stage: str | None = None, named: Collection[str] = ()
+) -> Imported:
     """A table with the columns ITEM_COLUMNS and those of LABELS that the file has.
 
     If `only_stage` is given, the file needs no stage column, and this is the stage of all its rows.
+    A `named` column or eval is read even if it does not look like a score.
     """
     table = read_table(path, ("arm", "seed"))
-    return _items_of(table, str(path), average_duplicates, only_stage, is_delimited(path))
+    return _items_of(table, str(path), average_duplicates, only_stage, named, is_delimited(path))
 
 
 def _items_of(
-    table: pd.DataFrame, path: str, average_duplicates: bool, only_stage: str | None, delimited: bool = False
-) -> pd.DataFrame:
+    table: pd.DataFrame,
+    path: str,
+    average_duplicates: bool,
+    only_stage: str | None,
+    named: Collection[str],
+    delimited: bool = False,
+) -> Imported:
     """As `read_items`, from cells as `read_table` gives them. `path` names the table in messages."""
     wide = "eval" not in table and "value" not in table  # A wide table has a column for each eval.
     absent = [column for column in ("stage", "item") if column not in table]
@@ -56,6 +68,7 @@ def _items_of(
         elif column in ("eval", "value") and not wide:
             raise InputError(f"{path}: {missing_column(column, table.columns)}")
     others = [column for column in table if column not in _KNOWN and not _ROW_NUMBERS.fullmatch(column)]
+    others = [column for column in others if not describes_run(column)]
     if absent and others and not wide:
         logging.getLogger(__name__).warning(
             "%s has no %s column. If one of those that are ignored (%s) is that, rename it.",
@@ -64,8 +77,19 @@ def _items_of(
     if delimited and not wide and not absent:
         _unguard_export(table)
     table = table.assign(**{column: only_stage if column == "stage" else "all" for column in absent})
-    if wide:
-        table = _one_row_per_score(path, table, others)
+    looks, mixed, named = planned_looks(table), tokenizers_differ(table), {*named, *map(column_key, named)}
+    table, failures = without_unfinished(table, others if wide else ["value"])
+    table, no_scores = _one_row_per_score(path, table, others, named) if wide else _score_rows(table, named)
+    if table.empty:
+        advice = "Give it the columns 'eval' and 'value', or a column for each eval."
+        if no_scores:
+            advice = f"If one of {some(no_scores, 8)} is a score, name it with --eval."
+        raise InputError(f"{path} has no scores. {advice}")
+    items = _parsed(table, wide, average_duplicates, absent)
+    return Imported(items, {}, tuple(no_scores), failures, looks, mixed)
+
+
+def _parsed(table: pd.DataFrame, wide: bool, average_duplicates: bool, absent: list[str]) -> pd.DataFrame:
     if "metric" not in table or (table["metric"] == "").all():
         table["metric"] = "value"
     for column in KEY:
@@ -91,7 +115,9 @@ def _items_of(
     return by_key.mean().where(by_key.count() == by_key.size()).reset_index()
 
 
-def read_frame(frame: pd.DataFrame, average_duplicates: bool, only_stage: str | None) -> pd.DataFrame:
+def read_frame(
+    frame: pd.DataFrame, average_duplicates: bool, only_stage: str | None, named: Collection[str] = ()
+) -> Imported:
     """As `read_items`, for a data frame. Rows are named by position, since index labels may repeat."""
     if frame.columns.nlevels > 1:
         raise InputError(
@@ -114,7 +140,7 @@ def read_frame(frame: pd.DataFrame, average_duplicates: bool, only_stage: str | 
             f"{FRAME_NAME} lacks the clusters of its items, so its intervals would be too narrow. "
             'Take it from frame("scores") in place of frame("items").'
         )
-    return _items_of(table, FRAME_NAME, average_duplicates, only_stage)
+    return _items_of(table, FRAME_NAME, average_duplicates, only_stage, named)
 
 
 def _scores(table: pd.DataFrame, column: str) -> np.ndarray:
@@ -122,14 +148,36 @@ def _scores(table: pd.DataFrame, column: str) -> np.ndarray:
     return number_column(table, column, allow_empty=True)
 
 
-def _one_row_per_score(path: str, table: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
-    """The long form of a table that has a column for each eval."""
-    parts = []
+def _score_rows(table: pd.DataFrame, named: Collection[str]) -> tuple[pd.DataFrame, list[str]]:
+    """A long table without such evals as `lr`, which a melted wide table has, and their names."""
+    no_scores = [
+        name
+        for name in table["eval"].unique()
+        if is_no_score(name) and name not in named and _is_one_number_per_run(table[table["eval"] == name])
+    ]
+    return table[~table["eval"].isin(no_scores)].copy() if no_scores else table, no_scores
+
+
+def _is_one_number_per_run(rows: pd.DataFrame) -> bool:
+    return rows["item"].nunique() == 1 and (
+        "metric" not in rows or not any(map(is_score, rows["metric"].unique()))
+    )
+
+
+def _one_row_per_score(
+    path: str, table: pd.DataFrame, columns: list[str], named: Collection[str]
+) -> tuple[pd.DataFrame, list[str]]:
+    """The long form of a table that has a column for each eval, and the columns that are no scores."""
+    parts, no_scores = [], []
+    settings = _settings(table, columns)
     for column in columns:
-        if not any(map(_is_score, table[column].unique())):
+        if not any(map(_is_number, table[column].unique())):
             logging.getLogger(__name__).warning(
                 "%s: passed over '%s', which has no numbers.", Path(path).name, column
             )
+            continue
+        if column not in named and (is_no_score(column) or column in settings):
+            no_scores.append(column)
             continue
         part = table[[name for name in table if name in _KNOWN]].assign(
             eval=column, value=_scores(table, column)
@@ -141,14 +189,20 @@ def _one_row_per_score(path: str, table: pd.DataFrame, columns: list[str]) -> pd
         # A column is blank throughout for the items and the stages that its eval does not have.
         has = [part["value"].notna().groupby(part[name]).transform("any") for name in ("item", "stage")]
         parts.append(part[has[0] & has[1]])
-    if not parts:
-        raise InputError(
-            f"{path} has no scores. Give it the columns 'eval' and 'value', or a column for each eval."
-        )
-    return pd.concat(parts)
+    return pd.concat(parts or [pd.DataFrame()]), no_scores
 
 
-def _is_score(text: str) -> bool:
+def _settings(table: pd.DataFrame, columns: list[str]) -> list[str]:
+    """The columns that are the same for all of an arm's seeds, although some score differs between seeds."""
+    candidates = [column for column in columns if not is_no_score(column)]
+    filled = table[candidates].mask(table[candidates] == "")
+    by_seed = filled.groupby([table[name].to_numpy() for name in ("arm", "stage", "item")])
+    fixed = (by_seed.nunique().max() == 1) & (by_seed.count().max() > 1)
+    varying = [name for name in candidates if not fixed[name] and any(map(_is_number, table[name].unique()))]
+    return [name for name in candidates if varying and fixed[name] and not is_score(name)]
+
+
+def _is_number(text: str) -> bool:
     with suppress(InputError):
         return bool(number_readings(text.removesuffix("%"))) or as_boolean(text) in (True, False)
     return False

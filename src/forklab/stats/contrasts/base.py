@@ -99,6 +99,9 @@ class Comparison(BaseContrast):
     def arms(self) -> tuple[str, ...]:
         return self.arm if self.against is None else (*self.arm, self.against)
 
+    def with_control(self) -> bool:
+        return self.against is None
+
     def pairs(self, design: Design) -> list[tuple[ArmInfo, str | None]]:
         arms = self.candidates(design)
         pairs = [(arm, _opponent(arms, arm, self.against)) for arm, _ in super().pairs(design)]

@@ -26,6 +26,8 @@ class DifferenceContrast(AtStage, Comparison):
 class ErosionContrast(AcrossUpdate):
     """What each arm, the control too, loses in an update: `from` minus `to`."""
 
+    compares_arms: ClassVar[bool] = False
+
     kind: Literal["erosion"] = "erosion"
 
 
@@ -56,10 +58,14 @@ class LevelContrast(AtStage):
 
     needs_named_arms: ClassVar[bool] = True  # Even in a null study, a level is more than noise.
     tests_each_side: ClassVar[bool] = False  # With `minus`, `value` is for the gap between the evals.
+    compares_arms: ClassVar[bool] = False
 
     kind: Literal["level"] = "level"
     value: FiniteFloat
     """It is taken as exact. For a rate, give a fraction."""
+
+    def keys_with_units(self) -> list[str]:
+        return ["value", *super().keys_with_units()]
 
     def problem_with_rates(self) -> tuple[str, str] | None:
         least = -1 if self.minus else 0

@@ -1,6 +1,6 @@
 """What a contrast's rows are measured on: which evals and, for a contrast with `tune`, which arms."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,6 +26,11 @@ class Target:
     def subtracts(self) -> bool:
         return any(table.factor < 0 for table in self.tables)
 
+    def without(self, names: Collection[str]) -> tuple[ScoreTable, ...]:
+        """The tables of an `overall` that leaves out these evals, in which the others keep their weights."""
+        rest = [table for table in self.tables if table.info.name not in names]
+        return _weighted(rest, [1.0] * len(rest))
+
     @property
     def better(self) -> Direction | None:
         """Which way is better, if all its tables agree on that."""
@@ -47,17 +52,25 @@ def targets_of(design: Design, scores: Scores, contrast: BaseContrast) -> list[T
     if contrast.minus:
         return [_subtracted(*singles), *(singles if contrast.tests_each_side else ())]
     recorded = [target for target in benchmarks if target.tables]
-    metrics, rates = {target.metric for target in recorded}, {target.rate for target in recorded}
+    metrics = {target.metric for target in recorded}
     opposed = {"higher", "lower"} <= {infos[target.eval].better.get(target.metric) for target in recorded}
-    opposed |= len({infos[target.eval].scale for target in recorded}) > 1
+    scales = {infos[target.eval].scale_of(target.metric) for target in recorded}
     # A mean of a rate and a loss, or of a good and a bad thing, would be a number with no meaning.
-    if len(benchmarks) > 1 and not opposed and (rates == {True} or (rates == {False} and len(metrics) == 1)):
+    if len(benchmarks) > 1 and not opposed and len(scales) == 1:
         complete = len(recorded) == len(benchmarks)
-        tables = tuple(target.tables[0] for target in benchmarks) if complete else ()
+        weights = [contrast.weights().get(target.eval, 1.0) for target in benchmarks]
+        tables = _weighted([target.tables[0] for target in benchmarks], weights) if complete else ()
         metric = metrics.pop() if len(metrics) == 1 else "mean"
-        return [Target(OVERALL, metric, tables, rates.pop(), True), *singles]
+        return [Target(OVERALL, metric, tables, recorded[0].rate, True), *singles]
     headlines = {target.eval for target in benchmarks or singles}
     return [replace(target, headline=target.eval in headlines) for target in singles]
+
+
+def _weighted(tables: Sequence[ScoreTable], weights: Sequence[float]) -> tuple[ScoreTable, ...]:
+    """Tables are averaged, so each is scaled by its weight over the mean weight."""
+    pairs = list(zip(tables, weights, strict=True))
+    total = sum(table.factor * weight for table, weight in pairs)
+    return tuple(_scaled(table, weight * len(pairs) / total) for table, weight in pairs)
 
 
 def other_judges(scores: Scores, target: Target) -> Iterator[tuple[str, list[ScoreTable]]]:
@@ -67,26 +80,26 @@ def other_judges(scores: Scores, target: Target) -> Iterator[tuple[str, list[Sco
         found = [scores.tables.get((table.info.name, metric)) for table in target.tables]
         tables = [table for table in found if table]
         if metric != target.metric and len(tables) == len(found):
-            if target.subtracts:
-                tables = [_scaled(new, old.factor) for new, old in zip(tables, target.tables, strict=True)]
-            yield judges[metric], tables
+            pairs = zip(tables, target.tables, strict=True)
+            yield judges[metric], [_scaled(new, old.factor) for new, old in pairs]
 
 
 def _subtracted(first: Target, second: Target) -> Target:
     # Tables are averaged, so twice the one and minus twice the other give their difference.
     parts = zip((*first.tables, *second.tables), (2.0, -2.0), strict=True)
-    tables = (
-        tuple(_scaled(table, factor) for table, factor in parts) if first.tables and second.tables else ()
-    )
+    scaled = (_scaled(table, factor) for table, factor in parts) if first.tables and second.tables else ()
+    # A larger effect on one eval than on another is neither better nor worse.
+    tables = tuple(replace(table, info=replace(table.info, better={})) for table in scaled)
     return Target(f"{first.eval} minus {second.eval}", first.metric, tables, first.rate, True)
 
 
 def _scaled(table: ScoreTable, factor: float) -> ScoreTable:
+    if factor == 1:
+        return table
     cells, derived = (
         {cell: factor * values for cell, values in part.items()} for part in (table.cells, table.derived)
     )
-    # A larger effect on one eval than on another is neither better nor worse.
-    return replace(table, info=replace(table.info, better={}), cells=cells, derived=derived, factor=factor)
+    return replace(table, cells=cells, derived=derived, factor=factor * table.factor)
 
 
 def with_choices(design: Design, scores: Scores) -> Design:

@@ -1,0 +1,24 @@
+"""The alarm for arms that one eval measured in different ways."""
+
+from collections.abc import Iterator
+
+from forklab.stats.alarms.alarm import Alarm, Evidence
+from forklab.stats.records import TOKENIZER
+from forklab.wording import some
+
+
+def other_prompts(evidence: Evidence) -> Iterator[Alarm]:
+    found: dict[tuple[tuple[tuple[str, ...], ...], tuple[str, ...]], list[str]] = {}
+    for info in evidence.design.evals:
+        if info.unlike_prompts:
+            found.setdefault((info.unlike_prompts, info.unlike_in), []).append(info.name)
+    for (groups, causes), names in found.items():
+        arms = some((some(group) for group in groups), 4, " against ")
+        advice = "Evaluate every arm with the same prompts and settings."
+        if causes == (TOKENIZER,):
+            advice = "A measure per token compares only models with one tokenizer."
+        yield Alarm(
+            "other_prompts",
+            f"The arms were not measured alike on {some(names)}: {arms}. They differ in {some(causes, 8)}.",
+            advice,
+        )
