@@ -169,3 +169,13 @@ def test_items_carry_the_planned_looks(tmp_path):
     assert forklab.analyze(records.items, **update).contrasts[0].low > row.low
     with pytest.raises(InputError, match="Leave out --looks"):
         forklab.analyze(tmp_path / "items.csv", looks=looks[:1], **update)
+
+
+@pytest.mark.parametrize("ending", ["", "/acc"])
+def test_subjects_beside_their_group_are_left_out(ending):
+    law, art, sums = WIDE["arc_acc"], WIDE["sums"] + NOISE[2], WIDE["sums"]
+    scores = {"exam": (law + art) / 2, "exam_law": law, "exam_art": art}
+    scores |= {"sums": sums, "sums_hard": sums / 2, "sums_harder": sums / 3}  # These are no parts of `sums`.
+    found = estimates(RUNS.assign(**{name + ending: values for name, values in scores.items()}))
+    kept = [gap(values) for name, values in scores.items() if not name.startswith("exam_")]
+    assert list(found.values()) == pytest.approx([np.mean(kept), *kept])

@@ -15,6 +15,7 @@ import pandas as pd
 from forklab.data.rows import column_key
 from forklab.errors import InputError, suggest
 from forklab.report.archive import read_records
+from forklab.report.importers.groups import subjects_beside_their_group
 from forklab.report.importers.imported import Imported, UnlikePrompts
 from forklab.report.importers.lm_eval import read_lm_eval
 from forklab.report.importers.names import usual_direction
@@ -93,8 +94,8 @@ def analyze(
     table = read.items
     chosen = _evals_named(evals, list(table["eval"].unique()), path)
     weights = _weights(evals, chosen)
-    if chosen:
-        table = table[table["eval"].isin(chosen)]
+    subjects = [] if chosen else [name for name in subjects_beside_their_group(table) if name not in named]
+    table = table[table["eval"].isin(chosen) if chosen else ~table["eval"].isin(subjects)]
     names = {column: list(table[column].unique()) for column in ("arm", "stage", "eval", "metric")}
     if not update and at is None and len(names["stage"]) > 1:
         found = some(names["stage"], 8)
@@ -140,7 +141,8 @@ def analyze(
     if control:
         contrasts |= _comparisons(tested, stages, margin)
     listed = {
-        "Left out as no scores (--eval asks for one)": () if chosen else read.no_scores,
+        "Left out, since they are no scores (--eval can ask for them)": () if chosen else read.no_scores,
+        "Left out, since the score of their group holds them": subjects,
         "Left out, since they are per token and the tokenizers differ": per_token,
         "Left out, since they did not finish": [failure.label for failure in read.failures],
         "Read as percent, and divided by 100": converted,

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from forklab.data.rows import column_key
+from forklab.report.importers.names import is_score
 from forklab.stats.records import WEIGHT
 from forklab.wording import some
 
@@ -109,3 +110,25 @@ def _note_missing_tasks(group: str, tasks: list[str], rows: pd.DataFrame) -> Non
             some("/".join(map(str, run)) for run, _ in lacking),
             some(task for _, own in lacking for task in tasks if task not in own),
         )
+
+
+def subjects_beside_their_group(items: pd.DataFrame) -> list[str]:
+    """In a table of lm-eval's totals, such evals as `mmlu_anatomy/acc` where there is also `mmlu/acc`.
+
+    The names alone could be those of variants, so the group's score must always lie among its subjects'.
+    """
+    totals = items[items["item"] == "all"]
+    names, found = list(totals["eval"].unique()), []
+    for name in names:
+        group, slash, metric = name.partition("/")
+        subjects = [
+            other for other in names if other.startswith(f"{group}_") and other.endswith(slash + metric)
+        ]
+        if len(subjects) < 2 or is_score(group):
+            continue
+        rows = totals[totals["eval"].isin([name, *subjects])]
+        runs = rows.pivot_table("value", ["arm", "seed", "stage"], "eval", observed=True).dropna()
+        parts = runs[runs.columns.intersection(subjects)]
+        if name in runs and len(runs) and runs[name].between(parts.min(axis=1), parts.max(axis=1)).all():
+            found += subjects
+    return list(dict.fromkeys(found))

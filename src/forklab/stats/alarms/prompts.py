@@ -13,7 +13,7 @@ def other_prompts(evidence: Evidence) -> Iterator[Alarm]:
         if info.unlike_prompts:
             found.setdefault((info.unlike_prompts, info.unlike_in), []).append(info.name)
     for (groups, causes), names in found.items():
-        arms = some((some(group) for group in groups), 4, " against ")
+        arms = " against ".join(map(some, groups[:4])) + (", among others" if len(groups) > 4 else "")
         advice = "Evaluate every arm with the same prompts and settings."
         if causes == (TOKENIZER,):
             advice = "A measure per token compares only models with one tokenizer."
