@@ -15,7 +15,7 @@ import pandas as pd
 from scipy import optimize, special, stats
 from sklearn.ensemble import GradientBoostingRegressor
 
-from forklab.stats.mixture.best import best_mix
+from forklab.stats.mixture.findings import MixFindings, conclude
 from forklab.stats.mixture.fit import GOAL, Predicted, fit_mixture, normalised, predict, predict_change
 from forklab.stats.mixture.propose import propose, round_sizes
 
@@ -128,8 +128,8 @@ def true_best(truth: Truth, sources: int, rng: np.random.Generator) -> float:
     return -min(optimize.minimize(loss, np.sqrt(start)).fun for start in starts)
 
 
-def searched(truth: Truth, sources: int, noise: float, seed: int) -> np.ndarray | None:
-    """The mix that a search of 32 runs recommends. The control has equal shares, and is one of the runs."""
+def searched(truth: Truth, sources: int, noise: float, seed: int) -> MixFindings:
+    """What a search of 32 runs finds. The control has equal shares, and is one of the runs."""
     rng = np.random.default_rng([3, seed])
     control = np.full(sources, 1 / sources)
     shares, fit = control[None], None
@@ -138,25 +138,32 @@ def searched(truth: Truth, sources: int, noise: float, seed: int) -> np.ndarray 
         mixes = propose(seed, count, control, fit=fit)
         shares, scores = np.vstack([shares, mixes]), np.vstack([scores, rng.normal(truth(mixes), noise)])
         fit = fit_mixture(shares, scores, np.ones(scores.shape[1]), lower=False)
-    return best_mix(fit, control)
+    return conclude(fit, range(sources), range(scores.shape[1]), control)
 
 
 def search(_: Path) -> None:
     """A search that recommends nothing is charged the loss of the control."""
-    show("shape", "noise", "search loses", "random loses", "ratio", "recommended")
-    for noise in (0.1, 0.3):
+    show("shape", "noise", "search loses", "random loses", "ratio", "recommended", "covered")
+    for noise in (0.1, 0.5):
         for shape in SHAPES:
             rows = []
             for seed in range(20):
                 rng, sources = np.random.default_rng([4, seed]), 4 + seed % 5
                 truth = simulated(shape, sources, 3, rng)
-                best, mix = true_best(truth, sources, rng), searched(truth, sources, noise, seed)
+                best, result = true_best(truth, sources, rng), searched(truth, sources, noise, seed)
+                mix, covered = result.best, np.nan
                 found = truth(normalised(np.ones(sources) if mix is None else mix)).mean()
+                if mix is not None:
+                    ends = stats.norm.cdf(
+                        [result.mixture.low, result.mixture.high], found, noise / np.sqrt(3)
+                    )
+                    covered = ends[1] - ends[0]
                 random = truth(rng.dirichlet(np.ones(sources), 200 * 32)).reshape(200, 32, -1)
                 picks = rng.normal(random, noise).mean(axis=2).argmax(axis=1)
-                rows.append([best - found, best - random[np.arange(200), picks].mean(), mix is not None])
-            ours, theirs, recommended = np.mean(rows, axis=0)
-            show(shape, str(noise), ours, theirs, ours / theirs, recommended)
+                rival = random[np.arange(200), picks].mean()
+                rows.append([best - found, best - rival, mix is not None, covered])
+            ours, theirs, *rates = np.nanmean(rows, axis=0)
+            show(shape, str(noise), ours, theirs, ours / theirs, *rates)
 
 
 def size(_: Path) -> None:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from forklab.curate.fit import fit_filter
     from forklab.curate.label import label_corpus
     from forklab.report.analysis import analyze, power
+    from forklab.report.fit_mix import fit_mix
     from forklab.report.notebook import load_results
     from forklab.report.output import rebuild_report
     from forklab.runner.api import plan, run
@@ -28,6 +29,7 @@ _HOMES = {
     "audit_filter": "curate.audit",
     "export": "runner.export",
     "fit_filter": "curate.fit",
+    "fit_mix": "report.fit_mix",
     "label_corpus": "curate.label",
     "load_filter": "curate.filter",
     "load_results": "report.notebook",
@@ -45,6 +47,7 @@ __all__ = [
     "audit_filter",
     "export",
     "fit_filter",
+    "fit_mix",
     "label_corpus",
     "load_filter",
     "load_results",

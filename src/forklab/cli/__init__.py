@@ -7,7 +7,7 @@ import typer
 from forklab.cli import curate, store
 from forklab.cli.inputs import decontaminate, preview, world
 from forklab.cli.judge import judge
-from forklab.cli.results import analyze, export, power, report
+from forklab.cli.results import analyze, export, fit_mix, power, report
 from forklab.cli.runs import gpu_check, plan, run, status
 from forklab.cli.studies import init, kinds, list_studies, schema
 from forklab.errors import InputError, NodeError
@@ -27,6 +27,7 @@ for command in (
     init,
     report,
     analyze,
+    fit_mix,
     power,
     export,
     judge,

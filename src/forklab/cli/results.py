@@ -1,15 +1,18 @@
-"""The commands that work on results: `report`, `analyze`, `power` and `export`."""
+"""The commands that work on results: `report`, `analyze`, `fit-mix`, `power` and `export`."""
 
 import json
 import re
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from forklab.data.rows import as_number
 from forklab.errors import InputError
+
+if TYPE_CHECKING:
+    from forklab.report.fit_mix import MixResults
 
 _ITEMS = (
     "A CSV, JSONL or Parquet table with the columns arm and seed, and either eval and value or a column for "
@@ -26,6 +29,12 @@ _LOOKS = "The numbers of seeds at which you planned to look, as in 5,10,20. The 
 _MARGIN = "Also test for equivalence within this margin (0.02 is 2 points)."
 _DUPLICATES = "Treat repeated rows as samples of one item."
 
+_MIXES = "A table with a row for each run: its name, and then each source's share, in any one unit."
+_SCORES = "A table with a row for each run: its name, and then each eval's score."
+_BETTER = "Whether a lower or a higher score is better."
+_GOAL = "A score in the goal. A negative weight marks one that is better the other way. Repeatable."
+_PREDICT = "A table of mixes whose scores to predict, into predictions.csv."
+
 _EFFECT = "The effect to detect (0.05 is 5 points). The pilot's unless given."
 
 
@@ -35,8 +44,14 @@ def report(folder: Annotated[Path, Argument(help="The --out folder of a run or a
 
     from forklab.report.output import rebuild_report
     from forklab.report.terminal import print_summary
+    from forklab.store.outputs import MIX_RECORDS, written_files
 
-    print_summary(rebuild_report(folder), Console())
+    if MIX_RECORDS in written_files(folder):
+        from forklab.report.fit_mix import rebuild_mix_report
+
+        _print_mix(rebuild_mix_report(folder))
+    else:
+        print_summary(rebuild_report(folder), Console())
     print(f"\nReport: {folder / 'report.html'}")
 
 
@@ -97,6 +112,36 @@ def _weighted(evals: list[str]) -> list[str] | dict[str, float]:
             raise InputError(f"--eval names '{name}' twice. Give it one weight.")
         weights[name] = as_number(weight, f"--eval {text}")
     return weights
+
+
+def fit_mix(
+    mixes: Annotated[Path, Argument(help=_MIXES)],
+    scores: Annotated[Path, Argument(help=_SCORES)],
+    better: Annotated[str, Option(metavar="lower|higher", help=_BETTER)],
+    out: Annotated[Path, Option(help="The folder for the report.")],
+    goal: Annotated[
+        list[str] | None, Option(metavar="COLUMN[=WEIGHT]", help=_GOAL, show_default="the mean of all")
+    ] = None,
+    predict: Annotated[Path | None, Option(help=_PREDICT)] = None,
+) -> None:
+    """Fit scores to the data mixes of runs made with any trainer, and find the best mix."""
+    from forklab.report.fit_mix import fit_mix as fit
+
+    _print_mix(fit(mixes, scores, better=better, out=out, goal=goal or (), predict=predict))
+    if predict:
+        print(f"\nPredictions: {out / 'predictions.csv'}", end="")
+    print(f"\nReport: {out / 'report.html'}")
+
+
+def _print_mix(results: "MixResults") -> None:
+    from rich.console import Console
+
+    from forklab.report.sections.mixture import weights_yaml
+    from forklab.report.terminal import print_answer
+
+    print_answer(results.alarms, results.statements, Console())
+    if results.mixture.weights:
+        print(f"\n{weights_yaml(results.mixture.weights)}")
 
 
 def power(

@@ -16,6 +16,7 @@ from forklab.errors import InputError
 from forklab.redaction import redact, redact_value, redact_words
 from forklab.report.files import plain, write_file
 from forklab.stats.records import ITEM_COLUMNS, ArmInfo, Completion, Design, Records
+from forklab.store.outputs import MIX_RECORDS
 
 FORMAT = 1
 NAME = "records.zip"
@@ -40,6 +41,11 @@ def write_records(records: Records, out: Path) -> None:
 
 def read_records(out: Path | str) -> Records:
     path = Path(out) / NAME
+    if not path.is_file() and (Path(out) / MIX_RECORDS).is_file():
+        raise InputError(
+            f"{out} holds a fit of mixes, which has no arms or items. Read its results.json, or rebuild its "
+            "page with `forklab report`."
+        )
     if not path.is_file():
         raise InputError(
             f"There is no {NAME} in {out}. Give the folder that `forklab run` or `forklab analyze` wrote "

@@ -36,10 +36,7 @@ FORMAT = 1
 
 
 def write_output(records: Records, out: Path) -> StudyResults:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make the folder {out}: {error.strerror}. Choose another --out.") from None
+    make_folder(out)
     check_folder(out)
     records = replace(records, design=without_secrets(records.design))
     results = study_results(records)
@@ -49,10 +46,17 @@ def write_output(records: Records, out: Path) -> StudyResults:
         write_records(records, new)
         write_file(new / "results.json", json.dumps(_results_json(results), indent=1, allow_nan=False) + "\n")
         _write_items(records, new / "items.csv")
-        drawn_from = _write_figures_and_tables(sections, new, out)
+        drawn_from = write_figures_and_tables(sections, new, out)
         write_file(new / "report.html", render_page(results, sections, new).lstrip())
         publish_folder(new, out, drawn_from, lambda: _extends(new, out))
     return results
+
+
+def make_folder(out: Path) -> None:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {out}: {error.strerror}. Choose another --out.") from None
 
 
 def rebuild_report(folder: Path | str) -> StudyResults:
@@ -110,7 +114,7 @@ def _csv_number(value: float) -> str:
     return repr(float(value)).removesuffix(".0") if math.isfinite(value) else ""
 
 
-def _write_figures_and_tables(sections: Sequence[Section], new: Path, out: Path) -> dict[str, str]:
+def write_figures_and_tables(sections: Sequence[Section], new: Path, out: Path) -> dict[str, str]:
     """Returns a digest of what each figure was drawn from. One that `out` has already is copied."""
     before, written, drawn_from = read_listing(out).files, written_files(out), dict[str, str]()
     for block in (block for section in sections for block in section.blocks):

@@ -10,6 +10,8 @@ from rich.text import Text
 
 from forklab.report.answer import answer
 from forklab.report.sections.signal import noise_sentence
+from forklab.stats.alarms.alarm import Alarm
+from forklab.stats.contrasts.sentences import Statement
 from forklab.stats.levels import mean_level
 from forklab.stats.power import MOST_SEEDS
 from forklab.stats.precision import describe_precision
@@ -35,9 +37,13 @@ def print_summary(results: Results, console: Console) -> None:
         console.print(plain_text(precision, "dim"))
     if any(not found.mostly_noise for found in results.signal) and (noisy := noise_sentence(results)):
         console.print(plain_text(noisy))
-    for alarm in results.alarms:
+    print_answer(results.alarms, answer(results), console)
+
+
+def print_answer(alarms: Sequence[Alarm], statements: Sequence[Statement], console: Console) -> None:
+    for alarm in alarms:
         console.print(Text.assemble((f"alarm ({alarm.kind}): ", "yellow"), plain_text(alarm.message)))
-    for statement in answer(results):
+    for statement in statements:
         console.print()
         console.print(plain_text(statement.text, "bold"))
         for detail in statement.details:

@@ -24,6 +24,7 @@ from forklab.wording import some
 LISTING = ".written.json"
 EARLIER = "earlier"
 MAIN_FILES = ("records.zip", "results.json", "items.csv", "report.html")
+MIX_RECORDS, PREDICTIONS = "mix-records.json", "predictions.csv"  # Only `fit-mix` writes these.
 _FIGURE_OR_TABLE = re.compile(r"(figures|tables)/[a-z0-9_-]+(\.forklab)*\.[a-z]+")
 _HEAD_BYTES = 4096
 
@@ -40,7 +41,7 @@ class Listing:
 
 def read_listing(out: Path) -> Listing:
     def forklabs(name: str) -> bool:
-        return name in MAIN_FILES or bool(_FIGURE_OR_TABLE.fullmatch(name))
+        return name in (*MAIN_FILES, MIX_RECORDS, PREDICTIONS) or bool(_FIGURE_OR_TABLE.fullmatch(name))
 
     try:
         stored = read_json(out / LISTING)
@@ -65,10 +66,10 @@ def written_files(out: Path) -> dict[str, str]:
     }
 
 
-def check_folder(out: Path) -> None:
-    """Refuses a folder in which results would replace something of the user's."""
+def check_folder(out: Path, also: tuple[str, ...] = ()) -> None:
+    """Refuses a folder in which results would replace something of the user's. `also` names more files."""
     written = written_files(out)
-    blocked = [name for name in MAIN_FILES if name not in written and os.path.lexists(out / name)]
+    blocked = [name for name in (*MAIN_FILES, *also) if name not in written and os.path.lexists(out / name)]
     blocked += [name for name in ("figures", "tables", EARLIER, LISTING) if _is_other_thing(out / name)]
     if blocked:
         raise _refusal(some(out / name for name in blocked))

@@ -38,26 +38,28 @@ _FEW_NAMES = 100
 _NEEDS_QUOTES = ";\t|\r\n"
 
 
-def read_table(path: Path | str, required: Sequence[str] = ()) -> pd.DataFrame:
+def read_table(path: Path | str, required: Sequence[str] = (), spelled: bool = False) -> pd.DataFrame:
     """Every cell as trimmed text ("" if it is empty), under the `column_key` of its column's name.
 
     The index holds the origin of each row, such as `items.csv:12`. A `.txt` file is read as a table.
+    With `spelled`, columns keep their names as the file spells them.
     """
     import pyarrow as pa
 
-    path, batches = Path(path), []
+    path, batches, all_spellings = Path(path), [], dict[str, str]()
     rows = read_rows(path, "tsv" if format_of(path) == "text" else None, expected=required)
     # Arrow holds text far more compactly than rows do, so only a few rows are kept at a time.
     while batch := list(islice(rows, _ROWS_AT_ONCE)):
         names = dict.fromkeys(chain.from_iterable(row.fields for row in batch))
         spellings = {column_key(name): name for name in names}
+        all_spellings |= spellings
         cells = {key: _tidy_column(batch, name) for key, name in spellings.items()}
         batches.append(pa.table({"Origin": [row.origin for row in batch], **cells}))  # No key has a capital.
     if not batches:
         raise InputError(f"{path} has no rows.")
     table = pa.concat_tables(batches, promote_options="default").to_pandas().set_index("Origin").fillna("")
     check_columns(table, required, str(path))
-    return table
+    return table.rename(columns=all_spellings) if spelled else table
 
 
 def check_columns(table: pd.DataFrame, required: Sequence[str], name: str) -> None:

@@ -32,7 +32,7 @@ LABELS = ("cluster", "group")  # These optional columns describe an item.
 FRAME_NAME = "the data frame"
 _KNOWN = (*ITEM_COLUMNS, *LABELS)
 _ROW_NUMBERS = re.compile(r"column_1|unnamed:_0|index|_index_level_0_")  # As data frames save their index.
-_NO_VALUE = ("nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "None")
+NO_VALUE = ("nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "None")
 _SEED = re.compile(r"(?:seed[ _=-]?)?(-?[0-9]{1,18})(?:[.,]0+)?", re.IGNORECASE)
 
 
@@ -118,22 +118,8 @@ def _parsed(table: pd.DataFrame, wide: bool, average_duplicates: bool, absent: l
 def read_frame(
     frame: pd.DataFrame, average_duplicates: bool, only_stage: str | None, named: Collection[str] = ()
 ) -> Imported:
-    """As `read_items`, for a data frame. Rows are named by position, since index labels may repeat."""
-    if frame.columns.nlevels > 1:
-        raise InputError(
-            f"{FRAME_NAME} has {frame.columns.nlevels} levels of columns. Flatten them into one."
-        )
-    if frame.empty:
-        raise InputError(f"{FRAME_NAME} has no rows.")
-    # After a groupby or a pivot, the arm and the seed are levels of the index.
-    levels = [(n, frame.index.get_level_values(n)) for n in frame.index.names if n and n not in frame]
-    columns: dict[str, list[str]] = {}
-    for name, column in [*levels, *frame.items()]:
-        if (key := column_key(str(name))) in columns:
-            raise InputError(f"{FRAME_NAME} has two columns that are read as '{key}'. Rename or drop one.")
-        cells = zip(column.tolist(), column.isna().tolist(), strict=True)
-        columns[key] = ["" if blank else tidy_cell(cell) for cell, blank in cells]
-    table = pd.DataFrame(columns, [f"{FRAME_NAME} (row {number})" for number in range(len(frame))], dtype=str)
+    """As `read_items`, for a data frame."""
+    table = frame_cells(frame, FRAME_NAME)
     check_columns(table, ("arm", "seed"), FRAME_NAME)
     if "cluster" not in table and set(frame.attrs.get(CLUSTERS_LEFT_OUT, ())) & set(table.get("eval", ())):
         raise InputError(
@@ -143,8 +129,27 @@ def read_frame(
     return _items_of(table, FRAME_NAME, average_duplicates, only_stage, named)
 
 
+def frame_cells(frame: pd.DataFrame, title: str, spelled: bool = False) -> pd.DataFrame:
+    """As `read_table`, for a data frame. Rows are named by position, since index labels may repeat."""
+    if frame.columns.nlevels > 1:
+        raise InputError(f"{title} has {frame.columns.nlevels} levels of columns. Flatten them into one.")
+    if frame.empty:
+        raise InputError(f"{title} has no rows.")
+    # After a groupby or a pivot, the arm and the seed are levels of the index.
+    levels = [(n, frame.index.get_level_values(n)) for n in frame.index.names if n and n not in frame]
+    columns: dict[str, list[str]] = {}
+    spellings = [str(name).strip() for name in [*dict(levels), *frame.columns]]
+    for name, column in [*levels, *frame.items()]:
+        if (key := column_key(str(name))) in columns:
+            raise InputError(f"{title} has two columns that are read as '{key}'. Rename or drop one.")
+        cells = zip(column.tolist(), column.isna().tolist(), strict=True)
+        columns[key] = ["" if blank else tidy_cell(cell) for cell, blank in cells]
+    cells_by_name = dict(zip(spellings, columns.values(), strict=True)) if spelled else columns
+    return pd.DataFrame(cells_by_name, [f"{title} (row {number})" for number in range(len(frame))], dtype=str)
+
+
 def _scores(table: pd.DataFrame, column: str) -> np.ndarray:
-    table[column] = table[column].mask(table[column].isin(_NO_VALUE), "")
+    table[column] = table[column].mask(table[column].isin(NO_VALUE), "")
     return number_column(table, column, allow_empty=True)
 
 
@@ -171,7 +176,7 @@ def _one_row_per_score(
     parts, no_scores = [], []
     settings = _settings(table, columns)
     for column in columns:
-        if not any(map(_is_number, table[column].unique())):
+        if not any(map(is_number, table[column].unique())):
             logging.getLogger(__name__).warning(
                 "%s: passed over '%s', which has no numbers.", Path(path).name, column
             )
@@ -198,11 +203,11 @@ def _settings(table: pd.DataFrame, columns: list[str]) -> list[str]:
     filled = table[candidates].mask(table[candidates] == "")
     by_seed = filled.groupby([table[name].to_numpy() for name in ("arm", "stage", "item")])
     fixed = (by_seed.nunique().max() == 1) & (by_seed.count().max() > 1)
-    varying = [name for name in candidates if not fixed[name] and any(map(_is_number, table[name].unique()))]
+    varying = [name for name in candidates if not fixed[name] and any(map(is_number, table[name].unique()))]
     return [name for name in candidates if varying and fixed[name] and not is_score(name)]
 
 
-def _is_number(text: str) -> bool:
+def is_number(text: str) -> bool:
     with suppress(InputError):
         return bool(number_readings(text.removesuffix("%"))) or as_boolean(text) in (True, False)
     return False

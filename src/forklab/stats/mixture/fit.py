@@ -10,7 +10,7 @@ import numpy as np
 from scipy import stats
 
 from forklab.randomness import stream
-from forklab.stats.mixture.response import EvalResponse, clip_outliers, fit_response
+from forklab.stats.mixture.response import EvalResponse, fit_response, usual_range
 from forklab.wording import counted, number
 
 GOAL = -1  # the goal's column
@@ -75,8 +75,10 @@ def fit_mixture(shares: np.ndarray, scores: np.ndarray, goal: np.ndarray, lower:
     for column, rows in enumerate(scored.T):
         if count_mixes(shares[rows]) < FEWEST_MIXES:
             raise ValueError(f"Eval {column} has scores for fewer than {FEWEST_MIXES} distinct mixes.")
-        responses.append(fit_response(shares[rows], scores[rows, column]))
-        held_out[rows, column], variances[rows, column] = _cross_validate(shares[rows], scores[rows, column])
+        response, held_out[rows, column], variances[rows, column] = _fit_eval(
+            shares[rows], scores[rows, column]
+        )
+        responses.append(response)
 
     # Where a run lacks an eval, the eval's mean stands in on both sides, so it cannot flatter the check.
     means, has_goal = np.nanmean(scores, axis=0), scored[:, goal != 0].any(axis=1)
@@ -142,7 +144,19 @@ def _with_goal(fit: MixFit, values: np.ndarray, variances: np.ndarray) -> Predic
     return Predicted(value, value - half, value + half)
 
 
-def _cross_validate(shares: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _fit_eval(shares: np.ndarray, scores: np.ndarray) -> tuple[EvalResponse, np.ndarray, np.ndarray]:
+    """The fit, and the held-out predictions with their variances.
+
+    An extreme score may be a diverged run, or the true effect of a rare mix. So extremes are discounted only
+    if that clearly predicts the other runs better.
+    """
+    plain, robust = (_cross_validate(shares, scores, robust) for robust in (False, True))
+    gains = np.abs(scores - plain[0]) - np.abs(scores - robust[0])
+    discount = bool(gains[gains > 0].sum() > -2 * gains[gains < 0].sum())
+    return fit_response(shares, scores, discount), *(robust if discount else plain)
+
+
+def _cross_validate(shares: np.ndarray, scores: np.ndarray, robust: bool) -> tuple[np.ndarray, np.ndarray]:
     """Predicts each run, with a variance, from a whole new fit that saw no run of the same mix."""
     mixes = _mix_numbers(shares)
     count = mixes.max() + 1
@@ -151,7 +165,7 @@ def _cross_validate(shares: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray,
     values, variances = np.empty(len(scores)), np.empty(len(scores))
     for fold in np.unique(folds):
         out = folds == fold
-        values[out], variances[out] = _one_run(fit_response(shares[~out], scores[~out]), shares[out])
+        values[out], variances[out] = _one_run(fit_response(shares[~out], scores[~out], robust), shares[out])
     return values, variances
 
 
@@ -168,7 +182,7 @@ def _check(shares: np.ndarray, measured: np.ndarray, held_out: np.ndarray) -> Fi
     mixes = _mix_numbers(shares)
     repeats = np.bincount(mixes)
     runs, count = len(measured), len(repeats)
-    measured = clip_outliers(measured)
+    measured, held_out = np.clip([measured, held_out], *usual_range(measured))
     means, predicted = (np.bincount(mixes, values) / repeats for values in (measured, held_out))
     error, spread = float(np.sqrt(np.mean((measured - held_out) ** 2))), float(measured.std(ddof=1))
     noise = float(np.sqrt(((measured - means[mixes]) ** 2).sum() / (runs - count))) if runs > count else None

@@ -9,7 +9,6 @@ from forklab.randomness import stream
 from forklab.stats.mixture.best import Hold, capped, optimise_mix
 from forklab.stats.mixture.fit import GOAL, MixFit, normalised, predict_change
 
-DECIMALS = 4
 _CANDIDATES = 1024
 
 
@@ -40,10 +39,11 @@ def propose(
     if upper.sum() < 1 - 1e-9:
         raise ValueError(f"The bounds on the shares sum to {upper.sum():g}, so no mix can meet them.")
     earlier = control[None] if fit is None else np.vstack([control, fit.shares])
+    earlier = rounded(earlier, None, upper)
     rng = stream("mixture", "propose", seed, len(earlier))
     candidates = _spread(rng, control, max(_CANDIDATES, 4 * count))
     if fit is None:
-        candidates = rounded(capped(candidates, upper), upper)
+        candidates = rounded(capped(candidates, upper), upper, upper)
         # Earlier points of a Sobol sequence come first, since every start of the sequence is evenly spread.
         return _choose(candidates, np.tile(-np.arange(len(candidates)), (count, 1)), earlier)
 
@@ -53,15 +53,18 @@ def propose(
     reach = rng.uniform(size=(len(candidates), 1))
     scaled = normalised(best * np.exp(reach * rng.normal(size=candidates.shape)))
     blended = (1 - reach / 2) * best + reach / 2 * candidates
-    candidates = rounded(capped(np.vstack([best, scaled, blended, candidates]), upper), upper)
+    candidates = rounded(capped(np.vstack([best, scaled, blended, candidates]), upper), upper, upper)
     merits = _drawn_goals(fit, candidates, count, rng) - 100 * _breaches(fit, candidates, control, holds)
     merits[0, 0] = merits.max() + 1
     return _choose(candidates, merits, earlier)
 
 
-def rounded(mixes: np.ndarray, upper: np.ndarray | None = None) -> np.ndarray:
-    """Shares to DECIMALS places, which sum to 1 if the bounds allow, and stay within the bounds."""
-    unit = 10**DECIMALS
+def rounded(mixes: np.ndarray, upper: np.ndarray | None, largest: np.ndarray) -> np.ndarray:
+    """Short shares that sum to 1 if the bounds allow, and stay within the bounds.
+
+    They have four decimals, or more if the `largest` share of some source would have under three digits.
+    """
+    unit = 10 ** np.clip(2 - np.floor(np.log10(largest[largest > 0].min())), 4, 12)
     exact = normalised(mixes) * unit
     most = unit if upper is None else np.floor(upper * unit + 1e-6)
     whole = np.minimum(np.floor(exact + 1e-6), most)
@@ -72,8 +75,12 @@ def rounded(mixes: np.ndarray, upper: np.ndarray | None = None) -> np.ndarray:
 
 def _spread(rng: np.random.Generator, control: np.ndarray, count: int) -> np.ndarray:
     """A Dirichlet sample from a Sobol sequence. Its mean lies halfway from the control to equal shares."""
-    sobol = stats.qmc.Sobol(len(control), seed=rng).random_base2(int(np.ceil(np.log2(count))))
-    return normalised(stats.gamma.ppf(sobol, (len(control) * control + 1) / 2) + 1e-12)
+    sobol = stats.qmc.Sobol(len(control) - 1, seed=rng).random_base2(int(np.ceil(np.log2(count))))
+    alphas = (len(control) * control + 1) / 2
+    # Each source in turn takes a beta-distributed part of what the earlier ones left.
+    parts = stats.beta.ppf(sobol, alphas[:-1], alphas.sum() - np.cumsum(alphas)[:-1])
+    left = np.column_stack([np.ones(len(parts)), np.cumprod(1 - parts, axis=1)])
+    return left * np.column_stack([parts, np.ones(len(parts))])
 
 
 def _drawn_goals(fit: MixFit, mixes: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -97,7 +104,7 @@ def _breaches(fit: MixFit, mixes: np.ndarray, control: np.ndarray, holds: Sequen
 
 def _choose(candidates: np.ndarray, merits: np.ndarray, earlier: np.ndarray) -> np.ndarray:
     """For each row of `merits`, the best candidate that is new."""
-    seen, chosen = {tuple(mix) for mix in rounded(earlier)}, []
+    seen, chosen = {tuple(mix) for mix in earlier}, []
     for merit in merits:
         order = np.argsort(-merit, kind="stable")
         chosen.append(next((at for at in order if tuple(candidates[at]) not in seen), order[0]))

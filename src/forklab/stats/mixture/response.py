@@ -3,8 +3,8 @@
     score = a + b · boxcox(1 + Σ w_i p_i^γ, λ) + smooth(p) + noise
 
 The law says that sources stand in for each other, at rates `w` and with diminishing returns. The smooth
-part is a ridge regression on `p`, on `√p` and on Gaussian bumps, for whatever the law misses. The noise and
-`log w` have Student's t priors, since a run may diverge and a few sources often carry an eval.
+part is a ridge regression on `p`, on `√p` and on Gaussian bumps, for whatever the law misses. `log w` has
+Student's t prior, since a few sources often carry an eval. In a robust fit, so has the noise.
 
 Gauss-Newton steps find the posterior's mode. Between steps, MacKay's updates set the noise and the ridge
 penalties by marginal likelihood. The uncertainty is Laplace's approximation at the mode.
@@ -23,6 +23,7 @@ _SHAPE_MEAN, _SHAPE_SD = np.array([0.0, 0.0, -0.3]), np.array([1.0, 0.3, 0.4])
 _LOG_WEIGHT_SD = 2.0
 _SMOOTH_VARIANCE = 0.02
 _TAIL_DF = 4
+_TRACE = 0.05
 _MOST_BUMPS = 48
 _TRIAL_STEPS, _MOST_STEPS = 6, 30
 
@@ -44,6 +45,7 @@ class SmoothBasis:
 
 @dataclass(frozen=True)
 class EvalResponse:
+    gains: np.ndarray  # what each share is multiplied by
     basis: SmoothBasis
     centre: float
     scale: float
@@ -53,6 +55,7 @@ class EvalResponse:
 
     def at(self, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The expected score of each mix, and its loadings on independent standard normal errors."""
+        shares = shares * self.gains
         value, jacobian = _model(shares, self.basis.features(shares), self.parameters)
         return self.centre + self.scale * value, self.scale * jacobian @ self.root
 
@@ -68,17 +71,21 @@ class _State:
     cost: float = np.inf  # -2 log of the marginal likelihood
 
 
-def fit_response(shares: np.ndarray, scores: np.ndarray) -> EvalResponse:
+def fit_response(shares: np.ndarray, scores: np.ndarray, robust: bool) -> EvalResponse:
     """`shares` has a row for each run that sums to 1, and at least two rows differ. No score is missing."""
+    # A source that is only ever a trace is magnified, or the priors would rule out any effect of it.
+    largest = shares.max(axis=0)
+    gains = _TRACE / np.where(largest > 0, np.minimum(largest, _TRACE), _TRACE)
+    shares = shares * gains
     basis = _smooth_basis(shares)
     features = basis.features(shares)
-    scores = clip_outliers(scores)
+    scores = np.clip(scores, *usual_range(scores)) if robust else scores
     centre, scale = float(scores.mean()), float(scores.std()) if np.ptp(scores) else 0.0
     standard = (scores - centre) / (scale or 1)
 
     def improved(state: _State, steps: int) -> _State:
         for _ in range(steps):
-            before, state = state, _step(state, shares, features, basis.groups, standard)
+            before, state = state, _step(state, shares, features, basis.groups, standard, robust)
             if abs(before.cost - state.cost) < 0.002 * len(scores):
                 break
         return state
@@ -87,13 +94,13 @@ def fit_response(shares: np.ndarray, scores: np.ndarray) -> EvalResponse:
     trials = [improved(_start(shares, features, standard, sign), _TRIAL_STEPS) for sign in (1, -1)]
     state = improved(min(trials, key=lambda trial: trial.cost), _MOST_STEPS)
     noise = scale * float(np.sqrt(state.noise_variance))
-    return EvalResponse(basis, centre, scale, state.parameters, state.root, noise)
+    return EvalResponse(gains, basis, centre, scale, state.parameters, state.root, noise)
 
 
-def clip_outliers(scores: np.ndarray) -> np.ndarray:
-    """Pulls in a score far beyond the rest, such as a diverged run's, so that it does not set the scale."""
+def usual_range(scores: np.ndarray) -> tuple[float, float]:
+    """A score outside this range, such as a diverged run's, is too extreme to set the scale."""
     low, high = np.quantile(scores, 0.1, method="higher"), np.quantile(scores, 0.9, method="lower")
-    return np.clip(scores, low - 3 * (high - low), high + 3 * (high - low)) if high > low else scores
+    return (low - 3 * (high - low), high + 3 * (high - low)) if high > low else (-np.inf, np.inf)
 
 
 def _raw_features(shares: np.ndarray, centres: np.ndarray, width: float, whitening: np.ndarray) -> np.ndarray:
@@ -149,7 +156,12 @@ def _start(shares: np.ndarray, features: np.ndarray, scores: np.ndarray, sign: i
 
 
 def _step(
-    state: _State, shares: np.ndarray, features: np.ndarray, groups: np.ndarray, scores: np.ndarray
+    state: _State,
+    shares: np.ndarray,
+    features: np.ndarray,
+    groups: np.ndarray,
+    scores: np.ndarray,
+    robust: bool,
 ) -> _State:
     runs, sources = shares.shape
     weights, smooth = slice(3, 3 + sources), slice(4 + sources, None)
@@ -190,7 +202,7 @@ def _step(
         weight_variances=(_TAIL_DF * _LOG_WEIGHT_SD**2 + weight_squares) / (_TAIL_DF + 1),
         group_variances=(group_squares + _SMOOTH_VARIANCE) / (np.bincount(groups, determined[smooth]) + 1),
         noise_variance=noise_variance,
-        run_weights=(_TAIL_DF + 1) / (_TAIL_DF + surprises),
+        run_weights=(_TAIL_DF + 1) / (_TAIL_DF + surprises) if robust else state.run_weights,
         root=root,
         cost=misfit(parameters, value) + volumes + tails,
     )

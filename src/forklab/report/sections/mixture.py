@@ -1,0 +1,294 @@
+"""The answer and the sections of a report on a fit of mixes."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from forklab.report import blocks
+from forklab.report.blocks import Cells, Chart, Gallery, Paragraph, Section, Table, count, quantity, section
+from forklab.report.plots import GREY, Estimate, Forest, SeriesStyle, finish, look, wrapped
+from forklab.stats.contrasts.sentences import Statement
+from forklab.stats.mixture.findings import MixFindings, SourceCurve, source_curves, varied
+from forklab.stats.mixture.fit import GOAL, Predicted, predict, predict_change
+from forklab.wording import counted, number, percent, some, with_interval
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_CHARTS = 6
+_MOST_CURVES = 4
+_MOST_BARS = 20
+_MOST_PAIRS = 10
+_YAML_WORDS = ("true", "false", "null", "yes", "no", "on", "off", "y", "n")
+
+
+def mixture_statements(found: MixFindings) -> list[Statement]:
+    fit, mixture, check = found.fit, found.mixture, found.fit.checks[GOAL]
+    if not fit.trusted:
+        advice = "Add runs whose mixes differ more, repeat a few, or choose a goal that is less noisy."
+        text = "The fit is not trusted, so no mix is recommended."
+        return [Statement(text, (*check.doubts, advice), "mix", "inconclusive")]
+    noise = "No mix was repeated, so the noise between runs was not measured."
+    if check.noise is not None:
+        noise = f"Repeated runs of one mix have a standard deviation of {number(check.noise)}."
+    errors = (
+        f"Its typical error is {number(check.error)}, "
+        f"against a standard deviation of {number(check.spread)} among the runs."
+    )
+    text = f"The fit predicts runs that it did not see: Spearman's correlation is {check.spearman:.2f}."
+    trust = Statement(text, (errors, noise), "check")
+    if found.best is None:
+        return [
+            Statement("No mix near the runs meets every bound and hold.", (), "mix", "inconclusive"),
+            trust,
+        ]
+
+    used = [at for at in np.argsort(-found.best, kind="stable") if found.best[at]]
+    shares = some((f"{percent(found.best[at])} {found.sources[at]}" for at in used), 5)
+    value, low, high = _estimate(predict_change(fit, found.best, found.reference), 0, GOAL)
+    details = [
+        f"One run of it should score {number(mixture.predicted)} on the goal (95% interval "
+        f"{number(mixture.low)} to {number(mixture.high)}), where {_better(found)} is better.",
+        f"Against {found.reference_name}, the goal changes by {with_interval(value, low, high, False)}.",
+    ]
+    if low <= 0 <= high:
+        details.append(f"So the runs do not show that it beats {found.reference_name}.")
+    at_most = varied(fit) & (found.best > 0.99 * fit.shares.max(axis=0)) & (found.best < 0.99)
+    if at_most.any():
+        names = some(np.array(found.sources)[at_most])
+        details.append(f"It has as much of {names} as any run had, so more may be better still.")
+    return [Statement(f"The best predicted mix is {shares}.", tuple(details), "mix"), trust]
+
+
+def mixture_sections(found: MixFindings) -> list[Section]:
+    """A fit that is not trusted shows only its check, since its curves would be noise."""
+    parts = (_best, _responses, _trade_offs, _checks) if found.fit.trusted else (_checks,)
+    return list(filter(None, (part(found) for part in parts)))
+
+
+def mixture_lead(sections: Sequence[Section]) -> Gallery:
+    """The chart that stands beside the answer."""
+    gallery = next(block for block in sections[0].blocks if isinstance(block, Gallery))
+    return Gallery(gallery.charts[:1], gallery.caption)
+
+
+def weights_yaml(weights: dict[str, float]) -> str:
+    """The mix as the `data` of a stage. A source with no share is left out."""
+
+    def key(name: str) -> str:
+        bare = re.fullmatch(r"[A-Za-z_][\w./-]*", name) and name.lower() not in _YAML_WORDS
+        return name if bare else json.dumps(name, ensure_ascii=not name.isprintable())
+
+    lines = (
+        f"  {key(name)}: {np.format_float_positional(share, trim='-')}"
+        for name, share in weights.items()
+        if share
+    )
+    return "\n".join(["data:", *lines])
+
+
+def _better(found: MixFindings) -> str:
+    return "higher" if found.fit.sign > 0 else "lower"
+
+
+def _estimate(found: Predicted, row: int, column: int) -> tuple[float, float, float]:
+    return float(found.value[row, column]), float(found.low[row, column]), float(found.high[row, column])
+
+
+def _targets(found: MixFindings) -> list[tuple[int, str]]:
+    """Each column with its name: the goal, and then the evals by how much they move it."""
+    sway = np.abs(found.fit.goal) * [check.spread for check in found.fit.checks[:GOAL]]
+    return [(GOAL, "goal"), *((int(at), found.evals[at]) for at in np.argsort(-sway, kind="stable"))]
+
+
+def _charted(found: MixFindings, targets: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    return targets[: _MOST_CHARTS if len(found.evals) > 1 else 1]
+
+
+def _labels(names: Sequence[str]) -> list[str]:
+    """Names without the words that start them all, as in `train_the_pile_arxiv`, which crowd a figure."""
+    starts = (names[0][: match.end()] for match in re.finditer(r"[_/]", names[0]))
+    shared = [start for start in starts if all(name.startswith(start) and name != start for name in names)]
+    return [name.removeprefix(shared[-1]) if shared and len(shared[-1]) > 8 else name for name in names]
+
+
+def _best(found: MixFindings) -> Section | None:
+    if found.best is None or found.mixture.weights is None:
+        return None
+    best, low, high = found.best, found.fit.shares.min(axis=0), found.fit.shares.max(axis=0)
+    order, labels = np.argsort(-best, kind="stable"), _labels(found.sources)
+    shown = order[:_MOST_BARS]
+    bars = _Bars([labels[at] for at in shown], best[shown], found.reference[shown], found.reference_name)
+    chart = Chart("mix-best", "The best predicted mix", _draw_bars, bars, (4.6, 1.4 + 0.2 * len(shown)))
+    caption = f"The largest {_MOST_BARS} shares are shown." if len(order) > _MOST_BARS else ""
+    rows: list[Cells] = [
+        [found.sources[at], *(quantity(part[at], rate=True) for part in (best, found.reference, low, high))]
+        for at in order
+    ]
+    columns = ["source", "best mix (%)", f"{found.reference_name} (%)", "least tried (%)", "most tried (%)"]
+    paste = blocks.Transcript("YAML, for a stage of a study file", weights_yaml(found.mixture.weights), ())
+    return section(
+        "The best mix",
+        blocks.Transcripts("Weights to paste", [paste]),
+        Gallery([chart], caption),
+        Table("mix-weights", "Shares", columns, rows),
+    )
+
+
+@dataclass(frozen=True)
+class _Bars:
+    labels: list[str]
+    best: np.ndarray
+    reference: np.ndarray
+    reference_name: str
+
+
+def _draw_bars(figure: "Figure", data: _Bars) -> None:
+    axes, places = figure.subplots(), range(len(data.labels))
+    bars = axes.barh(places, 100 * data.best, color=look(0).colour, height=0.7)
+    (marks,) = axes.plot(100 * data.reference, places, "s", color=GREY, ms=5, mec="white", clip_on=False)
+    axes.set_yticks(places, [wrapped(label, 26, 1) for label in data.labels])
+    axes.set_ylim(len(places) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+    axes.grid(axis="x")
+    finish(figure, axes, "share (%)", "", {"the best mix": bars, data.reference_name: marks})
+
+
+def _responses(found: MixFindings) -> Section | None:
+    curves = source_curves(found)
+    targets = [(column, name) for column, name in _targets(found) if found.fit.checks[column].trusted]
+    rows: list[Cells] = []
+    for column, name in targets:
+        for curve in curves:
+            rows.append([name, curve.source])
+            for end in (0, -1):
+                change = blocks.signed_cells(*_estimate(curve.change, end, column), rate=False)
+                rows[-1] += [quantity(curve.shares[end], rate=True), *change]
+    columns = ["eval", "source"]
+    for way in ("less", "more"):
+        columns += [f"{way}: share (%)", f"{way}: change", f"{way}: low", f"{way}: high"]
+    caption = (
+        f"The change from {found.reference_name} as one source's share moves and the others keep their "
+        "ratios, with 95% intervals."
+    )
+    labels = dict(zip(found.sources, _labels(found.sources), strict=True))
+    charts = [_curve_chart(curves, labels, *target) for target in _charted(found, targets) if curves]
+    unfitted = [name for name, check in zip(found.evals, found.fit.checks, strict=False) if not check.trusted]
+    return section(
+        "How each eval responds to each source",
+        Gallery(
+            charts, f"{caption} Each chart has the sources that matter most, and the table has them all."
+        ),
+        Table("mix-responses", "With less and with more of each source", columns, rows, caption),
+        Paragraph(f"Left out, because their own fits are not trusted: {some(unfitted, 8)}.")
+        if unfitted
+        else None,
+    )
+
+
+@dataclass(frozen=True)
+class _Band:
+    label: str
+    look: SeriesStyle
+    x: np.ndarray
+    y: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def _curve_chart(curves: list[SourceCurve], labels: dict[str, str], column: int, name: str) -> Chart:
+    largest = sorted(curves, key=lambda curve: -np.ptp(curve.change.value[:, column]))[:_MOST_CURVES]
+    bands = []
+    for at, curve in enumerate(largest):
+        parts = (part[:, column] for part in (curve.change.value, curve.change.low, curve.change.high))
+        bands.append(_Band(labels[curve.source], look(at), 100 * curve.shares, *parts))
+    return Chart(f"mix-response-{name}", name, _draw_bands, bands)
+
+
+def _draw_bands(figure: "Figure", bands: list[_Band]) -> None:
+    axes, legend = figure.subplots(), {}
+    for band in bands:
+        colour = band.look.colour
+        axes.fill_between(band.x, band.low, band.high, color=colour, alpha=0.15, linewidth=0)
+        (legend[band.label],) = axes.plot(
+            band.x, band.y, color=colour, marker=band.look.marker, markevery=[-1]
+        )
+    axes.axhline(0, color=GREY, linewidth=0.8, zorder=1)
+    finish(figure, axes, "the source's share (%)", "change in the score", legend)
+
+
+def _trade_offs(found: MixFindings) -> Section | None:
+    if found.best is None or len(found.evals) < 2:
+        return None
+    change, level = predict_change(found.fit, found.best, found.reference), predict(found.fit, found.best)
+    labels, rows, points = [*_labels(found.evals), "goal"], list[Cells](), []
+    for column, name in _targets(found):
+        if found.fit.checks[column].trusted:
+            estimate = _estimate(change, 0, column)
+            rows.append([name, quantity(level.value[0, column]), *blocks.signed_cells(*estimate, rate=False)])
+            points.append(Estimate(labels[column], look(0), *estimate, bold=column == GOAL))
+        else:
+            rows.append([name, *[quantity(None)] * 4])
+    title = f"The best mix against {found.reference_name}"
+    chart = Forest(points[:_MOST_BARS], "predicted change").chart("mix-trade-offs", title)
+    caption = "An eval whose own fit is not trusted has no prediction."
+    return section(
+        "Trade-offs between evals",
+        Gallery([chart], f"The lines are 95% intervals. A {_better(found)} goal is better."),
+        Table("mix-trade-offs", title, ["eval", "predicted", "change", "low", "high"], rows, caption),
+        _opposed(found),
+    )
+
+
+def _opposed(found: MixFindings) -> Table | None:
+    fitted = [at for at in range(len(found.evals)) if found.fit.checks[at].trusted]
+    if len(fitted) < 2:
+        return None
+    # An eval with a negative weight is better the other way.
+    values = predict(found.fit, found.fit.shares).value[:, fitted] * np.where(
+        found.fit.goal[fitted] < 0, -1, 1
+    )
+    matrix = np.corrcoef(values.T)
+    pairs = sorted((matrix[a, b], fitted[a], fitted[b]) for a, b in np.argwhere(np.triu(matrix) < -0.2))
+    rows: list[Cells] = [[found.evals[a], found.evals[b], quantity(r)] for r, a, b in pairs[:_MOST_PAIRS]]
+    caption = "The correlation of their fitted scores over the mixes that were run."
+    return Table(
+        "mix-opposed", "Evals that pull against each other", ["eval", "against", "correlation"], rows, caption
+    )
+
+
+def _checks(found: MixFindings) -> Section | None:
+    fit, rows, charts = found.fit, list[Cells](), []
+    for column, name in _targets(found):
+        check = fit.checks[column]
+        figures = map(quantity, (check.spearman, check.error, check.spread, check.noise))
+        weight = quantity(None if column == GOAL else fit.goal[column])
+        rows.append([name, weight, count(check.runs), *figures, "yes" if check.trusted else "no"])
+    for column, name in _charted(found, _targets(found)):
+        points = fit.held_out[:, column], fit.measured[:, column]
+        charts.append(
+            Chart(f"mix-held-out-{name}", f"Predicted against measured: {name}", _draw_check, points)
+        )
+    columns = ["eval", "weight in the goal", "runs", "Spearman", "error", "spread", "noise", "trusted"]
+    caption = (
+        "The error is the root mean square on held-out runs. The spread is the standard deviation of all "
+        "runs, and the noise is the standard deviation among repeated runs of one mix."
+    )
+    held_out = f"Each of {counted(len(fit.shares), 'run')} is predicted by a fit that saw no run of its mix."
+    return section(
+        "Predicted against measured",
+        Gallery(charts, held_out),
+        Table("mix-checks", "The check of each fit", columns, rows, caption),
+    )
+
+
+def _draw_check(figure: "Figure", points: tuple[np.ndarray, np.ndarray]) -> None:
+    axes = figure.subplots()
+    axes.plot(*points, "o", color=look(0).colour, ms=5 if len(points[0]) < 100 else 3, mew=0, alpha=0.7)
+    middle = float(np.nanmedian(points[1]))
+    axes.axline((middle, middle), slope=1, color=GREY, linewidth=0.8, zorder=1)
+    finish(figure, axes, "predicted", "measured", {})
