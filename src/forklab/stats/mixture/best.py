@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 from scipy import optimize
 
-from forklab.stats.mixture.fit import GOAL, MixFit, normalised, predict_change
+from forklab.stats.mixture.fit import GOAL, MixFit, normalised, one_thread, predict_change
 
 _STARTS = 3
 _SLACK = 1e-4  # The optimiser aims this far inside each constraint, since it meets them only roughly.
@@ -35,6 +35,7 @@ def best_mix(
     return optimise_mix(fit, control, holds, upper) if fit.trusted else None
 
 
+@one_thread
 def optimise_mix(
     fit: MixFit, control: np.ndarray | None, holds: Sequence[Hold], upper: np.ndarray | None
 ) -> np.ndarray | None:

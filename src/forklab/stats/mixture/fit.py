@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import stats
+from threadpoolctl import threadpool_limits
 
 from forklab.randomness import stream
 from forklab.stats.mixture.response import EvalResponse, fit_response, usual_range
@@ -18,6 +19,8 @@ FEWEST_MIXES = 4  # with a score, for an eval to be fitted
 FEWEST_TRUSTED = 8
 LEAST_SPEARMAN = 0.5
 ALPHA = 0.01
+# The matrices are small, so threads only spin, and their number would change the last digits of a proposal.
+one_thread = threadpool_limits.wrap(limits=1, user_api="blas")
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class MixFit:
         return self.checks[GOAL].trusted
 
 
+@one_thread
 def fit_mixture(shares: np.ndarray, scores: np.ndarray, goal: np.ndarray, lower: bool) -> MixFit:
     """Fits `scores` [run, eval] to `shares` [run, source], which may be in any unit.
 

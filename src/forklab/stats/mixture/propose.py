@@ -7,7 +7,7 @@ from scipy import stats
 
 from forklab.randomness import stream
 from forklab.stats.mixture.best import Hold, capped, optimise_mix
-from forklab.stats.mixture.fit import GOAL, MixFit, normalised, predict_change
+from forklab.stats.mixture.fit import GOAL, MixFit, normalised, one_thread, predict_change
 
 _CANDIDATES = 1024
 
@@ -19,6 +19,7 @@ def round_sizes(runs: int, sources: int) -> list[int]:
     return [size for size in (first, second, runs - first - second) if size]
 
 
+@one_thread
 def propose(
     seed: int,
     count: int,
