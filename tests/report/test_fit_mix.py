@@ -41,7 +41,7 @@ def folder(tmp_path, monkeypatch):
 
 def test_the_command_writes_a_folder_that_report_rebuilds_without_torch(folder, capsys):
     (folder / "new.csv").write_text("name,<b>maths,code,web\n007,10,30,60\n")
-    words = ["--better", "lower", "--out", "out", "--goal", "web loss=3", "--goal", "=code"]
+    words = ["--better", "lower", "--out", "out", "--goal", "web loss=3", "--goal", "=code=1"]
     assert command("fit-mix", "mixes.csv", "scores.csv", *words, "--predict", "new.csv") == 0
     mixture = json.loads((folder / "out/results.json").read_text())["mixture"]
     assert mixture["trusted"] and mixture["low"] < mixture["predicted"] < mixture["high"]
@@ -68,7 +68,8 @@ def test_the_command_writes_a_folder_that_report_rebuilds_without_torch(folder, 
 def test_shuffled_scores_recommend_nothing_and_earlier_results_are_kept(folder):
     mixes, scores = tables()
     scores = scores.iloc[::-1, :1].set_axis(scores.index)
-    forklab.fit_mix(mixes, scores, better="higher", out="out", predict=mixes)
+    first = forklab.fit_mix(mixes, scores, better="higher", out="out", predict=mixes)
+    assert [alarm.kind for alarm in first.alarms] == ["direction"]
     mixture = forklab.fit_mix(mixes, scores, better="lower", out="out").mixture
     assert (mixture.trusted, mixture.weights, mixture.predicted) == (False, None, None)
     assert "no mix is recommended" in (folder / "out/report.html").read_text()
@@ -89,12 +90,12 @@ def test_units_order_and_other_columns_change_nothing(folder):
     clean = forklab.fit_mix(mixes, scores, better="lower", predict=mixes).predictions
     percent = mixes.map(lambda share: f"{100 * share:.0f}%" if share else "").assign(note="ok", size=150)
     percent.iloc[::-1].to_csv("percent.csv", sep=";", encoding="utf-8-sig")
-    scores.assign(seed=range(10), empty=np.nan).to_csv("scores.csv", sep=";", decimal=",")
+    scores.assign(seed=range(10), loss_stderr=0.1, empty=np.nan).to_csv("scores.csv", sep=";", decimal=",")
     tokens = (mixes * 2e9).assign(Sum=2e9).reset_index()
     for table, passed_over in (("percent.csv", "'size'"), (tokens, "'Sum'")):
         found = forklab.fit_mix(table, "scores.csv", better="lower", predict=mixes)
         pd.testing.assert_frame_equal(found.predictions, clean, rtol=1e-4)
-        assert all(name in str(found.alarms) for name in (passed_over, "'seed'", "'empty'"))
+        assert all(name in str(found.alarms) for name in (passed_over, "'seed'", "'loss_stderr'", "'empty'"))
 
 
 def test_what_is_odd_about_the_runs_is_said():
@@ -123,6 +124,7 @@ def test_what_is_odd_about_the_runs_is_said():
         ("mixes", "run,a\nr0,1\n", {}, "2 or more sources"),
         ("mixes", "run,a,b\nr0,1,1\nr1,1,2\n", {}, "fewer than 4 different mixes"),
         ("scores", "run,a\nr0,\n", {"goal": "a"}, "no run"),
+        ("scores", "run,loss,accuracy\nr0,1,1\n", {}, "their mean is no goal"),
         ("scores", "run,Goal\nr0,1\n", {}, "Rename it"),
         ("new", "id,web,cod,<b>maths\n1,1,1,1\n", {"predict": "new.csv"}, "Did you mean 'code'"),
         ("new", "id,web,code\n1,1,1\n", {"predict": "new.csv"}, "no column for <b>maths"),

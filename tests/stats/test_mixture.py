@@ -160,6 +160,11 @@ def test_the_first_round_is_more_even_than_chance():
     assert stats.kstest(propose(0, 16, np.ones(2))[:, 0], "uniform").statistic <= 1 / 16 + 1e-4
 
 
+def test_a_source_with_a_low_bound_still_varies():
+    shares = propose(0, 32, EQUAL, np.array([0.02, 1, 1]))[:, 0]
+    assert np.mean(shares == 0.02) < 0.3 and shares.min() < 0.002
+
+
 def test_a_search_loses_under_half_as_much_as_random_mixes():
     peak = np.array([0.5, 0.3, 0.1, 0.1, 0, 0])
 

@@ -101,7 +101,7 @@ def analyze(
     print(f"\nReport: {out / 'report.html'}")
 
 
-def _weighted(evals: list[str]) -> list[str] | dict[str, float]:
+def _weighted(evals: list[str], option: str = "--eval") -> list[str] | dict[str, float]:
     """The names or, if any is written NAME=WEIGHT, each with its weight."""
     if not any("=" in text for text in evals):
         return evals
@@ -109,8 +109,8 @@ def _weighted(evals: list[str]) -> list[str] | dict[str, float]:
     for text in evals:
         name, weight = map(str.strip, text.rsplit("=", 1)) if "=" in text else (text, "1")
         if name in weights:
-            raise InputError(f"--eval names '{name}' twice. Give it one weight.")
-        weights[name] = as_number(weight, f"--eval {text}")
+            raise InputError(f"{option} names '{name}' twice. Give it one weight.")
+        weights[name] = as_number(weight, f"{option} {text}")
     return weights
 
 
@@ -127,7 +127,8 @@ def fit_mix(
     """Fit scores to the data mixes of runs made with any trainer, and find the best mix."""
     from forklab.report.fit_mix import fit_mix as fit
 
-    _print_mix(fit(mixes, scores, better=better, out=out, goal=goal or (), predict=predict))
+    weights = _weighted(goal or [], "--goal")
+    _print_mix(fit(mixes, scores, better=better, out=out, goal=weights, predict=predict))
     if predict:
         print(f"\nPredictions: {out / 'predictions.csv'}", end="")
     print(f"\nReport: {out / 'report.html'}")

@@ -13,10 +13,11 @@ import pandas as pd
 from pydantic import TypeAdapter, ValidationError
 
 from forklab.data.readers.tables import write_csv
-from forklab.data.rows import column_key, number_readings
+from forklab.data.rows import column_key
 from forklab.errors import InputError, suggest
 from forklab.report.files import plain, write_file
 from forklab.report.importers.mixes import RunTable, TableInput, read_mixes, read_scores, run_key
+from forklab.report.importers.names import usual_direction
 from forklab.report.output import FORMAT, make_folder, write_figures_and_tables
 from forklab.report.page import Page, fill_frame
 from forklab.report.sections.mixture import mixture_lead, mixture_sections, mixture_statements
@@ -81,8 +82,8 @@ def fit_mix(
         raise InputError(
             f"--better must be lower (as for a loss) or higher (as for an accuracy), not '{better}'."
         )
-    named = list(goal.items()) if isinstance(goal, Mapping) else [goal] if isinstance(goal, str) else goal
-    weights = [_goal_entry(entry) if isinstance(entry, str) else entry for entry in named]
+    names = [goal] if isinstance(goal, str) else goal
+    weights = [(name, goal[name] if isinstance(goal, Mapping) else 1.0) for name in names]
     shares = read_mixes(mixes, "the data frame of mixes")
     measured = read_scores(scores, "the data frame of scores", [name for name, _ in weights])
     records = _joined(shares, measured, weights, "lower" if better == "lower" else "higher")
@@ -101,14 +102,6 @@ def rebuild_mix_report(folder: Path) -> MixResults:
     return _fit(records, folder)
 
 
-def _goal_entry(text: str) -> tuple[str, float]:
-    """COLUMN or COLUMN=WEIGHT."""
-    name, _, weight = text.rpartition("=")
-    if name and (readings := number_readings(weight)):
-        return name, next(iter(readings.values()))
-    return text, 1.0
-
-
 def _goal_weights(weights: Sequence[tuple[str, float]], table: RunTable) -> np.ndarray:
     keys, goal = list(map(column_key, table.columns)), dict[int, float]()
     for name, weight in weights:
@@ -123,6 +116,12 @@ def _goal_weights(weights: Sequence[tuple[str, float]], table: RunTable) -> np.n
         goal[at] = float(weight)
     if goal and not any(goal.values()):
         raise InputError("--goal gives every score a weight of 0. Give one another weight.")
+    ways = {usual_direction(name): name for name in table.columns}
+    if not goal and "lower" in ways and "higher" in ways:
+        raise InputError(
+            f"{table.name} has '{ways['lower']}', where lower is better, and '{ways['higher']}', where higher "
+            "is, so their mean is no goal. Choose scores with --goal, and a negative weight for one kind."
+        )
     return np.array([goal.get(at, 0.0) if goal else 1.0 for at in range(len(keys))])
 
 
@@ -207,8 +206,13 @@ def _predictions(records: MixRecords, fit: MixFit) -> pd.DataFrame:
 
 def _alarms(records: MixRecords, fit: MixFit) -> Iterator[Alarm]:
     for note in records.notes:
-        yield Alarm("input", note, "Correct the table if that was not meant.")
+        yield Alarm("input", note, "If that is wrong, correct the table, or name the score with --goal.")
     sources, evals = np.array(records.sources), np.array(records.evals)
+    unwanted = {weight: "lower" if fit.sign * weight > 0 else "higher" for weight in records.goal if weight}
+    pairs = zip(records.evals, records.goal, strict=True)
+    if backward := [name for name, weight in pairs if weight and usual_direction(name) == unwanted[weight]]:
+        finding = f"To judge by their names, the goal rewards worse scores on {some(backward)}."
+        yield Alarm("direction", finding, "Check --better, and the signs of the weights in --goal.")
     totals = np.sum(records.shares, axis=1)
     if totals.max() > 1.05 * totals.min():
         least, most = (

@@ -1,7 +1,7 @@
 """Reads the tables of `forklab fit-mix`: each run's shares, and each run's scores."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -12,11 +12,13 @@ import pandas as pd
 from forklab.data.readers.tables import number_column, read_table
 from forklab.data.rows import column_key, excerpt
 from forklab.errors import InputError, suggest
+from forklab.report.importers.names import is_no_score
 from forklab.report.importers.table import NO_VALUE, frame_cells, is_number
 from forklab.wording import some
 
 TableInput: TypeAlias = Path | str | pd.DataFrame
-_SETTINGS = re.compile(
+# Few names rule out a source, since a column of shares may well be called `web_tokens` or `id`.
+_NO_SOURCE = re.compile(
     r"unnamed:_\d+|_index_level_0_|index|run|run_id|seed|steps?|epochs?|lr|learning_rate|params|flops"
     r"|total|(total_|num_|n_)?tokens"
 )
@@ -38,7 +40,7 @@ def run_key(name: str) -> str:
 
 def read_mixes(source: TableInput, frame_name: str, sources: Sequence[str] = ()) -> RunTable:
     """The shares in their own unit. If `sources` are given, the table must have just those."""
-    table, name, notes = _read(source, frame_name, sources)
+    table, name, notes = _read(source, frame_name, sources, _is_no_source)
     cells = table.iloc[:, 1:]
     values = np.column_stack([_numbers(cells, column) for column in cells])
     _refuse_cell(cells, cells.isin(NO_VALUE), "is no share. Write 0 if the run did not use this source")
@@ -67,7 +69,7 @@ def read_mixes(source: TableInput, frame_name: str, sources: Sequence[str] = ())
 
 def read_scores(source: TableInput, frame_name: str, wanted: Sequence[str]) -> RunTable:
     """The scores, with NaN for a missing one. A column in `wanted` is a score whatever its name."""
-    table, name, notes = _read(source, frame_name, wanted)
+    table, name, notes = _read(source, frame_name, wanted, _is_no_score)
     cells = table.iloc[:, 1:]
     values = np.column_stack([_numbers(cells, column) for column in cells])
     for at, column in enumerate(cells):
@@ -77,7 +79,17 @@ def read_scores(source: TableInput, frame_name: str, wanted: Sequence[str]) -> R
     return RunTable(name, table.iloc[:, 0].tolist(), list(cells), values, notes)
 
 
-def _read(source: TableInput, frame_name: str, wanted: Sequence[str]) -> tuple[pd.DataFrame, str, list[str]]:
+def _is_no_source(column: str) -> bool:
+    return bool(_NO_SOURCE.fullmatch(column_key(column)))
+
+
+def _is_no_score(column: str) -> bool:
+    return _is_no_source(column) or is_no_score(column)
+
+
+def _read(
+    source: TableInput, frame_name: str, wanted: Sequence[str], is_setting: Callable[[str], bool]
+) -> tuple[pd.DataFrame, str, list[str]]:
     """The column of ids and the columns of numbers, as text; the table's name; and notes on the rest."""
     if isinstance(source, pd.DataFrame):
         if source.index.name is None and not pd.api.types.is_integer_dtype(source.index):
@@ -99,11 +111,13 @@ def _read(source: TableInput, frame_name: str, wanted: Sequence[str]) -> tuple[p
         )
     keys = set(map(column_key, wanted))
     rest = [column for column in table.columns[1:] if column_key(column) not in keys]
-    settings = [c for c in rest if _SETTINGS.fullmatch(column_key(c))]
+    settings = [c for c in rest if is_setting(c)]
     wordy = [c for c in rest if c not in settings and not any(map(is_number, table[c].unique()))]
     notes = []
     if settings:
-        notes.append(f"{name}: passed over {some(map(repr, settings))}, taken to be settings of the runs.")
+        notes.append(
+            f"{name}: passed over {some(map(repr, settings))}, whose names suggest settings or errors."
+        )
     if wordy:
         notes.append(f"{name}: passed over {some(map(repr, wordy))}, for lack of numbers.")
     table = table.drop(columns=[*settings, *wordy])

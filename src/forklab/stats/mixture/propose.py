@@ -42,7 +42,7 @@ def propose(
     earlier = control[None] if fit is None else np.vstack([control, fit.shares])
     earlier = rounded(earlier, None, upper)
     rng = stream("mixture", "propose", seed, len(earlier))
-    candidates = _spread(rng, control, max(_CANDIDATES, 4 * count))
+    candidates = _spread(rng, control, upper, max(_CANDIDATES, 4 * count))
     if fit is None:
         candidates = rounded(capped(candidates, upper), upper, upper)
         # Earlier points of a Sobol sequence come first, since every start of the sequence is evenly spread.
@@ -74,14 +74,17 @@ def rounded(mixes: np.ndarray, upper: np.ndarray | None, largest: np.ndarray) ->
     return (whole + ((places < unit - whole.sum(axis=1, keepdims=True)) & np.isfinite(remainders))) / unit
 
 
-def _spread(rng: np.random.Generator, control: np.ndarray, count: int) -> np.ndarray:
+def _spread(rng: np.random.Generator, control: np.ndarray, upper: np.ndarray, count: int) -> np.ndarray:
     """A Dirichlet sample from a Sobol sequence. Its mean lies halfway from the control to equal shares."""
     sobol = stats.qmc.Sobol(len(control) - 1, seed=rng).random_base2(int(np.ceil(np.log2(count))))
     alphas = (len(control) * control + 1) / 2
     # Each source in turn takes a beta-distributed part of what the earlier ones left.
     parts = stats.beta.ppf(sobol, alphas[:-1], alphas.sum() - np.cumsum(alphas)[:-1])
     left = np.column_stack([np.ones(len(parts)), np.cumprod(1 - parts, axis=1)])
-    return left * np.column_stack([parts, np.ones(len(parts))])
+    # A source with a low bound is scaled to average half of it, or nearly every mix would be cut to the bound.
+    mean = alphas / alphas.sum()
+    target = capped(mean, np.where(upper < 1, upper * max(0.5, 1 / upper.sum()), 1))
+    return normalised(left * np.column_stack([parts, np.ones(len(parts))]) * target / mean)
 
 
 def _drawn_goals(fit: MixFit, mixes: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
