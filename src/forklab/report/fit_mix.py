@@ -119,8 +119,9 @@ def _goal_weights(weights: Sequence[tuple[str, float]], table: RunTable) -> np.n
     ways = {usual_direction(name): name for name in table.columns}
     if not goal and "lower" in ways and "higher" in ways:
         raise InputError(
-            f"{table.name} has '{ways['lower']}', where lower is better, and '{ways['higher']}', where higher "
-            "is, so their mean is no goal. Choose scores with --goal, and a negative weight for one kind."
+            f"{table.name} has '{ways['lower']}', where lower is better, and '{ways['higher']}', where "
+            "higher is, so their mean is no goal. Choose scores with --goal, and give one kind a negative "
+            "weight."
         )
     return np.array([goal.get(at, 0.0) if goal else 1.0 for at in range(len(keys))])
 
@@ -168,7 +169,7 @@ def _joined(
     if not enough.all():
         notes.append(f"Left out {some(names[~enough])}, with {few}.")
     return MixRecords(
-        name=f"Mixes in {Path(mixes.name).name}",
+        name=f"The fit of {Path(mixes.name).name}",
         sources=mixes.columns,
         evals=names[enough].tolist(),
         runs=runs,

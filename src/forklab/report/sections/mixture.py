@@ -176,7 +176,8 @@ def _responses(found: MixFindings) -> Section | None:
         "ratios, with 95% intervals."
     )
     labels = dict(zip(found.sources, _labels(found.sources), strict=True))
-    charts = [_curve_chart(curves, labels, *target) for target in _charted(found, targets) if curves]
+    looks: dict[str, SeriesStyle] = {}
+    charts = [_curve_chart(curves, labels, looks, *target) for target in _charted(found, targets) if curves]
     unfitted = [name for name, check in zip(found.evals, found.fit.checks, strict=False) if not check.trusted]
     return section(
         "How each eval responds to each source",
@@ -200,12 +201,16 @@ class _Band:
     high: np.ndarray
 
 
-def _curve_chart(curves: list[SourceCurve], labels: dict[str, str], column: int, name: str) -> Chart:
+def _curve_chart(
+    curves: list[SourceCurve], labels: dict[str, str], looks: dict[str, SeriesStyle], column: int, name: str
+) -> Chart:
+    """A source is added to `looks` when it is first drawn, so that it looks the same in every chart."""
     largest = sorted(curves, key=lambda curve: -np.ptp(curve.change.value[:, column]))[:_MOST_CURVES]
     bands = []
-    for at, curve in enumerate(largest):
+    for curve in largest:
+        style = looks.setdefault(curve.source, look(len(looks)))
         parts = (part[:, column] for part in (curve.change.value, curve.change.low, curve.change.high))
-        bands.append(_Band(labels[curve.source], look(at), 100 * curve.shares, *parts))
+        bands.append(_Band(labels[curve.source], style, 100 * curve.shares, *parts))
     return Chart(f"mix-response-{name}", name, _draw_bands, bands)
 
 

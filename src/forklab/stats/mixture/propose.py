@@ -81,7 +81,7 @@ def _spread(rng: np.random.Generator, control: np.ndarray, upper: np.ndarray, co
     # Each source in turn takes a beta-distributed part of what the earlier ones left.
     parts = stats.beta.ppf(sobol, alphas[:-1], alphas.sum() - np.cumsum(alphas)[:-1])
     left = np.column_stack([np.ones(len(parts)), np.cumprod(1 - parts, axis=1)])
-    # A source with a low bound is scaled to average half of it, or nearly every mix would be cut to the bound.
+    # A source with a low bound is scaled to average half of it, or most mixes would lie on the bound.
     mean = alphas / alphas.sum()
     target = capped(mean, np.where(upper < 1, upper * max(0.5, 1 / upper.sum()), 1))
     return normalised(left * np.column_stack([parts, np.ones(len(parts))]) * target / mean)
