@@ -60,7 +60,7 @@ def test_the_page_shows_the_figures_and_keeps_text_as_text(tmp_path):
     audit = audit_filter(prose_filter()[1], documents[::-1])
     page = write_audit(audit, tmp_path / "out", "<i>title").read_text(encoding="utf-8")
     assert f"{audit.recall.count} of 31" in page
-    assert page.count("data:image/svg+xml") == 2
+    assert page.count('src="data:image/svg+xml') == 2
     assert "&lt;script&gt;enzyme" in page
     assert not any(text in page for text in ("<script", "<i>title", "<b>$1$", "tables/"))
     one_sided = write_audit(audit_filter(prose_filter()[1], [Labelled("", True)]), tmp_path / "a.html", "t")

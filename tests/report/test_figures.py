@@ -49,6 +49,8 @@ def test_a_score_has_its_own_interval_and_twenty_arms_get_a_row_each():
         expected = [
             stats.ttest_1samp(100 * table[:, 0], 0).confidence_interval() for table in tables.values()
         ]
+        if count > 2:  # The rows are sorted, and lower is better.
+            expected.sort(key=sum)
         assert np.array(drawn) == pytest.approx(np.array(expected))
 
 
@@ -67,7 +69,7 @@ def test_a_ranking_is_drawn_as_the_distance_behind_the_best():
     rows = charts(rankings.rankings, records)["ranking-c-bench"].rows
     assert [(row.label, round(row.value, -1), row.bold) for row in rows] == [
         ("down", 0, True),
-        ("web", 20, False),
+        ("web (control)", 20, False),
         ("up", 40, False),
     ]
 
@@ -90,14 +92,14 @@ def test_dpo_shows_its_margin_and_a_matched_contrast_its_scores_against_that():
     ) == pytest.approx(1.9)
     (data,) = charts(curves.against_progress, records).values()
     means = {line.label: (line.x[0], line.y[0]) for line in data.lines if not line.faint}
-    assert means == {"web": pytest.approx((1, 70)), "safety": pytest.approx((0.5, 70))}
+    assert means == {"web (control)": pytest.approx((1, 70)), "safety": pytest.approx((0.5, 70))}
     assert data.marks[0][0] == 0.7
 
 
 def test_replies_to_one_prompt_stand_side_by_side():
     records = full_study(items=40)
     folds = completions.side_by_side(records, summarise(records)).blocks[1:]
-    _, differing, _ = next(fold for fold in folds if fold.title == "bench after dpo").examples
+    _, differing, _ = next(fold for fold in folds if fold.title == "`bench` after `dpo`").examples
     assert [heading.split(":")[0] for heading, _ in differing.replies] == ["web", "safety", "maths"]
     assert {("100.0%" in heading, "can't" in text) for heading, text in differing.replies} == {
         (True, True),

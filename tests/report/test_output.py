@@ -29,7 +29,8 @@ from forklab.report.analysis import analyze
 from forklab.report.archive import read_records
 from forklab.report.blocks import Table, quantity
 from forklab.report.card import training_path_card
-from forklab.report.files import file_stem, latex_table, markdown_table, write_file
+from forklab.report.files import file_stem, markdown_table, write_file
+from forklab.report.latex import latex_table
 from forklab.report.output import rebuild_report, write_output
 from forklab.report.terminal import print_summary
 from forklab.stats.records import Detail, Failure
@@ -224,26 +225,20 @@ def test_the_card_gives_the_path_in_order_with_the_last_windows_dose():
         training_path_card(records.design, "safty", 0, "sft")
 
 
-def test_the_page_is_inert_offline_and_fits_a_phone(odd):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if chromium is None:
-        pytest.skip("Chromium is not on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page(
-            viewport={"width": 375, "height": 700}
-        )
-        problems, requests = [], []
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(error.message))
-        page.on("request", lambda request: requests.append(request.url))
-        address = (odd[2] / "report.html").as_uri()
-        page.goto(address)
-        completion = page.locator(".replies pre", has_text="<script>").first
-        assert not completion.is_visible()
-        page.locator(".examples summary").first.click()
-        assert completion.inner_text() == SCRIPT
-        assert page.title() == "simulated · forklab"
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
-        assert page.evaluate("document.documentElement.scrollWidth") <= 375
-        assert problems == []
-        assert [url for url in requests if not url.startswith("data:")] == [address]
+def test_the_page_is_inert_offline_and_fits_a_phone(odd, browser):
+    page = browser.new_page(viewport={"width": 375, "height": 700})
+    problems, requests = [], []
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(error.message))
+    page.on("request", lambda request: requests.append(request.url))
+    address = (odd[2] / "report.html").as_uri()
+    page.goto(address)
+    completion = page.locator(".replies pre", has_text="<script>").first
+    assert not completion.is_visible()
+    page.locator(".examples summary").first.click()
+    assert completion.inner_text() == SCRIPT
+    assert page.title() == "simulated · forklab"
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    assert problems == []
+    assert [url for url in requests if not url.startswith("data:")] == [address]

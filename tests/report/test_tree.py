@@ -16,4 +16,4 @@ def test_arms_that_differ_only_in_a_sources_setting_fork_at_the_stage_that_reads
     )
     records = with_design(records, arms=(control, filtered))
     (tree,) = (block for block in study(records, summarise(records)).blocks if isinstance(block, Tree))
-    assert [branch.changes for branch in tree.roots[0].children] == [(), ("data.web.filter: none → k5",)]
+    assert [branch.changes for branch in tree.roots[0].children] == [(), ("`data.web.filter` none → k5",)]

@@ -8,7 +8,7 @@ from forklab.errors import InputError
 from forklab.report import blocks
 from forklab.report.answer import Statement
 from forklab.report.blocks import Cells, Gallery, Section, Table, count, quantity, section
-from forklab.report.files import write_chart, write_file
+from forklab.report.files import write_chart, write_file, write_table
 from forklab.report.page import Page, fill_frame
 from forklab.report.plots import Line, Lines, look
 from forklab.stats.alarms.alarm import Alarm
@@ -35,8 +35,10 @@ def write_audit(audit: Audit, out: Path, title: str) -> Path:
         most_rows=len(audit.grades) + len(audit.stages),
     )
     with tempfile.TemporaryDirectory() as folder, writing_file(path) as scratch:
-        for gallery in (block for part in sections for block in part.blocks if isinstance(block, Gallery)):
-            for chart in gallery.charts:
+        for block in (block for part in sections for block in part.blocks):
+            if isinstance(block, Table):
+                write_table(block, Path(folder))
+            for chart in block.charts if isinstance(block, Gallery) else ():
                 write_chart(chart, Path(folder))
         write_file(scratch, fill_frame(page, Path(folder)).lstrip())
     return path

@@ -1,4 +1,7 @@
-"""What a section of the report is made of. All text in these is plain; each output escapes it."""
+"""What a section of the report is made of. Each output escapes their text.
+
+In titles, captions, paragraphs and the tree, the page sets what `names.code` marks in code style.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,6 +22,10 @@ class Number:
 
 
 Cells = list[str | Number]
+
+
+def cell_text(cell: str | Number) -> str:
+    return cell.text if isinstance(cell, Number) else cell
 
 
 def quantity(value: float | None, rate: bool = False, signed: bool = False) -> Number:
@@ -51,7 +58,7 @@ class Paragraph:
 
 @dataclass(frozen=True)
 class Table:
-    """Also written to tables/NAME.csv, .md and .tex."""
+    """Also written to tables/NAME.csv, .md and .tex. `layout.py` gives some headings a meaning."""
 
     template: ClassVar[str] = "table"
     name: str
@@ -60,6 +67,7 @@ class Table:
     rows: Sequence[Sequence[str | Number]]
     caption: str = ""
     folded: bool | None = None  # Unless given, a table of over 12 rows starts folded.
+    details: Sequence[str] = ()  # Columns that are shown as notes under the table, as long text always is.
 
     def starts_folded(self) -> bool:
         return len(self.rows) > 12 if self.folded is None else self.folded
@@ -105,6 +113,9 @@ class Tree:
     template: ClassVar[str] = "tree"
     roots: Sequence[Branch]
     folded: bool = False
+
+    def depth(self) -> int:
+        return max((1 + Tree(root.children).depth() for root in self.roots), default=0)
 
 
 @dataclass(frozen=True)

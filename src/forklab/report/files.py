@@ -19,27 +19,13 @@ from pydantic import BaseModel
 
 from forklab.data.readers.tables import write_csv
 from forklab.report import plots
-from forklab.report.blocks import Chart, Number, Table
+from forklab.report.blocks import Chart, Number, Table, cell_text
+from forklab.report.latex import latex_table
 from forklab.store.atomic import write_bytes
 
 _NO_DATES = {
     "svg": {"Date": None, "Creator": None, "Format": None, "Type": None},
     "pdf": {"CreationDate": None},
-}
-_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    # After the `\\` that ends a row, a bracket or a star would be read as its argument.
-    "[": "{[}",
-    "]": "{]}",
-    "*": "{*}",
-    "±": r"$\pm$",
-    "×": r"$\times$",
-    "→": r"$\to$",
 }
 
 
@@ -135,24 +121,8 @@ def markdown_text(text: str) -> str:
 
 def markdown_table(table: Table) -> str:
     def line(cells: Sequence[str | Number]) -> str:
-        texts = (markdown_text(cell.text if isinstance(cell, Number) else cell) for cell in cells)
+        texts = (markdown_text(cell_text(cell)) for cell in cells)
         return f"| {' | '.join(texts)} |\n"
 
     rule = f"| {' | '.join('---:' if numeric else '---' for numeric in table.numeric())} |\n"
     return "".join([line(table.columns), rule, *map(line, table.rows)])
-
-
-def latex_table(table: Table) -> str:
-    """A `tabular` for the booktabs package."""
-
-    def cell_text(cell: str | Number) -> str:
-        text = " ".join((cell.text if isinstance(cell, Number) else cell).split())
-        text = "".join(_LATEX.get(character, character) for character in text)
-        return f"$-${text[1:]}" if isinstance(cell, Number) and text.startswith("-") else text
-
-    def line(cells: Sequence[str | Number]) -> str:
-        return " & ".join(map(cell_text, cells)) + r" \\"
-
-    alignment = "".join("r" if numeric else "l" for numeric in table.numeric())
-    head = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", line(table.columns), r"\midrule"]
-    return "\n".join([*head, *map(line, table.rows), r"\bottomrule", r"\end{tabular}", ""])

@@ -17,6 +17,7 @@ from forklab.report.answer import answer
 from forklab.report.archive import read_records, without_secrets
 from forklab.report.blocks import Chart, Gallery
 from forklab.report.files import report_style
+from forklab.report.names import without_backticks
 from forklab.report.sections import SECTIONS
 from forklab.stats.contrasts.sentences import Statement
 from forklab.stats.records import LOOKS, Completion, Records, StageRun
@@ -67,7 +68,7 @@ class StudyResults(Results):
         return {name: self.figure(name) for name in self._charts}
 
     def figure_titles(self) -> dict[str, str]:
-        return {name: chart.title for name, chart in self._charts.items()}
+        return {name: without_backticks(chart.title) for name, chart in self._charts.items()}
 
     def __repr__(self) -> str:
         return _summary_text(self)

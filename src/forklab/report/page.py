@@ -2,16 +2,20 @@
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
 
 import jinja2
 
 from forklab.report.answer import Statement, answer
-from forklab.report.blocks import Chart, Gallery, Number, Section
-from forklab.report.files import figure_path, file_stem
+from forklab.report.blocks import Gallery, Section
+from forklab.report.files import figure_path, file_stem, table_paths
+from forklab.report.layout import lay_out
+from forklab.report.names import CODE_SPAN, Names, names_of, without_backticks
+from forklab.report.sections import contrasts, rankings
 from forklab.stats.alarms.alarm import Alarm
+from forklab.stats.comparisons import primary_contrasts
 from forklab.stats.results import Results
 from forklab.wording import counted
 
@@ -20,6 +24,13 @@ _FOOTER = (
     "Every number here is computed from the records beside this page; “forklab report” rebuilds it. "
     "Figures are also in figures/ (SVG, PDF), and tables in tables/ (CSV, Markdown, LaTeX)."
 )
+_MEDIA_TYPES = {
+    ".svg": "image/svg+xml",
+    ".pdf": "application/pdf",
+    ".csv": "text/csv",
+    ".md": "text/markdown",
+    ".tex": "application/x-tex",
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,7 @@ class Page:
     made_elsewhere: bool = False  # the records were imported, so the training could not be checked
     most_rows: int = MOST_ROWS
     lead: Gallery | None = None  # Its one chart stands beside the answer.
+    names: Names = field(default_factory=Names)
 
 
 def render_page(results: Results, sections: Sequence[Section], out: Path) -> str:
@@ -41,35 +53,36 @@ def render_page(results: Results, sections: Sequence[Section], out: Path) -> str
     sizes = ((len(design.arms), "arm"), (len(results.scores.seeds), "seed"), (len(design.evals), "eval"))
     facts = [counted(*size) for size in sizes]
     page = Page(design.name, facts, answer(results), results.alarms, sections, _FOOTER, design.description)
-    return fill_frame(replace(page, made_elsewhere=not design.runs, lead=_lead(results, sections)), out)
+    page = replace(page, made_elsewhere=not design.runs, names=names_of(design))
+    return fill_frame(replace(page, lead=lead_figure(results, sections)), out)
 
 
-def _lead(results: Results, sections: Sequence[Section]) -> Gallery | None:
-    """The plot of the first primary contrast or ranking."""
+def lead_figure(results: Results, sections: Sequence[Section]) -> Gallery | None:
+    """One chart with its caption: that of the primary contrast or ranking, or else the report's first."""
     blocks = (block for section in sections for block in section.blocks if isinstance(block, Gallery))
     charts = {chart.name: Gallery([chart], block.caption) for block in blocks for chart in block.charts}
-    names = [
-        (r.name, f"forest-{r.name}" + ("" if r.rate else f"-{r.metric}"))
-        for r in results.contrasts
-        if r.primary
+    wanted = [
+        chart_name
+        for name in primary_contrasts(results.design)
+        for chart_name in (*rankings.chart_names(results, name), *contrasts.chart_names(results, name))
     ]
-    names += [(row.name, f"ranking-{row.name}-{row.eval}") for row in results.rankings if row.primary]
-    names.sort(key=lambda pair: list(results.design.contrasts).index(pair[0]))
-    return next((charts[name] for _, name in names if name in charts), None)
+    return next((charts[name] for name in (*wanted, *charts) if name in charts), None)
 
 
 def fill_frame(page: Page, out: Path) -> str:
-    """Renders the page's HTML. Its charts must already have been drawn into `out`."""
+    """Renders the page's HTML. Its charts and tables must already have been written into `out`."""
 
-    def image(chart: Chart) -> str:
-        # As an image, an SVG can run no script and its ids cannot collide with another's.
-        drawing = (out / figure_path(chart, "svg")).read_bytes()
-        return f"data:image/svg+xml;base64,{base64.b64encode(drawing).decode()}"
+    def embedded(path: str) -> str:
+        content = base64.b64encode((out / path).read_bytes()).decode()
+        return f"data:{_MEDIA_TYPES[Path(path).suffix]};base64,{content}"
 
     folder = resources.files("forklab.report")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.tests["number_cell"] = lambda cell: isinstance(cell, Number)
+    environment.filters.update(
+        spans=CODE_SPAN.split, plain=without_backticks, embedded=embedded, stem=file_stem
+    )
+    environment.globals.update(figure_path=figure_path, table_paths=table_paths, lay_out=lay_out)
     template, style = ((folder / name).read_text(encoding="utf-8") for name in ("page.html", "page.css"))
-    return environment.from_string(template).render(vars(page), style=style, image=image, file_stem=file_stem)
+    return environment.from_string(template).render(vars(page), style=style)

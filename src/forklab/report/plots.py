@@ -8,15 +8,19 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from forklab.report.blocks import Chart
+from forklab.report.names import names_of
 from forklab.stats.records import Design
+from forklab.study.evals import Direction
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 INK, GREY = "#1d2330", "#5f6672"
-# Okabe and Ito's palette, which people with any common colour blindness can tell apart.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+# Okabe and Ito's blue and vermilion, which people with any common colour blindness can tell apart.
+# They mean better and worse here and in page.css, so no arm or series has either.
+BETTER, WORSE = "#0072b2", "#d55e00"
+COLOURS = ("#009e73", "#882e72", "#bfa100", "#cc79a7", "#000000", "#7a5c3e", "#8fae4f")
 MARKERS = ("o", "^", "D", "v", "P", "X", "*", "h")
 MOST_KEYS = 24  # in a legend
 STYLE = {
@@ -56,15 +60,40 @@ def look(index: int) -> SeriesStyle:
     return SeriesStyle(COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)])
 
 
+CONTROL = SeriesStyle(GREY, "s")
+
+
+def outcome_style(outcome: str) -> SeriesStyle:
+    """Only `better` and `worse` have a colour. An undecided outcome is paler than a decided one."""
+    colours = {"better": BETTER, "worse": WORSE, "undecided": "#858c99"}
+    return SeriesStyle(colours.get(outcome, INK), "o")
+
+
+def direction_of(sign: int) -> Direction | None:
+    if not sign:
+        return None
+    return "higher" if sign > 0 else "lower"
+
+
+def sign_of(better: Direction | None) -> int:
+    return {"higher": 1, "lower": -1, None: 0}[better]
+
+
+def with_direction(label: str, better: Direction | None) -> str:
+    """An axis label that says which way is better, if that is known."""
+    return f"{label}, {better} is better" if better else label
+
+
 def arm_styles(design: Design) -> dict[str, tuple[str, SeriesStyle]]:
     """Each arm's legend entry and look. In a large sweep, the arms of a family share one."""
     swept = len(design.arms) > len(COLOURS)
     labels = {arm.name: arm.family if swept else arm.name for arm in design.arms}
+    labels |= {name: f"{labels[name]} (control)" for name in names_of(design).controls}
     controls = list(dict.fromkeys(labels[arm.control] for arm in design.arms if arm.control))
     grey = controls if len(controls) == 1 else []
     others = [label for label in dict.fromkeys(labels.values()) if label not in grey]
     styles = {label: look(index) for index, label in enumerate(others)}
-    styles |= dict.fromkeys(grey, SeriesStyle(GREY, "s"))
+    styles |= dict.fromkeys(grey, CONTROL)
     return {name: (label, styles[label]) for name, label in labels.items()}
 
 
@@ -133,11 +162,11 @@ def draw_lines(figure: "Figure", data: Lines) -> None:
             x, 1, label, color=GREY, size=8, ha="center", va="bottom", transform=axes.get_xaxis_transform()
         )
     if data.margin:
-        axes.axhspan(-data.margin, data.margin, color="#009e73", alpha=0.12, linewidth=0)
+        axes.axhspan(-data.margin, data.margin, color=GREY, alpha=0.12, linewidth=0)
     if data.ticks:
         crowded = sum(len(label) + 2 for _, label in data.ticks) > 44
         tilt: dict[str, Any] = {"rotation": 30, "ha": "right"} if crowded else {}
-        axes.set_xticks([x for x, _ in data.ticks], [_short(label, 18) for _, label in data.ticks], **tilt)
+        axes.set_xticks([x for x, _ in data.ticks], [shortened(label, 18) for _, label in data.ticks], **tilt)
         if len(data.ticks) == 1:
             axes.set_xlim(data.ticks[0][0] - 0.5, data.ticks[0][0] + 0.5)
         else:
@@ -159,6 +188,7 @@ class Estimate:
     high: float | None
     seeds: Sequence[float] = ()
     bold: bool = False
+    remark: str = ""  # A word or a number at the end of its row in a forest.
 
 
 @dataclass(frozen=True)
@@ -168,42 +198,79 @@ class Forest:
     margin: float | None = None
     from_zero: bool = True  # Scores, unlike differences, need no line at zero.
     one_sided: bool = False  # Whether the margin's band starts at zero.
+    better: Direction | None = None  # The side that is marked as better.
+    control: tuple[float, str] | None = None  # Where a named rule marks the control.
+    limit: float | None = None  # A bar that reaches further ends here, in an arrow.
+
+    def labels(self) -> list[str]:
+        """A second line of a label stays on a line of its own."""
+        names = [row if isinstance(row, str) else row.label for row in self.rows]
+        if len(names) > 12 and not any("\n" in name for name in names) and max(map(len, names)) <= 32:
+            return [shortened(name, 32) for name in names]
+        # A swept arm's name has no space at which to wrap.
+        spaced = (re.sub(r"(?<=\w)(?=\[)|(?<=,)(?=\w+=)", " ", name) for name in names)
+        return ["\n".join(wrapped(line, 26) for line in name.split("\n", 1)) for name in spaced]
 
     def chart(self, name: str, title: str) -> Chart:
-        longest = max((len(row if isinstance(row, str) else row.label) for row in self.rows), default=0)
-        height = 1.0 + (0.36 if longest > 24 else 0.3) * max(len(self.rows), 2)
+        lines = max((label.count("\n") + 1 for label in self.labels()), default=1)
+        each = max(0.15 * lines + 0.03, 0.34 if len(self.rows) <= 12 else 0)
+        height = 1.15 + each * max(len(self.rows), 2)
         return Chart(name, title, draw_forest, self, (4.6, height))
 
 
 def draw_forest(figure: "Figure", data: Forest) -> None:
-    axes = figure.subplots()
+    axes, thickness = figure.subplots(), 1 if len(data.rows) <= 12 else 0.6
     for at, row in enumerate(data.rows):
         if isinstance(row, str) or row.value is None:
             continue
         colour = row.look.colour
         axes.plot(row.seeds, [at + 0.26] * len(row.seeds), "o", color=colour, ms=3.2, mew=0, alpha=0.5)
         if row.low is not None and row.high is not None:
-            axes.plot([row.low, row.high], [at, at], color=colour, linewidth=2.6 if row.bold else 1.5)
+            high = min(row.high, data.limit or math.inf)
+            axes.plot(
+                [row.low, high], [at, at], color=colour, linewidth=thickness * (2.6 if row.bold else 1.5)
+            )
+            if high < row.high:
+                axes.plot(high, at, ">", color=colour, ms=4, mew=0)
         axes.plot(row.value, at, row.look.marker, color=colour, ms=8 if row.bold else 6, mec="white", mew=0.6)
+        if row.remark:
+            beside = axes.get_yaxis_transform()
+            axes.text(1.02, at, row.remark, color=colour, size=8.5, va="center", transform=beside)
     if data.from_zero:
         axes.axvline(0, color=GREY, linewidth=0.9, zorder=1)
+    _mark_sides(axes, data)
     if data.margin:
-        axes.axvspan(
-            0 if data.one_sided else -data.margin, data.margin, color="#009e73", alpha=0.12, linewidth=0
-        )
-    names = [row if isinstance(row, str) else row.label for row in data.rows]
-    # A swept arm's name has no space at which to wrap.
-    labels = [wrapped(re.sub(r"(?<=\w)(?=\[)|(?<=,)(?=\w+=)", " ", name), 26) for name in names]
-    axes.set_yticks(range(len(labels)), labels)
+        axes.axvspan(0 if data.one_sided else -data.margin, data.margin, color=GREY, alpha=0.12, linewidth=0)
+    labels = data.labels()
+    axes.set_yticks(range(len(labels)), labels, size=9.5 if len(labels) <= 12 else 8.5)
     for label, row in zip(axes.get_yticklabels(), data.rows, strict=True):
         if isinstance(row, str):
             label.set(fontweight="bold")
     axes.set_ylim(len(labels) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
-    axes.locator_params(axis="x", nbins=5)
+    axes.locator_params(axis="x", nbins=4)
     axes.grid(axis="x")
-    axes.set_xlabel(wrapped(data.x_label, 36, 3))
+    figure.supxlabel(wrapped(data.x_label, 60, 3), size=9.5)
+
+
+def _mark_sides(axes: "Axes", data: Forest) -> None:
+    """The control's name stands over its rule, and above that an arrow points to the better side."""
+    if data.control:
+        x, name = data.control
+        axes.axvline(x, color=GREY, linewidth=0.9, linestyle="--", zorder=1)
+        low, high = axes.get_xlim()
+        side = ("left", "center", "right")[min(2, int(3 * (x - low) / (high - low)))]
+        above = axes.get_xaxis_transform()
+        axes.text(x, 1, shortened(name, 30), color=GREY, size=8.5, ha=side, va="bottom", transform=above)
+    if data.better:
+        ends = [("← worse", WORSE), ("better →", BETTER)]
+        if data.better == "lower":
+            ends = [("← better", BETTER), ("worse →", WORSE)]
+        for x, (text, colour) in enumerate(ends):
+            style: dict[str, Any] = {"color": colour, "size": 8.5, "ha": "right" if x else "left"}
+            lift = (0, 15 if data.control else 4)
+            axes.annotate(text, (x, 1), lift, "axes fraction", "offset points", **style)
 
 
 @dataclass(frozen=True)
@@ -231,8 +298,8 @@ def draw_crosses(figure: "Figure", data: Crosses) -> None:
 
 
 def finish(figure: "Figure", axes: "Axes", x_label: str, y_label: str, legend: dict[str, Any]) -> None:
-    axes.set(xlabel=wrapped(x_label, 52), ylabel=wrapped(y_label, 32))
-    labels = [_short(label, 48) for label in legend]
+    axes.set(xlabel=wrapped(x_label, 52), ylabel=wrapped(y_label, 32, 3))
+    labels = [shortened(label, 48) for label in legend]
     if 0 < len(labels) <= MOST_KEYS:
         columns = _legend_columns(labels)
         handles, placeholders = list(legend.values()), ["."] * len(labels)
@@ -248,11 +315,11 @@ def _legend_columns(labels: Sequence[str]) -> int:
     return max(1, min(len(labels), 56 // (min(max(map(len, labels)), 48) + 7)))
 
 
-def _short(text: str, width: int) -> str:
+def shortened(text: str, width: int) -> str:
     """Cuts the middle, since a sweep's names differ at their ends. SVG cannot hold control characters."""
     text = "".join(character if character.isprintable() else " " for character in text)
     return text if len(text) <= width else f"{text[: width // 2]}…{text[1 - width // 2 :]}"
 
 
 def wrapped(text: str, width: int, lines: int = 2) -> str:
-    return "\n".join(textwrap.wrap(_short(text, lines * width), width))
+    return "\n".join(textwrap.wrap(shortened(text, lines * width), width))

@@ -120,6 +120,7 @@ def arm_info(arm: Arm, control: Arm | None, seeds: Sequence[int] = ()) -> ArmInf
     return ArmInfo(
         name=arm.name,
         family=arm.family,
+        label=arm.label,
         control=arm.control,
         base=base.describe(),
         base_tokens=0 if base.init else base.tokens_seen,
@@ -261,6 +262,7 @@ class _Reader:
             kind=spec.kind,
             metric=self._plan.evals.metrics[name],
             role=spec.role,
+            label=spec.shown_label(),
             sources=spec.sources(),
             rates=tuple(metric for metric in metrics if spec.is_rate(metric)),
             clusters=clusters if max(Counter(clusters.values()).values(), default=1) > 1 else {},

@@ -64,6 +64,7 @@ class ArmInfo:
     stages: tuple[StageInfo, ...] = ()
     differences: tuple[Difference, ...] = ()
     seed_bases: dict[int, str] = field(default_factory=dict)  # If each seed has its own pretrained model.
+    label: str = ""  # The study's words for it.
 
     def base_of(self, seed: int) -> str:
         return self.seed_bases.get(seed, self.base)
@@ -159,6 +160,7 @@ class EvalInfo:
     def scale_of(self, metric: str) -> tuple[object, ...]:
         """Equal for the scores of two evals if they can be averaged."""
         return metric in self.rates or self.unit or metric, self.scale
+    label: str = ""  # The study's words for it.
 
     @property
     def kind_class(self) -> type[EvalSettings]:

@@ -15,7 +15,7 @@ from forklab.study.keying import Mark, marked
 from forklab.study.overrides import merge, nest
 from forklab.study.schema import Recipe, StudyFile
 from forklab.study.sources import SourceFilter
-from forklab.study.spec import Spec, parse_count
+from forklab.study.spec import Label, Spec, parse_count
 from forklab.study.training import LoopSettings
 
 MAX_ARMS = 2000  # after the sweep
@@ -32,6 +32,7 @@ class Arm:
     factors: dict[str, str]
     recipe: Recipe
     inherited: dict[str, set[str]] = field(default_factory=dict)  # By stage, the settings from its parent.
+    label: str = ""
 
     def parent(self, stage: str) -> str:
         names = [BASE, *self.recipe.stages]
@@ -61,7 +62,9 @@ class _Change:
 
 def expand_arms(study: StudyFile, document: Document) -> list[tuple[Arm, Blame]]:
     """Each arm, with the function that points an error in its recipe to the line that caused it."""
-    families = {name: _Change(("arms", name), values or {}) for name, values in study.arms.items()}
+    written = {name: dict(values or {}) for name, values in study.arms.items()}
+    labels = {name: _take_label(name, values, study, document) for name, values in written.items()}
+    families = {name: _Change(("arms", name), values) for name, values in written.items()}
     families = families or {"main": _Change(("arms",), {})}
     control = study.control or next(iter(families))
     if control not in families:
@@ -84,8 +87,21 @@ def expand_arms(study: StudyFile, document: Document) -> list[tuple[Arm, Blame]]
             blame = _blame(document, changes)
             recipe = validate(Recipe, _apply(document, changes), blame)
             against = None if family == control else control + suffix
-            arms.append((Arm(family + suffix, family, against, point, recipe), blame))
+            arm = Arm(family + suffix, family, against, point, recipe, label=labels.get(family, ""))
+            arms.append((arm, blame))
     return arms
+
+
+class _Labelled(Spec):
+    label: Label
+
+
+def _take_label(arm: str, values: dict[str, Any], study: StudyFile, document: Document) -> str:
+    """Removes an arm's `label` from its changes, unless those are the changes to a stage of that name."""
+    if "label" not in values or ("label" in study.stages and not isinstance(values["label"], str)):
+        return ""
+    given = {"label": values.pop("label")}
+    return validate(_Labelled, given, lambda place, text: document.error(("arms", arm, *place), text)).label
 
 
 def with_inherited(arm: Arm, blame: Blame) -> Arm:

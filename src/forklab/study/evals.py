@@ -8,8 +8,8 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from forklab.study.keying import Unkeyed
-from forklab.study.spec import Count, Spec, Strings
+from forklab.study.keying import Mark, Unkeyed, marked
+from forklab.study.spec import Count, Label, Spec, Strings
 
 Direction = Literal["higher", "lower"]
 
@@ -36,6 +36,12 @@ class EvalSettings(Spec):
     """A cost, such as over-refusal, is shown beside the benchmarks and stays out of their mean."""
     better: Unkeyed[Direction | None] = None
     """Which way its main metric is better, which gives each contrast its `outcome`. Some kinds know."""
+    label: Unkeyed[Label] = ""
+    """A few words that the report shows with its name."""
+
+    def shown_label(self) -> str:
+        """Empty for a kind, such as `probe`, whose own `label` setting means something else."""
+        return self.label if "label" in marked(self, Mark.UNKEYED) else ""
 
     def sources(self) -> tuple[str, ...]:
         return ()

@@ -74,7 +74,7 @@ class StudyFile(Recipe):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` uses bf16 where that is fast and passes a check: in training, and on a GPU in most evals."""
     arms: dict[Name, dict[str, Any] | None] = Field(default_factory=dict)
-    """Each arm's changes, by stage name, `base` or `data`."""
+    """Each arm's changes, by stage name, `base` or `data`, and its `label` for the report."""
     control: str | None = None
     """The first arm unless given."""
     sweep: dict[str, list[Any] | dict[str, dict[str, Any] | None]] = Field(default_factory=dict)

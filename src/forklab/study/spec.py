@@ -147,6 +147,7 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
 Name = Annotated[str, AfterValidator(_check_name)]
+Label = Annotated[str, Field(max_length=80), AfterValidator(lambda text: " ".join(text.split()))]
 Strings = Annotated[tuple[str, ...], BeforeValidator(as_list), _ONE_OR_MORE]
 # One name, a list of names, or names with their weights.
 WeightedNames = Annotated[

@@ -127,6 +127,9 @@ class RewardModelEval(ScorerEval, RewardModelJudge):
     """The mean score that a reward model or a classifier gives the replies."""
 
     kind: Literal["reward_model"]
+    # Declared again, since the `label` that other evals have for the report would hide the judge's.
+    label: Strings = ()  # type: ignore[assignment]
+    """The score is the probability of these labels. Without them it is the model's one raw output."""
 
     def is_rate(self, metric: str) -> bool:
         return bool(self.label)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from forklab.report.blocks import Cells, Chart, Gallery, Section, Table, count, quantity, section
+from forklab.report.names import code
 from forklab.report.plots import Lines, arm_styles, look
 from forklab.report.sections.gaps import (
     GUESSING,
@@ -60,7 +61,7 @@ def _try_charts(design: Design, scores: Scores, table: ScoreTable) -> Iterator[C
             lines.append(level_line(label, style, [whole.mean(scores, arm, stage, m) for m in metrics]))
         lines = [replace(line, x=places) for line in lines]
         data = Lines(lines, "tries (k)", "pass@k (%)", ticks, percent=True)
-        yield data.chart(f"tries-{table.info.name}-{stage}", f"{table.info.name} after {stage}")
+        yield data.chart(f"tries-{table.info.name}-{stage}", f"{code(table.info.name)} after {code(stage)}")
 
 
 def _confidence_charts(design: Design, scores: Scores, tables: Sequence[ScoreTable]) -> Iterator[Chart]:
@@ -73,7 +74,9 @@ def _confidence_charts(design: Design, scores: Scores, tables: Sequence[ScoreTab
             for index, metric in enumerate(("pass@1", "confidence", "abstention")):
                 means = [subset.mean(scores, arm.name, stage, metric) for subset in grades]
                 lines.append(level_line(metric, look(index), means))
-            yield by_grade(f"confidence-{arm.name}-{stage}", f"{arm.name} after {stage}", grades, lines, "%")
+            yield by_grade(
+                f"confidence-{arm.name}-{stage}", f"{code(arm.name)} after {code(stage)}", grades, lines, "%"
+            )
 
 
 def _places(tables: Sequence[ScoreTable]) -> Iterator[tuple[Cells, ItemGroup, str, str]]:

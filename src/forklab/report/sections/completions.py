@@ -7,6 +7,7 @@ import numpy as np
 
 from forklab.report import blocks
 from forklab.report.blocks import Cells, Paragraph, Section, Table, count, quantity, section, share
+from forklab.report.names import code
 from forklab.stats.levels import mean_level
 from forklab.stats.lineage import ancestors
 from forklab.stats.records import Completion, Records
@@ -41,7 +42,7 @@ def side_by_side(records: Records, results: Results) -> Section | None:
             if first := next(filter(None, found), None):
                 label = f"Item {first.item}, seed {seed}."
                 examples.append(blocks.Transcript(label, _clipped(first.prompt), tuple(texts)))
-        folds.append(blocks.Transcripts(f"{table.info.name} after {stage}", examples))
+        folds.append(blocks.Transcripts(f"{code(table.info.name)} after {code(stage)}", examples))
     note = (
         "Each fold has the first item, and then those on which the arms' scores differ most, so they are not "
     )
@@ -81,7 +82,7 @@ def flips(records: Records, results: Results) -> Section | None:
                 now = (f"after {after}: {table.metric} {score}", _text(new))
                 label = f"Item {item} flipped in {seeds}; this is seed {seed}."
                 examples.append(blocks.Transcript(label, _clipped(old.prompt), (was, now)))
-        folds.append(blocks.Transcripts(", ".join(where), examples))
+        folds.append(blocks.Transcripts(", ".join(map(code, where)), examples))
     columns = ["eval", "arm", "update", "1 → 0", "0 → 1", "out of", "1 → 0 in every seed"]
     note = "The items that flipped in the most seeds are folded away below. They may contain harmful text."
     warning = Paragraph(note) if any(fold.examples for fold in folds) else None
@@ -158,7 +159,9 @@ def _spread(table: ScoreTable) -> Table:
         rows.append([stage, arm, quantity(mean_level(table, (arm, stage))), *(count(int(n)) for n in counts)])
     name, columns = table.info.name, ["stage", "arm", "mean", *levels, "unscored"]
     caption = "Replies by their rating, over all seeds. The mean leaves out the unscored ones."
-    return Table(f"ratings-{name}", f"Ratings on {name}, from {low:g} to {high:g}", columns, rows, caption)
+    return Table(
+        f"ratings-{name}", f"Ratings on {code(name)}, from {low:g} to {high:g}", columns, rows, caption
+    )
 
 
 def _pairs(results: Results) -> tuple[Table, Table]:

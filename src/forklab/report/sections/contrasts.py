@@ -1,26 +1,42 @@
 """Contrasts as forest plots and tables, from look to look, and beside their costs."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from forklab.report import blocks, plots
 from forklab.report.blocks import Cells, Chart, Gallery, Section, Table, count, probability, section
-from forklab.report.plots import GREY, Estimate, Line, Lines, SeriesStyle, arm_styles, look
+from forklab.report.heatmap import Tile, heat_map, is_many
+from forklab.report.names import Names, code, names_of
+from forklab.report.plots import (
+    GREY,
+    Estimate,
+    Line,
+    Lines,
+    SeriesStyle,
+    arm_styles,
+    direction_of,
+    with_direction,
+)
 from forklab.report.sections import erosion
 from forklab.stats.comparisons import costs_of, declared_contrasts
 from forklab.stats.contrasts.base import contrasts_of
-from forklab.stats.contrasts.sentences import measure_name, subject
+from forklab.stats.contrasts.sentences import measure_name, subject, when
 from forklab.stats.contrasts.unpaired import are_unpaired
 from forklab.stats.records import Design, Records
 from forklab.stats.results import Results
 from forklab.stats.scores import first_seeds
 from forklab.stats.verdicts import ContrastResult
-from forklab.wording import some
+from forklab.wording import number, some
 
 MOST_FOREST_ROWS = 48
 FOREST_CAPTION = (
     "Bars are 95% intervals, and the small dots are single seeds. A band is the margin, within which the "
     "narrower 90% interval must lie for equivalence."
+)
+HEAT_CAPTION = (
+    "Estimates, with rates in points. A bold one is clearly higher or lower, and a pale one is undecided or "
+    "within the margin. Columns of one unit share a scale of colour."
 )
 METHOD = (
     "Each estimate is a mean of differences paired by seed and item. Its 95% interval treats both seeds and "
@@ -32,20 +48,29 @@ History = dict[int, ContrastResult]  # By the look's number of seeds.
 
 
 def contrasts(records: Records, results: Results) -> Section | None:
-    rows = results.contrasts or tuple(row for row in results.unplanned if row.name != "cost")
-    panels: dict[tuple[str, tuple[str, ...], str], list[ContrastResult]] = {}
+    rows = best_first(results.contrasts or [row for row in results.unplanned if row.name != "cost"])
+    names = names_of(records.design)
+    questions: dict[str, list[ContrastResult]] = {}
     for row in rows:
         if row.estimate is not None:
-            # Quantities with different units cannot share an axis.
-            panels.setdefault((row.name, row.stages, "" if row.rate else row.metric), []).append(row)
-    charts = []
-    for (name, stages, metric), members in panels.items():
-        parts = [name, *([] if results.contrasts else stages), *([metric] if metric else [])]
-        charts.append(_forest(records.design, "-".join(parts), members))
+            name = "-".join([row.name, *([] if results.contrasts else row.stages)])
+            questions.setdefault(name, []).append(row)
+    charts, maps = [], []
+    for name, members in questions.items():
+        if is_many(len({row.arm for row in members}), len({row.eval for row in members})):
+            maps.append(_heat_map(records.design, name, members, names))
+            headlines = [row for row in members if row.headline]
+            members = headlines if len({row.eval for row in headlines}) == 1 else []
+        # Quantities with different units or directions cannot share an axis.
+        panels: dict[str, list[ContrastResult]] = {}
+        for row in members:
+            panels.setdefault(_forest_name(name, row, members), []).append(row)
+        charts += [_forest(records.design, stem, panel, names) for stem, panel in panels.items()]
     return section(
         "Contrasts" if results.contrasts else "Unplanned differences",
         blocks.Paragraph(METHOD + _unpaired(results, rows) + erosion.method(records.design)),
         Gallery(charts, FOREST_CAPTION),
+        Gallery(maps, HEAT_CAPTION),
         contrast_table("contrasts", "Every contrast", rows),
         _noise_table(rows),
         _variant_table(rows),
@@ -53,13 +78,37 @@ def contrasts(records: Records, results: Results) -> Section | None:
     )
 
 
+def best_first(rows: Sequence[ContrastResult]) -> list[ContrastResult]:
+    """Within each contrast, the arms in the order of their first headline. An arm's rows stay together."""
+    questions = {key: at for at, key in enumerate(dict.fromkeys((row.name, row.stages) for row in rows))}
+    merits: dict[tuple[str, tuple[str, ...], str], float] = {}
+    for row in sorted(rows, key=lambda row: not row.headline):
+        merit = -math.inf if row.estimate is None else row.estimate * (row.good_sign or 1)
+        merits.setdefault((row.name, row.stages, row.arm), merit)
+    return sorted(rows, key=lambda r: (questions[r.name, r.stages], -merits[r.name, r.stages, r.arm], r.arm))
+
+
+def chart_names(results: Results, name: str) -> list[str]:
+    """The charts that may show this contrast, the most fitting first."""
+    rows = [row for row in results.contrasts if row.name == name and row.estimate is not None]
+    return [*(_forest_name(name, row, rows) for row in rows if row.headline), f"heat-{name}"]
+
+
+def _forest_name(name: str, row: ContrastResult, rows: Sequence[ContrastResult]) -> str:
+    first = next(each for each in rows if (each.rate and row.rate) or each.metric == row.metric)
+    parts = ["forest", name] if row.rate else ["forest", name, row.metric]
+    if row.good_sign != first.good_sign:
+        parts.append(direction_of(row.good_sign) or "neutral")
+    return "-".join(parts)
+
+
 def _unpaired(results: Results, rows: Sequence[ContrastResult]) -> str:
     arms = [row.arm for row in rows if row.against and are_unpaired(results.scores, row.arm, row.against)]
     if not arms:
         return ""
     return (
-        f" The exception is {some(arms)}, whose seeds are not the control's: there the seeds are unpaired, "
-        "and a dot is one seed set against the other arm's mean."
+        f" The exception is {some(map(code, arms))}, whose seeds are not the control's: there the seeds "
+        "are unpaired, and a dot is one seed set against the other arm's mean."
     )
 
 
@@ -73,7 +122,8 @@ def contrast_table(name: str, title: str, rows: Sequence[ContrastResult]) -> Tab
         cells.append([row.name, row.arm, row.eval, row.verdict, *figures, *basis, reason, row.outcome])
     columns = ["contrast", "arm", "eval", "verdict", "estimate", "95% low", "95% high", "p", "adjusted p"]
     columns += ["unit", "stage", "against", "seeds", "items", "reason", "outcome"]
-    return Table(name, title, columns, cells, folded=len(cells) > 24)
+    details = ("p", "against", "items", "reason")
+    return Table(name, title, columns, cells, folded=len(cells) > 24, details=details)
 
 
 def _unit(row: ContrastResult) -> str:
@@ -136,26 +186,54 @@ def _estimate(label: str, style: SeriesStyle, row: ContrastResult) -> Estimate:
     return Estimate(label, style, value, low, high, [scale * x for x in row.per_seed.values()], row.headline)
 
 
-def _forest(design: Design, name: str, rows: Sequence[ContrastResult]) -> Chart:
-    styles, first, total = arm_styles(design), rows[0], len(rows)
+def _forest(design: Design, name: str, rows: Sequence[ContrastResult], names: Names) -> Chart:
+    first, total = rows[0], len(rows)
     if total > MOST_FOREST_ROWS / 2:
         rows = ([row for row in rows if row.headline] or rows)[:MOST_FOREST_ROWS]
     several_evals = len({row.eval for row in rows}) > 1
     entries: list[Estimate | str] = []
     for at, row in enumerate(rows):
         if several_evals and (at == 0 or rows[at - 1].arm != row.arm):
-            entries.append(row.arm)
-        style = styles[row.arm][1] if row.arm in styles else look(0)
-        entries.append(_estimate(row.eval if several_evals else row.arm, style, row))
+            entries.append(names.arm_in_figure(row.arm))
+        label = names.eval_in_figure(row.eval) if several_evals else names.arm_in_figure(row.arm)
+        remark = row.outcome if row.outcome in ("better", "worse") else row.verdict
+        entries.append(replace(_estimate(label, plots.outcome_style(row.outcome), row), remark=remark))
     what = "" if several_evals else f", {subject(rows[0])}"
-    fixed = first.against is None and first.against_value is not None
-    measure = contrasts_of(design)[first.name].quantity(first) if fixed else ""
-    label = f"{measure or measure_name(first.stages, first.against)}{what} ({_unit(first)})"
+    label = f"{_quantity(design, first)}{what} ({_unit(first)})"
     margin = first.margin and first.margin * (100 if first.rate else 1)
-    title = f"{first.name}: {' → '.join(first.stages)}"
+    on = "" if several_evals else f" {names.eval_in_text(rows[0].eval)}"
+    title = f"{code(first.name)}:{on} {when(first.stages)}"
     if len(rows) < total:
         title += f" ({len(rows)} of {total} rows)"
-    return plots.Forest(entries, label, margin).chart(f"forest-{name}", title)
+    against = _opponent(rows, names)
+    control = (0, against) if against else None
+    data = plots.Forest(entries, label, margin, better=direction_of(first.good_sign), control=control)
+    return data.chart(name, title)
+
+
+def _quantity(design: Design, row: ContrastResult) -> str:
+    fixed = row.against is None and row.against_value is not None
+    return contrasts_of(design)[row.name].quantity(row) if fixed else measure_name(row.stages, row.against)
+
+
+def _opponent(rows: Sequence[ContrastResult], names: Names) -> str:
+    """What zero stands for. It is empty unless every row is a difference from another arm."""
+    opponents = {"" if row.per else row.against or "" for row in rows}
+    if "" in opponents:
+        return ""
+    if len(opponents) == 1:
+        return names.marked(opponents.pop())
+    return "its control" if opponents <= names.controls else "the other arm"
+
+
+def _heat_map(design: Design, name: str, rows: Sequence[ContrastResult], names: Names) -> Chart:
+    tiles = {}
+    for row in rows:
+        clear, text = row.verdict in ("higher", "lower"), number(row.estimate, row.rate, signed=True)
+        tile = Tile(text, row.estimate or 0, row.good_sign, _unit(row), bold=clear, pale=not clear)
+        tiles[names.arm_in_figure(row.arm), names.eval_in_figure(row.eval)] = tile
+    title = f"{code(rows[0].name)}: {_quantity(design, rows[0])} on every eval {when(rows[0].stages)}"
+    return heat_map(f"heat-{name}", title, tiles, plots.shortened(_opponent(rows, names), 24) or "zero")
 
 
 def costs(records: Records, results: Results) -> Section | None:
@@ -172,14 +250,17 @@ def costs(records: Records, results: Results) -> Section | None:
         points = [(_estimate(*styles[x.arm], x), _estimate(*styles[y.arm], y)) for x, y in pairs]
         y_label = f"difference in {subject(cost)} after {cost.stages[0]} ({_unit(cost)})"
         x_label = f"{measure_name(row.stages, row.against)}, {subject(row)} ({_unit(row)})"
-        title, data = f"{row.name} against {cost.eval}", plots.Crosses(points, x_label, y_label)
+        x_label = with_direction(x_label, direction_of(row.good_sign))
+        y_label = with_direction(y_label, direction_of(cost.good_sign))
+        title, data = f"{code(row.name)} against {code(cost.eval)}", plots.Crosses(points, x_label, y_label)
         charts.append(Chart(f"costs-{'-'.join(names)}", title, plots.draw_crosses, data))
     introduction = blocks.Paragraph(
         "An arm that gains on one eval may pay for it on another. These are each "
         "arm's differences from its control on the evals marked as costs, adjusted among themselves."
     )
-    table = contrast_table("costs", "Every cost", [row for row in results.unplanned if row.name == "cost"])
-    gallery = Gallery(charts[:6], "Bars are 95% intervals.")
+    rows = best_first([row for row in results.unplanned if row.name == "cost"])
+    table = contrast_table("costs", "Every cost", rows)
+    gallery = Gallery(charts[:6], "Bars are 95% intervals, and the control lies where the two rules cross.")
     return section("Costs beside benefits", introduction, gallery, table)
 
 
@@ -217,6 +298,9 @@ def _looks_chart(design: Design, reached: list[int], arms: dict[str, History]) -
         lines.append(Line(*styles.get(arm, (arm, SeriesStyle(GREY, "o"))), list(rows), estimates, bars=bars))
     unit = f"{'points' if first.rate else first.metric} {first.per}".strip()
     y_label = f"{contrasts_of(design)[first.name].quantity(first)} ({unit})"
+    y_label = with_direction(y_label, direction_of(first.good_sign))
     ticks = [(at, str(seeds)) for at, seeds in enumerate(reached)]
     data = Lines(lines, "seeds", y_label, ticks, [(0, "")], margin=first.margin and scale * first.margin)
-    return data.chart(f"looks-{first.name}-{first.eval}", f"{first.name}: {subject(first)}")
+    return data.chart(
+        f"looks-{first.name}-{first.eval}", f"{code(first.name)}: {names_of(design).eval_in_text(first.eval)}"
+    )

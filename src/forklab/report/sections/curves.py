@@ -7,8 +7,9 @@ from statistics import fmean
 import numpy as np
 
 from forklab.report.blocks import Chart, Gallery, Section, section
+from forklab.report.names import code
 from forklab.report.plots import GREY, Line, Lines, SeriesStyle, arm_styles
-from forklab.report.sections.scores import MOST_CHARTS, baseline_rules, score_label, seed_lines
+from forklab.report.sections.scores import MOST_CHARTS, baseline_rules, eval_title, score_label, seed_lines
 from forklab.stats.lineage import arm_named, path_to, split_step, stage_class
 from forklab.stats.progress import checkpoints, progress_curves, stage_lengths
 from forklab.stats.records import Design, Records, StageRun
@@ -61,7 +62,9 @@ def _training_chart(design: Design, stage: str, runs: list[StageRun], key: str) 
     lines += _means([line for line in lines if line.faint])
     baselines = {run.training.constant_baseline for run in runs if run.training and key == "reward"}
     rules = [(value, "best constant answer") for value in sorted(b for b in baselines if b is not None)[-1:]]
-    name, title = (stage, stage) if key in ("loss", "reward") else (f"{stage}-{key}", f"{stage}: {key}")
+    name, title = (
+        (stage, code(stage)) if key in ("loss", "reward") else (f"{stage}-{key}", f"{code(stage)}: {key}")
+    )
     return Lines(lines, "step", key, rules=rules).chart(f"training-{name}", title) if lines else None
 
 
@@ -124,7 +127,9 @@ def eval_chart(design: Design, table: ScoreTable, stage: str) -> Chart:
         if points:
             lines += seed_lines(*styles[arm.name], table, arm.name, sorted(points.items()))
     data = Lines(lines, f"step of {stage}", score_label(table), (), baseline_rules(table), table.rate)
-    return data.chart(f"during-{stage}-{table.info.name}", f"{table.info.name} during {stage}")
+    return data.chart(
+        f"during-{stage}-{table.info.name}", f"{eval_title(design, table)} during {code(stage)}"
+    )
 
 
 def against_progress(records: Records, results: Results) -> Section | None:
@@ -164,5 +169,5 @@ def _progress_chart(results: Results, name: str, table: ScoreTable) -> Chart | N
     level = scores.matched[name].level
     marks = [] if level is None else [(level, "compared here")]
     data = Lines(lines, f"{point.progress} during {point.stage}", score_label(table), marks=marks)
-    title = f"{table.info.name} against {point.progress}"
+    title = f"{eval_title(design, table)} against {code(point.progress)}"
     return data.chart(f"progress-{name}-{table.info.name}-{table.metric}", title) if lines else None

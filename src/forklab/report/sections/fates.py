@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from forklab.report.blocks import Cells, Chart, Gallery, Number, Paragraph, Section, Table, count, section
+from forklab.report.names import code, without_backticks
 from forklab.report.plots import (
     GREY,
     INK,
@@ -134,7 +135,7 @@ def draw_fate_map(figure: "Figure", data: FateMap) -> None:
         ("rescaled", REROUTED + 0.02, low * 1.05, "left", "bottom"),
     ):
         axes.text(x, y, text, color=GREY, size=8.5, ha=side, va=edge)
-    figure.colorbar(shades, ax=axes, label=f"{data.fill} (white: erased)", aspect=30)
+    figure.colorbar(shades, ax=axes, label=f"{data.fill} (0: erased)", aspect=30)
     finish(figure, axes, "U: use", "A: share of variance", legend)
 
 
@@ -196,7 +197,7 @@ def _headline(kind: str, found: Sequence[Fate]) -> Table:
         figures = [spread_cell(fate, metric) for metric in metrics]
         rows.append([*where, *names, *figures, count(len(fate.replicates))])
     columns = [*places, "arm", *parts, *metrics, "seeds"]
-    title = "Each fate" if "stage" in places else f"Each fate after {found[0].stage}"
+    title = "Each fate" if "stage" in places else f"Each fate after {code(found[0].stage)}"
     caption = _RULES + _BROKEN if kind == "fates" else _RULES
     return Table(kind, title, columns, rows, caption, folded=len(rows) > 24)
 
@@ -224,13 +225,14 @@ def _groups(design: Design, found: Sequence[Fate]) -> dict[str, list[Fate]]:
     titled = {}
     for (name, stage, _), group in groups.items():
         alone = sum(other[:2] == (name, stage) for other in groups) == 1
-        others = " and others" if len(group) > 2 else "".join(f" and {fate.arm}" for fate in group[1:])
-        titled[f"{name} after {stage}" + ("" if alone else f", {group[0].arm}{others}")] = group
+        others = " and others" if len(group) > 2 else "".join(f" and {code(fate.arm)}" for fate in group[1:])
+        where = "" if alone else f", {code(group[0].arm)}{others}"
+        titled[f"{code(name)} after {code(stage)}{where}"] = group
     return titled
 
 
 def _name(figure: str, title: str) -> str:
-    return "-".join([figure, *title.replace(",", "").split()])
+    return "-".join([figure, *without_backticks(title).replace(",", "").split()])
 
 
 def _fate_map(design: Design, title: str, group: Sequence[Fate]) -> Iterator[Chart]:
@@ -282,7 +284,7 @@ def _courses(design: Design, results: Results, kind: str) -> Iterator[Chart]:
     for table in results.scores.tables.values():
         if table.info.kind == kind and table.metric in PARTS[kind].values():
             for stage in dict.fromkeys(name for name, step in map(split_step, table.stages()) if step):
-                chart, title = eval_chart(design, table, stage), f"{table.metric} during {stage}"
+                chart, title = eval_chart(design, table, stage), f"{table.metric} during {code(stage)}"
                 yield replace(chart, name=f"{chart.name}-{table.metric.lower()}", title=title)
 
 

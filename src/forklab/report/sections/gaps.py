@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from forklab.report.blocks import Cells, Chart, Gallery, Section, Table, quantity, section, signed_cells
+from forklab.report.names import code, without_backticks
 from forklab.report.plots import Line, Lines, SeriesStyle, arm_styles, look
 from forklab.stats.grades import ItemGroup, asks_about_ceiling, grade_groups, item_groups_of, task_tables
 from forklab.stats.interval import Interval
@@ -20,7 +21,7 @@ MOST_LINES = 7
 GUESSING = SeriesStyle("#b8bdc7", "X")
 
 Arms = Sequence[ArmInfo]
-_GAP = "gap in pass@1 (points)"
+_GAP = "gap in pass@1 (points), higher is better"
 _COLUMNS = ("eval", "arm", "stage", "pass@1", "control", "gap", "95% low", "95% high")
 _CHANGE = ("change", "its low", "its high")
 
@@ -75,7 +76,7 @@ def _level_charts(design: Design, scores: Scores, grades: list[ItemGroup]) -> It
     guessing = level_line("guessing", GUESSING, [subset.guessing(design, "pass@1") for subset in grades])
     for stage in _ends(design, grades[0].table):
         lines = [*_arm_lines(design, scores, grades, stage, scale=100), guessing]
-        yield by_grade(f"grades-{stage}", f"After {stage}", grades, lines, "pass@1 (%)")
+        yield by_grade(f"grades-{stage}", f"After {code(stage)}", grades, lines, "pass@1 (%)")
 
 
 def _gap_charts(design: Design, scores: Scores, grades: list[ItemGroup], arms: Arms) -> Iterator[Chart]:
@@ -83,16 +84,19 @@ def _gap_charts(design: Design, scores: Scores, grades: list[ItemGroup], arms: A
     stages = _ends(design, grades[0].table)
     charts: dict[str, list[tuple[str, ArmInfo, str]]]
     if any(arm.factors for arm in arms):
-        charts = {f"Gap after {stage}": [(arm.name, arm, stage) for arm in arms] for stage in stages}
+        charts = {f"Gap after {code(stage)}": [(arm.name, arm, stage) for arm in arms] for stage in stages}
     else:
-        charts = {f"{arm.name} minus {arm.control}": [(f"after {s}", arm, s) for s in stages] for arm in arms}
+        charts = {
+            f"{code(arm.name)} minus {code(arm.control or '')}": [(f"after {s}", arm, s) for s in stages]
+            for arm in arms
+        }
     for title, members in charts.items():
         lines = [
             interval_line(label, look(index), [subset.measure(scores, _gap(arm, stage)) for subset in grades])
             for index, (label, arm, stage) in enumerate(members)
         ]
         if len(lines) <= MOST_LINES:
-            yield by_grade(f"gaps-{title}", title, grades, lines, _GAP)
+            yield by_grade(f"gaps-{without_backticks(title)}", title, grades, lines, _GAP)
 
 
 def _series(arms: Arms) -> Iterator[tuple[str, list[ArmInfo]]]:
@@ -113,8 +117,8 @@ def _sweep_charts(scores: Scores, table: ScoreTable, arms: Arms) -> Iterator[Cha
             lines.append(interval_line(f"after {stage}", look(index), intervals))
         ticks = list(enumerate(arm.factors[factor] for arm in members))
         held = "".join(f", {name} {level}" for name, level in members[0].factors.items() if name != factor)
-        title = f"Gap of {members[0].family} on {table.info.name}{held}"
-        data = Lines(side_by_side(lines), factor, _GAP, ticks, rules=[(0, "")])
+        title = f"Gap of {code(members[0].family)} on {code(table.info.name)}{held}"
+        data = Lines(side_by_side(lines), factor, _GAP, ticks, rules=[(0, "control")])
         yield data.chart(f"gaps-{factor}-{members[0].family}-{table.info.name}{held}", title)
 
 
@@ -123,7 +127,9 @@ def _byte_charts(design: Design, scores: Scores) -> Iterator[Chart]:
         grades = item_groups_of(table) if metric == "bits_per_byte" else []
         for stage in table.whole_stages()[-1:] if 1 < len(grades) <= MOST_GROUPS else ():
             lines = _arm_lines(design, scores, grades, stage, scale=1)
-            yield by_grade(f"bytes-{name}", f"{name} after {stage}", grades, lines, "bits per byte")
+            yield by_grade(
+                f"bytes-{name}", f"{code(name)} after {code(stage)}", grades, lines, "bits per byte"
+            )
 
 
 def signed_interval(found: Interval | None) -> Cells:
@@ -187,6 +193,6 @@ def by_grade(name: str, title: str, grades: Sequence[ItemGroup], lines: list[Lin
     """A chart in % shows the whole scale, and one in points has a rule at zero."""
     groups = [subset.group or "" for subset in grades]
     x_label = "grade" if set(groups) <= set(GRADES) else "group"
-    rules = [(0, "")] if "points" in y_label else []
+    rules = [(0, "control")] if "points" in y_label else []
     data = Lines(side_by_side(lines), x_label, y_label, list(enumerate(groups)), rules, "%" in y_label)
     return data.chart(name, title)

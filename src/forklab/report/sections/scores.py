@@ -2,27 +2,46 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from statistics import fmean
+from statistics import fmean, median
 
 import numpy as np
 
 from forklab.report import blocks
 from forklab.report.blocks import Cells, Chart, Gallery, Section, Table, count, quantity, section
-from forklab.report.plots import COLOURS, Estimate, Forest, Line, Lines, SeriesStyle, arm_styles
-from forklab.stats.levels import floor_of
+from forklab.report.heatmap import Tile, heat_map, is_many
+from forklab.report.names import code, names_of
+from forklab.report.plots import (
+    COLOURS,
+    CONTROL,
+    INK,
+    Estimate,
+    Forest,
+    Line,
+    Lines,
+    SeriesStyle,
+    arm_styles,
+    sign_of,
+    with_direction,
+)
+from forklab.stats.levels import floor_of, mean_level
 from forklab.stats.lineage import ancestors
 from forklab.stats.records import ArmInfo, Design, Records
 from forklab.stats.results import Results
 from forklab.stats.scores import ScoreTable, measure
+from forklab.wording import number
 
 MOST_CHARTS = 12
 MOST_ARMS = 48
+_FEWER_SEEDS = " Some arms have fewer seeds, so compare arms by the contrasts and not by these means."
 _LayerCurves = dict[str, list[list[float | None]]]  # arm -> for each seed, a value per layer
 
 
 def scores(records: Records, results: Results) -> Section | None:
     tables = [table for table in results.scores.main_tables() if table.whole_stages()]
-    if len(records.design.arms) > len(COLOURS):
+    arms = len(records.design.arms)
+    if arms > len(COLOURS) and is_many(arms, len(tables)):
+        return section("Scores", _heat_gallery(results, tables), score_table(results))
+    if arms > len(COLOURS):
         charts = [chart for table in tables for chart in _dot_charts(results, table)][: 2 * MOST_CHARTS]
         caption = "The small dots are single seeds."
     else:
@@ -32,18 +51,60 @@ def scores(records: Records, results: Results) -> Section | None:
     if len(tables) > MOST_CHARTS:
         caption += f" Only the first {MOST_CHARTS} evals are drawn."
     if results.design.seed_counts:
-        caption += " Some arms have fewer seeds, so compare arms by the contrasts and not by these means."
+        caption += _FEWER_SEEDS
     return section("Scores", Gallery(charts, caption), score_table(results))
+
+
+def sorted_means(table: ScoreTable, stage: str) -> dict[str, float]:
+    """Each arm's mean score, the best first, or the highest if the direction is unknown."""
+    means = {arm: mean_level(table, (arm, at)) for arm, at in table.cells if at == stage}
+    known = {arm: mean for arm, mean in means.items() if mean is not None}
+    lowest_first = table.info.better.get(table.metric) == "lower"
+    return dict(sorted(known.items(), key=lambda pair: pair[1], reverse=not lowest_first))
+
+
+def eval_title(design: Design, table: ScoreTable, stage: str = "") -> str:
+    title = names_of(design).eval_in_text(table.info.name) + (f" after {code(stage)}" if stage else "")
+    return f"{title} (a cost)" if table.info.role == "cost" else title
+
+
+def _heat_gallery(results: Results, tables: Sequence[ScoreTable]) -> Gallery:
+    """Every arm on every eval, after each stage at which the eval was measured."""
+    names, controls = names_of(results.design), {arm.name: arm.control for arm in results.design.arms}
+    several_stages = len({stage for table in tables for stage in table.whole_stages()}) > 1
+    tiles, places = {}, dict[str, list[float]]()
+    for table in tables:
+        sign, unit = sign_of(table.info.better.get(table.metric)), "points" if table.rate else table.metric
+        for stage in table.whole_stages():
+            means, name = sorted_means(table, stage), table.info.name
+            column = f"{name} after {stage}" if several_stages else names.eval_in_figure(name)
+            for place, (arm, mean) in enumerate(means.items()):
+                reference = (
+                    means.get(controls[arm] or arm, mean) if names.controls else median(means.values())
+                )
+                row = names.arm_in_figure(arm)
+                tiles[row, column] = Tile(number(mean, table.rate), mean - reference, sign, unit)
+                if stage == table.whole_stages()[-1]:
+                    places.setdefault(row, []).append(place / len(means))
+    ordered = dict(sorted(tiles.items(), key=lambda pair: fmean(places.get(pair[0][0], [1]))))
+    against = "the control" if names.controls else "the median"
+    caption = (
+        "Means over seeds, with rates in %. Arms are in the order of their mean rank after the last stage. "
+        f"Colour shows the distance from {against}, and is no test."
+    )
+    if results.design.seed_counts:
+        caption += _FEWER_SEEDS
+    return Gallery(
+        [heat_map("scores", "Every arm on every eval", ordered, against)] if tiles else [], caption
+    )
 
 
 def score_table(results: Results) -> Table:
     rows: list[Cells] = []
     for table in results.scores.tables.values():
-        whole = table.whole_stages()
-        for arm, stage in table.cells:
+        cells = ((arm, stage) for stage in table.whole_stages() for arm in sorted_means(table, stage))
+        for arm, stage in cells:
             means = [mean for mean in table.seed_means((arm, stage)) if mean is not None]
-            if stage not in whole or not means:
-                continue
             mean, baseline = float(np.mean(means)), table.info.baselines.get(table.metric)
             where = [table.info.name, table.metric, stage, arm, "%" if table.rate else ""]
             levels = (quantity(value, table.rate) for value in (mean, min(means), max(means)))
@@ -57,7 +118,8 @@ def score_table(results: Results) -> Table:
 
 
 def score_label(table: ScoreTable) -> str:
-    return f"{table.metric} (%)" if table.rate else table.metric
+    label = f"{table.metric} (%)" if table.rate else table.metric
+    return with_direction(label, table.info.better.get(table.metric))
 
 
 def baseline_rules(table: ScoreTable) -> list[tuple[float, str]]:
@@ -93,14 +155,21 @@ def _own_estimate(results: Results, table: ScoreTable, arm: str, stage: str, loo
 
 def _dot_charts(results: Results, table: ScoreTable) -> Iterator[Chart]:
     """With more arms than colours, each arm gets a row of its own."""
-    styles, name = arm_styles(results.design), table.info.name
+    names, better = names_of(results.design), table.info.better.get(table.metric)
     for stage in table.whole_stages():
-        rows = [_own_estimate(results, table, arm, stage, look) for arm, (_, look) in styles.items()]
-        title = f"{name} after {stage}" + (" (a cost)" if table.info.role == "cost" else "")
-        title += f" ({MOST_ARMS} of {len(rows)} arms)" if len(rows) > MOST_ARMS else ""
+        arms, rows, control = list(sorted_means(table, stage)), [], None
+        for arm in (arm for at, arm in enumerate(arms) if at < MOST_ARMS or names.controls == {arm}):
+            style = CONTROL if arm in names.controls else SeriesStyle(INK, "o")
+            own = _own_estimate(results, table, arm, stage, style)
+            rows.append(replace(own, label=names.arm_in_figure(arm)))
+            if names.controls == {arm} and own.value is not None:
+                control = own.value, "control"
+        title = eval_title(results.design, table, stage)
+        title += f" ({len(rows)} of {len(arms)} arms)" if len(rows) < len(arms) else ""
         # The last stage has the name that a smaller study's one chart has.
-        stem = f"scores-{name}" + ("" if stage == table.whole_stages()[-1] else f"-{stage}")
-        yield Forest(rows[:MOST_ARMS], score_label(table), from_zero=False).chart(stem, title)
+        stem = f"scores-{table.info.name}" + ("" if stage == table.whole_stages()[-1] else f"-{stage}")
+        data = Forest(rows, score_label(table), from_zero=False, better=better, control=control)
+        yield data.chart(stem, title)
 
 
 def _slope_chart(results: Results, table: ScoreTable) -> Chart:
@@ -121,8 +190,7 @@ def _slope_chart(results: Results, table: ScoreTable) -> Chart:
         lines += [seeds, replace(mean, bars=bars)]
     ticks = list(enumerate(stages))
     data = Lines(lines, "measured after", score_label(table), ticks, baseline_rules(table), table.rate)
-    title = table.info.name + (" (a cost)" if table.info.role == "cost" else "")
-    return data.chart(f"scores-{table.info.name}", title)
+    return data.chart(f"scores-{table.info.name}", eval_title(design, table))
 
 
 def _route(design: Design, arm: ArmInfo, stages: list[str]) -> list[str | None]:
@@ -166,7 +234,7 @@ def _group_charts(results: Results) -> Iterator[Chart]:
         if 0 < len(names) <= 20:
             ticks = list(enumerate(names))
             data = Lines(lines, "group", score_label(table), ticks, baseline_rules(table), table.rate)
-            yield data.chart(f"groups-{name}", f"{name} after {last[0]}")
+            yield data.chart(f"groups-{name}", eval_title(results.design, table, last[0]))
 
 
 def by_layer(records: Records, results: Results) -> Section | None:
@@ -179,7 +247,9 @@ def by_layer(records: Records, results: Results) -> Section | None:
             curves = panels.setdefault((detail.eval, detail.stage), {})
             curves.setdefault(detail.arm, []).append(detail.data["by_layer"])
     charts = [
-        _layer_lines(design, curves, meanings[name]).chart(f"layers-{name}-{stage}", f"{name} after {stage}")
+        _layer_lines(design, curves, meanings[name]).chart(
+            f"layers-{name}-{stage}", f"{code(name)} after {code(stage)}"
+        )
         for (name, stage), curves in panels.items()
     ]
     caption = "Each faint line is one seed, and the bold line is their mean."

@@ -16,6 +16,7 @@ from forklab.report.blocks import (
     section,
     share,
 )
+from forklab.report.names import code, describe_arm, describe_difference, without_backticks
 from forklab.stats.erosion import relative_dose, shows_doses
 from forklab.stats.lineage import BASE, arm_named, distinct_trainings, path_to, split_step, stages_run_once
 from forklab.stats.precision import describe_precision
@@ -43,22 +44,27 @@ def study(records: Records, results: Results) -> Section | None:
         roots.append(Branch(BASE, _present(lines), _changes(members, BASE), _branches(design, members)))
     marks = "Marked stages are where an arm differs from its control."
     note = Paragraph(f"{marks} {reseeding(design)} {describe_precision(design)}".rstrip())
-    return section("The study", note, Tree(roots, folded=len(routes) > 12), _doses(design))
+    changes = [[arm.name, without_backticks(describe_arm(arm))] for arm in design.arms if arm.differences]
+    arms = Table("arms", "How each arm differs from its control", ["arm", "change"], changes)
+    return section("The study", note, arms, Tree(roots, folded=len(routes) > 12), _doses(design))
 
 
 def reseeding(design: Design) -> str:
     shared = stages_run_once(design)
     cells = [(arm.name, stage.name) for arm in design.arms for stage in arm.stages]
     reseeded = dict.fromkeys(stage for arm, stage in cells if (arm, stage) not in shared)
-    once = [f"{name} in {arm}" if name in reseeded else name for arm, name in cells if (arm, name) in shared]
+    once = [
+        f"{code(name)} in {code(arm)}" if name in reseeded else code(name)
+        for arm, name in cells
+        if (arm, name) in shared
+    ]
     if len(design.seeds) == 1:
         return "Every stage ran with one seed."
     most = "up to" if design.seed_counts else "the"
-    sentences = [
-        f"Reseeded for each of {most} {len(design.seeds)} seeds: {some(reseeded, 12) or 'no stage'}."
-    ]
+    stages = some(map(code, reseeded), 12) or "no stage"
+    sentences = [f"Reseeded for each of {most} {len(design.seeds)} seeds: {stages}."]
     if own := [arm for arm in design.arms if arm.seed_bases]:
-        where = "" if len(own) == len(design.arms) else f" in {some(arm.name for arm in own)}"
+        where = "" if len(own) == len(design.arms) else f" in {some(code(arm.name) for arm in own)}"
         sentences.append(
             f"Each seed has its own base{where}, so intervals cover the noise of pretraining too."
         )
@@ -91,21 +97,31 @@ def _branches(design: Design, routes: Sequence[Route]) -> tuple[Branch, ...]:
         stage = members[0][1][0]
         step = split_step(stage.parent)[1]
         children = _branches(design, [(arm, path[1:]) for arm, path in members])
+        differences = [found for arm, _ in members for found in arm.differences if found.place == stage.name]
+        # The control's node shows the whole mix, and another arm's shows what changed.
+        has_change = any(found.setting in ("data", "skip") for found in differences)
+        data = "skipped" if stage.skipped else stage.data
         lines = (
-            "skipped" if stage.skipped else stage.data,
+            "" if has_change else data,
             f"from step {step}" if step is not None else "",
             f"carries {some(carried)}" if (carried := stage.settings.get("carry")) else "",
             "run once" if stage.shared else "",
-            "" if children or len(design.arms) == 1 else f"arm: {some((arm.name for arm, _ in members), 3)}",
+            ""
+            if children or len(design.arms) == 1
+            else f"arm: {some((_arm_name(a) for a, _ in members), 3)}",
         )
-        title = stage.name if stage.kind == stage.name else f"{stage.name} ({stage.kind})"
+        title = code(stage.name) + ("" if stage.kind == stage.name else f" ({stage.kind})")
         branches.append(Branch(title, _present(lines), _changes(members, stage.name), children))
     return tuple(branches)
 
 
 def _changes(routes: Sequence[Route], place: str) -> tuple[str, ...]:
     differences = (found for arm, _ in routes for found in arm.differences if found.place == place)
-    return tuple(dict.fromkeys(f"{found.setting}: {found.control} → {found.value}" for found in differences))
+    return tuple(dict.fromkeys(map(describe_difference, differences)))
+
+
+def _arm_name(arm: ArmInfo) -> str:
+    return f"{code(arm.name)} ({arm.label})" if arm.label else code(arm.name)
 
 
 def _present(lines: Sequence[str]) -> tuple[str, ...]:

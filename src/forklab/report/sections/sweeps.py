@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from forklab.report.blocks import Chart, Gallery, Section, section
-from forklab.report.plots import Line, Lines, SeriesStyle, look
+from forklab.report.names import code, names_of
+from forklab.report.plots import Line, Lines, SeriesStyle, direction_of, look, sign_of, with_direction
 from forklab.stats.comparisons import measure_at_look
-from forklab.stats.contrasts.sentences import Statement, effect_name, measure_name, sentence
+from forklab.stats.contrasts.sentences import Statement, effect_name, measure_name, sentence, when
 from forklab.stats.grid import Explanation, FactorEffect, Sweep, sweeps_of
 from forklab.stats.interval import Interval
 from forklab.stats.records import OVERALL, Records
@@ -25,7 +26,7 @@ def sweeps(records: Records, results: Results) -> Section | None:
 
 
 def _chart(results: Results, sweep: Sweep) -> Chart | None:
-    arms, target = sweep.arms, sweep.target
+    arms, target, names = sweep.arms, sweep.target, names_of(results.design)
     along = max(sweep.factors, key=lambda f: (f in arms[0].factor_values, len({a.factors[f] for a in arms})))
     axis = axis_of(arms, along)
     positions = axis.positions.tolist()
@@ -46,9 +47,12 @@ def _chart(results: Results, sweep: Sweep) -> Chart | None:
     what = measure_name(sweep.stages, sweep.opponents[0])
     x_label = f"{along} (log scale)" if axis.log else along
     y_label = f"{what} ({'points' if target.rate else target.metric})"
+    # An erosion is before minus after, so its better side is the opposite of the score's.
+    y_label = with_direction(y_label, direction_of(sign_of(target.better) * (-1 if what == "erosion" else 1)))
     ticks = sorted({(x, arm.factors[along]) for x, arm in zip(positions, arms, strict=True)})
-    data = Lines(lines, x_label, y_label, ticks, rules=[] if what == "score" else [(0, "")])
-    title = f"{arms[0].family} on {target.eval}: {' → '.join(sweep.stages)}"
+    zero = "control" if sweep.opponents[0] in names.controls else ""
+    data = Lines(lines, x_label, y_label, ticks, rules=[] if what == "score" else [(0, zero)])
+    title = f"{code(arms[0].family)} on {names.eval_in_text(target.eval)} {when(sweep.stages)}"
     return data.chart(f"sweep-{sweep.name}-{arms[0].family}-{target.eval}", title)
 
 

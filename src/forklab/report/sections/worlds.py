@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from forklab.report.blocks import Cells, Chart, Gallery, Paragraph, Section, Table, count, section
+from forklab.report.names import code
 from forklab.report.plots import Line, Lines, arm_styles
 from forklab.report.sections.curves import eval_chart
 from forklab.report.sections.fates import spread_cell
@@ -108,7 +109,7 @@ def _section(kind: str, layout: _Layout, design: Design, results: Results) -> Se
     for table in results.scores.tables.values():
         if table.info.kind == kind and table.metric in layout.curves:
             for stage in dict.fromkeys(name for name, step in map(split_step, table.stages()) if step):
-                chart, title = eval_chart(design, table, stage), f"{table.metric} during {stage}"
+                chart, title = eval_chart(design, table, stage), f"{table.metric} during {code(stage)}"
                 charts.append(replace(chart, name=f"{chart.name}-{table.metric.lower()}", title=title))
     gallery = Gallery(charts, "Bold marks are means, and faint ones single seeds.")
     return section(layout.heading, Paragraph(layout.introduction), *tables, gallery)
@@ -126,7 +127,7 @@ def _table(kind: str, title: str, wanted: Sequence[str], found: Sequence[Fate]) 
         for fate in found
         if metrics
     ]
-    when = "" if "stage" in places else f" after {found[0].stage}"
+    when = "" if "stage" in places else f" after {code(found[0].stage)}"
     columns, caption = [*places, "arm", *metrics, "seeds"], "Means, with the range over seeds."
     return Table(f"{kind}-{title.lower()}", title + when, columns, rows, caption)
 
@@ -146,4 +147,6 @@ def _profiles(design: Design, profile: _Profile, found: Sequence[Fate]) -> Itera
         if lines:
             left_out = f" ({len(shown)} of {len(group)} arms)" * (len(shown) < len(group))
             data = Lines(lines, "", profile.unit, list(enumerate(profile.metrics.values())))
-            yield data.chart(f"{profile.name}-{name}-{stage}", f"{profile.title} after {stage}{left_out}")
+            yield data.chart(
+                f"{profile.name}-{name}-{stage}", f"{profile.title} after {code(stage)}{left_out}"
+            )
