@@ -41,16 +41,11 @@ def test_a_score_has_its_own_interval_and_twenty_arms_get_a_row_each():
     for count in (2, 20):
         tables, records = arms_at({"web": 0.5} | {f"arm {n}": n / 40 for n in range(2, count + 1)})
         data = charts(scores.scores, records)["scores-bench"]
-        drawn = (
-            [(r.low, r.high) for r in data.rows]
-            if count > 2
-            else [x.bars[0][1:] for x in data.lines if x.bars]
-        )
+        drawn = [(row.low, row.high) for row in data.rows]
         expected = [
             stats.ttest_1samp(100 * table[:, 0], 0).confidence_interval() for table in tables.values()
         ]
-        if count > 2:  # The rows are sorted, and lower is better.
-            expected.sort(key=sum)
+        expected.sort(key=sum)  # Lower is better, and the best arm comes first.
         assert np.array(drawn) == pytest.approx(np.array(expected))
 
 

@@ -64,7 +64,7 @@ def _parts(columns: Sequence[ShownColumn]) -> list[list[Sized]]:
         sized = [(column, min(width, limit)) for column, width in widths]
         if _fits(sized):
             return [sized]
-    keys = list(takewhile(lambda pair: pair[0].kind != "number", sized))[:4]
+    keys = list(takewhile(lambda pair: pair[0].kind in ("name", "text"), sized))[:4]
     keys = [(column, min(width, 200 / len(keys))) for column, width in keys]
     parts = [list(keys)]
     for pair in sized[len(keys) :]:

@@ -107,5 +107,7 @@ def _cell(table: Table, row: Sequence[str | Number], at: int, names: Names) -> S
 
 
 def _note(columns: Sequence[ShownColumn], row: int) -> str:
+    if len(columns) == 1:
+        return columns[0].cells[row].text
     parts = [(column.heading, column.cells[row].text) for column in columns]
     return "; ".join(f"{heading}: {text}" for heading, text in parts if text)

@@ -65,7 +65,7 @@ CONTROL = SeriesStyle(GREY, "s")
 
 def outcome_style(outcome: str) -> SeriesStyle:
     """Only `better` and `worse` have a colour. An undecided outcome is paler than a decided one."""
-    colours = {"better": BETTER, "worse": WORSE, "undecided": "#858c99"}
+    colours = {"better": BETTER, "worse": WORSE, "undecided": GREY}
     return SeriesStyle(colours.get(outcome, INK), "o")
 
 
@@ -81,7 +81,7 @@ def sign_of(better: Direction | None) -> int:
 
 def with_direction(label: str, better: Direction | None) -> str:
     """An axis label that says which way is better, if that is known."""
-    return f"{label}, {better} is better" if better else label
+    return f"{label}\n{better} is better" if better else label
 
 
 def arm_styles(design: Design) -> dict[str, tuple[str, SeriesStyle]]:
@@ -201,15 +201,16 @@ class Forest:
     better: Direction | None = None  # The side that is marked as better.
     control: tuple[float, str] | None = None  # Where a named rule marks the control.
     limit: float | None = None  # A bar that reaches further ends here, in an arrow.
+    baseline: float | None = None  # What guessing scores.
 
     def labels(self) -> list[str]:
-        """A second line of a label stays on a line of its own."""
+        """Many short labels get one line each, so that the figure fits a screen."""
         names = [row if isinstance(row, str) else row.label for row in self.rows]
         if len(names) > 12 and not any("\n" in name for name in names) and max(map(len, names)) <= 32:
             return [shortened(name, 32) for name in names]
         # A swept arm's name has no space at which to wrap.
         spaced = (re.sub(r"(?<=\w)(?=\[)|(?<=,)(?=\w+=)", " ", name) for name in names)
-        return ["\n".join(wrapped(line, 26) for line in name.split("\n", 1)) for name in spaced]
+        return [wrapped(name, 26) for name in spaced]
 
     def chart(self, name: str, title: str) -> Chart:
         lines = max((label.count("\n") + 1 for label in self.labels()), default=1)
@@ -238,6 +239,9 @@ def draw_forest(figure: "Figure", data: Forest) -> None:
             axes.text(1.02, at, row.remark, color=colour, size=8.5, va="center", transform=beside)
     if data.from_zero:
         axes.axvline(0, color=GREY, linewidth=0.9, zorder=1)
+    if data.baseline is not None:
+        axes.axvline(data.baseline, color=GREY, linewidth=0.9, linestyle=":", zorder=1)
+        axes.text(data.baseline, 0.01, " baseline", color=GREY, size=8, transform=axes.get_xaxis_transform())
     _mark_sides(axes, data)
     if data.margin:
         axes.axvspan(0 if data.one_sided else -data.margin, data.margin, color=GREY, alpha=0.12, linewidth=0)
@@ -298,7 +302,7 @@ def draw_crosses(figure: "Figure", data: Crosses) -> None:
 
 
 def finish(figure: "Figure", axes: "Axes", x_label: str, y_label: str, legend: dict[str, Any]) -> None:
-    axes.set(xlabel=wrapped(x_label, 52), ylabel=wrapped(y_label, 32, 3))
+    axes.set(xlabel=wrapped(x_label, 52), ylabel=wrapped(y_label, 32))
     labels = [shortened(label, 48) for label in legend]
     if 0 < len(labels) <= MOST_KEYS:
         columns = _legend_columns(labels)
@@ -322,4 +326,6 @@ def shortened(text: str, width: int) -> str:
 
 
 def wrapped(text: str, width: int, lines: int = 2) -> str:
-    return "\n".join(textwrap.wrap(shortened(text, lines * width), width))
+    """What follows a first line break is wrapped apart, as an arm's label or a direction is."""
+    parts = (textwrap.wrap(shortened(part, lines * width), width) for part in text.split("\n", 1))
+    return "\n".join(line for part in parts for line in part)

@@ -21,7 +21,7 @@ MOST_LINES = 7
 GUESSING = SeriesStyle("#b8bdc7", "X")
 
 Arms = Sequence[ArmInfo]
-_GAP = "gap in pass@1 (points), higher is better"
+_GAP = "gap in pass@1 (points)\nhigher is better"
 _COLUMNS = ("eval", "arm", "stage", "pass@1", "control", "gap", "95% low", "95% high")
 _CHANGE = ("change", "its low", "its high")
 
@@ -118,7 +118,7 @@ def _sweep_charts(scores: Scores, table: ScoreTable, arms: Arms) -> Iterator[Cha
         ticks = list(enumerate(arm.factors[factor] for arm in members))
         held = "".join(f", {name} {level}" for name, level in members[0].factors.items() if name != factor)
         title = f"Gap of {code(members[0].family)} on {code(table.info.name)}{held}"
-        data = Lines(side_by_side(lines), factor, _GAP, ticks, rules=[(0, "control")])
+        data = Lines(side_by_side(lines), factor, _GAP, ticks, rules=[(0, "")])
         yield data.chart(f"gaps-{factor}-{members[0].family}-{table.info.name}{held}", title)
 
 
@@ -193,6 +193,6 @@ def by_grade(name: str, title: str, grades: Sequence[ItemGroup], lines: list[Lin
     """A chart in % shows the whole scale, and one in points has a rule at zero."""
     groups = [subset.group or "" for subset in grades]
     x_label = "grade" if set(groups) <= set(GRADES) else "group"
-    rules = [(0, "control")] if "points" in y_label else []
+    rules = [(0, "")] if "points" in y_label else []
     data = Lines(side_by_side(lines), x_label, y_label, list(enumerate(groups)), rules, "%" in y_label)
     return data.chart(name, title)

@@ -41,12 +41,8 @@ def scores(records: Records, results: Results) -> Section | None:
     arms = len(records.design.arms)
     if arms > len(COLOURS) and is_many(arms, len(tables)):
         return section("Scores", _heat_gallery(results, tables), score_table(results))
-    if arms > len(COLOURS):
-        charts = [chart for table in tables for chart in _dot_charts(results, table)][: 2 * MOST_CHARTS]
-        caption = "The small dots are single seeds."
-    else:
-        charts = [_slope_chart(results, table) for table in tables[:MOST_CHARTS]]
-        caption = "Each faint line is one seed, and the bold line is their mean."
+    charts = [chart for table in tables[:MOST_CHARTS] for chart in _charts(results, table)][: 2 * MOST_CHARTS]
+    caption = "Small dots and faint lines are single seeds."
     caption += " Bars are each score's own 95% interval. They may overlap where a paired contrast is clear."
     if len(tables) > MOST_CHARTS:
         caption += f" Only the first {MOST_CHARTS} evals are drawn."
@@ -118,8 +114,11 @@ def score_table(results: Results) -> Table:
 
 
 def score_label(table: ScoreTable) -> str:
-    label = f"{table.metric} (%)" if table.rate else table.metric
-    return with_direction(label, table.info.better.get(table.metric))
+    return with_direction(_measure(table), table.info.better.get(table.metric))
+
+
+def _measure(table: ScoreTable) -> str:
+    return f"{table.metric} (%)" if table.rate else table.metric
 
 
 def baseline_rules(table: ScoreTable) -> list[tuple[float, str]]:
@@ -153,8 +152,12 @@ def _own_estimate(results: Results, table: ScoreTable, arm: str, stage: str, loo
     return Estimate(arm, look, scale * interval.estimate, scale * low, scale * high, seeds)
 
 
-def _dot_charts(results: Results, table: ScoreTable) -> Iterator[Chart]:
-    """With more arms than colours, each arm gets a row of its own."""
+def _charts(results: Results, table: ScoreTable) -> Iterator[Chart]:
+    """At one stage, or with more arms than colours, each arm gets a row of its own."""
+    if len(table.whole_stages()) > 1 and len(results.design.arms) <= len(COLOURS):
+        yield _slope_chart(results, table)
+        return
+    baseline = next((value for value, _ in baseline_rules(table)), None)
     names, better = names_of(results.design), table.info.better.get(table.metric)
     for stage in table.whole_stages():
         arms, rows, control = list(sorted_means(table, stage)), [], None
@@ -168,7 +171,9 @@ def _dot_charts(results: Results, table: ScoreTable) -> Iterator[Chart]:
         title += f" ({len(rows)} of {len(arms)} arms)" if len(rows) < len(arms) else ""
         # The last stage has the name that a smaller study's one chart has.
         stem = f"scores-{table.info.name}" + ("" if stage == table.whole_stages()[-1] else f"-{stage}")
-        data = Forest(rows, score_label(table), from_zero=False, better=better, control=control)
+        data = Forest(
+            rows, _measure(table), from_zero=False, better=better, control=control, baseline=baseline
+        )
         yield data.chart(stem, title)
 
 

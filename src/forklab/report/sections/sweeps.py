@@ -22,6 +22,7 @@ Points = list[tuple[float, Interval]]
 def sweeps(records: Records, results: Results) -> Section | None:
     charts = [_chart(results, sweep) for sweep in sweeps_of(records.design, results.scores)]
     caption = "Bars are 95% intervals, and the small dots are single seeds."
+    caption += " A difference or a protection is zero where an arm equals the arm that it is compared with."
     return section("Across the sweep", Gallery([chart for chart in charts if chart][:MOST_CHARTS], caption))
 
 
@@ -50,8 +51,7 @@ def _chart(results: Results, sweep: Sweep) -> Chart | None:
     # An erosion is before minus after, so its better side is the opposite of the score's.
     y_label = with_direction(y_label, direction_of(sign_of(target.better) * (-1 if what == "erosion" else 1)))
     ticks = sorted({(x, arm.factors[along]) for x, arm in zip(positions, arms, strict=True)})
-    zero = "control" if sweep.opponents[0] in names.controls else ""
-    data = Lines(lines, x_label, y_label, ticks, rules=[] if what == "score" else [(0, zero)])
+    data = Lines(lines, x_label, y_label, ticks, rules=[] if what == "score" else [(0, "")])
     title = f"{code(arms[0].family)} on {names.eval_in_text(target.eval)} {when(sweep.stages)}"
     return data.chart(f"sweep-{sweep.name}-{arms[0].family}-{target.eval}", title)
 
