@@ -100,7 +100,7 @@ class ScorerEval(RepliesEval):
         return {"": judge.model_construct(**{name: getattr(self, name) for name in judge.model_fields})}
 
     def sampler(self) -> BaseEval:
-        sampling = RepliesEval.model_fields.keys() - {"kind", "cluster", "group"}
+        sampling = RepliesEval.model_fields.keys() - {"kind", "cluster", "group", "label"}
         return RepliesEval(kind=_KIND_IN_KEYS, **{name: getattr(self, name) for name in sampling})
 
     def prepare(self, sources: Sources) -> list[Item]:

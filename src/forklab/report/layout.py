@@ -51,7 +51,7 @@ def _longest_word(texts: Iterable[str]) -> int:
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     shared: Sequence[ShownColumn]  # These have one value, which is said above the table.
     columns: Sequence[ShownColumn]
     notes: Sequence[str]  # The last column holds their numbers, which start at 1.
@@ -64,7 +64,7 @@ class Layout:
         return round(sum(column.least_rem() for column in self.columns), 1)
 
 
-def lay_out(table: Table, names: Names, most_rows: int | None = None) -> Layout:
+def lay_out(table: Table, names: Names, most_rows: int | None = None) -> TableLayout:
     numeric, shared, shown, aside = table.numeric(), [], [], []
     merged = set(table.columns) >= _BADGE_COLUMNS
     for at, heading in enumerate(table.columns):
@@ -84,7 +84,7 @@ def lay_out(table: Table, names: Names, most_rows: int | None = None) -> Layout:
     numbers = {note: str(at) for at, note in enumerate(dict.fromkeys(filter(None, notes)), start=1)}
     if numbers:
         shown.append(ShownColumn("note", "note", [ShownCell(numbers.get(note, "")) for note in notes]))
-    return Layout(shared, shown, list(numbers))
+    return TableLayout(shared, shown, list(numbers))
 
 
 def _kind(heading: str, numeric: bool) -> str:

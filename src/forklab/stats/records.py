@@ -156,11 +156,11 @@ class EvalInfo:
     # If arms were not all measured alike: the groups of arms that were, and what differs between groups.
     unlike_prompts: tuple[tuple[str, ...], ...] = ()
     unlike_in: tuple[str, ...] = ()
+    label: str = ""  # The study's words for it.
 
     def scale_of(self, metric: str) -> tuple[object, ...]:
         """Equal for the scores of two evals if they can be averaged."""
         return metric in self.rates or self.unit or metric, self.scale
-    label: str = ""  # The study's words for it.
 
     @property
     def kind_class(self) -> type[EvalSettings]:

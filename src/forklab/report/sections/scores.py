@@ -70,7 +70,7 @@ def _heat_gallery(results: Results, tables: Sequence[ScoreTable]) -> Gallery:
     several_stages = len({stage for table in tables for stage in table.whole_stages()}) > 1
     tiles, places = {}, dict[str, list[float]]()
     for table in tables:
-        sign, unit = sign_of(table.info.better.get(table.metric)), "points" if table.rate else table.metric
+        sign, unit = sign_of(table.info.better.get(table.metric)), str(table.info.scale_of(table.metric))
         for stage in table.whole_stages():
             means, name = sorted_means(table, stage), table.info.name
             column = f"{name} after {stage}" if several_stages else names.eval_in_figure(name)
