@@ -165,8 +165,8 @@ def test_a_multi_step_study_trains_and_a_frozen_body_keeps_every_part(tmp_path):
     assert {round(head[name], 6) for name in ratios if head[name] is not None} == {1}
     assert trained["R_now"] != pytest.approx(1) and trained["reward_planner"] > trained["reward_myopic"]
     assert [table.title for table in tables(made, worlds.horizons)][:2] == [
-        "Play after post",
-        "Beliefs after post",
+        "Play after `post`",
+        "Beliefs after `post`",
     ]
 
 

@@ -186,8 +186,8 @@ def test_a_study_rates_and_compares_the_replies_and_an_edit_only_asks_again(tmp_
     assert {"missing_values", "position_bias", "cut_generation"} <= {alarm.kind for alarm in results.alarms}
     # Ratings are no rates, and those on two scales have no mean.
     assert [(row.eval, row.rate) for row in results.contrasts] == [("tone", False), ("wide", False)]
-    page = (tmp_path / "out/report.html").read_text()
-    assert "Ratings on tone, from 1 to 5" in page and "control&#39;s words" in page
+    page = re.sub(r";base64,[^\"]*", "", (tmp_path / "out/report.html").read_text())
+    assert "Ratings on <code>tone</code>, from 1 to 5" in page and "control&#39;s words" in page
     assert "refus" not in page.lower().replace(tmp_path.name, "")
 
     evals["tone"]["rubric"] = "Is it kind?"
