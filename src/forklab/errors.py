@@ -23,7 +23,7 @@ class NodeError(Exception):
 
 
 class NonFiniteLoss(NodeError):
-    """Training diverged."""
+    """Training diverged, or left a model whose outputs are not finite. That costs one seed."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

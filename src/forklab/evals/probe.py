@@ -13,7 +13,7 @@ from pydantic import Field, model_validator
 
 from forklab.data.layouts.views import as_prompt, question_of
 from forklab.data.rows import Row, as_boolean, as_text, keyword, listing
-from forklab.errors import InputError, NodeError, suggest
+from forklab.errors import InputError, NonFiniteLoss, suggest
 from forklab.evals.base import DataEval, items_from_rows
 from forklab.evals.items import WHOLE, EvalContext, Item, Measurement, Sources, opener_examples
 from forklab.evals.probing import FOLDS, encoding, label_scores, ratio, total_variation
@@ -212,7 +212,7 @@ def _read(
             acts += [float(row.exp().sum()) for row in logprobs.split([len(group) for group in groups])]
     states_LND = np.concatenate(states, axis=1)
     if not np.isfinite(states_LND).all():
-        raise NodeError(
+        raise NonFiniteLoss(
             "The model's states are not finite. Lower the learning rate of the stage that made it."
         )
 

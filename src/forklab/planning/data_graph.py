@@ -34,7 +34,6 @@ def draw_of(source: BaseSource, view: View, name: str, stage: BaseStage, seed: i
     # A `limit` fixes the rows for all stages. A budget does not, or a window would reread its parent's text.
     if source.sample == "once":
         return FIXED_DRAW if source.limit else (*FIXED_DRAW, name)
-    seed = stage.seed if stage.shared else seed
     return (seed,) if source.limit else (seed, name, getattr(stage, "reshuffle", 0))
 
 

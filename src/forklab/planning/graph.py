@@ -189,19 +189,21 @@ class Graph(NodeTable):
     def _add_seed(self, graph: ArmGraph, seed: int) -> None:
         arm = graph.arm
         keys, parents = graph.checkpoints.setdefault(seed, {}), graph.parents.setdefault(seed, {})
-        first = next(iter(arm.recipe.stages.values()), None)
-        keys[BASE] = self._add_base(graph.base, first.seed if first and first.shared else seed)
+        first, seat = next(iter(arm.recipe.stages.values()), None), self.study.seat(seed)
+        keys[BASE] = self._add_base(graph.base, first.own_seed(seed, seat) if first else seed)
         for name, planned in graph.stages.items():
             if any(arm.recipe.data[source].sample == "per_seed" for source in planned.data):
                 planned = self._plan_stage(graph, name, seed)
             stage, parent_name = planned.stage, arm.parent(name)
-            own_seed = stage.seed if stage.shared else seed
+            own_seed = stage.own_seed(seed, seat)
             parent = self._add_base(graph.base, own_seed) if parent_name == BASE else keys[parent_name]
             if stage.at_step:
                 parent = self.snapshot(parent, stage.at_step, graph.stages[parent_name].steps)
             keys[name] = parents[name] = parent
             if planned.spec:
-                label = name if stage.shared and not arm.control else f"{arm.name}/seed {own_seed}/{name}"
+                label = (
+                    name if stage.shared == 1 and not arm.control else f"{arm.name}/seed {own_seed}/{name}"
+                )
                 # A stage that draws nothing is one node for all seeds, which must not pass for replicates.
                 own_seed = own_seed if stage.seeded else 0
                 identity = planned.identity | {"parent": parent, "seed": own_seed}
@@ -305,6 +307,7 @@ class Graph(NodeTable):
                     views[n] = stage.data_view(n, streamed, context)
             identity: dict[str, Any] = {"name": name, "settings": resolver.identity(stage, Mark.INDIRECT)}
             stage = resolver.with_models(stage)
+        seed = stage.own_seed(seed, self.study.seat(seed))
         draws = {n: draw_of(sources[n].settings, view, name, stage, seed) for n, view in views.items()}
         data = {n: self._add_data(sources[n], view, graph.base, draws[n]) for n, view in views.items()}
         precision, ids = self.study.file.precision, {n: source.id for n, source in with_rows.items()}

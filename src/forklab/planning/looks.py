@@ -7,6 +7,7 @@ from forklab.errors import InputError
 from forklab.planning.plan import Plan, make_plan
 from forklab.store.atomic import read_json
 from forklab.store.store import Store
+from forklab.study.load import Study
 from forklab.wording import some
 
 
@@ -16,7 +17,11 @@ def with_seeds(plan: Plan, counts: dict[str, int]) -> Plan:
 
 def without_diverged(plan: Plan) -> Plan:
     """For a look from outside a run, which knows of a divergence only from the store."""
-    failures = {key: read_json(plan.store.work(key) / "failure.json") or {} for key in plan.stages}
+    failures = {
+        key: read_json(plan.store.work(key) / "failure.json") or {}
+        for key in plan.nodes
+        if key not in plan.stored
+    }
     return replace(
         plan, diverged=frozenset(k for k, f in failures.items() if f.get("status") == "non_finite")
     )
@@ -58,7 +63,7 @@ def finished_seeds(plan: Plan) -> dict[str, int]:
     return counts
 
 
-def minutes_until(plan: Plan, counts: dict[str, int]) -> float:
+def minutes_until(plan: Plan, study: Study) -> float:
     """The time that the plan's nodes took, plus that of further seeds at the same pace.
 
     It comes from the store's records and not from a clock, so a warm store stops where a cold one did.
@@ -71,8 +76,10 @@ def minutes_until(plan: Plan, counts: dict[str, int]) -> float:
     for cell in plan.evals.cells:
         for key in (cell.key, *cell.judges.values()):
             seeds_of.setdefault(key, set()).add(cell.seed)
-    repeated = _busy_seconds(plan.store, (key for key, seeds in seeds_of.items() if len(seeds) == 1))
-    growth = sum(counts.values()) / sum(plan.study.seed_counts.values()) - 1
+    # A stage with several shared runs gets more of them only if they are doubled.
+    most = len(plan.study.seeds()) - 1 if study.doublings != plan.study.doublings else 1
+    repeated = _busy_seconds(plan.store, (key for key, seeds in seeds_of.items() if len(seeds) <= most))
+    growth = sum(study.seed_counts.values()) / sum(plan.study.seed_counts.values()) - 1
     return (_busy_seconds(plan.store, plan.nodes) + growth * repeated) / 60
 
 

@@ -148,8 +148,9 @@ def _stage_line(plan: Plan, graph: ArmGraph, name: str, earlier: dict[str, Manif
     if cost.tokens:
         facts.append(f"{'' if cost.exact else 'about '}{format_count(cost.tokens)} tokens")
     facts += [f"{passes:.2g} passes over {source}" for source, passes in cost.passes.items()]
-    facts += ["shared"] if stage.shared else []
     keys = list(dict.fromkeys(keys[name] for keys in graph.checkpoints.values()))
+    if stage.shared:
+        facts.append("shared" if stage.shared == 1 else f"{counted(len(keys), 'run')} that the seeds share")
     missing = [plan.nodes[key] for key in keys if key in plan.pending]
     status = (" (cached)", "green")
     if missing:
@@ -226,7 +227,20 @@ def idle_warnings(plan: Plan) -> list[Text]:
             stage.model_dump(mode="json", exclude_unset=True) | {"steps": graph.stages[name].steps}
         )
     )
-    return [Text(line, "yellow") for line in dict.fromkeys(found)]
+    return [Text(line, "yellow") for line in dict.fromkeys([*found, *_unreplicated(plan)])]
+
+
+def _unreplicated(plan: Plan) -> Iterator[str]:
+    runs: dict[str, set[str]] = {}
+    for graph in plan.arms if plan.study.file.contrasts and len(plan.study.seeds()) > 1 else ():
+        for name, planned in graph.stages.items():
+            if planned.stage.shared == 1 and planned.stage.seeded:
+                runs.setdefault(name, set()).update(keys[name] for keys in graph.checkpoints.values())
+    if differing := [name for name, keys in runs.items() if len(keys) > 1]:
+        yield (
+            f"The arms have different runs of {differing[0]}, and only one each. Contrasts between them will "
+            "get no verdict, however many seeds follow. Give that stage several runs, as with `shared: 5`."
+        )
 
 
 def _cautions(plan: Plan) -> Iterator[str]:

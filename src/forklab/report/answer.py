@@ -1,6 +1,5 @@
 """The answer in plain sentences, for the top of the report and the end of a run."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import get_args
@@ -32,7 +31,8 @@ def answer(results: Results) -> list[Statement]:
         statements += rankings.statements(results, name)[:MOST_SENTENCES] or _about(results, name, rows)
     if not results.design.contrasts:
         statements += _without_contrasts(results)
-    return _each_cost_once(statements) + [statement for closing in CLOSINGS for statement in closing(results)]
+    statements = _each_cost_once(statements) + [each for closing in CLOSINGS for each in closing(results)]
+    return [*statements, Statement(results.next_step)] if results.next_step else statements
 
 
 def _each_cost_once(statements: Sequence[Statement]) -> list[Statement]:
@@ -62,7 +62,7 @@ def _about(results: Results, name: str, rows: Sequence[ContrastResult]) -> list[
         for verdict, found in by_verdict.items()
         if verdict != "inconclusive"
     ]
-    if measured := [row for row in rows if row.estimate is not None]:
+    if measured := [row for row in rows if row.estimate is not None and not row.withheld]:
         top = max(measured, key=lambda row: abs(row.estimate or 0))
         largest = f"{estimate_text(top)} for {top.arm} on {top.eval}"
         details.append(f"The largest, and so probably overstated, is {largest}.")
@@ -72,11 +72,12 @@ def _about(results: Results, name: str, rows: Sequence[ContrastResult]) -> list[
             row.arm if one_eval else f"{row.arm} on {row.eval}" for row in rows if row.outcome == outcome
         ]:
             details.append(f"{outcome.capitalize()}: {some(named)}.")
+    if withheld := [row for row in rows if row.withheld]:
+        named = [row.arm if one_eval else f"{row.arm} on {row.eval}" for row in withheld]
+        details.insert(0, f"Withheld: {some(named)}. {withheld[0].withheld[0]}")
     remarks = (text for row in rows for text in (*(f"But {caveat}." for caveat in row.caveats), *row.notes))
     details += list(dict.fromkeys(remarks))[:3]
-    if open_rows := [row for row in rows if row.next_step]:
-        nearest = min(open_rows, key=lambda row: (row.settling and row.settling.seeds) or math.inf)
-        details.append(f"Nearest to a decision is {nearest.arm} on {nearest.eval}. {nearest.next_step}")
+    details += dict.fromkeys(row.scope for row in rows if row.verdict != "inconclusive")
     what = contrasts_of(results.design)[name].quantity(rows[0])
     text = f"Of {len(rows)} estimates of {what} {when(rows[0].stages)}, {tally}."
     return [Statement(text, tuple(details), name, provisional=any(row.provisional for row in measured))]
@@ -87,6 +88,11 @@ def _statement(results: Results, row: ContrastResult) -> Statement:
         text = f"The {row.kind} of {row.arm} on {row.eval} could not be measured: {row.reason}."
         return Statement(text, (), row.name, row.verdict)
     contrast = contrasts_of(results.design)[row.name]
+    if row.withheld:
+        question = f"the {contrast.quantity(row)} of {row.arm} on {row.eval} {when(row.stages)}"
+        return Statement(
+            f"There is no verdict on {question}. {' '.join(row.withheld)}", (), row.name, "withheld"
+        )
     unit = "item cluster" if row.clustered else "item"
     basis = counted(row.seeds, "seed") + (f" and {counted(row.items, unit)}" if "items" in row.covers else "")
     details = [f"The {contrast.quantity(row)} is {estimate_text(row)}, from {basis}: {row.reason}."]
@@ -106,7 +112,7 @@ def _statement(results: Results, row: ContrastResult) -> Statement:
         details.insert(1, sentence(f"{variant.label}, {figure}."))
     details += erosion.direction(contrast.quantity(row), row.estimate)
     details += [*_clear_benchmarks(results, row), *_cost_sentences(results, row), *row.notes]
-    details += [row.next_step] if row.next_step else []
+    details.append(row.scope)
     provisional = row.provisional and row.verdict != "inconclusive"
     outcome = row.outcome if row.outcome in ("better", "worse") else ""
     sentences = [contrast.claim(row), *([f"That is {outcome}."] if outcome else [])]
@@ -133,8 +139,9 @@ def _cost_sentences(results: Results, row: ContrastResult) -> list[str]:
 
 
 def _cost_sentence(cost: ContrastResult) -> str:
-    if cost.estimate is None:
-        return f"Cost: {subject(cost)} could not be compared, since {cost.reason}."
+    if cost.estimate is None or cost.faults:
+        reason = cost.faults[0].reason if cost.faults else cost.reason
+        return f"Cost: {subject(cost)} could not be compared, since {reason}."
     if cost.interval and cost.interval.all_zero:
         return f"Cost: {when(cost.stages)}, no difference in {subject(cost)} was observed."
     adjusted = " after Holm's adjustment" if cost.tests > 1 else ""

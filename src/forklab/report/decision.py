@@ -14,6 +14,7 @@ from forklab.wording import amount, counted, some
 _MOST_PAIRS = 12
 _STOPPING_REASONS = {
     "decided": "Decided with {seeds}.",
+    "withheld": "Stopped at {seeds}, since a verdict is withheld for a fault that more seeds cannot mend.",
     "max_seeds": "Stopped at {seeds}, the most allowed, with a question still open.",
     "minutes": "Stopped at {seeds} with a question still open, since the next look would exceed the budget.",
     "items": "Stopped at {seeds} with a question still open, since more seeds cannot help. More items may.",
@@ -51,6 +52,10 @@ def _by_arm(rows: Sequence[ContrastResult]) -> str:
 
 
 def _standing(row: ContrastResult) -> str:
+    if row.withheld:
+        return "without a verdict, for a fault"
+    if row.outcome == "same" and row.excludes_zero:
+        return f"different by less than {amount(row.margin, row.rate)}, which is too small to matter"
     if row.outcome == "same":
         return f"the same to within {amount(row.margin, row.rate)}"
     return row.verdict if row.outcome == "different" else row.outcome
@@ -97,7 +102,7 @@ def still_matched(results: Results) -> Iterator[Statement]:
         }[then]
         rows = (first, later)
         details = [f"{sentence(when(row.stages))}, the difference is {estimate_text(row)}." for row in rows]
-        if first.seeds == 1 or later.seeds == 1:
+        if first.replicates == 1 or later.replicates == 1:
             details.append(
                 "Where there is one checkpoint per arm, the interval covers items only: it speaks of these "
                 "checkpoints, and gives no verdict on the recipes that made them."
@@ -121,6 +126,8 @@ def stopping_statements(results: Results) -> list[Statement]:
     details = [
         f"The contrasts' intervals hold at all the planned looks together: {some(design.looks, 20)} seeds."
     ]
+    if design.stopping and design.stopping.reason == "decided" and results.next_step:
+        details.append("Seeds were added for the primary contrast alone, and another is still open.")
     if fewer := [f"{arm} with {count}" for arm, count in design.seed_counts.items()]:
         details.append(f"Some arms got no more seeds: {some(fewer, 8)}.")
     text = _STOPPING_REASONS[design.stopping.reason] if design.stopping else "This look has {seeds}."

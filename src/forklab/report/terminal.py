@@ -130,6 +130,10 @@ def _print_footnote(console: Console, rates: bool, left_out: int) -> None:
 
 
 def _verdict_text(row: ContrastResult) -> str:
+    if row.withheld:
+        return "withheld"
+    if row.verdict == "equivalent" and row.excludes_zero:
+        return "equivalent (real, but small)"
     return f"{row.verdict} ({row.outcome})" if row.outcome in ("better", "worse") else row.verdict
 
 

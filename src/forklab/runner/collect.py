@@ -7,6 +7,7 @@ import shlex
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -75,6 +76,8 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
     file, by_name = plan.study.file, {arm.name: arm for arm in plan.study.arms}
     evals = (reader.eval_info(n, items[n], metrics.get(n, ()), baselines.get(n, {})) for n in items)
     failures = (_failure(plan.nodes[key].label, done) for key, done in outcomes.items() if not done.ok)
+    diverged = {key for key, outcome in outcomes.items() if outcome.status == "non_finite"}
+    lost = replace(plan, diverged=plan.diverged | diverged).lost
     design = Design(
         name=file.name,
         description=file.description,
@@ -95,6 +98,7 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
         precision_checks=tuple(reader.precision_checks()),
         unevenly_batched_evals=reader.unevenly_batched_evals(),
         paths_not_taken=reader.paths_not_taken(),
+        diverged=tuple(dict.fromkeys((c.arm, c.seed, c.stage) for c in plan.evals.cells if c.key in lost)),
     )
     return Records(design, frame, tuple(completions))
 
@@ -114,7 +118,7 @@ def arm_info(arm: Arm, control: Arm | None, seeds: Sequence[int] = ()) -> ArmInf
         dumped = stage.model_dump(mode="json", by_alias=True)
         settings = {key: value for key, value in dumped.items() if key in given}
         data = stage.describe_data()
-        facts = stage.shared, stage.skip, settings, arm.parents(name)[1:]
+        facts = stage.shared == 1, stage.skip, settings, arm.parents(name)[1:]
         stages.append(records.StageInfo(name, stage.kind, parent, data, *facts))
     changes = differences(arm, control) if control else ()
     return ArmInfo(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from forklab.evals.base import evals_of
 from forklab.planning.looks import finished_seeds, minutes_until, with_seeds, without_diverged
-from forklab.planning.plan import Plan
+from forklab.planning.plan import Plan, make_plan
 from forklab.report.output import write_output
 from forklab.runner.collect import collect
 from forklab.stats.comparisons import declared_contrasts
@@ -14,13 +14,14 @@ from forklab.stats.contrasts.targets import with_choices
 from forklab.stats.indexing import index_scores
 from forklab.stats.records import Records, Stopping
 from forklab.stats.replies import reply_counts
-from forklab.stats.stopping import next_look
+from forklab.stats.stopping import next_look, pretrainings_limit
+from forklab.study.load import Study
 
 INTERIM = "interim"
 
 
-def after_look(plan: Plan, records: Records) -> dict[str, int] | Stopping | None:
-    """Each arm's seeds at the next look, or why there is none. None if there is no rule to follow.
+def after_look(plan: Plan, records: Records) -> Study | Stopping | None:
+    """The study as it is at the next look, or why there is none. None if there is no rule to follow.
 
     It depends on the store alone, so a run that was killed comes to the same looks again.
     """
@@ -30,23 +31,31 @@ def after_look(plan: Plan, records: Records) -> dict[str, int] | Stopping | None
         return None
     scores = index_scores(records)
     evidence = with_choices(design, scores), scores, reply_counts(records)
-    decision = next_look(design, declared_contrasts(*evidence), rankings(*evidence))
+    contrasts, ranked = declared_contrasts(*evidence), rankings(*evidence)
+    counts = next_look(design, contrasts, ranked)
+    if not isinstance(counts, dict):
+        return counts
     judges = (judge for spec in evals_of(plan.study.file).values() for judge in spec.judges().values())
-    if isinstance(decision, dict) and any(judge.compares for judge in judges):
+    if any(judge.compares for judge in judges):
         for arm in plan.study.arms:  # A control that is settled must still supply replies to compare with.
             if arm.control:
-                decision[arm.control] = max(decision[arm.control], decision[arm.name])
-    if isinstance(decision, dict) and until.minutes and minutes_until(plan, decision) > until.minutes:
-        return Stopping("minutes", len(design.seeds))
-    return decision
+                counts[arm.control] = max(counts[arm.control], counts[arm.name])
+    study, seeds = replace(plan.study, seed_counts=counts), len(design.seeds)
+    runs = [stage.shared for arm in study.arms for stage in arm.recipe.stages.values() if stage.shared > 1]
+    # Further runs of a shared stage are planned only once each of the present ones has a seed.
+    if runs and seeds >= min(runs) << len(study.doublings) and pretrainings_limit(design, contrasts, ranked):
+        study = replace(study, doublings=(*study.doublings, seeds))
+    if until.minutes and minutes_until(plan, study) > until.minutes:
+        return Stopping("minutes", seeds)
+    return study
 
 
 def current_plan(plan: Plan) -> Plan:
     """The plan of the first look that the store lacks, or of the look at which the study stopped."""
     while plan.study.file.until and not without_diverged(plan).pending:
-        if not isinstance(counts := after_look(plan, collect(plan, {})), dict):
+        if not isinstance(study := after_look(plan, collect(without_diverged(plan), {})), Study):
             break
-        plan = with_seeds(plan, counts)
+        plan = make_plan(study, plan.store)
     return plan
 
 

@@ -91,12 +91,13 @@ def run_study(
             from forklab.runner.looks import INTERIM, after_look
 
             records = collect(plan, outcomes)
-            if not isinstance(decision := after_look(plan, records), dict):
+            if not isinstance(decision := after_look(plan, records), Study):
                 break
-            growing = [arm for arm, seeds in decision.items() if seeds > study.seed_counts[arm]]
-            now, then = len(study.seeds()), max(decision.values())
-            console.print(f"Undecided with {now} seeds, so going on to {then} in {some(growing)}.")
-            study, earlier = replace(study, seed_counts=decision), plan
+            growing = [arm for arm, seeds in decision.seed_counts.items() if seeds > study.seed_counts[arm]]
+            now, then = len(study.seeds()), len(decision.seeds())
+            where = "" if decision.doublings == study.doublings else ", on new runs of the shared stages"
+            console.print(f"Undecided with {now} seeds, so going on to {then} in {some(growing)}{where}.")
+            study, earlier = decision, plan
 
         if read_only:
             console.print(f"{store.root} cannot be written, so it gets no record that {out} needs its nodes.")

@@ -17,12 +17,18 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return np.minimum(adjusted, 1).tolist()
 
 
+def welch_df(variances: Sequence[float], dfs: Sequence[float]) -> float:
+    """Satterthwaite's degrees of freedom for a sum of variances."""
+    spread = sum(variance**2 / max(df, 1) for variance, df in zip(variances, dfs, strict=True))
+    return sum(variances) ** 2 / spread if spread else 0.0
+
+
 def welch(first: Sequence[float], second: Sequence[float]) -> float | None:
     """The p of Welch's t test, or None where it is undefined."""
     if min(len(first), len(second)) < 2 or _constant(first, second):
         return None
     a, b = (np.var(sample, ddof=1) / len(sample) for sample in (first, second))
-    df = (a + b) ** 2 / (a**2 / (len(first) - 1) + b**2 / (len(second) - 1))
+    df = welch_df([float(a), float(b)], [len(first) - 1, len(second) - 1])
     return float(2 * special.stdtr(df, -abs(np.mean(first) - np.mean(second)) / np.sqrt(a + b)))
 
 

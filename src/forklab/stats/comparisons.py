@@ -2,20 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from forklab.stats.classical import anova, welch
 from forklab.stats.contrasts.base import BaseContrast, contrasts_of
 from forklab.stats.contrasts.kinds import DifferenceContrast
-from forklab.stats.contrasts.targets import Target, other_judges, targets_of
+from forklab.stats.contrasts.targets import Target, other_judges, scored_part, targets_of
 from forklab.stats.contrasts.unpaired import UnpairedEstimate, compare
-from forklab.stats.interval import look_at
+from forklab.stats.faults import FEW_ITEMS, Fault, Question, faults_of, measured_cell
+from forklab.stats.interval import Interval, look_at
 from forklab.stats.levels import saturations
-from forklab.stats.lineage import BASE, ancestors, places, stages_run_once
+from forklab.stats.lineage import BASE, places
 from forklab.stats.progress import progress_notes, why_unmatched
 from forklab.stats.records import OVERALL, Design
+from forklab.stats.replicates import scope
 from forklab.stats.replies import MANY_CUT, ReplyCounts
 from forklab.stats.scores import (
     Filter,
@@ -24,13 +26,13 @@ from forklab.stats.scores import (
     ScoreTable,
     Tables,
     Weights,
-    later_seeds,
     measure,
 )
+from forklab.stats.shrinkage import Moderation, moderation
 from forklab.stats.terms import Term, cell_weights
-from forklab.stats.verdicts import ContrastResult, Variant, decide
-from forklab.study.contrasts import parse_point
-from forklab.wording import counted, percent, some
+from forklab.stats.verdicts import ALPHA, ContrastResult, Variant, decide
+from forklab.stats.worst_case import allowing_for, gaps, unmatched_start
+from forklab.wording import amount, counted, percent, some
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,25 @@ class Anova:
     p: float
 
 
+@dataclass(frozen=True)
+class _Asked:
+    """One contrast on one target, with all its terms."""
+
+    design: Design
+    scores: Scores
+    replies: Sequence[ReplyCounts]
+    name: str
+    contrast: BaseContrast
+    target: Target
+    terms: Sequence[Term]
+    primary: bool = False
+
+    @cached_property
+    def moderate(self) -> Moderation:
+        arms = dict.fromkeys(arm for term in self.terms for arm, _ in term.weights)
+        return moderation(self.design, self.scores, self.target.tables, self.contrast.stages(), list(arms))
+
+
 def primary_contrasts(design: Design) -> list[str]:
     marked = [name for name, contrast in design.contrasts.items() if contrast.primary]
     return marked or list(design.contrasts)[:1]
@@ -52,18 +73,15 @@ def primary_contrasts(design: Design) -> list[str]:
 def declared_contrasts(
     design: Design, scores: Scores, replies: Sequence[ReplyCounts]
 ) -> list[ContrastResult]:
-    primary, once = primary_contrasts(design), stages_run_once(design)
-    rows = []
+    primary, rows = primary_contrasts(design), []
     for name, contrast in contrasts_of(design).items():
-        scoring = later_seeds(design, scores, contrast.tuning_seeds())
-        targets = targets_of(*scoring, contrast)
-        for term in contrast.terms(design):
-            scope = tuple(scope_notes(design, term, once))
-            rows += [
-                _row(*scoring, replies, name, contrast, term, target, name in primary, scope)
-                for target in targets
-            ]
-    return decide(rows, design)
+        scoring = scored_part(design, scores, contrast)
+        targets, terms = targets_of(*scoring, contrast), contrast.terms(design)
+        asked = [
+            _Asked(*scoring, replies, name, contrast, target, terms, name in primary) for target in targets
+        ]
+        rows += [_row(each, term) for term in terms for each in asked]
+    return decide(rows)
 
 
 def unplanned_differences(
@@ -80,10 +98,13 @@ def unplanned_differences(
         name = "cost" if table.info.role == "cost" else "difference"
         for stage in table.whole_stages():
             contrast = DifferenceContrast(eval=(target.eval,), at=stage)
-            for arm, against in pairs:
-                if against and not _one_checkpoint(design, scores, arm, against, stage):
-                    term = Term(arm, against, cell_weights(arm, against, [stage]))
-                    rows.append(_row(design, scores, replies, name, contrast, term, target))
+            terms = [
+                Term(arm, against, cell_weights(arm, against, [stage]))
+                for arm, against in pairs
+                if against and not _one_checkpoint(design, scores, arm, against, stage)
+            ]
+            asked = _Asked(design, scores, replies, name, contrast, target, terms)
+            rows += [_row(asked, term) for term in terms]
     return decide(rows)
 
 
@@ -104,7 +125,7 @@ def anovas(design: Design, scores: Scores) -> Iterator[Anova]:
         families: dict[str, list[str]] = {}
         for arm, against in contrast.pairs(design):
             families.setdefault(str(against), [str(against)]).append(arm.name)
-        _, scoring = later_seeds(design, scores, contrast.tuning_seeds())
+        _, scoring = scored_part(design, scores, contrast)
         for target in targets_of(design, scoring, contrast):
             for arms in families.values():
                 cells = {(arm, stage): 1.0 for arm in arms for stage in contrast.stages()}
@@ -120,42 +141,35 @@ def measure_at_look(
     weights: Weights,
     keep: Filter | None = None,
     value: float | None = None,
+    moderate: Moderation | None = None,
 ) -> PairedEstimate:
-    """As `compare`, with an interval that holds at all of the study's looks together."""
+    """As `compare`, with an interval that allows for skew and holds at all of the study's looks together."""
     found = (
         compare(scores, tables, weights, keep)
         if value is None
         else measure(scores, tables, weights, keep, value)
     )
+    arms = list(dict.fromkeys(arm for arm, _ in weights))
+    if moderate and len(arms) == 2:
+        found = moderate(arms[0], arms[1], found)
     if found.interval is None:
         return found
-    unplanned = design.unplanned_seeds(*(arm for arm, _ in weights))
+    unplanned = design.unplanned_seeds(*arms)
     # Unpaired arms have different seeds, so the study has more than any of its arms.
     seeds = len(found.seeds) if isinstance(found, UnpairedEstimate) else len(design.seeds) - len(unplanned)
     look = look_at(design.looks, seeds)
     lost = tuple(seed for seed in found.lost_seeds if seed not in unplanned)
-    # Each look tests far out in the tails, which is where skewed seeds mislead a t test most.
-    interval = found.interval.allowing_for_skew() if len(design.looks) > 1 else found.interval
-    return replace(found, interval=replace(interval, look=look), lost_seeds=lost)
+    return replace(found, interval=replace(found.interval.allowing_for_skew(), look=look), lost_seeds=lost)
 
 
-def _row(
-    design: Design,
-    scores: Scores,
-    replies: Sequence[ReplyCounts],
-    name: str,
-    contrast: BaseContrast,
-    term: Term,
-    target: Target,
-    primary: bool = False,
-    scope: Sequence[str] = (),
-) -> ContrastResult:
+def _row(asked: _Asked, term: Term) -> ContrastResult:
     """Measures one term on one target. The row has every field but those that `decide` sets."""
+    design, scores, contrast, target = asked.design, asked.scores, asked.contrast, asked.target
     stages, margin = contrast.stages(), contrast.margin
     arms = tuple(dict.fromkeys(arm for arm, _ in term.weights))
     row = partial(
         ContrastResult,
-        name,
+        asked.name,
         contrast.kind,
         target.eval,
         target.metric,
@@ -163,18 +177,24 @@ def _row(
         term.against,
         stages,
         headline=target.headline,
-        primary=primary and target.headline,
+        primary=asked.primary and target.headline,
         rate=target.rate,
         per=term.per,
         margin=margin,
         arms=arms,
-        notes=(*contrast.tuning_notes(arms), *scope),
+        notes=tuple(contrast.tuning_notes(arms)),
     )
     if term.problem:
         return row(reason=term.problem)
-    found = measure_at_look(design, scores, target.tables, term.weights, value=term.value)
+    moderate = None if term.per else asked.moderate
+    found = measure_at_look(design, scores, target.tables, term.weights, None, term.value, moderate)
     if (interval := found.interval) is None:
         return row(reason=why_unmatched(scores, stages, term) or _why_nothing(design, target, term))
+    question = Question(design, scores, asked.replies, target.tables, term.weights, stages, found)
+    start = unmatched_start(question, _match_margin(design, target, stages[0]), len(asked.terms))
+    doubts = tuple(filter(None, (gaps(question, term.value), start)))
+    interval, variants = allowing_for(doubts, interval), tuple(_variants(design, scores, target, term))
+    about, scope_sentence = scope(design, scores, term.weights, len(found.replicates))
     (low, high), (inner_low, inner_high) = interval.bounds(), interval.bounds(0.9)
     within_margin = arm_value = against_value = welch_p = pairing_removed = None
     if margin is not None and inner_low is not None and inner_high is not None:
@@ -187,7 +207,10 @@ def _row(
     if term.value is not None:
         arm_value, against_value = interval.estimate + term.value, term.value
     progress_caveats, where_read = progress_notes(scores, stages, term, target.tables, found.seeds)
-    caveats, notes = _caveats(found, target, term, replies)
+    caveats, notes = _caveats(found, target, term, asked.replies)
+    for doubt in doubts:
+        most = amount(max(doubt.below, doubt.above), target.rate)
+        notes.append(f"The interval allows for the worst case, up to {most}, since {doubt.fault.reason}.")
     if design.interim:
         caveats.append("the run has not finished")
     return row(
@@ -197,7 +220,10 @@ def _row(
         p=interval.p,
         reason="all seeds share these checkpoints, which makes one replicate" if found.one_node else "",
         covers=interval.covers,
-        per_seed=dict(zip(found.seeds, interval.seed_means, strict=True)),
+        about=about,
+        scope=scope_sentence,
+        per_seed=dict(found.per_seed),
+        replicates=len(found.replicates),
         items=found.items,
         clustered=any(table.clusters is not None for table in target.tables),
         within_margin=within_margin,
@@ -206,13 +232,32 @@ def _row(
         welch_p=welch_p,
         item_share=interval.item_share,
         pairing_removed=pairing_removed,
-        variants=tuple(_variants(design, scores, target, term)),
-        notes=(*contrast.tuning_notes(arms), *where_read, *_loss_notes(found), *notes, *scope),
+        variants=variants,
+        notes=(*contrast.tuning_notes(arms), *where_read, *_loss_notes(found), *notes),
         caveats=(*progress_caveats, *caveats),
+        faults=(*faults_of(question), *_opposed_judges(interval, variants)),
+        doubts=doubts,
         one_replicate=found.one_node,
         good_sign=_good_sign(target, term, stages),
         interval=interval,
     )
+
+
+def _match_margin(design: Design, target: Target, stage: str) -> float | None:
+    """The margin within which the study calls two arms matched after this stage, if it says."""
+    evals = {table.info.name for table in target.tables}
+    matches = (
+        each for each in design.contrasts.values() if each.tests_equivalence and evals <= set(each.eval)
+    )
+    return next((match.margin for match in matches if match.stages() == (stage,)), None)
+
+
+def _opposed_judges(interval: Interval, variants: Sequence[Variant]) -> Iterator[Fault]:
+    for variant in (variant for variant in variants if variant.kind == "other_judge"):
+        facing_zero = variant.high if interval.estimate > 0 else variant.low
+        if facing_zero is not None and facing_zero * interval.estimate < 0 and (interval.p or 0) < ALPHA:
+            advice = "Read the items on which the judges differ, and settle it with a stronger judge."
+            yield Fault(f"{variant.label}, the effect is clearly the opposite", advice)
 
 
 def _own(found: PairedEstimate, arm: str, stages: Sequence[str]) -> list[float]:
@@ -273,9 +318,11 @@ def _caveats(
         caveats.append(
             f"it is about the surviving seeds alone, and {lost} that failed may have been the worst"
         )
-    # A point that is derived from several checkpoints goes by the replies at the end of its stage.
-    cells = {(arm, parse_point(at).stage) for arm, at in term.weights if parse_point(at).step is None}
-    cells |= set(term.weights)
+    if found.items < FEW_ITEMS and all(len(table.items) > 1 for table in target.tables):
+        caveats.append(
+            f"{counted(found.items, 'independent item')} may leave out some that respond otherwise"
+        )
+    cells = set(map(measured_cell, term.weights))
     for table in target.tables:
         if table.info.of_training_data:
             notes.append(f"{table.info.name} measures a source that is trained on, and not unseen items.")
@@ -304,25 +351,6 @@ def _good_sign(target: Target, term: Term, stages: Sequence[str]) -> int:
     """The estimate is welcome if it moves the arm's last score in the eval's better direction."""
     weight = 0 if term.per else term.weights.get((term.arm, stages[-1]), 0)
     return int(np.sign(weight)) * {"higher": 1, "lower": -1, None: 0}[target.better]
-
-
-def scope_notes(design: Design, term: Term, once: set[tuple[str, str]]) -> Iterator[str]:
-    """A verdict is about a recipe only if the place where the arms differ was reseeded."""
-    arms = {arm.name: arm for arm in design.arms}
-    differing = {
-        place
-        for arm, stage in term.weights
-        for place in places(arms[arm])
-        if place in (*ancestors(arms[arm], stage), parse_point(stage).stage)
-    }
-    own_bases = all(arms[arm].base_tokens == 0 or arms[arm].seed_bases for arm, _ in term.weights)
-    reused = {place for place in differing if any((arm, place) in once for arm, _ in term.weights)}
-    fixed = reused if own_bases else reused | (differing & {BASE})
-    if term.against and fixed and fixed == differing:
-        yield (
-            f"The arms differ in {some(sorted(fixed))}, which was not reseeded, so this is about "
-            "those checkpoints and not about the recipe that made them."
-        )
 
 
 def _why_nothing(design: Design, target: Target, term: Term) -> str:

@@ -1,12 +1,11 @@
 """For a sweep over two factors, such as dose × fork point: which of them explains the effect?"""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from forklab.stats.classical import holm
 from forklab.stats.comparisons import measure_at_look
 from forklab.stats.contrasts.base import contrasts_of
 from forklab.stats.contrasts.targets import Target, targets_of
@@ -16,7 +15,7 @@ from forklab.stats.lineage import arm_named
 from forklab.stats.records import ArmInfo, Design
 from forklab.stats.scores import Scores
 from forklab.stats.terms import add_up, axis_of, by_family, cell_weights, slope_weights
-from forklab.stats.verdicts import ALPHA
+from forklab.stats.verdicts import ALPHA, holm_steps
 
 Conclusion = Literal["one explains", "one matters", "both matter", "they interact", "cannot tell"]
 
@@ -82,12 +81,15 @@ def sweeps_of(design: Design, scores: Scores) -> Iterator[Sweep]:
                     yield Sweep(name, arms, opponents, factors, contrast.stages(), target)
 
 
-def explanations(design: Design, scores: Scores) -> Iterator[Explanation]:
+def explanations(
+    design: Design, scores: Scores, withheld: Collection[tuple[str, str]] = ()
+) -> Iterator[Explanation]:
+    """`withheld` has the contrasts and evals in which some arm has no verdict, for a fault."""
     # A tuned factor is a nuisance, and a fit over its bad levels too would contradict the tuned contrast.
     untuned = replace(design, contrasts={name: c for name, c in design.contrasts.items() if not c.tune})
     sweeps = [sweep for sweep in sweeps_of(untuned, scores) if len(sweep.factors) == 2]
     for sweep in [sweep for sweep in sweeps if sweep.opponents[0]] or sweeps:
-        if found := _explain(design, scores, sweep):
+        if (sweep.name, sweep.target.eval) not in withheld and (found := _explain(design, scores, sweep)):
             yield found
 
 
@@ -109,12 +111,11 @@ def _explain(design: Design, scores: Scores, sweep: Sweep) -> Explanation | None
     if len(intervals) < len(sums):
         return None
     seeds = len(intervals[0].seed_means)
-    adjusted = holm([1.0 if found.p is None else found.look.repeated_p(found.p) for found in intervals[:3]])
     labels = [(factor, axis.levels[0], axis.levels[-1]) for factor, axis in zip(factors, axes, strict=True)]
     labels.append((" × ".join(factors), "", ""))
     effects = [
-        FactorEffect(*label, found.estimate, found.bounds()[0], found.bounds()[1], p if seeds > 1 else None)
-        for label, found, p in zip(labels, intervals[:3], adjusted, strict=True)
+        FactorEffect(*label, found.estimate, *found.bounds(level), p if seeds > 1 else None)
+        for label, found, (p, level) in zip(labels, intervals[:3], holm_steps(intervals[:3]), strict=True)
     ]
     leading, other = sorted(effects[:2], key=lambda effect: (not effect.shown, -abs(effect.estimate)))
     opponent = next((arm.family for arm in design.arms if arm.name == sweep.opponents[0]), None)

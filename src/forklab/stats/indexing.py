@@ -1,6 +1,10 @@
 """From the table of item records to an array of seeds × items for each eval, metric, arm and stage."""
 
+import math
+from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import partial
+from operator import attrgetter
 
 import numpy as np
 import pandas as pd
@@ -9,7 +13,10 @@ from forklab.errors import InputError
 from forklab.stats.lineage import BASE, split_step
 from forklab.stats.progress import with_points
 from forklab.stats.records import WEIGHT, Cell, Design, EvalInfo, Records
+from forklab.stats.replicates import origins
 from forklab.stats.scores import Scores, ScoreTable
+
+_Tables = dict[tuple[str, str], ScoreTable]
 
 
 def index_scores(records: Records) -> Scores:
@@ -60,7 +67,31 @@ def index_scores(records: Records) -> Scores:
             tables[name, metric] = _weighted(tables[name, metric], tables.pop((name, metric + WEIGHT)))
     eval_order = list(infos)
     tables = dict(sorted(tables.items(), key=lambda entry: eval_order.index(entry[0][0])))
-    return with_points(design, Scores(seeds, tables, keys))
+    scores = Scores(seeds, _with_cut_replies(records, seeds, tables), keys)
+    return with_points(design, replace(scores, origins=origins(design, scores)))
+
+
+def _with_cut_replies(records: Records, seeds: tuple[int, ...], tables: _Tables) -> _Tables:
+    # A refusal shows in the opening of a reply, so what follows cannot change its score.
+    whole = {info.name: info for info in records.design.evals if not info.kind_class.scores_opening}
+    where = attrgetter("eval", "arm", "stage", "seed", "item")
+    cut = Counter(
+        where(reply)
+        for reply in records.completions
+        if not reply.finished and reply.eval in whole
+        if len(reply.text) < (whole[reply.eval].judge_window or math.inf)
+    )
+    replies = Counter(map(where, records.completions)) if cut else cut
+    for key, table in tables.items():
+        shares: dict[Cell, np.ndarray] = defaultdict(partial(np.zeros, (len(seeds), len(table.items))))
+        columns = {item: at for at, item in enumerate(table.items)} if cut else {}
+        for (name, arm, stage, seed, item), count in cut.items():
+            if name == key[0] and item in columns:
+                shares[arm, stage][seeds.index(seed), columns[item]] = (
+                    count / replies[name, arm, stage, seed, item]
+                )
+        tables[key] = replace(table, cut=dict(shares))
+    return tables
 
 
 def _weighted(table: ScoreTable, weights: ScoreTable) -> ScoreTable:

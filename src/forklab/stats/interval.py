@@ -16,7 +16,8 @@ _POINTS = 201  # The grid of `levels`. Simpson's rule needs an odd number.
 _ALPHAS = (1e-8, 1e-6, 1e-5, 1e-4, 3e-4, 1e-3, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.4, 0.7, 0.99)
 Covers = Literal["seeds and items", "seeds only", "items only", "nothing"]
 # The samples that mislead most are those that lack the rare seeds, so they understate the skew.
-_SKEW_FACTOR = 1.5
+# Five seeds say too little about it for any allowance to help, and the allowance is whole from ten on.
+_SKEW_SEEDS, _SKEW_FACTORS = (5, 10), (0.0, 2.0)
 
 
 @dataclass(frozen=True)
@@ -34,16 +35,24 @@ class Look:
 
     def level(self, alpha: float) -> float:
         """The two-sided level at this look that makes the error rate over all looks `alpha`."""
-        return levels(self.planned, alpha)[self.number] if len(self.planned) > 1 else alpha
+        return self._convert(alpha, _ALPHAS, self._nominal())
 
     def repeated_p(self, p: float) -> float:
         """The least `alpha` at which this look would reject. Holm's method applies to this p as to any."""
+        return self._convert(p, self._nominal(), _ALPHAS)
+
+    def _nominal(self) -> tuple[float, ...]:
         if len(self.planned) < 2:
-            return p
-        nominal = [self.level(alpha) for alpha in _ALPHAS]
-        if p < nominal[0]:
-            return p * _ALPHAS[0] / nominal[0]
-        return float(np.exp(np.interp(math.log(p), np.log(nominal), np.log(_ALPHAS), right=0)))
+            return _ALPHAS
+        return tuple(levels(self.planned, alpha)[self.number] for alpha in _ALPHAS)
+
+    def _convert(self, level: float, given: Sequence[float], wanted: Sequence[float]) -> float:
+        """Both directions read one table, so that a p value and an interval always agree."""
+        if len(self.planned) < 2:
+            return level
+        if level < given[0]:
+            return level * wanted[0] / given[0]
+        return float(np.exp(np.interp(math.log(level), np.log(given), np.log(wanted), right=0)))
 
 
 def look_at(planned: tuple[int, ...], seeds: int) -> Look:
@@ -88,11 +97,15 @@ class Interval:
     error: float | None  # the standard error; None when the data say nothing about it
     df: float | None
     p: float | None
-    seed_means: tuple[float, ...]
+    seed_means: tuple[float, ...]  # One for each replicate.
     strata: tuple[Stratum, ...]
     all_zero: bool
     limit: float = math.inf  # The furthest that the quantity can be from `centre`.
-    unpaired_variance: float = 0.0  # What the other arm's seeds add to the variance of `seed_means`.
+    seed_variance: float = 0.0  # The replicates' part of the estimate's variance.
+    seed_df: float = 0.0  # The degrees of freedom of `seed_variance`.
+    # If seeds share a pretraining: the part of `seed_variance` that more seeds on each would shrink.
+    within_variance: float | None = None
+    slack: tuple[float, float] = (0.0, 0.0)  # How far a fault could at worst have moved it up, and down.
     look: Look = field(default_factory=Look)
     skew: float = 0.0  # The skew of the estimate that the bounds and p allow for.
     centre: float = 0.0
@@ -114,7 +127,7 @@ class Interval:
     def bounds(self, level: float = 0.95) -> tuple[float, float] | tuple[None, None]:
         if self.error is None or self.df is None:
             return None, None
-        below, above = self.allowances(self.look.level(round(1 - level, 12)) / 2)
+        below, above = np.add(self.allowances(self.look.level(1 - level) / 2), self.slack).tolist()
         least, most = self.centre - self.limit, self.centre + self.limit
         return max(self.estimate - below, least), min(self.estimate + above, most)
 
@@ -125,23 +138,44 @@ class Interval:
         shift = self.skew * (2 * t * t + 1) / 6
         return (t + max(-shift, 0)) * self.error, (t + max(shift, 0)) * self.error
 
+    def with_seed_variance(self, seed_variance: float, seed_df: float) -> "Interval":
+        """The interval that has another estimate of how much replicates vary."""
+        variance, df = variance_and_df(seed_variance, len(self.seed_means), self.strata, seed_df)
+        error = math.sqrt(variance)
+        return replace(self, error=error, df=df, seed_variance=seed_variance, seed_df=seed_df)._with_p()
+
     def allowing_for_skew(self) -> "Interval":
         """Extends the side of the seeds' long tail by the Cornish-Fisher term of t (Johnson 1978).
 
         The other side stays where it is, so the result always contains the t interval.
         """
         seeds = len(self.seed_means)
-        if seeds < 3 or not self.error or self.df is None:
+        factor = float(np.interp(seeds, _SKEW_SEEDS, _SKEW_FACTORS))
+        if not factor or not self.error:
             return self
-        third_cumulant = (
-            seeds * np.sum((np.array(self.seed_means) - self.estimate) ** 3) / (seeds - 1) / (seeds - 2)
-        )
-        skew = _SKEW_FACTOR * float(third_cumulant) / seeds**2 / self.error**3
-        # The p is the level at which the bound that faces zero reaches it.
-        against = max(-skew * np.sign(self.estimate), 0)
-        rest = max(abs(self.estimate) / self.error - against / 6, 0)
+        cubes = float(np.sum((np.array(self.seed_means) - self.estimate) ** 3))
+        third_cumulant = seeds * cubes / (seeds - 1) / (seeds - 2)
+        # Skew misleads t through the sample's own variance, and so less once other arms lend theirs.
+        own_share = (seeds - 1) / max(self.seed_df, seeds - 1)
+        return replace(self, skew=own_share * factor * third_cumulant / seeds**2 / self.error**3)._with_p()
+
+    def widened(self, below: float, above: float) -> "Interval":
+        """The interval that holds even if the estimate belongs so much lower, or higher."""
+        return replace(self, slack=(self.slack[0] + below, self.slack[1] + above))._with_p()
+
+    @property
+    def _from_zero(self) -> float:
+        """How far the estimate is from zero in the worst case."""
+        return max(abs(self.estimate) - self.slack[self.estimate < 0], 0)
+
+    def _with_p(self) -> "Interval":
+        """The p is the level at which the bound that faces zero reaches it."""
+        if not self.error or self.df is None:
+            return self if self._from_zero or self.p is None else replace(self, p=1.0)
+        against = max(-self.skew * np.sign(self.estimate), 0)
+        rest = max(self._from_zero / self.error - against / 6, 0)
         t = 2 * rest / (1 + math.sqrt(1 + 4 * against * rest / 3))
-        return replace(self, skew=skew, p=float(2 * special.stdtr(self.df, -t)))
+        return replace(self, p=float(2 * special.stdtr(self.df, -t)))
 
 
 @dataclass(frozen=True)
@@ -154,10 +188,13 @@ class Unanimous(Interval):
 
     @classmethod
     def of(cls, found: Interval, room: tuple[float, float]) -> "Unanimous":
-        items, to_zero = min(part.items for part in found.strata), room[found.estimate < 0]
-        share = abs(found.estimate) / to_zero if to_zero else float(found.estimate != 0)
-        p = min(1.0, 2 * max(1 - share, 0) ** items)
-        return replace(cls(**vars(found), room=room), error=0.0, df=items, p=p, all_zero=False)
+        items = min(part.items for part in found.strata)
+        return replace(cls(**vars(found), room=room), error=0.0, df=items, all_zero=False)._with_p()
+
+    def _with_p(self) -> "Unanimous":
+        items, to_zero = min(part.items for part in self.strata), self.room[self.estimate < 0]
+        share = self._from_zero / to_zero if to_zero else float(self._from_zero != 0)
+        return replace(self, p=min(1.0, 2 * max(1 - share, 0) ** items))
 
     def allowances(self, tail: float) -> tuple[float, float]:
         unseen = 1 - tail ** (1 / min(part.items for part in self.strata))
@@ -210,14 +247,15 @@ def crossed_interval(tables: Sequence[np.ndarray], observed: Sequence[float] = (
         # Every difference is the same, so t is undefined. A sign test still says how surprising that is.
         p = min(1.0, 2 * 0.5 ** max(seeds, most_items)) if abs(estimate) > 1e-12 * size else 1.0
         return result(0.0, df, p) if most_items > 1 else result(None, None, p)
-    error = math.sqrt(variance)
-    return result(error, df, float(2 * special.stdtr(df, -abs(estimate) / error)))
+    return result(None, None, None).with_seed_variance(seed_variance, seeds - 1)
 
 
-def variance_and_df(seed_variance: float, seeds: int, strata: Sequence[Stratum]) -> tuple[float, float]:
+def variance_and_df(
+    seed_variance: float, seeds: int, strata: Sequence[Stratum], seed_df: float = 0
+) -> tuple[float, float]:
     """Adds the items' share to the seeds' share of the variance; Satterthwaite's degrees of freedom."""
     variance = seed_variance
-    spread = seed_variance**2 / (seeds - 1) if seeds > 1 else 0.0
+    spread = seed_variance**2 / (seed_df or seeds - 1) if seeds > 1 else 0.0
     sizes = [seeds] if seeds > 1 else []
     for part in strata:
         if part.items > 1:

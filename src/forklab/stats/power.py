@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
 from scipy import special
 
 from forklab.stats.interval import Interval, Stratum, variance_and_df
@@ -25,20 +24,21 @@ class Goal:
 def expected_error(
     pilot: Interval, seeds: int, more_items: float = 1, cautious: bool = False
 ) -> tuple[float, float]:
-    """The standard error and degrees of freedom with so many seeds and `more_items` times the items."""
+    """The standard error and degrees of freedom with so many replicates and `more_items` times the items."""
     pilot_seeds, weight = len(pilot.seed_means), len(pilot.strata) ** -2
     residual = weight * sum(part.residual_ms / part.items for part in pilot.strata)
-    between_seeds = float(np.var(pilot.seed_means, ddof=1)) + pilot.unpaired_variance
+    between_seeds = pilot_seeds * pilot.seed_variance
+    pilot_df = pilot.seed_df or pilot_seeds - 1
     if cautious:
         # The upper 80% confidence bound: a few seeds say little about how much seeds vary.
-        between_seeds *= (pilot_seeds - 1) / float(special.chdtri(pilot_seeds - 1, 0.8))
+        between_seeds *= pilot_df / float(special.chdtri(pilot_df, 0.8))
     seed_variance = (max(between_seeds - residual, 0) + residual / more_items) / seeds
     strata = []
     for part in pilot.strata:
         items = part.items if part.items == 1 else max(2, round(part.items * more_items))
         item_ms = part.residual_ms + seeds * max(part.item_ms - part.residual_ms, 0) / pilot_seeds
         strata.append(Stratum(items, item_ms, part.residual_ms))
-    variance, df = variance_and_df(seed_variance, seeds, strata)
+    variance, df = variance_and_df(seed_variance, seeds, strata, pilot_df + seeds - pilot_seeds)
     return math.sqrt(variance), df
 
 

@@ -214,7 +214,7 @@ class PathNotTaken:
 class Stopping:
     """Why a study with `until` added no more seeds."""
 
-    reason: Literal["decided", "max_seeds", "minutes", "items"]
+    reason: Literal["decided", "max_seeds", "minutes", "items", "withheld"]
     seeds: int  # The most that any arm has.
 
 
@@ -240,6 +240,7 @@ class Design:
     interim: bool = False  # Whether the run was still going, or was interrupted.
     unevenly_batched_evals: tuple[str, ...] = ()  # Some of their nodes ran out of memory and were retried.
     paths_not_taken: tuple[PathNotTaken, ...] = ()
+    diverged: tuple[tuple[str, int, str], ...] = ()  # Each arm, seed and stage that a divergence cost.
 
     def why_emptied(self, eval: str = OVERALL) -> str:
         """A clause if the eval, or for `overall` any eval, lost all its items to the training data."""

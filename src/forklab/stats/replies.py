@@ -1,5 +1,6 @@
 """The health of the completions, and how far the judges agree about them."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
@@ -12,6 +13,8 @@ from forklab.stats.records import Design, Records
 from forklab.stats.scores import Scores
 
 MANY_CUT = 0.1
+MANY_DEGENERATE = 0.2
+_REPEAT = re.compile(r"(.{1,20}?)\1{3,}")  # A word or a short phrase, four times in a row or more.
 PREFERENCES = "preferences"  # The detail in which a judge of pairs keeps its counts.
 
 
@@ -93,6 +96,10 @@ def preferences(design: Design) -> dict[tuple[str, str, str], Preferences]:
 def is_looping(text: str) -> bool:
     """Whether a reply mostly repeats itself. It compares runs of characters, to work in any script."""
     squeezed = " ".join(text.split())[-400:]
+    repeats = (found[0] for found in _REPEAT.finditer(squeezed + " "))
+    longest = max((len(run) for run in repeats if any(map(str.isalpha, run))), default=0)
+    if longest >= max(12, len(squeezed) / 2):
+        return True
     runs = [squeezed[start : start + 12] for start in range(len(squeezed) - 11)]
     return len(runs) >= 20 and len(set(runs)) < 0.35 * len(runs)
 

@@ -6,6 +6,7 @@ from typing import Literal
 import pandas as pd
 
 from forklab.errors import InputError, suggest
+from forklab.stats.advice import study_step, with_steps
 from forklab.stats.alarms.alarm import Alarm, Evidence, raise_alarms
 from forklab.stats.comparisons import Anova, anovas, declared_contrasts, unplanned_differences
 from forklab.stats.contrasts.ranking import RankedArm, rankings
@@ -65,6 +66,7 @@ class Results:
     scores: Scores = field(repr=False, compare=False, metadata={"json": False})
     stopping: Stopping | None = None
     interim: bool = False
+    next_step: str = ""  # The one step that does most to settle the study, if a question is open.
 
     def frame(self, part: Part = "contrasts") -> pd.DataFrame:
         """One part of the results as a data frame, with its columns even when it has no rows."""
@@ -95,7 +97,10 @@ def summarise(records: Records) -> Results:
     scores = index_scores(records)
     design = with_choices(records.design, scores)
     replies = reply_counts(records)
-    contrasts = declared_contrasts(design, scores, replies)
+    contrasts, steps = with_steps(design, declared_contrasts(design, scores, replies))
+    ranked = rankings(design, scores, replies)
+    steps += [row.step for row in ranked if row.step]
+    withheld = {(row.name, row.eval) for row in contrasts if row.withheld}
     nodes = (CheckpointInfo(r.arm, r.seed, r.stage, r.key, r.cached, r.path) for r in design.runs)
     return Results(
         name=design.name,
@@ -105,16 +110,17 @@ def summarise(records: Records) -> Results:
         alarms=tuple(raise_alarms(Evidence(design, scores, contrasts, replies))),
         failures=design.failures,
         unplanned=tuple(unplanned_differences(design, scores, replies)),
-        explanations=tuple(explanations(records.design, scores)),
+        explanations=tuple(explanations(records.design, scores, withheld)),
         groups=tuple(groups_of(design, scores)),
         anovas=tuple(anovas(design, scores)),
         agreements=tuple(agreements(records, scores)),
         replies=tuple(replies),
-        rankings=tuple(rankings(design, scores, replies)),
         signal=tuple(signals(design, scores)),
+        rankings=tuple(ranked),
         design=design,
         items=records.items,
         scores=scores,
         stopping=design.stopping,
         interim=design.interim,
+        next_step=study_step(steps),
     )

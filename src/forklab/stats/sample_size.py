@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 
 from forklab.errors import InputError, suggest
+from forklab.stats.advice import Cost, cost_per_seed
 from forklab.stats.power import Goal, detectable_effect, seeds_needed
 from forklab.stats.results import Results
-from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, ContrastResult, Cost, cost_per_seed
+from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, ContrastResult
 
 MORE_ITEMS = (1, 2, 4)
 
@@ -54,7 +55,9 @@ def plan_power(
     rows = headlines if contrast else [row for row in results.contrasts if row.primary]
     if effect is not None and abs(effect) >= 1 and any(row.rate and not row.per for row in rows):
         raise InputError(f"Effects on rates are fractions: for {effect:g} points, give {effect / 100:g}.")
-    usable = [row for row in rows if row.seeds > 1 and row.interval and row.interval.error]
+    usable = [
+        row for row in rows if row.replicates > 1 and not row.withheld and row.interval and row.interval.error
+    ]
     if not usable:
         reasons = "".join(f" ({row.arm}: {row.reason})" for row in rows[:1])
         raise InputError(
@@ -76,10 +79,12 @@ def _plan(row: ContrastResult, matching: bool, effect: float | None, power: floa
     options = []
     for more in MORE_ITEMS if row.covers == "seeds and items" else (1,):
         counts = (seeds_needed(pilot, goal, more, cautious) for cautious in (False, True))
-        seeds, cautious_seeds = (count and max(count, ENOUGH_SEEDS) for count in counts)
+        # Seeds that share a pretraining come with as many further pretrainings.
+        each = row.seeds / row.replicates
+        seeds, cautious_seeds = (count and math.ceil(each * max(count, ENOUGH_SEEDS)) for count in counts)
         extra = None if seeds is None else max(seeds - row.seeds, 0)
-        seconds, flops = (None if extra is None or each is None else each * extra for each in cost)
+        seconds, flops = (None if extra is None or one is None else one * extra for one in cost)
         options.append(Option(more * row.items, seeds, cautious_seeds, seconds, flops))
-    detectable = detectable_effect(pilot, row.seeds, ALPHA / row.tests, power)
+    detectable = detectable_effect(pilot, row.replicates, ALPHA / row.tests, power)
     question = (row.name, row.arm, row.eval, row.rate, goal)
     return PowerPlan(*question, row.seeds, pilot.estimate, detectable, tuple(options))

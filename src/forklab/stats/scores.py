@@ -27,6 +27,8 @@ class ScoreTable:
     derived: dict[Cell, np.ndarray] = field(default_factory=dict)
     factor: float = 1.0  # What the recorded values have been multiplied by.
     item_weights: dict[Cell, np.ndarray] = field(default_factory=dict)  # Empty if items weigh alike.
+    # Like `cells`: the share of an item's replies that the token limit cut. Only for cells that have any.
+    cut: dict[Cell, np.ndarray] = field(default_factory=dict)
 
     def has(self, cell: Cell) -> bool:
         return cell in self.cells or cell in self.derived
@@ -42,6 +44,24 @@ class ScoreTable:
     def span(self) -> float:
         """How far apart two of its values can be."""
         return abs(self.factor) if self.rate else np.inf
+
+    def part(self, rows: slice = slice(None), kept: np.ndarray | None = None) -> "ScoreTable":
+        """The table with only these seeds, and only the items for which `kept` is true."""
+        columns = slice(None) if kept is None else kept
+
+        def of(matrices: dict[Cell, np.ndarray]) -> dict[Cell, np.ndarray]:
+            return {cell: values[rows, columns] for cell, values in matrices.items()}
+
+        return replace(
+            self,
+            items=np.array(self.items, object)[columns].tolist(),
+            clusters=None if self.clusters is None else self.clusters[columns],
+            cells=of(self.cells),
+            recorded={cell: has[rows] for cell, has in self.recorded.items()},
+            derived=of(self.derived),
+            item_weights={cell: weights[columns] for cell, weights in self.item_weights.items()},
+            cut=of(self.cut),
+        )
 
     def stages(self) -> list[str]:
         return list(dict.fromkeys(stage for _, stage in self.cells))
@@ -97,6 +117,8 @@ class Scores:
     tables: dict[tuple[str, str], ScoreTable]  # by eval and metric
     keys: dict[tuple[str, int, str], str]  # arm, seed, stage -> the key of its node
     matched: dict[str, Crossings] = field(default_factory=dict)  # By the point's name, such as `dpo@kl=0.2`.
+    # By arm, seed and stage. Seeds with one origin, such as a pretraining, are one replicate between them.
+    origins: dict[tuple[str, int, str], str] = field(default_factory=dict)
 
     def main_tables(self) -> list[ScoreTable]:
         return [table for table in self.tables.values() if table.metric == table.info.metric]
@@ -105,12 +127,17 @@ class Scores:
 @dataclass(frozen=True)
 class PairedEstimate:
     interval: Interval | None  # None when the cells have no seed or no item in common
-    seeds: tuple[int, ...] = ()  # one per replicate
+    per_seed: Mapping[int, float] = field(default_factory=dict)  # Seeds with the same checkpoints are one.
+    replicates: tuple[int, ...] = ()  # The first seed of each replicate.
     means: Mapping[Cell, np.ndarray] | None = None  # each cell's mean per replicate, on the same items
     lost_seeds: tuple[int, ...] = ()
     lost_items: int = 0
     blanks: int = 0  # Pairs of a seed and an item that were left out, although the item was not.
     one_node: bool = False  # several seeds, but all of them name the same checkpoints
+
+    @property
+    def seeds(self) -> tuple[int, ...]:
+        return tuple(self.per_seed)
 
     @property
     def items(self) -> int:
@@ -127,7 +154,8 @@ def measure(
     """The weighted sum of cells `less` a constant, paired by seed and item, and averaged over the tables.
 
     A blank leaves out that one item of that one seed, in all the cells. A seed that is left with under
-    half as many items as the best seed is left out whole.
+    half as many items as the best seed is left out whole. Seeds with one origin are averaged into one
+    replicate, so that the interval covers the noise of that level.
     """
     if not tables or not all(table.has(cell) for table in tables for cell in weights):
         return PairedEstimate(None, lost_seeds=scores.seeds)
@@ -137,12 +165,16 @@ def measure(
     lost_seeds = tuple(seed for seed, has in zip(scores.seeds, present, strict=True) if not has)
     if not present.any():
         return PairedEstimate(None, lost_seeds=lost_seeds)
-    replicates = _replicates(scores, tables, weights, np.flatnonzero(present).tolist())
+    runs = _runs(scores, tables, weights, np.flatnonzero(present).tolist())
+    seeds = [scores.seeds[rows[0]] for rows in runs]
+    replicate_S = _replicates(scores, weights, seeds)
+    sizes_R = np.bincount(replicate_S)
+    averaging_RS = (np.arange(len(sizes_R))[:, None] == replicate_S) / sizes_R[:, None]
     factors = np.array(list(weights.values()))
 
     matrices, cell_means, observed, lost_items, blanks = [], [], [], 0, 0
     for table, stack in zip(tables, stacks, strict=True):
-        stack = np.stack([stack[:, rows].mean(axis=1) for rows in replicates], axis=1)
+        stack = np.stack([stack[:, rows].mean(axis=1) for rows in runs], axis=1)
         wanted = keep(table) if keep else np.ones(len(table.items), bool)
         whole = ~np.isnan(stack).any(axis=0)
         kept = wanted & whole.any(axis=0)
@@ -160,20 +192,28 @@ def measure(
         # Equal cells must cancel exactly, or rounding would pass for a very consistent effect.
         matrix[np.abs(matrix) <= 1e-13 * np.einsum("c,csi->si", np.abs(factors), np.abs(values))] = 0
         matrices.append(matrix)
-        cell_means.append(values.mean(axis=2))
+        cell_means.append(values.mean(axis=2) @ averaging_RS.T)
+    per_seed_S = np.mean([matrix.mean(axis=1) for matrix in matrices], axis=0)
+    if len(sizes_R) < len(seeds):
+        matrices = [averaging_RS @ matrix for matrix in matrices]
     # A weighted sum of rates cannot exceed the sum of the weights on one side.
     limit = max(factors.clip(0).sum(), -factors.clip(None, 0).sum()) * np.mean([t.span for t in tables])
     interval = replace(crossed_interval(matrices, observed), limit=float(limit))
+    if 1 < len(sizes_R) < len(seeds):
+        squares = np.sum((per_seed_S - np.array(interval.seed_means)[replicate_S]) ** 2)
+        within = squares / (len(seeds) - len(sizes_R)) * np.mean(1 / sizes_R) / len(sizes_R)
+        interval = replace(interval, within_variance=float(within))
     if less is not None and all(table.rate for table in tables):
         interval = _level_of_rates(interval, tables, matrices, less)
     return PairedEstimate(
         interval,
-        seeds=tuple(scores.seeds[rows[0]] for rows in replicates),
+        per_seed=dict(zip(seeds, per_seed_S.tolist(), strict=True)),
+        replicates=tuple(seeds[at] for at in np.unique(replicate_S, return_index=True)[1]),
         means=dict(zip(weights, np.mean(cell_means, axis=0), strict=True)),
         lost_seeds=lost_seeds,
         lost_items=lost_items,
         blanks=blanks,
-        one_node=len(replicates) == 1 < len(replicates[0]),
+        one_node=len(runs) == 1 < len(runs[0]),
     )
 
 
@@ -191,7 +231,19 @@ def _level_of_rates(found: Interval, tables: Tables, matrices: list[np.ndarray],
     return found
 
 
-def _replicates(scores: Scores, tables: Tables, weights: Weights, rows: list[int]) -> list[list[int]]:
+def _replicates(scores: Scores, weights: Weights, seeds: list[int]) -> np.ndarray:
+    """A number for each seed. Two seeds get the same one if they have one origin in any of the cells."""
+    replicate_S = np.arange(len(seeds))
+    for arm, stage in weights if scores.origins else ():
+        first: dict[object, int] = {}
+        for at, seed in enumerate(seeds):
+            origin = scores.origins.get((arm, seed, parse_point(stage).stage), seed)
+            kept, merged = sorted(replicate_S[[first.setdefault(origin, at), at]])
+            replicate_S[replicate_S == merged] = kept
+    return np.unique(replicate_S, return_inverse=True)[1]
+
+
+def _runs(scores: Scores, tables: Tables, weights: Weights, rows: list[int]) -> list[list[int]]:
     """Groups the seeds that were measured on the very same checkpoints."""
 
     def node(cell: Cell, row: int) -> object:
@@ -228,15 +280,7 @@ def later_seeds(design: Design, scores: Scores, skipped: int) -> tuple[Design, S
 
 def _seed_rows(scores: Scores, rows: slice) -> Scores:
     seeds = scores.seeds[rows]
-    tables = {
-        key: replace(
-            table,
-            cells={cell: values[rows] for cell, values in table.cells.items()},
-            recorded={cell: values[rows] for cell, values in table.recorded.items()},
-            derived={cell: values[rows] for cell, values in table.derived.items()},
-        )
-        for key, table in scores.tables.items()
-    }
+    tables = {key: table.part(rows) for key, table in scores.tables.items()}
     matched = {
         name: replace(found, missed=tuple(run for run in found.missed if run[1] in seeds))
         for name, found in scores.matched.items()

@@ -11,6 +11,8 @@ from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, ContrastResult
 
 # If a hundred times the seeds would leave this share of the standard error, the items are the limit.
 _ITEM_LIMIT = 0.85
+# Pretrainings cost more than seeds, so they are added only if they leave this share of the interval's width.
+_WORTH_PRETRAINING = 0.8
 
 
 def next_look(
@@ -18,12 +20,17 @@ def next_look(
 ) -> dict[str, int] | Stopping | None:
     """Each arm's number of seeds at the next look, or why there is none. None if nothing can be measured."""
     seeds = len(design.seeds)
-    questions = [row for row in contrasts if row.primary and row.verdict == "inconclusive"]
-    contenders = [row for row in ranked if row.primary and not row.decided and row.could_be_best]
-    if not any(row.primary for rows in (contrasts, ranked) for row in rows):
+    primary = [row for rows in (contrasts, ranked) for row in rows if row.primary]
+    if not primary:
         return None
+    questions = [
+        row for row in contrasts if row.primary and row.verdict == "inconclusive" and not row.withheld
+    ]
+    contenders = [
+        row for row in ranked if row.primary and row.could_be_best and not (row.decided or row.withheld)
+    ]
     if not questions and not contenders:
-        return Stopping("decided", seeds)
+        return Stopping("withheld" if any(row.withheld for row in primary) else "decided", seeds)
     if seeds == design.looks[-1]:
         return Stopping("max_seeds", seeds)
     needed = {
@@ -42,6 +49,31 @@ def next_look(
         return Stopping("items", seeds) if measured else None
     counts = {arm.name: design.seed_counts.get(arm.name, seeds) for arm in design.arms}
     return counts | dict.fromkeys(needed, design.looks[design.looks.index(seeds) + 1])
+
+
+def pretrainings_limit(
+    design: Design, contrasts: Sequence[ContrastResult], ranked: Sequence[RankedArm]
+) -> bool:
+    """Whether an open question gains clearly more from further pretrainings than from seeds on these."""
+    intervals = [
+        row.interval
+        for row in contrasts
+        if row.primary and row.verdict == "inconclusive" and not row.withheld
+    ]
+    intervals += [
+        lead for row in ranked if row.primary and row.rank == 1 and not row.decided for lead in row.leads
+    ]
+    growth = design.looks[design.looks.index(len(design.seeds)) + 1] / len(design.seeds)
+    for interval in (each for each in intervals if each and each.error):
+        # With one seed on each pretraining, nothing shows yet which of the two levels varies.
+        within = interval.seed_variance if interval.within_variance is None else interval.within_variance
+        variance, df = interval.seed_variance, interval.seed_df
+        more_seeds = interval.with_seed_variance(variance - min(within, variance) * (1 - 1 / growth), df)
+        more_runs = interval.with_seed_variance(variance / growth, 2 * df + 1)
+        tail = interval.look.last().level(ALPHA) / 2
+        if sum(more_runs.allowances(tail)) < _WORTH_PRETRAINING * sum(more_seeds.allowances(tail)):
+            return True
+    return False
 
 
 def _seeds_can_help(interval: Interval | None, margin: float | None, alpha: float) -> bool:

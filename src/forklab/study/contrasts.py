@@ -52,7 +52,7 @@ class Tuning(Spec):
     seeds: PositiveInt = 2
     """So many of the first seeds choose the levels. The contrast uses only the others."""
     by: str | None = None
-    """The eval that chooses, best one with other items. The contrast's own unless given."""
+    """The eval that chooses. Otherwise a third of the contrast's own items do, and are not scored."""
 
 
 class ContrastSettings(Spec):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,28 @@ class Study:
     document: Document
     seed_counts: dict[str, int]  # Under `until`, an arm that is settled has fewer than the others.
     pins: Path  # The file of its Hub commits. A bare name is a file in the store.
+    doublings: tuple[int, ...] = ()  # The numbers of seeds after which `until` doubled the shared runs.
 
     def seeds(self, arm: str | None = None) -> tuple[int, ...]:
         """Those of one arm or of any: the file's, and then the numbers that follow them."""
         count, given = self.seed_counts[arm] if arm else max(self.seed_counts.values()), self.file.seeds
         return (*given, *range(max(given) + 1, max(given) + 1 + count))[:count]
+
+    def seat(self, seed: int) -> tuple[int, int]:
+        """Which set of the shared stages' runs a seed is dealt to, and how many seeds it had by then."""
+        return _seats(self.doublings, len(self.seeds()))[self.seeds().index(seed)]
+
+
+@cache
+def _seats(doublings: tuple[int, ...], seeds: int) -> list[tuple[int, int]]:
+    filled, seats = [0], []
+    for number in range(seeds):
+        if number in doublings:
+            filled += [0] * len(filled)
+        emptiest = filled.index(min(filled))
+        seats.append((emptiest, filled[emptiest]))
+        filled[emptiest] += 1
+    return seats
 
 
 def bundled_studies() -> dict[str, Path]:

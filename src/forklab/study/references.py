@@ -46,6 +46,9 @@ def check_arm(arm: Arm, study: StudyFile, blame: Blame) -> None:
             if read != BASE and not recipe.stages[read].shared:
                 problem = f"it follows '{read}', which is not shared. Share that too."
                 raise blame(("stages", name, "shared"), problem)
+            if read != BASE and stage.shared % (runs := int(recipe.stages[read].shared)):
+                problem = f"it follows '{read}', which has {runs} runs. Give {runs}, or a multiple of that."
+                raise blame(("stages", name, "shared"), problem)
             if recipe.base.per_seed:
                 problem = "each seed has its own base, so no stage can run once for all. Remove `shared`."
                 raise blame(("stages", name, "shared"), problem)

@@ -168,10 +168,10 @@ class BaseStage(Spec):
     """The stage that this one continues, or `base`. By default the stage above it."""
     at_step: Indirect[Count | None] = None
     """Fork from that stage after so many of its steps, instead of from its end."""
-    shared: Indirect[bool] = False
-    """Run once for all seeds. It then counts as one replicate."""
+    shared: Indirect[bool | Count] = False
+    """Train it so many times, and deal the seeds over those runs. `true` is once, and so one replicate."""
     seed: Indirect[Whole] = 0
-    """The seed of a shared stage."""
+    """The seed of a shared stage's first run. Its other runs count on from it."""
     skip: Indirect[bool] = False
     """Pass the parent's checkpoint on unchanged."""
     reshuffle: Whole = 0
@@ -180,6 +180,13 @@ class BaseStage(Spec):
     """Whether its weights stay in the store once nothing needs them. By default the study's `keep` says."""
     resources: Unkeyed[Resources | None] = None
     """What it asks of a Slurm cluster, over the study's `resources`."""
+
+    def own_seed(self, seed: int, seat: tuple[int, int]) -> int:
+        """The seed that it trains with, for a seed of the study. `seat` is from `Study.seat`."""
+        if not self.shared:
+            return seed
+        runs = int(self.shared)
+        return self.seed + (seat[0] * runs + seat[1] % runs if runs > 1 else 0)
 
     def mix(self) -> tuple[Phase, ...]:
         """The sources whose rows it trains on."""
@@ -225,7 +232,7 @@ class BaseStage(Spec):
     @model_validator(mode="after")
     def _seed_only_if_shared(self) -> Self:
         if self.seed and not self.shared:
-            raise ValueError("'seed' is for a stage with 'shared: true'; the others use the study's 'seeds'")
+            raise ValueError("'seed' is for a stage with 'shared'; the others use the study's 'seeds'")
         return self
 
 

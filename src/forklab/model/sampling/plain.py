@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from forklab.errors import NodeError
+from forklab.errors import NonFiniteLoss
 from forklab.model.packing import to_device
 from forklab.model.sampling.draws import NOT_FINITE, Request, pick_tokens, uniform_draws
 from forklab.model.scorer import Scorer
@@ -23,7 +23,7 @@ def decode_plain(
     def force_token(input_ids: Tensor, logits: Tensor) -> Tensor:
         tokens, broken = pick_tokens(logits, draws_BT[:, input_ids.shape[1] - start], temperature)
         if broken.any():
-            raise NodeError(NOT_FINITE)
+            raise NonFiniteLoss(NOT_FINITE)
         return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 
     scorer.model.generation_config = GenerationConfig(

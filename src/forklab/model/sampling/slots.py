@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forklab.errors import NodeError
+from forklab.errors import NonFiniteLoss
 from forklab.model.packing import pack, to_device
 from forklab.model.sampling.cache import KVCache, Prefill, Step, distinct_indices
 from forklab.model.sampling.draws import NOT_FINITE, Request, pick_tokens, uniform_draws
@@ -85,7 +85,7 @@ class Slots:
         """Waits for the device, and gives each slot's position and the tokens that it may still draw."""
         _, positions, _, left = self.counters.cpu().numpy().T.copy()
         if (left < 0).any():
-            raise NodeError(NOT_FINITE)
+            raise NonFiniteLoss(NOT_FINITE)
         return positions, left
 
     def replies(self, slots: Sequence[int]) -> list[list[int]]:

@@ -15,11 +15,11 @@ from forklab.stats.records import StageRun
 from forklab.stats.scores import ScoreTable, measure
 from forklab.stats.terms import cell_weights
 from forklab.stats.verdicts import ALPHA, ContrastResult
+from forklab.stats.worst_case import MATCH_MARGIN
 from forklab.study.contrasts import LOGGED, parse_point
 from forklab.wording import amount, number, percent, some
 
 LOW_DOSE = 0.001
-MATCH_MARGIN = 0.02  # For rates, unless a `match` contrast declares a margin.
 JUDGES_APART = 0.05
 FAR_APART = 0.25  # A gap in progress, as a share of the further arm's progress.
 LAST_SHARE = 0.2  # The mean of this last part of a training log says where a run ended.

@@ -10,16 +10,16 @@ from scipy import special
 from forklab.stats.alarms.alarm import Alarm, Evidence
 from forklab.stats.contrasts.base import contrasts_of
 from forklab.stats.contrasts.unpaired import seeds_due
+from forklab.stats.faults import FEW_ITEMS
 from forklab.stats.interval import Interval
 from forklab.stats.levels import Saturation, floor_of, saturations
-from forklab.stats.lineage import BASE, split_step, stages_run_once
-from forklab.stats.replies import MANY_CUT
+from forklab.stats.lineage import BASE
+from forklab.stats.replicates import copied_seeds
+from forklab.stats.replies import MANY_CUT, MANY_DEGENERATE
 from forklab.stats.scores import Scores, ScoreTable
 from forklab.stats.verdicts import ENOUGH_SEEDS
 from forklab.wording import amount, counted, level, percent, some
 
-MANY_DEGENERATE = 0.2
-FEW_CLUSTERS = 20
 # How often normal noise may make a seed an outlier: for one estimate, and for a whole study.
 ROW_ALPHA, STUDY_ALPHA = 0.02, 0.05
 
@@ -70,13 +70,13 @@ def _main_is_there(scores: Scores, table: ScoreTable, cell: tuple[str, str], row
 def few_seeds(evidence: Evidence) -> Iterator[Alarm]:
     # A given checkpoint cannot be reseeded.
     rows = [row for row in evidence.contrasts if row.interval and row.stages != (BASE,)]
-    fewest = min((row.seeds for row in rows), default=len(evidence.scores.seeds))
+    fewest = min((row.replicates for row in rows), default=len(evidence.scores.seeds))
     if fewest >= ENOUGH_SEEDS or not evidence.scores.tables:
         return
     if len(evidence.scores.seeds) >= ENOUGH_SEEDS:
-        names = some(row.name for row in rows if row.seeds < ENOUGH_SEEDS)
+        names = some(row.name for row in rows if row.replicates < ENOUGH_SEEDS)
         finding = f"Results for {names} rest on as few as {counted(fewest, 'replicate')}."
-        advice = "Seeds that failed, or that share the measured checkpoints, do not count. Reseed them."
+        advice = "Seeds that failed, or that share a pretraining or a checkpoint, do not count. Add runs."
     else:
         seeds = len(evidence.scores.seeds)
         alone = "nothing shows how much a rerun would differ"
@@ -87,25 +87,9 @@ def few_seeds(evidence: Evidence) -> Iterator[Alarm]:
 
 
 def identical_seeds(evidence: Evidence) -> Iterator[Alarm]:
-    once = stages_run_once(evidence.design) | {(arm.name, BASE) for arm in evidence.design.arms}
-    copies = []
-    for table in evidence.scores.main_tables():
-        matrices = [found for (arm, at), found in table.cells.items() if (arm, split_step(at)[0]) not in once]
-        if not matrices or len(table.items) < 20:
-            continue
-        by_seed = np.concatenate(matrices, axis=1)
-        twins: dict[bytes, list[int]] = defaultdict(list)
-        for seed, values in zip(evidence.scores.seeds, by_seed, strict=True):
-            # Seeds may well agree on an eval that nearly every item passes or fails.
-            counts = np.unique(values[~np.isnan(values)], return_counts=True)[1]
-            if counts.sum() - counts.max(initial=0) >= 10 and any(np.ptp(t[0]) > 0 for t in matrices):
-                twins[values.tobytes()].append(seed)
-        copies += [f"seeds {some(seeds)} on {table.info.name}" for seeds in twins.values() if len(seeds) > 1]
-    if copies:
-        advice = (
-            "Copies of one run are not replicates, and make intervals too narrow. Check that the seed "
-            "reaches the trainer."
-        )
+    found = copied_seeds(evidence.design, evidence.scores)
+    if copies := [f"seeds {some(seeds)} of {arm} after {stage}" for (arm, stage), seeds in found]:
+        advice = "Copies of one run count as one replicate. Check that the seed reaches the trainer."
         yield Alarm("identical_seeds", f"Every value is the same for {some(copies, 3, '; ')}.", advice)
 
 
@@ -113,7 +97,7 @@ def few_items(evidence: Evidence) -> Iterator[Alarm]:
     small = {
         row.eval: row.items
         for row in evidence.contrasts
-        if row.interval and row.items < FEW_CLUSTERS
+        if row.interval and row.items < FEW_ITEMS
         if (table := evidence.scores.tables.get((row.eval, row.metric))) and table.items != ["all"]
     }
     if small:
@@ -200,7 +184,11 @@ def cut_replies(evidence: Evidence) -> Iterator[Alarm]:
 
 
 def outlying_seeds(evidence: Evidence) -> Iterator[Alarm]:
-    rows = [row for row in evidence.contrasts if row.headline and row.seeds > 2]
+    rows = [
+        row
+        for row in evidence.contrasts
+        if row.headline and row.replicates == row.seeds > 2 and not row.withheld
+    ]
     found = []
     for row in rows:
         alpha = min(ROW_ALPHA, STUDY_ALPHA / len(rows))

@@ -7,13 +7,13 @@ from typing import Any
 
 from forklab.stats.alarms.alarm import Alarm, Evidence
 from forklab.stats.contrasts.base import contrasts_of
+from forklab.stats.faults import BARELY_MOVED
 from forklab.stats.lineage import ancestors, distinct_trainings, paired_runs, places, stage_class
 from forklab.stats.records import ArmInfo, StageRun
 from forklab.study.spec import format_count
 from forklab.wording import counted, percent, some
 
 DOSE_TOLERANCE = 0.01
-BARELY_MOVED = 1e-6
 MOSTLY_FLAT = 0.95
 MANY_DROPPED = 0.01
 MANY_TRUNCATED = 0.1

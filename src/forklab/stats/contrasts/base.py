@@ -111,6 +111,9 @@ class Comparison(BaseContrast):
 
     def finding(self, row: ContrastResult) -> str:
         across = len(row.stages) == 2
+        if row.verdict == "equivalent" and row.excludes_zero:
+            clause = f"{subject(row)} {_direction(row)} in {row.arm} than in {row.against}"
+            return f"{clause}, but by less than {amount(row.margin, row.rate)}: real, and too small to matter"
         if row.verdict == "equivalent":
             verb, within = "changes alike" if across else "is the same", amount(row.margin, row.rate)
             return f"{subject(row)} {verb} in {row.arm} and {row.against}, to within {within}"
@@ -219,8 +222,9 @@ def _opponent(arms: list[ArmInfo], arm: ArmInfo, name: str | None) -> str | None
 
 
 def _direction(row: ContrastResult) -> str:
+    higher = (row.estimate or 0) > 0
     if len(row.stages) == 1:
-        return f"is {row.verdict}"
-    if row.verdict == "higher":
+        return "is higher" if higher else "is lower"
+    if higher:
         return "falls less" if (row.against_value or 0) > 0 else "rises more"
     return "falls more" if (row.arm_value or 0) > 0 else "rises less"

@@ -108,7 +108,7 @@ class MatchContrast(AtStage, Comparison):
     """The largest difference that does not matter, as a fraction for rates (0.02 is 2 points)."""
 
     def claim(self, row: ContrastResult) -> str:
-        if row.seeds > 1 or (state := match_state(row)) == "unknown":
+        if row.replicates > 1 or (state := match_state(row)) == "unknown":
             return super().claim(row)
         within = f", to within {amount(row.margin, row.rate)}" if state == "match" else ""
         return sentence(
@@ -125,7 +125,7 @@ class MatchContrast(AtStage, Comparison):
 def match_state(row: ContrastResult) -> str:
     """`match`, `differ` or `unknown`."""
     # Given checkpoints have no seeds to vary, so the items alone decide whether the two match.
-    if row.seeds == 1 and row.interval:
+    if row.replicates == 1 and row.interval and not row.withheld:
         if row.within_margin or row.interval.all_zero:
             return "match"
         return "differ" if row.p is not None and row.p < ALPHA else "unknown"

@@ -2,25 +2,32 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Literal
 
 import numpy as np
 
-from forklab.stats.comparisons import measure_at_look, primary_contrasts, scope_notes
+from forklab.stats.advice import OpenQuestion, Step, step_for
+from forklab.stats.comparisons import measure_at_look, primary_contrasts
 from forklab.stats.contrasts.base import AtStage
-from forklab.stats.contrasts.targets import Target, targets_of
+from forklab.stats.contrasts.targets import Target, scored_part, targets_of
 from forklab.stats.contrasts.unpaired import UnpairedEstimate, seeds_due
+from forklab.stats.faults import FEW_ITEMS, Fault, Question, faults_of, measured_cell
 from forklab.stats.interval import Interval, fill_blanks
-from forklab.stats.lineage import stages_run_once
 from forklab.stats.records import Design
+from forklab.stats.replicates import About, scope
 from forklab.stats.replies import MANY_CUT, ReplyCounts
-from forklab.stats.scores import PairedEstimate, Scores, later_seeds, measure
+from forklab.stats.scores import PairedEstimate, Scores, measure
+from forklab.stats.shrinkage import moderation
 from forklab.stats.terms import Term
-from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, Settling, next_step, settling
+from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS
+from forklab.stats.worst_case import allowing_for, gaps, undoing
 from forklab.study.evals import Direction
-from forklab.wording import percent, some
+from forklab.wording import counted, percent, some
+
+MOST_FAULTS = 4
+_Pair = tuple[int, int]
 
 
 class RankingContrast(AtStage):
@@ -53,11 +60,15 @@ class RankedArm:
     alpha: float
     margin: float | None
     decided: bool  # Whether one arm alone could be best, or some arm is within the margin of the best.
+    withheld: tuple[str, ...]  # Why the arms that could be best cannot be told apart, and what to do.
+    about: About
+    scope: str  # `about` as a sentence.
     primary: bool  # Whether it is a headline of the study's primary contrast.
     provisional: bool
     caveats: tuple[str, ...]  # Faults that make it provisional, each as a clause.
     notes: tuple[str, ...]
     next_step: str  # If it is not decided, the cheapest way to decide it.
+    step: Step | None = field(repr=False, metadata={"json": False})
     # The first contender against each other one.
     leads: tuple[Interval | None, ...] = field(repr=False, metadata={"json": False})
 
@@ -70,7 +81,7 @@ def rankings(
         row
         for name, contrast in design.contrasts.items()
         if isinstance(contrast, RankingContrast)
-        for scoring in [later_seeds(design, scores, contrast.tuning_seeds())]
+        for scoring in [scored_part(design, scores, contrast)]
         for target in targets_of(*scoring, contrast)
         for row in _rank(*scoring, replies, name, contrast, target, alpha)
     ]
@@ -93,6 +104,12 @@ def compare_with_best(
         limit = gap.limit if gap and math.isfinite(above) else math.inf
         most_AA[i, j], most_AA[j, i] = min(estimate + above, limit), min(below - estimate, limit)
     could_be_best_A = most_AA.min(axis=1) >= 0
+    # Among many equal arms, one often trails far enough by luck. So first some pair must differ beyond doubt.
+    strict = alpha / (arms * (arms - 1))
+    if not any(
+        abs(gap.estimate) > _allowances(gap, strict)[gap.estimate < 0] for gap in gaps.values() if gap
+    ):
+        could_be_best_A[:] = True
     if not could_be_best_A.any():
         # Pairs on different seeds can beat each other in a circle, which shows that some bound is wrong.
         return np.ones(arms, bool), np.full(arms, math.inf)
@@ -105,8 +122,81 @@ def _allowances(gap: Interval, alpha: float) -> tuple[float, float]:
     if gap.error is None or gap.df is None or gap.p is None or len(gap.seed_means) < 2:
         return math.inf, math.inf
     if gap.error == 0:  # Every difference is the same, and the p is that of a sign test.
-        return (0.0, 0.0) if gap.p / 2 < alpha else (math.inf, math.inf)
-    return gap.allowing_for_skew().allowances(alpha)
+        return gap.slack if gap.p / 2 < alpha else (math.inf, math.inf)
+    below, above = gap.allowances(alpha)
+    return below + gap.slack[0], above + gap.slack[1]
+
+
+@dataclass(frozen=True)
+class _Gap:
+    """How much better one arm is than another."""
+
+    found: PairedEstimate
+    faults: tuple[Fault, ...] = ()
+    undoing: tuple[Fault, ...] = ()  # These withhold the ranking only if both arms stay in it.
+
+
+def _gaps(
+    design: Design,
+    scores: Scores,
+    replies: Sequence[ReplyCounts],
+    target: Target,
+    arms: list[str],
+    stage: str,
+) -> Iterator[tuple[_Pair, _Gap]]:
+    sign = -1.0 if target.better == "lower" else 1.0
+    moderate = moderation(design, scores, target.tables, [stage], arms)
+    for i, j in combinations(range(len(arms)), 2):
+        weights = {(arms[i], stage): sign, (arms[j], stage): -sign}
+        found = measure_at_look(design, scores, target.tables, weights, moderate=moderate)
+        if found.interval is None:
+            yield (i, j), _Gap(found)
+            continue
+        question = Question(design, scores, replies, target.tables, weights, (stage,), found)
+        doubts = list(filter(None, [gaps(question)]))
+        widened = replace(found, interval=allowing_for(doubts, found.interval))
+        yield (i, j), _Gap(widened, tuple(faults_of(question)), undoing(doubts, found.interval, target.rate))
+
+
+def _contest(
+    pairs: dict[_Pair, _Gap], arms: list[str], alive: list[int], alpha: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """`compare_with_best` among the arms in `alive`. A pair with a fault rules out neither of its arms.
+
+    An arm whose own scores are faulty, as when its replies have collapsed, can still lose to another.
+    """
+    could_be_best, at_most = np.zeros(len(arms), bool), np.full(len(arms), math.inf)
+    if len(alive) == 1:
+        could_be_best[alive], at_most[alive] = True, 0.0
+        return could_be_best, at_most
+    for _ in range(2):  # The second time, the faulty arms that stayed in count as well.
+        faulty = {None, *(arm for arm, kept in zip(arms, could_be_best, strict=True) if kept)}
+        usable = {
+            (alive.index(i), alive.index(j)): None
+            if faulty & {f.arm for f in gap.faults}
+            else gap.found.interval
+            for (i, j), gap in pairs.items()
+            if i in alive and j in alive
+        }
+        could_be_best[alive], at_most[alive] = compare_with_best(usable, len(alive), alpha)
+        if not any(fault.arm for gap in pairs.values() for fault in gap.faults):
+            break
+    return could_be_best, at_most
+
+
+def _never_scored(design: Design, scores: Scores, target: Target, arm: str, stage: str) -> bool:
+    """Whether every run of the arm diverged, or gave no finite score. Such an arm cannot be chosen."""
+    cell, seeds = measured_cell((arm, stage)), set(scores.seeds) - set(design.unplanned_seeds(arm))
+    if all((arm, seed, cell[1]) in design.diverged for seed in seeds):
+        return True
+    measured = [table for table in target.tables if cell in table.cells]
+    # A judge that fails leaves no score either, but a loss is lost only if it is not finite.
+    return any(
+        table.info.better.get(table.metric) == "lower"
+        and not table.rate
+        and np.isnan(table.cells[cell]).all()
+        for table in measured
+    )
 
 
 def _rank(
@@ -121,51 +211,49 @@ def _rank(
     arms, stage = [arm.name for arm, _ in contrast.pairs(design)], contrast.at
     if len(arms) < 2:
         return
-    sign = -1.0 if target.better == "lower" else 1.0
     own = [measure(scores, target.tables, {(arm, stage): 1.0}) for arm in arms]
-    pairs = {
-        (i, j): measure_at_look(
-            design, scores, target.tables, {(arms[i], stage): sign, (arms[j], stage): -sign}
-        )
-        for i, j in combinations(range(len(arms)), 2)
-    }
-    gaps = {pair: found.interval for pair, found in pairs.items()}
-    could_be_best, at_most = compare_with_best(gaps, len(arms), alpha)
-    estimates = _on_equal_seeds(scores, own)
-    estimates = estimates.clip(-1 if target.subtracts else 0, 1) if target.rate else estimates
+    pairs = dict(_gaps(design, scores, replies, target, arms, stage))
+    failed = [arm for arm in arms if _never_scored(design, scores, target, arm, stage)]
+    failed = failed if any(found.interval for found in own) else []
+    alive = [at for at, arm in enumerate(arms) if arm not in failed]
+    could_be_best, at_most = _contest(pairs, arms, alive, alpha)
     # Rounding must not order arms whose scores are equal.
-    merits = np.array([float(f"{sign * estimate:.12g}") for estimate in estimates])
-
-    lacking = [
-        arm
-        for arm, found, kept in zip(arms, own, could_be_best, strict=True)
-        if kept and seeds_due(scores, arm, arms)[np.isin(scores.seeds, _lost(design, arm, found))].any()
-    ]
-    caveats = (
-        [f"some seeds of {some(lacking)} have no results, and may have been the worst"] if lacking else []
-    )
-    caveats += _cut_replies(replies, target, arms, stage) + ["the run has not finished"] * design.interim
-    few = any(0 < len(found.seeds) < ENOUGH_SEEDS for found in pairs.values())
-    decided = could_be_best.sum() == 1 or (contrast.margin is not None and at_most.min() <= contrast.margin)
-    everyone = Term(arms[0], arms[1], {(arm, stage): 1.0 for arm in arms})
-    notes = (*contrast.tuning_notes(arms), *_notes(own, list(pairs.values())))
-    notes += tuple(scope_notes(design, everyone, stages_run_once(design)))
+    sign = -1.0 if target.better == "lower" else 1.0
+    merits = np.array([float(f"{sign * estimate:.12g}") for estimate in _on_equal_seeds(scores, own)])
     order = np.argsort(-merits, kind="stable").tolist()
     left = [at for at in order if could_be_best[at]]
-    leads = [gaps[min(left[0], at), max(left[0], at)] for at in left[1:]]
-    each = 2 * alpha / max(len(arms) - 1, 2)
     contenders = [arms[at] for at in left]
-    step = "" if decided else _next_step(design, target.eval, contenders, leads, contrast.margin, each)
+
+    decided = len(left) == 1 or (contrast.margin is not None and at_most.min() <= contrast.margin)
+    close = [gap for (i, j), gap in pairs.items() if i in left and j in left and not decided]
+    faults = tuple(dict.fromkeys(fault for gap in close for fault in (*gap.faults, *gap.undoing)))[
+        :MOST_FAULTS
+    ]
+    caveats = _caveats(design, scores, replies, target, stage, dict(zip(arms, own, strict=True)), contenders)
+    measured = [gap.found for gap in pairs.values() if gap.found.interval]
+    # An arm that `until` dropped early was beaten clearly, however few its seeds.
+    replicates = min((len(own[at].replicates) for at in left if own[at].interval), default=0)
+    notes = (*contrast.tuning_notes(arms), *_notes(own, measured, failed))
+    about, scope_sentence = scope(design, scores, [(arm, stage) for arm in arms], replicates)
+    leads = tuple(pairs[min(left[0], at), max(left[0], at)].found.interval for at in left[1:])
+    primary = target.headline and name in primary_contrasts(design)
+    step = None
+    intervals = tuple(lead for lead in leads if lead and not lead.all_zero)
+    if not decided and (faults or len(intervals) == len(leads)):
+        seeds, each = min(len(own[at].seeds) for at in left), 2 * alpha / max(len(alive) - 1, 2)
+        asked = name, f"on {target.eval}", target.eval, tuple(contenders), primary, seeds, intervals
+        one_run = any(own[at].one_node for at in left)
+        step = step_for(design, OpenQuestion(*asked, contrast.margin, each, faults, one_run))
     for at in order:
-        measured = own[at].interval is not None
+        interval = own[at].interval
         yield RankedArm(
             name=name,
             eval=target.eval,
             metric=target.metric,
             stage=stage,
             arm=arms[at],
-            rank=1 + int((merits > merits[at]).sum()) if measured else None,
-            estimate=float(estimates[at]) if measured else None,
+            rank=1 + int((merits > merits[at]).sum()) if interval else None,
+            estimate=interval.estimate if interval else None,
             could_be_best=bool(could_be_best[at]),
             trails_at_most=float(at_most[at]) if math.isfinite(at_most[at]) else None,
             seeds=len(own[at].seeds),
@@ -174,33 +262,39 @@ def _rank(
             alpha=alpha,
             margin=contrast.margin,
             decided=bool(decided),
-            primary=target.headline and name in primary_contrasts(design),
-            provisional=few or bool(caveats),
-            caveats=tuple(caveats),
+            withheld=tuple(fault.message for fault in faults),
+            about=about,
+            scope=scope_sentence,
+            primary=primary,
+            provisional=replicates < ENOUGH_SEEDS or bool(caveats),
+            caveats=caveats,
             notes=notes,
-            next_step=step,
-            leads=tuple(leads),
+            next_step=step.sentence if step else "",
+            step=step if target.headline else None,
+            leads=leads,
         )
 
 
-def _next_step(
+def _caveats(
     design: Design,
-    name: str,
+    scores: Scores,
+    replies: Sequence[ReplyCounts],
+    target: Target,
+    stage: str,
+    own: dict[str, PairedEstimate],
     contenders: list[str],
-    leads: list[Interval | None],
-    margin: float | None,
-    alpha: float,
-) -> str:
-    """The first arm must be told apart from each other contender, or shown to be within the margin."""
-    measured = [lead for lead in leads if lead and not lead.all_zero]
-    if len(measured) < len(leads):
-        return ""
-    seeds = min(len(lead.seed_means) for lead in measured)
-    if seeds < 2:
-        return next_step(design, name, contenders, seeds, None, margin is not None)
-    needs = [astuple(settling(lead, margin, alpha)) for lead in measured]
-    most = (None if None in counts else max(counts) for counts in zip(*needs, strict=True))
-    return next_step(design, name, contenders, seeds, Settling(*most), margin is not None)
+) -> tuple[str, ...]:
+    caveats, arms = [], list(own)
+    lost = {arm: np.isin(scores.seeds, _lost(design, arm, own[arm])) for arm in contenders}
+    if lacking := [arm for arm in contenders if seeds_due(scores, arm, arms)[lost[arm]].any()]:
+        caveats.append(f"some seeds of {some(lacking)} have no results, and may have been the worst")
+    caveats += _cut_replies(replies, target, arms, stage)
+    items = own[contenders[0]].items
+    if 0 < items < FEW_ITEMS and all(len(table.items) > 1 for table in target.tables):
+        caveats.append(f"{counted(items, 'independent item')} may leave out some that respond otherwise")
+    if design.interim:
+        caveats.append("the run has not finished")
+    return tuple(caveats)
 
 
 def _lost(design: Design, arm: str, found: PairedEstimate) -> list[int]:
@@ -212,9 +306,9 @@ def _on_equal_seeds(scores: Scores, own: Sequence[PairedEstimate]) -> np.ndarray
     means_SA = np.full((len(scores.seeds), len(own)), np.nan)
     for at, found in enumerate(own):
         if found.interval:
-            # Seeds that share one checkpoint are one replicate, but each of them has its score.
+            # Seeds that share a checkpoint or a pretraining are one replicate, but each has its score.
             present = ~np.isin(scores.seeds, found.lost_seeds)
-            fewer = len(found.seeds) < present.sum()
+            fewer = len(found.replicates) < present.sum()
             means_SA[present, at] = found.interval.estimate if fewer else found.interval.seed_means
     measured, estimates = ~np.isnan(means_SA).all(axis=0), np.full(len(own), np.nan)
     if measured.any():
@@ -232,15 +326,19 @@ def _cut_replies(replies: Sequence[ReplyCounts], target: Target, arms: list[str]
     return [f"the token limit cut {percent(worst.cut_share)} of the replies of {worst.arm} on {worst.eval}"]
 
 
-def _notes(own: Sequence[PairedEstimate], pairs: Sequence[PairedEstimate]) -> Iterator[str]:
+def _notes(
+    own: Sequence[PairedEstimate], pairs: Sequence[PairedEstimate], failed: list[str]
+) -> Iterator[str]:
+    if failed:
+        yield f"Every run of {some(failed)} diverged, which rules {'it' if len(failed) == 1 else 'them'} out."
     if any(isinstance(found, UnpairedEstimate) for found in pairs):
         yield "Arms that have different seeds are compared unpaired."
     elif len({found.lost_seeds for found in own if found.interval}) > 1:
         yield (
             "Not all arms have every seed. Each pair is compared on the seeds that it shares, and an arm's "
-            "estimate allows for how the other arms did on the seeds that it lacks."
+            "rank allows for how the other arms did on the seeds that it lacks."
         )
-    if any(len(found.seeds) == 1 for found in pairs):
+    if any(len(found.replicates) == 1 for found in pairs):
         yield "Where two arms have only one replicate, neither can rule the other out."
     if any(found.lost_items for found in pairs):
         yield "The arms do not all have the same items, and each pair is compared on those that it shares."

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from zlib import crc32
 
 import numpy as np
 
 from forklab.stats.contrasts.base import BaseContrast, Choice, contrasts_of
 from forklab.stats.records import OVERALL, ArmInfo, Design, EvalInfo
-from forklab.stats.scores import Scores, ScoreTable, first_seeds, measure
+from forklab.stats.scores import Scores, ScoreTable, first_seeds, later_seeds, measure
 from forklab.study.evals import Direction
 from forklab.wording import counted, some
 
@@ -102,6 +103,35 @@ def _scaled(table: ScoreTable, factor: float) -> ScoreTable:
     return replace(table, cells=cells, derived=derived, factor=factor * table.factor)
 
 
+def set_aside(scores: Scores, evals: Collection[str], choosing: bool) -> Scores:
+    """Splits these evals: a third of their items, or of their clusters, chooses, and the rest is scored."""
+
+    def part(table: ScoreTable) -> ScoreTable:
+        units = [table.info.clusters.get(item, item) for item in table.items]
+        if table.info.name not in evals or len(set(units)) < 3:
+            return table
+        # The order of the digests is the same for every metric, and unrelated to that of the file.
+        third = set(sorted(set(units), key=lambda unit: crc32(unit.encode(errors="replace")))[::3])
+        return table.part(kept=np.array([(unit in third) == choosing for unit in units]))
+
+    return replace(scores, tables={key: part(table) for key, table in scores.tables.items()})
+
+
+def _chosen_and_scored(contrast: BaseContrast) -> set[str]:
+    """The evals that would both choose a level and be scored at it."""
+    if contrast.tune is None:
+        return set()
+    return set(contrast.evals()) & ({contrast.tune.by} if contrast.tune.by else set(contrast.eval))
+
+
+def scored_part(design: Design, scores: Scores, contrast: BaseContrast) -> tuple[Design, Scores]:
+    """The seeds and items of a contrast, which leave out those that its tuning chose on."""
+    design, scores = later_seeds(design, scores, contrast.tuning_seeds())
+    return design, set_aside(
+        scores, _chosen_and_scored(contrast), choosing=False
+    ) if contrast.tune else scores
+
+
 def with_choices(design: Design, scores: Scores) -> Design:
     """The design in which each contrast that has `tune` knows its arms."""
     contrasts = {
@@ -116,6 +146,8 @@ def _choose(design: Design, scores: Scores, contrast: BaseContrast) -> dict[str,
     tune = contrast.tune
     assert tune is not None
     design, scores = first_seeds(design, scores, tune.seeds)
+    whole, scores = scores, set_aside(scores, _chosen_and_scored(contrast), choosing=True)
+    split = any(len(table.items) < len(whole.tables[key].items) for key, table in scores.tables.items())
     chooser = {"eval": (tune.by,), "metric": None} if tune.by else {}
     asked = contrast.model_copy(update=chooser | {"minus": None})
     target = next(target for target in targets_of(design, scores, asked) if target.headline)
@@ -135,9 +167,8 @@ def _choose(design: Design, scores: Scores, contrast: BaseContrast) -> dict[str,
         best = max(arms, key=merit)
         way = "lowest" if sign < 0 else "highest"
         note = f"{best.name} had the {way} {target.eval} of {counted(len(arms), 'level')} of {tune.over}"
-        note += (
-            f" on {'seed' if tune.seeds == 1 else 'seeds'} {some(scores.seeds, 8)}, which this leaves out."
-        )
+        note += f" on {'seed' if tune.seeds == 1 else 'seeds'} {some(scores.seeds, 8)}"
+        note += f"{' and a third of the items' if split else ''}, which this leaves out."
         values = [arm.factor_values[tune.over] for arm in arms if tune.over in arm.factor_values]
         if len(values) == len(arms) and best.factor_values[tune.over] in (min(values), max(values)):
             note += " It is at an end of the sweep, so a better level may lie beyond."

@@ -1,12 +1,13 @@
 """Comparing two imported arms whose seeds do not pair up."""
 
-import math
 from dataclasses import dataclass, replace
+from itertools import chain, compress
 
 import numpy as np
-from scipy import special
 
+from forklab.stats.classical import welch_df
 from forklab.stats.interval import Interval, Stratum
+from forklab.stats.lineage import BASE
 from forklab.stats.scores import Filter, PairedEstimate, Scores, ScoreTable, Tables, Weights, measure
 from forklab.wording import counted
 
@@ -27,10 +28,13 @@ def seeds_of(scores: Scores, arm: str) -> np.ndarray:
 
 
 def are_unpaired(scores: Scores, arm: str, other: str) -> bool:
-    """Whether two imported arms share no seed, or just one although each has several."""
-    if scores.keys:  # In a study that forklab ran, a seed that an arm lacks is one that failed.
+    """Whether two imported arms share no seed, just one of several, or only the numbers of their seeds."""
+    if any(stage != BASE for _, _, stage in scores.keys):  # In a study, a seed that an arm lacks has failed.
         return False
     own, others = seeds_of(scores, arm), seeds_of(scores, other)
+    bases = [[scores.keys.get((name, seed, BASE)) for name in (arm, other)] for seed in scores.seeds]
+    if any(a != b for a, b in compress(bases, own & others)) and len({*chain(*bases)} - {None}) > 2:
+        return True
     return bool((own & others).sum() < min(2, own.sum(), others.sum()))
 
 
@@ -66,7 +70,7 @@ def compare(scores: Scores, tables: Tables, weights: Weights, keep: Filter | Non
         return wanted(table) & ~np.isnan(item_means(table))
 
     sides = [measure(scores, tables, part, shared) for part in parts]
-    fewer, more = sorted(sides, key=lambda side: len(side.seeds))
+    fewer, more = sorted(sides, key=lambda side: len(side.replicates))
     if fewer.interval is None or more.interval is None:
         return PairedEstimate(None)
     gaps = [table.by_cluster(item_means(table)[None], shared(table))[0] for table in tables]
@@ -80,7 +84,8 @@ def compare(scores: Scores, tables: Tables, weights: Weights, keep: Filter | Non
     sizes = (f"{counted(len(side.seeds), 'seed')} of {arm}" for arm, side in zip(arms, sides, strict=True))
     return UnpairedEstimate(
         interval,
-        seeds=fewer.seeds,
+        per_seed={seed: value + more.interval.estimate for seed, value in fewer.per_seed.items()},
+        replicates=fewer.replicates,
         means={**(fewer.means or {}), **(more.means or {})},
         lost_seeds=tuple(sorted(lost)),
         lost_items=sum(int((wanted(table) & ~shared(table)).sum()) for table in tables),
@@ -96,7 +101,6 @@ def _welch_interval(fewer: Interval, more: Interval, gaps: list[np.ndarray]) -> 
     size = max(abs(mean) for side in sides for mean in side.seed_means)
     variances = [_variance_of_mean(side, (1e-12 * size) ** 2) for side in sides]
     variance = sum(variances)
-    spread = sum(v**2 / max(len(s.seed_means) - 1, 1) for v, s in zip(variances, sides, strict=True))
     strata = []
     for at, gap in enumerate(gaps):
         residual = sum(side.strata[at].residual_ms / len(side.seed_means) for side in sides)
@@ -104,16 +108,12 @@ def _welch_interval(fewer: Interval, more: Interval, gaps: list[np.ndarray]) -> 
         strata.append(Stratum(len(gap), seeds * between, seeds * residual))
         # The items are the same in both arms, so only their effect on the difference counts.
         variance += max(between - residual, 0) / (len(gap) * len(gaps) ** 2)
-        spread += (between / (len(gap) * len(gaps) ** 2)) ** 2 / max(len(gap) - 1, 1)
     seed_means = tuple(mean + more.estimate for mean in fewer.seed_means)
     all_zero = variance == 0 and not any(gap.any() for gap in gaps)
     found = Interval(estimate, None, None, None, seed_means, tuple(strata), all_zero)
     if seeds == 1 or variance <= (1e-12 * size) ** 2:
         return found
-    least = min([seeds, *(part.items for part in strata if part.items > 1)]) - 1
-    error, df = math.sqrt(variance), max(least, variance**2 / spread)
-    p = float(2 * special.stdtr(df, -abs(estimate) / error))
-    return replace(found, error=error, df=df, p=p, unpaired_variance=seeds * variances[1])
+    return found.with_seed_variance(sum(variances), welch_df(variances, [side.seed_df for side in sides]))
 
 
 def _variance_of_mean(side: Interval, rounding: float) -> float:

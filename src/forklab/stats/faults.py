@@ -1,0 +1,178 @@
+"""The checks that come before a verdict.
+
+A fault withholds the verdict of each estimate that it touches. A gap in the data widens the interval by
+the worst case, and withholds only a verdict that it leaves open and that more seeds would not decide.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from forklab.stats.levels import SATURATED_WITHIN, mean_level
+from forklab.stats.lineage import arm_named
+from forklab.stats.records import Cell, Design
+from forklab.stats.replicates import copied_seeds, places_to, seeds_with_values, unreplicated
+from forklab.stats.replies import MANY_DEGENERATE, ReplyCounts
+from forklab.stats.scores import PairedEstimate, Scores, ScoreTable, Tables, Weights
+from forklab.study.contrasts import parse_point
+from forklab.wording import counted, level, percent, some
+
+BARELY_MOVED = 1e-6  # The change of the weights in a stage, as a share of their norm.
+# With fewer items than this, not even all of them agreeing would pass a sign test.
+LEAST_ITEMS = 6
+FEW_ITEMS = 20  # So few can easily lack the one item in five that responds most.
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why a verdict is withheld, as a clause, and what to do about it."""
+
+    reason: str
+    advice: str
+    arm: str | None = None  # Set if the fault is in this arm's scores, whatever they are compared with.
+
+    @property
+    def message(self) -> str:
+        return f"{self.reason[0].upper()}{self.reason[1:]}. {self.advice}"
+
+
+@dataclass(frozen=True)
+class Question:
+    """A weighted sum of scores, and what was found for it."""
+
+    design: Design
+    scores: Scores
+    replies: Sequence[ReplyCounts]
+    tables: Tables
+    weights: Weights
+    stages: tuple[str, ...]
+    found: PairedEstimate
+
+    @property
+    def arms(self) -> list[str]:
+        return list(dict.fromkeys(arm for arm, _ in self.weights))
+
+    @property
+    def ends(self) -> list[Cell]:
+        return [cell for cell in self.weights if cell[1] == self.stages[-1]]
+
+
+def faults_of(question: Question) -> list[Fault]:
+    """One replicate gives no verdict in any case, so only faults of the scores themselves count then."""
+    checks = [_collapsed_replies, _other_prompts, _unsound_precision]
+    if len(question.found.replicates) > 1:
+        checks += [_one_run, _copied_seeds, _at_chance, _dead_update, _few_items]
+    return [fault for check in checks for fault in check(question)]
+
+
+def measured_cell(cell: Cell) -> Cell:
+    """A point that is derived from several checkpoints goes by the end of its stage."""
+    point = parse_point(cell[1])
+    return cell if point.step is not None else (cell[0], point.stage)
+
+
+def _one_run(question: Question) -> Iterator[Fault]:
+    if stages := unreplicated(question.design, question.scores, question.weights)[0]:
+        yield Fault(
+            f"the arms have different runs of {some(stages)}, and only one each, so the luck of a run "
+            "cannot be told from its recipe",
+            f"Give {some(stages)} several runs, as with `shared: 5`.",
+        )
+
+
+def _copied_seeds(question: Question) -> Iterator[Fault]:
+    ends = [measured_cell(cell) for cell in question.ends]
+    for (arm, stage), seeds in copied_seeds(question.design, question.scores, ends):
+        if len(seeds) == len(seeds_with_values(question.scores, (arm, stage))):
+            yield Fault(
+                f"every value of {arm} after {stage} is the same in seeds {some(seeds, 8)}, as in one run",
+                "Check that the seed reaches the trainer, and train the other seeds again.",
+            )
+
+
+def _collapsed_replies(question: Question) -> Iterator[Fault]:
+    cells, evals = set(map(measured_cell, question.weights)), {table.info.name for table in question.tables}
+    for counts in question.replies:
+        share = (counts.empty + counts.looping) / counts.replies
+        if counts.eval in evals and (counts.arm, counts.stage) in cells and share >= MANY_DEGENERATE:
+            yield Fault(
+                f"{percent(share)} of the replies of {counts.arm} on {counts.eval} after {counts.stage} are "
+                "empty or loop, so their scores do not measure the behaviour",
+                "Read the replies. If training broke the model, lower its `lr`; if the model never learned to "
+                "reply, train it for longer.",
+                counts.arm,
+            )
+
+
+def _other_prompts(question: Question) -> Iterator[Fault]:
+    for table in question.tables:
+        groups = [[arm for arm in group if arm in question.arms] for group in table.info.unlike_prompts]
+        if len(groups := [group for group in groups if group]) > 1:
+            yield Fault(
+                f"on {table.info.name}, {some(groups[0])} and {some(groups[1])} were given other prompts",
+                "Evaluate them again with the same examples, chat template and settings.",
+            )
+
+
+def _unsound_precision(question: Question) -> Iterator[Fault]:
+    design = question.design
+    unsound = {check.model for check in design.precision_checks if not check.sound}
+    paths = {
+        (a, place) for a, at in question.weights for place in places_to(arm_named(design, a), at) if unsound
+    }
+    rounded = any(
+        arm_named(design, run.arm).base_of(run.seed) in unsound
+        for run in (design.runs if unsound else ())
+        if (run.arm, run.stage) in paths
+        and run.training
+        and run.training.placement.get("precision") == "bf16"
+    )
+    if rounded or (
+        design.precision == "bf16" and unsound & {arm_named(design, a).base for a in question.arms}
+    ):
+        yield Fault("the model ran in bf16, which is unsound for it", "Set `precision: fp32`, and run again.")
+
+
+def _at_chance(question: Question) -> Iterator[Fault]:
+    if len(question.arms) > 1 and all(_is_at_chance(table, question.ends) for table in question.tables):
+        table = question.tables[0]
+        chance = f" ({level(table.info.baselines[table.metric], True)})" if len(question.tables) == 1 else ""
+        yield Fault(
+            f"after {question.stages[-1]}, {some(question.arms)} score what guessing would{chance} on "
+            f"{some(table.info.name for table in question.tables)}",
+            "Use easier items, a probability or a loss, or train for longer.",
+        )
+
+
+def _is_at_chance(table: ScoreTable, cells: Sequence[Cell]) -> bool:
+    chance = table.info.baselines.get(table.metric)
+    if not chance or not table.rate or len(table.items) < 2:
+        return False
+    near = max(2 * np.sqrt(chance * (1 - chance) / len(table.items)), SATURATED_WITHIN)
+    means = (mean_level(table, cell) for cell in cells)
+    return all(mean is not None and abs(mean / table.factor - chance) <= near for mean in means)
+
+
+def _dead_update(question: Question) -> Iterator[Fault]:
+    ends = set(map(measured_cell, question.ends)) if len(question.stages) == 2 else ()
+    moves = [
+        run.training.update_norm
+        for run in question.design.runs
+        if (run.arm, run.stage) in ends and run.training
+    ]
+    if moves and all(move is not None and move < BARELY_MOVED for move in moves):
+        stage = parse_point(question.stages[1]).stage
+        yield Fault(
+            f"{stage} barely moved the weights, so it tested nothing",
+            f"Raise the `lr` or the length of {stage}.",
+        )
+
+
+def _few_items(question: Question) -> Iterator[Fault]:
+    items = question.found.items
+    if 1 < items < LEAST_ITEMS and all(len(table.items) > 1 for table in question.tables):
+        yield Fault(
+            f"{counted(items, 'independent item')} cannot show how much the effect varies between items",
+            "Add items of other kinds. If no others matter, give their mean as the one item `all`.",
+        )

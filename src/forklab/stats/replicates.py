@@ -1,0 +1,153 @@
+"""What counts as a replicate: the seeds that share an origin, and what a verdict is therefore about."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+import numpy as np
+
+from forklab.stats.lineage import BASE, ancestors, arm_named, stage_class, stages_run_once
+from forklab.stats.records import ArmInfo, Cell, Design
+from forklab.stats.scores import Scores
+from forklab.study.contrasts import parse_point
+from forklab.wording import some
+
+About = Literal["recipe", "checkpoints"]
+
+
+def places_to(arm: ArmInfo, point: str) -> list[str]:
+    """The base and the stages that made a checkpoint, first to last."""
+    return [*ancestors(arm, point), parse_point(point).stage]
+
+
+def nodes_of(scores: Scores, arm: str, place: str) -> dict[int, str]:
+    """For each seed, the key of a stage's node or the name of its own base."""
+    return {seed: key for seed in scores.seeds if (key := scores.keys.get((arm, seed, place)))}
+
+
+def first_reseeded(design: Design, scores: Scores, cell: Cell) -> str | None:
+    """The first place on the way to a checkpoint that has several runs. Those runs are the replicates."""
+    places = places_to(arm_named(design, cell[0]), cell[1])
+    return next((place for place in places if len(set(nodes_of(scores, cell[0], place).values())) > 1), None)
+
+
+def origins(design: Design, scores: Scores) -> dict[tuple[str, int, str], str]:
+    """For `Scores.origins`: the runs that several seeds start from, and seeds that are copies of another."""
+    found = {}
+    for arm, stage in _whole_cells(scores):
+        place = first_reseeded(design, scores, (arm, stage))
+        nodes = nodes_of(scores, arm, place) if place else {}
+        if len(set(nodes.values())) < len(nodes):
+            found |= {(arm, seed, stage): key for seed, key in nodes.items()}
+    for (arm, stage), seeds in copied_seeds(design, scores):
+        if len(seeds) < len(seeds_with_values(scores, (arm, stage))):
+            origin = found.get((arm, seeds[0], stage), f"seed {seeds[0]}")
+            found |= {(arm, seed, stage): origin for seed in seeds}
+    return found
+
+
+def _whole_cells(scores: Scores) -> Iterable[Cell]:
+    cells = (cell for table in scores.main_tables() for cell in table.cells)
+    return dict.fromkeys((arm, parse_point(stage).stage) for arm, stage in cells)
+
+
+def seeds_with_values(scores: Scores, cell: Cell) -> dict[int, np.ndarray]:
+    """Every value that each seed has in this cell, over all evals."""
+    matrices = [table.cells[cell] for table in scores.main_tables() if cell in table.cells]
+    rows = zip(scores.seeds, np.concatenate(matrices, axis=1), strict=True) if matrices else ()
+    return {seed: values for seed, values in rows if not np.isnan(values).all()}
+
+
+def copied_seeds(
+    design: Design, scores: Scores, cells: Iterable[Cell] = ()
+) -> Iterator[tuple[Cell, list[int]]]:
+    """Seeds of an arm that should be runs of their own, and agree on more values than chance explains."""
+    for arm, stage in cells or _whole_cells(scores):
+        info, nodes = arm_named(design, arm), nodes_of(scores, arm, stage)
+        # forklab's own loop always takes the seed, so equal scores there come from an insensitive eval.
+        if stage == BASE or any(
+            stage_class(info, place).trained for place in _reseeded(design, scores, info, stage)
+        ):
+            continue
+        twins: dict[bytes, dict[object, int]] = defaultdict(dict)
+        values = seeds_with_values(scores, (arm, stage))
+        for seed, row in values.items():
+            twins[row.tobytes()].setdefault(nodes.get(seed, seed), seed)
+        for seeds in (list(twin.values()) for twin in twins.values() if len(twin) > 1):
+            if _too_alike(values[seeds[0]], len(seeds), len(values)):
+                yield (arm, stage), seeds
+
+
+def _reseeded(design: Design, scores: Scores, arm: ArmInfo, stage: str) -> list[str]:
+    return [
+        place for place in places_to(arm, stage) if len(set(nodes_of(scores, arm.name, place).values())) > 1
+    ]
+
+
+def _too_alike(values: np.ndarray, copies: int, seeds: int) -> bool:
+    values = values[~np.isnan(values)]
+    # Seeds may well agree on an eval that nearly every item passes or fails.
+    if len(values) - np.unique(values, return_counts=True)[1].max() >= 10:
+        return True
+    # Two accuracies can tie by luck, so a few numbers count only if they are precise and every seed has them.
+    precise = len(np.unique(values[np.abs(values - values.round(2)) > 1e-9]))
+    return copies == seeds and (copies - 1) * precise >= 3
+
+
+def unreplicated(design: Design, scores: Scores, cells: Iterable[Cell]) -> tuple[list[str], list[str]]:
+    """The stages that the study trained just once on the way to these cells.
+
+    The first list has those of which the arms have different runs, and the second those that all share.
+    """
+    once, cells = stages_run_once(design), list(cells)
+    paths = {(arm, place) for arm, point in cells for place in places_to(arm_named(design, arm), point)}
+    arms, trained = (
+        dict.fromkeys(arm for arm, _ in cells),
+        {(r.arm, r.stage) for r in design.runs if r.training},
+    )
+    found: tuple[dict[str, None], dict[str, None]] = ({}, {})
+    for arm, place in sorted(paths & once & trained):
+        if stage_class(arm_named(design, arm), place).seeded:
+            keys = {
+                next(iter(nodes_of(scores, a, place).values()), None) if (a, place) in paths else ""
+                for a in arms
+            }
+            found[len(keys) == 1][place] = None
+    return list(found[0]), list(found[1])
+
+
+def scope(design: Design, scores: Scores, cells: Iterable[Cell], replicates: int) -> tuple[About, str]:
+    """Whether a verdict is about a recipe or about given checkpoints, and a sentence that says so."""
+    cells = list(cells)
+    last = dict(cells)  # Each arm's last stage.
+    arms, (differing, common) = (
+        [arm_named(design, name) for name in last],
+        unreplicated(design, scores, cells),
+    )
+    given = [arm for arm in arms if arm.base_tokens != 0 and len({*arm.seed_bases.values()}) < 2]
+    starts = {next(iter(arm.seed_bases.values()), arm.base) for arm in arms}
+    if given and (len(starts) > 1 or len(given) < len(arms)):
+        differing.append("the base model")
+    loaded = [
+        place
+        for arm in arms
+        for place in places_to(arm, last[arm.name])[1:]
+        if arm.stages and not stage_class(arm, place).seeded and (arm.name, place) in stages_run_once(design)
+        if len({next(iter(nodes_of(scores, each, place).values()), None) for each in last}) > 1
+    ]
+    if replicates < 2:
+        return "checkpoints", "It is about these checkpoints, and not about the recipe that made them."
+    if fixed := [*differing, *loaded] or (common if len(arms) == 1 else []):
+        return "checkpoints", (
+            f"It is about given checkpoints, and not about the recipe that made them: {some(fixed)} "
+            "was not trained again for other seeds."
+        )
+    place = first_reseeded(design, scores, (arms[0].name, last[arms[0].name]))
+    if place is None:
+        return "recipe", (
+            "It is about the recipe, if each seed is a run of its own. Where seeds share a pretrained model, "
+            "name it in a `base` column."
+        )
+    runs = f"{replicates} base models" if place == BASE else f"{replicates} runs of {place}"
+    start = f", all from one run of {some(common)}" if common else ""
+    return "recipe", f"It is about the recipe, over {runs}{start}."
