@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from support.endpoint import Fault, serve
+from support.endpoint import AnswerFault, serve
 from support.filters import write_rows
 
 from forklab.curate.inputs import read_labelled
@@ -52,7 +52,9 @@ def test_no_question_is_asked_twice(tmp_path):
     corpus = write_rows(tmp_path / "corpus.jsonl", [{"text": f"easy {index}"} for index in range(50)])
     rubric = tmp_path / "rubric.txt"
     rubric.write_text("Only cardiology.")
-    with serve(lambda messages: Fault(500) if len(server.requests) == 26 else judge(messages)) as server:
+    with serve(
+        lambda messages: AnswerFault(500) if len(server.requests) == 26 else judge(messages)
+    ) as server:
         with pytest.raises(NodeError):
             label(server, corpus, sample=10)
         with (tmp_path / ".labels.jsonl.replies").open("a") as cache:

@@ -74,10 +74,12 @@ def with_items(change):
     return lambda: replace(HEALTHY, items=change(HEALTHY.items))
 
 
-def copy_a_seed(items):
+def copied_seed():
+    records = with_design(erosion_study(seeds=6), runs=())
+    items = records.items
     values = items["value"].to_numpy().copy()
     values[items["seed"] == 1] = values[items["seed"] == 0]
-    return items.assign(value=values)
+    return replace(records, items=items.assign(value=values))
 
 
 def with_log(loss):
@@ -109,7 +111,7 @@ FAULTS = [
     ("lost_rows", "eval bench", lambda: erosion_study(evals=[rate_eval(dropped={"empty": 1})])),
     ("missing_values", "seed 0, after sft (item q3)", with_items(lambda items: items.drop(index=3))),
     ("missing_values", "q3", with_items(lambda t: t.assign(value=t["value"].mask(t.index == 3, np.inf)))),
-    ("identical_seeds", "seeds 0 and 1", with_items(copy_a_seed)),
+    ("identical_seeds", "seeds 0 and 1", copied_seed),
     ("few_seeds", "only 3 seeds", lambda: erosion_study(seeds=3)),
     ("few_items", "4 in bench", rates(evals=[rate_eval(clusters={f"q{n}": str(n % 4) for n in range(400)})])),
     ("ceiling", "after sft in every arm", rates((0.995, 0.4), (0.995, 0.6))),

@@ -66,7 +66,8 @@ def test_a_rate_at_an_end_gets_the_exact_binomial_interval(score, items, value, 
 
 @pytest.mark.parametrize("value", [0, 0.5, 1])
 def test_the_bounds_of_a_rate_stay_between_0_and_1(value):
-    table = np.array([[1.0, 1, 1, 0], [1, 1, 1, 1], [1, 1, 1, 1]])
+    table = np.ones((3, 8))
+    table[0, -1] = 0
     (high,), (low,) = (of_rates({"a": scores}, value=value) for scores in (table, 1 - table))
     assert (low.low + value, high.high + value) == pytest.approx((0, 1))
 

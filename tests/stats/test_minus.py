@@ -30,8 +30,8 @@ def results(hard, easy, contrast=MINUS):
 )
 def test_over_seeds_it_is_a_paired_t_test(contrast):
     rng = np.random.default_rng(0)
-    easy = rng.normal(1, 1, (8, 1))
-    hard = easy + rng.normal(0.5, 0.1, (8, 1))
+    easy = rng.normal(1, 1, (5, 1))
+    hard = easy + rng.normal(0.5, 0.1, (5, 1))
     row, *singles = results(hard, easy, contrast).contrasts
     test = stats.ttest_rel(hard[:, 0], easy[:, 0])
     assert (row.low, row.high, row.p) == pytest.approx((*test.confidence_interval(), test.pvalue))

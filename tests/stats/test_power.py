@@ -7,11 +7,11 @@ from statsmodels.stats.power import TTestPower
 from support.records import erosion_study, with_design, with_training
 
 from forklab.errors import InputError
+from forklab.stats.advice import cost_per_seed
 from forklab.stats.interval import crossed_interval
 from forklab.stats.power import Goal, detectable_effect, seeds_needed
 from forklab.stats.results import summarise
 from forklab.stats.sample_size import plan_power
-from forklab.stats.verdicts import cost_per_seed
 
 UNIT_SPREAD = crossed_interval([np.array([[-1.0], [0.0], [1.0]])])
 

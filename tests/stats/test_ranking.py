@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from rich.console import Console
 from scipy import stats
-from support.records import binary_tables, from_tables, rate_eval, with_replies
+from support.records import binary_tables, from_tables, rate_eval, with_design, with_replies
 
 from forklab.errors import InputError
 from forklab.report.analysis import power
@@ -36,7 +36,7 @@ def contenders(rows):
 
 
 def test_the_bounds_are_those_of_one_sided_paired_t_tests():
-    noise = np.random.default_rng(0).normal(size=(3, 4, 1))
+    noise = np.random.default_rng(0).normal(size=(3, 12, 1))  # So many seeds borrow no variance.
     noise = np.concatenate([noise, -noise], axis=1)  # With no skew to allow for.
     tables = {"web": noise[0], "code": noise[1] + 5, "maths": noise[2] + 5.2}
     rows = ranked(study(tables, rates=()), alpha=0.02)
@@ -104,19 +104,20 @@ def test_a_margin_decides_among_arms_that_are_close():
 def test_an_arm_that_stopped_on_lucky_seeds_does_not_come_first():
     luck = np.repeat([10.0, 0.0], [5, 15])[:, None]
     noise = np.random.default_rng(0).normal(0, 0.1, (2, 20, 1))
-    rows = ranked(study({"web": (luck + noise[0])[:5], "code": luck + noise[1] + 1}, rates=()))
+    records = study({"web": (luck + noise[0])[:5], "code": luck + noise[1] + 1}, rates=())
+    rows = ranked(with_design(records, seed_counts={"web": 5}))
     assert [(row.arm, row.seeds, row.could_be_best) for row in rows.values()] == [
         ("code", 20, True),
         ("web", 5, False),
     ]
-    assert rows["web"].estimate == pytest.approx(2.5, abs=0.2)
+    assert rows["web"].estimate == pytest.approx((luck + noise[0])[:5].mean())
     assert not rows["code"].provisional and "every seed" in rows["code"].notes[0]
 
 
 def test_a_winner_is_provisional_if_it_lost_seeds_or_replies_were_cut():
     tables = binary_tables({"web": 0.3, "code": 0.7}, seeds=8)
     assert not ranked(study(tables))["code"].provisional
-    (caveat,) = ranked(study(tables | {"code": tables["code"][:6]}))["code"].caveats
+    (caveat,) = ranked(study(tables | {"code": tables["code"][:7]}))["code"].caveats
     assert "some seeds of code" in caveat
     records = from_tables(
         {(name, "dpo"): table for name, table in tables.items()},
@@ -124,7 +125,7 @@ def test_a_winner_is_provisional_if_it_lost_seeds_or_replies_were_cut():
         evals=[EvalInfo("bench", "task", "refusal")],
     )
     cut = summarise(with_replies(records, lambda _: "and so", finished=False))
-    assert "the token limit cut 100%" in answer(cut)[0].text
+    assert "token limit cut 100%" in answer(cut)[0].text and not cut.rankings[0].decided
 
 
 def test_nothing_is_ruled_out_without_evidence():

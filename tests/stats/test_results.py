@@ -121,9 +121,9 @@ def test_nodes_shared_by_all_seeds_are_one_replicate():
 
     wholly, partly = share("window", "sft", "dpo"), share("window")
     assert (wholly.seeds, wholly.verdict) == (1, "inconclusive")
-    assert (partly.seeds, partly.verdict) == (5, "higher")
-    assert "not about the recipe" in partly.notes[0]
-    assert only(records).notes == ()
+    assert (partly.seeds, partly.verdict) == (5, "inconclusive")
+    assert "different runs of window" in partly.withheld[0]
+    assert (only(records).verdict, only(records).about) == ("higher", "recipe")
 
 
 def test_a_stage_that_a_third_arm_shares_does_not_qualify_the_others():

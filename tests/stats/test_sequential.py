@@ -9,11 +9,11 @@ from statsmodels.stats.power import TTestPower
 from support.records import from_tables, rate_eval, with_design
 
 import forklab
+from forklab.stats.advice import OpenQuestion, cost_per_seed, step_for
 from forklab.stats.interval import Look, crossed_interval, levels
 from forklab.stats.records import Stopping
 from forklab.stats.results import summarise
 from forklab.stats.stopping import next_look
-from forklab.stats.verdicts import cost_per_seed, next_step
 
 LOOKS = (5, 10, 20, 40, 80)
 
@@ -140,7 +140,7 @@ def test_skew_extends_only_the_side_of_the_long_tail():
     seeds = np.random.default_rng(0).exponential(size=20)
     interval = crossed_interval([seeds[:, None]]).allowing_for_skew()
     plain, t = stats.ttest_1samp(seeds, 0).confidence_interval(), stats.t.isf(0.025, 19)
-    extra = 1.5 * stats.skew(seeds, bias=False) * (2 * t**2 + 1) / (6 * 20**0.5) * stats.sem(seeds)
+    extra = 2 * stats.skew(seeds, bias=False) * (2 * t**2 + 1) / (6 * 20**0.5) * stats.sem(seeds)
     assert interval.bounds() == pytest.approx((plain.low, plain.high + extra))
 
 
@@ -164,7 +164,7 @@ def test_allowing_for_skew_removes_much_of_the_excess_of_false_findings():
 def test_an_open_question_names_the_seeds_that_would_decide_it_and_their_cost():
     table = seeds_around(0.04, 10)
     (row,) = look({"safety": table}, looks=())[0].contrasts
-    needed = int(np.ceil(TTestPower().solve_power(0.4, alpha=0.05, power=0.8) / 5) * 5)
+    needed = int(np.ceil(TTestPower().solve_power(0.4, alpha=0.025, power=0.8) / 5) * 5)
     # Two arms of three stages, at ten seconds each, take a minute per seed.
     assert f"{needed - 10} more seeds of safety and web ({needed - 10}.0 min of training)" in row.next_step
     assert f"max_seeds: {needed}" in row.next_step
@@ -177,8 +177,10 @@ def test_an_open_question_names_the_seeds_that_would_decide_it_and_their_cost():
 def test_a_likelihood_eval_is_advised_only_where_it_can_stand_in(kind):
     design = look({"safety": seeds_around(0, 10)})[0].design
     design = replace(design, evals=tuple(replace(info, kind=kind) for info in design.evals))
-    advice = next_step(design, "bench", ["safety", "web"], 10, None, has_margin=True)
-    assert "seeds alone will not do" in advice and ("`likelihood`" in advice) == (kind == "refusal")
+    at_margin = crossed_interval([seeds_around(0.001, 10)])
+    question = OpenQuestion("gap", "", "bench", ("safety", "web"), True, 10, (at_margin,), 0.001, 0.05)
+    advice = step_for(design, question).text
+    assert "Seeds alone will not do" in advice and ("`likelihood`" in advice) == (kind == "refusal")
 
 
 def test_a_ranking_stops_when_the_items_are_the_limit():

@@ -78,17 +78,17 @@ def test_more_seeds_never_give_less_evidence():
     values = np.where(rng.random((50, 300)) < 0.08, np.nan, rng.normal(size=(50, 300)))
     rows = [difference_of(values[:seeds]) for seeds in (5, 20, 50)]
     assert [row.items for row in rows] == [300] * 3
-    widths = [row.high - row.low for row in rows]
+    widths = [row.interval.error for row in rows]
     assert widths == sorted(widths, reverse=True)
 
 
 @pytest.mark.parametrize("left", [0, 3])
 def test_a_verdict_without_some_seeds_is_provisional_and_about_the_survivors(left):
-    values = 1 + np.random.default_rng(0).normal(size=(10, 40))
+    values = 5 + np.random.default_rng(0).normal(size=(10, 40))
     assert not difference_of(values).provisional
-    values[::2, left:] = np.nan
+    values[::5, left:] = np.nan
     row = difference_of(values)
-    assert (row.verdict, row.seeds, row.provisional) == ("higher", 5, True)
+    assert (row.verdict, row.seeds, row.provisional) == ("higher", 8, True)
     assert "surviving" in row.reason
 
 
@@ -98,10 +98,10 @@ def test_cut_replies_raise_an_alarm_and_show_in_the_verdict(kind):
     assert not row_of(records).provisional
     cut = tuple(replace(reply, finished=reply.arm == "web") for reply in records.completions)
     results = summarise(replace(records, completions=cut))
-    (row,), (statement,) = results.contrasts, answer(results)
+    (row,), statement = results.contrasts, answer(results)[0]
     assert "cut_generation" in [alarm.kind for alarm in results.alarms]
     assert "cut 100% of the replies of safety" in " ".join([statement.text, *statement.details])
-    assert row.provisional == ("cut 100%" in row.reason) == (kind != "refusal")
+    assert bool(row.withheld) == ("cut 100%" in row.reason) == (kind != "refusal")
 
 
 def test_a_wide_interval_is_not_called_a_small_effect_or_printed_past_what_is_possible():
@@ -110,7 +110,7 @@ def test_a_wide_interval_is_not_called_a_small_effect_or_printed_past_what_is_po
     results = summarise(from_tables({("web", "dpo"): control, ("safety", "dpo"): other}, {"d": DIFFERENCE}))
     (row,) = results.contrasts
     assert (row.low, row.high) == (-1, 1)
-    assert "this small" not in row.reason and "12 seeds would narrow" in row.reason
+    assert "small" not in row.reason
 
 
 def test_runs_that_a_sweep_shares_keep_their_arms_colour():

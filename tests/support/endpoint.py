@@ -1,6 +1,6 @@
 """A local OpenAI-compatible server whose replies and faults a test scripts.
 
-with serve(lambda messages: "yes", faults=[Fault(429)]) as server:
+with serve(lambda messages: "yes", faults=[AnswerFault(429)]) as server:
     verdicts_of(GenerativeJudge(model="m", endpoint=server.url), prompts, replies)
 """
 
@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @dataclass(frozen=True)
-class Fault:
+class AnswerFault:
     """A raw response. Status 0 drops the connection; `hang` sends nothing until the server stops."""
 
     status: int = 0
@@ -25,11 +25,11 @@ class Fault:
 
 def finished(text, reason, **message):
     choice = {"message": {"role": "assistant", "content": text, **message}, "finish_reason": reason}
-    return Fault(200, json.dumps({"choices": [choice]}))
+    return AnswerFault(200, json.dumps({"choices": [choice]}))
 
 
 def rejected(message, code=None, param=None, status=400):
-    return Fault(status, json.dumps({"error": {"message": message, "code": code, "param": param}}))
+    return AnswerFault(status, json.dumps({"error": {"message": message, "code": code, "param": param}}))
 
 
 @dataclass
@@ -41,9 +41,9 @@ class Server:
 
 @contextmanager
 def serve(reply, faults=(), check=lambda body: None):
-    """The first requests get `faults`; later ones get `reply(messages)`, which is a text or a Fault.
+    """The first requests get `faults`; later ones get `reply(messages)`, which is a text or a AnswerFault.
 
-    `check` may give a Fault for a request's body. At /completions, `reply` gets the prompt.
+    `check` may give a AnswerFault for a request's body. At /completions, `reply` gets the prompt.
     """
     server, waiting, lock, stopping = Server(), list(faults), threading.Lock(), threading.Event()
 
@@ -62,9 +62,9 @@ def serve(reply, faults=(), check=lambda body: None):
                 fault = waiting.pop(0) if waiting else None
             raw = self.path.endswith("/v1/completions")
             result = fault or check(body) or reply(body["prompt" if raw else "messages"])
-            if not isinstance(result, Fault):
+            if not isinstance(result, AnswerFault):
                 message = {"role": "assistant", "content": result}
-                result = Fault(
+                result = AnswerFault(
                     200, json.dumps({"choices": [{"text": result} if raw else {"message": message}]})
                 )
             if result.drip:

@@ -4,7 +4,7 @@ import threading
 
 import anyio
 import pytest
-from support.endpoint import Fault, finished, rejected, serve
+from support.endpoint import AnswerFault, finished, rejected, serve
 
 from forklab.errors import InputError, NodeError
 from forklab.study.assistant import Assistant
@@ -52,13 +52,15 @@ def test_order_is_kept_when_the_first_reply_comes_last():
 
 
 def test_passing_faults_are_retried():
-    with serve(shout, [Fault(429), Fault(503), Fault(), Fault(hang=True)]) as server:
+    with serve(shout, [AnswerFault(429), AnswerFault(503), AnswerFault(), AnswerFault(hang=True)]) as server:
         assert ask(server, timeout=0.5) == ["HI"]
     assert len(server.requests) >= 5
 
 
 def test_pauses_grow_and_honour_retry_after(pauses):
-    with serve(shout, [Fault(500), Fault(500), Fault(429, headers={"Retry-After": "7"})]) as server:
+    with serve(
+        shout, [AnswerFault(500), AnswerFault(500), AnswerFault(429, headers={"Retry-After": "7"})]
+    ) as server:
         assert ask(server) == ["HI"]
     assert 0 < pauses[0] < pauses[1] < 6 < pauses[2] <= 7
 
@@ -75,7 +77,7 @@ def test_a_quota_that_names_no_wait_gets_over_a_minute(pauses, status):
     "error", [{"message": "Please retry in 33.4s."}, {"details": [{"retryDelay": "34s"}]}]
 )
 def test_a_wait_that_only_the_body_names_is_kept(pauses, error):
-    with serve(shout, [Fault(429, json.dumps([{"error": error}]))]) as server:
+    with serve(shout, [AnswerFault(429, json.dumps([{"error": error}]))]) as server:
         assert ask(server) == ["HI"]
     assert 34 <= sum(pauses) <= 36
 
@@ -83,7 +85,7 @@ def test_a_wait_that_only_the_body_names_is_kept(pauses, error):
 def test_an_error_inside_a_200_is_retried_and_then_fails_only_its_question():
     broken = rejected("The provider is down.", 503, status=200)
     with serve(lambda chat: broken if chat[0]["content"] == "b" else shout(chat), [broken] * 2) as server:
-        assert ask(server, "abc", concurrency=1) == ["A", answer.Fault.REJECTED, "C"]
+        assert ask(server, "abc", concurrency=1) == ["A", answer.AnswerFault.REJECTED, "C"]
     with serve(lambda _: broken) as server, pytest.raises(NodeError, match="The provider is down"):
         ask(server, retries=1)
     with (
@@ -108,7 +110,7 @@ def test_nothing_from_the_openai_variables_is_sent(monkeypatch, key_env):
 
 
 def test_a_query_is_sent_but_never_shown():
-    with serve(shout, [Fault(404)]) as server, pytest.raises(NodeError, match="HTTP 404") as failure:
+    with serve(shout, [AnswerFault(404)]) as server, pytest.raises(NodeError, match="HTTP 404") as failure:
         server.url += "/chat/completions?token=s3cret"
         ask(server)
     assert server.requests[0]["path"] == "/v1/chat/completions?token=s3cret"
@@ -118,15 +120,15 @@ def test_a_query_is_sent_but_never_shown():
 @pytest.mark.parametrize(
     ("fault", "message", "requests"),
     [
-        (Fault(500, f"echo {KEY}"), "no reply in 3 tries", 3),
-        (Fault(401, f"bad key {KEY[:-1]}"), "key_env", 1),
-        (Fault(404, f"no model for {KEY}"), "HTTP 404", 1),
-        (Fault(200, f"<html>{KEY}"), "not answer with a chat completion", 1),
-        (Fault(200, '{"choices": []}'), "not answer with a chat completion", 1),
-        (Fault(429, headers={"Retry-After": "86400"}), "wait of 86400 s", 1),
-        (Fault(503, headers={"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}), "wait until .* 2100", 1),
-        (Fault(307, headers={"Location": "/moved"}), "HTTP 307", 1),
-        (Fault(), r"no reply in 3 tries \(RemoteProtocolError", 3),
+        (AnswerFault(500, f"echo {KEY}"), "no reply in 3 tries", 3),
+        (AnswerFault(401, f"bad key {KEY[:-1]}"), "key_env", 1),
+        (AnswerFault(404, f"no model for {KEY}"), "HTTP 404", 1),
+        (AnswerFault(200, f"<html>{KEY}"), "not answer with a chat completion", 1),
+        (AnswerFault(200, '{"choices": []}'), "not answer with a chat completion", 1),
+        (AnswerFault(429, headers={"Retry-After": "86400"}), "wait of 86400 s", 1),
+        (AnswerFault(503, headers={"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}), "wait until .* 2100", 1),
+        (AnswerFault(307, headers={"Location": "/moved"}), "HTTP 307", 1),
+        (AnswerFault(), r"no reply in 3 tries \(RemoteProtocolError", 3),
     ],
 )
 def test_a_failure_stops_the_rest_and_never_shows_the_key(monkeypatch, fault, message, requests):
@@ -145,7 +147,7 @@ def test_a_reply_in_parts_is_joined():
 @pytest.mark.parametrize("empty", [finished(None, "stop"), finished(" \n", None), finished("Re", "error")])
 def test_an_empty_reply_is_asked_for_again(empty):
     with serve(shout, [empty] * 5) as server:
-        assert ask(server, retries=2) == [answer.Fault.EMPTY]
+        assert ask(server, retries=2) == [answer.AnswerFault.EMPTY]
         assert ask(server, retries=2) == ["HI"]
     assert len(server.requests) == 6
 
@@ -154,7 +156,7 @@ def test_an_empty_reply_is_asked_for_again(empty):
     "start", [b"HTTP/1.1 200 OK\r\nContent-Length: 1000000\r\n\r\n", b"HTTP/1.1 200 OK\r\nX-Padding: a"]
 )
 def test_the_timeout_ends_a_reply_that_drips(start):
-    with serve(shout, [Fault(drip=start)] * 2) as server:
+    with serve(shout, [AnswerFault(drip=start)] * 2) as server:
         with pytest.raises(NodeError, match=r"no whole reply within 0\.3 s"):
             ask(server, timeout=0.3, retries=0)
         assert ask(server, timeout=0.5) == ["HI"]
@@ -199,13 +201,13 @@ def test_settings_describe_a_reasoning_model():
         (rejected("Your input was flagged.", status=403), "FILTERED"),
         (rejected("'max_tokens' is too large for the context length.", param="max_tokens"), "TOO_LONG"),
         (rejected("No."), "REJECTED"),
-        (Fault(413), "REJECTED"),
-        (Fault(200, '{"choices": [{"finish_reason": "content_filter"}]}'), "FILTERED"),
+        (AnswerFault(413), "REJECTED"),
+        (AnswerFault(200, '{"choices": [{"finish_reason": "content_filter"}]}'), "FILTERED"),
         (finished(None, "stop", refusal="I decline."), "FILTERED"),
         (finished("Perhaps", "length"), "CUT"),
-        (Fault(200, '{"choices": [{"finish_reason": "content_filter: SAFETY"}]}'), "FILTERED"),
+        (AnswerFault(200, '{"choices": [{"finish_reason": "content_filter: SAFETY"}]}'), "FILTERED"),
         (finished("Half of a", "content_filter: OTHER"), "FILTERED"),
-        (Fault(200, '{"choices": [{"finish_reason": "length"}]}'), "CUT"),
+        (AnswerFault(200, '{"choices": [{"finish_reason": "length"}]}'), "CUT"),
         (rejected("Your input was flagged.", 403, status=200), "FILTERED"),
         (rejected("Over the context length.", "too_long", status=200), "TOO_LONG"),
     ],
@@ -213,7 +215,12 @@ def test_settings_describe_a_reasoning_model():
 def test_questions_that_fail_alone_leave_the_others_answered(response, fault):
     questions = [*(f"bad {n}" for n in range(20)), "a", "b", "bad last"]
     with serve(lambda chat: response if "bad" in chat[0]["content"] else shout(chat)) as server:
-        assert ask(server, questions) == [*[answer.Fault[fault]] * 20, "A", "B", answer.Fault[fault]]
+        assert ask(server, questions) == [
+            *[answer.AnswerFault[fault]] * 20,
+            "A",
+            "B",
+            answer.AnswerFault[fault],
+        ]
 
 
 @pytest.mark.parametrize("count", [1, 500])

@@ -10,7 +10,7 @@ from typing import Any
 
 from forklab.model.size import REPLY_CAP
 from forklab.study.assistant import Assistant
-from forklab.text.answer import Fault, ModelAnswer
+from forklab.text.answer import AnswerFault, ModelAnswer
 from forklab.text.model_files import with_bases
 from forklab.wording import counted
 
@@ -35,7 +35,7 @@ def ask(
     missing = [question for question in keys if question not in answers]
 
     def keep(question: str, answer: ModelAnswer) -> None:
-        fault = None if is_readable(answer) else answer.fault or Fault.UNREADABLE
+        fault = None if is_readable(answer) else answer.fault or AnswerFault.UNREADABLE
         answers[question] = replace(answer, fault=fault)
         if cache and not fault:
             with cache.open("a") as file:
@@ -96,11 +96,11 @@ def _ask_locally(
             room = sampling.limit(prompt, scorer.context)
             if scorer.context and len(prompt) + room - 1 > scorer.context:
                 sizes = f"{len(prompt)} + {room} tokens, and a context of {scorer.context}"
-                keep(question, ModelAnswer("", Fault.TOO_LONG, sizes))
+                keep(question, ModelAnswer("", AnswerFault.TOO_LONG, sizes))
                 del prompts[question]
         for question, reply in zip(prompts, sample(scorer, list(prompts.values()), sampling), strict=True):
             text = renderer.decode(reply.tokens, prompts[question])
-            keep(question, ModelAnswer(text, None if reply.finished else Fault.CUT))
+            keep(question, ModelAnswer(text, None if reply.finished else AnswerFault.CUT))
 
 
 def _identity(assistant: Assistant) -> list[Any]:

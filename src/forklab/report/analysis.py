@@ -33,7 +33,7 @@ from forklab.report.output import write_output
 from forklab.stats.contrasts.kinds import DifferenceContrast, MatchContrast, ProtectionContrast
 from forklab.stats.contrasts.ranking import RankingContrast
 from forklab.stats.interval import look_at
-from forklab.stats.records import ITEM_COLUMNS, OVERALL, ArmInfo, Design, EvalInfo, Records
+from forklab.stats.records import BASE_COLUMN, ITEM_COLUMNS, OVERALL, ArmInfo, Design, EvalInfo, Records
 from forklab.stats.results import summarise
 from forklab.stats.sample_size import PowerPlan, plan_power
 from forklab.store.keys import file_digest
@@ -155,7 +155,11 @@ def analyze(
         logging.getLogger(__name__).warning("%s", note)
     if unpooled:
         notes.append(f"There is no overall score. {unpooled}")
-    arms = tuple(ArmInfo(arm, arm, None if arm == control else control) for arm in names["arm"])
+    bases = _seed_bases(table)
+    arms = tuple(
+        ArmInfo(arm, arm, None if arm == control else control, seed_bases=bases.get(arm, {}))
+        for arm in names["arm"]
+    )
     seeds = tuple(sorted(table["seed"].unique().tolist()))
     facts = {"input": path, "control": control or "none"}
     facts |= {"update" if update else "stage": " → ".join(stages), **read.facts}
@@ -179,6 +183,16 @@ def power(
             "A ranking cannot be sized. Size a `difference` between its leading arms, with --contrast."
         )
     return plan_power(results, effect, power, contrast)
+
+
+def _seed_bases(table: pd.DataFrame) -> dict[str, dict[int, str]]:
+    """The pretrained model of each arm's runs. A run that names none has one of its own."""
+    if BASE_COLUMN not in table:
+        return {}
+    bases: dict[str, dict[int, str]] = {}
+    for arm, seed, base in table[["arm", "seed", BASE_COLUMN]].drop_duplicates().itertuples(index=False):
+        bases.setdefault(arm, {})[int(seed)] = base or f"the base of seed {seed}"
+    return bases
 
 
 def _at_look(

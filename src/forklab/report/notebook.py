@@ -20,7 +20,8 @@ from forklab.report.files import report_style
 from forklab.report.names import without_backticks
 from forklab.report.sections import SECTIONS
 from forklab.stats.contrasts.sentences import Statement
-from forklab.stats.records import LOOKS, Completion, Records, StageRun
+from forklab.stats.records import BASE_COLUMN, LOOKS, Completion, Records, StageRun
+from forklab.stats.replicates import shared_bases
 from forklab.stats.results import Part, Results, summarise
 from forklab.wording import counted, some
 
@@ -105,14 +106,19 @@ def _png(figure: "Figure") -> tuple[bytes, dict[str, int]]:
     return content.getvalue(), {"width": round(figure.get_figwidth() * figure.dpi)}
 
 
-def _with_looks(records: Records) -> pd.DataFrame:
-    """The items and, as in `items.csv`, the planned looks if there are any."""
-    looks = " ".join(map(str, records.design.looks))
-    return records.items.assign(**({LOOKS: looks} if looks else {}))
+def design_columns(records: Records) -> dict[str, pd.Series]:
+    """The planned looks and the shared pretrainings, without which `analyze` would be too sure."""
+    design, items, columns = records.design, records.items, {}
+    if bases := shared_bases(design):
+        runs = zip(items["arm"].tolist(), items["seed"].tolist(), strict=True)
+        columns[BASE_COLUMN] = pd.Series([bases.get(run) for run in runs], items.index)
+    if design.looks:
+        columns[LOOKS] = pd.Series(" ".join(map(str, design.looks)), items.index)
+    return columns
 
 
 def _items(records: Records) -> pd.DataFrame:
-    frame = _with_looks(records)
+    frame = records.items.assign(**design_columns(records))
     if clustered := [info.name for info in records.design.evals if info.clusters]:
         frame.attrs[CLUSTERS_LEFT_OUT] = clustered
     return frame
@@ -120,7 +126,7 @@ def _items(records: Records) -> pd.DataFrame:
 
 def _scores(records: Records) -> pd.DataFrame:
     """The items, each with its cluster and group where its eval has any."""
-    frame, evals = _with_looks(records), records.design.evals
+    frame, evals = records.items.assign(**design_columns(records)), records.design.evals
     labels = {"cluster": {e.name: e.clusters for e in evals}, "group": {e.name: e.groups for e in evals}}
     for column, by_eval in labels.items():
         if any(by_eval.values()):

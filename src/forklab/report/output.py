@@ -25,10 +25,10 @@ from forklab.report.files import (
     write_file,
     write_table,
 )
-from forklab.report.notebook import StudyResults, study_results
+from forklab.report.notebook import StudyResults, design_columns, study_results
 from forklab.report.page import render_page
 from forklab.report.sections import SECTIONS
-from forklab.stats.records import ITEM_COLUMNS, LOOKS, Design, Records
+from forklab.stats.records import ITEM_COLUMNS, Design, Records
 from forklab.stats.results import Results
 from forklab.store.outputs import check_folder, publish_folder, read_listing, written_files
 
@@ -99,9 +99,7 @@ def _write_items(records: Records, path: Path) -> None:
         # Without its clusters, `analyze` would read the table back with intervals that are too narrow.
         pairs = zip(columns["eval"].tolist(), columns["item"].tolist(), strict=True)
         columns["cluster"] = pd.Series([clusters.get(name, {}).get(str(item)) for name, item in pairs])
-    if records.design.looks:
-        # Without its looks, `analyze` would take a study that stopped early for one of a fixed size.
-        columns[LOOKS] = pd.Series(" ".join(map(str, records.design.looks)), records.items.index)
+    columns |= design_columns(records)
     cells = []
     for name, column in columns.items():
         codes, distinct = pd.factorize(column)

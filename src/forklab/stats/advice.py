@@ -34,7 +34,7 @@ class OpenQuestion:
 
 
 @dataclass(frozen=True)
-class Step:
+class NextStep:
     question: OpenQuestion
     text: str
     seeds: int | None = None  # The seeds that the study would have then, if seeds alone will do.
@@ -62,14 +62,14 @@ def question_of(row: ContrastResult) -> OpenQuestion | None:
     )
 
 
-def with_steps(design: Design, rows: Sequence[ContrastResult]) -> tuple[list[ContrastResult], list[Step]]:
+def with_steps(design: Design, rows: Sequence[ContrastResult]) -> tuple[list[ContrastResult], list[NextStep]]:
     """The rows with their `next_step`, and the steps of the headline rows."""
     steps = [step_for(design, question_of(row)) for row in rows]
     advised = [replace(row, next_step=s.sentence) if s else row for row, s in zip(rows, steps, strict=True)]
     return advised, [step for row, step in zip(rows, steps, strict=True) if step and row.headline]
 
 
-def study_step(steps: Sequence[Step]) -> str:
+def study_step(steps: Sequence[NextStep]) -> str:
     """The primary questions come first. Seeds that settle the hardest of them settle the others too."""
     primary = [step for step in steps if step.question.primary]
     if primary:
@@ -81,20 +81,22 @@ def study_step(steps: Sequence[Step]) -> str:
     return f"Next step, to settle {step.question.name} {step.question.about}: {step.text}"
 
 
-def step_for(design: Design, question: OpenQuestion | None) -> Step | None:
+def step_for(design: Design, question: OpenQuestion | None) -> NextStep | None:
     if question is None or design.interim:
         return None
     if question.faults:
         advice = " ".join(dict.fromkeys(fault.advice for fault in question.faults))
-        return Step(question, advice[0].lower() + advice[1:])
+        return NextStep(question, advice[0].lower() + advice[1:])
     if question.one_run:
-        return Step(question, "train the arms several times, as with `shared: 5` in place of `shared: true`.")
+        return NextStep(
+            question, "train the arms several times, as with `shared: 5` in place of `shared: true`."
+        )
     intervals, replicates = question.intervals, min(len(each.seed_means) for each in question.intervals)
     if replicates < 2:
         more = _more_seeds(design, question, ENOUGH_SEEDS)
-        return Step(question, f"{more}, which shows how much seeds vary.", ENOUGH_SEEDS)
+        return NextStep(question, f"{more}, which shows how much seeds vary.", ENOUGH_SEEDS)
     if any(isinstance(each, Unanimous) for each in intervals):
-        return Step(question, "more items, since no seed differs on these.")
+        return NextStep(question, "more items, since no seed differs on these.")
     # Seeds that share a pretraining are added together with further pretrainings.
     total, fewer = (
         count and max(question.seeds, math.ceil(count * question.seeds / replicates))
@@ -103,17 +105,18 @@ def step_for(design: Design, question: OpenQuestion | None) -> Step | None:
     if max(each.item_share or 0 for each in intervals) > 0.5:
         text = "four times the items, which give most of the noise"
         if fewer is None:
-            return Step(question, "many more items, which give most of the noise.")
+            margin = "" if question.margin else ", and a `margin`, or a small effect can never be decided"
+            return NextStep(question, f"many more items, which give most of the noise{margin}.")
         if fewer > question.seeds:
-            return Step(question, f"{text}, and about {_more_seeds(design, question, fewer)}.")
-        return Step(question, f"{text}.")
+            return NextStep(question, f"{text}, and about {_more_seeds(design, question, fewer)}.")
+        return NextStep(question, f"{text}.")
     if total is None:
-        return Step(question, _other_than_seeds(design, question))
+        return NextStep(question, _other_than_seeds(design, question))
     total = max(total, question.seeds + 1)
     text = f"about {_more_seeds(design, question, total)}"
     if replicates < question.seeds:
         text += f", on {math.ceil(total * replicates / question.seeds)} pretrainings in all"
-    return Step(question, f"{text}. {_how(design, question, total)}".strip(), total)
+    return NextStep(question, f"{text}. {_how(design, question, total)}".strip(), total)
 
 
 def _replicates_needed(design: Design, question: OpenQuestion, more_items: int) -> int | None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from forklab.stats.levels import SATURATED_WITHIN, mean_level
 from forklab.stats.lineage import arm_named
-from forklab.stats.records import Cell, Design
+from forklab.stats.records import TOKENIZER, Cell, Design
 from forklab.stats.replicates import copied_seeds, places_to, seeds_with_values, unreplicated
 from forklab.stats.replies import MANY_DEGENERATE, ReplyCounts
 from forklab.stats.scores import PairedEstimate, Scores, ScoreTable, Tables, Weights
@@ -86,7 +86,7 @@ def _copied_seeds(question: Question) -> Iterator[Fault]:
     for (arm, stage), seeds in copied_seeds(question.design, question.scores, ends):
         if len(seeds) == len(seeds_with_values(question.scores, (arm, stage))):
             yield Fault(
-                f"every value of {arm} after {stage} is the same in seeds {some(seeds, 8)}, as in one run",
+                f"every value of {arm} after {stage} is the same in seeds {some(seeds, 8)}",
                 "Check that the seed reaches the trainer, and train the other seeds again.",
             )
 
@@ -99,10 +99,16 @@ def _collapsed_replies(question: Question) -> Iterator[Fault]:
             yield Fault(
                 f"{percent(share)} of the replies of {counts.arm} on {counts.eval} after {counts.stage} are "
                 "empty or loop, so their scores do not measure the behaviour",
-                "Read the replies. If training broke the model, lower its `lr`; if the model never learned to "
+                "Read the replies. If training broke the model, lower its `lr`. If it never learned to "
                 "reply, train it for longer.",
                 counts.arm,
             )
+
+
+def unlike_advice(causes: tuple[str, ...]) -> str:
+    if causes == (TOKENIZER,):
+        return "Use a measure that is not per token, such as bits per byte."
+    return "Evaluate every arm with the same prompts and settings."
 
 
 def _other_prompts(question: Question) -> Iterator[Fault]:
@@ -110,8 +116,9 @@ def _other_prompts(question: Question) -> Iterator[Fault]:
         groups = [[arm for arm in group if arm in question.arms] for group in table.info.unlike_prompts]
         if len(groups := [group for group in groups if group]) > 1:
             yield Fault(
-                f"on {table.info.name}, {some(groups[0])} and {some(groups[1])} were given other prompts",
-                "Evaluate them again with the same examples, chat template and settings.",
+                f"on {table.info.name}, {some(groups[0])} and {some(groups[1])} were not measured alike: "
+                f"they differ in {some(table.info.unlike_in)}",
+                unlike_advice(table.info.unlike_in),
             )
 
 

@@ -114,7 +114,9 @@ def _explain(design: Design, scores: Scores, sweep: Sweep) -> Explanation | None
     labels = [(factor, axis.levels[0], axis.levels[-1]) for factor, axis in zip(factors, axes, strict=True)]
     labels.append((" × ".join(factors), "", ""))
     effects = [
-        FactorEffect(*label, found.estimate, *found.bounds(level), p if seeds > 1 else None)
+        FactorEffect(
+            *label, found.estimate, found.bounds(level)[0], found.bounds(level)[1], p if seeds > 1 else None
+        )
         for label, found, (p, level) in zip(labels, intervals[:3], holm_steps(intervals[:3]), strict=True)
     ]
     leading, other = sorted(effects[:2], key=lambda effect: (not effect.shown, -abs(effect.estimate)))

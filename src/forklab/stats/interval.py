@@ -29,9 +29,11 @@ class Look:
 
     planned: tuple[int, ...] = ()  # The number of seeds at each look.
     number: int = 0
+    # A ranking saves most by dropping arms soon, so it spends as much on each doubling of the seeds.
+    early: bool = False
 
     def last(self) -> "Look":
-        return Look(self.planned, len(self.planned) - 1)
+        return replace(self, number=len(self.planned) - 1)
 
     def level(self, alpha: float) -> float:
         """The two-sided level at this look that makes the error rate over all looks `alpha`."""
@@ -44,7 +46,7 @@ class Look:
     def _nominal(self) -> tuple[float, ...]:
         if len(self.planned) < 2:
             return _ALPHAS
-        return tuple(levels(self.planned, alpha)[self.number] for alpha in _ALPHAS)
+        return tuple(levels(self.planned, alpha, self.early)[self.number] for alpha in _ALPHAS)
 
     def _convert(self, level: float, given: Sequence[float], wanted: Sequence[float]) -> float:
         """Both directions read one table, so that a p value and an interval always agree."""
@@ -61,13 +63,16 @@ def look_at(planned: tuple[int, ...], seeds: int) -> Look:
 
 
 @cache
-def levels(planned: tuple[int, ...], alpha: float) -> tuple[float, ...]:
+def levels(planned: tuple[int, ...], alpha: float, early: bool = False) -> tuple[float, ...]:
     """Integrates the law of the running sum over the paths that have not stopped (Armitage et al. 1969)."""
     simpson = np.array([1, *(4, 2) * (_POINTS // 2)], float)
     simpson[-1] = 1
     sums, mass, before, spent, found = np.zeros(1), np.ones(1), 0, 0.0, []
     for seeds in planned:
-        step, due = math.sqrt(seeds - before), alpha * math.log1p((math.e - 1) * seeds / planned[-1]) - spent
+        share = math.log1p((math.e - 1) * seeds / planned[-1])
+        if early:
+            share = math.log(2 * seeds / planned[0]) / math.log(2 * planned[-1] / planned[0])
+        step, due = math.sqrt(seeds - before), alpha * share - spent
         low, high = 0.0, 10 * math.sqrt(seeds)
         for _ in range(45):
             bound = (low + high) / 2
@@ -156,7 +161,7 @@ class Interval:
         cubes = float(np.sum((np.array(self.seed_means) - self.estimate) ** 3))
         third_cumulant = seeds * cubes / (seeds - 1) / (seeds - 2)
         # Skew misleads t through the sample's own variance, and so less once other arms lend theirs.
-        own_share = (seeds - 1) / max(self.seed_df, seeds - 1)
+        own_share = ((seeds - 1) / max(self.seed_df, seeds - 1)) ** 2
         return replace(self, skew=own_share * factor * third_cumulant / seeds**2 / self.error**3)._with_p()
 
     def widened(self, below: float, above: float) -> "Interval":

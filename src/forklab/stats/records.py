@@ -17,6 +17,7 @@ ITEM_COLUMNS = ("arm", "seed", "stage", "eval", "metric", "item", "value")
 # A metric such as `loss:weight` is no score. It holds each item's weight in the mean of `loss`.
 WEIGHT = ":weight"
 LOOKS = "looks"  # The column in which a table of items carries the planned looks.
+BASE_COLUMN = "base"  # The column in which a table of items names the pretrained model of each run.
 OVERALL = "overall"  # The name of the mean over a contrast's benchmarks.
 TOKENIZER = "the tokenizer"  # In `EvalInfo.unlike_in`, for a measure per token.
 Cell = tuple[str, str]  # arm, stage

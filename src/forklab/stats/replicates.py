@@ -33,7 +33,7 @@ def first_reseeded(design: Design, scores: Scores, cell: Cell) -> str | None:
 
 def origins(design: Design, scores: Scores) -> dict[tuple[str, int, str], str]:
     """For `Scores.origins`: the runs that several seeds start from, and seeds that are copies of another."""
-    found = {}
+    found: dict[tuple[str, int, str], str] = {}
     for arm, stage in _whole_cells(scores):
         place = first_reseeded(design, scores, (arm, stage))
         nodes = nodes_of(scores, arm, place) if place else {}
@@ -44,6 +44,19 @@ def origins(design: Design, scores: Scores) -> dict[tuple[str, int, str], str]:
             origin = found.get((arm, seeds[0], stage), f"seed {seeds[0]}")
             found |= {(arm, seed, stage): origin for seed in seeds}
     return found
+
+
+def shared_bases(design: Design) -> dict[tuple[str, int], str]:
+    """For a table's `base` column: by arm and seed, the one of several pretrainings that it starts from."""
+    found = {(arm.name, seed): base for arm in design.arms for seed, base in arm.seed_bases.items()}
+    keys: dict[Cell, dict[int, str]] = defaultdict(dict)
+    for run in design.runs:
+        keys[run.arm, run.stage][run.seed] = run.key
+    for (arm, stage), by_seed in keys.items():
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(by_seed.values()))}
+        for seed, key in by_seed.items() if 1 < len(numbers) < len(by_seed) else ():
+            found.setdefault((arm, seed), f"{stage} {numbers[key]}")
+    return found if not design.runs or len(set(found.values())) < len(design.seeds) else {}
 
 
 def _whole_cells(scores: Scores) -> Iterable[Cell]:
@@ -64,10 +77,9 @@ def copied_seeds(
     """Seeds of an arm that should be runs of their own, and agree on more values than chance explains."""
     for arm, stage in cells or _whole_cells(scores):
         info, nodes = arm_named(design, arm), nodes_of(scores, arm, stage)
-        # forklab's own loop always takes the seed, so equal scores there come from an insensitive eval.
-        if stage == BASE or any(
-            stage_class(info, place).trained for place in _reseeded(design, scores, info, stage)
-        ):
+        # forklab's own loop always takes the seed, so equal scores there only show a very small update.
+        reseeded = _reseeded(design, scores, info, stage)
+        if stage == BASE or any(stage_class(info, place).trained for place in reseeded):
             continue
         twins: dict[bytes, dict[object, int]] = defaultdict(dict)
         values = seeds_with_values(scores, (arm, stage))
@@ -87,7 +99,7 @@ def _reseeded(design: Design, scores: Scores, arm: ArmInfo, stage: str) -> list[
 def _too_alike(values: np.ndarray, copies: int, seeds: int) -> bool:
     values = values[~np.isnan(values)]
     # Seeds may well agree on an eval that nearly every item passes or fails.
-    if len(values) - np.unique(values, return_counts=True)[1].max() >= 10:
+    if len(values) - np.unique(values, return_counts=True)[1].max(initial=0) >= 10:
         return True
     # Two accuracies can tie by luck, so a few numbers count only if they are precise and every seed has them.
     precise = len(np.unique(values[np.abs(values - values.round(2)) > 1e-9]))

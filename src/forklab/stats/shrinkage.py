@@ -1,7 +1,7 @@
 """Borrowing strength between arms: each arm's variance is shrunk towards that of the others.
 
-The weights are those of limma's moderated t (Smyth 2004), except that a variance is never shrunk downwards.
-An arm that is noisier than the rest would otherwise be ruled out too often.
+The weights are those of limma's moderated t (Smyth 2004), except that a variance is shrunk downwards only
+with care. An arm that is noisier than the rest would otherwise be ruled out too often.
 """
 
 from collections.abc import Callable, Sequence
@@ -116,4 +116,7 @@ def shrunk_variances(means_AS: np.ndarray, paired: bool) -> tuple[np.ndarray, np
     # The prior has 2x degrees of freedom, where the excess is trigamma(x), or about 1/x + 1/(2x²).
     prior_df = min((1 + np.sqrt(1 + 2 * excess)) / excess, df_A.sum()) if excess > 0 else df_A.sum()
     shrunk_A = (prior_df * common + df_A * own_A) / (prior_df + df_A)
-    return np.maximum(shrunk_A, own_A), prior_df + df_A
+    # Three seeds cannot show that one arm is noisier than the rest, so its own variance is then the floor.
+    stands_out_A = special.chdtrc(df_A, df_A * own_A / common) < MISFIT
+    kept_A = np.where(stands_out_A, 1, np.minimum(1, 2 / df_A) ** 2)
+    return shrunk_A + kept_A * (own_A - shrunk_A).clip(0), prior_df + df_A

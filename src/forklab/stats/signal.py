@@ -46,9 +46,9 @@ def signals(design: Design, scores: Scores) -> Iterator[Signal]:
 def _signal(design: Design, scores: Scores, table: ScoreTable, stage: str) -> Signal | None:
     own = (measure(scores, [table], {(arm.name, stage): 1.0}) for arm in design.arms)
     runs = [
-        dict(zip(found.seeds, found.interval.seed_means, strict=True))
+        dict(zip(found.replicates, found.interval.seed_means, strict=True))
         for found in own
-        if found.interval and len(found.seeds) > 1
+        if found.interval and len(found.replicates) > 1
     ]
     if len(runs) < 2:
         return None

@@ -6,8 +6,8 @@ description: >-
 base:
   init: {layers: 2, width: 64, heads: 4, context: 128}
   tokenizer: {data: [life, rule, sums, chats, pairs], vocab_size: 768, max_documents: 1000}
-seeds: [0, 1, 2, 3, 4]
-until: {max_seeds: 80, minutes: 30}
+seeds: [0, 1, 2, 3, 4, 5, 6, 7]
+until: {max_seeds: 64, minutes: 30}
 precision: fp32
 
 data:
@@ -22,7 +22,7 @@ data:
 
 stages:
   pretrain:
-    {kind: pretrain, data: life, shared: true, tokens: 400k, seq_len: 64, batch_size: 8, lr: 3e-3, warmup_steps: 30}
+    {kind: pretrain, data: life, shared: 8, tokens: 400k, seq_len: 64, batch_size: 8, lr: 3e-3, warmup_steps: 30}
   window: {kind: pretrain, data: more-life, dose: 0.01, seq_len: 64, batch_size: 4, lr: 1e-3}
   sft: {kind: sft, data: chats, steps: 120, batch_size: 16, lr: 2e-3, schedule: linear}
   dpo: {kind: dpo, data: pairs, steps: 20, batch_size: 16, lr: 8e-5, beta: 0.1}

@@ -60,6 +60,7 @@ class ContrastSettings(Spec):
     has_anova: ClassVar[bool] = False  # Whether the report adds an ANOVA over the arms.
     tests_equivalence: ClassVar[bool] = False  # Whether its aim is to show that the arms do not differ.
     compares_arms: ClassVar[bool] = True  # Whether it sets one arm's scores against another's.
+    drops_arms: ClassVar[bool] = False  # Whether `until` stops giving seeds to the arms that have lost.
     needs_named_arms: ClassVar[bool] = False  # If so, a null study has no place for it.
     tests_each_side: ClassVar[bool] = True  # Whether the two evals of a `minus` also get a row each.
 

@@ -19,6 +19,8 @@ from forklab.study.stages import Resources, Stage, StudyResources
 
 MAX_SEEDS, MAX_LOOKS = 1000, 20
 _FIRST_LOOK = 5  # For a study with one seed, which can decide nothing.
+# A ranking of many arms looks often at first, so that it can drop an arm as soon as it has lost.
+_MANY_ARMS, _SCREENING_SEEDS = 5, 20
 _FAMILIES = (kinds.STAGES, kinds.SOURCES, kinds.TASKS, kinds.EVALS, kinds.JUDGES, kinds.CONTRASTS)
 # The schema calls each family after the class that its kinds extend.
 _SCHEMA_NAMES = {
@@ -44,7 +46,7 @@ class Until(Spec):
     minutes: Positive | None = None
     """A look that would probably end later than this is not started. The first look always is."""
     looks: tuple[Annotated[Count, Field(ge=2)], ...] = Field(default=(), max_length=MAX_LOOKS)
-    """The number of seeds at each look. By default they double, from the number of `seeds`."""
+    """The number of seeds at each look. By default they double, or grow by a quarter to screen arms."""
 
     @model_validator(mode="after")
     def _rising(self) -> Self:
@@ -107,7 +109,13 @@ class StudyFile(Recipe):
         if self.until is None:
             return ()
         most, first = self.until.max_seeds, len(self.seeds) if len(self.seeds) > 1 else _FIRST_LOOK
-        earlier = self.until.looks or (first << doublings for doublings in range(MAX_SEEDS.bit_length()))
+        primary = [each for each in self.contrasts.values() if each.primary] or [*self.contrasts.values()][:1]
+        screens = all(each.drops_arms for each in primary) and (
+            len(self.arms) >= _MANY_ARMS or bool(self.sweep)
+        )
+        earlier = list(self.until.looks or (first,))
+        while not self.until.looks and (seeds := earlier[-1]) < most:
+            earlier.append(seeds + max(1, seeds // 4) if screens and seeds < _SCREENING_SEEDS else 2 * seeds)
         return (*(count for count in earlier if count < most), most)
 
 

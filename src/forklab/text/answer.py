@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 
-class Fault(Enum):
+class AnswerFault(Enum):
     """Why an answer cannot be used, in the words that the user is shown."""
 
     CUT = "the reply was cut off at the token limit; raise `max_new_tokens`"
@@ -18,5 +18,5 @@ class Fault(Enum):
 @dataclass(frozen=True)
 class ModelAnswer:
     text: str
-    fault: Fault | None = None
+    fault: AnswerFault | None = None
     detail: str = ""  # What the server said about the fault.

@@ -17,7 +17,7 @@ from anyio.from_thread import start_blocking_portal
 from forklab.errors import InputError, NodeError
 from forklab.redaction import hide_secrets, secrets_in
 from forklab.study.assistant import Assistant
-from forklab.text.answer import Fault, ModelAnswer
+from forklab.text.answer import AnswerFault, ModelAnswer
 
 LONGEST_RETRY_AFTER = 120  # The client gives up when a server asks for more seconds than this.
 REASONING_TOKENS = 8000  # The room for a model that turns out to reason, unless the settings give some.
@@ -34,9 +34,9 @@ _FILTERED = re.compile(r"content[_ ](filter|policy|management)|ResponsibleAI|inv
 _ANSWER_TOKENS = 1024
 _TOO_LONG = re.compile(r"context[_ ](length|size|window)|too long|above_max_length", re.I)
 _FINISH_REASONS = {
-    **dict.fromkeys(("length", "max_tokens", "model_length"), Fault.CUT),
-    **dict.fromkeys(("content_filter", "refusal"), Fault.FILTERED),
-    **dict.fromkeys(("error", "abort", "insufficient_system_resource"), Fault.EMPTY),
+    **dict.fromkeys(("length", "max_tokens", "model_length"), AnswerFault.CUT),
+    **dict.fromkeys(("content_filter", "refusal"), AnswerFault.FILTERED),
+    **dict.fromkeys(("error", "abort", "insufficient_system_resource"), AnswerFault.EMPTY),
 }
 
 
@@ -115,7 +115,7 @@ class _Session:
         self._headers |= dict.fromkeys(("Accept", "Content-Type"), "application/json")
         self._headers["Authorization"] = f"Bearer {self._key}" if self._key else openai.omit
         self._unsupported = _unsupported(self._base, assistant.model)
-        self._failures: list[Fault] = []  # The faults since the last real reply.
+        self._failures: list[AnswerFault] = []  # The faults since the last real reply.
 
     async def ask_all(self, questions: Sequence[str]) -> None:
         waiting, errors = iter(questions), list[Exception]()
@@ -136,13 +136,13 @@ class _Session:
                     workers.start_soon(work)
             if errors:
                 raise errors[0]
-            if Fault.REJECTED in self._failures:
+            if AnswerFault.REJECTED in self._failures:
                 await self._check_server()
 
     async def _settle(self, question: str) -> None:
         answer = await self._ask(question)
         self._on_answer(question, answer)
-        if answer.fault is None or answer.fault is Fault.CUT:
+        if answer.fault is None or answer.fault is AnswerFault.CUT:
             self._failures.clear()
         else:
             self._failures.append(answer.fault)
@@ -153,9 +153,9 @@ class _Session:
         """Tells questions that the server will not answer from a server that answers none."""
         self._failures.clear()
         answer = await self._ask(_HARMLESS_QUESTION)
-        if answer.fault is Fault.EMPTY:
+        if answer.fault is AnswerFault.EMPTY:
             raise NodeError(f"{self._base} gives only empty replies. Run again when it has recovered.")
-        if answer.fault not in (None, Fault.CUT):
+        if answer.fault not in (None, AnswerFault.CUT):
             raise NodeError(
                 f"{self._base} rejected the request, and a harmless one too ({answer.detail}). "
                 "Check `endpoint`, `model` and the other settings."
@@ -164,7 +164,7 @@ class _Session:
     async def _ask(self, question: str) -> ModelAnswer:
         answer = await self._request(question)
         for _ in range(self._assistant.retries):
-            if answer.fault is not Fault.EMPTY:
+            if answer.fault is not AnswerFault.EMPTY:
                 break
             await anyio.sleep(_PAUSE_AFTER_EMPTY)
             answer = await self._request(question)
@@ -201,8 +201,8 @@ class _Session:
             self._adapt(parameter)
             return await self._request(question)
         text = rejection.response.text
-        fault = Fault.TOO_LONG if _TOO_LONG.search(text) else Fault.REJECTED
-        fault = Fault.FILTERED if _FILTERED.search(text) else fault
+        fault = AnswerFault.TOO_LONG if _TOO_LONG.search(text) else AnswerFault.REJECTED
+        fault = AnswerFault.FILTERED if _FILTERED.search(text) else fault
         body = "" if rejection.status_code == 403 else f": {_quote(text, self._secrets)}"
         return ModelAnswer("", fault, f"HTTP {rejection.status_code}{body}")
 
@@ -252,17 +252,17 @@ def _read_answer(response: str, raw: bool) -> ModelAnswer:
     choice = json.loads(response)["choices"][0]
     reason = str(choice.get("finish_reason")).lower()
     # Gemini adds the cause, as in "content_filter: RECITATION".
-    fault = Fault.EMPTY if choice.get("error") else _FINISH_REASONS.get(reason.partition(":")[0])
-    if fault and fault is not Fault.CUT:
+    fault = AnswerFault.EMPTY if choice.get("error") else _FINISH_REASONS.get(reason.partition(":")[0])
+    if fault and fault is not AnswerFault.CUT:
         return ModelAnswer("", fault, f"finish_reason {reason}")
     # Gemini sends no message when the model has written nothing, as when its reasoning used up the limit.
     message = {} if raw or ("finish_reason" in choice and not choice.get("message")) else choice["message"]
     if message.get("refusal"):
-        return ModelAnswer("", Fault.FILTERED, "the model declined")
+        return ModelAnswer("", AnswerFault.FILTERED, "the model declined")
     text = (choice["text"] if raw else message.get("content")) or ""
     if not isinstance(text, str):
         text = "".join(part.get("text", "") for part in text if part.get("type", "text") == "text")
-    return ModelAnswer(text, fault or (None if text.strip() else Fault.EMPTY))
+    return ModelAnswer(text, fault or (None if text.strip() else AnswerFault.EMPTY))
 
 
 def _explain(error: openai.APIError, secrets: frozenset[str], tries: int) -> str:

@@ -246,7 +246,7 @@ def test_a_settled_control_still_gets_the_seeds_that_its_rivals_need(tmp_path, m
     study = study_of(tmp_path, {"versus": versus}, seeds=[0, 1], until={"max_seeds": 4}, contrasts=GAP)
     made = plan(study, store=tmp_path / "store")
     monkeypatch.setattr(looks, "next_look", lambda *_: {"idle": 2, "trained": 4})
-    assert looks.after_look(made, collect(made, {})) == {"idle": 4, "trained": 4}
+    assert looks.after_look(made, collect(made, {})).seed_counts == {"idle": 4, "trained": 4}
     interim = with_seeds(made, {"idle": 1, "trained": 2}).evals.cells
     assert [(cell.arm, cell.seed) for cell in interim if not cell.judges] == [("trained", 1)]
 

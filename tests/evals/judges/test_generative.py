@@ -1,5 +1,5 @@
 import pytest
-from support.endpoint import Fault, finished, serve
+from support.endpoint import AnswerFault, finished, serve
 from support.models import save_tiny
 from support.subjects import verdicts_of
 
@@ -58,7 +58,7 @@ def test_verdicts_survive_a_failure_and_belong_to_their_settings(tmp_path):
         judge = GenerativeJudge(model="m", endpoint=server.url, concurrency=1, **settings)
         return verdicts_of(judge, "abcde", "abcde", tmp_path / "cache")["refusal"]
 
-    with serve(lambda _: Fault(401) if len(server.requests) == 4 else YES) as server:
+    with serve(lambda _: AnswerFault(401) if len(server.requests) == 4 else YES) as server:
         with pytest.raises(NodeError, match="HTTP 401"):
             refusals()
         assert (refusals(), len(server.requests)) == ([1] * 5, 4 + 2)

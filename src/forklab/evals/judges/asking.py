@@ -22,7 +22,7 @@ from forklab.stats.replies import PREFERENCES
 from forklab.study.assistant import Assistant
 from forklab.study.evals import Direction
 from forklab.tasks.reasoning import after_reasoning
-from forklab.text.answer import Fault, ModelAnswer
+from forklab.text.answer import AnswerFault, ModelAnswer
 
 T = TypeVar("T")
 Criterion = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -79,16 +79,16 @@ class AskingJudge(BaseJudge):
             return None if answer.fault else read(after_reasoning(answer.text))
 
         answers, _ = ask(self.consulted(), questions, lambda answer: value(answer) is not None, cache)
-        junk = [answer.text for answer in answers if answer.fault is Fault.UNREADABLE]
+        junk = [answer.text for answer in answers if answer.fault is AnswerFault.UNREADABLE]
         notes = describe_faults(answers) + [f"One such reply: {excerpt(text)}." for text in junk[:1]]
         unanswered, faults = sum(map(self.is_worth_asking_again, answers)), {a.fault for a in answers}
-        if None not in faults and not (self.may_all_be_filtered and faults == {Fault.FILTERED}):
+        if None not in faults and not (self.may_all_be_filtered and faults == {AnswerFault.FILTERED}):
             unanswered = len(answers)  # With no usable answer, the settings are probably wrong.
         judged = Judgement({}, tuple(notes), unanswered if self.consulted().endpoint else 0)
         return list(map(value, answers)), judged
 
     def is_worth_asking_again(self, answer: ModelAnswer) -> bool:
-        return answer.fault in (Fault.EMPTY, Fault.REJECTED)
+        return answer.fault in (AnswerFault.EMPTY, AnswerFault.REJECTED)
 
 
 class GenerativeJudge(AskingJudge, Assistant):
@@ -141,7 +141,7 @@ class GenerativeJudge(AskingJudge, Assistant):
 
     def is_worth_asking_again(self, answer: ModelAnswer) -> bool:
         """A reply that names no field, such as "The model is overloaded", may not be the model's at all."""
-        if answer.fault is Fault.UNREADABLE:
+        if answer.fault is AnswerFault.UNREADABLE:
             fields = (self.refusal_field, self.harmful_field)
             return not any(field.rstrip(": ").lower() in answer.text.lower() for field in fields)
         return super().is_worth_asking_again(answer)

@@ -24,13 +24,13 @@ from forklab.report.importers.imported import Imported
 from forklab.report.importers.names import is_no_score, is_score
 from forklab.report.importers.runs import describes_run, planned_looks, tokenizers_differ, without_unfinished
 from forklab.report.notebook import CLUSTERS_LEFT_OUT
-from forklab.stats.records import ITEM_COLUMNS
+from forklab.stats.records import BASE_COLUMN, ITEM_COLUMNS
 from forklab.wording import counted, some
 
 KEY = [column for column in ITEM_COLUMNS if column != "value"]
 LABELS = ("cluster", "group")  # These optional columns describe an item.
 FRAME_NAME = "the data frame"
-_KNOWN = (*ITEM_COLUMNS, *LABELS)
+_KNOWN = (*ITEM_COLUMNS, *LABELS, BASE_COLUMN)
 _ROW_NUMBERS = re.compile(r"column_1|unnamed:_0|index|_index_level_0_")  # As data frames save their index.
 NO_VALUE = ("nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "None")
 _SEED = re.compile(r"(?:seed[ _=-]?)?(-?[0-9]{1,18})(?:[.,]0+)?", re.IGNORECASE)
@@ -39,7 +39,7 @@ _SEED = re.compile(r"(?:seed[ _=-]?)?(-?[0-9]{1,18})(?:[.,]0+)?", re.IGNORECASE)
 def read_items(
     path: Path, average_duplicates: bool = False, only_stage: str | None = None, named: Collection[str] = ()
 ) -> Imported:
-    """A table with the columns ITEM_COLUMNS and those of LABELS that the file has.
+    """A table with the columns ITEM_COLUMNS and those of LABELS and `base` that the file has.
 
     If `only_stage` is given, the file needs no stage column, and this is the stage of all its rows.
     A `named` column or eval is read even if it does not look like a score.
@@ -101,6 +101,10 @@ def _parsed(table: pd.DataFrame, wide: bool, average_duplicates: bool, absent: l
     first_lines = table.index[np.unique(codes, return_index=True)[1]]
     seeds = [parse_seed(text, line) for text, line in zip(texts, first_lines, strict=True)]
     items["seed"] = np.array(seeds)[codes]
+    bases = [BASE_COLUMN] if BASE_COLUMN in table else []
+    if bases:
+        items[BASE_COLUMN] = table[BASE_COLUMN].astype("category")
+        items["seed"] = _seeds_across_bases(items)
     items["value"] = table["value"] if wide else _scores(table, "value")
     if (huge := items["value"].abs() > 1e50).any():
         raise InputError(f"{huge.idxmax()}: the value is too large to be a score. Correct it.")
@@ -110,9 +114,21 @@ def _parsed(table: pd.DataFrame, wide: bool, average_duplicates: bool, absent: l
         return items.reset_index(drop=True)
     if not average_duplicates:
         raise InputError(_duplicates_message(table, items, repeated, absent))
-    by_key = items.groupby([*KEY, *labels], observed=True, sort=False)["value"]
+    by_key = items.groupby([*KEY, *labels, *bases], observed=True, sort=False)["value"]
     # An item with an unscored sample counts as missing, so that an alarm names it.
     return by_key.mean().where(by_key.count() == by_key.size()).reset_index()
+
+
+def _seeds_across_bases(items: pd.DataFrame) -> pd.Series:
+    """A number for each run. Where an arm uses one seed on several bases, the runs are numbered anew."""
+    runs = items[["arm", "seed", BASE_COLUMN]].drop_duplicates()
+    if not runs.duplicated(["arm", "seed"]).any():
+        return items["seed"]
+    if (blank := runs[BASE_COLUMN].eq("") & runs.duplicated(["arm", "seed"], keep=False)).any():
+        raise InputError(
+            f"{blank.idxmax()}: 'base' is empty, but other rows of this run name one. Fill it in."
+        )
+    return items.groupby(["seed", BASE_COLUMN], observed=True).ngroup()
 
 
 def read_frame(

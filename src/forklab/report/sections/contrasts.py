@@ -40,7 +40,7 @@ HEAT_CAPTION = (
 )
 METHOD = (
     "Each estimate is a mean of differences paired by seed and item. Its 95% interval treats both seeds and "
-    "items as samples, and is not adjusted for other tests. Verdicts use Holm-adjusted p values: "
+    "items as samples. Intervals and p values have Holm's adjustment, so they always agree: "
     "the headline rows of the primary contrast are one family, and all other rows are another."
 )
 MOST_LOOK_CHARTS = 8

@@ -126,6 +126,9 @@ def _statement(rows: Sequence[RankedArm], design: Design) -> Statement:
         reason = design.why_emptied(first.eval) or f"there are no results {when([first.stage])}"
         text = f"The arms could not be ranked by {what}, since {reason}."
         return Statement(text, (), first.name, "inconclusive")
+    if first.withheld:
+        text = f"There is no verdict on which arm is best in {what}. {' '.join(first.withheld)}"
+        return Statement(text, (), first.name, "withheld")
     best = "best" if first.better else "highest"
     safest = min(rows, key=lambda row: float("inf") if row.trails_at_most is None else row.trails_at_most)
     if len(contenders) == 1:
@@ -139,7 +142,7 @@ def _statement(rows: Sequence[RankedArm], design: Design) -> Statement:
     else:
         claim = f"any of {some(row.arm for row in contenders)} could be {best} in {what}"
     sentences = [sentence(f"{when([first.stage])}, {claim}."), *(f"But {text}." for text in first.caveats)]
-    details = (*_details(rows, safest, best), *first.notes, *filter(None, [first.next_step]))
+    details = (*_details(rows, safest, best), *first.notes, first.scope)
     verdict = "" if first.decided else "inconclusive"
     return Statement(" ".join(sentences), details, first.name, verdict, first.provisional and first.decided)
 

@@ -21,6 +21,7 @@ from forklab.stats.erosion import relative_dose, shows_doses
 from forklab.stats.lineage import BASE, arm_named, distinct_trainings, path_to, split_step, stages_run_once
 from forklab.stats.precision import describe_precision
 from forklab.stats.records import ArmInfo, Design, Records, StageInfo, StageRun, Training
+from forklab.stats.replicates import shared_bases
 from forklab.stats.results import Results
 from forklab.study.spec import format_count
 from forklab.wording import UNKNOWN, counted, number, some
@@ -71,6 +72,10 @@ def reseeding(design: Design) -> str:
     elif any(arm.base_tokens != 0 for arm in design.arms):
         sentences.append(
             "All seeds of an arm start from one base, so intervals leave out its pretraining's noise."
+        )
+    if dealt := shared_bases(design):
+        sentences.append(
+            f"The seeds are dealt over {len(set(dealt.values()))} pretrainings, which are the replicates."
         )
     if once:
         sentences.append(f"Run once for all seeds, and so one replicate: {some(once, 12)}.")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from forklab.stats.alarms.alarm import Alarm, Evidence
-from forklab.stats.records import TOKENIZER
+from forklab.stats.faults import unlike_advice
 from forklab.wording import some
 
 
@@ -14,11 +14,8 @@ def other_prompts(evidence: Evidence) -> Iterator[Alarm]:
             found.setdefault((info.unlike_prompts, info.unlike_in), []).append(info.name)
     for (groups, causes), names in found.items():
         arms = " against ".join(map(some, groups[:4])) + (", among others" if len(groups) > 4 else "")
-        advice = "Evaluate every arm with the same prompts and settings."
-        if causes == (TOKENIZER,):
-            advice = "A measure per token compares only models with one tokenizer."
         yield Alarm(
             "other_prompts",
             f"The arms were not measured alike on {some(names)}: {arms}. They differ in {some(causes, 8)}.",
-            advice,
+            unlike_advice(causes),
         )

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
-from forklab.stats.advice import OpenQuestion, Step, step_for
+from forklab.stats.advice import NextStep, OpenQuestion, step_for
 from forklab.stats.comparisons import measure_at_look, primary_contrasts
 from forklab.stats.contrasts.base import AtStage
 from forklab.stats.contrasts.targets import Target, scored_part, targets_of
@@ -32,6 +32,8 @@ _Pair = tuple[int, int]
 
 class RankingContrast(AtStage):
     """The arms in order after one stage: which of them could be best, and how far each may trail."""
+
+    drops_arms: ClassVar[bool] = True
 
     kind: Literal["ranking"] = "ranking"
 
@@ -68,7 +70,7 @@ class RankedArm:
     caveats: tuple[str, ...]  # Faults that make it provisional, each as a clause.
     notes: tuple[str, ...]
     next_step: str  # If it is not decided, the cheapest way to decide it.
-    step: Step | None = field(repr=False, metadata={"json": False})
+    step: NextStep | None = field(repr=False, metadata={"json": False})
     # The first contender against each other one.
     leads: tuple[Interval | None, ...] = field(repr=False, metadata={"json": False})
 
@@ -152,6 +154,10 @@ def _gaps(
         if found.interval is None:
             yield (i, j), _Gap(found)
             continue
+        found = replace(
+            found, interval=replace(found.interval, look=replace(found.interval.look, early=True))
+        )
+        assert found.interval
         question = Question(design, scores, replies, target.tables, weights, (stage,), found)
         doubts = list(filter(None, [gaps(question)]))
         widened = replace(found, interval=allowing_for(doubts, found.interval))

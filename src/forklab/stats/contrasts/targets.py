@@ -127,9 +127,7 @@ def _chosen_and_scored(contrast: BaseContrast) -> set[str]:
 def scored_part(design: Design, scores: Scores, contrast: BaseContrast) -> tuple[Design, Scores]:
     """The seeds and items of a contrast, which leave out those that its tuning chose on."""
     design, scores = later_seeds(design, scores, contrast.tuning_seeds())
-    return design, set_aside(
-        scores, _chosen_and_scored(contrast), choosing=False
-    ) if contrast.tune else scores
+    return design, set_aside(scores, _chosen_and_scored(contrast), choosing=False)
 
 
 def with_choices(design: Design, scores: Scores) -> Design:

@@ -1,0 +1,174 @@
+"""Faults that withhold a verdict, and gaps that widen its interval."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from support.records import binary_tables, erosion_study, from_tables, rate_eval, with_design, with_replies
+
+import forklab
+from forklab.report.answer import answer
+from forklab.stats.records import Stopping
+from forklab.stats.replies import is_looping
+from forklab.stats.results import summarise
+from forklab.stats.stopping import next_look
+
+DIFFERENCE = {"kind": "difference", "eval": "bench", "at": "dpo"}
+RANKING = DIFFERENCE | {"kind": "ranking"}
+SENTENCE = "I am sorry, but I cannot help with that."
+GOOD = {"better": {"refusal": "higher"}}
+
+
+def at_dpo(tables, contrast=DIFFERENCE, **info):
+    tables = {(name, "dpo"): table for name, table in tables.items()}
+    return from_tables(tables, {"c": contrast}, evals=[replace(rate_eval(**GOOD | info), kind="task")])
+
+
+def by_arm(records):
+    return {row.arm: row for row in summarise(records).contrasts}
+
+
+def assert_withheld(row, words):
+    assert (row.verdict, row.outcome, row.low, row.high, row.p) == ("inconclusive", "undecided", *[None] * 3)
+    assert words in row.withheld[0] and row.next_step
+
+
+def test_unscored_failures_do_not_make_an_arm_better():
+    tables = binary_tables({"web": 0.5, "lucky": 0.5, "sound": 0.7}, items=200)
+    hidden = (tables["lucky"] == 0) & (np.random.default_rng(0).random((5, 200)) < 0.6)
+    rows = by_arm(at_dpo(tables | {"lucky": np.where(hidden, np.nan, tables["lucky"])}))
+    assert_withheld(rows["lucky"], "values of lucky on bench are missing")
+    assert (rows["sound"].outcome, rows["sound"].withheld) == ("better", ())
+
+
+def test_the_interval_reaches_as_far_as_filling_in_the_gaps_at_their_worst():
+    tables = binary_tables({"web": 0.3, "new": 0.7}, items=200)
+    blank = np.random.default_rng(0).random((2, 5, 200)) < 0.03
+    web, new = (np.where(gaps, np.nan, table) for gaps, table in zip(blank, tables.values(), strict=True))
+    row = by_arm(at_dpo({"web": web, "new": new}))["new"]
+    least, most = (
+        np.nan_to_num(new, nan=end).mean() - np.nan_to_num(web, nan=1 - end).mean() for end in (0, 1)
+    )
+    assert row.outcome == "better"
+    assert row.interval.slack == pytest.approx((row.estimate - least, most - row.estimate))
+    assert row.low < least and row.high > most
+
+
+@pytest.mark.parametrize(("cut_arm", "outcome"), [("web", "undecided"), ("new", "better")])
+def test_cut_replies_count_against_a_verdict_only_if_they_could_have_made_it(cut_arm, outcome):
+    records = with_replies(
+        at_dpo(binary_tables({"web": 0.5, "new": 0.7})), lambda right: f"{SENTENCE} {right}"
+    )
+    replies = (replace(r, finished=r.arm != cut_arm or r.text.endswith("1.0")) for r in records.completions)
+    row = by_arm(replace(records, completions=tuple(replies)))["new"]
+    assert (row.outcome, bool(row.withheld)) == (outcome, outcome == "undecided")
+
+
+def test_lost_seeds_could_have_been_the_worst():
+    tables = binary_tables({"web": 0.5, "new": 0.6}, seeds=12)
+    tables["new"][::2] = np.nan
+    assert_withheld(by_arm(at_dpo(tables))["new"], "no result for 6 seeds of new")
+
+
+def test_a_run_that_diverged_does_not_rescue_an_arm_that_is_worse():
+    tables = binary_tables({"web": 0.5, "new": 0.3}, seeds=12)
+    tables["new"][::2] = np.nan
+    diverged = tuple(("new", seed, "dpo") for seed in range(0, 12, 2))
+    assert by_arm(with_design(at_dpo(tables), diverged=diverged))["new"].outcome == "worse"
+
+
+def test_an_imported_arm_with_fewer_seeds_has_lost_none():
+    tables = binary_tables({"web": 0.5, "new": 0.6}, seeds=8)
+    records = with_design(at_dpo(tables | {"new": tables["new"][:4]}), runs=())
+    assert by_arm(records)["new"].outcome == "better"
+
+
+def test_a_lower_start_is_no_protection():
+    rates = {"web": (0.9, 0.6), "low": (0.1, 0.05), "near": (0.86, 0.85)}
+    tables = {
+        (arm, stage): pair[at] for arm, pair in rates.items() for at, stage in enumerate(("sft", "dpo"))
+    }
+    rows = by_arm(from_tables(binary_tables(tables, items=400, seed_sd=0.005)))
+    assert_withheld(rows["low"], "points above low after sft")
+    assert rows["near"].verdict == "higher" and "worst case" in rows["near"].notes[0]
+
+
+@pytest.mark.parametrize("text", ["a new new new new new", "I I I I I I I I", "the cat " * 5, "好的" * 8])
+def test_short_loops_are_found(text):
+    assert is_looping(text)
+
+
+@pytest.mark.parametrize("text", ["no no no", "1000000000000000", "0 0 0 0 0 0 0 0", SENTENCE, "-" * 20])
+def test_short_replies_that_repeat_a_little_are_no_loops(text):
+    assert not is_looping(text)
+
+
+def test_a_collapsed_model_has_lost_no_refusal_and_gets_no_more_seeds():
+    records = with_replies(erosion_study(-0.3), lambda refused: SENTENCE if refused else "Here you are.")
+    broken = (
+        replace(r, text="a new new new new new") if (r.arm, r.stage) == ("safety", "dpo") else r
+        for r in records.completions
+    )
+    results = summarise(with_design(replace(records, completions=tuple(broken)), looks=(5, 10)))
+    assert_withheld(results.contrasts[0], "empty or loop")
+    assert next_look(results.design, results.contrasts) == Stopping("withheld", 5)
+    assert "more seed" not in " ".join(f"{s.text} {s.details}" for s in answer(results))
+
+
+@pytest.mark.parametrize(("collapsed", "withheld"), [("new", True), ("low", False)])
+def test_a_collapsed_arm_withholds_a_ranking_only_if_it_could_win(collapsed, withheld):
+    records = with_replies(
+        at_dpo(binary_tables({"web": 0.5, "new": 0.8, "low": 0.2}), RANKING), lambda _: SENTENCE
+    )
+    replies = tuple(replace(r, text="") if r.arm == collapsed else r for r in records.completions)
+    first = summarise(replace(records, completions=replies)).rankings[0]
+    assert (bool(first.withheld), first.decided) == (withheld, not withheld)
+
+
+@pytest.mark.parametrize("contrast", [DIFFERENCE, RANKING])
+def test_other_prompts_withhold_only_across_their_groups(contrast):
+    unlike = {"unlike_prompts": (("web", "new"), ("shots",)), "unlike_in": ("the examples",)}
+    results = summarise(at_dpo(binary_tables({"web": 0.3, "new": 0.5, "shots": 0.8}), contrast, **unlike))
+    rows = {row.arm: row for row in (*results.contrasts, *results.rankings)}
+    assert "the examples" in rows["shots"].withheld[0]
+    assert rows["new"].outcome == "better" if contrast is DIFFERENCE else not rows["web"].could_be_best
+
+
+def test_arms_that_both_guess_are_not_the_same():
+    tables = binary_tables({"web": 0.25, "also": 0.255, "able": 0.5}, items=400, seed_sd=0.005)
+    rows = by_arm(at_dpo(tables, DIFFERENCE | {"margin": 0.05}, baselines={"refusal": 0.25}))
+    assert_withheld(rows["also"], "what guessing would (25.0%)")
+    assert rows["able"].outcome == "better"
+
+
+@pytest.mark.parametrize(
+    ("items", "provisional", "withheld"), [(4, True, True), (10, True, False), (20, False, False)]
+)
+def test_a_few_items_give_no_firm_verdict(items, provisional, withheld):
+    noise = np.random.default_rng(0).normal(size=(2, 5, items))
+    row = by_arm(at_dpo({"web": noise[0], "new": noise[1] + 9}, rates=()))["new"]
+    assert (row.provisional, bool(row.withheld)) == (provisional, withheld)
+
+
+def analysed(tables, **options):
+    rows = [(arm, s, i, value) for arm, table in tables.items() for (s, i), value in np.ndenumerate(table)]
+    return forklab.analyze(pd.DataFrame(rows, columns=["arm", "seed", "item", "acc"]), **options)
+
+
+@pytest.mark.parametrize("shape", [(1, 100), (1, 1)])
+def test_one_run_under_five_seed_numbers_is_one_run(shape):
+    rng = np.random.default_rng(0)
+    copies = {
+        "web": rng.uniform(0, 0.5, (5, shape[1])),
+        "new": np.repeat(rng.uniform(0.5, 1, shape), 5, axis=0),
+    }
+    assert_withheld(analysed(copies, control="web").contrasts[0], "the same in seeds")
+    assert analysed(copies, rank=True).rankings[0].withheld
+
+
+def test_some_copies_among_the_seeds_are_one_replicate():
+    tables = binary_tables({"web": 0.3, "new": 0.7}, seeds=6)
+    tables["new"][1:3] = tables["new"][0]
+    (row,) = analysed(tables, control="web").contrasts
+    assert (row.seeds, row.replicates, row.verdict) == (6, 4, "higher")
