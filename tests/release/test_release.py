@@ -3,6 +3,7 @@
 import importlib
 import json
 import zipfile
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -80,6 +81,11 @@ def test_documented_names_can_be_imported(module):
     assert [name for name in DOCUMENTED[module].split() if not hasattr(imported, name)] == []
 
 
+# A rebuilt report has the stored scores and estimates, and today's rules for intervals and verdicts.
+JUDGED_ANEW = {"low", "high", "p", "p_adjusted", "tests", "item_share", "within_margin", "trails_at_most"}
+JUDGED_ANEW |= {"provisional", "caveats", "next_step"}
+
+
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_results_folder_rebuilds_to_the_same_numbers(release, tmp_path):
     zipfile.ZipFile(HERE / release / "results.zip").extractall(tmp_path)
@@ -93,9 +99,14 @@ def test_a_results_folder_rebuilds_to_the_same_numbers(release, tmp_path):
     assert {alarm["kind"] for alarm in released.pop("alarms")} <= {
         alarm["kind"] for alarm in rebuilt["alarms"]
     }
-    for row in (row for row in [*released["contrasts"], *released["groups"]] if row["metric"] in RATES):
-        limit = 2 if row.get("kind") == "protection" else 1  # 244468a let bounds pass what rates can be.
-        row.update({end: np.clip(row[end], -limit, limit) for end in ("low", "high") if row[end] is not None})
+    for row in (row for row in released["groups"] if row["metric"] in RATES):
+        # 244468a let bounds pass what rates can be.
+        row.update({end: np.clip(row[end], -1, 1) for end in ("low", "high") if row[end] is not None})
+    effects = [
+        part for found in released["explanations"] for part in (found["interaction"], *found["effects"])
+    ]
+    for row in [*released["contrasts"], *released["unplanned"], *released.get("rankings", ()), *effects]:
+        row.update(dict.fromkeys(row.keys() & JUDGED_ANEW, ANY))
     assert_holds(rebuilt, released)
 
 

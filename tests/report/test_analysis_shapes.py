@@ -59,8 +59,9 @@ def on(results, name):
 )
 def test_one_stage_gives_a_paired_t_test(table, options, analyzed):
     results = analyzed(table, **options)
-    expected = stats.ttest_rel(WIDE["sums"][6:], WIDE["sums"][:6]).confidence_interval()
     row = on(results, "sums")
+    # Its p is the least, so its interval is that of the first step of Holm's method.
+    expected = stats.ttest_rel(WIDE["sums"][6:], WIDE["sums"][:6]).confidence_interval(1 - 0.05 / row.tests)
     assert (row.name, row.verdict, row.outcome) == ("difference", "higher", "different")
     assert (row.low, row.high) == pytest.approx(tuple(expected))
     assert [info.name for info in results.design.evals] == ["sums", "facts"]
@@ -120,7 +121,9 @@ def test_unpaired_seeds_get_welchs_interval(analyzed):
     results = analyzed(table, rank=True)
     expected = stats.ttest_ind(table["sums"][6:], table["sums"][:6], equal_var=False)
     row = on(results, "sums")
-    assert (row.low, row.high, row.p) == pytest.approx((*expected.confidence_interval(), expected.pvalue))
+    assert (row.low, row.high, row.p) == pytest.approx(
+        (*expected.confidence_interval(1 - 0.05 / row.tests), expected.pvalue)
+    )
     assert "unpaired" in row.notes[0] and not row.provisional and not results.alarms
     assert expected_error(row.interval, row.seeds)[0] == pytest.approx(row.interval.error)
     winner = results.rankings[0]

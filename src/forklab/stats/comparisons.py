@@ -218,7 +218,7 @@ def _row(asked: _Asked, term: Term) -> ContrastResult:
         low=low,
         high=high,
         p=interval.p,
-        reason="all seeds share these checkpoints, which makes one replicate" if found.one_node else "",
+        reason=_why_one_replicate(found),
         covers=interval.covers,
         about=about,
         scope=scope_sentence,
@@ -241,6 +241,12 @@ def _row(asked: _Asked, term: Term) -> ContrastResult:
         good_sign=_good_sign(target, term, stages),
         interval=interval,
     )
+
+
+def _why_one_replicate(found: PairedEstimate) -> str:
+    if found.one_node:
+        return "all seeds share these checkpoints, which makes one replicate"
+    return "the seeds all have one origin, which makes one replicate" if len(found.seeds) > 1 else ""
 
 
 def _match_margin(design: Design, target: Target, stage: str) -> float | None:

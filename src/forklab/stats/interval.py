@@ -16,8 +16,8 @@ _POINTS = 201  # The grid of `levels`. Simpson's rule needs an odd number.
 _ALPHAS = (1e-8, 1e-6, 1e-5, 1e-4, 3e-4, 1e-3, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.4, 0.7, 0.99)
 Covers = Literal["seeds and items", "seeds only", "items only", "nothing"]
 # The samples that mislead most are those that lack the rare seeds, so they understate the skew.
-# Five seeds say too little about it for any allowance to help, and the allowance is whole from ten on.
-_SKEW_SEEDS, _SKEW_FACTORS = (5, 10), (0.0, 2.0)
+_SKEW_FACTOR = 2.0
+_SKEW_SEEDS = 10  # Fewer seeds say too little about their skew for an allowance to help.
 
 
 @dataclass(frozen=True)
@@ -155,14 +155,15 @@ class Interval:
         The other side stays where it is, so the result always contains the t interval.
         """
         seeds = len(self.seed_means)
-        factor = float(np.interp(seeds, _SKEW_SEEDS, _SKEW_FACTORS))
-        if not factor or not self.error:
+        if seeds < _SKEW_SEEDS or not self.error:
             return self
         cubes = float(np.sum((np.array(self.seed_means) - self.estimate) ** 3))
         third_cumulant = seeds * cubes / (seeds - 1) / (seeds - 2)
         # Skew misleads t through the sample's own variance, and so less once other arms lend theirs.
         own_share = ((seeds - 1) / max(self.seed_df, seeds - 1)) ** 2
-        return replace(self, skew=own_share * factor * third_cumulant / seeds**2 / self.error**3)._with_p()
+        return replace(
+            self, skew=own_share * _SKEW_FACTOR * third_cumulant / seeds**2 / self.error**3
+        )._with_p()
 
     def widened(self, below: float, above: float) -> "Interval":
         """The interval that holds even if the estimate belongs so much lower, or higher."""

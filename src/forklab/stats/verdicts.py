@@ -190,7 +190,7 @@ def _verdict(row: ContrastResult, within: tuple[float, float] | None) -> tuple[V
         return "inconclusive", "no difference was observed on any item, so there is no interval"
     if row.replicates == 1:
         covers = "the interval covers items only" if row.low is not None else "there is no interval"
-        return "inconclusive", f"{row.reason or 'there is one replicate'}, so {covers}"
+        return "inconclusive", f"{row.reason or 'there is one seed'}, so {covers}"
     if within:
         fits = f"both one-sided bounds ({span(*within, row.rate)}) lie within ±{amount(row.margin, row.rate)}"
         return "equivalent", f"it is real, and too small to matter: {fits}" if row.excludes_zero else fits

@@ -16,7 +16,7 @@ MATCH_MARGIN = 0.02  # For rates, unless a `match` contrast declares a margin.
 WIDE_GAP = 0.1  # Rates that start so far apart need only the usual level of significance.
 MISMATCH_ALPHA = 0.01  # How often, in a whole contrast, arms that start alike are found not to.
 LEAST_DOUBT = 0.005  # A doubt about a rate that is smaller withholds nothing.
-FEW_LOST = 0.25  # Later looks can outweigh this share of lost seeds.
+FEW_LOST = 0.25  # Later looks can outweigh one lost seed, or this share of them.
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def gaps(question: Question, less: float | None = None) -> Doubt | None:
     below, above = max(estimate - ends[0], 0.0), max(ends[1] - estimate, 0.0)
     if not causes or max(below, above) <= 1e-12 * np.abs(ends).max():
         return None
-    few_lost = all(len(seeds) <= FEW_LOST * due[arm].sum() for arm, seeds in lost.items())
+    few_lost = all(len(seeds) <= max(1, FEW_LOST * due[arm].sum()) for arm, seeds in lost.items())
     passing = few_lost and not any([*missing.values(), *cut_shares.values()])
     fault = Fault(some((cause.reason for cause in causes), 4), " ".join(cause.advice for cause in causes))
     return Doubt(float(below), float(above), fault, passing)
