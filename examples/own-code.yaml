@@ -10,7 +10,8 @@ data:
 stages:
   sft:
     kind: command
-    run: "{python} train_with_trl.py {input} {output} --data chats.jsonl --seed {seed} --steps 60 --lr 1e-2"
+    run: "{python} train_with_trl.py {input} {output} --data chats.jsonl --seed {seed} --steps 60 --lr {lr}"
+    params: {lr: 1e-2}
     files: [train_with_trl.py, chats.jsonl]
   rl: {kind: grpo, data: chats, reward: "own_code.py:brevity", steps: 5, max_new_tokens: 8, lr: 1e-3}
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import tempfile
 from pathlib import Path
 
 import torch
@@ -19,6 +18,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, required=True)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--save-every", type=int, default=500, help="steps between checkpoints")
     args = parser.parse_args()
 
     # Prompt and completion apart, since on `messages` TRL would train on the prompt too.
@@ -29,25 +29,27 @@ def main() -> None:
         }
         for row in map(json.loads, args.data.read_text(encoding="utf-8").splitlines())
     ]
-    with tempfile.TemporaryDirectory() as scratch:
-        trainer = SFTTrainer(
-            model=AutoModelForCausalLM.from_pretrained(args.input, dtype=torch.float32),
-            processing_class=AutoTokenizer.from_pretrained(args.input),
-            train_dataset=Dataset.from_list(chats),
-            args=SFTConfig(
-                output_dir=scratch,
-                max_steps=args.steps,
-                learning_rate=args.lr,
-                # The study's seed orders the data, which is what pairs the arms.
-                seed=args.seed,
-                data_seed=args.seed,
-                bf16=False,
-                save_strategy="no",
-                report_to="none",
-            ),
-        )
-        trainer.train()
-        trainer.model.save_pretrained(args.output)
+    trainer = SFTTrainer(
+        model=AutoModelForCausalLM.from_pretrained(args.input, dtype=torch.float32),
+        processing_class=AutoTokenizer.from_pretrained(args.input),
+        train_dataset=Dataset.from_list(chats),
+        args=SFTConfig(
+            # forklab takes snapshots from its `checkpoint-N` folders, and the curve from their state.
+            output_dir=args.output,
+            save_steps=args.save_every,
+            save_only_model=True,
+            logging_steps=1,
+            max_steps=args.steps,
+            learning_rate=args.lr,
+            # The study's seed orders the data, which is what pairs the arms.
+            seed=args.seed,
+            data_seed=args.seed,
+            bf16=False,
+            report_to="none",
+        ),
+    )
+    trainer.train()
+    trainer.model.save_pretrained(args.output)
 
 
 if __name__ == "__main__":

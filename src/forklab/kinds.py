@@ -130,7 +130,8 @@ STAGES = Family(
         "world": "worlds.stage:WorldStage",
         "average": "nodes.untrained:AverageStage",
         "published": "nodes.untrained:PublishedStage",
-        "command": "nodes.untrained:CommandStage",
+        "command": "nodes.command:CommandStage",
+        "checkpoints": "study.checkpoints:CheckpointsStage",
     },
 )
 SOURCES = Family(
@@ -226,6 +227,7 @@ ALARMS = Family(
     "collections.abc:Callable",
     {
         "failed_nodes": "stats.alarms.training:failed_nodes",
+        "unused_checkpoints": "stats.alarms.training:unused_checkpoints",
         "unsound_precision": "stats.precision:unsound_precision",
         "mixed_precision": "stats.precision:mixed_precision",
         "dead_stages": "stats.alarms.training:dead_stages",

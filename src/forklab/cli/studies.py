@@ -27,21 +27,26 @@ def list_studies() -> None:
         table.add_row(Text(name, "bold"), Text(read_document(path, name).content["description"]))
     Console().print(table)
     print(f"\nTo start your own study, `forklab init` copies {_TEMPLATE}, the everyday template.")
-    print("`forklab init NAME` copies any other.")
+    print("`forklab init NAME` copies any other, and `forklab init checkpoints` starts from your own runs.")
 
 
 def init(
     name: Annotated[
-        str, typer.Argument(help="A bundled study. The default is the everyday template.")
+        str,
+        typer.Argument(
+            help="A bundled study, or `checkpoints` for runs that you trained. The default is the everyday template."
+        ),
     ] = _TEMPLATE,
     out: Annotated[Path | None, typer.Option(help="The file to write.", show_default="NAME.yaml")] = None,
 ) -> None:
     """Copy a bundled study to edit, and write the schema beside it for completion in editors."""
     from forklab.store.atomic import read_json, write_text
-    from forklab.study.load import bundled_studies
+    from forklab.study.load import BUNDLED, bundled_studies
     from forklab.study.schema import json_schema
 
-    bundled, target = bundled_studies(), out or Path(f"{name}.yaml")
+    # A template needs the user's files, so it cannot be run by its name.
+    bundled = bundled_studies() | {path.stem: path for path in BUNDLED.glob("templates/*.yaml")}
+    target = out or Path(f"{name}.yaml")
     if name not in bundled:
         raise InputError(f"There is no bundled study '{name}'. {suggest(name, bundled)}")
     if target.exists():

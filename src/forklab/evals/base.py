@@ -62,6 +62,10 @@ class BaseEval(EvalSettings):
         """Whether its items are documents or chats, which may share a phrase with training data unharmed."""
         return False
 
+    def reads_weight_files(self) -> bool:
+        """Whether it opens the files of the weights itself, so that an adapter must be merged on disk."""
+        return False
+
     def sampler(self) -> "BaseEval":
         """The settings that the measurements are keyed by. Evals that give equal ones share their replies.
 

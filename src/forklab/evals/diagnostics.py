@@ -37,6 +37,9 @@ class UpdateNormEval(Diagnostic):
     def has_metric(self, name: str) -> bool:
         return name in ("update_norm", "update_norm_outside")
 
+    def reads_weight_files(self) -> bool:
+        return True
+
     def prepare(self, sources: Sources) -> list[Item]:
         return [Item(WHOLE, "")]
 

@@ -3,18 +3,16 @@
 Smaller preparation runs on the login node, which also downloads what the jobs would read from the Hub.
 """
 
-import os
 from functools import partial
 from graphlib import TopologicalSorter
-from pathlib import Path
 
-from forklab.errors import InputError
 from forklab.executors.local import run_here
 from forklab.executors.machine import allocate
 from forklab.executors.scheduler import StudyWork
 from forklab.executors.slurm import Bundle, run_bundles
 from forklab.nodes.evals import EvalSpec, JudgeSpec
 from forklab.nodes.node import Node
+from forklab.nodes.saved import model_folder
 from forklab.nodes.stage import SnapshotSpec, StageSpec
 from forklab.planning.plan import Plan
 from forklab.store.keys import digest_of
@@ -22,10 +20,6 @@ from forklab.study.spec import ModelSpec
 from forklab.study.stages import Resources
 from forklab.text.model_files import with_bases
 from forklab.wording import counted, some
-
-_MODEL_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
-# Repositories keep exports in folders, and some have a second copy of the weights for another library.
-_OTHER_COPIES = ["*/*.safetensors", "*/*.json", "consolidated*"]
 
 
 def run_on_slurm(work: StudyWork) -> None:
@@ -149,26 +143,13 @@ def late_models(plan: Plan) -> set[tuple[str, str | None]]:
 
 def fetch_for_jobs(plan: Plan) -> None:
     """Fills this machine's Hugging Face cache. Call it once the preparation is done."""
-    for model, revision in sorted(late_models(plan), key=str):
+    saved = (outside for node in plan.pending.values() for outside in node.outside.values())
+    models = late_models(plan) | {(outside["location"], outside["revision"]) for outside in saved}
+    for model, revision in sorted(models, key=str):
         for files in with_bases(model, revision):
-            if not Path(files.location).is_absolute():
-                _fetch_model(*files)
+            model_folder(*files)
     evals = {n.inputs["items"]: n.spec.eval for n in plan.pending.values() if isinstance(n.spec, EvalSpec)}
     for items, eval in evals.items():
         # Reading the items has fetched their data, unless an earlier run read them on another machine.
         if items not in plan.pending:
             eval.fetch(plan.study.folder)
-
-
-def _fetch_model(model: str, revision: str | None) -> None:
-    from huggingface_hub import HfApi
-
-    try:
-        HfApi(endpoint=os.environ.get("HF_ENDPOINT")).snapshot_download(
-            model, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=_OTHER_COPIES
-        )
-    except Exception as error:  # Releases of huggingface_hub raise the errors of different HTTP libraries.
-        raise InputError(
-            f"Cannot download the model '{model}' for the jobs: {error}\nCheck the network and the room in "
-            "HF_HOME, or name a local copy. A gated model needs `hf auth login`."
-        ) from None

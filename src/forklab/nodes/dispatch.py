@@ -26,6 +26,7 @@ from forklab.nodes.evals import CheckSpec, ColumnsSpec, EvalSpec, ItemsSpec, Jud
 from forklab.nodes.file_guard import FileGuard
 from forklab.nodes.node import Node, NodeSpec, Outcome, Workspace
 from forklab.nodes.precision import PrecisionSpec
+from forklab.nodes.saved import SavedSpec, check_unchanged, outside_inputs
 from forklab.nodes.shard import ShardSpec
 from forklab.nodes.stage import OptimiserSpec, SnapshotSpec, StageSpec
 from forklab.redaction import hide_secrets, move_secrets, restore_secrets, secrets_in
@@ -38,7 +39,7 @@ from forklab.user_code import exit_as_error, importing_from
 _SPECS = (
     *(FilterSpec, TokenizerSpec, BaseModelSpec, DataSpec, ItemsSpec, CheckSpec, OverlapSpec),
     *(RowsReadSpec, PrecisionSpec, StageSpec, SnapshotSpec, OptimiserSpec, EvalSpec, JudgeSpec, ColumnsSpec),
-    *(TokensPartSpec, OverlapPartSpec, ShardSpec),
+    *(TokensPartSpec, OverlapPartSpec, ShardSpec, SavedSpec),
 )
 _SECONDS_BETWEEN_REPORTS = 0.25
 _MAX_RETRIES = 6
@@ -157,8 +158,14 @@ def _result_of(spec: NodeSpec, space: Workspace) -> Mapping[str, Any]:
 def _compute(job: Job, ranks: Ranks, guard: FileGuard) -> None:
     if not ranks.is_main:
         guard.start()
+
+    def check() -> None:
+        guard.check()
+        for outside in job.node.outside.values():
+            check_unchanged(outside)
+
     # The check also covers the snapshots that a stage publishes on its way.
-    store = Store(job.store, before_publishing=guard.check, run_id=job.run_id)
+    store = Store(job.store, before_publishing=check, run_id=job.run_id)
     node, work = job.node, store.work(job.node.key)
     progress = _Progress(work / "progress.json") if ranks.is_main else lambda *_: None
     space = Workspace(
@@ -170,6 +177,7 @@ def _compute(job: Job, ranks: Ranks, guard: FileGuard) -> None:
         importing_from(guard.sources),
         _halved_batches(job.retries),
         shortcuts.collect() as not_taken,
+        outside_inputs(space),
     ):
         result = dict(_result_of(node.spec, replace(space, retries=job.retries)))
     if "placement" in result:

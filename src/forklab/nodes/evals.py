@@ -159,6 +159,9 @@ class EvalSpec(NodeSpec):
     def settings(self) -> Spec:
         return self.eval.sampler()  # So an edit to a scorer's files stops no node that only samples.
 
+    def reads_weight_files(self) -> bool:
+        return self.vllm is not None or self.eval.reads_weight_files()
+
     def uses_ranks(self) -> bool:
         return self.vllm is None  # vLLM spreads its own work over the GPUs.
 
@@ -194,7 +197,7 @@ class EvalSpec(NodeSpec):
             precision=compute.precision,
             trust_remote_code=trusted,
             made_by=self.made_by,
-            parent=space.store.path(self.parent) if self.parent else None,
+            parent=space.path(self.parent) if self.parent else None,
             pieces=pieces,
         )
         items, served = read_items(space.input("items")), {}

@@ -88,7 +88,7 @@ class FileGuard:
                 self._opened.read[path] = self._digest(path)
         if self._command:
             folders = named_folders(self._command, self._folder, self._store)
-            absent = (path for path in named_paths(self._command.run, self._folder) if not _exists(path))
+            absent = (path for path in named_paths(self._command.words(), self._folder) if not _exists(path))
             self._empty_folders = [*absent, *(path for path in folders if not _is_filled(path))]
 
     @contextmanager
@@ -113,7 +113,7 @@ class FileGuard:
     def note_outputs(self) -> None:
         """Records the files that the running command has written, so that later plans leave them out."""
         if self._command:
-            named = named_paths(self._command.run, self._folder)
+            named = named_paths(self._command.words(), self._folder)
             self._note(p for p in named if self._planned.get(p, EMPTY) == EMPTY or self._may_be_output(p))
             if filled := list(filter(_is_filled, self._empty_folders)):
                 remember_outputs(self._command, self._folder, self._store, dict.fromkeys(filled, EMPTY))

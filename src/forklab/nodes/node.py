@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, TypedDict, TypeVar, cast
 
 from forklab.data.sources.pinned import PinnedSource
 from forklab.store.store import Manifest, Store
@@ -31,6 +31,10 @@ class NodeSpec:
         """Whether all ranks compute it together."""
         return False
 
+    def reads_weight_files(self) -> bool:
+        """Whether it needs whole models on disk, where `load_model` alone would take an adapter."""
+        return False
+
     def sources_read(self) -> Sequence[PinnedSource]:
         return ()
 
@@ -41,6 +45,16 @@ class NodeSpec:
     def heading(self) -> str:
         """The node's row in the progress table, which it shares with nodes that take about as long."""
         return "(preparation)" if self.prepares else f"({self.kind}s)"
+
+
+class Outside(TypedDict):
+    """Where a checkpoint lies whose weights are not in the store."""
+
+    location: str  # A Hub id or an absolute folder.
+    revision: str | None
+    stamps: dict[str, list[int]]  # The size and times of its files as they were planned, by path.
+    tokenizer: str  # The key of its tokenizer.
+    trusted: bool  # Whether to run the code that comes with it.
 
 
 @dataclass(frozen=True)
@@ -54,6 +68,9 @@ class Node:
     after: tuple[str, ...] = ()  # These go first, because they may produce this node on their way.
     # The digests of the user's files as they were planned, by path.
     files: dict[str, str] = field(default_factory=dict)
+    outside: dict[str, Outside] = field(
+        default_factory=dict
+    )  # The inputs that lie outside the store, by key.
 
     @property
     def parts(self) -> list[str]:
@@ -96,7 +113,10 @@ class Workspace:
     retries: int = 0  # How often it has run out of memory in this run.
 
     def input(self, role: str) -> Path:
-        return self.store.path(self.node.inputs[role])
+        return self.path(self.node.inputs[role])
+
+    def path(self, key: str) -> Path:
+        return self.work / "inputs" / key if key in self.node.outside else self.store.path(key)
 
     def input_result(self, role: str, result_type: type[Result]) -> Result:
         result = result_of(self.store.manifest(self.node.inputs[role]), result_type)

@@ -74,14 +74,14 @@ def own_files(spec: Spec, folder: Path, store: Store) -> OwnFiles:
     )
     named, outputs, in_folders = list[Path](), dict[Path, str](), dict[Path, str]()
     codes = (part.function.rpartition(":")[2] for part in parts if isinstance(part, Code))
-    topic = [*codes, *map(store.digest, functions), *(spec.run if isinstance(spec, Command) else ())]
+    topic = [*codes, *map(store.digest, functions), *(spec.words() if isinstance(spec, Command) else ())]
     opened = {path: first for path, first in recall_opened(topic, folder, store).items() if first}
     # A listed folder may hold the store, which changes with every node.
     names_stored = any((folder / pattern).is_relative_to(store.root) for pattern in patterns)
     ignored_store = None if names_stored else store.root
     ignored = {path for path in listed if ignored_store and path.is_relative_to(ignored_store)}
     if isinstance(spec, Command):
-        named = [path for path in named_paths(spec.run, folder) if is_file(path)]
+        named = [path for path in named_paths(spec.words(), folder) if is_file(path)]
         named += script_imports(named, folder)
         written = store.recall(_outputs_topic(spec, folder)) or {}
         for inner in named_folders(spec, folder, store):
@@ -89,7 +89,9 @@ def own_files(spec: Spec, folder: Path, store: Store) -> OwnFiles:
                 in_folders |= {path: str(path.relative_to(inner.parent)) for path in _files_in(inner)}
         opened = {path: first for path, first in opened.items() if not is_ignored(path, spec, folder)}
         # A path that does not exist yet counts too, so that a running command's guard passes it over.
-        for path in {*listed, *named, *in_folders, *named_paths(spec.run, folder)} - spelt_out(spec, folder):
+        for path in {*listed, *named, *in_folders, *named_paths(spec.words(), folder)} - spelt_out(
+            spec, folder
+        ):
             name = os.path.relpath(path, folder)
             if is_ignored(path, spec, folder) or written.get(name) == EMPTY:
                 ignored.add(path)
@@ -124,7 +126,7 @@ def listed_files(patterns: Sequence[str], folder: Path) -> list[Path]:
 def named_folders(command: Command, folder: Path, store: Store) -> list[Path]:
     """The folders that a command may read, of those that it names."""
     inputs, outputs = dict[Path, None](), set[Path]()
-    for before, text in _pieces(command.run):
+    for before, text in _pieces(command.words()):
         for path in _as_paths(text, folder):
             if _NO_INPUT_FOLDER_NEXT.fullmatch(before.lower()) or _WRITES_NEXT.fullmatch(before):
                 outputs.add(path)
@@ -180,8 +182,8 @@ def remember_outputs(command: Command, folder: Path, store: Store, digests: dict
 
 def _outputs_topic(command: Command, folder: Path) -> list[str]:
     """Commands that run the same scripts share a record, so that an arm with other flags finds it."""
-    scripts = [path.name for path in named_paths(command.run, folder) if is_script(path)]
-    return ["outputs", *(scripts or command.run)]
+    scripts = [path.name for path in named_paths(command.words(), folder) if is_script(path)]
+    return ["outputs", *(scripts or command.words())]
 
 
 def _keyed_parts(spec: Spec) -> Iterator[Spec]:

@@ -12,6 +12,15 @@ from forklab.study.stages import BaseStage, Stage
 END = -1  # Stands for a stage's last step, which a plan may not know.
 
 
+class SavedStep(TypedDict):
+    """A checkpoint that a command saved on its way."""
+
+    step: int
+    tokens: int | None
+    weights_digest: str
+    is_end: bool  # Whether it holds the stage's final weights, which are then stored once.
+
+
 class StageResult(TypedDict, total=False):
     """`stats.records.Training` explains these. A stage leaves out what it does not know."""
 
@@ -26,6 +35,7 @@ class StageResult(TypedDict, total=False):
     seconds: float
     flops: float
     placement: dict[str, Any]
+    saved: list[SavedStep]
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,9 @@ class StageSpec(NodeSpec):
 
     def uses_ranks(self) -> bool:
         return self.stage.trained
+
+    def reads_weight_files(self) -> bool:
+        return True
 
     def heading(self) -> str:
         return super().heading() if self.stop_at else self.name

@@ -1,31 +1,21 @@
-"""Stages that forklab's loop does not train: an average, a published checkpoint, the user's own trainer."""
+"""Stages that forklab's loop does not train: an average, and a published checkpoint."""
 
 import math
-import os
-import re
 import shutil
-import sys
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from forklab.errors import InputError, NodeError, SettingError
+from forklab.errors import SettingError
 from forklab.nodes.node import Workspace
 from forklab.nodes.stage import StageResult, StageSpec, UntrainedStage
-from forklab.nodes.supervisor import run_supervised
-from forklab.redaction import output_redactor
-from forklab.study.code import Command
 from forklab.study.contrasts import parse_point
 from forklab.study.keying import Indirect
 from forklab.study.spec import Count, ModelSpec, Positive, Strings, as_list
 from forklab.study.stages import SourceSize, TokenEstimate
-from forklab.text.model_files import ModelFiles
 from forklab.text.tokenizer import load_renderer
-
-_LINES_SHOWN = 8  # An error shows so many lines of a failed command's output.
 
 
 class AverageStage(UntrainedStage):
@@ -82,7 +72,7 @@ class AverageStage(UntrainedStage):
         return {
             "steps": 0,
             "tokens": 0,
-            "update_norm": _update_norm(space),
+            "update_norm": update_norm(space),
             "seconds": time.monotonic() - started,
         }
 
@@ -129,62 +119,7 @@ class PublishedStage(UntrainedStage, ModelSpec):
 
         where = spec.location, spec.revision, spec.trust_remote_code
         save_model(load_model(*where), load_renderer(*where), space.out)
-        return {"update_norm": _update_norm(space)}
-
-
-class CommandStage(Command, UntrainedStage):
-    """Your own trainer."""
-
-    kind: Literal["command"]
-
-    def check_tools(self, folder: Path, config: dict[str, Any]) -> None:
-        program = self.run[0]
-        if program != "{python}" and not (shutil.which(program) or shutil.which(folder / program)):
-            raise InputError(
-                f"there is no program '{program}'. Install it, or write {{python}} for forklab's Python."
-            )
-
-    def compute(self, spec: StageSpec, space: Workspace) -> StageResult:
-        from forklab.model.load import keep_processor, load_model, save_model
-
-        # Inside `work`, so that a trainer which resumes by itself finds its checkpoints again.
-        output, parent, log = space.work / "output", space.input("parent"), space.work / "command.log"
-        output.mkdir(exist_ok=True)
-        slots = {
-            "input": str(parent),
-            "output": str(output),
-            "seed": str(spec.seed),
-            "python": sys.executable,
-        }
-        arguments = [
-            re.sub(r"\{(\w+)\}", lambda slot: slots.get(slot[1], slot[0]), word) for word in self.run
-        ]
-        environment = os.environ | {
-            f"FORKLAB_{name.upper()}": slots[name] for name in ("input", "output", "seed")
-        }
-        started = time.monotonic()
-        environment["OMP_NUM_THREADS"] = str(space.threads)
-        status = run_supervised(
-            arguments, space.folder, environment, log, space.note_outputs, output_redactor(self.run)
-        )
-        seconds = time.monotonic() - started
-        if status:
-            tail = "\n".join(log.read_text(errors="replace").splitlines()[-_LINES_SHOWN:])
-            raise NodeError(
-                f"The command ended with status {status}. Its output is in {log}, and ends:\n{tail}"
-            )
-        manifest = space.store.manifest(space.node.inputs["parent"])
-        if manifest and (damage := space.store.damage(manifest, thorough=False)):
-            raise NodeError(f"The command changed its input ({damage}). It may write only to {{output}}.")
-        trusted = spec.trust_remote_code
-        try:
-            model = load_model(output, trust_remote_code=trusted)
-        except InputError as error:
-            raise NodeError(f"The command must save a model or an adapter to {{output}}. {error}") from None
-        keep_processor(model, [ModelFiles(str(parent), None)])
-        # With the parent's tokenizer, since later stages' data was tokenised with it.
-        save_model(model, load_renderer(parent, trust_remote_code=trusted), space.out)
-        return {"seconds": seconds, "update_norm": _update_norm(space)}
+        return {"update_norm": update_norm(space)}
 
 
 def _length(name: str, steps: Mapping[str, int | None]) -> str:
@@ -193,7 +128,7 @@ def _length(name: str, steps: Mapping[str, int | None]) -> str:
     return f"'{name}' is no stage that forklab trains for a length in steps or tokens"
 
 
-def _update_norm(space: Workspace) -> float | None:
+def update_norm(space: Workspace) -> float | None:
     from forklab.model.weights import relative_norm, squared_changes
 
     return relative_norm(squared_changes(space.input("parent"), space.out).values())

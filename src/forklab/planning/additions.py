@@ -79,7 +79,7 @@ def _largest(graph: Graph, arms: list[ArmGraph], name: str) -> Workload:
     file = graph.study.file
     arms = [arm for arm in arms if (one := arm.stages.get(name)) and one.spec and one.stage.trained]
     seeds = max(file.looks() or (len(file.seeds),))
-    firsts = {arm.checkpoints[file.seeds[0]][name]: arm.stages[name].stage.shared for arm in arms}
+    firsts = {next(iter(arm.checkpoints.values()))[name]: arm.stages[name].stage.shared for arm in arms}
     nodes = sum(min(shared or seeds, seeds) for shared in firsts.values())
 
     def workload(arm: ArmGraph) -> Workload:

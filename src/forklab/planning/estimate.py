@@ -68,7 +68,7 @@ def study_cost(plan: Plan) -> StudyCost:
                 running = max(running, (32 + 8 * states * (plan.study.file.keep == "final")) * parameters)
                 if whole is None or not parameters:
                     unknown[name] = None
-        bases = {keys["base"] for keys in graph.checkpoints.values()}
+        bases = {key for keys in graph.checkpoints.values() if plan.nodes[key := keys["base"]].kind == "base"}
         weights |= dict.fromkeys(bases & plan.pending.keys(), 4 * parameters)
     kept = sum(size for key, size in weights.items() if key not in plan.disposable)
     existing = next(path for path in (plan.store.root, *plan.store.root.parents) if path.exists())

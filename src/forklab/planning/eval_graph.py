@@ -13,8 +13,9 @@ from forklab.planning.graph import ArmGraph, Graph
 from forklab.planning.scan_graph import add_scans, evals_of_training_data
 from forklab.planning.tokenizers import Vocabularies, check_contrasts, main_metrics, vocabularies
 from forklab.study.arms import BASE
+from forklab.study.contrasts import parse_point
 from forklab.study.keying import Mark, marked
-from forklab.study.references import PARENT, check_steps, measured_stages
+from forklab.study.references import PARENT, check_steps, during_stages, measured_stages
 from forklab.study.schema import Recipe
 
 
@@ -120,16 +121,22 @@ def _version(library: str) -> str | None:
 
 def _points(graph: Graph, planned: _PlannedEval, arm: ArmGraph, seed: int) -> list[tuple[str, str, str]]:
     """Where an eval runs: the name in the results, the checkpoint, and the checkpoint before its stage."""
-    points = []
+    points, every = [], during_stages(graph.study.file, planned.name)
     for stage in measured_stages(graph.study.file, planned.name):
         key = arm.checkpoints[seed][stage]
         parent = key if stage == BASE else arm.parents[seed][stage]
-        if stage in planned.settings.every and not arm.stages[stage].stage.skip:
+        if (seed, stage) in arm.saved and stage in every:
+            saved = arm.saved[seed, stage]
+            saved = ({0: parent} if arm.stages[stage].spec else {}) | saved
+            points += [
+                (f"{stage}@{step}", at, parent) for step, at in saved.items() if step % every[stage] == 0
+            ]
+        elif stage in every and not arm.stages[stage].stage.skip:
             steps = arm.stages[stage].steps
             if steps is None:
                 place = ("evals", planned.name, "every")
                 raise graph.resolver.error(place, f"'{stage}' needs its length in steps or tokens for this.")
-            during = range(0, steps, planned.settings.every[stage])
+            during = range(0, steps, every[stage])
             points += [(f"{stage}@{step}", graph.snapshot(key, step, steps), parent) for step in during]
         points.append((stage, key, parent))
     return points
@@ -187,9 +194,11 @@ def _replies_of_control(graph: Graph, cell: EvalCell, replies: dict[tuple[str, i
     if not any(controls.values()):
         raise graph.resolver.error(place, "it compares each arm with the control. Add a second arm.")
     control = controls[cell.arm] or cell.arm
-    if cell.seed not in graph.study.seeds()[: graph.study.seed_counts[control]]:
+    if cell.seed not in graph.study.seeds(control):
         return None  # An interim report has only the seeds that each arm has finished.
     if (control, cell.seed, cell.stage) not in replies:
+        if graph.study.file.stages[parse_point(cell.stage).stage].own_snapshots:
+            return None
         problem = f"it compares {cell.arm} with {control}, which has no checkpoint {cell.stage}."
         raise graph.resolver.error(place, f"{problem} Give them equal steps, or remove `every`.")
     return replies[control, cell.seed, cell.stage]

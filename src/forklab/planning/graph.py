@@ -12,14 +12,17 @@ from forklab.model.quantised import check_dequantisable
 from forklab.model.size import active_parameters, config_of, context_length, estimate_parameters
 from forklab.nodes.base_model import BaseModelSpec, TokenizerSpec
 from forklab.nodes.data.tokens import DataSpec
-from forklab.nodes.stage import END, OptimiserSpec, Snapshot, SnapshotSpec, StageSpec
+from forklab.nodes.node import result_of
+from forklab.nodes.stage import END, OptimiserSpec, Snapshot, SnapshotSpec, StageResult, StageSpec
 from forklab.planning.carry import carrying
 from forklab.planning.data_graph import add_data, draw_of
 from forklab.planning.models import PinnedModel
 from forklab.planning.resolver import NodeTable, Resolver
 from forklab.planning.same_weights import check_distinct_weights
+from forklab.planning.saved import add_missing, add_run, check_distinct_runs
 from forklab.study.arms import BASE, Arm
 from forklab.study.base import NewTokenizer
+from forklab.study.checkpoints import TRAIN, CheckpointsStage
 from forklab.study.keying import Mark
 from forklab.study.load import Study
 from forklab.study.stages import BaseStage, View
@@ -71,6 +74,8 @@ class ArmGraph:
     parents: dict[int, dict[str, str]]  # For each seed, the key of what each stage starts from.
     # If each seed has its own base: a graph for each seed. `base` and `stages` are then the first seed's.
     variants: dict[int, "ArmGraph"] = field(default_factory=dict)
+    # By seed and stage, the key of each step that another trainer is known to have saved.
+    saved: dict[tuple[int, str], dict[int, str]] = field(default_factory=dict)
 
     def source(self, planned: PlannedStage, name: str) -> BaseSource:
         """A world is returned as it was pinned, since its name does not say how long its sequences are."""
@@ -98,14 +103,19 @@ class Graph(NodeTable):
     def add_arms(self) -> list[ArmGraph]:
         graphs = []
         for arm in self.study.arms:
-            graphs.append(self._plan_per_seed(arm) if arm.recipe.base.per_seed else self._plan_arm(arm))
+            if arm.runs:
+                graphs.append(self._plan_saved(arm))
+            else:
+                graphs.append(self._plan_per_seed(arm) if arm.recipe.base.per_seed else self._plan_arm(arm))
+        seeds = {arm.name: set(self.study.seeds(arm.name)) for arm in self.study.arms}
         # Nodes run in this order, so a run that is cut short has compared all arms on its first seeds.
-        for number, seed in enumerate(self.study.seeds()):
+        for seed in self.study.seeds():
             for graph in graphs:
-                if number < self.study.seed_counts[graph.arm.name]:
+                if seed in seeds[graph.arm.name]:
                     self._add_seed(own := graph.of_seed(seed), seed)
                     graph.checkpoints[seed], graph.parents[seed] = own.checkpoints[seed], own.parents[seed]
-        check_distinct_weights(self.study, self.resolver)
+        if not self.study.file.checkpoints:
+            check_distinct_weights(self.study, self.resolver)
         return graphs
 
     def snapshot(self, stage_key: str, step: int, steps: int | None) -> str:
@@ -117,6 +127,11 @@ class Graph(NodeTable):
         key = self.add(f"{stage.label}@{step}", {"stage": stage_key, "step": step}, spec, stage.inputs)
         self._snapshots.setdefault(stage_key, {})[step] = key
         return key
+
+    def _at_step(self, graph: ArmGraph, seed: int, stage: str, step: int) -> str:
+        if not (graph.arm.runs and stage == TRAIN):
+            return self.snapshot(graph.checkpoints[seed][stage], step, graph.stages[stage].steps)
+        return graph.saved[seed, TRAIN].get(step) or add_missing(self, graph.arm.runs[seed].name, step)
 
     def optimiser_state(self, checkpoint: str) -> str:
         """Adds the node that holds the optimiser's state at a stage's end or at a snapshot."""
@@ -150,9 +165,9 @@ class Graph(NodeTable):
     def _described(self, keys: Mapping[int, str]) -> dict[int, Snapshot]:
         return {step: Snapshot(k, self.nodes[k].label, self.nodes[k].identity) for step, k in keys.items()}
 
-    def _plan_arm(self, arm: Arm, seed: int | None = None) -> ArmGraph:
+    def _plan_arm(self, arm: Arm, seed: int | None = None, base: PlannedBase | None = None) -> ArmGraph:
         seed = self.study.seeds(arm.name)[0] if seed is None else seed
-        graph = ArmGraph(arm, self._plan_base(arm), {}, {}, {})
+        graph = ArmGraph(arm, base or self._plan_base(arm), {}, {}, {})
         for name in arm.recipe.stages:
             graph.stages[name] = self._plan_stage(graph, name, seed)
         return graph
@@ -166,6 +181,26 @@ class Graph(NodeTable):
             variants[seed] = self._plan_arm(replace(arm, recipe=recipe), seed)
         first = next(iter(variants.values()))
         return ArmGraph(arm, first.base, first.stages, {}, {}, variants)
+
+    def _plan_saved(self, arm: Arm) -> ArmGraph:
+        """Each run of `checkpoints` is planned as a base of its own, with its tokenizer and size."""
+        variants, settings = {}, arm.recipe.base
+        start = self._plan_base(arm) if self.study.file.has_base() else None
+        for seed in self.study.seeds(arm.name):
+            run = arm.runs[seed]
+            keys, model = add_run(self, run, settings, self.study)
+            config, tokenizer = model.config, self.nodes[keys[max(keys)]].inputs["tokenizer"]
+            sizes = settings.parameters or estimate_parameters(config), context_length(config)
+            base = PlannedBase(tokenizer, {}, BaseModelSpec(settings), *sizes, config, model.tokenizer_files)
+            graph = variants[seed] = self._plan_arm(arm, seed, base)
+            graph.saved[seed, TRAIN] = keys
+            # Without a base, the run's first checkpoint is what bf16 is checked on.
+            first = self._add_base(start, seed) if start else keys[min(keys)]
+            end = add_missing(self, run.name, None) if run.end is None else keys[run.end]
+            graph.checkpoints[seed], graph.parents[seed] = {BASE: first, TRAIN: end}, {TRAIN: first}
+        check_distinct_runs(self, arm, {seed: own.saved[seed, TRAIN] for seed, own in variants.items()})
+        leading = next(iter(variants.values()))
+        return ArmGraph(arm, leading.base, leading.stages, {}, {}, variants)
 
     def _pin_all_bases(self, arm: Arm) -> None:
         """Pins the bases of later looks' seeds too, so that no run finds after hours that one is missing."""
@@ -190,15 +225,18 @@ class Graph(NodeTable):
         arm = graph.arm
         keys, parents = graph.checkpoints.setdefault(seed, {}), graph.parents.setdefault(seed, {})
         first, seat = next(iter(arm.recipe.stages.values()), None), self.study.seat(seed)
-        keys[BASE] = self._add_base(graph.base, first.own_seed(seed, seat) if first else seed)
+        if not arm.runs:
+            keys[BASE] = self._add_base(graph.base, first.own_seed(seed, seat) if first else seed)
         for name, planned in graph.stages.items():
+            if arm.runs and name == TRAIN:
+                continue
             if any(arm.recipe.data[source].sample == "per_seed" for source in planned.data):
                 planned = self._plan_stage(graph, name, seed)
             stage, parent_name = planned.stage, arm.parent(name)
             own_seed = stage.own_seed(seed, seat)
             parent = self._add_base(graph.base, own_seed) if parent_name == BASE else keys[parent_name]
             if stage.at_step:
-                parent = self.snapshot(parent, stage.at_step, graph.stages[parent_name].steps)
+                parent = self._at_step(graph, seed, parent_name, stage.at_step)
             keys[name] = parents[name] = parent
             if planned.spec:
                 label = (
@@ -208,7 +246,7 @@ class Graph(NodeTable):
                 own_seed = own_seed if stage.seeded else 0
                 identity = planned.identity | {"parent": parent, "seed": own_seed}
                 inputs = {"parent": parent} | {f"data:{source}": key for source, key in planned.data.items()}
-                if read := self._checkpoints(graph, name, keys):
+                if read := self._checkpoints(graph, name, seed):
                     identity["checkpoints"] = read
                     inputs |= {f"checkpoint:{number}": key for number, key in enumerate(read)}
                 spec = replace(planned.spec, seed=own_seed)
@@ -218,15 +256,25 @@ class Graph(NodeTable):
                 if "moments" in stage.carried():
                     inputs["optimiser"] = self.optimiser_state(parent)
                 keys[name] = self.add(label, identity, spec, inputs)
+                if stage.own_snapshots:
+                    graph.saved[seed, name] = self._saved_by(keys[name])
 
-    def _checkpoints(self, graph: ArmGraph, name: str, keys: dict[str, str]) -> list[str]:
+    def _saved_by(self, key: str) -> dict[int, str]:
+        """The snapshots of a command, which are known only once it has run."""
+        result = result_of(self.resolver.stored(key), StageResult) or StageResult()
+        steps = (saved["step"] for saved in result.get("saved", ()) if not saved["is_end"])
+        return {step: self.snapshot(key, step, None) for step in steps}
+
+    def _checkpoints(self, graph: ArmGraph, name: str, seed: int) -> list[str]:
         """The keys of the checkpoints that a stage such as `average` combines."""
-        steps = {earlier: planned.steps for earlier, planned in graph.stages.items()}
+        keys, steps = graph.checkpoints[seed], {n: planned.steps for n, planned in graph.stages.items()}
+        if run := graph.arm.runs.get(seed):
+            steps[TRAIN] = run.end or max(step for each in graph.arm.runs.values() for step in each.steps)
         with self.resolver.blaming("stages", name):
             points = graph.stages[name].stage.checkpoints(graph.arm.parent(name), steps)
         self.allow_snapshots(len(points) * len(self.study.arms), ("stages", name))
-        read = [self.snapshot(keys[at], step, steps[at]) if step else keys[at] for at, step in points]
-        if len(set(map(self._base_of, read))) > 1:
+        read = [self._at_step(graph, seed, at, step) if step else keys[at] for at, step in points]
+        if not run and len(set(map(self._base_of, read))) > 1:
             raise self.resolver.error(
                 ("stages", name),
                 "these checkpoints come from different random initialisations, so their weights do not "
@@ -294,7 +342,7 @@ class Graph(NodeTable):
     def _plan_stage(self, graph: ArmGraph, name: str, seed: int) -> PlannedStage:
         recipe, resolver, context = graph.arm.recipe, self.resolver, graph.base.context
         stage, before = recipe.stages[name], self._tokens_before(graph, name)
-        if stage.skip:
+        if stage.skip or isinstance(stage, CheckpointsStage):
             return PlannedStage(stage, before)
         sources = {source: resolver.source(source, recipe.data[source]) for source in stage.sources()}
         with_rows = {n: source for n, source in sources.items() if source.settings.has_rows}
@@ -334,6 +382,8 @@ class Graph(NodeTable):
         if parent_name == BASE:
             return 0 if recipe.base.init else recipe.base.tokens_seen
         parent, at_step = graph.stages[parent_name], recipe.stages[name].at_step
+        if parent.stage.own_snapshots and not parent.stage.skip:
+            return None
         if at_step and at_step > (parent.steps or 0):
             length = (
                 f"has {parent.steps} steps"

@@ -56,10 +56,10 @@ def finished_seeds(plan: Plan) -> dict[str, int]:
         for graph in plan.arms
         for seed, keys in graph.checkpoints.items()
     ]
-    order = {seed: number for number, seed in enumerate(plan.study.seeds())}
+    order = {arm: {seed: at for at, seed in enumerate(plan.study.seeds(arm))} for arm in counts}
     for arm, seed, keys in needed:
-        if order[seed] < counts[arm] and not all(key in lost or plan.store.find(key) for key in keys):
-            counts[arm] = order[seed]
+        if order[arm][seed] < counts[arm] and not all(key in lost or plan.store.find(key) for key in keys):
+            counts[arm] = order[arm][seed]
     return counts
 
 

@@ -18,6 +18,11 @@ _MODEL_FILES = (".json", ".safetensors", ".py", ".jinja", ".model", ".txt", ".ti
 _TOKENIZER_FILES = ("tokenizer", "special_tokens_map", "added_tokens", "chat_template", "vocab", "merges")
 _DIGESTS = {"weights", "vocabulary"}  # A pin that lacks one of these is asked for again.
 _VOCABULARY = re.compile(r"(vocab|merges)\.\w+|[^/]+\.(model|tiktoken)")
+_OF_THE_MODEL = re.compile(
+    rf"^({'|'.join(_TOKENIZER_FILES)})|^((adapter|generation|\w*processor)_)?config\.json$"
+    r"|\.(safetensors(\.index\.json)?|py|jinja|model|tiktoken)$"
+)
+_LARGE_BYTES = 2**24
 _NOT_TOKENIZER = (ADAPTER_CONFIG, "config.json", "generation_config.json", "model.safetensors.index.json")
 
 
@@ -55,6 +60,7 @@ def pin_model(
     store: Store,
     needed: bool = True,
     commit: str | None = None,
+    checkpoint: bool = False,
 ) -> PinnedModel:
     """Unless it is `needed` now, a model that this network or account may not read is left unresolved.
 
@@ -62,7 +68,7 @@ def pin_model(
     """
     path = folder / Path(name).expanduser()
     if path.is_dir():
-        return _pin_folder(path, store, folder)
+        return _pin_folder(path, store, folder, checkpoint, needed)
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise InputError(f"the model '{name}' is no Hub id, and there is no folder {path}.")
     wanted = commit or revision
@@ -93,15 +99,19 @@ def resolve_model(name: str, revision: str | None) -> str | None:
     return pin["commit"] if pin else None
 
 
-def _pin_folder(path: Path, store: Store, start: Path) -> PinnedModel:
-    files = [
-        p
-        for p in sorted(path.iterdir())
-        if p.suffix in _MODEL_FILES and p.is_file() and p.name != "node.json"
-    ]
-    if not files:
+def model_files(folder: Path, checkpoint: bool) -> list[Path]:
+    """A trainer's `checkpoint` also holds records of the run, which are no part of the model."""
+    files = (p for p in sorted(folder.iterdir()) if p.suffix in _MODEL_FILES and p.name != "node.json")
+    return [p for p in files if p.is_file() and (not checkpoint or _OF_THE_MODEL.search(p.name))]
+
+
+def _pin_folder(path: Path, store: Store, start: Path, checkpoint: bool, needed: bool) -> PinnedModel:
+    if not (files := model_files(path, checkpoint)):
         raise InputError(f"the folder {path} holds no model. Name one that `save_pretrained` wrote.")
-    digests = {file.name: store.digest(file) for file in files}
+    # Without a store nothing is cached and no digest is remembered, so a plan need not read large weights.
+    unread = checkpoint and not needed and not (store.root / "store.json").exists()
+    large = {file for file in files if unread and file.stat().st_size > _LARGE_BYTES}
+    digests = {file.name: str(file) if file in large else store.digest(file, checkpoint) for file in files}
     tokenizer = {
         name: digest
         for name, digest in digests.items()
@@ -111,7 +121,7 @@ def _pin_folder(path: Path, store: Store, start: Path) -> PinnedModel:
     tokenizer_id = digest_of([tokenizer, config.get("model_type")])
     adapter = ModelFiles(str(path), None).read(ADAPTER_CONFIG)
     base = None if adapter is None else adapter_base(str(path), adapter, start)
-    id, weights = digest_of(digests), _weights_digest(digests)
+    id, weights = (f"{UNRESOLVED} " if large else "") + digest_of(digests), _weights_digest(digests)
     return PinnedModel(
         str(path), None, id, tokenizer_id, config, tokenizer_id, weights, base, _vocabulary_digest(digests)
     )

@@ -1,16 +1,19 @@
 """A study's whole graph, and which of its nodes still have to be computed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from forklab.data.readers.hub import is_offline
 from forklab.nodes.node import Node
+from forklab.nodes.saved import SavedSpec
 from forklab.nodes.stage import OptimiserSpec, SnapshotSpec, StageSpec
 from forklab.planning.additions import add_precision_checks, add_workloads
 from forklab.planning.eval_graph import EvalGraph, add_evals
 from forklab.planning.graph import ArmGraph, Graph
 from forklab.planning.replays import with_replays
 from forklab.planning.resolver import Resolver
+from forklab.planning.saved import link_outside
 from forklab.store.store import Manifest, Store
 from forklab.study.load import Study
 from forklab.wording import counted
@@ -35,8 +38,14 @@ class Plan:
 
     @cached_property
     def lost(self) -> frozenset[str]:
-        """The stages that diverged, and all that needs them."""
-        lost = set(self.diverged)
+        """The stages that diverged, the checkpoints that a run lacks, and all that needs them."""
+        specs = ((key, node.spec) for key, node in self.nodes.items())
+        absent = (key for key, spec in specs if isinstance(spec, SavedSpec) and not spec.outside)
+        return self.needing({*self.diverged, *absent})
+
+    def needing(self, keys: Iterable[str]) -> frozenset[str]:
+        """These nodes, and all that descend from them."""
+        lost = set(keys)
         for key, node in self.nodes.items() if lost else ():
             if not lost.isdisjoint(node.inputs.values()):
                 lost.add(key)
@@ -98,7 +107,7 @@ class Plan:
         if self.study.file.until:  # The seeds of a later look would have to train a shared stage again.
             specs = ((key, node.spec) for key, node in self.nodes.items())
             kept |= {key for key, spec in specs if isinstance(spec, StageSpec) and spec.stage.shared}
-        weights = {key for key in dropped - kept if self.nodes[key].kind != "base"}
+        weights = {key for key in dropped - kept if isinstance(self.nodes[key].spec, StageSpec)}
         # An optimiser state is of use for as long as its checkpoint is.
         states = (node for node in self.nodes.values() if isinstance(node.spec, OptimiserSpec))
         return frozenset(weights | {node.key for node in states if node.identity["checkpoint"] in weights})
@@ -137,6 +146,7 @@ def make_plan(study: Study, store: Store, fetch: bool = False) -> Plan:
     graph.link_snapshots()
     add_precision_checks(graph, arms, evals, store)
     add_workloads(graph, arms, store)
+    link_outside(graph.nodes)
     nodes = {
         key: replace(node, files=resolver.files_of(settings) if (settings := node.spec.settings()) else {})
         for key, node in graph.nodes.items()

@@ -22,6 +22,7 @@ from forklab.planning.plan import Plan
 from forklab.redaction import redact_value, redact_words
 from forklab.store.store import Manifest
 from forklab.study.arms import BASE, differences
+from forklab.study.checkpoints import TRAIN
 from forklab.study.code import Code, Command
 from forklab.study.spec import format_bytes, format_count
 from forklab.wording import counted
@@ -104,17 +105,19 @@ def replay_notices(plan: Plan) -> Iterator[str]:
 
 def _trees(plan: Plan) -> list[Tree]:
     """Arms share a branch for as long as they share its nodes."""
-    graphs, seed = plan.arms[:_MOST_ARMS_SHOWN], plan.study.file.seeds[0]
+    graphs = plan.arms[:_MOST_ARMS_SHOWN]
     users: dict[str, list[str]] = {}
     for graph in graphs:
-        for key in set(graph.checkpoints[seed].values()):
+        for key in set(next(iter(graph.checkpoints.values())).values()):
             users.setdefault(key, []).append(graph.arm.name)
     manifests = (plan.store.manifest(key) for key in plan.store.stored_keys() if key.startswith("stage"))
     earlier = {manifest.label: manifest for manifest in manifests if manifest}
     roots, branches = [], dict[str, Tree]()
     for graph in graphs:
-        keys = graph.checkpoints[seed]
-        if keys[BASE] not in branches:
+        keys = next(iter(graph.checkpoints.values()))
+        if graph.arm.runs and keys[TRAIN] not in branches:
+            roots.append(branches.setdefault(keys[TRAIN], Tree(_runs_line(graph))))
+        elif not graph.arm.runs and keys[BASE] not in branches:
             title = f"base: {graph.arm.recipe.base.describe()}"
             title += ", one for each seed" if graph.variants else ""
             if graph.base.parameters:
@@ -122,16 +125,29 @@ def _trees(plan: Plan) -> list[Tree]:
                 if (active := graph.base.active_parameters) < graph.base.parameters:
                     title += f" ({format_count(active)} active)"
             roots.append(branches.setdefault(keys[BASE], Tree(Text(title))))
-        for name in graph.stages:
+        for name in (name for name in graph.stages if keys[name] not in branches):
             parent = keys[graph.arm.parent(name)]
-            if keys[name] not in branches and graph.stages[name].stage.skip:
+            if graph.stages[name].stage.skip:
                 branches[keys[name]] = branches[parent]
-            elif keys[name] not in branches:
+            else:
                 label = _stage_line(plan, graph, name, earlier)
                 if users[keys[name]] != users[parent]:
                     label = Text.assemble((f"[{_some(users[keys[name]])}] ", "bold cyan"), label)
                 branches[keys[name]] = branches[parent].add(label)
     return roots
+
+
+def _runs_line(graph: ArmGraph) -> Text:
+    runs = {run.name: run for run in graph.arm.runs.values()}.values()
+    steps = sorted({step for run in runs for step in run.steps})
+    facts = [f"{counted(sum(len(run.steps) for run in runs), 'checkpoint')} of {counted(len(runs), 'run')}"]
+    if len(steps) > 1:
+        facts.append(f"steps {steps[0]} to {steps[-1]}")
+    if graph.base.parameters:
+        facts.append(f"about {format_count(graph.base.parameters)} parameters")
+    return Text.assemble(
+        (TRAIN, "bold"), f": {graph.stages[TRAIN].stage.describe_data()}, {', '.join(facts)}"
+    )
 
 
 def _stage_line(plan: Plan, graph: ArmGraph, name: str, earlier: dict[str, Manifest]) -> Text:
@@ -191,7 +207,8 @@ def _totals(plan: Plan, cost: StudyCost) -> Iterator[str]:
     yield f"To compute: {', '.join(counts)}."
     if plan.pending:
         tokens, hours = format_count(cost.tokens), _gpu_hours(plan, cost)
-        yield f"Training: up to about {tokens} tokens and {cost.flops:.2g} FLOPs, or {hours}."
+        if plan.stages or not plan.study.file.checkpoints:
+            yield f"Training: up to about {tokens} tokens and {cost.flops:.2g} FLOPs, or {hours}."
         yield from describe_data_cost(plan)
         yield f"Disk: about {format_bytes(cost.disk)} more; {format_bytes(cost.free_disk)} is free."
     if cost.unknown:
@@ -246,6 +263,7 @@ def _unreplicated(plan: Plan) -> Iterator[str]:
 def _cautions(plan: Plan) -> Iterator[str]:
     if plan.unresolved:
         yield f"Keys unresolved until a run fetches: {', '.join(plan.unresolved)}."
+    yield from plan.study.checkpoint_notes
     yield from replay_notices(plan)
     for graph in plan.arms:
         sizes = {own.base.parameters for own in graph.by_base()}
@@ -256,7 +274,7 @@ def _cautions(plan: Plan) -> Iterator[str]:
     yield from sampling_advice(plan)
     recipes = [arm.recipe for arm in plan.study.arms]
     stages = [stage for recipe in recipes for stage in recipe.stages.values()]
-    commands = (" ".join(redact_words(stage.run)) for stage in stages if isinstance(stage, Command))
+    commands = (" ".join(redact_words(stage.words())) for stage in stages if isinstance(stage, Command))
     for command in dict.fromkeys(commands):
         yield f"This study runs a command: {command}"
     if vllm := plan.study.file.vllm:

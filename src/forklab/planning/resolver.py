@@ -19,7 +19,7 @@ from forklab.nodes.own_files import EMPTY, OwnFiles, listed_files, own_files
 from forklab.planning.models import PinnedModel, pin_model
 from forklab.planning.pins import DATASETS, MODELS, Pins
 from forklab.store.keys import UNRESOLVED, digest_of
-from forklab.store.store import Store
+from forklab.store.store import Manifest, Store
 from forklab.study.code import Code
 from forklab.study.document import Place
 from forklab.study.keying import Identity, Mark, identity_of, marked
@@ -59,16 +59,22 @@ class Resolver:
         return self._study.document.error(place, problem)
 
     def model(
-        self, name: str, revision: str | None, sized: bool = False, adapters: tuple[str, ...] = ()
+        self,
+        name: str,
+        revision: str | None,
+        sized: bool = False,
+        adapters: tuple[str, ...] = (),
+        checkpoint: bool = False,
     ) -> PinnedModel:
         """A plan does not need to reach a model whose size the study states. `adapters` rest on the model."""
         if (name, revision) not in self._models:
             where, commit = (self._study.folder, self._store), self.pins.get(MODELS, name, revision)
             with _naming_pin(commit):
-                pinned = pin_model(name, revision, *where, self._fetch or not sized, commit)
+                needed = self._fetch or not (sized or checkpoint)
+                pinned = pin_model(name, revision, *where, needed, commit, checkpoint)
             self.pins.add(MODELS, name, revision, pinned.revision)
             if pinned.id.startswith(UNRESOLVED):
-                self.unresolved[f"the model '{name}'"] = None
+                self.unresolved["the checkpoints" if checkpoint else f"the model '{name}'"] = None
             if pinned.base:
                 refuse_cycle(pinned.location, adapters)
                 try:
@@ -139,6 +145,9 @@ class Resolver:
     def files(self) -> dict[str, str]:
         data = {path: digest for source in self._sources.values() for path, digest in source.files.items()}
         return data | {str(path): digest for path, digest in self._digests.items()}
+
+    def stored(self, key: str) -> Manifest | None:
+        return self._store.manifest(key)
 
     def node(
         self, label: str, identity: Identity, spec: NodeSpec, inputs: dict[str, str] | None = None

@@ -7,7 +7,6 @@ import shlex
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -27,14 +26,17 @@ from forklab.nodes.data.scans import OverlapResult
 from forklab.nodes.evals import ItemsResult, read_items, read_measurement
 from forklab.nodes.node import Outcome, Result, result_of
 from forklab.nodes.precision import PrecisionResult, PrecisionSpec
+from forklab.nodes.saved import SavedSpec
 from forklab.nodes.stage import StageResult
 from forklab.planning.graph import ArmGraph
+from forklab.planning.looks import without_diverged
 from forklab.planning.plan import Plan
 from forklab.stats import records
 from forklab.stats.records import ITEM_COLUMNS, ArmInfo, Design, EvalInfo, Records, StageRun
 from forklab.stats.replies import PREFERENCES
 from forklab.store.store import Manifest
 from forklab.study.arms import Arm, differences
+from forklab.study.checkpoints import TRAIN
 from forklab.study.references import measured_stages
 
 _LOG_POINTS, _SHOWN_CHARS = 100, 200
@@ -77,7 +79,8 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
     evals = (reader.eval_info(n, items[n], metrics.get(n, ()), baselines.get(n, {})) for n in items)
     failures = (_failure(plan.nodes[key].label, done) for key, done in outcomes.items() if not done.ok)
     diverged = {key for key, outcome in outcomes.items() if outcome.status == "non_finite"}
-    lost = replace(plan, diverged=plan.diverged | diverged).lost
+    lost = plan.needing(without_diverged(plan).diverged | diverged)
+    saved = file.checkpoints is not None
     design = Design(
         name=file.name,
         description=file.description,
@@ -87,7 +90,11 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
         ),
         seeds=plan.study.seeds(),
         looks=file.looks(),
-        seed_counts={arm: n for arm, n in plan.study.seed_counts.items() if n < len(plan.study.seeds())},
+        seed_counts={}
+        if saved
+        else {a: n for a, n in plan.study.seed_counts.items() if n < len(plan.study.seeds())},
+        arm_seeds={arm: plan.study.seeds(arm) for arm in by_name} if saved else {},
+        checkpoint_notes=plan.study.checkpoint_notes,
         evals=tuple(evals),
         contrasts=file.contrasts,
         runs=tuple(run for graph in plan.arms for run in reader.runs(graph)),
@@ -133,8 +140,21 @@ def arm_info(arm: Arm, control: Arm | None, seeds: Sequence[int] = ()) -> ArmInf
         stages=tuple(stages),
         differences=tuple(records.Difference(*change) for change in changes),
         seed_bases={
-            seed: base.of_seed(seed, at).describe() for at, seed in enumerate(seeds) if base.per_seed
+            seed: base.of_seed(seed, at).describe()
+            for at, seed in enumerate(seeds)
+            if base.per_seed and not arm.runs
         },
+    )
+
+
+def _thinned(log: Sequence[dict[str, float]]) -> tuple[dict[str, float], ...]:
+    """Means over runs of steps, so that a noisy curve is smoothed and not just sampled."""
+    size = max(1, math.ceil(len(log) / _LOG_POINTS))
+    runs = (log[start : start + size] for start in range(0, len(log), size))
+    return tuple(
+        {name: fmean(e[name] for e in run if name in e) for name in run[0] if name != "rows"}
+        | {"step": run[-1]["step"]}
+        for run in runs
     )
 
 
@@ -165,21 +185,16 @@ class _Reader:
         return read_measurement(self._plan.store.path(key)) if self.manifest(key) else Measurement()
 
     def _read_log(self, key: str) -> tuple[dict[str, float], ...]:
-        """Means over runs of steps, so that a noisy curve is smoothed and not just sampled."""
         path = self._plan.store.path(key) / "log.jsonl"
-        log = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
-        size = max(1, math.ceil(len(log) / _LOG_POINTS))
-        runs = (log[start : start + size] for start in range(0, len(log), size))
-        return tuple(
-            {name: fmean(e[name] for e in run if name in e) for name in run[0] if name != "rows"}
-            | {"step": run[-1]["step"]}
-            for run in runs
-        )
+        return _thinned([json.loads(line) for line in path.read_text().splitlines()] if path.exists() else [])
 
     def runs(self, graph: ArmGraph) -> list[StageRun]:
-        runs = []
+        runs: list[StageRun] = []
         for seed, keys in graph.checkpoints.items():
             for name, planned in graph.stages.items():
+                if graph.arm.runs and name == TRAIN:
+                    runs += self._saved_run(graph.arm, seed, keys[name])
+                    continue
                 key, result = keys[name], self.result(keys[name], StageResult)
                 if result is None:
                     continue
@@ -194,8 +209,22 @@ class _Reader:
                 sources = tuple(_SOURCE_USE.validate_python({"name": n, **use}) for n, use in uses)
                 earlier = self._tokens_before(key, graph.arm)
                 training: dict[str, Any] = {**result, "sources": sources, "earlier_tokens": earlier}
-                runs.append(StageRun(*where, records.Training(**training), self._log(key)))
+                counts = {
+                    each["step"]: each["tokens"] for each in training.pop("saved", ()) if each["tokens"]
+                }
+                runs.append(StageRun(*where, records.Training(**training), self._log(key), counts))
         return runs
+
+    def _saved_run(self, arm: Arm, seed: int, key: str) -> Iterator[StageRun]:
+        run, spec = arm.runs[seed], self._plan.nodes[key].spec
+        if run.end is not None and isinstance(spec, SavedSpec) and spec.outside:
+            end = run.steps[run.end]
+            training = records.Training(
+                run.end or None, end.tokens, earlier_tokens=arm.recipe.base.tokens_seen
+            )
+            counts = {step: saved.tokens for step, saved in run.steps.items() if saved.tokens is not None}
+            place = str(end) if end.revision else spec.outside["location"]
+            yield StageRun(arm.name, seed, TRAIN, key, True, place, training, _thinned(run.log), counts)
 
     def precision_checks(self) -> Iterator[records.PrecisionCheck]:
         for key, node in self._plan.nodes.items():

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from forklab.errors import InputError, suggest
+from forklab.nodes.saved import SavedSpec
 from forklab.report.archive import read_records
 from forklab.report.card import training_path_card
 from forklab.store.disk import writing_output
@@ -27,12 +28,15 @@ def export(
         raise InputError(
             f"{results} has no checkpoint of an arm '{arm}'. {suggest(arm, (a.name for a in design.arms))}"
         )
+    seed = runs[0].seed if seed is None and design.arm_seeds else seed
     seed = design.seeds[0] if seed is None else seed
     stage = stage or next(info for info in design.arms if info.name == arm).stages[-1].name
     card = training_path_card(design, arm, seed, stage)
     run = next((run for run in runs if (run.seed, run.stage) == (seed, stage)), None)
     if run is None:
         raise InputError(f"'{arm}' has no finished stage '{stage}' for seed {seed}. Run the study again.")
+    if run.key.startswith(f"{SavedSpec.kind}-"):
+        raise InputError(f"forklab holds no copy of this checkpoint. It lies at {run.path}.")
     source = Store(store or Path(run.path).parents[1])
     manifest = source.manifest(run.key)
     if manifest is None:

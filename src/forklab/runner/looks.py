@@ -53,7 +53,7 @@ def after_look(plan: Plan, records: Records) -> Study | Stopping | None:
 def current_plan(plan: Plan) -> Plan:
     """The plan of the first look that the store lacks, or of the look at which the study stopped."""
     while plan.study.file.until and not without_diverged(plan).pending:
-        if not isinstance(study := after_look(plan, collect(without_diverged(plan), {})), Study):
+        if not isinstance(study := after_look(plan, collect(plan, {})), Study):
             break
         plan = make_plan(study, plan.store)
     return plan

@@ -67,12 +67,12 @@ def preview_stage(study: Study, store: Store, name: str, arm: str | None, rows: 
         raise InputError(f"There is no stage '{name}'. {suggest(name, graph.stages)}")
     planned = graph.stages[name]
     stage = planned.stage
-    if not planned.spec:
+    if stage.skip:
         raise InputError(f"The arm '{graph.arm.name}' skips '{name}'. Choose another with --arm.")
     no_text = InputError(f"'{name}' is a {stage.kind} stage, so forklab prepares no text for it to show.")
-    if not isinstance(stage, TrainedStage) or stage.source_kind:
+    if not (planned.spec and isinstance(stage, TrainedStage)) or stage.source_kind:
         raise no_text
-    node = plan.nodes[graph.checkpoints[study.file.seeds[0]][name]]
+    node = plan.nodes[next(iter(graph.checkpoints.values()))[name]]
     data = (key for role, key in node.inputs.items() if role.startswith(("data:", "earlier:")))
     keys = [graph.base.tokenizer, *data]
     if UNRESOLVED in json.dumps([plan.nodes[key].identity for key in keys]) and plan.unresolved:

@@ -16,8 +16,8 @@ from forklab.executors.scheduler import Scheduler, StudyWork
 from forklab.executors.slurm import check_slurm
 from forklab.model.pickled import refuse_pickled
 from forklab.nodes.evals import EvalSpec, JudgeSpec, reopen_judge
-from forklab.nodes.node import Node, Outcome
-from forklab.nodes.stage import StageSpec
+from forklab.nodes.node import Node, Outcome, result_of
+from forklab.nodes.stage import StageResult, StageSpec
 from forklab.planning.looks import finished_seeds, largest_plan, refuse_changed_inputs
 from forklab.planning.plan import Plan, make_plan
 from forklab.planning.plan_view import disk_warning, idle_warnings, replay_notices
@@ -60,10 +60,12 @@ def run_study(
     outcomes: dict[str, Outcome] = {}
     trackers = open_trackers(study, out, console)
     earlier: Plan | None = None
+    for note in study.checkpoint_notes:
+        console.print(note, style="yellow", markup=False, soft_wrap=True)
 
     with writing_store(store.root), ExitStack() as running:
         while True:
-            diverged = frozenset(key for key, outcome in outcomes.items() if outcome.status == "non_finite")
+            diverged = frozenset(key for key, outcome in outcomes.items() if not outcome.ok)
             plan = replace(make_plan(study, store, fetch=True), diverged=diverged)
             if earlier:
                 refuse_changed_inputs(earlier, plan)
@@ -84,6 +86,9 @@ def run_study(
             with _reporting_interruption(plan, out, console), tracking(trackers, plan):
                 if plan.pending:
                     outcomes |= _compute(plan, console, executor, jobs, ranks, jobs_per_gpu, run_name)
+            if _has_new_snapshots(plan):
+                earlier = plan
+                continue
 
             # These are imported late, so that bad input is reported without waiting for them.
             from forklab.report.output import write_output
@@ -115,6 +120,13 @@ def run_study(
     if not read_only:
         prune_weights(store, plan.disposable - weights)
     return results
+
+
+def _has_new_snapshots(plan: Plan) -> bool:
+    """Whether a command has just saved checkpoints, which only a later plan can know of."""
+    new = (key for key, spec in plan.stages.items() if spec.stage.own_snapshots and key not in plan.stored)
+    results = (result_of(plan.store.find(key), StageResult) or StageResult() for key in new)
+    return any(not saved["is_end"] for result in results for saved in result.get("saved", ()))
 
 
 def _inputs_of(nodes: Iterable[Node]) -> set[str]:

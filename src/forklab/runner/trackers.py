@@ -23,6 +23,7 @@ from forklab.stats.levels import metrics_of
 from forklab.stats.lineage import split_step
 from forklab.store.keys import digest_of
 from forklab.study.arms import BASE
+from forklab.study.checkpoints import TRAIN
 from forklab.wording import counted
 
 ArmSeed = tuple[str, int]
@@ -67,6 +68,7 @@ class Feed:
             (g.arm.name, seed): keys for g in plan.arms for seed, keys in g.checkpoints.items()
         }
         self._skipped = {(g.arm.name, name) for g in plan.arms for name, s in g.stages.items() if not s.spec}
+        self._runs = {arm.name: arm.runs for arm in plan.study.arms}
         self._waiting: dict[tuple[str, int, str, str], list[EvalCell]] = {}
         for cell in plan.evals.cells:
             curve = (cell.arm, cell.seed, split_step(cell.stage)[0], cell.eval)
@@ -113,6 +115,8 @@ class Feed:
                 yield Score(mean.arm, mean.seed, stage, step, f"eval/{mean.eval}/{mean.metric}", mean.value)
 
     def _length(self, arm: str, seed: int, stage: str) -> int:
+        if stage == TRAIN and (run := self._runs[arm].get(seed)):
+            return run.end or 0
         manifest = self.plan.store.manifest(self._checkpoints[arm, seed][stage])
         return (manifest.result.get("steps") or 0) if manifest and (arm, stage) not in self._skipped else 0
 

@@ -130,7 +130,14 @@ def anovas(design: Design, scores: Scores) -> Iterator[Anova]:
             for arms in families.values():
                 cells = {(arm, stage): 1.0 for arm in arms for stage in contrast.stages()}
                 found = measure(scoring, target.tables, cells)
-                if found.means and (test := anova([_own(found, arm, contrast.stages()) for arm in arms])):
+                each = dict.fromkeys(arms, found)
+                if scores.arm_seeds:  # Every run counts, whether or not the other arms have its seed.
+                    each = {
+                        arm: measure(scoring, target.tables, cell_weights(arm, None, contrast.stages()))
+                        for arm in arms
+                    }
+                groups = [_own(own, arm, contrast.stages()) for arm, own in each.items() if own.means]
+                if len(groups) == len(arms) and (test := anova(groups)):
                     yield Anova(name, target.eval, tuple(arms), *test)
 
 

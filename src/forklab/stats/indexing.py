@@ -67,7 +67,7 @@ def index_scores(records: Records) -> Scores:
             tables[name, metric] = _weighted(tables[name, metric], tables.pop((name, metric + WEIGHT)))
     eval_order = list(infos)
     tables = dict(sorted(tables.items(), key=lambda entry: eval_order.index(entry[0][0])))
-    scores = Scores(seeds, _with_cut_replies(records, seeds, tables), keys)
+    scores = Scores(seeds, _with_cut_replies(records, seeds, tables), keys, arm_seeds=design.arm_seeds)
     return with_points(design, replace(scores, origins=origins(design, scores)))
 
 

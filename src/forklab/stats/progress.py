@@ -71,11 +71,11 @@ def with_points(design: Design, scores: Scores) -> Scores:
             matched[name] = _match(design, scores, point, arms)
         for key, table in scores.tables.items():
             for arm in arms:
-                by_step = checkpoints(table, arm, point.stage, lengths.get((arm, point.stage)))
+                by_step = checkpoints(table, arm, point.stage, length := lengths.get((arm, point.stage)))
                 if point.progress:
                     values = _interpolate(table, by_step, scores.seeds, arm, matched[name])
                 elif point.last:
-                    values = _mean_of_last(table, by_step, (arm, point.stage), point.last)
+                    values = _mean_of_last(table, by_step, (arm, point.stage), length, point.last)
                 else:  # A step that is a snapshot in one arm may be the end of a shorter stage in another.
                     values = table.cells[by_step[point.step]] if point.step in by_step else None
                 if values is not None:
@@ -91,11 +91,11 @@ def stage_lengths(design: Design) -> dict[Cell, int]:
 
 def checkpoints(table: ScoreTable, arm: str, stage: str, length: int | None) -> dict[int, Cell]:
     """An arm's measured checkpoints of a stage, in the order of their steps."""
-    found = {}
+    found: dict[int, Cell] = {}
     for cell in (cell for cell in table.cells if cell[0] == arm):
         name, step = split_step(cell[1])
         if name == stage and (step := length if step is None else step) is not None:
-            found[step] = cell
+            found.setdefault(step, cell)
     return dict(sorted(found.items()))
 
 
@@ -111,9 +111,11 @@ def _named_points(design: Design, scores: Scores) -> dict[str, list[str]]:
     return {name: list(arms) for name, arms in named.items()}
 
 
-def _mean_of_last(table: ScoreTable, by_step: dict[int, Cell], end: Cell, count: int) -> np.ndarray | None:
+def _mean_of_last(
+    table: ScoreTable, by_step: dict[int, Cell], end: Cell, length: int | None, count: int
+) -> np.ndarray | None:
     # Step 0 is the checkpoint that the stage started from, and no product of it.
-    cells = [*(cell for step, cell in by_step.items() if step and cell != end), end][-count:]
+    cells = [*(cell for step, cell in by_step.items() if 0 < step < (length or inf)), end][-count:]
     if end not in table.cells or len(cells) < count:
         return None
     return np.mean([table.cells[cell] for cell in cells], axis=0)

@@ -119,6 +119,7 @@ class StageRun:
     path: str
     training: Training | None = None  # None for a skipped stage
     log: tuple[dict[str, float], ...] = ()  # thinned; step, loss, lr, grad_norm, and reward, kl, ... if any
+    tokens_at: dict[int, int] = field(default_factory=dict)  # By step, for another trainer's checkpoints.
 
 
 @dataclass(frozen=True)
@@ -242,6 +243,8 @@ class Design:
     unevenly_batched_evals: tuple[str, ...] = ()  # Some of their nodes ran out of memory and were retried.
     paths_not_taken: tuple[PathNotTaken, ...] = ()
     diverged: tuple[tuple[str, int, str], ...] = ()  # Each arm, seed and stage that a divergence cost.
+    arm_seeds: dict[str, tuple[int, ...]] = field(default_factory=dict)  # In a study of `checkpoints`.
+    checkpoint_notes: tuple[str, ...] = ()  # On checkpoints that were passed over, and unfinished runs.
 
     def why_emptied(self, eval: str = OVERALL) -> str:
         """A clause if the eval, or for `overall` any eval, lost all its items to the training data."""
@@ -249,7 +252,13 @@ class Design:
         return f"every item of {some(emptied)} was found in training data" if emptied else ""
 
     def unplanned_seeds(self, *arms: str) -> tuple[int, ...]:
-        """Seeds that `until` never ran for these arms. They do not count as lost."""
+        """Seeds that were never run for these arms. They do not count as lost."""
+        if self.arm_seeds:
+            return tuple(
+                seed
+                for seed in self.seeds
+                if any(seed not in self.arm_seeds.get(arm, self.seeds) for arm in arms)
+            )
         return self.seeds[min((self.seed_counts.get(arm, len(self.seeds)) for arm in arms), default=0) :]
 
 

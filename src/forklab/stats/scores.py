@@ -119,6 +119,7 @@ class Scores:
     matched: dict[str, Crossings] = field(default_factory=dict)  # By the point's name, such as `dpo@kl=0.2`.
     # By arm, seed and stage. Seeds with one origin, such as a pretraining, are one replicate between them.
     origins: dict[tuple[str, int, str], str] = field(default_factory=dict)
+    arm_seeds: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # As in `Design`.
 
     def main_tables(self) -> list[ScoreTable]:
         return [table for table in self.tables.values() if table.metric == table.info.metric]

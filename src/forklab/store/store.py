@@ -12,6 +12,7 @@ memos/        Hub commits for offline runs, digests of large files, and what the
 import contextlib
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
@@ -32,7 +33,8 @@ WEIGHTS = ".safetensors"
 _MANIFEST = "node.json"
 # Verdicts are made from these files and no node reads them first, so their size and time are never trusted.
 _RECORDS = ("measurement.json", "items.json", "log.jsonl")
-_ALWAYS_HASH_BYTES = 2**26
+_ALWAYS_HASH_BYTES, _LEAST_BYTES_OF_MANY = 2**26, 2**16
+_CLOCK_TICK_SECONDS = 2  # The coarsest that a file system's times are.
 # A smaller file of a node is hashed for each reader, which costs no more than a memo would.
 _HASH_ONCE_BYTES = 2**22
 
@@ -211,10 +213,14 @@ class Store:
             with contextlib.suppress(OSError):  # A memo only saves time, so a read-only store is no error.
                 write_json(self.root / "memos" / f"{digest_of(topic)}.json", value)
 
-    def digest(self, path: Path) -> str:
-        """The digest of a user's file. For a large file it is cached until the file is touched."""
+    def digest(self, path: Path, one_of_many: bool = False) -> str:
+        """The digest of a user's file. For a large file it is cached until the file is touched.
+
+        So is that of `one_of_many` smaller files, once it is so old that a write would change its times.
+        """
         status = path.stat()
-        if status.st_size < _ALWAYS_HASH_BYTES:
+        settled = one_of_many and time.time() - status.st_ctime > _CLOCK_TICK_SECONDS
+        if status.st_size < (_LEAST_BYTES_OF_MANY if settled else _ALWAYS_HASH_BYTES):
             return file_digest(path)
         topic = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
         digest = self.recall(topic) or file_digest(path)

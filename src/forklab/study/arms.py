@@ -10,6 +10,7 @@ from typing import Any
 
 from forklab.errors import InputError, SettingError, suggest
 from forklab.redaction import redact_value, redact_words
+from forklab.study.checkpoints import SavedRun
 from forklab.study.document import Blame, Document, Model, Place, validate
 from forklab.study.keying import Mark, marked
 from forklab.study.overrides import merge, nest
@@ -33,6 +34,7 @@ class Arm:
     recipe: Recipe
     inherited: dict[str, set[str]] = field(default_factory=dict)  # By stage, the settings from its parent.
     label: str = ""
+    runs: dict[int, SavedRun] = field(default_factory=dict)  # By seed, in a study of `checkpoints`.
 
     def parent(self, stage: str) -> str:
         names = [BASE, *self.recipe.stages]
@@ -224,7 +226,9 @@ def _flatten(spec: Spec, prefix: str = "") -> dict[str, Any]:
     for name, info in type(spec).model_fields.items():
         value = getattr(spec, name)
         value = value.describe() if isinstance(value, SourceFilter) else value
-        if name not in unkeyed:
+        if name == "params" and isinstance(value, dict):
+            flat |= {f"{prefix}params.{key}": each for key, each in value.items()}
+        elif name not in unkeyed:
             key = prefix + (info.alias or name)
             flat |= _flatten(value, f"{key}.") if isinstance(value, Spec) else {key: value}
     return flat

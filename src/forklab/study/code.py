@@ -15,11 +15,13 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from forklab.errors import InputError, suggest
 from forklab.study.keying import Files, Unkeyed
-from forklab.study.spec import Positive, Spec, Strings
+from forklab.study.spec import Name, Positive, Spec, Strings, as_list
 
 SLOTS = ("input", "output", "seed", "python")
 # It passes over `${HOME}`, `{{name}}`, curl's `%{size}`, git's `@{u}`, `\p{L}` and xargs's `-I{x}`.
 _SLOT = re.compile(r"(?<![$%@^{])(?<!\\[a-zA-Z])(?<!-I)\{([A-Za-z_]\w*)\}")
+_PARAM = re.compile(r"(?<!\$)\{([\w+-]+)\}")
+_Param = str | bool | int | float
 _SHELL = re.compile(r"(^|/)(ba|z|da|k)?sh$")
 _TAKES_BRACES = re.compile(r"template|format|prompt|pattern|regex|^-[ceI] ", re.I)
 _CODE_TOOL = re.compile(r"(^|/)([gm]?awk|jq|yq|sed|perl|xargs|parallel)$")
@@ -72,13 +74,45 @@ class Command(Spec):
     own_slots: Unkeyed[Strings] = ()
     """Names in braces that the program fills in itself, such as `step` for `--name ckpt-{step}`."""
 
+    params: dict[Name, _Param | tuple[_Param, ...] | None] = Field(default_factory=dict)
+    """Values for other names in braces, such as `lr` for `--lr {lr}`. Arms and sweeps can set them."""
+
+    def words(self) -> list[str]:
+        """`run` with its `params` filled in. A list that stands as a word of its own gives several words."""
+        values = {
+            name: [str(part).lower() if isinstance(part, bool) else str(part) for part in as_list(value)]
+            for name, value in self.params.items()
+            if value is not None
+        }
+        words = []
+        for word in self.run:
+            if (whole := _PARAM.fullmatch(word)) and whole[1] in values:
+                words += values[whole[1]]
+            else:
+                words.append(_PARAM.sub(lambda slot: " ".join(values.get(slot[1], [slot[0]])), word))
+        return words
+
     @model_validator(mode="after")
     def _knows_its_slots(self) -> Self:
-        for name in _unknown_slots(self.run):
+        used = {name for word in self.run for name in _PARAM.findall(word)}
+        for name in (name for name, value in self.params.items() if value is not None):
+            if name in SLOTS:
+                raise ValueError(
+                    f"forklab fills in {{{name}}} itself. Give the entry of `params` another name"
+                )
+            if name not in used:
+                raise ValueError(
+                    f"`params` has '{name}', which would change nothing, because `run` has no {{{name}}}. "
+                    f"{suggest(name, sorted(used - set(SLOTS)))}"
+                )
+        if not self.words():
+            raise ValueError("`params` leaves nothing of `run`. Name a program")
+        for name in _unknown_slots(self.words()):
             if name not in self.own_slots:
-                known = suggest(f"{{{name}}}", [f"{{{slot}}}" for slot in SLOTS])
+                known = suggest(f"{{{name}}}", [f"{{{slot}}}" for slot in (*SLOTS, *self.params)])
                 raise ValueError(
                     f"`run` has {{{name}}}, which forklab does not fill in. {known} "
+                    "Give it a value under `params`. "
                     f"If the program itself reads it, add `own_slots: [{name}]`"
                 )
         return self

@@ -8,10 +8,12 @@ from typing import Any
 
 from forklab.errors import InputError, suggest
 from forklab.study.arms import NULL_ARM, Arm, differences, expand_arms, with_inherited
+from forklab.study.checkpoint_rules import check_saved_runs
 from forklab.study.contrasts import parse_point
 from forklab.study.document import Document, read_document, validate
 from forklab.study.overrides import apply_settings, merge
 from forklab.study.references import check_arm, check_inherited, check_measurements, check_names
+from forklab.study.saved_runs import with_checkpoints
 from forklab.study.schema import StudyFile
 
 BUNDLED = Path(__file__).parents[1] / "studies"
@@ -28,9 +30,16 @@ class Study:
     seed_counts: dict[str, int]  # Under `until`, an arm that is settled has fewer than the others.
     pins: Path  # The file of its Hub commits. A bare name is a file in the store.
     doublings: tuple[int, ...] = ()  # The numbers of seeds after which `until` doubled the shared runs.
+    checkpoint_notes: tuple[str, ...] = ()  # On `checkpoints` that were passed over, and unfinished runs.
 
     def seeds(self, arm: str | None = None) -> tuple[int, ...]:
         """Those of one arm or of any: the file's, and then the numbers that follow them."""
+        if self.file.checkpoints:
+            own = (
+                [*each.runs][: self.seed_counts[each.name]] for each in self.arms if arm in (None, each.name)
+            )
+            found = {seed for seeds in own for seed in seeds}
+            return tuple(seed for seed in self.file.seeds if seed in found)
         count, given = self.seed_counts[arm] if arm else max(self.seed_counts.values()), self.file.seeds
         return (*given, *range(max(given) + 1, max(given) + 1 + count))[:count]
 
@@ -83,18 +92,22 @@ def find_study(study: str | Path) -> Path:
 
 
 def _check(document: Document, folder: Path, pins: Path | None) -> Study:
+    written, (document, found) = document, with_checkpoints(document, folder, pins)
     file = validate(StudyFile, document.content, document.error)
     check_names(file, document)
     arms = []
     for arm, blame in expand_arms(file, document):
+        arm = replace(arm, runs=found.of_arm(arm.family, file.seeds)) if found else arm
         check_arm(arm, file, blame)
         arms.append(with_inherited(arm, blame))
     check_inherited(arms, document)
     check_measurements(file, arms, document)
+    check_saved_runs(file, arms, document.error)
     _check_until(file, document)
     seeds = file.looks()[0] if file.until else len(file.seeds)
     pins = pins or Path(f"{file.name}{PINS_ENDING}")
-    return Study(file, tuple(arms), folder, document, {arm.name: seeds for arm in arms}, pins)
+    counts = {arm.name: len(arm.runs) or seeds for arm in arms}
+    return Study(file, tuple(arms), folder, written, counts, pins, found.notes if found else ())
 
 
 def _check_until(file: StudyFile, document: Document) -> None:
@@ -111,6 +124,8 @@ def _check_until(file: StudyFile, document: Document) -> None:
 
 def _null_study(study: Study) -> Document:
     """The control against itself, with the data reshuffled in the first stage at which any arm differs."""
+    if study.file.checkpoints and study.file.checkpoints.has("arm"):
+        raise InputError("A null study reshuffles the control, which forklab cannot do with `checkpoints`.")
     by_name = {arm.name: arm for arm in study.arms}
     control = next(arm for arm in study.arms if arm.control is None)
     pairs = [(arm, by_name[arm.control]) for arm in study.arms if arm.control]

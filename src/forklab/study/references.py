@@ -6,6 +6,7 @@ from forklab.errors import suggest
 from forklab.kinds import SOURCES
 from forklab.study.arms import BASE, Arm
 from forklab.study.base import NewTokenizer
+from forklab.study.checkpoints import TRAIN
 from forklab.study.contrasts import LOGGED, ContrastSettings, StagePoint, parse_point
 from forklab.study.document import Blame, Document, Place
 from forklab.study.evals import EvalSettings
@@ -185,7 +186,7 @@ def _check_tuning(
     end = parse_point(contrast.stages()[-1])
     if tune.by and end.stage not in measured_stages(study, tune.by):
         raise blame(place, f"'{tune.by}' does not run after '{end.stage}'. Add it to evals.{tune.by}.after.")
-    if tune.by and end != StagePoint(end.stage) and end.stage not in study.evals[tune.by].every:
+    if tune.by and end != StagePoint(end.stage) and end.stage not in during_stages(study, tune.by):
         raise blame(place, f"'{tune.by}' does not run during '{end.stage}'. Add it to evals.{tune.by}.every.")
 
 
@@ -196,6 +197,8 @@ def check_steps(study: StudyFile, arm: Arm, steps: Mapping[str, int | None], bla
             continue
         for point in (parse_point(stage) for stage in contrast.stages() if "@" in stage):
             place, stage = ("contrasts", name), arm.recipe.stages[point.stage]
+            if stage.own_snapshots and not stage.skip:
+                continue
             if stage.skip or not (length := steps[point.stage]):
                 raise blame(place, f"{arm.name} skips '{point.stage}'. Name the other arms under `arm`.")
             logs = [log for log in (stage.progress_log, "loss") if log and stage.trained]
@@ -237,13 +240,19 @@ def _check_point(
         if spec.is_rate(metric or spec.metric) and not 0 <= (point.level or 0) <= 1:
             raise blame(place, f"'{point.progress}' is a rate. Give its level as a fraction, such as 0.5.")
         needed.append(name)
-    for name in (name for name in needed if point.stage not in study.evals[name].every):
+    for name in (name for name in needed if point.stage not in during_stages(study, name)):
         raise blame(place, f"'{name}' does not run during '{point.stage}'. Add it to evals.{name}.every.")
 
 
 def measured_stages(study: StudyFile, eval_name: str) -> tuple[str, ...]:
     spec = study.evals[eval_name]
     return tuple(dict.fromkeys([*spec.after, *spec.every])) or tuple(study.stages) or (BASE,)
+
+
+def during_stages(study: StudyFile, eval_name: str) -> dict[str, int]:
+    """The stages during which an eval runs, and every how many steps. It runs on all of `checkpoints`."""
+    saved = study.checkpoints and study.checkpoints.has("step") and TRAIN in measured_stages(study, eval_name)
+    return ({TRAIN: 1} if saved else {}) | study.evals[eval_name].every
 
 
 def _check_source_kinds(spec: BaseStage | EvalSettings, recipe: Recipe, place: Place, blame: Blame) -> None:

@@ -10,6 +10,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from forklab import kinds
 from forklab.errors import InputError
 from forklab.study.base import BaseField
+from forklab.study.checkpoints import CheckpointsField
 from forklab.study.code import VllmField
 from forklab.study.contrasts import Contrast
 from forklab.study.evals import EvalSettings
@@ -69,6 +70,8 @@ class StudyFile(Recipe):
     """Also the name of its folder under `runs/`."""
     description: str = ""
     """Shown at the top of the report."""
+    checkpoints: CheckpointsField = None
+    """Runs trained elsewhere, as in `runs/{arm}-s{seed}/checkpoint-{step}`. They are the stage `train`."""
     seeds: Annotated[
         tuple[Whole, ...], Field(min_length=1, max_length=MAX_SEEDS), AfterValidator(_distinct)
     ] = (0,)
@@ -97,6 +100,10 @@ class StudyFile(Recipe):
     """The default for every node on a Slurm cluster."""
     data_resources: Resources | Literal["local"] = Resources()
     """For the Slurm jobs that tokenize and scan large sources. `local` does that work on the login node."""
+
+    def has_base(self) -> bool:
+        """A study of `checkpoints` need not name the model that its runs started from."""
+        return self.checkpoints is None or self.base.model != str(self.checkpoints)
 
     def all_seeds(self) -> tuple[int, ...]:
         """The seeds that the file lists, and then the numbers that `until` may add."""
@@ -141,4 +148,5 @@ def json_schema() -> dict[str, Any]:
     for family, found in classes.items():
         any_kind = {"anyOf": [references[kind, "validation"] for kind in found]}
         schema["$defs"][family.base.partition(":")[2]] = any_kind
-    return schema["$defs"].pop("StudyFile") | schema
+    # `checkpoints` can stand for `base` and `stages`.
+    return schema["$defs"].pop("StudyFile") | schema | {"required": ["name"]}

@@ -157,6 +157,7 @@ class BaseStage(Spec):
     pretrains: ClassVar[bool] = False  # Whether it continues pretraining on text.
     seeded: ClassVar[bool] = True  # Whether the seed matters to it, other than through what it reads.
     own_tokenizer: ClassVar[bool] = False  # Whether its tokenizer may differ from its parent's.
+    own_snapshots: ClassVar[bool] = False  # Whether its snapshots are those that another trainer saved.
     source_kind: ClassVar[str | None] = None  # Set if it reads a source that has no rows, such as `world`.
     dose_unit: ClassVar[Literal["tokens", "steps"]] = "tokens"  # What arms must have equally much of.
     progress_log: ClassVar[str] = ""  # The entry of its training log that says how far it has come.

@@ -85,6 +85,9 @@ class CustomEval(FunctionSettings, OpenEval, GenerationEval):
     def reply_tokens(self) -> int | None:
         return super().reply_tokens() if self.reads == "reply" else None
 
+    def reads_weight_files(self) -> bool:
+        return self.reads == "checkpoint"
+
     def is_rate(self, metric: str) -> bool:
         return self.rate
 

@@ -1,6 +1,7 @@
 """What happened during training: the loss or reward, evals taken part-way, and scores against progress."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from statistics import fmean
 
@@ -8,8 +9,15 @@ import numpy as np
 
 from forklab.report.blocks import Chart, Gallery, Section, section
 from forklab.report.names import code
-from forklab.report.plots import GREY, Line, Lines, SeriesStyle, arm_styles
-from forklab.report.sections.scores import MOST_CHARTS, baseline_rules, eval_title, score_label, seed_lines
+from forklab.report.plots import COLOURS, GREY, Line, Lines, SeriesStyle, arm_styles
+from forklab.report.sections.scores import (
+    MOST_CHARTS,
+    baseline_rules,
+    eval_title,
+    interval_bars,
+    score_label,
+    seed_lines,
+)
 from forklab.stats.lineage import arm_named, path_to, split_step, stage_class
 from forklab.stats.progress import checkpoints, progress_curves, stage_lengths
 from forklab.stats.records import Design, Records, StageRun
@@ -18,7 +26,7 @@ from forklab.stats.scores import ScoreTable
 from forklab.study.contrasts import parse_point
 from forklab.wording import some
 
-MOST_POINTS = 60
+MOST_POINTS, MOST_BARS = 60, 20
 
 
 def training(records: Records, results: Results) -> Section | None:
@@ -104,15 +112,42 @@ def _shared_style(
 
 def during_training(records: Records, results: Results) -> Section | None:
     charts = [
-        eval_chart(records.design, table, stage)
+        chart
         for table in results.scores.main_tables()
         for stage in dict.fromkeys(name for name, step in map(split_step, table.stages()) if step is not None)
+        for chart in eval_charts(results, table, stage)
     ]
-    note = "Each faint line is one seed. Step 0 is the stage's starting checkpoint, where that was measured."
+    note = "Each faint line is one seed, and a bar is the 95% interval of their mean. "
+    note += "Step 0 is the stage's starting checkpoint, where that was measured."
     return section("Evals during training", Gallery(charts[:MOST_CHARTS], note))
 
 
-def eval_chart(design: Design, table: ScoreTable, stage: str) -> Chart:
+def eval_charts(results: Results, table: ScoreTable, stage: str) -> Iterator[Chart]:
+    """Over steps, and over tokens too if another trainer has counted them at every checkpoint."""
+    design, counts = results.design, dict[tuple[str, int], list[int]]()
+    yield eval_chart(design, table, stage, results)
+    for run in (run for run in design.runs if run.stage == stage):
+        for step, tokens in run.tokens_at.items():
+            counts.setdefault((run.arm, step), []).append(tokens)
+    lengths = stage_lengths(design)
+    measured = {
+        (arm.name, step)
+        for arm in design.arms
+        for step in checkpoints(table, arm.name, stage, lengths.get((arm.name, stage)))
+        if step
+    }
+    if counts and measured <= counts.keys():
+        yield eval_chart(design, table, stage, results, {at: fmean(each) for at, each in counts.items()})
+
+
+def eval_chart(
+    design: Design,
+    table: ScoreTable,
+    stage: str,
+    results: Results | None = None,
+    tokens: dict[tuple[str, int], float] | None = None,
+) -> Chart:
+    """`results` adds intervals. `tokens`, by arm and step, takes the place of the steps."""
     styles, lines = arm_styles(design), list[Line]()
     for arm in design.arms:
         parts = [(name, *split_step(name)) for who, name in table.cells if who == arm.name]
@@ -125,10 +160,16 @@ def eval_chart(design: Design, table: ScoreTable, stage: str) -> Chart:
         if last and (arm.name, stage) in table.cells:
             points.setdefault(last, stage)
         if points:
-            lines += seed_lines(*styles[arm.name], table, arm.name, sorted(points.items()))
-    data = Lines(lines, f"step of {stage}", score_label(table), (), baseline_rules(table), table.rate)
+            placed = [(tokens.get((arm.name, x), 0) if tokens else x, at) for x, at in sorted(points.items())]
+            seeds, mean = seed_lines(*styles[arm.name], table, arm.name, placed)
+            if results and len(design.arms) <= len(COLOURS):
+                spaced = placed[:: -math.ceil(len(placed) / MOST_BARS)]
+                mean = replace(mean, bars=interval_bars(results, table, arm.name, spaced, mean.look))
+            lines += [seeds, mean]
+    axis, ending = (f"tokens of {stage}", "-tokens") if tokens else (f"step of {stage}", "")
+    data = Lines(lines, axis, score_label(table), (), baseline_rules(table), table.rate)
     return data.chart(
-        f"during-{stage}-{table.info.name}", f"{eval_title(design, table)} during {code(stage)}"
+        f"during-{stage}-{table.info.name}{ending}", f"{eval_title(design, table)} during {code(stage)}"
     )
 
 

@@ -152,6 +152,19 @@ def _own_estimate(results: Results, table: ScoreTable, arm: str, stage: str, loo
     return Estimate(arm, look, scale * interval.estimate, scale * low, scale * high, seeds)
 
 
+def interval_bars(
+    results: Results,
+    table: ScoreTable,
+    arm: str,
+    points: Sequence[tuple[float, str | None]],
+    look: SeriesStyle,
+) -> list[tuple[float, float, float]]:
+    own = [(x, _own_estimate(results, table, arm, at, look)) for x, at in points if at]
+    return [
+        (x, found.low, found.high) for x, found in own if found.low is not None and found.high is not None
+    ]
+
+
 def _charts(results: Results, table: ScoreTable) -> Iterator[Chart]:
     """At one stage, or with more arms than colours, each arm gets a row of its own."""
     if len(table.whole_stages()) > 1 and len(results.design.arms) <= len(COLOURS):
@@ -188,11 +201,7 @@ def _slope_chart(results: Results, table: ScoreTable) -> Chart:
         shift = (labels.index(label) - (len(labels) - 1) / 2) * min(0.06, 0.4 / len(labels))
         points = [(stages.index(at) + shift if at else 0, at) for at in _route(design, arm, stages)]
         seeds, mean = seed_lines(label, look, table, arm.name, points)
-        own = [(x, _own_estimate(results, table, arm.name, at, look)) for x, at in points if at]
-        bars = [
-            (x, found.low, found.high) for x, found in own if found.low is not None and found.high is not None
-        ]
-        lines += [seeds, replace(mean, bars=bars)]
+        lines += [seeds, replace(mean, bars=interval_bars(results, table, arm.name, points, look))]
     ticks = list(enumerate(stages))
     data = Lines(lines, "measured after", score_label(table), ticks, baseline_rules(table), table.rate)
     return data.chart(f"scores-{table.info.name}", eval_title(design, table))

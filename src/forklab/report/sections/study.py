@@ -61,7 +61,7 @@ def reseeding(design: Design) -> str:
     ]
     if len(design.seeds) == 1:
         return "Every stage ran with one seed."
-    most = "up to" if design.seed_counts else "the"
+    most = "up to" if design.seed_counts or len(set(design.arm_seeds.values())) > 1 else "the"
     stages = some(map(code, reseeded), 12) or "no stage"
     sentences = [f"Reseeded for each of {most} {len(design.seeds)} seeds: {stages}."]
     if own := [arm for arm in design.arms if arm.seed_bases]:
@@ -69,7 +69,7 @@ def reseeding(design: Design) -> str:
         sentences.append(
             f"Each seed has its own base{where}, so intervals cover the noise of pretraining too."
         )
-    elif any(arm.base_tokens != 0 for arm in design.arms):
+    elif not design.arm_seeds and any(arm.base_tokens != 0 for arm in design.arms):
         sentences.append(
             "All seeds of an arm start from one base, so intervals leave out its pretraining's noise."
         )

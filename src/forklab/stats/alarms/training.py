@@ -34,6 +34,12 @@ def failed_nodes(evidence: Evidence) -> Iterator[Alarm]:
         )
 
 
+def unused_checkpoints(evidence: Evidence) -> Iterator[Alarm]:
+    if notes := evidence.design.checkpoint_notes:
+        advice = "Run the study again when the trainer has saved more. A run that crashed may be the worst."
+        yield Alarm("unfinished_checkpoints", " ".join(notes), advice)
+
+
 def dead_stages(evidence: Evidence) -> Iterator[Alarm]:
     trained = distinct_trainings(evidence.design)
     diverged = [failure.label for failure in evidence.design.failures if failure.kind == "non_finite"]

@@ -29,6 +29,8 @@ def seeds_of(scores: Scores, arm: str) -> np.ndarray:
 
 def are_unpaired(scores: Scores, arm: str, other: str) -> bool:
     """Whether two imported arms share no seed, just one of several, or only the numbers of their seeds."""
+    if scores.arm_seeds:  # Pairing `checkpoints` would leave out the runs that have no partner.
+        return scores.arm_seeds.get(arm) != scores.arm_seeds.get(other)
     if any(stage != BASE for _, _, stage in scores.keys):  # In a study, a seed that an arm lacks has failed.
         return False
     own, others = seeds_of(scores, arm), seeds_of(scores, other)
@@ -48,18 +50,24 @@ def seeds_due(scores: Scores, arm: str, arms: list[str]) -> np.ndarray:
 
 def compare(scores: Scores, tables: Tables, weights: Weights, keep: Filter | None = None) -> PairedEstimate:
     """`measure`, or Welch's comparison with the items' share added if the two arms are unpaired."""
-    arms = list(dict.fromkeys(arm for arm, _ in weights))
-    recorded = all(cell in table.cells for table in tables for cell in weights)
+    # Each arm, with the first arm that it is paired with. A slope has several arms on each side.
+    named = list(dict.fromkeys(arm for arm, _ in weights))
+    side_of = {
+        arm: next(first for first in named if first == arm or not are_unpaired(scores, arm, first))
+        for arm in named
+    }
+    arms = list(dict.fromkeys(side_of.values()))
+    recorded = all(table.has(cell) for table in tables for cell in weights)
     if len(arms) != 2 or not tables or not recorded or not are_unpaired(scores, *arms):
         return measure(scores, tables, weights, keep)
-    parts = [{cell: weight for cell, weight in weights.items() if cell[0] == arm} for arm in arms]
+    parts = [{cell: weight for cell, weight in weights.items() if side_of[cell[0]] == arm} for arm in arms]
     usable = [np.isin(scores.seeds, measure(scores, tables, part).seeds) for part in parts]
 
     def item_means(table: ScoreTable) -> np.ndarray:
         """The difference on each item, which is NaN unless both arms have it."""
         total = np.zeros(len(table.items))
         for part, rows in zip(parts, usable, strict=True):
-            values = np.sum([weight * table.cells[cell][rows] for cell, weight in part.items()], axis=0)
+            values = np.sum([weight * table.values(cell)[rows] for cell, weight in part.items()], axis=0)
             total += np.ma.masked_invalid(values).mean(axis=0).filled(np.nan) if rows.any() else np.nan
         return total
 
