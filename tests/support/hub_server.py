@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
-ROUTE = re.compile(r"/(?:api/)?(?:models/)?((?:datasets/)?[^/]+/[^/]+)(?:/([^/]+)/([^/]+)/?(.*))?")
+ROUTE = re.compile(r"/(?:api/)?(?:models/)?((?:datasets/)?[^/]+/[^/]+)(?:/([^/]+)/([^/]+)/?(.*)|/refs)?")
 
 
 def commit_of(repository, revision):
@@ -26,7 +26,13 @@ class Handler(BaseHTTPRequestHandler):
         for branch, folder in self.server.repositories.get(repository, {}).items():
             if (revision or "main") in (branch, commit := commit_of(repository, branch)):
                 self.commit, self.root = commit, folder
-        if action in ("", "revision") and next(self.server.refusals, False):
+        if address.path.endswith("/refs") and repository in self.server.repositories:
+            names = self.server.repositories[repository]
+            refs = [
+                {"name": n, "ref": f"refs/heads/{n}", "targetCommit": commit_of(repository, n)} for n in names
+            ]
+            self.send({"branches": refs, "tags": [], "converts": []})
+        elif action in ("", "revision") and next(self.server.refusals, False):
             self.reply(429, b"")
         elif not self.root:
             known = repository in self.server.repositories

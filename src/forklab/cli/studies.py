@@ -33,9 +33,7 @@ def list_studies() -> None:
 def init(
     name: Annotated[
         str,
-        typer.Argument(
-            help="A bundled study, or `checkpoints` for runs that you trained. The default is the everyday template."
-        ),
+        typer.Argument(help="A bundled study, or `checkpoints` for runs that you trained."),
     ] = _TEMPLATE,
     out: Annotated[Path | None, typer.Option(help="The file to write.", show_default="NAME.yaml")] = None,
 ) -> None:

@@ -19,7 +19,11 @@ from forklab.text.model_files import TOKENIZER_FILES
 
 def add_run(table: NodeTable, run: SavedRun, base: Base, study: Study) -> tuple[dict[int, str], PinnedModel]:
     """The key of each step's checkpoint, and the last of them as a model."""
-    added = {step: _add_saved(table, saved, base, study) for step, saved in run.steps.items()}
+    try:
+        added = {step: _add_saved(table, saved, base, study) for step, saved in run.steps.items()}
+    except OSError as error:
+        problem = f"{error.filename} cannot be read: {error.strerror}. If its trainer deleted it, run again."
+        raise table.resolver.error(("checkpoints",), problem) from None
     tokenizers = {table.nodes[key].inputs["tokenizer"] for key, _ in added.values()}
     if len(tokenizers) > 1 and len(study.file.stages) > 1 and not table.resolver.unresolved:
         raise table.resolver.error(

@@ -85,7 +85,7 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
         name=file.name,
         description=file.description,
         arms=tuple(
-            arm_info(arm, by_name.get(arm.control or ""), plan.study.seeds(arm.name))
+            arm_info(arm, by_name.get(arm.control or ""), plan.study.seeds(arm.name), file.has_base())
             for arm in plan.study.arms
         ),
         seeds=plan.study.seeds(),
@@ -117,7 +117,7 @@ def _detail_without(measurement: Measurement, unwanted: Collection[str]) -> dict
     return detail | {PREFERENCES: dict(Counter(detail[PREFERENCES]) - gone)} if gone else detail
 
 
-def arm_info(arm: Arm, control: Arm | None, seeds: Sequence[int] = ()) -> ArmInfo:
+def arm_info(arm: Arm, control: Arm | None, seeds: Sequence[int] = (), has_base: bool = True) -> ArmInfo:
     base, stages = arm.recipe.base, []
     for name, stage in arm.recipe.stages.items():
         parent = arm.parent(name) + (f"@{stage.at_step}" if stage.at_step else "")
@@ -133,7 +133,7 @@ def arm_info(arm: Arm, control: Arm | None, seeds: Sequence[int] = ()) -> ArmInf
         family=arm.family,
         label=arm.label,
         control=arm.control,
-        base=base.describe(),
+        base=base.describe() if has_base else "",
         base_tokens=0 if base.init else base.tokens_seen,
         factors=arm.factors,
         factor_values=arm.factor_values(),
