@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.studies import compute, one_stage_study, run_tiny, tiny_study
+from support.studies import checkpoint, compute, one_stage_study, run_tiny, tiny_study
 
 import forklab
 from forklab.errors import InputError
@@ -70,6 +70,20 @@ def test_a_stage_forks_from_a_checkpoint_even_one_that_was_deleted(tmp_path, ste
         assert torch.allclose(fork, base * 0.9 ** (step + 6))
         made.store.discard(keys["fork"])
         made.store.prune(made.store.manifest(made.nodes[keys["fork"]].inputs["parent"]))
+
+
+def test_a_commands_checkpoints_can_be_averaged(tmp_path):
+    made = compute(study_with(tmp_path, {"mean": {"kind": "average", "of": ["own@2", "own@4"]}}))
+    base, mean = (load_model(checkpoint(made, name)).lm_head.weight for name in ("base", "mean"))
+    assert torch.allclose(mean, base * (0.9**2 + 0.9**4) / 2)
+
+
+@pytest.mark.parametrize(("flag", "name"), [("--password", "pw"), ("--x", "db_password")])
+def test_a_secret_in_params_is_refused(tmp_path, flag, name):
+    stage = {"kind": "command", "run": f"train {flag} {{{name}}}", "params": {name: "hunter2"}}
+    with pytest.raises(InputError, match="looks like a secret") as error:
+        load_study(one_stage_study(tmp_path, stage))
+    assert "hunter2" not in str(error.value)
 
 
 def test_a_checkpoint_that_the_command_did_not_save_is_named(tmp_path):

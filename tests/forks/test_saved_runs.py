@@ -12,7 +12,7 @@ import pytest
 import torch
 from scipy import stats
 from support.hub_server import serving_hub
-from support.models import save_tiny
+from support.models import save_tiny, tiny_renderer
 from support.studies import checkpoint, compute, run_tiny, weights, write_jsonl
 from support.trl_runs import STUDY, sentences, train_with_trl
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -110,7 +110,7 @@ def test_every_run_counts_and_only_new_or_changed_checkpoints_are_evaluated(tmp_
         )
         assert row.estimate == pytest.approx(np.mean(b) - np.mean(a))
         assert row.low is not None and not row.caveats
-    assert not {alarm.code for alarm in results.alarms} & {"missing_cells", "unfinished_checkpoints"}
+    assert not {alarm.kind for alarm in results.alarms} & {"missing_cells", "unfinished_checkpoints"}
     assert not list((tmp_path / "store").rglob("*.safetensors"))
     assert results.design.runs[0].tokens_at == {1: 100, 2: 200}
 
@@ -134,6 +134,8 @@ def test_a_checkpoint_that_changes_after_the_plan_gives_no_number(tmp_path):
     study = study_in(tmp_path)
     made = compute(study)
     key = made.evals.cells[0].key
+    sent = Job(made.nodes[made.nodes[key].inputs["model"]], "store", "folder")
+    assert Job.from_json(json.loads(json.dumps(sent.to_json()))) == sent
     made.store.discard(key)
     save_tiny(tmp_path / "runs/a-s0/checkpoint-1", seed=5, num_hidden_layers=1)
     job = Job.from_json(
@@ -220,7 +222,7 @@ def test_a_run_that_lags_is_compared_only_at_its_own_steps_and_trained_no_furthe
     results = run_tiny(study)
     assert {at for arm, seed, at in losses(results) if (arm, seed) == ("a", 2)} == {"train@1"}
     assert not results.failures
-    assert "a-s2" in next(alarm.message for alarm in results.alarms if alarm.code == "unfinished_checkpoints")
+    assert "a-s2" in next(alarm.message for alarm in results.alarms if alarm.kind == "unfinished_checkpoints")
     assert {path.stem for path in (tmp_path / "out").rglob("during-*.svg")} == {
         "during-train-loss",
         "during-train-loss-tokens",
@@ -263,6 +265,30 @@ def test_a_later_stage_trains_as_it_would_from_that_folder_as_a_base(tmp_path):
     assert weights(made, "sft", 0, 1) == weights(compute(alone), "sft", 0, 1) != weights(made, "sft", 1, 1)
 
 
+def test_a_trend_along_the_checkpoints_counts_every_run(tmp_path):
+    save_runs(tmp_path, a_s0=[1, 2], a_s1=[1, 2], b_s2=[1, 2], b_s3=[1, 2], b_s4=[1, 2])
+    trend = {"kind": "trend", "eval": "loss", "at": "sft", "over": "at_step"}
+    evals = {"loss": {"kind": "loss", "data": "test", "after": "sft"}}
+    changes = {"stages": {"sft": SFT | {"skip": True}}, "sweep": {"sft.at_step": [1, 2]}}
+    results = results_of(study_in(tmp_path, contrasts={"trend": trend}, evals=evals, **changes))
+    a, b = (
+        [
+            loss_by_transformers(run / "checkpoint-2") - loss_by_transformers(run / "checkpoint-1")
+            for run in tmp_path.glob(f"runs/{arm}-*")
+        ]
+        for arm in "ab"
+    )
+    assert results.contrasts[0].estimate == pytest.approx(np.mean(b) - np.mean(a), abs=1e-5)
+
+
+def test_runs_with_different_tokenizers_are_compared_per_byte(tmp_path):
+    save_runs(tmp_path, a_s0=[1])
+    save_tiny(tmp_path / "runs/b-s0/checkpoint-1", renderer=tiny_renderer(extra_tokens=["<x>"]))
+    assert forklab.plan(study_in(tmp_path), store=tmp_path / "store").evals.metrics == {
+        "loss": "bits_per_byte"
+    }
+
+
 def test_checkpoints_can_be_averaged(tmp_path):
     save_runs(tmp_path, a_s0=[1, 2, 3])
     made = compute(
@@ -300,6 +326,7 @@ def test_adapters_are_measured_and_trained_on_as_their_merged_models(tmp_path):
     assert not list((tmp_path / "store/work").rglob("*.safetensors"))
 
 
+@pytest.mark.slow
 def test_revisions_on_the_hub(tmp_path):
     repositories = {
         f"lab/{arm}": {name: save(tmp_path, f"{arm}/{name}") for name in ("main", "step5-x", "step10-y")}

@@ -40,7 +40,7 @@ def train_with_trl(folder, lora=False):
                 "bf16": False,
                 "report_to": "none",
                 "disable_tqdm": True,
-                "gradient_checkpointing": False,
+                "dataloader_pin_memory": False,
             }
             SFTTrainer(
                 model=str(base),

@@ -144,7 +144,7 @@ def late_models(plan: Plan) -> set[tuple[str, str | None]]:
 def fetch_for_jobs(plan: Plan) -> None:
     """Fills this machine's Hugging Face cache. Call it once the preparation is done."""
     saved = (outside for node in plan.pending.values() for outside in node.outside.values())
-    models = late_models(plan) | {(outside["location"], outside["revision"]) for outside in saved}
+    models = late_models(plan) | {(outside.location, outside.revision) for outside in saved}
     for model, revision in sorted(models, key=str):
         for files in with_bases(model, revision):
             model_folder(*files)

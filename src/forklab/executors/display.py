@@ -133,6 +133,8 @@ def describe_status(store: Store, plan: Plan | None) -> Group:
 def _counts(plan: Plan, states: dict[str, str]) -> Table:
     queue, rows = queued_jobs() or {}, dict[str, Counter[str]]()
     for key, node in plan.nodes.items():
+        if key in plan.lost:
+            continue
         state = states.get(key, "to do") if key in plan.pending else "done"
         if state == "to do" and job_name(plan, node) in queue:
             state = "queued"

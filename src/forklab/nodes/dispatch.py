@@ -24,7 +24,7 @@ from forklab.nodes.data.scans import OverlapPartSpec, OverlapSpec, RowsReadSpec
 from forklab.nodes.data.tokens import DataSpec, TokensPartSpec
 from forklab.nodes.evals import CheckSpec, ColumnsSpec, EvalSpec, ItemsSpec, JudgeSpec
 from forklab.nodes.file_guard import FileGuard
-from forklab.nodes.node import Node, NodeSpec, Outcome, Workspace
+from forklab.nodes.node import Node, NodeSpec, Outcome, Outside, Workspace
 from forklab.nodes.precision import PrecisionSpec
 from forklab.nodes.saved import SavedSpec, check_unchanged, outside_inputs
 from forklab.nodes.shard import ShardSpec
@@ -64,13 +64,15 @@ class Job:
 
     def to_json(self) -> dict[str, Any]:
         spec = _adapter(self.node.kind).dump_python(self.node.spec, mode="json", by_alias=True)
-        return vars(self) | {"node": vars(self.node) | {"spec": spec}}
+        outside = {key: asdict(place) for key, place in self.node.outside.items()}
+        return vars(self) | {"node": vars(self.node) | {"spec": spec, "outside": outside}}
 
     @staticmethod
     def from_json(content: dict[str, Any]) -> "Job":
         content = restore_secrets(content, os.environ)
         node = content["node"]
         parsed = {"spec": _adapter(node["kind"]).validate_python(node["spec"]), "after": tuple(node["after"])}
+        parsed["outside"] = {key: Outside(**place) for key, place in node.get("outside", {}).items()}
         fields: dict[str, Any] = content | {"node": Node(**node | parsed)}
         return Job(**fields)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, TypedDict, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 from forklab.data.sources.pinned import PinnedSource
 from forklab.store.store import Manifest, Store
@@ -47,7 +47,8 @@ class NodeSpec:
         return "(preparation)" if self.prepares else f"({self.kind}s)"
 
 
-class Outside(TypedDict):
+@dataclass(frozen=True)
+class Outside:
     """Where a checkpoint lies whose weights are not in the store."""
 
     location: str  # A Hub id or an absolute folder.

@@ -38,7 +38,7 @@ class SavedSpec(NodeSpec):
     def compute(self, space: Workspace) -> dict[str, str]:
         assert self.outside  # A plan leaves out all that needs a checkpoint which is not there.
         check_unchanged(self.outside)
-        parts = with_bases(self.outside["location"], self.outside["revision"])
+        parts = with_bases(self.outside.location, self.outside.revision)
         refuse_pickled(*parts[-1])
         for files in parts:
             model_folder(*files)
@@ -71,7 +71,7 @@ def stamp(path: Path) -> list[int]:
 
 
 def check_unchanged(outside: Outside) -> None:
-    for name, planned in outside["stamps"].items():
+    for name, planned in outside.stamps.items():
         if not Path(name).is_file() or stamp(Path(name)) != planned:
             raise NodeError(
                 f"{name} has changed or gone since the study was planned, so a result would not match its "
@@ -88,9 +88,9 @@ def outside_inputs(space: Workspace) -> Iterator[None]:
     try:
         for key, outside in space.node.outside.items() if space.ranks.is_main else ():
             check_unchanged(outside)
-            _link(outside, space.path(key), space.store.path(outside["tokenizer"]))
+            _link(outside, space.path(key), space.store.path(outside.tokenizer))
             if space.node.spec.reads_weight_files() and (space.path(key) / ADAPTER_CONFIG).exists():
-                _merge(space.path(key), outside["trusted"])
+                _merge(space.path(key), outside.trusted)
         if space.node.outside:
             space.ranks.barrier()
         yield
@@ -106,7 +106,7 @@ def outside_inputs(space: Workspace) -> Iterator[None]:
 
 
 def _link(outside: Outside, view: Path, tokenizer: Path) -> None:
-    own, *bases = with_bases(outside["location"], outside["revision"])
+    own, *bases = with_bases(outside.location, outside.revision)
     source = model_folder(*own)
     shutil.rmtree(view, ignore_errors=True)
     shutil.copytree(

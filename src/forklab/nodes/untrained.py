@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from forklab.errors import SettingError
 from forklab.nodes.node import Workspace
-from forklab.nodes.stage import StageResult, StageSpec, UntrainedStage
+from forklab.nodes.stage import END, StageResult, StageSpec, UntrainedStage
 from forklab.study.contrasts import parse_point
 from forklab.study.keying import Indirect
 from forklab.study.spec import Count, ModelSpec, Positive, Strings, as_list
@@ -40,7 +40,7 @@ class AverageStage(UntrainedStage):
         if self.of:
             points = [(point.stage, point.step) for point in map(parse_point, self.of)]
             for name, step in points:
-                if step and step > (steps.get(name) or 0):
+                if step and steps.get(name) != END and step > (steps.get(name) or 0):
                     raise SettingError("of", f"there is no {name}@{step}: {_length(name, steps)}.")
             return points
         assert self.last and self.every
@@ -123,7 +123,7 @@ class PublishedStage(UntrainedStage, ModelSpec):
 
 
 def _length(name: str, steps: Mapping[str, int | None]) -> str:
-    if steps.get(name):
+    if steps.get(name) not in (None, 0, END):
         return f"'{name}' has {steps[name]} steps"
     return f"'{name}' is no stage that forklab trains for a length in steps or tokens"
 

@@ -19,7 +19,7 @@ from forklab.planning.data_graph import add_data, draw_of
 from forklab.planning.models import PinnedModel
 from forklab.planning.resolver import NodeTable, Resolver
 from forklab.planning.same_weights import check_distinct_weights
-from forklab.planning.saved import add_missing, add_run, check_distinct_runs
+from forklab.planning.saved import add_missing, add_runs
 from forklab.study.arms import BASE, Arm
 from forklab.study.base import NewTokenizer
 from forklab.study.checkpoints import TRAIN, CheckpointsStage
@@ -186,19 +186,17 @@ class Graph(NodeTable):
         """Each run of `checkpoints` is planned as a base of its own, with its tokenizer and size."""
         variants, settings = {}, arm.recipe.base
         start = self._plan_base(arm) if self.study.file.has_base() else None
-        for seed in self.study.seeds(arm.name):
-            run = arm.runs[seed]
-            keys, model = add_run(self, run, settings, self.study)
-            config, tokenizer = model.config, self.nodes[keys[max(keys)]].inputs["tokenizer"]
+        for seed, steps in add_runs(self, arm, self.study).items():
+            run, last, keys = arm.runs[seed], steps[max(steps)], {n: each.key for n, each in steps.items()}
+            config, spec = last.model.config, BaseModelSpec(settings)
             sizes = settings.parameters or estimate_parameters(config), context_length(config)
-            base = PlannedBase(tokenizer, {}, BaseModelSpec(settings), *sizes, config, model.tokenizer_files)
+            base = PlannedBase(last.tokenizer, {}, spec, *sizes, config, last.vocabulary)
             graph = variants[seed] = self._plan_arm(arm, seed, base)
             graph.saved[seed, TRAIN] = keys
             # Without a base, the run's first checkpoint is what bf16 is checked on.
             first = self._add_base(start, seed) if start else keys[min(keys)]
             end = add_missing(self, run.name, None) if run.end is None else keys[run.end]
             graph.checkpoints[seed], graph.parents[seed] = {BASE: first, TRAIN: end}, {TRAIN: first}
-        check_distinct_runs(self, arm, {seed: own.saved[seed, TRAIN] for seed, own in variants.items()})
         leading = next(iter(variants.values()))
         return ArmGraph(arm, leading.base, leading.stages, {}, {}, variants)
 
@@ -268,6 +266,7 @@ class Graph(NodeTable):
     def _checkpoints(self, graph: ArmGraph, name: str, seed: int) -> list[str]:
         """The keys of the checkpoints that a stage such as `average` combines."""
         keys, steps = graph.checkpoints[seed], {n: planned.steps for n, planned in graph.stages.items()}
+        steps |= {n: END for n, each in graph.stages.items() if each.spec and each.stage.own_snapshots}
         if run := graph.arm.runs.get(seed):
             steps[TRAIN] = run.end or max(step for each in graph.arm.runs.values() for step in each.steps)
         with self.resolver.blaming("stages", name):

@@ -1,6 +1,7 @@
 """The nodes of checkpoints that were saved elsewhere, which are keyed by their contents."""
 
-from dataclasses import replace
+import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from forklab.errors import InputError
@@ -12,53 +13,73 @@ from forklab.planning.models import PinnedModel, model_files
 from forklab.planning.resolver import NodeTable
 from forklab.study.arms import Arm
 from forklab.study.base import Base
-from forklab.study.checkpoints import SavedModel, SavedRun
+from forklab.study.checkpoints import SavedModel
 from forklab.study.load import Study
 from forklab.text.model_files import TOKENIZER_FILES
 
 
-def add_run(table: NodeTable, run: SavedRun, base: Base, study: Study) -> tuple[dict[int, str], PinnedModel]:
-    """The key of each step's checkpoint, and the last of them as a model."""
-    try:
-        added = {step: _add_saved(table, saved, base, study) for step, saved in run.steps.items()}
-    except OSError as error:
-        problem = f"{error.filename} cannot be read: {error.strerror}. If its trainer deleted it, run again."
-        raise table.resolver.error(("checkpoints",), problem) from None
-    tokenizers = {table.nodes[key].inputs["tokenizer"] for key, _ in added.values()}
-    if len(tokenizers) > 1 and len(study.file.stages) > 1 and not table.resolver.unresolved:
-        raise table.resolver.error(
-            ("checkpoints",),
-            f"the checkpoints of {run.name} have different tokenizer files, and later stages need one. "
-            "Name it, as in `base: {tokenizer: my-model}`.",
-        )
-    return {step: key for step, (key, _) in added.items()}, added[max(added)][1]
+@dataclass(frozen=True)
+class PlannedCheckpoint:
+    key: str
+    model: PinnedModel
+    tokenizer: str  # The key of its tokenizer.
+    vocabulary: str  # A digest that is equal for checkpoints that split text alike.
 
 
-def check_distinct_runs(table: NodeTable, arm: Arm, keys: dict[int, dict[int, str]]) -> None:
-    """`keys` are by seed and step. Runs may have the same start, but a copy of a run is no replicate."""
-    runs: dict[str, str] = {}
-    for seed, run in arm.runs.items():
-        for step, key in keys.get(seed, {}).items():
-            if (step or len(run.steps) == 1) and (first := runs.setdefault(key, run.name)) != run.name:
-                raise table.resolver.error(
-                    ("checkpoints",),
-                    f"'{run.steps[step]}' has the same weights as a checkpoint of {first}, which would count "
-                    "one run as two. Leave one out with `checkpoints.seeds`, or a start that they share with "
-                    "`checkpoints.steps`.",
+def add_runs(table: NodeTable, arm: Arm, study: Study) -> dict[int, dict[int, PlannedCheckpoint]]:
+    """The arm's checkpoints, by seed and step."""
+    planned = {}
+    for seed in study.seeds(arm.name):
+        run = arm.runs[seed]
+        with table.resolver.blaming("checkpoints"):
+            try:
+                planned[seed] = {
+                    n: _add_saved(table, at, arm.recipe.base, study) for n, at in run.steps.items()
+                }
+            except OSError as error:
+                raise InputError(
+                    f"{error.filename} cannot be read: {error.strerror}. If it was deleted, run again."
+                ) from None
+            # Later stages' data is tokenized once for a run, and a loss per token needs one vocabulary.
+            later = len(arm.recipe.stages) > 1
+            kinds = {each.tokenizer if later else each.vocabulary for each in planned[seed].values()}
+            if len(kinds) > 1 and not table.resolver.unresolved:
+                raise InputError(
+                    f"the checkpoints of {run.name} have different tokenizer files. Name one tokenizer for "
+                    "all, as in `base: {tokenizer: my-model}`."
                 )
+    with table.resolver.blaming("checkpoints"):
+        _check_distinct(arm, planned)
+    return planned
 
 
-def _add_saved(table: NodeTable, saved: SavedModel, base: Base, study: Study) -> tuple[str, PinnedModel]:
+def _check_distinct(arm: Arm, planned: dict[int, dict[int, PlannedCheckpoint]]) -> None:
+    """Runs may have the same start, but a copy of a run is no replicate."""
+    seen: dict[str, tuple[str, SavedModel]] = {}
+    for seed, steps in planned.items():
+        run = arm.runs[seed]
+        for step in (step for step in steps if step or len(steps) == 1):
+            model, saved = steps[step].model, run.steps[step]
+            first_run, first = seen.setdefault(model.weights or model.id, (run.name, saved))
+            if first_run != run.name:
+                raise InputError(
+                    f"'{saved}' and '{first}' hold the same weights, which would count one run as two. Leave "
+                    "one out with `checkpoints.seeds`, or a start that they share with `checkpoints.steps`."
+                )
+            if first != saved:
+                logging.getLogger(__name__).warning("'%s' and '%s' hold the same weights.", first, saved)
+
+
+def _add_saved(table: NodeTable, saved: SavedModel, base: Base, study: Study) -> PlannedCheckpoint:
     resolver, folder = table.resolver, study.folder
     # The stamps come before the digests, so that a write between the two is noticed.
     stamps = _stamps(folder / saved.model)
-    with resolver.blaming("checkpoints"):
-        model = below = resolver.model(saved.model, saved.revision, checkpoint=True)
-        check_dequantisable(model.location, model.config)
-        while below.base:
-            below = resolver.model(*below.base)
-            stamps |= _stamps(folder / below.location)
-        named = _tokenizer_of(table, saved, model, base, study)
+    model = below = resolver.model(saved.model, saved.revision, checkpoint=True)
+    check_dequantisable(model.location, model.config)
+    while below.base:
+        below = resolver.model(*below.base)
+        stamps |= _stamps(folder / below.location)
+    named = _tokenizer_of(table, saved, model, base, study)
     # The revisions of a model on the Hub share a tokenizer if they have the same files for it.
     on_hub = not Path(named.location).is_absolute() and named.tokenizer_files
     identity = {
@@ -75,7 +96,10 @@ def _add_saved(table: NodeTable, saved: SavedModel, base: Base, study: Study) ->
         trusted=base.trust_remote_code,
     )
     identity = {"model": model.id, "tokenizer": tokenizer}
-    return table.add(f"checkpoint {saved}", identity, SavedSpec(outside), {"tokenizer": tokenizer}), model
+    key = table.add(f"checkpoint {saved}", identity, SavedSpec(outside), {"tokenizer": tokenizer})
+    return PlannedCheckpoint(
+        key, model, tokenizer, named.vocabulary or named.tokenizer_files or named.tokenizer_id
+    )
 
 
 def add_missing(table: NodeTable, run: str, step: int | None) -> str:
@@ -89,7 +113,7 @@ def link_outside(nodes: dict[str, Node]) -> None:
     places = {key: spec.outside for key, spec in specs if isinstance(spec, SavedSpec) and spec.outside}
     for key, node in nodes.items() if places else ():
         if outside := {read: places[read] for read in node.inputs.values() if read in places}:
-            tokenizers = {f"tokenizer:{read}": place["tokenizer"] for read, place in outside.items()}
+            tokenizers = {f"tokenizer:{read}": place.tokenizer for read, place in outside.items()}
             nodes[key] = replace(node, inputs=node.inputs | tokenizers, outside=outside)
 
 

@@ -6,6 +6,7 @@ from forklab.planning.graph import ArmGraph, Graph
 from forklab.planning.models import PinnedModel
 from forklab.store.keys import UNRESOLVED, digest_of
 from forklab.study.arms import BASE
+from forklab.study.checkpoints import TRAIN
 from forklab.study.contrasts import ContrastSettings, StagePoint, parse_point
 from forklab.study.evals import EvalSettings
 from forklab.study.references import measured_stages
@@ -18,8 +19,11 @@ def vocabularies(graph: Graph, arms: list[ArmGraph]) -> Vocabularies:
     """A model that could not be pinned is left out, since a run plans again once it has been fetched."""
     found: dict[tuple[str, str], frozenset[str]] = {}
     for own in (own for arm in arms for own in arm.by_base()):
-        by_stage = {BASE: _of_base(graph, own)}
+        by_stage = {BASE: _of_base(graph, own)} if graph.study.file.has_base() else {}
         for name, stage in own.arm.recipe.stages.items():
+            if own.arm.runs and name == TRAIN:
+                by_stage[name] = own.base.tokenizer_files or UNRESOLVED
+                continue
             model = graph.resolver.loaded_model(stage) if stage.own_tokenizer and not stage.skip else None
             by_stage[name] = _of_model(model) if model else by_stage[own.arm.parent(name)]
         for name, digest in by_stage.items():

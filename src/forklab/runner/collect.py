@@ -223,7 +223,7 @@ class _Reader:
                 run.end or None, end.tokens, earlier_tokens=arm.recipe.base.tokens_seen
             )
             counts = {step: saved.tokens for step, saved in run.steps.items() if saved.tokens is not None}
-            place = str(end) if end.revision else spec.outside["location"]
+            place = str(end) if end.revision else spec.outside.location
             yield StageRun(arm.name, seed, TRAIN, key, True, place, training, _thinned(run.log), counts)
 
     def precision_checks(self) -> Iterator[records.PrecisionCheck]:

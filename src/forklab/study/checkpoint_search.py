@@ -38,7 +38,7 @@ def fill(pattern: str, **values: object) -> str:
 
 
 def find_folders(pattern: CheckpointPattern, start: Path) -> list[PatternMatch]:
-    text = os.path.normpath(os.path.expanduser(pattern.model))  # noqa: PTH111
+    text = os.path.normpath(os.path.expanduser(str(pattern)))  # noqa: PTH111
     wide = re.sub(r"\*+", "*", "*".join(map(glob.escape, PLACEHOLDER.sub("*", text).split("*"))))
     matches = []
     for name in sorted(glob.glob(wide, root_dir=start)):  # noqa: PTH207

@@ -14,6 +14,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from forklab.errors import InputError, suggest
+from forklab.redaction import redact_value, redact_words
 from forklab.study.keying import Files, Unkeyed
 from forklab.study.spec import Name, Positive, Spec, Strings, as_list
 
@@ -104,6 +105,14 @@ class Command(Spec):
                 raise ValueError(
                     f"`params` has '{name}', which would change nothing, because `run` has no {{{name}}}. "
                     f"{suggest(name, sorted(used - set(SLOTS)))}"
+                )
+        shown = " ".join(redact_words(self.words()))
+        for name, value in self.params.items():
+            hidden = any(isinstance(part, str) and part not in shown for part in as_list(value))
+            if hidden or redact_value({name: value}) != {name: value}:
+                raise ValueError(
+                    f"'{name}' looks like a secret, and `params` are shown in reports and in arms' names. "
+                    "Pass it in the environment, or write it into `run`"
                 )
         if not self.words():
             raise ValueError("`params` leaves nothing of `run`. Name a program")

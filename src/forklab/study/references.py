@@ -224,6 +224,8 @@ def _check_point(
     study: StudyFile, contrast: ContrastSettings, point: StagePoint, place: Place, blame: Blame
 ) -> None:
     _need([point.stage], study.stages, "stage with steps called", place, blame)
+    if study.checkpoints and point.stage == TRAIN and not study.checkpoints.has("step"):
+        raise blame(place, f"`checkpoints` has no {{step}}, so there is no point within '{TRAIN}'. Add it.")
     needed = list(contrast.evals())
     if point.progress and not point.logged:
         name, metric = point.eval_and_metric()

@@ -100,9 +100,11 @@ def _find_runs(
 ) -> FoundRuns:
     arms = list(pattern.arms or arms) if pattern.has("arm") else []
     seeds = list(pattern.seeds or seeds) if pattern.has("seed") else []
-    matches = [] if pattern.revision else find_folders(pattern, folder)
-    if pattern.revision or (not matches and _may_be_hub_id(pattern, arms, seeds, folder)):
+    matches = find_folders(pattern, folder)
+    if not matches and (pattern.revision or _may_be_hub_id(pattern, arms, seeds, folder)):
         matches = find_revisions(pattern, arms, seeds, pins)
+        for name in (match.saved.model for match in matches if (folder / match.saved.model).is_dir()):
+            raise InputError(f"'{name}' is also a folder here, which has no revisions. Rename the folder.")
     if not matches:
         where = "on the Hub" if pattern.revision else f"in {folder}"
         raise InputError(

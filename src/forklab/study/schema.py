@@ -63,6 +63,7 @@ class Recipe(Spec):
     """The starting model. A Hub id or folder stands for `{model: NAME}`."""
     data: dict[Name, _Source] = Field(default_factory=dict)
     stages: dict[Name, Stage]
+    """It and `base` are required, unless the study has `checkpoints`."""
 
 
 class StudyFile(Recipe):
@@ -135,7 +136,8 @@ def json_schema() -> dict[str, Any]:
     """The JSON Schema of study files, with every kind that is installed."""
     classes: dict[kinds.Family, list[Any]] = {family: [] for family in _FAMILIES}
     for family in _FAMILIES:
-        for name in family.names():
+        # Nobody writes the stage that the key `checkpoints` adds.
+        for name in (name for name in family.names() if (family, name) != (kinds.STAGES, "checkpoints")):
             try:
                 classes[family].append(family.load(name))
             except InputError as error:
