@@ -89,6 +89,7 @@ def test_a_secret_in_params_is_refused(tmp_path, flag, name):
 def test_a_checkpoint_that_the_command_did_not_save_is_named(tmp_path):
     results = run_tiny(study_with(tmp_path, {"fork": STAGE | {"at_step": 3}}, keep="final"))
     assert "left no checkpoint-3 in {output}. It saved steps 2, 4 and 6." in results.failures[0].message
+    assert not list((tmp_path / "store/nodes").glob("snapshot-*/*.safetensors"))
 
 
 def test_params_fill_the_command_and_the_files_that_they_name_are_hashed(tmp_path):

@@ -326,6 +326,22 @@ def test_adapters_are_measured_and_trained_on_as_their_merged_models(tmp_path):
     assert not list((tmp_path / "store/work").rglob("*.safetensors"))
 
 
+def test_the_hubs_branches_give_the_seeds_and_steps(tmp_path, monkeypatch):
+    branches = dict.fromkeys(
+        ("main", "step5-seed-default", "step10-seed-default", "step5-seed-aux-2"), tmp_path
+    )
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    with serving_hub({"lab/model": branches}) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        (arm,) = load_study(study_in(tmp_path, "lab/model@step{step}-seed-{seed}")).arms
+        with pytest.raises(InputError, match="does not give the model 'lab/other'"):
+            load_study(study_in(tmp_path, "lab/other@step{step}"))
+    assert {run.name: list(run.steps) for run in arm.runs.values()} == {
+        "lab/model@step{step}-seed-default": [5, 10],
+        "lab/model@step{step}-seed-aux-2": [5],
+    }
+
+
 @pytest.mark.slow
 def test_revisions_on_the_hub(tmp_path):
     repositories = {

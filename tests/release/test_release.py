@@ -51,6 +51,7 @@ def test_every_node_keeps_its_key(name, copy, tmp_path):
         (family, kind)
         for family in (STAGES, SOURCES, GENERATORS, TASKS, EVALS, JUDGES)
         for kind in family.built_in
+        if kind != "checkpoints"  # That stage computes nothing, so it has no key.
     ],
     ids=lambda value: getattr(value, "name", value),
 )

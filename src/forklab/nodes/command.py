@@ -171,7 +171,8 @@ def _publish(
             key, label = space.store.key_for(identity), f"{space.node.label.partition('@')[0]}@{step}"
             # Whoever holds the lock is computing this very snapshot.
             with space.store.try_lock(key) as free:
-                if free:
+                stored = space.store.find(key)
+                if free and (not stored or stored.pruned):
                     space.store.publish(scratch, key, label, identity, dict(_result(saved)))
         steps.append(saved)
     return steps
