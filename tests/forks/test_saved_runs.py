@@ -378,6 +378,7 @@ def test_revisions_on_the_hub(tmp_path):
         ({"checkpoints": "runs/{arm}-s{seed}"}, "add /checkpoint-{step}"),
         ({"checkpoints": "runs/*/checkpoint-{step}"}, "would both be the same arm and seed"),
         ({"arms": {"a": {}, "c": {}}}, "no checkpoint of the arm 'c'"),
+        ({"arms": {"a": {"train": {"skip": True}}}}, "no arm can change it"),
         ({"seeds": [4]}, "no run has the seed 4"),
         ({"until": {"max_seeds": 5}}, "cannot add seeds"),
         ({"stages": {"train": SFT}}, "Choose another"),

@@ -58,7 +58,11 @@ def with_checkpoints(
         if not isinstance(content.get(key) or kind(), kind):
             raise document.error((key,), f"expected {words}.")
     stages, arms = content.get("stages") or {}, content.get("arms") or {}
-    if not isinstance(own := stages.get(TRAIN, {}), dict) or own.get("kind", "checkpoints") != "checkpoints":
+    for arm in (arm for arm, changes in arms.items() if isinstance(changes, dict) and TRAIN in changes):
+        raise document.error(
+            ("arms", arm, TRAIN), "this stage is done, so no arm can change it. Remove this."
+        )
+    if TRAIN in stages:
         raise document.error(("stages", TRAIN), "the checkpoints are the stage of this name. Choose another.")
     if content.get("until"):
         raise document.error(("until",), "forklab cannot add seeds to runs that it did not train. Remove it.")
@@ -69,7 +73,7 @@ def with_checkpoints(
     except InputError as error:
         raise document.error(("checkpoints",), str(error)) from None
     train = {"kind": "checkpoints", "runs": str(pattern), "shared": not pattern.has("seed")}
-    added: dict[str, Any] = {"stages": {TRAIN: train} | {k: v for k, v in stages.items() if k != TRAIN}}
+    added: dict[str, Any] = {"stages": {TRAIN: train} | stages}
     base = as_base(content.get("base") or {})
     # Without a model of its own, `base` only holds settings such as `tokenizer`.
     added["base"] = {"model": str(pattern)} | base if isinstance(base, dict) else base
@@ -111,11 +115,10 @@ def _find_runs(
             f"nothing {where} matches '{pattern}'. Write it like runs/{{arm}}-s{{seed}}/checkpoint-{{step}}."
         )
     matches = _chosen(matches, pattern, arms, seeds)
-    passed = {}
-    if not seeds and any(match.seed.isdecimal() for match in matches):
-        # Beside `a-s0` and `a-s1`, a folder such as `a-s0-old` is a stray copy more often than a run.
-        why = "its seed is no number, unlike the others; list `checkpoints.seeds` to count it"
-        passed = {match.saved: why for match in matches if not match.seed.isdecimal()}
+    # Beside `a-s0` and `a-s1`, a folder such as `a-s0-old` is a stray copy more often than a run.
+    numbered = set() if seeds else {match.arm for match in matches if match.seed.isdecimal()}
+    why = "its seed is no number, unlike the arm's others; list `checkpoints.seeds` to count it"
+    passed = {match.saved: why for match in matches if match.arm in numbered and not match.seed.isdecimal()}
     runs: _Runs = {}
     by_run = _by_run([match for match in matches if match.saved not in passed])
     usual = _usual_files(by_run)
