@@ -29,8 +29,8 @@ class Study:
     document: Document
     seed_counts: dict[str, int]  # Under `until`, an arm that is settled has fewer than the others.
     pins: Path  # The file of its Hub commits. A bare name is a file in the store.
-    doublings: tuple[int, ...] = ()  # The numbers of seeds after which `until` doubled the shared runs.
     checkpoint_notes: tuple[str, ...] = ()  # On `checkpoints` that were passed over, and unfinished runs.
+    doublings: tuple[int, ...] = ()  # The numbers of seeds after which `until` doubled the shared runs.
 
     def seeds(self, arm: str | None = None) -> tuple[int, ...]:
         """Those of one arm or of any: the file's, and then the numbers that follow them."""
