@@ -71,7 +71,7 @@ def simulate(draw: Draw, seeds: int, studies: int) -> np.ndarray:
     rows, seed_means, item_means = [], [], []
     for _ in range(studies):
         tables = draw(rng, seeds)
-        interval = crossed_interval(tables)
+        interval = crossed_interval(tables).allowing_for_skew()
         low, high = interval.bounds()
         rows.append((low, high, interval.estimate))
         seed_means.append(interval.seed_means)

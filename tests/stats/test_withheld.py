@@ -1,5 +1,6 @@
 """Faults that withhold a verdict, and gaps that widen its interval."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -172,3 +173,25 @@ def test_some_copies_among_the_seeds_are_one_replicate():
     tables["new"][1:3] = tables["new"][0]
     (row,) = analysed(tables, control="web").contrasts
     assert (row.seeds, row.replicates, row.verdict) == (6, 4, "higher")
+
+
+def test_arms_that_both_score_nothing_are_not_the_same_but_can_differ():
+    tables = binary_tables({"web": 0.004, "also": 0.004, "rare": 0.018}, items=2000, seed_sd=0.0005)
+    rows = by_arm(at_dpo(tables, DIFFERENCE | {"margin": 0.005}))
+    assert_withheld(rows["also"], "what guessing would (0.0%)")
+    assert rows["rare"].outcome == "better"
+
+
+def test_lm_eval_logs_say_what_guessing_scores(tmp_path):
+    for arm, table in binary_tables({"web": 0.24, "new": 0.26}, seeds=3).items():
+        for seed, values in enumerate(table):
+            options = {f"gen_args_{number}": {"arg_0": "Which?", "arg_1": str(number)} for number in range(4)}
+            rows = [
+                {"doc_id": i, "arguments": options, "metrics": ["acc"], "acc": v}
+                for i, v in enumerate(values)
+            ]
+            (folder := tmp_path / arm / str(seed) / "sft").mkdir(parents=True)
+            (folder / "samples_quiz.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert_withheld(
+        forklab.analyze(tmp_path, control="web", margin=0.1).contrasts[0], "guessing would (25.0%)"
+    )

@@ -369,6 +369,7 @@ def _eval_info(
         clusters=labels("cluster"),
         groups=labels("group"),
         unit=unit_for_pooling(name, metric, rows, weights),
+        baselines=dict.fromkeys(("acc", "acc_norm"), read.chance[name]) if name in read.chance else {},
         unlike_prompts=unlike.groups,
         unlike_in=unlike.causes,
     )

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forklab.stats.levels import SATURATED_WITHIN, mean_level
-from forklab.stats.lineage import arm_named
+from forklab.stats.levels import SATURATED_WITHIN, floor_of, mean_level
+from forklab.stats.lineage import BASE, arm_named
 from forklab.stats.records import TOKENIZER, Cell, Design
 from forklab.stats.replicates import copied_seeds, places_to, seeds_with_values, unreplicated
 from forklab.stats.replies import MANY_DEGENERATE, ReplyCounts
@@ -60,7 +60,7 @@ class Question:
 
 def faults_of(question: Question) -> list[Fault]:
     """One replicate gives no verdict in any case, so only faults of the scores themselves count then."""
-    checks = [_collapsed_replies, _other_prompts, _unsound_precision]
+    checks = [_collapsed_replies, _other_prompts, _unsound_precision, _mixed_precision]
     if len(question.found.replicates) > 1:
         checks += [_one_run, _copied_seeds, _at_chance, _dead_update, _few_items]
     return [fault for check in checks for fault in check(question)]
@@ -141,23 +141,35 @@ def _unsound_precision(question: Question) -> Iterator[Fault]:
         yield Fault("the model ran in bf16, which is unsound for it", "Set `precision: fp32`, and run again.")
 
 
+def _mixed_precision(question: Question) -> Iterator[Fault]:
+    """A base's evals can be found in the store in bf16, when the stages after it are measured in fp32."""
+    mixed = [table.info.name for table in question.tables if len(table.info.precisions) > 1]
+    if mixed and BASE in question.stages:
+        reason = f"{some(mixed)} was measured in bf16 for some checkpoints and in fp32 for others"
+        yield Fault(reason, "Run the study in a new store on one kind of machine.")
+
+
 def _at_chance(question: Question) -> Iterator[Fault]:
-    if len(question.arms) > 1 and all(_is_at_chance(table, question.ends) for table in question.tables):
-        table = question.tables[0]
-        chance = f" ({level(table.info.baselines[table.metric], True)})" if len(question.tables) == 1 else ""
+    interval, tables = question.found.interval, question.tables
+    # Where guessing scores nothing, a clear difference between two rare successes is still a finding.
+    unclear = interval is not None and (interval.p is None or interval.p >= 0.05)
+    if len(question.arms) > 1 and all(_is_at_chance(table, question.ends, unclear) for table in tables):
+        chance = f" ({level(floor_of(tables[0]), True)})" if len(tables) == 1 else ""
         yield Fault(
             f"after {question.stages[-1]}, {some(question.arms)} score what guessing would{chance} on "
-            f"{some(table.info.name for table in question.tables)}",
+            f"{some(table.info.name for table in tables)}",
             "Use easier items, a probability or a loss, or train for longer.",
         )
 
 
-def _is_at_chance(table: ScoreTable, cells: Sequence[Cell]) -> bool:
-    chance = table.info.baselines.get(table.metric)
-    if not chance or not table.rate or len(table.items) < 2:
+def _is_at_chance(table: ScoreTable, cells: Sequence[Cell], at_zero_too: bool) -> bool:
+    chance, skill = floor_of(table), table.info.better.get(table.metric) == "higher"
+    if not table.rate or not (chance or (at_zero_too and skill and table.info.role == "benchmark")):
         return False
-    near = max(2 * np.sqrt(chance * (1 - chance) / len(table.items)), SATURATED_WITHIN)
+    # An eval of one item is a mean over others, whose number is not known.
+    error = np.sqrt(chance * (1 - chance) / len(table.items)) if len(table.items) > 1 else 0
     means = (mean_level(table, cell) for cell in cells)
+    near = max(2 * error, SATURATED_WITHIN)
     return all(mean is not None and abs(mean / table.factor - chance) <= near for mean in means)
 
 

@@ -23,3 +23,4 @@ class Imported:
     looks: tuple[int, ...] = ()
     tokenizers_differ: bool = False
     unlike_prompts: dict[str, UnlikePrompts] = field(default_factory=dict)  # By eval.
+    chance: dict[str, float] = field(default_factory=dict)  # By eval: the accuracy of guessing.

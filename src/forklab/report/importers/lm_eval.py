@@ -3,9 +3,10 @@
 import json
 import logging
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import pandas as pd
@@ -46,14 +47,14 @@ class _Summary(BaseModel, extra="allow"):
 def read_lm_eval(folder: Path, named: Collection[str], stages: Sequence[str]) -> Imported:
     """A `named` task stays apart from its group. Prompts are compared at `stages`, or else at all stages."""
     summaries = {path: _read_summary(path) for path in sorted(folder.glob("*/*/*/**/results*.json"))}
-    items, setups, left_out = _read_samples(folder, summaries)
+    items, setups, left_out, guesses = _read_samples(folder, summaries)
     groups = groups_of(items, list(summaries.values()), named)
     items = pool(items, groups, list(summaries.values()), named)
     unlike = {
         name: unlike_prompts([setups[task] for task in groups.get(name, [name])], stages)
         for name in items["eval"].unique()
     }
-    facts = {
+    facts: dict[str, Any] = {
         "metrics with no number per sample, left out": left_out,
         "pooled": [f"{name}: {len(tasks)} subjects" for name, tasks in groups.items()],
     }
@@ -63,7 +64,12 @@ def read_lm_eval(folder: Path, named: Collection[str], stages: Sequence[str]) ->
             "counts as a benchmark. Keep those files beside the samples.",
             *(folder, len(unlike)),
         )
-    return Imported(items, {key: found for key, found in facts.items() if found}, unlike_prompts=unlike)
+    by_eval = {
+        name: [p for task in groups.get(name, [name]) for p in guesses[task].values()] for name in unlike
+    }
+    chance = {name: fmean(found) for name, found in by_eval.items() if found}
+    facts = {key: found for key, found in facts.items() if found}
+    return Imported(items, facts, unlike_prompts=unlike, chance=chance)
 
 
 def _read_summary(path: Path) -> dict[str, Any]:
@@ -86,8 +92,9 @@ def _summary_for(log: Path, task: str, summaries: Mapping[Path, dict[str, Any]])
 
 def _read_samples(
     folder: Path, summaries: Mapping[Path, dict[str, Any]]
-) -> tuple[pd.DataFrame, dict[str, dict[Run, Setup]], list[str]]:
-    """The items, each task's setups, and the metrics that were left out for having no number per sample."""
+) -> tuple[pd.DataFrame, dict[str, dict[Run, Setup]], list[str], dict[str, dict[str, float]]]:
+    """The items, each task's setups, the metrics with no number per sample, and the odds of a guess."""
+    guesses: dict[str, dict[str, float]] = defaultdict(dict)
     setups: dict[str, dict[Run, Setup]] = {}
     rows: list[tuple[str, int, str, str, str, str, float]] = []
     files: dict[tuple[str, int, str, str], Path] = {}
@@ -110,6 +117,9 @@ def _read_samples(
                     "paired. Run every arm on the same version of the task."
                 )
             arguments = row.get("arguments")
+            # A multiple-choice task makes one request for each option.
+            if isinstance(arguments, dict | list) and len(arguments) > 1:
+                guesses[name[1]][item] = 1 / len(arguments)
             if prompt := row.get("prompt_hash") or arguments:
                 prompts[item] = hash(str(prompt))
             # Older logs repeat every document once for each filter, in the task's order and with no name.
@@ -135,7 +145,7 @@ def _read_samples(
         raise InputError(
             f"{files[arm, seed, stage, task]} has duplicate rows for document {item}. Remove one."
         )
-    return items, setups, list(left_out)
+    return items, setups, list(left_out), guesses
 
 
 def _logs(folder: Path) -> Iterator[Path]:
