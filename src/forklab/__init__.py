@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from forklab.curate.fit import fit_filter
     from forklab.curate.label import label_corpus
     from forklab.report.analysis import analyze, power
+    from forklab.report.differences import diff
+    from forklab.report.explanation import explain
     from forklab.report.fit_mix import fit_mix
     from forklab.report.notebook import load_results
     from forklab.report.output import rebuild_report
@@ -27,6 +29,8 @@ _HOMES = {
     "analyze": "report.analysis",
     "apply_filter": "runner.apply",
     "audit_filter": "curate.audit",
+    "diff": "report.differences",
+    "explain": "report.explanation",
     "export": "runner.export",
     "fit_filter": "curate.fit",
     "fit_mix": "report.fit_mix",
@@ -45,6 +49,8 @@ __all__ = [
     "analyze",
     "apply_filter",
     "audit_filter",
+    "diff",
+    "explain",
     "export",
     "fit_filter",
     "fit_mix",

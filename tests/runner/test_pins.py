@@ -7,12 +7,15 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from support.records import erosion_study, with_design
 
 import forklab
 from forklab.cli import main
 from forklab.errors import InputError
 from forklab.planning import pins
 from forklab.planning.plan import make_plan
+from forklab.report.archive import read_records, write_records
+from forklab.runner.rerun import study_record
 from forklab.store.store import Store
 from forklab.study import load
 from forklab.study.load import load_study
@@ -101,6 +104,17 @@ def keys(study, **options):
 
 def lock(study):
     return study.with_name("study.forklab.lock")
+
+
+def test_an_output_folder_keeps_its_commits(hub, study, tmp_path):
+    first, out = forklab.plan(study), tmp_path / "out"
+    write_records(with_design(erosion_study(items=2), study=study_record(first, out)), out)
+    assert read_records(out).design.study.pins() == pinned_at(OLD) | {"files": {}}
+    hub.head = NEW
+    lock(study).unlink()
+    assert keys(out, store=tmp_path / "other") == set(first.nodes)
+    with pytest.raises(InputError, match="runs with its own pins"):
+        forklab.plan(out, update_pins=True)
 
 
 def test_a_study_keeps_its_commits_until_it_asks_for_newer_ones(hub, study, tmp_path, caplog):

@@ -7,7 +7,7 @@ import typer
 from forklab.cli import curate, store
 from forklab.cli.inputs import decontaminate, preview, world
 from forklab.cli.judge import judge
-from forklab.cli.results import analyze, export, fit_mix, power, report
+from forklab.cli.results import analyze, diff, explain, export, fit_mix, power, report
 from forklab.cli.runs import gpu_check, plan, run, status
 from forklab.cli.studies import init, kinds, list_studies, schema
 from forklab.errors import InputError, NodeError
@@ -26,6 +26,8 @@ for command in (
     status,
     init,
     report,
+    explain,
+    diff,
     analyze,
     fit_mix,
     power,

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-Study = Annotated[str, typer.Argument(help="A study file, or the name of a bundled study.")]
+Study = Annotated[str, typer.Argument(help="A study file, the name of a bundled study, or an output folder.")]
 StoreFolder = Annotated[
     Path | None,
     typer.Option("--store", help="Where nodes are kept.", show_default="$FORKLAB_STORE or .forklab"),

@@ -1,12 +1,13 @@
-"""The commands that work on results: `report`, `analyze`, `fit-mix`, `power` and `export`."""
+"""The commands that work on results, such as `report`, `explain`, `diff`, `analyze` and `export`."""
 
 import json
 import re
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from forklab.data.rows import as_number
 from forklab.errors import InputError
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 _ITEMS = (
     "A CSV, JSONL or Parquet table with the columns arm and seed, and either eval and value or a column for "
-    "each eval (stage, item, metric, cluster and group are optional). Or a folder of lm-eval logs in "
+    "each eval (stage, item, metric, cluster, group and text are optional). Or a folder of lm-eval logs in "
     "ARM/SEED/STAGE/."
 )
 _EVAL = "An eval to read, leaving out the rest. NAME=WEIGHT weighs it in `overall`. Repeatable."
@@ -53,6 +54,42 @@ def report(folder: Annotated[Path, Argument(help="The --out folder of a run or a
     else:
         print_summary(rebuild_report(folder), Console())
     print(f"\nReport: {folder / 'report.html'}")
+
+
+def explain(
+    folder: Annotated[Path, Argument(help="The --out folder of a run or an analysis.")],
+    contrast: Annotated[str | None, Option(help="The contrast.", show_default="the primary one")] = None,
+    arm: Annotated[str | None, Option(help="The arm, if the contrast tests several.")] = None,
+    eval: Annotated[str | None, Option(help="Any one eval.", show_default="the contrast's")] = None,
+    top: Annotated[
+        int | None, Option(min=1, help="Items to show.", show_default="10, or all as JSON")
+    ] = None,
+    anyway: Annotated[bool, Option("--anyway", help="List items even if all could be noise.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the items as JSON.")] = False,
+) -> None:
+    """Show the items that carry a contrast, and say whether any of them stands out from the noise."""
+    from forklab.report import explanation
+    from forklab.report.files import plain
+
+    found = explanation.explain(
+        folder, contrast=contrast, arm=arm, eval=eval, top=top or (None if as_json else 10), anyway=anyway
+    )
+    if as_json:
+        print("\n".join(each.summary for each in found), file=sys.stderr)
+        print(json.dumps([plain(item, finite=True) for each in found for item in each.items], indent=1))
+    else:
+        print("\n\n".join(map(str, found)))
+
+
+def diff(
+    first: Annotated[Path, Argument(help="The --out folder of a run or an analysis.")],
+    second: Annotated[Path, Argument(help="Another such folder.")],
+) -> None:
+    """Say what differs between two results: settings, inputs and values. Exits with 1 if anything does."""
+    from forklab.report import differences
+
+    print(found := differences.diff(first, second))
+    raise Exit(1 if found else 0)
 
 
 def analyze(

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 WHOLE = "all"  # the item of a metric that is no mean over items
 _ITEMS_PER_PIECE = 2048  # Twice the sampler's slots, which keeps the slots busy.
+TokenNats = tuple[list[str], list[float]]  # The text of each token, and its loss.
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Measurement:
     baselines: dict[str, float] = field(default_factory=dict)  # metric -> what guessing scores
     detail: dict[str, Any] = field(default_factory=dict)  # for figures
     tallies: dict[str, list[str]] = field(default_factory=dict)  # item -> the counts of pairs that it is in
+    tokens: dict[str, TokenNats] = field(default_factory=dict)  # item -> its first scored tokens
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import ClassVar, Literal
 
@@ -13,7 +13,7 @@ from forklab.data.layouts.views import as_chat, as_document
 from forklab.data.rows import Row
 from forklab.evals.base import DataEval, items_from_rows
 from forklab.evals.generation import read_prompt
-from forklab.evals.items import EvalContext, Item, Measurement, Sources, opener_examples
+from forklab.evals.items import EvalContext, Item, Measurement, Sources, TokenNats, opener_examples
 from forklab.stats.records import WEIGHT
 from forklab.study.evals import Direction
 from forklab.study.keying import MeasurementOnly
@@ -22,6 +22,9 @@ from forklab.text.chat_format import UNSCORED
 from forklab.text.examples import Example, Group, count_scored, document_example, next_token_example
 
 _DEFAULT_PIECE = 512
+# A loss keeps the first tokens of each item for `forklab explain`: so many in all, and at least so many each.
+_KEPT_TOKENS, _LEAST_KEPT_TOKENS = 200_000, 32
+_Scored = tuple[dict[str, float], TokenNats]
 _LOSS_METRICS = ("loss", "bits_per_byte")
 _OPENER_METRICS = ("p", "log_odds")
 # Log-probabilities in fp32 cannot tell a smaller complement from none, whose odds would be infinite.
@@ -59,19 +62,44 @@ class LossEval(DataEval):
         return items_from_rows(self, sources, partial(read_text, self.view), self.view)
 
     def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
-        def score(part: list[Item]) -> list[dict[str, float]]:
-            examples = [item_examples(item, ctx, self.seq_len) for item in part]
-            alone = [[example] for row in examples for example in row]
-            nats = iter(-np.array(_grouped_logprobs(alone, ctx)).ravel())
-            totals = [float(sum(next(nats) for _ in row)) for row in examples]
-            return [
-                _losses(total, count_scored(row), max(1, len(_scored_text(item).encode()))) if row else {}
-                for item, row, total in zip(part, examples, totals, strict=True)
-            ]
+        kept, spell = max(_LEAST_KEPT_TOKENS, _KEPT_TOKENS // len(items)), ctx.renderer.speller()
 
-        scored = list(zip(items, ctx.map_resumably(score, items, dict[str, float]), strict=True))
+        def score(part: list[Item]) -> list[_Scored]:
+            examples = [item_examples(item, ctx, self.seq_len) for item in part]
+            found = _example_nats([example for row in examples for example in row], ctx, kept)
+            scored = list[_Scored]()
+            for item, row in zip(part, examples, strict=True):
+                pieces = [next(found) for _ in row]
+                total, size = sum(nats for nats, _ in pieces), max(1, len(_scored_text(item).encode()))
+                labels = [label for example in row for label in example.labels[:kept].tolist()][:kept]
+                by_token = [nats for _, own in pieces for nats in own][:kept]
+                scored.append(
+                    (_losses(total, count_scored(row), size) if row else {}, (spell(labels), by_token))
+                )
+            return scored
+
+        scored = dict(zip((item.id for item in items), ctx.map_resumably(score, items, _Scored), strict=True))
         names = [name + ending for ending in ("", WEIGHT) for name in _LOSS_METRICS]
-        return Measurement({name: {item.id: found.get(name) for item, found in scored} for name in names})
+        values = {name: {id: found.get(name) for id, (found, _) in scored.items()} for name in names}
+        return Measurement(values, tokens={id: tokens for id, (found, tokens) in scored.items() if found})
+
+
+def _example_nats(
+    examples: list[Example], ctx: EvalContext, kept: int
+) -> Iterator[tuple[float, list[float]]]:
+    """The loss of each example, and of each of its first tokens."""
+    import torch
+
+    done = 0
+    for batch in ctx.scorer.micro_batches([[example] for example in examples]):
+        with torch.no_grad():
+            parts = list(ctx.scorer.logprobs(batch).split([len(example.labels) for (example,) in batch]))
+            # The sums are taken as in `Scorer.example_logprobs`, so they repeat exactly on every device.
+            nats_ET = -torch.nn.utils.rnn.pad_sequence(parts, batch_first=True)
+        done += len(batch)
+        ctx.progress(done, len(examples))
+        for total, own, part in zip(nats_ET.sum(1).tolist(), nats_ET[:, :kept].tolist(), parts, strict=True):
+            yield total, own[: len(part)]
 
 
 def _losses(nats: float, tokens: int, size: int) -> dict[str, float]:

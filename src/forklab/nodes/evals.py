@@ -23,6 +23,7 @@ from forklab.evals.items import (
     Pieces,
     Reply,
     Sources,
+    TokenNats,
     opener_examples,
     prompt_tokens,
 )
@@ -40,6 +41,7 @@ from forklab.text.tokenizer import load_renderer
 
 _ANSWERS = "answers.jsonl"
 _PIECES = "pieces"
+TOKENS = "tokens.parquet"
 
 
 class NoResult(TypedDict):
@@ -272,4 +274,29 @@ def read_measurement(folder: Path) -> Measurement:
 
 
 def _write_measurement(measurement: Measurement, folder: Path) -> None:
-    (folder / "measurement.json").write_text(json.dumps(asdict(measurement), default=float))
+    stored = asdict(replace(measurement, tokens={}))
+    del stored["tokens"]
+    (folder / "measurement.json").write_text(json.dumps(stored, default=float))
+    if measurement.tokens:  # They have a file of their own, since a report reads only some of them.
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        tokens, nats = zip(*measurement.tokens.values(), strict=True)
+        columns = {
+            "item": [*measurement.tokens],
+            "tokens": tokens,
+            "nats": pa.array(nats, pa.list_(pa.float32())),
+        }
+        pq.write_table(pa.table(columns), folder / TOKENS, compression="zstd")
+
+
+def read_tokens(folder: Path, items: Sequence[str] | None = None) -> dict[str, TokenNats]:
+    """The tokens that a measurement kept, of these items or of all."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.parquet as pq
+
+    table = pq.ParquetFile(folder / TOKENS).read()
+    if items is not None:
+        table = table.filter(pc.is_in(table["item"], pa.array(items)))
+    return {row["item"]: (row["tokens"], row["nats"]) for row in table.to_pylist()}

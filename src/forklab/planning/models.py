@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ class PinnedModel:
     weights: str | None = None  # A digest that is equal for models with the same weights files, if known.
     base: ModelFiles | None = None  # For an adapter, the model that its config names.
     vocabulary: str | None = None  # A digest that is equal for models that split text alike, if known.
+    files: dict[str, str] = field(default_factory=dict)  # For a folder, the digest of each file by its path.
 
     def on(self, base: "PinnedModel") -> "PinnedModel":
         """This adapter together with its base, whose contents it depends on."""
@@ -122,8 +123,18 @@ def _pin_folder(path: Path, store: Store, start: Path, checkpoint: bool, needed:
     adapter = ModelFiles(str(path), None).read(ADAPTER_CONFIG)
     base = None if adapter is None else adapter_base(str(path), adapter, start)
     id, weights = (f"{UNRESOLVED} " if large else "") + digest_of(digests), _weights_digest(digests)
+    by_path = {str(path / name): digest for name, digest in digests.items()}
     return PinnedModel(
-        str(path), None, id, tokenizer_id, config, tokenizer_id, weights, base, _vocabulary_digest(digests)
+        str(path),
+        None,
+        id,
+        tokenizer_id,
+        config,
+        tokenizer_id,
+        weights,
+        base,
+        _vocabulary_digest(digests),
+        by_path,
     )
 
 

@@ -25,7 +25,11 @@ class Pins:
         self._store = store
         # The path is relative for a study that has no file of its own.
         self._own = store.root / "pins" / study.pins
+        self._origin = study.origin
         self.commits = self._read()
+        for section, commits in study.origin.commits.items() if study.origin else ():
+            self.commits[section] |= commits
+        self.used: Commits = {MODELS: {}, DATASETS: {}}  # The file may also have pins that are not needed.
         self._added: Commits = {MODELS: {}, DATASETS: {}}
 
     def get(self, section: str, name: str, revision: str | None) -> str | None:
@@ -36,6 +40,8 @@ class Pins:
         if commit and is_commit(commit) and not is_commit(revision) and not self.get(section, name, revision):
             entry = _entry(name, revision)
             self.commits[section][entry] = self._added[section][entry] = commit
+        if pinned := self.get(section, name, revision):
+            self.used[section][_entry(name, revision)] = pinned
 
     def save(self) -> None:
         if entries := [entry for added in self._added.values() for entry in added]:
@@ -47,6 +53,11 @@ class Pins:
 
     def update(self) -> None:
         """Moves every pin to the commit that its name leads to on the Hub."""
+        if self._origin:
+            raise InputError(
+                f"The output folder {self._origin.name} runs with its own pins. To move them, copy its "
+                "study.yaml beside the study's inputs, and run that file."
+            )
         newest = {section: dict(commits) for section, commits in self.commits.items()}
         moves = []
         for section, resolve in ((MODELS, resolve_model), (DATASETS, resolve_dataset)):

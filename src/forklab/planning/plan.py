@@ -11,6 +11,7 @@ from forklab.nodes.stage import OptimiserSpec, SnapshotSpec, StageSpec
 from forklab.planning.additions import add_precision_checks, add_workloads
 from forklab.planning.eval_graph import EvalGraph, add_evals
 from forklab.planning.graph import ArmGraph, Graph
+from forklab.planning.pins import Commits
 from forklab.planning.replays import with_replays
 from forklab.planning.resolver import Resolver
 from forklab.planning.saved import link_outside
@@ -29,6 +30,7 @@ class Plan:
     hashes: dict[str, str]  # of the data and models that it names
     unresolved: tuple[str, ...]  # what could not be pinned without the network
     files: dict[str, str]  # The digest of each of the user's files that it reads, by path.
+    commits: Commits  # The pins that it uses.
     diverged: frozenset[str] = frozenset()  # Stages that are not to be tried again.
 
     @cached_property
@@ -153,4 +155,5 @@ def make_plan(study: Study, store: Store, fetch: bool = False) -> Plan:
     }
     if fetch or not is_offline():  # An offline plan has only seen what this machine last used.
         resolver.pins.save()
-    return Plan(study, store, nodes, arms, evals, resolver.hashes, tuple(resolver.unresolved), resolver.files)
+    inputs = resolver.hashes, tuple(resolver.unresolved), resolver.files, resolver.pins.used
+    return Plan(study, store, nodes, arms, evals, *inputs)

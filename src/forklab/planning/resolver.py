@@ -122,13 +122,15 @@ class Resolver:
             id = self.filters.setdefault(node.key, node).key
             pinned = PinnedFilter(str(self._store.path(id) / "filter"), settings.let_through, key=id)
         else:
-            from forklab.curate.filter import filter_digest
+            from forklab.curate.filter import MANIFEST, filter_digest
 
             path = (self._study.folder / Path(settings.path or "").expanduser()).absolute()
             with self.blaming("data", source.name, "filter"):
                 id = filter_digest(path) if self._fetch or path.exists() else UNRESOLVED
             if id == UNRESOLVED:
                 self.unresolved[f"the filter '{settings.path}' (run `forklab curate fit`)"] = None
+            else:
+                self._digest(path / MANIFEST)  # The manifest holds the digests of the filter's other files.
             pinned = PinnedFilter(str(path), settings.let_through, digest=id)
         prefix = f"{UNRESOLVED} " if id == UNRESOLVED or source.id.startswith(UNRESOLVED) else ""
         if settings.at_random:
@@ -144,7 +146,8 @@ class Resolver:
     @property
     def files(self) -> dict[str, str]:
         data = {path: digest for source in self._sources.values() for path, digest in source.files.items()}
-        return data | {str(path): digest for path, digest in self._digests.items()}
+        models = {path: digest for model in self._models.values() for path, digest in model.files.items()}
+        return data | models | {str(path): digest for path, digest in self._digests.items()}
 
     def stored(self, key: str) -> Manifest | None:
         return self._store.manifest(key)

@@ -27,13 +27,22 @@ from forklab.report.importers.scales import (
     telling_name,
     unit_for_pooling,
 )
-from forklab.report.importers.table import FRAME_NAME, read_frame, read_items
+from forklab.report.importers.table import FRAME_NAME, ITEM_TEXT, read_frame, read_items
 from forklab.report.notebook import StudyResults, study_results
 from forklab.report.output import write_output
 from forklab.stats.contrasts.kinds import DifferenceContrast, MatchContrast, ProtectionContrast
 from forklab.stats.contrasts.ranking import RankingContrast
 from forklab.stats.interval import look_at
-from forklab.stats.records import BASE_COLUMN, ITEM_COLUMNS, OVERALL, ArmInfo, Design, EvalInfo, Records
+from forklab.stats.records import (
+    BASE_COLUMN,
+    ITEM_COLUMNS,
+    OVERALL,
+    ArmInfo,
+    Design,
+    EvalInfo,
+    Records,
+    kept_text,
+)
 from forklab.stats.results import summarise
 from forklab.stats.sample_size import PowerPlan, plan_power
 from forklab.store.keys import file_digest
@@ -360,6 +369,7 @@ def _eval_info(
         pairs = rows[["item", column]].drop_duplicates().itertuples(index=False) if column in rows else ()
         return {item: label for item, label in pairs if label}
 
+    texts = labels(ITEM_TEXT)
     return EvalInfo(
         name=name,
         kind="imported",
@@ -372,4 +382,5 @@ def _eval_info(
         baselines=dict.fromkeys(("acc", "acc_norm"), read.chance[name]) if name in read.chance else {},
         unlike_prompts=unlike.groups,
         unlike_in=unlike.causes,
+        texts={item: kept_text(text, len(texts)) for item, text in texts.items()},
     )

@@ -30,9 +30,19 @@ from forklab.report.page import render_page
 from forklab.report.sections import SECTIONS
 from forklab.stats.records import ITEM_COLUMNS, Design, Records
 from forklab.stats.results import Results
-from forklab.store.outputs import check_folder, publish_folder, read_listing, written_files
+from forklab.store.outputs import (
+    PINS_FILE,
+    STUDY_FILE,
+    check_folder,
+    publish_folder,
+    read_listing,
+    written_files,
+)
 
 FORMAT = 1
+_STUDY_HEADER = (
+    "# The study as it ran, with its defaults written in. `forklab run` on this folder runs it again.\n"
+)
 
 
 def write_output(records: Records, out: Path) -> StudyResults:
@@ -46,6 +56,9 @@ def write_output(records: Records, out: Path) -> StudyResults:
         write_records(records, new)
         write_file(new / "results.json", json.dumps(_results_json(results), indent=1, allow_nan=False) + "\n")
         _write_items(records, new / "items.csv")
+        if study := records.design.study:
+            write_file(new / STUDY_FILE, _STUDY_HEADER + study.resolved)
+            write_file(new / PINS_FILE, json.dumps(study.pins(), indent=2) + "\n")
         drawn_from = write_figures_and_tables(sections, new, out)
         write_file(new / "report.html", render_page(results, sections, new).lstrip())
         publish_folder(new, out, drawn_from, lambda: _extends(new, out))

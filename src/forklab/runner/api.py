@@ -10,12 +10,14 @@ from rich.console import Console
 
 from forklab.errors import InputError, suggest
 from forklab.executors.worker import leading, under_torchrun
+from forklab.planning.inputs import check_inputs
 from forklab.planning.pins import Pins
 from forklab.planning.plan import Plan, make_plan
 from forklab.planning.plan_view import plan_html
+from forklab.runner.rerun import open_study
 from forklab.runner.study import EXECUTORS, run_study
 from forklab.store.store import Store
-from forklab.study.load import StudyLike, load_study
+from forklab.study.load import StudyLike
 
 if TYPE_CHECKING:
     from forklab.report.notebook import StudyResults
@@ -42,7 +44,7 @@ def run(
     quiet: bool = False,
     update_pins: bool = False,
 ) -> "StudyResults":
-    """Run a study file, a bundled study by name, or a mapping with a study file's contents.
+    """Run a study file, a bundled study by name, a mapping with a file's contents, or an output folder.
 
     Bad input raises `InputError` before any training. A node that fails stops only its descendants,
     and is listed in the result's `failures`.
@@ -55,7 +57,7 @@ def run(
         raise InputError("--jobs-per-gpu works with the local executor only, without torchrun. Remove it.")
     if executor not in EXECUTORS:
         raise InputError(f"There is no executor '{executor}'. {suggest(executor, EXECUTORS)}")
-    loaded = load_study(study, set, null)
+    loaded = open_study(study, set, null, Store(store))
     console = Console(stderr=True, quiet=quiet, markup=False, highlight=False)
     folder = Path(out or Path("runs", loaded.file.name))
     if under_torchrun():
@@ -79,8 +81,9 @@ def plan(
     update_pins: bool = False,
 ) -> Plan:
     """The study's nodes, and which are cached. Trains nothing, and downloads no data or weights."""
-    loaded = load_study(study, set, null)
+    loaded = open_study(study, set, null, Store(store))
     if update_pins:
         Pins(loaded, Store(store)).update()
     made = make_plan(loaded, Store(store))
+    check_inputs(made)
     return StudyPlan(*(getattr(made, field.name) for field in fields(Plan)))

@@ -306,6 +306,7 @@ class _Reader:
             overlap_texts={
                 item.id: spec.shown_prompt(item)[:_SHOWN_CHARS] for item in items if item.id in found
             },
+            texts={item.id: records.kept_text(spec.shown_prompt(item), len(kept)) for item in kept},
             of_training_data=name in self._plan.evals.of_training_data,
             unchecked=unchecked,
             baselines=baselines,

@@ -18,9 +18,11 @@ from forklab.model.pickled import refuse_pickled
 from forklab.nodes.evals import EvalSpec, JudgeSpec, reopen_judge
 from forklab.nodes.node import Node, Outcome, result_of
 from forklab.nodes.stage import StageResult, StageSpec
+from forklab.planning.inputs import check_inputs
 from forklab.planning.looks import finished_seeds, largest_plan, refuse_changed_inputs
 from forklab.planning.plan import Plan, make_plan
 from forklab.planning.plan_view import disk_warning, idle_warnings, replay_notices
+from forklab.runner.rerun import study_record
 from forklab.runner.tracking import open_trackers, tracking
 from forklab.store.claims import keep_for, live_run
 from forklab.store.disk import output_advice, store_advice, try_writing, writing_output, writing_store
@@ -69,6 +71,8 @@ def run_study(
             plan = replace(make_plan(study, store, fetch=True), diverged=diverged)
             if earlier:
                 refuse_changed_inputs(earlier, plan)
+            else:
+                check_inputs(plan)
             _check_plan(plan, read_only)
             run_name = "" if read_only else running.enter_context(live_run(store, plan.nodes))
             for key, node in plan.nodes.items():
@@ -106,8 +110,12 @@ def run_study(
 
         if read_only:
             console.print(f"{store.root} cannot be written, so it gets no record that {out} needs its nodes.")
+        from forklab.runner.token_losses import token_losses
+
+        losses, record = tuple(token_losses(plan, records.items)), study_record(plan, out)
+        design = replace(records.design, stopping=decision, token_losses=losses, study=record)
         with writing_output(out, "The results are in the store, so nothing will be trained again."):
-            results = write_output(replace(records, design=replace(records.design, stopping=decision)), out)
+            results = write_output(replace(records, design=design), out)
             remove_results(out / INTERIM)
         # What a failed node reads stays for the next try.
         failed = (

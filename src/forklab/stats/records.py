@@ -27,6 +27,12 @@ IN_SCOPE, BEYOND, UNLABELLED = "in scope", "beyond scope", "unlabelled"
 KEPT, LET_THROUGH = "kept", "let through"
 
 
+def kept_text(text: str, items: int) -> str:
+    """An item's text, cut so that an eval of many items or long documents adds little to the records."""
+    size = min(2000, max(200, 5_000_000 // items))
+    return text if len(text) <= size else f"{text[:size]} […]"
+
+
 @dataclass(frozen=True)
 class Difference:
     """One setting in which an arm differs from its control."""
@@ -159,6 +165,7 @@ class EvalInfo:
     unlike_prompts: tuple[tuple[str, ...], ...] = ()
     unlike_in: tuple[str, ...] = ()
     label: str = ""  # The study's words for it.
+    texts: dict[str, str] = field(default_factory=dict)  # Each item's text, as `kept_text` cuts it.
 
     def scale_of(self, metric: str) -> tuple[object, ...]:
         """Equal for the scores of two evals if they can be averaged."""
@@ -193,6 +200,16 @@ class Detail:
 
 
 @dataclass(frozen=True)
+class TokenLosses:
+    """The loss of each token, for the items of one eval on which the arms differ most."""
+
+    eval: str
+    tokens: dict[str, list[str]]  # By item.
+    # By item, arm and stage: the mean in nats for each half of the seeds, or for the one checkpoint.
+    nats: dict[str, dict[str, dict[str, list[list[float]]]]]
+
+
+@dataclass(frozen=True)
 class PrecisionCheck:
     """One base model in bf16 against fp32. None is a figure that was not finite."""
 
@@ -221,6 +238,25 @@ class Stopping:
 
 
 @dataclass(frozen=True)
+class StudyRecord:
+    """What is needed to run a study again, and to compare it with another. It holds no secrets."""
+
+    resolved: str  # The text of study.yaml, in which the defaults are written out.
+    written: dict[str, Any]  # The study as it was given, after `--set`.
+    hidden: tuple[str, ...]  # The dotted keys of the settings from which a secret was removed.
+    settings: dict[str, Any]  # By dotted key, the settings that all arms share.
+    arm_settings: dict[str, dict[str, Any]]  # All of the first arm's settings, and the other arms' changes.
+    commits: dict[str, dict[str, str]]  # The Hub commits of models and data sets.
+    inputs: dict[str, str]  # The digest of each file that was read.
+    folder: str  # What the study's paths were relative to.
+    relative_folder: str  # That folder, as seen from the output folder.
+
+    def pins(self) -> dict[str, Any]:
+        """The contents of pins.json, which can also serve as a study's file of pins."""
+        return {"format": 1, **self.commits, "files": self.inputs}
+
+
+@dataclass(frozen=True)
 class Design:
     """The study as it ran."""
 
@@ -245,6 +281,8 @@ class Design:
     diverged: tuple[tuple[str, int, str], ...] = ()  # Each arm, seed and stage that a divergence cost.
     arm_seeds: dict[str, tuple[int, ...]] = field(default_factory=dict)  # In a study of `checkpoints`.
     checkpoint_notes: tuple[str, ...] = ()  # On checkpoints that were passed over, and unfinished runs.
+    token_losses: tuple[TokenLosses, ...] = ()
+    study: StudyRecord | None = None  # Imported results and interim reports have none.
 
     def why_emptied(self, eval: str = OVERALL) -> str:
         """A clause if the eval, or for `overall` any eval, lost all its items to the training data."""

@@ -26,6 +26,10 @@ EARLIER = "earlier"
 MAIN_FILES = ("records.zip", "results.json", "items.csv", "report.html")
 MIX_RECORDS, PREDICTIONS = "mix-records.json", "predictions.csv"  # Only `fit-mix` writes these.
 _FIGURE_OR_TABLE = re.compile(r"(figures|tables)/[a-z0-9_-]+(\.forklab)*\.[a-z]+")
+STUDY_FILE, PINS_FILE = "study.yaml", "pins.json"
+# These names are common among the user's own files, so a clash is settled as a figure's is.
+_STUDY = re.compile(r"study(\.forklab)*\.yaml")
+_PINS = re.compile(r"pins(\.forklab)*\.json")
 _HEAD_BYTES = 4096
 
 
@@ -41,7 +45,8 @@ class Listing:
 
 def read_listing(out: Path) -> Listing:
     def forklabs(name: str) -> bool:
-        return name in (*MAIN_FILES, MIX_RECORDS, PREDICTIONS) or bool(_FIGURE_OR_TABLE.fullmatch(name))
+        matches = any(pattern.fullmatch(name) for pattern in (_FIGURE_OR_TABLE, _STUDY, _PINS))
+        return matches or name in (*MAIN_FILES, MIX_RECORDS, PREDICTIONS)
 
     try:
         stored = read_json(out / LISTING)
@@ -64,6 +69,12 @@ def written_files(out: Path) -> dict[str, str]:
         if digest in listing.sha256.get(name, [digest])
         or (name == "records.zip" and _looks_written(out, name))
     }
+
+
+def listed_study(out: Path) -> Path | None:
+    """The study file that forklab wrote into a results folder. It may have been edited since."""
+    names = [name for name in read_listing(out).sha256 if _STUDY.fullmatch(name)]
+    return out / max(names, key=len) if names else None
 
 
 def check_folder(out: Path, also: tuple[str, ...] = ()) -> None:
@@ -181,7 +192,8 @@ def _free_name(out: Path, wanted: str, digest: str, written: dict[str, str]) -> 
     """A figure's or table's name is not known before training, so a clash is settled without an error."""
     name = wanted
     while name not in written and os.path.lexists(out / name):
-        if (out / name).is_file() and file_digest(out / name) == digest:
+        # A study file may be the user's own copy of a resolved one, and must not become forklab's.
+        if wanted != STUDY_FILE and (out / name).is_file() and file_digest(out / name) == digest:
             break
         stem, _, ending = name.rpartition(".")
         name = f"{stem}.forklab.{ending}"

@@ -22,6 +22,16 @@ StudyLike = str | Path | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The output folder that a study is run again from, and what its first run read."""
+
+    name: str
+    commits: dict[str, dict[str, str]]  # The Hub commits, as in a file of pins.
+    inputs: dict[str, str]  # The digest of each file.
+    exact: bool  # Whether the settings are unchanged, so that any other input is a mistake.
+
+
+@dataclass(frozen=True)
 class Study:
     file: StudyFile
     arms: tuple[Arm, ...]
@@ -31,6 +41,7 @@ class Study:
     pins: Path  # The file of its Hub commits. A bare name is a file in the store.
     checkpoint_notes: tuple[str, ...] = ()  # On `checkpoints` that were passed over, and unfinished runs.
     doublings: tuple[int, ...] = ()  # The numbers of seeds after which `until` doubled the shared runs.
+    origin: Origin | None = None
 
     def seeds(self, arm: str | None = None) -> tuple[int, ...]:
         """Those of one arm or of any: the file's, and then the numbers that follow them."""
@@ -74,6 +85,16 @@ def load_study(study: StudyLike, settings: Mapping[str, Any] | None = None, null
         pins = (Path() if folder == BUNDLED else folder) / f"{path.stem}{PINS_ENDING}"
         # A bundled study that names a file means one of the user's.
         folder = Path.cwd() if folder == BUNDLED else folder
+    return load_document(document, folder, pins, settings, null)
+
+
+def load_document(
+    document: Document,
+    folder: Path,
+    pins: Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    null: bool = False,
+) -> Study:
     if not isinstance(document.content, dict):
         raise InputError(
             f"{document.name} is not a study: it needs the keys name, base and stages. See `forklab init`."

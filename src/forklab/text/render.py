@@ -1,9 +1,9 @@
 """The one way from text to tokens, for training, sampling and evals."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from forklab.errors import InputError
@@ -16,6 +16,7 @@ from forklab.text.templated import TemplateMarks, bare_document, without_end
 __all__ = ["Message", "Renderer", "Segment", "prepare_tokenizer"]
 
 _PROMPT_END_TOKENS = 64  # Enough for the markup that opens reasoning, even at a token for each byte.
+_LONGEST_SPLIT = 16  # Several tokens in a row may each end within a character.
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,26 @@ class Renderer:
 
     def text(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+
+    def speller(self) -> Callable[[Sequence[int]], list[str]]:
+        """A function that gives the text of each token. A split character goes to its last token."""
+        # Tokens are decoded after another, because SentencePiece drops a space at the start of a text.
+        before = self.plain("a")[-1:]
+        start = len(self.text(before))
+        text_of = cache(lambda tokens: self.text([*before, *tokens])[start:])
+
+        def spell(tokens: Sequence[int]) -> list[str]:
+            texts, waiting = [], tuple[int, ...]()
+            for token in tokens:
+                text = text_of(waiting := (*waiting, token))
+                if text.endswith("\ufffd") and len(waiting) < _LONGEST_SPLIT:
+                    texts.append("")
+                else:
+                    texts.append(text)
+                    waiting = ()
+            return texts
+
+        return spell
 
     def _rendered(self, messages: Sequence[Message], reply: str | Message) -> RenderedReply:
         turn = {"role": "assistant", "content": reply} if isinstance(reply, str) else reply

@@ -25,7 +25,10 @@ class WorldSource(GameSettings, BaseSource):
         world = world_definition(self.world, folder) if isinstance(self.world, str) else self.world
         pinned = self.model_copy(update={"world": world})
         pinned.alphabet()  # This checks the world and its symbols.
-        return Pin(pinned, {"world": world})
+        path = folder / Path(self.world).expanduser() if isinstance(self.world, str) else None
+        return Pin(
+            pinned, {"world": world}, {str(path): store.digest(path)} if path and path.is_file() else {}
+        )
 
     def read(self, files: Collection[str], on_bad_row: object) -> Iterator[Any]:
         raise InputError(

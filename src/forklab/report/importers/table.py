@@ -30,7 +30,9 @@ from forklab.wording import counted, some
 KEY = [column for column in ITEM_COLUMNS if column != "value"]
 LABELS = ("cluster", "group")  # These optional columns describe an item.
 FRAME_NAME = "the data frame"
-_KNOWN = (*ITEM_COLUMNS, *LABELS, BASE_COLUMN)
+ITEM_TEXT = "item text"  # The name that the first of the following columns is given.
+_TEXTS = ("text", "prompt", "question")
+_KNOWN = (*ITEM_COLUMNS, *LABELS, BASE_COLUMN, ITEM_TEXT)
 _ROW_NUMBERS = re.compile(r"column_1|unnamed:_0|index|_index_level_0_")  # As data frames save their index.
 NO_VALUE = ("nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "None")
 _SEED = re.compile(r"(?:seed[ _=-]?)?(-?[0-9]{1,18})(?:[.,]0+)?", re.IGNORECASE)
@@ -67,6 +69,8 @@ def _items_of(
             raise InputError(f"{path}: {problem} For a table of one stage, leave out --from and --to.")
         elif column in ("eval", "value") and not wide:
             raise InputError(f"{path}: {missing_column(column, table.columns)}")
+    if text := _text_column(table, wide):
+        table = table.rename(columns={text: ITEM_TEXT})
     others = [column for column in table if column not in _KNOWN and not _ROW_NUMBERS.fullmatch(column)]
     others = [column for column in others if not describes_run(column)]
     if absent and others and not wide:
@@ -87,6 +91,14 @@ def _items_of(
         raise InputError(f"{path} has no scores. {advice}")
     items = _parsed(table, wide, average_duplicates, absent)
     return Imported(items, {}, tuple(no_scores), failures, looks, mixed)
+
+
+def _text_column(table: pd.DataFrame, wide: bool) -> str | None:
+    """In a wide table, a column with such a name may hold the scores of an eval instead."""
+    for name in (name for name in _TEXTS if name in table and "item" in table):
+        if not (wide and all(is_number(cell) or cell in ("", *NO_VALUE) for cell in table[name].unique())):
+            return name
+    return None
 
 
 def _parsed(table: pd.DataFrame, wide: bool, average_duplicates: bool, absent: list[str]) -> pd.DataFrame:
@@ -110,6 +122,11 @@ def _parsed(table: pd.DataFrame, wide: bool, average_duplicates: bool, absent: l
         raise InputError(f"{huge.idxmax()}: the value is too large to be a score. Correct it.")
     for label in labels:
         _check_one_label(table, items, label)
+    if ITEM_TEXT in table:  # An item has one text, which need not be repeated on every row.
+        given = table[ITEM_TEXT].mask(table[ITEM_TEXT] == "")
+        by_item = given.groupby([table["eval"].to_numpy(), table["item"].to_numpy()])
+        items[ITEM_TEXT] = pd.Categorical(by_item.transform("first").fillna(""))
+        labels.append(ITEM_TEXT)
     if not (repeated := items.duplicated(KEY)).any():
         return items.reset_index(drop=True)
     if not average_duplicates:
