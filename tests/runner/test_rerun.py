@@ -152,6 +152,27 @@ def test_an_absolute_path_that_still_exists_needs_no_copy(project, tmp_path):
     assert not forklab.plan(copy, store=project / "store").pending
 
 
+def test_checkpoints_under_an_absolute_pattern_move_with_the_folder(tmp_path):
+    first = tmp_path / "first"
+    for seed, run in enumerate(("a-s0", "b-s0")):
+        save_tiny(first / f"runs/{run}/checkpoint-1", seed=seed, num_hidden_layers=1)
+    study = {
+        "name": "mine",
+        "checkpoints": f"{first}/runs/{{arm}}-s{{seed}}/checkpoint-{{step}}",
+        "data": {"test": {"path": write_jsonl(first / "test.jsonl", [{"text": "Rain falls."}])}},
+        "evals": {"loss": {"kind": "loss", "data": "test"}},
+    }
+    (first / "study.json").write_text(json.dumps(study))
+    run_tiny(first / "study.json", store=tmp_path / "store")
+    moved = first.rename(tmp_path / "moved")
+    assert not forklab.plan(moved / "out", store=tmp_path / "store").pending
+    run_tiny(moved / "out", out=tmp_path / "again", store=tmp_path / "store")
+    assert not forklab.diff(moved / "out", tmp_path / "again")
+    (moved / "runs/b-s0/checkpoint-1/model.safetensors").unlink()
+    with pytest.raises(InputError, match=r"runs/b-s0/checkpoint-1/model.safetensors is missing"):
+        run_tiny(moved / "out")
+
+
 def test_diff_names_settings_inputs_and_results(project, tmp_path, capsys):
     copied(project, tmp_path / "copy", tmp_path)
     shutil.copy(project / "study.yaml", tmp_path)

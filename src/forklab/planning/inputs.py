@@ -96,6 +96,9 @@ def check_inputs(plan: Plan) -> None:
     known = set(then.values())
     added = (name for name in now if name not in then)
     new = [name for name in added if now[name] not in known or (origin.exact and is_beside_study(name))]
+    new += [
+        name for section, pins in plan.commits.items() for name in pins if name not in origin.commits[section]
+    ]
     # A store that has not run a command yet takes the files that the command wrote last time for inputs.
     of_code = _by_name({p: d for node, _ in _nodes_with_code(plan) for p, d in node.files.items()}, plan)
     refuse = origin.exact and not set(new) <= of_code.keys()

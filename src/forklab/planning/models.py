@@ -123,7 +123,7 @@ def _pin_folder(path: Path, store: Store, start: Path, checkpoint: bool, needed:
     adapter = ModelFiles(str(path), None).read(ADAPTER_CONFIG)
     base = None if adapter is None else adapter_base(str(path), adapter, start)
     id, weights = (f"{UNRESOLVED} " if large else "") + digest_of(digests), _weights_digest(digests)
-    by_path = {str(path / name): digest for name, digest in digests.items()}
+    by_path = {str(path / name): digest for name, digest in digests.items() if path / name not in large}
     return PinnedModel(
         str(path),
         None,

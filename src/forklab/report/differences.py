@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -131,8 +132,13 @@ def _as_contents(value: Any, record: StudyRecord) -> Any:
         return value
     text, _, function = value.partition(":")
     named = os.path.normpath(Path(record.folder, text))
+    pattern = re.sub(r"\{\w+\}", "*", named)
     paths = {os.path.normpath(Path(record.folder, name)): found for name, found in record.inputs.items()}
-    digests = [d for path, d in paths.items() if Path(path).is_relative_to(named) or fnmatchcase(path, named)]
+    digests = [
+        digest
+        for path, digest in paths.items()
+        if Path(path).is_relative_to(named) or fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}/*")
+    ]
     return (digests, function) if digests else value
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from importlib import metadata
@@ -143,8 +144,8 @@ def _relocated(content: Any, record: StudyRecord, out: Path, folder: Path) -> tu
             return [*map(moved, value)]
         if not (isinstance(value, str) and value.startswith("/")):
             return value
-        text, colon, function = value.partition(":")
-        old = Path(text)
+        # What follows is the name of a function, or the part of a pattern that varies.
+        old = Path(re.split(r":|/[^/]*[*?{]", value, maxsplit=1)[0])
         within = [name for name, path in paths.items() if path.is_relative_to(old)]
         if not within or Path(record.folder).is_relative_to(old):
             return value
@@ -152,7 +153,7 @@ def _relocated(content: Any, record: StudyRecord, out: Path, folder: Path) -> tu
         new = next(filter(Path.exists, [old, *copies]), old)
         for name in within:
             renamed[name] = relative_name(new / paths[name].relative_to(old), folder)
-        return value if new == old else f"{new}{colon}{function}"
+        return value if new == old else str(new) + value.removeprefix(str(old))
 
     content = moved(content)
     return content, {renamed.get(name, name): digest for name, digest in record.inputs.items()}

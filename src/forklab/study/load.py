@@ -128,7 +128,9 @@ def _check(document: Document, folder: Path, pins: Path | None) -> Study:
     seeds = file.looks()[0] if file.until else len(file.seeds)
     pins = pins or Path(f"{file.name}{PINS_ENDING}")
     counts = {arm.name: len(arm.runs) or seeds for arm in arms}
-    return Study(file, tuple(arms), folder, written, counts, pins, found.notes if found else ())
+    return Study(
+        file, tuple(arms), folder, written, counts, pins, checkpoint_notes=found.notes if found else ()
+    )
 
 
 def _check_until(file: StudyFile, document: Document) -> None:

@@ -48,7 +48,7 @@ def resolved_content(study: Study) -> dict[str, Any]:
             tried = _with_value(tried, place, value)
         try:
             document = replace(study.document, content=tried)
-            if _meaning(load_document(document, study.folder)) == meaning:
+            if _meaning(load_document(document, study.folder, study.pins)) == meaning:
                 return tried
         except InputError:
             pass
