@@ -38,7 +38,7 @@ def test_the_walkthrough(tmp_path, monkeypatch):
     (tmp_path / "tickets.csv").write_text("Ticket,Reply\nMy parcel?,It is on its way.\nThe time?,Noon.\n")
     turns = [{"role": "user", "content": "Is it wet?"}, {"role": "assistant", "content": "It rains."}]
     write_jsonl(tmp_path / "general.jsonl", [{"messages": turns}])
-    write_jsonl(tmp_path / "test.jsonl", [{"prompt": f"Order {n}?", "completion": "Sent."} for n in range(4)])
+    write_jsonl(tmp_path / "test.jsonl", [{"prompt": f"Order {n}?", "completion": "Sent."} for n in range(8)])
     (study,) = blocks("docs/walkthrough.md", "yaml")
     for written, quicker in {"steps: 50": "steps: 2", "tokens: 1024": "tokens: 256", "160": "4"}.items():
         assert study.count(written) == 1
