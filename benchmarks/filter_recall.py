@@ -1,8 +1,9 @@
 """Recall and leak on unseen documents, beside a TF-IDF + logistic baseline calibrated in the same way.
 
-python benchmarks/filter_recall.py LABELLED [--aoa FILE] [--splits 20] [--by COLUMN]
+python benchmarks/filter_recall.py LABELLED [--aoa FILE] [--splits 20] [--seeds 2] [--by COLUMN]
     [--embeddings MODEL] [--encoder MODEL] [--other CORPUS ...]
 
+The spread is the standard deviation of recall over the seeds of one split, pooled over the splits.
 It also counts the splits in which the unseen documents, or another corpus, are called unlike the labels.
 """
 
@@ -16,16 +17,17 @@ from pathlib import Path
 
 import numpy as np
 from scipy import stats
+from sklearn.base import clone
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import GridSearchCV, GroupKFold, ShuffleSplit
+from sklearn.model_selection import GridSearchCV, GroupKFold, ShuffleSplit, StratifiedKFold
 
 from forklab.curate.calibration import calibrated_threshold
 from forklab.curate.embeddings import Embedder, load_embedder
 from forklab.curate.encoder import EncoderRecipe
 from forklab.curate.features import FAMILIES
 from forklab.curate.filter import Filter
-from forklab.curate.fit import PAPER_THRESHOLDS, fit_filter, split_documents
+from forklab.curate.fit import PAPER_THRESHOLDS, fit_filter
 from forklab.curate.inputs import Labelled, distinct, fingerprint, read_labelled, read_norms, text_of
 from forklab.data.readers.files import read_rows
 
@@ -45,20 +47,28 @@ class Remembered(Embedder):
         """These filters are never loaded again."""
 
 
-def baseline(
-    labelled: list[Labelled], unseen: list[str], max_leak: float, seed: int, ngrams: int
-) -> np.ndarray:
-    """Trains and calibrates on the same documents as the filter, with a cross-validated penalty."""
-    training, calibration = split_documents(distinct(labelled)[0], max_leak, seed)
-    tfidf = TfidfVectorizer(ngram_range=(1, ngrams), sublinear_tf=True)
+def baseline(labelled: list[Labelled], unseen: list[str], max_leak: float, seed: int) -> np.ndarray:
+    """The mean of ten folds' models, with a cross-validated penalty and a threshold set as the filter's is."""
+    tfidf = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
+    rows, new = tfidf.fit_transform([each.text for each in labelled]), tfidf.transform(unseen)
+    beyond = np.array([not each.in_scope for each in labelled])
     search = GridSearchCV(
-        LogisticRegression(solver="liblinear"), {"C": [1, 10, 100]}, scoring="roc_auc", cv=3
+        LogisticRegression(solver="liblinear", dual=True, max_iter=1000),
+        {"C": [1, 10, 100]},
+        scoring="roc_auc",
+        cv=3,
     )
-    search.fit(
-        tfidf.fit_transform([each.text for each in training]), [not each.in_scope for each in training]
-    )
-    scores = search.decision_function(tfidf.transform([each.text for each in calibration]))
-    return search.decision_function(tfidf.transform(unseen)) <= calibrated_threshold(scores, max_leak)
+    best, scores, by_fold = search.fit(rows, beyond).best_estimator_, np.empty(len(beyond)), []
+    for training, held_out in StratifiedKFold(10, shuffle=True, random_state=seed).split(rows, beyond):
+        model = clone(best).fit(rows[training], beyond[training])
+        scores[held_out] = model.decision_function(rows[held_out])
+        by_fold.append(model.decision_function(new))
+    return np.mean(by_fold, axis=0) <= calibrated_threshold(scores[beyond], max_leak)
+
+
+def fit(labelled: list[Labelled], max_leak: float, seed: int, options: dict) -> Filter:
+    with tempfile.TemporaryDirectory() as folder:
+        return fit_filter(labelled, Path(folder), max_leak, seed, **options)
 
 
 def keeps(cascade: Filter, texts: list[str]) -> np.ndarray:
@@ -98,6 +108,7 @@ def main() -> None:
     )
     parser.add_argument("--max-leak", type=float, default=0.05)
     parser.add_argument("--splits", type=int, default=20)
+    parser.add_argument("--seeds", type=int, default=2, help="fits of each filter on each split")
     parser.add_argument("--by", help="hold out whole groups of this column, in place of a random 30%%")
     args = parser.parse_args()
 
@@ -118,41 +129,40 @@ def main() -> None:
     else:
         splits = ShuffleSplit(args.splits, test_size=0.3, random_state=0).split(documents)
 
-    counts: dict[str, list[list[int]]] = {}
+    counts: dict[str, list[list[list[int]]]] = {}
     alarms: dict[str, list[list[str]]] = {}
-    for seed, (seen, unseen) in enumerate(splits):
+    for split, (seen, unseen) in enumerate(splits):
         labelled, texts = [documents[row] for row in seen], [documents[row].text for row in unseen]
         inside = np.array([documents[row].in_scope for row in unseen])
-        kept = {f"TF-IDF 1-{n} + logistic": baseline(labelled, texts, args.max_leak, seed, n) for n in (1, 2)}
-        fitted = {}
-        for name, options in variants.items():
-            with tempfile.TemporaryDirectory() as folder:
-                fitted[name] = fit_filter(labelled, Path(folder), args.max_leak, seed, **options)
-            kept[name] = keeps(fitted[name], texts)
-        cascade = fitted.get("filter --aoa", fitted["filter"])
-        kept["paper's thresholds"] = keeps(
-            replace(cascade, thresholds=PAPER_THRESHOLDS, notation=FAMILIES), texts
-        )
-        for name, measures in differing(fitted["filter"], texts, inside, others).items():
+        seeds = range(split, args.splits * args.seeds, args.splits)
+        fitted = {
+            name: [fit(labelled, args.max_leak, seed, options) for seed in seeds]
+            for name, options in variants.items()
+        }
+        cascade = fitted.get("filter --aoa", fitted["filter"])[0]
+        fitted["paper's thresholds"] = [replace(cascade, thresholds=PAPER_THRESHOLDS, notation=FAMILIES)]
+        kept = {name: [keeps(each, texts) for each in filters] for name, filters in fitted.items()}
+        kept["TF-IDF + logistic"] = [baseline(labelled, texts, args.max_leak, split)]
+        for name, measures in differing(fitted["filter"][0], texts, inside, others).items():
             alarms.setdefault(name, []).append(measures)
-        for name, mask in kept.items():
-            row = [mask[inside].sum(), inside.sum(), mask[~inside].sum(), (~inside).sum()]
-            counts.setdefault(name, []).append(row)
+        for name, masks in kept.items():
+            rows = [[mask[inside].sum(), inside.sum(), mask[~inside].sum(), (~inside).sum()] for mask in masks]
+            counts.setdefault(name, []).append(rows)
 
     print(f"{args.labelled.name}: {len(documents)} distinct documents, {args.splits} splits; rates in %")
-    for name, rows in counts.items():
-        kept_inside, inside, leaked, beyond = np.array(rows).T
+    for name, by_split in counts.items():
+        # Each of these has a row for each split and a column for each seed.
+        kept_inside, inside, leaked, beyond = np.moveaxis(by_split, -1, 0)
         if args.by:
-            folds = ", ".join(f"{k}/{n}" for k, n in zip(leaked, beyond, strict=True))
             recall, leak = 100 * kept_inside.sum() / inside.sum(), 100 * leaked.sum() / beyond.sum()
-            print(f"{name:24} recall {recall:5.1f}  leak {leak:5.1f}  (leaks by fold: {folds})")
+            worst = 100 * (leaked / beyond).mean(axis=1).max()
+            print(f"{name:24} recall {recall:5.1f}  leak {leak:5.1f}  worst fold's leak {worst:.1f}")
         else:
             recalls, leaks = 100 * kept_inside / inside, 100 * leaked / beyond
-            gains = recalls - 100 * np.array(counts["filter"])[:, 0] / inside
+            spread = f"  spread {recalls.var(axis=1, ddof=1).mean() ** 0.5:.1f}" if leaks.shape[1] > 1 else ""
             print(
-                f"{name:24} recall {recalls.mean():5.1f} ± {stats.sem(recalls):.1f}  "
-                f"leak {leaks.mean():4.1f} ± {stats.sem(leaks):.1f}  "
-                f"recall over the filter's {gains.mean():+5.1f} ± {stats.sem(gains):.1f}"
+                f"{name:24} recall {recalls.mean():5.1f} ± {stats.sem(recalls.mean(axis=1)):.1f}  "
+                f"leak {leaks.mean():4.1f} ± {stats.sem(leaks.mean(axis=1)):.1f}{spread}"
             )
     for name, found in alarms.items():
         measures = dict(Counter(measure for split in found for measure in split))

@@ -27,6 +27,8 @@ _MIN_DOCUMENTS = 5
 _FASTTEXT_BUDGET = 3_000_000
 
 _TREES, _DEPTH = 64, 12  # The stack's forest.
+# A tree does not see 1/e of the rows. Among this many, each row is new to as many trees as the stack keeps.
+_GROWN_TREES = round(_TREES * math.e)
 # The stack's first columns hold the classifiers' scores, scaled up so that the penalty spares them.
 _CLASSIFIERS = 3
 
@@ -174,13 +176,8 @@ def _blend(odds: np.ndarray, votes: np.ndarray) -> np.ndarray:
     return np.log(probability / (1 - probability))
 
 
-def fit_stack(
-    rows: np.ndarray, beyond: np.ndarray, seed: int, cross_fit: bool = False
-) -> tuple[Stack, np.ndarray]:
-    """The stack, and its score for each row from the trees that did not see that row.
-
-    With `cross_fit` the logistic model did not see the row either, as a fair blend with another score needs.
-    """
+def fit_stack(rows: np.ndarray, beyond: np.ndarray, seed: int) -> tuple[Stack, np.ndarray]:
+    """The stack, and its score for each row from a logistic model and trees that did not see that row."""
     from sklearn.ensemble import ExtraTreesClassifier
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import cross_val_predict
@@ -191,7 +188,7 @@ def fit_stack(
     linear = LogisticRegression(C=0.1, max_iter=1000).fit((rows - mean) * scale, beyond)
     weights = linear.coef_[0] * scale
     forest = ExtraTreesClassifier(
-        _TREES,
+        _GROWN_TREES,
         max_depth=_DEPTH,
         min_samples_leaf=2,
         max_features=0.3,
@@ -199,11 +196,8 @@ def fit_stack(
         oob_score=True,
         random_state=seed % 2**31,
     ).fit(rows, beyond)
-    stack = Stack(weights, linear.intercept_ - weights @ mean, *flatten_trees(forest.estimators_))
-    if cross_fit:
-        odds = cross_val_predict(linear, (rows - mean) * scale, beyond, cv=10, method="decision_function")
-    else:
-        odds = stack.linear(rows)
+    stack = Stack(weights, linear.intercept_ - weights @ mean, *flatten_trees(forest.estimators_[:_TREES]))
+    odds = cross_val_predict(linear, (rows - mean) * scale, beyond, cv=10, method="decision_function")
     return stack, _blend(odds, forest.oob_decision_function_[:, 1])
 
 

@@ -84,13 +84,17 @@ class Filter:
 
     def last_scores(self, scores: np.ndarray) -> np.ndarray:
         """The last stage's scores, made infinite for the texts that an earlier stage drops."""
-        dropped = (scores[:, :-1] > list(self.thresholds.values())[:-1]).any(axis=1)
-        return np.where(dropped, np.inf, scores[:, -1])
+        return self._reached(scores, -1)
 
     def combined_scores(self, scores: np.ndarray) -> np.ndarray:
         """The `combined` stage's scores, which are infinite for the texts that do not reach it."""
-        combined = dict(zip(self.thresholds, scores.T, strict=True)).get("combined", np.nan)
-        return np.where(np.isnan(combined), np.full(len(scores), np.inf), combined)
+        if "combined" not in self.thresholds:
+            return np.full(len(scores), np.inf)
+        return self._reached(scores, list(self.thresholds).index("combined"))
+
+    def _reached(self, scores: np.ndarray, stage: int) -> np.ndarray:
+        dropped = (scores[:, :stage] > list(self.thresholds.values())[:stage]).any(axis=1)
+        return np.where(dropped, np.inf, scores[:, stage])
 
     def _score_batch(self, batch: Features) -> np.ndarray:
         scores = rule_scores(batch) | {

@@ -1,34 +1,23 @@
-"""Trains a filter's stages, freezes them, and calibrates the last threshold on held-out documents."""
+"""Trains a filter's stages, and sets the last threshold from scores of documents that they did not see."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from itertools import compress
 from pathlib import Path
 
 import numpy as np
-from scipy import sparse
 
 from forklab.curate.calibration import calibrated_threshold, calibration_size, documents_needed, leak_bound
-from forklab.curate.classifiers import (
-    Blocklist,
-    FastText,
-    Svm,
-    fasttext_lines,
-    fit_blocklist,
-    fit_stack,
-    fit_svm,
-    fold_fasttext,
-    train_fasttext,
-    word_lists,
-)
+from forklab.curate.classifiers import fit_stack
 from forklab.curate.embeddings import Embedder, EmbeddingStage, fit_head, load_embedder
 from forklab.curate.encoder import EncoderRecipe, fit_encoder
 from forklab.curate.features import FAMILIES, Features, feature_batches
 from forklab.curate.filter import Filter, check_destination, rule_scores, save_filter
+from forklab.curate.folds import cross_fit
 from forklab.curate.inputs import Labelled, distinct, fingerprints
 from forklab.curate.likeness import fit_reference
-from forklab.curate.words import Lexicon, char_counts
+from forklab.curate.words import Lexicon
 from forklab.errors import InputError, suggest
 from forklab.randomness import derive_seed, stream
 
@@ -42,43 +31,9 @@ PAPER_THRESHOLDS = {
     "notation": 0.0,
     "fasttext": 0.0,
 }
-_FOLDS = 4
 _MIN_TRAINING = 10
 # The early stages spare every in-scope text that the last score would keep at this many times the limit.
 _LENIENCE = 4
-
-
-@dataclass(frozen=True)
-class _TrainingFeatures:
-    beyond: np.ndarray
-    words: list[list[str]]
-    lines: list[str]
-    word_counts: sparse.csr_array
-    char_counts: sparse.csr_array
-
-    def fit(self, rows: np.ndarray, seed: int) -> tuple[Blocklist, FastText, Svm, Svm]:
-        beyond = self.beyond[rows]
-        return (
-            fit_blocklist(list(compress(self.words, rows)), beyond),
-            fold_fasttext(train_fasttext(list(compress(self.lines, rows)), beyond, seed)),
-            fit_svm(self.word_counts[rows], beyond, 0.3, seed),
-            fit_svm(self.char_counts[rows], beyond, 1.0, seed),
-        )
-
-    def cross_fitted_scores(self, seed: int) -> np.ndarray:
-        """Each document's scores from a blocklist and classifiers that did not see it."""
-        order = np.lexsort([stream("folds", seed).random(len(self.beyond)), self.beyond])
-        folds = np.argsort(order) % _FOLDS
-        scores = np.empty((len(order), 4))
-        for fold in range(_FOLDS):
-            held_out = folds == fold
-            blocklist, fasttext, word_svm, char_svm = self.fit(~held_out, seed)
-            ratios, texts = blocklist.ratios, compress(self.words, held_out)
-            scores[held_out, 0] = [max((ratios.get(word, 0) for word in text), default=0) for text in texts]
-            scores[held_out, 1] = fasttext.score(self.word_counts[held_out])
-            scores[held_out, 2] = word_svm.score(self.word_counts[held_out])
-            scores[held_out, 3] = char_svm.score(self.char_counts[held_out])
-        return scores
 
 
 def fit_filter(
@@ -94,7 +49,10 @@ def fit_filter(
     embeddings_revision: str | None = None,
     progress: Callable[[str], None] = lambda message: None,
 ) -> Filter:
-    """Fits a filter whose leak is at most `max_leak` with 95% confidence, and saves it in `out`.
+    """Fits a filter whose 95% bound on the leak meets `max_leak`, and saves it in `out`.
+
+    The bound comes from cross-fitted scores of all the documents beyond the scope, so it is approximate.
+    An `encoder` costs too much to fit once for each fold. Its bound is exact, from held-out documents.
 
     `norms` are ages of acquisition by word. The `paper` preset keeps fixed thresholds, so its bound
     is only measured, and may lie above `max_leak`. `embeddings` is the Hub id or folder of a text encoder,
@@ -112,29 +70,30 @@ def fit_filter(
         )
     check_destination(out)
     unique, conflicts = distinct(documents)
-    training, calibration = split_documents(unique, max_leak, seed)
+    _check_labels(unique, max_leak, holds_out=bool(encoder))
+    training, calibration = _split(unique, max_leak, seed) if encoder else (unique, [])
     texts, beyond = [each.text for each in training], np.array([not each.in_scope for each in training])
     embedder = (
         load_embedder(embeddings, embeddings_revision) if isinstance(embeddings, str | Path) else embeddings
     )
-    progress(f"training on {len(training):,} documents; {len(calibration):,} more are held out for the bound")
+    held = f"; {len(calibration):,} more are held out for the bound" if calibration else ""
+    progress(f"training on {len(training):,} documents{held}")
     lexicon = Lexicon(norms or {})
     batches = list(feature_batches(texts, lexicon))
     vectors = _embed(embedder, batches, progress) if embedder else None
-    cascade, combined = _train(
-        batches, beyond, lexicon, max_leak, derive_seed("filter", seed), embedder, vectors
+    cascade, by_stage = _train(
+        batches, beyond, lexicon, max_leak, preset, derive_seed("filter", seed), embedder, vectors
     )
-    if preset == "paper":
-        cascade = replace(cascade, thresholds=PAPER_THRESHOLDS, notation=FAMILIES)
+    combined, scores = cascade.combined_scores(by_stage), cascade.last_scores(by_stage)[beyond]
+    held_out = [each.text for each in calibration]
     if encoder:
         tuned = fit_encoder(texts, beyond, encoder, derive_seed("encoder", seed), progress)
         # The calibrated preset starts with no limit, written as the largest float, and lowers it below.
         threshold = 0.0 if preset == "paper" else float(np.finfo(np.float32).max)
         cascade = replace(cascade, encoder=tuned, thresholds={**cascade.thresholds, "encoder": threshold})
+        by_stage = cascade.scores(held_out)
+        combined, scores = np.append(combined, cascade.combined_scores(by_stage)), cascade.last_scores(by_stage)
 
-    held_out = [each.text for each in calibration]
-    by_stage = cascade.scores(held_out)
-    scores = cascade.last_scores(by_stage)
     last, threshold = list(cascade.thresholds.items())[-1]
     if preset == "calibrated":
         threshold = min(threshold, calibrated_threshold(scores, max_leak))
@@ -142,7 +101,7 @@ def fit_filter(
     summary = {
         "preset": preset,
         "max_leak": max_leak,
-        "leak_bound": leak_bound(leaked, len(calibration)),
+        "leak_bound": leak_bound(leaked, len(scores)),
         "seed": seed,
         "documents": len(documents),
         "model_labelled": sum(each.model_labelled for each in documents),
@@ -150,7 +109,8 @@ def fit_filter(
         "conflicts": conflicts,
         "training_in_scope": int((~beyond).sum()),
         "training_beyond": int(beyond.sum()),
-        "calibration": len(calibration),
+        "cross_fitted": not encoder,
+        "calibration": len(scores),
         "calibration_leaked": leaked,
         "norms": len(norms or {}),
         "encoder": asdict(encoder) if encoder else None,
@@ -162,7 +122,7 @@ def fit_filter(
         [*batches, *feature_batches(held_out, lexicon)],
         np.append(beyond, np.ones(len(held_out), bool)),
         np.array([copies[key] for key in fingerprints(training + calibration).tolist()]),
-        np.append(combined, cascade.combined_scores(by_stage)) if preset == "calibrated" else None,
+        combined if preset == "calibrated" else None,
     )
     thresholds = {**cascade.thresholds, last: threshold}
     cascade = replace(
@@ -172,26 +132,28 @@ def fit_filter(
     return cascade
 
 
-def split_documents(
-    unique: Sequence[Labelled], max_leak: float, seed: int
-) -> tuple[list[Labelled], list[Labelled]]:
-    """Splits into training and calibration documents. Only beyond-scope documents are held out."""
+def _check_labels(unique: Sequence[Labelled], max_leak: float, holds_out: bool) -> None:
     if not 0 < max_leak < 1:
         raise InputError(f"--max-leak is a fraction between 0 and 1, such as 0.05 for 5%, not {max_leak}.")
-    inside, beyond = ([each for each in unique if each.in_scope == side] for side in (True, False))
-    needed = documents_needed(max_leak) + _MIN_TRAINING
-    if len(beyond) < needed:
+    inside = sum(each.in_scope for each in unique)
+    beyond, needed = len(unique) - inside, documents_needed(max_leak) + (_MIN_TRAINING if holds_out else 0)
+    if beyond < needed:
         raise InputError(
             f"Too few labels: a 95% bound of {100 * max_leak:g}% on the leak needs at least {needed} "
-            f"distinct documents beyond the scope ({needed - _MIN_TRAINING} for the bound and "
-            f"{_MIN_TRAINING} to train on), and there are {len(beyond)}. "
-            f"Label {needed - len(beyond)} more, or raise --max-leak."
+            f"distinct documents beyond the scope, and there are {beyond}. "
+            f"Label {needed - beyond} more, or raise --max-leak."
         )
-    if len(inside) < _MIN_TRAINING:
-        raise InputError(
-            f"Too few labels: training needs at least {_MIN_TRAINING} distinct documents in scope, "
-            f"and there are {len(inside)}. Label {_MIN_TRAINING - len(inside)} more."
-        )
+    for side, count in (("in scope", inside), ("beyond the scope", beyond)):
+        if count < _MIN_TRAINING:
+            raise InputError(
+                f"Too few labels: training needs at least {_MIN_TRAINING} distinct documents {side}, "
+                f"and there are {count}. Label {_MIN_TRAINING - count} more."
+            )
+
+
+def _split(unique: Sequence[Labelled], max_leak: float, seed: int) -> tuple[list[Labelled], list[Labelled]]:
+    """Splits into training and calibration documents. Only beyond-scope documents are held out."""
+    inside, beyond = ([each for each in unique if each.in_scope == side] for side in (True, False))
     shuffled = [beyond[index] for index in stream("calibration", seed).permutation(len(beyond))]
     size = min(calibration_size(len(beyond), max_leak), len(beyond) - _MIN_TRAINING)
     return inside + shuffled[size:], shuffled[:size]
@@ -210,49 +172,48 @@ def _train(
     beyond: np.ndarray,
     lexicon: Lexicon,
     max_leak: float,
+    preset: str,
     seed: int,
     embedder: Embedder | None,
     vectors: np.ndarray | None,
 ) -> tuple[Filter, np.ndarray]:
     """Fits every stage but the encoder. The last threshold starts just high enough for all in-scope texts.
 
-    It also returns each text's cross-fitted `combined` score, which is infinite if an earlier stage drops it.
+    It also returns what `Filter.scores` would give for these texts, but from models that did not see them.
     """
-    counts = sparse.vstack([batch.word_counts for batch in batches], format="csr")
-    chars = sparse.vstack([char_counts(batch.texts) for batch in batches], format="csr")
-    words = [each for batch in batches for each in word_lists(batch.tokens)]
-    training = _TrainingFeatures(beyond, words, fasttext_lines(counts), counts, chars)
-    out_of_fold = training.cross_fitted_scores(seed)
+    fitted = cross_fit(batches, beyond, seed)
     measures = np.concatenate([batch.measures() for batch in batches])
-    stack, combined = fit_stack(
-        np.column_stack([out_of_fold[:, 1:], measures]), beyond, seed, cross_fit=bool(embedder)
-    )
-
-    last, embeddings = combined, None
-    if embedder and vectors is not None:
-        head, last = fit_head(vectors, combined, beyond)
-        embeddings = EmbeddingStage(embedder, head)
-
-    spared = ~beyond & (last <= np.quantile(last[beyond], min(_LENIENCE * max_leak, 1)))
+    stack, combined = fit_stack(np.column_stack([fitted.classifier_scores, measures]), beyond, seed)
     rules = [rule_scores(batch) for batch in batches]
-    scores = {stage: np.concatenate([part[stage] for part in rules]) for stage in ("aoa", "unknown_words")}
-    scores |= {"blocklist": out_of_fold[:, 0], "fasttext": out_of_fold[:, 1]}
-    thresholds = PAPER_THRESHOLDS | {
-        stage: float(values[spared].max(initial=PAPER_THRESHOLDS[stage])) for stage, values in scores.items()
+    scores = {stage: np.concatenate([part[stage] for part in rules]) for stage in rules[0]}
+    scores |= {
+        "blocklist": fitted.blocklist_scores,
+        "fasttext": fitted.classifier_scores[:, 0],
+        "combined": combined,
     }
-    if embeddings:
-        thresholds["combined"] = float(combined[spared].max(initial=0))
-    thresholds["embeddings" if embeddings else "combined"] = float(last[~beyond].max(initial=0))
-    found = np.concatenate([batch.notation for batch in batches])
-    unused = ~found[spared].any(axis=0)
-    notation = tuple(compress(FAMILIES, unused))
-    dropped = [
-        found[:, unused].any(axis=1),
-        *(values > thresholds[stage] for stage, values in scores.items()),
-    ]
+    last, embeddings = "combined", None
+    if embedder and vectors is not None:
+        head, scores["embeddings"] = fit_head(vectors, combined, beyond)
+        last, embeddings = "embeddings", EmbeddingStage(embedder, head)
 
-    blocklist, fasttext, word_svm, char_svm = training.fit(np.ones(len(beyond), bool), seed)
+    found = np.concatenate([batch.notation for batch in batches])
+    thresholds, unused = dict(PAPER_THRESHOLDS), np.ones(len(FAMILIES), bool)
+    if preset == "calibrated":
+        spared = ~beyond & (scores[last] <= np.quantile(scores[last][beyond], min(_LENIENCE * max_leak, 1)))
+        for stage in ("aoa", "unknown_words", "blocklist", "fasttext", "combined"):
+            thresholds[stage] = float(scores[stage][spared].max(initial=PAPER_THRESHOLDS.get(stage, 0)))
+        thresholds[last] = float(scores[last][~beyond].max(initial=0))
+        unused = ~found[spared].any(axis=0)
+    scores["notation"] = found[:, unused].sum(axis=1)
     cascade = Filter(
-        thresholds, lexicon, blocklist, notation, fasttext, word_svm, char_svm, stack, embeddings=embeddings
+        thresholds,
+        lexicon,
+        fitted.blocklist,
+        tuple(compress(FAMILIES, unused)),
+        fitted.fasttext,
+        fitted.word_svm,
+        fitted.char_svm,
+        stack,
+        embeddings=embeddings,
     )
-    return cascade, np.where(np.any(dropped, axis=0), np.inf, combined)
+    return cascade, np.column_stack([scores[stage] for stage in thresholds])
