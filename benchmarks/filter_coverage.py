@@ -23,7 +23,10 @@ WORDS, TOPICS, UNSEEN = 3000, 30, 10_000
 WORLD = np.random.default_rng(0)
 VOCABULARY = ["".join(WORLD.choice(list("aeioubdgklmnprst"), WORLD.integers(3, 9))) for _ in range(WORDS)]
 # Words have Zipf's frequencies. Each leans towards some topics and towards one side of the scope.
-BY_TOPIC, LEAN = WORLD.normal(size=(TOPICS, WORDS)) - np.log(np.arange(10, WORDS + 10)), WORLD.normal(size=WORDS)
+BY_TOPIC, LEAN = (
+    WORLD.normal(size=(TOPICS, WORDS)) - np.log(np.arange(10, WORDS + 10)),
+    WORLD.normal(size=WORDS),
+)
 LEVELS = np.linspace(-0.6, 0.6, 13)
 CUMULATIVE = softmax(BY_TOPIC[:, None] + LEVELS[:, None] * LEAN, axis=-1).cumsum(axis=-1)
 VECTORS = dict(zip(VOCABULARY, WORLD.normal(size=(WORDS, 64)) + 0.2 * LEAN[:, None], strict=True))
@@ -45,7 +48,10 @@ def draw(count: int, in_scope: bool, rng: np.random.Generator) -> list[str]:
     """The two classes share the five middle levels, so no rule separates them."""
     levels = rng.integers(0, 9, count) + (0 if in_scope else 4)
     rows = (CUMULATIVE[rng.integers(TOPICS), level, :-1] for level in levels)
-    return [" ".join(VOCABULARY[word] for word in row.searchsorted(rng.random(rng.integers(8, 25)))) for row in rows]
+    return [
+        " ".join(VOCABULARY[word] for word in row.searchsorted(rng.random(rng.integers(8, 25))))
+        for row in rows
+    ]
 
 
 def main() -> None:

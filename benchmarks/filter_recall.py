@@ -115,7 +115,7 @@ def main() -> None:
     documents, _ = distinct(read_labelled(args.labelled))
     variants = {"filter": {}} | ({"filter --aoa": {"norms": read_norms(args.aoa)}} if args.aoa else {})
     if args.embeddings:
-        embedder = Remembered(**vars(load_embedder(args.embeddings)), vectors={})
+        embedder = Remembered(**vars(load_embedder(args.embeddings)) | {"fast_bf16": False}, vectors={})
         variants["filter --embeddings"] = {"embeddings": embedder}
     if args.encoder:
         recipe = EncoderRecipe(args.encoder, args.encoder_epochs, args.encoder_lr)
@@ -146,7 +146,9 @@ def main() -> None:
         for name, measures in differing(fitted["filter"][0], texts, inside, others).items():
             alarms.setdefault(name, []).append(measures)
         for name, masks in kept.items():
-            rows = [[mask[inside].sum(), inside.sum(), mask[~inside].sum(), (~inside).sum()] for mask in masks]
+            rows = [
+                [mask[inside].sum(), inside.sum(), mask[~inside].sum(), (~inside).sum()] for mask in masks
+            ]
             counts.setdefault(name, []).append(rows)
 
     print(f"{args.labelled.name}: {len(documents)} distinct documents, {args.splits} splits; rates in %")

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from sklearn.kernel_approximation import Nystroem
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
-from support.filters import EASY, HARD, prose, tiny_encoder, write_labelled
+from support.filters import EASY, HARD, prose, prose_filter, tiny_encoder, write_labelled
 from transformers import AutoModel, AutoTokenizer
 from typer.testing import CliRunner
 
@@ -20,10 +20,11 @@ from forklab.curate import embeddings
 from forklab.curate.audit import audit_filter
 from forklab.curate.embeddings import EXAMPLE, MOST_WINDOWS, Embedder, fit_head, load_embedder
 from forklab.curate.filter import load_filter
-from forklab.curate.fit import fit_filter, split_documents
-from forklab.curate.inputs import Labelled, distinct
+from forklab.curate.fit import fit_filter
+from forklab.curate.inputs import Labelled
 from forklab.curate.pipeline import CascadeFilter
 from forklab.errors import InputError
+from forklab.runner import apply
 
 LABELS, FRESH = prose(300, 0), prose(300, 1)
 TEXTS = [document.text for document in FRESH]
@@ -72,20 +73,48 @@ def test_the_saved_filter_is_the_one_that_was_certified(saved):
     cascade = load_filter(folder)
     assert list(cascade.thresholds)[-2:] == ["combined", "embeddings"]
     assert cascade.reasons(TEXTS) == fitted.reasons(TEXTS)
-    _, calibration = split_documents(distinct(LABELS)[0], 0.1, 0)
-    leaked = cascade.reasons([document.text for document in calibration]).count(None)
-    assert leaked == cascade.summary["calibration_leaked"]
     assert cascade.summary["leak_bound"] <= 0.1
     assert audit_filter(cascade, FRESH).stages[-1].beyond_dropped.count > 0
 
 
-def test_no_member_is_fitted_on_the_calibration_documents(base, saved, tmp_path, monkeypatch):
-    training, calibration = split_documents(distinct(LABELS)[0], 0.1, 0)
-    others = [replace(other, in_scope=False) for other in FRESH[: len(calibration)]]
-    monkeypatch.setattr("forklab.curate.fit.split_documents", lambda *_: (training, others))
-    second, first = fit_filter(LABELS, tmp_path, 0.1, embeddings=base), saved[1]
-    assert np.array_equal(second.scores(TEXTS)[:, :-1], first.scores(TEXTS)[:, :-1], equal_nan=True)
-    assert all(map(np.array_equal, *(vars(each.embeddings.head).values() for each in (first, second))))
+@pytest.mark.parametrize("error", [0.0, 0.3])
+def test_bf16_changes_no_decision_even_where_it_is_far_off(saved, error, monkeypatch):
+    def with_bf16(fast):
+        embedder = replace(saved[1].embeddings.embedder, fast_bf16=fast)
+        return replace(saved[1], embeddings=replace(saved[1].embeddings, embedder=embedder))
+
+    def roughly(embedder, texts):
+        vectors = embed_roughly(embedder, texts)
+        return vectors + np.random.default_rng(0).normal(0, error, vectors.shape)
+
+    embed_roughly = Embedder.embed_roughly
+    monkeypatch.setattr(Embedder, "embed_roughly", roughly)
+    plain, fast = (with_bf16(each).scores(TEXTS) for each in (False, True))
+    assert saved[1].reasons_from(plain) == saved[1].reasons_from(fast)
+    # The rough scores stand if they pass their check, and all are computed again if they do not.
+    assert np.array_equal(plain, fast, equal_nan=True) == (error > 0)
+
+
+@pytest.mark.parametrize(
+    ("has_model", "rows", "gpus", "workers"),
+    [(True, 5, (), 1), (True, 300, (), 12), (True, 300, ("0", "1"), 8), (False, 300, (), 1)],
+)
+def test_a_model_gets_every_core_or_gpu_if_the_corpus_is_worth_it(
+    has_model, rows, gpus, workers, saved, tmp_path, monkeypatch
+):
+    def run_here(work, take, allocation):
+        allocations.append(allocation)
+        real_run_here(work, take, apply.Allocation(1, ranks=1, threads=1))
+
+    allocations, real_run_here = [], apply.run_here
+    monkeypatch.setattr(apply, "run_here", run_here)
+    monkeypatch.setattr(apply, "_MODEL_BYTES_PER_WORKER", 1000)
+    monkeypatch.setattr(apply, "allocate_for_data", lambda: apply.Allocation(12, ranks=1, threads=1))
+    monkeypatch.setattr(apply, "visible_gpus", lambda: gpus)
+    folder, cascade = saved if has_model else prose_filter()
+    summary = apply.apply_filter(folder, write_labelled(tmp_path / "c.jsonl", FRESH[:rows]), tmp_path / "out")
+    assert [(each.jobs, each.gpus) for each in allocations] == [(workers, gpus)]
+    assert summary["kept"] == cascade.reasons(TEXTS[:rows]).count(None)
 
 
 def test_a_text_at_the_very_threshold_gets_one_decision_in_any_batch(saved):
@@ -214,13 +243,11 @@ def test_a_bad_model_stops_the_fit_before_any_training(base, tmp_path, damage, o
 def test_a_hub_model_is_pinned_and_two_workers_need_neither_the_network_nor_its_cache(tmp_path, monkeypatch):
     from huggingface_hub import model_info
 
-    from forklab.runner.apply import apply_filter
-
     fitted = fit_filter(LABELS, tmp_path / "filter", 0.1, embeddings=EXAMPLE)
     assert load_filter(tmp_path / "filter").summary["embeddings"]["commit"] == model_info(EXAMPLE).sha
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
-    apply_filter(
+    apply.apply_filter(
         tmp_path / "filter", write_labelled(tmp_path / "c.jsonl", FRESH), tmp_path / "out", workers=2
     )
     lines = [line for file in (tmp_path / "out" / "kept").iterdir() for line in file.read_text().splitlines()]

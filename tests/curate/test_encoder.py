@@ -1,13 +1,18 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support.filters import EASY, HARD, prose
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import ModernBertConfig, ModernBertModel, PreTrainedTokenizerFast, set_seed
 
+from forklab.curate import fit
 from forklab.curate.audit import audit_filter
+from forklab.curate.calibration import describe_bound
 from forklab.curate.encoder import EncoderRecipe, fit_encoder, load_encoder
 from forklab.curate.filter import load_filter
 from forklab.curate.fit import fit_filter
+from forklab.curate.inputs import distinct
 from forklab.errors import InputError
 
 
@@ -33,12 +38,29 @@ def test_the_encoder_learns_and_is_the_calibrated_stage(base, tmp_path):
     assert list(cascade.thresholds)[-1] == "encoder"
     assert cascade.reasons(texts) == fitted.reasons(texts)
     assert cascade.summary["leak_bound"] <= 0.1
+    _, held_out = fit._split(distinct(prose(400, 0))[0], 0.1, 0)
+    leaked = cascade.reasons([document.text for document in held_out]).count(None)
+    assert f"with 95% confidence ({leaked} of {len(held_out)} held-out" in describe_bound(cascade.summary)
     assert audit_filter(cascade, unseen).stages[-1].beyond_dropped.count > 0
     easy, hard, hard_at_the_end = cascade.encoder.score(
         ["cat dog", "enzyme tariff", "cat " * 32 + "enzyme tariff"]
     )
     assert easy < 0 < hard
     assert hard_at_the_end == pytest.approx(hard, abs=1e-4)
+
+
+def test_the_held_out_documents_choose_only_the_encoders_threshold(base, tmp_path, monkeypatch):
+    labels, recipe, filters = prose(120, 0), EncoderRecipe(base, epochs=1, max_len=16), []
+    for seed in (1, 2):
+        held_out = [replace(document, in_scope=False) for document in prose(40, seed)]
+        monkeypatch.setattr(fit, "_split", lambda *_, held_out=held_out: (labels, held_out))
+        filters.append(fit_filter(labels, tmp_path, 0.1, encoder=recipe))
+    first, second = filters
+    assert [stage for stage, value in first.thresholds.items() if second.thresholds[stage] != value] == [
+        "encoder"
+    ]
+    texts = [document.text for document in prose(50, 3)]
+    assert np.array_equal(first.scores(texts), second.scores(texts), equal_nan=True)
 
 
 def test_lower_layers_stay_frozen(base):

@@ -1,15 +1,21 @@
 import json
+import random
 import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.stats import binom
 from support.filters import arithmetic, prose, prose_filter
 
 from forklab.curate.audit import audit_filter
+from forklab.curate.calibration import describe_bound
+from forklab.curate.classifiers import fit_svm
 from forklab.curate.filter import load_filter
-from forklab.curate.fit import fit_filter, split_documents
+from forklab.curate.fit import fit_filter
+from forklab.curate.folds import deal_folds, mean_of_folds
 from forklab.curate.inputs import Labelled, distinct, read_labelled
+from forklab.curate.words import char_counts
 from forklab.errors import InputError
 
 
@@ -20,17 +26,40 @@ def test_the_leak_on_unseen_documents_meets_the_limit():
     assert audit.recall.value > 0.6
 
 
-def test_the_stated_bound_is_that_of_the_saved_cascade():
-    folder, _ = prose_filter()
-    cascade = load_filter(folder)
-    _, calibration = split_documents(distinct(prose(600, 0))[0], 0.1, 0)
-    leaked = cascade.reasons([document.text for document in calibration]).count(None)
-    assert (leaked, len(calibration)) == (
-        cascade.summary["calibration_leaked"],
-        cascade.summary["calibration"],
-    )
-    assert leaked > 0
-    assert cascade.summary["leak_bound"] <= 0.1
+def test_every_label_trains_the_filter_and_counts_in_its_bound():
+    summary = load_filter(prose_filter()[0]).summary
+    assert summary["training_beyond"] == summary["calibration"] == 300
+    leaked = summary["calibration_leaked"]
+    assert binom.cdf(leaked, 300, 0.1) <= 0.05 < binom.cdf(leaked + 1, 300, 0.1)
+    assert binom.cdf(leaked, 300, summary["leak_bound"]) == pytest.approx(0.05)
+    assert f"about 95% confidence ({leaked} of 300" in describe_bound(summary)
+
+
+def test_labels_that_can_only_be_memorised_do_not_loosen_the_threshold(tmp_path):
+    rng = random.Random(0)
+    words = ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=6)) for _ in range(1000)]
+    texts = [" ".join(rng.choices(words, k=15)) for _ in range(2300)]
+    labels = [Labelled(text, index % 2 == 0) for index, text in enumerate(texts[:300])]
+    # Scores of the training documents would part the classes, and about half of the new texts would pass.
+    assert fit_filter(labels, tmp_path, 0.1).reasons(texts[300:]).count(None) <= 200
+
+
+def test_the_mean_of_the_folds_scores_as_its_members_do_and_no_member_scores_its_own_documents():
+    documents = prose(200, 0)
+    counts, beyond = char_counts([d.text for d in documents]), np.array([not d.in_scope for d in documents])
+    folds, members = deal_folds(beyond, 10, 0), []
+    assert np.sum(folds, axis=0).tolist() == [1] * 200
+    assert [beyond[fold].sum() for fold in folds] == [10] * 10
+
+    def fit(rows, seed):
+        members.append((~rows, fit_svm(counts[rows], beyond[rows], 1.0, seed)))
+        return members[-1][1]
+
+    mean, scores = mean_of_folds(fit, counts, folds, 0)
+    for unseen, member in members:
+        assert np.array_equal(scores[unseen], member.score(counts[unseen]))
+    new = char_counts([document.text for document in prose(200, 1)])
+    assert mean.score(new) == pytest.approx(np.mean([m.score(new) for _, m in members], axis=0), abs=0.02)
 
 
 def test_order_and_copies_do_not_change_the_filter(tmp_path):
@@ -42,19 +71,6 @@ def test_order_and_copies_do_not_change_the_filter(tmp_path):
     assert second.thresholds == first.thresholds
     for name in ("weights.safetensors", "words.json"):
         assert (tmp_path / name).read_bytes() == (folder / name).read_bytes()
-
-
-def test_calibration_documents_choose_only_the_last_threshold(tmp_path, monkeypatch):
-    folder, first = prose_filter()
-    training, calibration = split_documents(distinct(prose(600, 0))[0], 0.1, 0)
-    easier = [replace(other, in_scope=False) for other in prose(len(calibration), 5)]
-    monkeypatch.setattr("forklab.curate.fit.split_documents", lambda *_: (training, easier))
-    second = fit_filter(prose(600, 0), tmp_path, 0.1)
-    assert [stage for stage, value in first.thresholds.items() if second.thresholds[stage] != value] == [
-        "combined"
-    ]
-    texts = [document.text for document in prose(100, 2)]
-    assert np.array_equal(second.scores(texts), load_filter(folder).scores(texts), equal_nan=True)
 
 
 def test_a_text_with_both_labels_counts_as_beyond():
@@ -100,9 +116,10 @@ def test_a_score_does_not_depend_on_the_batch():
 @pytest.mark.parametrize(
     ("documents", "max_leak", "message"),
     [
-        (prose(100, 0), 0.05, "at least 69 .* there are 50. Label 19 more"),
-        (prose(100, 0) * 9, 0.01, "at least 309 .* there are 50"),
+        (prose(100, 0), 0.05, "at least 59 .* there are 50. Label 9 more"),
+        (prose(100, 0) * 9, 0.01, "at least 299 .* there are 50"),
         (prose(200, 0)[1::2], 0.05, "10 distinct documents in scope"),
+        (prose(40, 0)[::2] + prose(16, 0)[1::2], 0.5, "10 distinct documents beyond the scope"),
         (prose(10, 0), 5, "such as 0.05"),
         (prose(10, 0), float("nan"), "such as 0.05"),
     ],

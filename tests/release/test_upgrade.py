@@ -13,6 +13,7 @@ from release.write_fixtures import streaming
 from support.studies import one_stage_study, stored_files
 
 import forklab
+from forklab.nodes.data.fitting import FilterSpec
 from forklab.store.keys import digest_of
 from forklab.store.store import Store
 from forklab.store.upkeep import verify_nodes
@@ -31,6 +32,12 @@ def studies(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture
+def filter_as_it_was(monkeypatch):
+    """The stored study pretrains on filtered text. Fitting its filter again would leave nothing to reuse."""
+    monkeypatch.setattr(FilterSpec, "version", 1)
 
 
 def old_store(release, folder):
@@ -58,6 +65,14 @@ def assert_opens_whole(folder, files):
     assert (exported / "model.safetensors").read_bytes() == weights
 
 
+def test_a_filter_of_9b8152a_is_fitted_again_with_all_that_reads_it(studies, tmp_path):
+    store = old_store("9b8152a", tmp_path)
+    pending = forklab.plan(studies / "stored.yaml", set=STORED_AS_IT_WAS, store=store).pending.values()
+    assert {"filter", "data", "stage"} <= {node.kind for node in pending}
+    assert "pretrain" in {node.identity["name"] for node in pending if node.kind == "stage"}
+
+
+@pytest.mark.usefixtures("filter_as_it_was")
 def test_a_study_of_9b8152a_that_spells_out_its_defaults_trains_nothing_again(studies, tmp_path, caplog):
     store = old_store("9b8152a", tmp_path)
     files = stored_files(store)
@@ -79,6 +94,7 @@ def test_a_study_of_9b8152a_that_spells_out_its_defaults_trains_nothing_again(st
     assert_opens_whole(tmp_path, files)
 
 
+@pytest.mark.usefixtures("filter_as_it_was")
 def test_a_stage_that_had_a_default_limit_is_not_served_to_a_study_without_one(studies, tmp_path):
     store = old_store("9b8152a", tmp_path)
 

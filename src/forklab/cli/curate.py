@@ -101,6 +101,7 @@ def fit(
     text_column: TextColumn = None,
 ) -> None:
     """Train a filter that keeps what it can while its 95% bound on the leak meets --max-leak."""
+    from forklab.curate.calibration import describe_bound
     from forklab.curate.encoder import EncoderRecipe
     from forklab.curate.fit import fit_filter
     from forklab.curate.inputs import read_labelled, read_norms
@@ -131,11 +132,7 @@ def fit(
         _note("note: the rows are model-labelled, so the bound covers only what that model is sure about.")
     if summary["leak_bound"] > max_leak:
         _note("warning: the fixed thresholds do not meet --max-leak. Leave out --preset to calibrate them.")
-    print(
-        f"{out}: the leak is at most {summary['leak_bound']:.2%} with 95% confidence "
-        f"({summary['calibration_leaked']:,} of {summary['calibration']:,} held-out documents got through). "
-        "To learn its recall, audit it on other documents."
-    )
+    print(f"{out}: {describe_bound(summary)} To learn its recall, audit it on other documents.")
 
 
 @app.command()
@@ -176,7 +173,13 @@ def apply(
     folder: FilterFolder,
     corpus: Corpus,
     out: Annotated[Path, Option(help="The folder for kept/, dropped/ and summary.json.")],
-    workers: Annotated[int | None, Option(min=1, help="Tasks at once. Default: 1, or all on Slurm.")] = None,
+    workers: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="Tasks at once. Default: all on Slurm; here 1, or a task for each core if the filter runs a model.",
+        ),
+    ] = None,
     executor: Annotated[str, Option(help="`local` or `slurm`.")] = "local",
     slurm: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option of sbatch.")] = None,
     text_column: TextColumn = None,

@@ -3,9 +3,14 @@
 Everything but the last stage's threshold is frozen first, so the candidate cascades are nested. They
 are tested from the strictest on, stopping at the first that fails. Such a fixed sequence needs no
 correction for the number of tests, and it comes down to an order statistic of the scores.
+
+The bound is exact for held-out scores. Cross-fitted scores are not independent, and come from other models
+than the final one, so their bound is approximate. benchmarks/filter_coverage.py measures how often it holds.
 """
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from scipy.special import betaincinv
@@ -19,6 +24,18 @@ _TIE_MARGIN = 1e-4
 def leak_bound(leaked: int, documents: int, confidence: float = CONFIDENCE) -> float:
     """The one-sided upper confidence bound on a rate."""
     return 1.0 if leaked >= documents else float(betaincinv(leaked + 1, documents - leaked, confidence))
+
+
+def describe_bound(summary: Mapping[str, Any]) -> str:
+    """What a filter promises, from the summary of its fit."""
+    claim = f"on documents drawn like the labelled ones, the leak is at most {summary['leak_bound']:.2%}"
+    count = f"{summary['calibration_leaked']:,} of {summary['calibration']:,}"
+    if not summary.get("cross_fitted"):
+        return f"{claim} with 95% confidence ({count} held-out documents got through)."
+    return (
+        f"{claim} with about 95% confidence ({count} beyond-scope documents got through models that were "
+        "fitted without them). Such a cross-fitted bound is checked by simulation, and is not exact."
+    )
 
 
 def exact_interval(count: int, total: int) -> tuple[float, float]:

@@ -6,27 +6,31 @@ acts as a linear model, so a linear model is among the candidates.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy.special import expit
 
-from forklab.curate.encoder import encodable
+from forklab.curate.encoder import encodable, model_device
 from forklab.errors import InputError
 
 EXAMPLE = "sentence-transformers/all-MiniLM-L6-v2"
 # A saved filter's vectors depend on these two numbers, so changing either needs a new format.
 # Sentence models are trained on short texts, and attention costs more in a longer window.
 WINDOW, MOST_WINDOWS = 256, 8
-_BATCH_TOKENS, _TEXTS_AT_ONCE = 1024, 1024
+# A small batch stays in a CPU's cache, and a large one keeps a GPU busy.
+_BATCH_TOKENS, _TEXTS_AT_ONCE = {"cpu": 1024, "cuda": 16384}, 1024
 
 _GAMMAS, _PENALTIES = (0.125, 0.5, 2.0), np.logspace(-3, 2, 11)
 # With more labels than this, the kernel is approximated from this many (Nyström's method).
 _MOST_LANDMARKS = 2048
 # Rounding moves a score by far less than this, whatever the batch.
 _CLOSE = 0.01
+# The same for bf16, which moves MiniLM's scores by up to 0.02. At least two texts of each batch test this.
+_CLOSE_IN_BF16, _MOST_BF16_ERROR, _PROBES = 0.2, 0.05, 2
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,19 @@ class Embedder:
     tokenizer: Any
     name: str
     commit: str | None  # None for a folder.
+    fast_bf16: bool = field(default=False, kw_only=True)
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """One row for each text. Its last digits depend on the other texts, the threads and the machine."""
         starts = range(0, len(texts), _TEXTS_AT_ONCE)
         return np.concatenate([self._embed(texts[start : start + _TEXTS_AT_ONCE]) for start in starts])
+
+    def embed_roughly(self, texts: Sequence[str]) -> np.ndarray:
+        """Multiplies in bf16, which is over twice as fast where the processor has instructions for it."""
+        import torch
+
+        with torch.autocast(self.model.device.type, torch.bfloat16):
+            return self.embed(texts)
 
     def embed_exactly(self, texts: Sequence[str]) -> np.ndarray:
         """Embeds each text alone and in double precision, which is several times as slow."""
@@ -61,7 +73,7 @@ class Embedder:
         start = 0
         while start < len(windows):
             width = len(windows[start][1])
-            batch = windows[start : start + _BATCH_TOKENS // width]
+            batch = windows[start : start + _BATCH_TOKENS[self.model.device.type] // width]
             start += len(batch)
             owners, lengths = [owner for owner, _ in batch], np.array([[len(ids)] for _, ids in batch])
             padded = [ids + [self.tokenizer.pad_token_id or 0] * (width - len(ids)) for _, ids in batch]
@@ -71,7 +83,8 @@ class Embedder:
                 layers = self.model(input_ids=ids_BT, attention_mask=mask_BT, output_hidden_states=True)
                 states = layers.hidden_states
                 states_BTD = torch.cat([states[len(states) // 2], states[-1]], dim=-1)
-                np.add.at(sums, owners, (states_BTD * mask_BT[..., None]).sum(dim=1).cpu().numpy())
+                sums_BD = (states_BTD * mask_BT[..., None]).sum(dim=1, dtype=torch.float64)
+            np.add.at(sums, owners, sums_BD.cpu().numpy())
             np.add.at(tokens, owners, lengths)
         return sums / np.maximum(tokens, 1)
 
@@ -92,6 +105,7 @@ def load_embedder(model: Path | str, revision: str | None = None) -> Embedder:
     import transformers
     from transformers.utils import cached_file
 
+    from forklab.model.device import has_fast_bf16
     from forklab.model.load import quiet_transformers
 
     quiet_transformers()
@@ -129,8 +143,8 @@ def load_embedder(model: Path | str, revision: str | None = None) -> Embedder:
     }
     if problem := next((problem for problem, found in problems.items() if found), None):
         raise InputError(f"The embedding model '{model}' {problem}. {advice}")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    return Embedder(loaded.to(device).eval(), tokenizer, str(model), commit)
+    device = model_device()
+    return Embedder(loaded.to(device).eval(), tokenizer, str(model), commit, fast_bf16=has_fast_bf16(device))
 
 
 @dataclass(frozen=True)
@@ -152,14 +166,33 @@ class EmbeddingStage:
     embedder: Embedder
     head: Head
 
-    def score(self, texts: Sequence[str], combined: np.ndarray, threshold: float) -> np.ndarray:
-        """Texts close to the threshold are scored again alone, so that no decision depends on the batch."""
-        scores = self.head.score(self.embedder.embed(texts), combined)
+    def score(
+        self, texts: Sequence[str], combined: np.ndarray, threshold: float, is_last: bool
+    ) -> np.ndarray:
+        """Texts close to the threshold are scored again alone, so that no decision depends on the batch.
+
+        The last stage's scores need only fall on the right side of its threshold, so they may be rough.
+        """
+        if is_last and self.embedder.fast_bf16 and len(texts) > 2 * _PROBES:
+            scores = self._score_roughly(texts, combined, threshold)
+        else:
+            scores = self.head.score(self.embedder.embed(texts), combined)
         if close := np.flatnonzero(np.abs(scores - threshold) < _CLOSE).tolist():
             vectors = self.embedder.embed_exactly([texts[row] for row in close])
             for row, vector in zip(close, vectors, strict=True):
                 (scores[row],) = self.head.score(vector[None], combined[row])
         return scores
+
+    def _score_roughly(self, texts: Sequence[str], combined: np.ndarray, threshold: float) -> np.ndarray:
+        """Scores in bf16, and in fp32 near the threshold. If the two disagree there, all are scored in fp32."""
+        rough = self.head.score(self.embedder.embed_roughly(texts), combined)
+        distance, scores = np.abs(rough - threshold), rough.copy()
+        near = ~(distance >= _CLOSE_IN_BF16)  # A score that is not a number counts as near.
+        near[np.argsort(distance)[:_PROBES]] = True
+        scores[near] = self.head.score(self.embedder.embed(list(compress(texts, near))), combined[near])
+        if np.abs(scores - rough).max() <= _MOST_BF16_ERROR:
+            return scores
+        return self.head.score(self.embedder.embed(texts), combined)
 
     def describe(self) -> dict[str, Any]:
         return {"model": self.embedder.name, "commit": self.embedder.commit}

@@ -53,6 +53,13 @@ class Encoder:
         self.tokenizer.save_pretrained(folder)
 
 
+def model_device() -> str:
+    """A CUDA GPU or the CPU. Apple's GPUs lack the double precision that settles close decisions."""
+    from forklab.model.device import choose_compute
+
+    return "cuda" if choose_compute().device == "cuda" else "cpu"
+
+
 def load_encoder(source: Path | str) -> Encoder:
     import torch
     import transformers
@@ -70,7 +77,7 @@ def load_encoder(source: Path | str) -> Encoder:
         raise InputError(f"Cannot load the encoder '{source}'. Name a Hub id or a folder. {reason}") from None
     if tokenizer.pad_token is None:
         raise InputError(f"'{source}' has no padding token. Name an encoder such as {EncoderRecipe.model}.")
-    return Encoder(model.to("cuda" if torch.cuda.is_available() else "cpu").eval(), tokenizer)
+    return Encoder(model.to(model_device()).eval(), tokenizer)
 
 
 def fit_encoder(

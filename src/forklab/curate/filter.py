@@ -119,7 +119,8 @@ class Filter:
             return self.stack.score(np.column_stack([earlier["fasttext"], words, chars, batch.measures()]))
         if stage == "embeddings":
             assert self.embeddings is not None
-            return self.embeddings.score(batch.texts, earlier["combined"], self.thresholds[stage])
+            is_last = self.encoder is None
+            return self.embeddings.score(batch.texts, earlier["combined"], self.thresholds[stage], is_last)
         assert self.encoder is not None
         odds, before = self.encoder.score(batch.texts), earlier.get("embeddings", earlier.get("combined"))
         return odds if before is None else (odds + before) / 2
@@ -238,6 +239,11 @@ def _check_file(path: Path, digest: str) -> None:
 def filter_digest(folder: Path) -> str:
     """The hash that identifies a saved filter's contents."""
     return _read_manifest(folder)["digest"]
+
+
+def runs_models(folder: Path) -> bool:
+    """Whether a saved filter has a neural stage, which costs far more than all the others."""
+    return any(stage["name"] in _MODEL_FOLDERS for stage in _read_manifest(folder)["stages"])
 
 
 def _digest(manifest: Mapping[str, Any]) -> str:

@@ -92,7 +92,10 @@ def fit_filter(
         threshold = 0.0 if preset == "paper" else float(np.finfo(np.float32).max)
         cascade = replace(cascade, encoder=tuned, thresholds={**cascade.thresholds, "encoder": threshold})
         by_stage = cascade.scores(held_out)
-        combined, scores = np.append(combined, cascade.combined_scores(by_stage)), cascade.last_scores(by_stage)
+        combined, scores = (
+            np.append(combined, cascade.combined_scores(by_stage)),
+            cascade.last_scores(by_stage),
+        )
 
     last, threshold = list(cascade.thresholds.items())[-1]
     if preset == "calibrated":

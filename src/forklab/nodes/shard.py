@@ -64,13 +64,17 @@ class ShardSpec(NodeSpec):
     skip_bad_rows: bool
 
     def compute(self, space: Workspace) -> dict[str, Any]:
-        from forklab.curate.filter import load_once
+        from forklab.curate.filter import load_once, runs_models
 
         plan = read_json(space.store.root / PLAN) or {}
         if plan.get("run") != space.node.identity["run"]:  # A queued Slurm job can outlast a restart.
             raise NodeError(f"{self.out} was restarted after this task was submitted.")
         progress = self.saved_progress(space.work)
         if not progress.done:
+            if runs_models(self.filter_folder):
+                from forklab.model.device import configure_process
+
+                configure_process(space.threads)
             cascade = load_once(self.filter_folder, plan["filter"])
             with writing_output(self.out):
                 self._filter(cascade, progress, space.work)

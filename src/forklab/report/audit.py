@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from forklab.curate.audit import Audit, Mistake, Rate, describe
+from forklab.curate.calibration import describe_bound
 from forklab.errors import InputError
 from forklab.report import blocks
 from forklab.report.answer import Statement
@@ -47,11 +48,7 @@ def write_audit(audit: Audit, out: Path, title: str) -> Path:
 def _statements(audit: Audit) -> list[Statement]:
     fit, by_length = audit.fit, audit.recall_by_characters
     length = () if by_length is None else (f"By length, it keeps {by_length:.1%} of the in-scope text.",)
-    bound = (
-        f"When the filter was fitted, {fit['calibration_leaked']:,} of {fit['calibration']:,} held-out "
-        f"documents got through: a 95% bound of {fit['leak_bound']:.2%}, "
-        f"against a limit of {100 * fit['max_leak']:g}%."
-    )
+    bound = f"Its fit, with a limit of {100 * fit['max_leak']:g}%, found that {describe_bound(fit)}"
     recall = Statement(f"In-scope documents kept: {describe(audit.recall)}.", length, "recall")
     leak = Statement(f"Beyond-scope documents let through: {describe(audit.leak)}.", (bound,), "leak")
     return [recall, leak]

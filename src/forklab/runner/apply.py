@@ -16,13 +16,13 @@ from typing import Any
 
 from filelock import Timeout
 
-from forklab.curate.filter import filter_digest, load_reference
+from forklab.curate.filter import filter_digest, load_reference, runs_models
 from forklab.curate.likeness import Profile, Reference, warnings_about
 from forklab.data.readers.files import format_of
 from forklab.data.readers.folders import expand
 from forklab.errors import InputError, NodeError, require, suggest
 from forklab.executors.local import run_here
-from forklab.executors.machine import Allocation, threads_each
+from forklab.executors.machine import Allocation, allocate_for_data, threads_each, visible_gpus
 from forklab.executors.scheduler import Scheduler, Work
 from forklab.executors.slurm import Bundle, check_slurm, run_bundles
 from forklab.nodes.node import Node, Outcome
@@ -39,9 +39,14 @@ WORK = "_work"
 EXECUTORS = ("local", "slurm")
 _OUTPUTS = (*SIDES, "summary.json")
 _TASK_BYTES = 1_000_000_000
-# Every task that shares a file must parse all of it, so more tasks than this would gain little.
+# Every task that shares a file must parse all of it, so more tasks than this would gain little,
+# unless the filter runs a model.
 _MAX_STRIPES = 8
 _SLURM_MINUTES = 24 * 60
+# A worker takes about as long to load a model as to run it on this much text on one core.
+_MODEL_BYTES_PER_WORKER = 250_000
+# A GPU reads text faster than one core can prepare it.
+_WORKERS_PER_GPU = 4
 
 
 def apply_filter(
@@ -60,9 +65,10 @@ def apply_filter(
 ) -> dict[str, Any]:
     """Writes `kept/`, `dropped/` and, once they are complete, `summary.json`, which it returns.
 
-    `workers` is the number of tasks at once: by default one here, and no limit on Slurm. If the corpus is
-    unlike the labelled documents, the bound on the leak does not hold. The output is then written and
-    `NodeError` is raised, unless `accept_unlike` is set.
+    `workers` is the number of tasks at once. By default there is no limit on Slurm. Here there is one task, or
+    enough to use all cores or GPUs if the filter has embeddings or an encoder. If the corpus is unlike the
+    labelled documents, the bound on the leak does not hold. The output is then written and `NodeError` is
+    raised, unless `accept_unlike` is set.
     """
     if executor not in EXECUTORS:
         raise InputError(f"There is no executor '{executor}'. {suggest(executor, EXECUTORS)}")
@@ -73,17 +79,22 @@ def apply_filter(
     except ValueError as error:
         raise InputError(f"--slurm: {error}.") from None
     folder, out = Path(folder).resolve(), Path(out).resolve()
-    identity = {"filter": filter_digest(folder), "corpus": _corpus(corpus, out), "text_column": text_column}
+    digest, files = filter_digest(folder), _corpus(corpus, out)
+    identity = {"filter": digest, "corpus": files, "text_column": text_column}
     reference = load_reference(folder)
     _check_destination(out)
     require("orjson", "curate")
     if executor == "slurm":
         check_slurm()
+    has_models = runs_models(folder)
+    gpus = visible_gpus() if has_models else ()
+    if workers is None and has_models and executor == "local":
+        workers = _workers_for_models(files, gpus)
     with _lock(out / WORK / "lock", out):
         store = Store(out / WORK)
         store.create()
         upgrade_apply_folder(store.root)
-        plan = _plan(out, store, identity, workers or 1, restart)
+        plan = _plan(out, store, identity, workers or 1, has_models, restart)
         nodes = [
             _node(ShardSpec(folder, out, number, Share(**share), skip_bad_rows), plan["run"])
             for number, share in enumerate(plan["shares"])
@@ -93,11 +104,11 @@ def apply_filter(
             (out / "summary.json").unlink(missing_ok=True)
             if resumed := sum(sum(task.documents.values()) for task in counts):
                 progress(f"resuming after {resumed:,} documents")
-            _compute(nodes, pending, store, executor, workers, slurm or {}, progress)
+            _compute(nodes, pending, store, executor, workers, gpus, slurm or {}, progress)
             pending, counts = _take_stock(nodes, store)
         if pending:
             raise NodeError(f"Some output went missing from {out} during the run. Run it again to resume.")
-        if _corpus(corpus, out, warn=False) != identity["corpus"]:
+        if _corpus(corpus, out, warn=False) != files:
             raise InputError("The corpus changed while it was being filtered. Run again with --restart.")
         summary = _summarise(out, counts, plan, reference)
     if summary["unlike_calibration"] and not accept_unlike:
@@ -124,6 +135,13 @@ def _corpus(corpus: Sequence[Path | str] | Path | str, out: Path, warn: bool = T
     ]
 
 
+def _workers_for_models(files: list[dict[str, Any]], gpus: tuple[str, ...]) -> int:
+    """Processes use the cores better than one model's threads do, but each has to load the model."""
+    worthwhile = max(sum(file["bytes"] for file in files) // _MODEL_BYTES_PER_WORKER, 1)
+    workers = min(allocate_for_data().jobs, worthwhile)
+    return min(workers, _WORKERS_PER_GPU * len(gpus)) if gpus else workers
+
+
 def _check_destination(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give --out a folder.")
@@ -139,7 +157,9 @@ def _lock(path: Path, out: Path) -> AbstractContextManager[Any]:
         raise InputError(f"Another `apply` is writing to {out}. Wait, or choose another --out.") from None
 
 
-def _plan(out: Path, store: Store, identity: dict[str, Any], workers: int, restart: bool) -> dict[str, Any]:
+def _plan(
+    out: Path, store: Store, identity: dict[str, Any], workers: int, has_models: bool, restart: bool
+) -> dict[str, Any]:
     """The plan of an earlier attempt at the same work, or a new one."""
     path = store.root / PLAN
     if path.exists() and not restart:
@@ -154,7 +174,8 @@ def _plan(out: Path, store: Store, identity: dict[str, Any], workers: int, resta
         if changed:
             raise InputError(f"The {' and '.join(changed)} changed since {out} was begun. {advice}")
         return plan
-    shares = [asdict(share) for share in _shares(identity["corpus"], workers, identity["text_column"])]
+    most_stripes = workers if has_models else min(workers, _MAX_STRIPES)
+    shares = list(map(asdict, _shares(identity["corpus"], workers, most_stripes, identity["text_column"])))
     plan = {"format": FORMAT, "run": secrets.token_hex(8), **identity, "shares": shares}
     with ExitStack() as locks:
         for lock in store.root.glob("locks/*.lock"):  # An earlier command's Slurm jobs may hold these.
@@ -169,7 +190,9 @@ def _plan(out: Path, store: Store, identity: dict[str, Any], workers: int, resta
     return plan
 
 
-def _shares(files: list[dict[str, Any]], workers: int, text_column: str | None) -> list[Share]:
+def _shares(
+    files: list[dict[str, Any]], workers: int, most_stripes: int, text_column: str | None
+) -> list[Share]:
     """Groups small files into one task, and splits the rows of a large file among several."""
     target = max(min(sum(file["bytes"] for file in files) / workers, _TASK_BYTES), 1)
     groups: list[tuple[list[str], int]] = []
@@ -179,7 +202,7 @@ def _shares(files: list[dict[str, Any]], workers: int, text_column: str | None) 
         groups.append((paths, size + file["bytes"]))
     shares = []
     for paths, size in groups:
-        stripes = min(max(round(size / target), 1), workers, _MAX_STRIPES)
+        stripes = min(max(round(size / target), 1), most_stripes)
         shares += [Share(paths, stripe, stripes, text_column) for stripe in range(stripes)]
     return shares
 
@@ -210,6 +233,7 @@ def _compute(
     store: Store,
     executor: str,
     workers: int | None,
+    gpus: tuple[str, ...],
     slurm: Mapping[str, str],
     progress: Callable[[str], None],
 ) -> None:
@@ -227,7 +251,7 @@ def _compute(
         run_bundles(work, _bundles(nodes, pending, workers or len(nodes), slurm))
     else:
         jobs = min(workers or 1, len(pending))
-        run_here(work, scheduler.take, Allocation(jobs, ranks=1, threads=threads_each(jobs)))
+        run_here(work, scheduler.take, Allocation(jobs, ranks=1, threads=threads_each(jobs), gpus=gpus))
     for outcome in scheduler.outcomes.values():
         _raise_failure(outcome)
 

@@ -20,7 +20,7 @@ class FilterResult(TypedDict):
 
 @dataclass(frozen=True)
 class FilterSpec(SourceSpec):
-    kind = "filter"
+    kind, version = "filter", 2
 
     max_leak: float
     preset: str
