@@ -48,7 +48,7 @@ class Remembered(Embedder):
 
 
 def baseline(labelled: list[Labelled], unseen: list[str], max_leak: float, seed: int) -> np.ndarray:
-    """The mean of ten folds' models, with a cross-validated penalty and a threshold set as the filter's is."""
+    """The mean of ten folds' models, with a cross-validated penalty and the filter's kind of threshold."""
     tfidf = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
     rows, new = tfidf.fit_transform([each.text for each in labelled]), tfidf.transform(unseen)
     beyond = np.array([not each.in_scope for each in labelled])

@@ -177,7 +177,7 @@ def apply(
         int | None,
         Option(
             min=1,
-            help="Tasks at once. Default: all on Slurm; here 1, or a task for each core if the filter runs a model.",
+            help="Tasks at once. Default: 1, one per core with embeddings, or all on Slurm.",
         ),
     ] = None,
     executor: Annotated[str, Option(help="`local` or `slurm`.")] = "local",

@@ -184,7 +184,7 @@ class EmbeddingStage:
         return scores
 
     def _score_roughly(self, texts: Sequence[str], combined: np.ndarray, threshold: float) -> np.ndarray:
-        """Scores in bf16, and in fp32 near the threshold. If the two disagree there, all are scored in fp32."""
+        """Scores in bf16, and in fp32 near the threshold. If the two disagree there, all get fp32."""
         rough = self.head.score(self.embedder.embed_roughly(texts), combined)
         distance, scores = np.abs(rough - threshold), rough.copy()
         near = ~(distance >= _CLOSE_IN_BF16)  # A score that is not a number counts as near.

@@ -65,7 +65,7 @@ def apply_filter(
 ) -> dict[str, Any]:
     """Writes `kept/`, `dropped/` and, once they are complete, `summary.json`, which it returns.
 
-    `workers` is the number of tasks at once. By default there is no limit on Slurm. Here there is one task, or
+    `workers` is the number of tasks at once. By default there is no limit on Slurm. Here there is one, or
     enough to use all cores or GPUs if the filter has embeddings or an encoder. If the corpus is unlike the
     labelled documents, the bound on the leak does not hold. The output is then written and `NodeError` is
     raised, unless `accept_unlike` is set.
