@@ -84,7 +84,7 @@ def test_documented_names_can_be_imported(module):
 
 # A rebuilt report has the stored scores and estimates, and today's rules for intervals and verdicts.
 JUDGED_ANEW = {"low", "high", "p", "p_adjusted", "tests", "item_share", "within_margin", "trails_at_most"}
-JUDGED_ANEW |= {"provisional", "caveats", "next_step"}
+JUDGED_ANEW |= {"verdict", "outcome", "provisional", "caveats", "next_step"}
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -108,10 +108,6 @@ def test_a_results_folder_rebuilds_to_the_same_numbers(release, tmp_path):
     ]
     for row in [*released["contrasts"], *released["unplanned"], *released.get("rankings", ()), *effects]:
         row.update(dict.fromkeys(row.keys() & JUDGED_ANEW, ANY))
-    for part in ("contrasts", "unplanned"):
-        for now, then in zip(rebuilt[part], released[part], strict=True):
-            if now["withheld"]:  # The fixtures' evals are tiny.
-                then.update(verdict="inconclusive", outcome="undecided", welch_p=None, variants=[])
     assert_holds(rebuilt, released)
 
 

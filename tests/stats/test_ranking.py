@@ -11,6 +11,7 @@ from forklab.report.analysis import power
 from forklab.report.answer import answer
 from forklab.report.output import rebuild_report, write_output
 from forklab.report.terminal import print_summary
+from forklab.stats.classical import dunnett_tail
 from forklab.stats.contrasts.ranking import compare_with_best, rankings
 from forklab.stats.indexing import index_scores
 from forklab.stats.interval import Interval, crossed_interval
@@ -160,3 +161,8 @@ def test_a_ranking_reaches_every_output(tmp_path, capsys):
     assert results.frame("rankings")["rank"].tolist() == [1, 2, 3, 4]
     with pytest.raises(InputError, match="ranking cannot be sized"):
         power(tmp_path)
+
+
+@pytest.mark.parametrize(("rivals", "constant"), [(1, 1.645), (2, 1.916), (5, 2.234), (9, 2.417)])
+def test_dunnetts_constants_are_the_published_ones(rivals, constant):
+    assert stats.norm.isf(dunnett_tail(0.05, rivals)) == pytest.approx(constant, abs=0.003)

@@ -5,6 +5,7 @@ scipy.stats would add about a third to the time of a cached run.
 """
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 from scipy import special
@@ -15,6 +16,15 @@ def holm(p_values: Sequence[float]) -> list[float]:
     adjusted = np.empty(len(order))
     adjusted[order] = np.maximum.accumulate(np.asarray(p_values)[order] * np.arange(len(order), 0, -1))
     return np.minimum(adjusted, 1).tolist()
+
+
+@cache
+def dunnett_tail(alpha: float, rivals: int) -> float:
+    """The one-sided level of each of so many tests against one arm, such that any errs with chance alpha."""
+    own_noise, weights = np.polynomial.hermite_e.hermegauss(60)
+    bounds = np.linspace(0, 8, 801)
+    held = special.ndtr(np.sqrt(2) * bounds[:, None] + own_noise) ** rivals @ weights / weights.sum()
+    return float(special.ndtr(-np.interp(1 - alpha, held, bounds)))
 
 
 def welch_df(variances: Sequence[float], dfs: Sequence[float]) -> float:

@@ -9,6 +9,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from forklab.stats.advice import NextStep, OpenQuestion, step_for
+from forklab.stats.classical import dunnett_tail
 from forklab.stats.comparisons import measure_at_look, primary_contrasts
 from forklab.stats.contrasts.base import AtStage
 from forklab.stats.contrasts.targets import Target, scored_part, targets_of
@@ -96,13 +97,16 @@ def compare_with_best(
 
     `gaps[i, j]` is how much better arm i is than arm j, given once for each pair. Everything follows from
     the one-sided bounds of the true best arm against the others, so only those share alpha. They share it
-    equally, since Dunnett's constant assumes one variance, and pairs differ in their noise and their seeds.
+    equally, since pairs differ in their noise and their seeds. Dunnett's constant assumes one variance, so
+    it serves only in screening, for pairs whose variance is that of all the arms.
     """
     # Either of two equal arms could win by luck, so two arms get the level of a two-sided test.
     each = alpha / max(arms - 1, 2)
     most_AA = np.zeros((arms, arms))  # The most by which the row's arm may lead the column's.
     for (i, j), gap in gaps.items():
-        estimate, below, above = (gap.estimate, *_allowances(gap, each)) if gap else (0, math.inf, math.inf)
+        screened = gap and len(gap.look.planned) > 1 and gap.seed_df >= 3 * (len(gap.seed_means) - 1)
+        tail = dunnett_tail(alpha, arms - 1) if screened else each
+        estimate, below, above = (gap.estimate, *_allowances(gap, tail)) if gap else (0, math.inf, math.inf)
         limit = gap.limit if gap and math.isfinite(above) else math.inf
         most_AA[i, j], most_AA[j, i] = min(estimate + above, limit), min(below - estimate, limit)
     could_be_best_A = most_AA.min(axis=1) >= 0
