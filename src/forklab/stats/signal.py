@@ -34,7 +34,8 @@ class Signal:
 def signals(design: Design, scores: Scores) -> Iterator[Signal]:
     """Every eval at the last stage of each contrast, or at its own last stage if no contrast reads one."""
     contrasts = contrasts_of(design).values()
-    stages = list(dict.fromkeys(contrast.stages()[-1] for contrast in contrasts))
+    # Where arms are meant to match, a lack of signal says nothing against an eval.
+    stages = list(dict.fromkeys(each.stages()[-1] for each in contrasts if not each.tests_equivalence))
     asked = {(name, contrast.metric) for contrast in contrasts for name in contrast.evals()}
     for (name, metric), table in scores.tables.items():
         if metric == table.info.metric or (name, metric) in asked:
