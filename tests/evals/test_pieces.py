@@ -40,7 +40,7 @@ def watch_pieces(monkeypatch, killed_at=None):
 
 def interrupted(folder, name, monkeypatch):
     """The job of an eval that was killed in the third of its four pieces. `whole` has an unbroken one."""
-    monkeypatch.setattr(items, "_ITEMS_PER_PIECE", 2)
+    monkeypatch.setattr(items, "ITEMS_PER_PIECE", 2)
     monkeypatch.setattr(task, "_REPLIES_AT_ONCE", 4)
     rows = [{"prompt": f"Say {n * 37**n}", "completion": "Yes" * (n + 1)} for n in range(7)]
     sections = {"arms": {}, "contrasts": {}, "evals": {name: EVALS[name] | {"after": ["sft"]}}}

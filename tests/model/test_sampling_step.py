@@ -1,6 +1,7 @@
 """The fixed-shape step, its schedule and its graphs. A recording of operators stands in for CUDA."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,8 +15,9 @@ from forklab.model import shortcuts
 from forklab.model.device import Compute
 from forklab.model.fast_paths import PLAIN
 from forklab.model.sample import Sampling, sample
-from forklab.model.sampling import schedule, weights
+from forklab.model.sampling import cache, compiled, schedule, slots, weights
 from forklab.model.sampling.draws import Request
+from forklab.model.sampling.series import Series
 from forklab.model.sampling.slots import Slots
 from forklab.model.scorer import Scorer
 
@@ -32,7 +34,14 @@ class Recording(TorchDispatchMode):
         super().__init__()
         self.calls = []
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "forklab":  # A graph holds the kernels that our own operator launches.
+            with self:
+                return operator.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
         by_mask = any(getattr(leaf, "dtype", None) == torch.bool for leaf in tree_leaves(args[1:2]))
         indexes = operator.overloadpacket in (torch.ops.aten.index, torch.ops.aten.index_put_)
         reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
@@ -70,12 +79,53 @@ def as_on_a_gpu(monkeypatch):
     captures = []
 
     def start(capture=capture):
-        counted = lambda step: captures.append(step.__self__.cache.slots) or capture(step)  # noqa: E731
-        pace = replace(schedule.PACES["cuda"], poll_every=4, headroom=12, fewest_slots=2, capture=counted)
+        counted = lambda step: captures.append(step.__self__.shape()) or capture(step)  # noqa: E731
+        pace = replace(
+            schedule.PACES["cuda"], poll_every=4, headroom=12, fewest_slots=2, recorder=lambda: counted
+        )
         monkeypatch.setitem(schedule.PACES, "cpu", pace)
+        monkeypatch.setattr(schedule, "coarse", lambda size: size + -size % 16)
         return captures
 
     return start
+
+
+def flash(query, key, value, query_starts, key_starts, *_, scale, seqused_k, off_by=0, **window):
+    """What the kernel documents, a row and a head at a time."""
+    assert query.dtype == key.dtype == value.dtype == torch.bfloat16
+    assert query_starts.dtype == key_starts.dtype == seqused_k.dtype == torch.int32
+    assert query_starts.tolist() == list(range(len(query) + 1)) and key_starts[-1] == len(key)
+    rows, left = [], window["window_size_left"]
+    for q, start, used in zip(query.float(), key_starts.tolist(), seqused_k.tolist(), strict=False):
+        seen = slice(start + (max(0, used - 1 - left) if left >= 0 else 0), start + max(1, used - off_by))
+        k, v = (part[seen].float().repeat_interleave(len(q) // key.shape[1], 1) for part in (key, value))
+        rows.append((((k * q).sum(2, keepdim=True) * scale).softmax(0) * v).sum(0))
+    return torch.stack(rows).bfloat16(), *(torch.empty(0) for _ in range(4))
+
+
+@pytest.fixture
+def with_flash():
+    """Gives the CPU a kernel for torch's own operator, so that its signature is the installed one."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        cache.by_length_fault.cache_clear()
+        yield lambda **fault: library.impl("_flash_attention_forward", partial(flash, **fault), "CPU")
+    cache.by_length_fault.cache_clear()
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Traces blocks as the real compiler does, and runs the traced operators."""
+    traced = []
+
+    def backend(graph, inputs):
+        traced.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch._dynamo.reset()
+    block = torch.compile(compiled._block, fullgraph=True, dynamic=False, backend=backend)
+    monkeypatch.setattr(compiled, "_compiled", lambda: block)
+    monkeypatch.setattr(compiled, "use_own_code_cache", lambda: None)
+    return traced
 
 
 def draw(scorer, sampling=SAMPLING, prompts=PROMPTS):
@@ -151,6 +201,129 @@ def test_graphs_give_the_same_replies_and_follow_the_weights(expected, as_on_a_g
     assert draw(scorer, prompts=PROMPTS[:3])[0] == by_whole_passes(tiny_model(seed=1), PROMPTS[:3])
 
 
+def nudge(model):
+    """An update in place, as an optimiser makes it."""
+    for weight, other in zip(model.parameters(), tiny_model(seed=1).parameters(), strict=True):
+        weight.data.add_(other.data)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_kept_graphs_follow_an_update_and_give_the_bytes_of_new_ones(precision, as_on_a_gpu, with_flash):
+    with_flash()
+    captures, scorer = as_on_a_gpu(), Scorer(tiny_model(), Compute("cpu", precision))
+    sampling = replace(SAMPLING, series=Series())
+    draw(scorer, replace(sampling, temperature=0.5), PROMPTS[:5])
+    before = draw(scorer, sampling)[0]
+    assert draw(scorer, sampling)[0] == before
+    captures.clear()
+    replies, reasons = draw(scorer, sampling)
+    assert replies == before and not captures, reasons
+    kept = set(sampling.series.buffers.graphs)
+    nudge(scorer.model)
+    after, reasons = draw(scorer, sampling)
+    assert sampling.series.buffers.checked & kept and "CUDA graphs" not in reasons
+    assert before != after == draw(scorer)[0]
+
+
+def test_graphs_are_recorded_again_for_weights_that_have_moved(as_on_a_gpu):
+    as_on_a_gpu()
+    scorer, sampling = tiny_scorer(), replace(SAMPLING, series=Series())
+    draw(scorer, sampling, PROMPTS[:3])
+    scorer.model.load_state_dict(tiny_model(seed=1).state_dict(), assign=True)
+    replies, reasons = draw(scorer, sampling, PROMPTS[:3])
+    assert replies == by_whole_passes(tiny_model(seed=1), PROMPTS[:3]) and "CUDA graphs" not in reasons
+
+
+def test_a_kept_graph_that_has_gone_stale_is_caught(as_on_a_gpu):
+    as_on_a_gpu()
+    scorer, sampling = tiny_scorer(), replace(SAMPLING, series=Series())
+    for _ in range(2):
+        draw(scorer, sampling, PROMPTS[:3])
+    scorer.blocks[0].self_attn.scaling *= 2
+    replies, reasons = draw(scorer, sampling, PROMPTS[:3])
+    assert replies == draw(scorer, prompts=PROMPTS[:3])[0] and "differs" in reasons["CUDA graphs"]
+
+
+@pytest.mark.parametrize(("share", "kept"), [(0.5, True), (0.01, False)])
+def test_buffers_are_kept_only_within_their_share_of_the_card(as_on_a_gpu, monkeypatch, share, kept):
+    as_on_a_gpu()
+    monkeypatch.setattr("forklab.model.sampling.series.device_bytes", lambda scorer: 1e6)
+    series = Series(kept_share=share)
+    draw(tiny_scorer(), replace(SAMPLING, series=series), PROMPTS[:3])
+    assert bool(series.buffers.size()) == bool(series.buffers.graphs) == kept
+
+
+def shortfall(model, prompts, replies):
+    """How far greedy tokens fall below the best of a plain pass, in standard deviations of the logits."""
+    gaps = []
+    for prompt, reply in zip(prompts, replies, strict=True):
+        logits = model(torch.tensor([prompt + reply[:-1]])).logits[0, len(prompt) - 1 :].detach()
+        gaps.append((logits.amax(1) - logits[range(len(reply)), reply]).max() / logits.std())
+    return max(gaps)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"), [("gpt2", {}), ("mistral", {"sliding_window": 5, "num_key_value_heads": 1})]
+)
+@pytest.mark.parametrize("off_by", [0, 1])
+def test_attention_by_length_is_used_only_if_it_reads_the_right_keys(
+    family, config, off_by, as_on_a_gpu, with_flash
+):
+    as_on_a_gpu()
+    with_flash(off_by=off_by)
+    scorer = Scorer(tiny_model(family, **config), Compute("cpu", "bf16"))
+    replies, reasons = draw(scorer, replace(SAMPLING, temperature=0))
+    assert ("differed" in reasons.get("decoding by each row's length", "")) == bool(off_by)
+    assert shortfall(tiny_model(family, **config), PROMPTS, replies) < 0.3 and "CUDA graphs" not in reasons
+
+
+def test_one_compilation_serves_all_blocks_lengths_and_updates(as_on_a_gpu, with_flash, compilations):
+    as_on_a_gpu()
+    with_flash()
+    scorer, plain = Scorer(tiny_model(), Compute("cpu", "bf16")), tiny_model()
+    sampling = replace(SAMPLING, temperature=0, series=Series(compile=True))
+    for _ in range(2):
+        replies, reasons = draw(scorer, sampling, PROMPTS[:6])
+        assert not reasons and shortfall(plain, PROMPTS[:6], replies) < 0.3
+        nudge(scorer.model), nudge(plain)
+    assert len(compilations) == 1
+    assert not any("forward" in vars(module) for module in scorer.model.modules())
+
+
+def test_compiled_code_reads_long_rows_of_prompts_too(expected, as_on_a_gpu, compilations, monkeypatch):
+    as_on_a_gpu()
+    for module in (slots, schedule):
+        monkeypatch.setattr(module, "COMPILED_PROMPT_TOKENS", 50)
+    series = Series(compile=True)
+    assert draw(tiny_scorer(), replace(SAMPLING, series=series))[0] == expected
+    assert series.compile_faults == {(1, 50): None, (32, 1): None} and len(compilations) == 2
+
+
+@pytest.mark.parametrize(
+    ("block", "reason"), [(lambda _, hidden, **kwargs: hidden, "differed"), (lambda: None, "TypeError")]
+)
+def test_bad_compiled_code_is_recorded_and_changes_no_reply(
+    expected, as_on_a_gpu, monkeypatch, block, reason
+):
+    as_on_a_gpu()
+    monkeypatch.setattr(compiled, "_compiled", lambda: block)
+    monkeypatch.setattr(compiled, "use_own_code_cache", lambda: None)
+    replies, reasons = draw(tiny_scorer(), replace(SAMPLING, series=Series(compile=True)))
+    assert replies == expected and reason in reasons["compiled decoding"]
+
+
+def test_only_a_long_series_is_compiled(as_on_a_gpu, monkeypatch):
+    as_on_a_gpu()
+    monkeypatch.setattr(compiled.Pass, "_fault", lambda *_: "it was tried")
+    scorer = Scorer(tiny_model(), Compute("cpu", "bf16"))
+    for series, reason in (
+        (Series(), "too little"),
+        (Series(10**5), "tried"),
+        (Series(10**5, False), "false"),
+    ):
+        assert reason in draw(scorer, replace(SAMPLING, series=series), PROMPTS[:2])[1]["compiled decoding"]
+
+
 def test_the_host_reads_once_in_several_steps(as_on_a_gpu, monkeypatch):
     as_on_a_gpu()
     poll, polls = Slots.poll, []
@@ -211,7 +384,7 @@ def test_the_copies_of_the_weights_are_current_and_are_removed(family, precision
 
     def logits(context):
         with torch.no_grad(), context:
-            return filled_slots(scorer).step()[[0, 2]].float()
+            return scorer.head(filled_slots(scorer).step()[[0, 2]]).float()
 
     # An enclosing autocast would keep the casts of the weights before the update.
     with scorer.compute.autocast():

@@ -81,5 +81,5 @@ def test_cuda_graphs_are_replayed_on_a_gpu_and_change_no_reply(device, precision
     with collect() as reasons:
         graphed = replies()
     assert bool(replays) == (device == "cuda"), reasons
-    monkeypatch.setitem(schedule.PACES, device, replace(schedule.PACES[device], capture=None))
+    monkeypatch.setitem(schedule.PACES, device, replace(schedule.PACES[device], recorder=None))
     assert graphed == replies()

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from forklab.data.layouts.views import as_prompt, question_of, view_rows
 from forklab.data.rows import Row, column_text
 from forklab.evals.base import BaseEval, DataEval, items_from_rows, parts_of, unread_columns
-from forklab.evals.items import EvalContext, Item, Measurement, Reply, Sources
+from forklab.evals.items import ITEMS_PER_PIECE, EvalContext, Item, Measurement, Reply, Sources
 from forklab.evals.judges.base import BaseJudge, Exchange, Judge
 from forklab.kinds import JUDGES
 from forklab.model.size import LEAST_ROOM
@@ -48,12 +48,15 @@ class GenerationEval(DataEval):
     def sample(self, items: list[Item], ctx: EvalContext) -> list[Reply]:
         """One reply to each item's messages."""
         from forklab.model.sample import Sampling
+        from forklab.model.sampling.series import Series
+
+        series = Series(calls=max(1, len(items) // ITEMS_PER_PIECE))
 
         def answer(part: list[Item]) -> list[Reply]:
             prompts = [item.renderer(ctx.renderer).prompt(exchange_of(item).turns()) for item in part]
             samples = ctx.sample(
                 prompts,
-                Sampling(self.max_new_tokens, ctx.renderer.stop_ids, self.temperature),
+                Sampling(self.max_new_tokens, ctx.renderer.stop_ids, self.temperature, series=series),
                 [derive_seed("reply", ctx.seed, item.text) for item in part],
                 ctx.progress,
             )

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from forklab.model.scorer import Scorer
 
 WHOLE = "all"  # the item of a metric that is no mean over items
-_ITEMS_PER_PIECE = 2048  # Twice the sampler's slots, which keeps the slots busy.
+ITEMS_PER_PIECE = 2048  # Twice the sampler's slots, which keeps the slots busy.
 TokenNats = tuple[list[str], list[float]]  # The text of each token, and its loss.
 
 
@@ -153,7 +153,7 @@ class EvalContext:
 
         `result_type` is the type of one item's result, which JSON must be able to hold.
         """
-        size = size or _ITEMS_PER_PIECE
+        size = size or ITEMS_PER_PIECE
         in_pieces = partial(self.pieces.map, function, result_type, size) if self.pieces else function
         return self.map_over_ranks(in_pieces, everything)
 

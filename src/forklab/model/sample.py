@@ -4,16 +4,20 @@ A sample depends on its prompt and seed alone: not on its neighbours, its slot, 
 the checkpoint's generation config.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
 
+from forklab.model.sampling.cache import by_length_fault
 from forklab.model.sampling.draws import Request
 from forklab.model.sampling.graph import GraphError
 from forklab.model.sampling.plain import decode_plain
 from forklab.model.sampling.schedule import PACES, Pace, Replies, decode, runs, slots_that_fit
+from forklab.model.sampling.series import Series
+from forklab.model.sampling.slots import Shortcuts
 from forklab.model.sampling.weights import decoding_weights
 from forklab.model.scorer import Scorer
 from forklab.model.shortcuts import not_taken
@@ -22,6 +26,9 @@ from forklab.model.size import REPLY_CAP, reply_room
 # Replies with no limit are drawn in rounds, each of which takes the unfinished ones up to the next of these
 # lengths. A round gets as many slots as fit its length, so short replies do not pay for long ones.
 _ROUNDS = (64, 256, 1024)
+# On an H100, compiling saved 1.7 ms a step on 16 blocks, and took 3-9 s for each of a few shapes.
+_SECONDS_SAVED_PER_BLOCK, _SECONDS_TO_COMPILE = 1e-4, 20
+_USUAL_REPLY = 256  # A guess at the length of a reply with no limit.
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,7 @@ class Sampling:
     cap: int = REPLY_CAP
     # Of a prompt and its reply so far: whether the rest would go unread. It is asked after each round.
     is_enough: Callable[[Sequence[int], list[int]], bool] | None = None
+    series: Series | None = None  # Give the same one to each call on a model, and a GPU sets up only once.
 
     def limit(self, prompt: Sequence[int], context: int | None) -> int:
         """The most tokens of the reply to this prompt."""
@@ -70,15 +78,13 @@ def sample(
         steps = min([min(limits[row], end) - used, *switches])
         return Request(row, text, steps, seeds[row] if seeds else row, used)
 
-    weights = decoding_weights(scorer, max(limits)) if scorer.fast.packing and samples else nullcontext()
-    # Blocks that were compiled for training would compile again for each of the sampler's shapes.
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"), weights:
+    with torch.no_grad(), _prepared(scorer, prompts, limits, sampling, pace) as shortcuts:
         while rows := [row for row in range(len(samples)) if not is_done(row)]:
             drawn = min(len(samples[row].tokens) for row in rows)
             end = _round_end(scorer, sampling, [len(prompts[row]) for row in rows], drawn)
             requests = [request(row, end) for row in rows if len(samples[row].tokens) < end]
             try:
-                for replies in _decode_all(scorer, requests, sampling, pace):
+                for replies in _decode_all(scorer, requests, sampling, pace, shortcuts):
                     for each, tokens in replies:
                         finished = tokens[-1] in sampling.stop_ids
                         samples[each.row] = Sample(samples[each.row].tokens + tokens, finished)
@@ -90,8 +96,54 @@ def sample(
                         on_progress(done, len(samples))
             except GraphError as error:
                 not_taken("CUDA graphs", str(error))
-                pace = replace(pace, capture=None)
+                pace = replace(pace, recorder=None)
+                assert shortcuts.series
+                shortcuts.series.buffers.drop_graphs()
     return samples
+
+
+@contextmanager
+def _prepared(
+    scorer: Scorer, prompts: Sequence[Sequence[int]], limits: list[int], sampling: Sampling, pace: Pace
+) -> Iterator[Shortcuts]:
+    if not (scorer.fast.packing and prompts):
+        # Blocks that were compiled for varying shapes would compile again for the sampler's.
+        with torch.compiler.set_stance("force_eager"):
+            yield Shortcuts()
+    elif not pace.fixed_shapes:
+        with decoding_weights(scorer, max(limits)):
+            yield Shortcuts()
+    else:
+        series = sampling.series or Series(kept_share=0)
+        if masked := _why_masked(scorer):
+            not_taken("decoding by each row's length", masked)
+        if uncompiled := _why_uncompiled(scorer, prompts, limits, sampling, series):
+            not_taken("compiled decoding", uncompiled)
+        with series.call(scorer), decoding_weights(scorer, max(limits), series.buffers):
+            yield Shortcuts(series, not masked, not uncompiled)
+
+
+def _why_masked(scorer: Scorer) -> str | None:
+    if scorer.compute.precision != "bf16":
+        return "the kernel needs bf16"
+    if not scorer.fast.shapes:
+        return "the model's attention was not tried"
+    return next(filter(None, (by_length_fault(scorer.compute.device, s) for s in scorer.fast.shapes)), None)
+
+
+def _why_uncompiled(
+    scorer: Scorer, prompts: Sequence[Sequence[int]], limits: list[int], sampling: Sampling, series: Series
+) -> str | None:
+    """Earlier calls and code that is already compiled do not count, or a resumed stage would choose anew."""
+    if series.compile != "auto":
+        return None if series.compile else "the stage sets compile: false"
+    if scorer.compute.precision != "bf16":
+        return "it is chosen only for bf16"
+    reply = sampling.max_new_tokens or min(max(limits), _USUAL_REPLY)
+    slots = sampling.batch_size or slots_that_fit(scorer, max(map(len, prompts)) + reply)
+    steps = series.calls * math.ceil(len(prompts) / slots) * reply
+    saved = steps * len(scorer.blocks) * _SECONDS_SAVED_PER_BLOCK
+    return None if saved > _SECONDS_TO_COMPILE else "there is too little to decode for it to pay"
 
 
 def _round_end(scorer: Scorer, sampling: Sampling, prompt_lengths: list[int], drawn: int) -> int:
@@ -106,11 +158,13 @@ def _round_end(scorer: Scorer, sampling: Sampling, prompt_lengths: list[int], dr
     return max([ends[0], *(end for end in ends if slots_that_fit(scorer, longest + end) >= count)])
 
 
-def _decode_all(scorer: Scorer, requests: list[Request], sampling: Sampling, pace: Pace) -> Iterator[Replies]:
+def _decode_all(
+    scorer: Scorer, requests: list[Request], sampling: Sampling, pace: Pace, shortcuts: Shortcuts
+) -> Iterator[Replies]:
     stop_ids, temperature = sampling.stop_ids, sampling.temperature
     for run, size in runs(scorer, requests, sampling.batch_size):
         if scorer.fast.packing:
-            yield from decode(scorer, run, size, stop_ids, temperature, pace)
+            yield from decode(scorer, run, size, stop_ids, temperature, pace, shortcuts)
         else:
             not_taken("fixed-shape decoding", "the model cannot be packed, so `generate` decodes it")
             for start in range(0, len(run), size):

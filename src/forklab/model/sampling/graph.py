@@ -1,77 +1,114 @@
-"""Replaying the decoding step as a CUDA graph, once the graph has agreed with the plain step."""
+"""Replaying the decoding step as a CUDA graph, which must agree with the plain step in every call."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import torch
 from torch import Tensor
 
+from forklab.model.sampling.series import Capture, Step
 from forklab.model.sampling.slots import Slots
 from forklab.model.shortcuts import describe
 
-Step = Callable[[], Tensor]
-Capture = Callable[[Step], Step]  # It takes one real step, and returns what replays a step.
-
 # Recording and checking a graph takes a few steps, so one is made only if enough may follow.
-GRAPH_STEPS, WORTH_A_GRAPH = 3, 8
+_GRAPH_STEPS, _WORTH_A_GRAPH = 4, 8
+_MOST_GRAPHS = 64
+_idle_streams: list[torch.cuda.Stream] = []
 
 
 class GraphError(Exception):
     """The slots may hold anything after this, so their rows must start again."""
 
 
-def graphed_step(slots: Slots, capture: Capture) -> Step:
-    """Takes three steps, and returns a step that holds until the slots are resized.
-
-    The check comes one step after the recording, so that it catches a value that was frozen into the graph.
-    """
+def graphed_steps(slots: Slots, count: int, ahead: int, recorder: Callable[[], Capture]) -> None:
+    """Takes `count` steps, of about `ahead` that will have the slots' present shape."""
+    buffers, shape = slots.buffers, slots.shape()
+    assert buffers
+    if shape not in buffers.graphs and (count < _GRAPH_STEPS or ahead < _WORTH_A_GRAPH):
+        for _ in range(count):
+            slots.step()
+        return
     try:
-        replay = capture(slots.step)
-        slots.step()
-        before = [tensor.clone() for tensor in slots.state()]
-        replayed = [tensor.clone() for tensor in (replay(), *slots.state())]
+        if shape not in buffers.graphs:
+            if len(buffers.graphs) == _MOST_GRAPHS:
+                buffers.drop_graphs()
+            slots.step()  # It may compile, and try the compiled code, which a capture could not.
+            buffers.capture = buffers.capture or recorder()
+            buffers.graphs[shape] = buffers.capture(slots.step)
+            slots.step()  # The check comes after another step, to catch a value frozen into the graph.
+            count -= _GRAPH_STEPS - 1
+        for _ in range(count - 1):
+            buffers.graphs[shape]()
+        # The check comes last, so that the host's work on it overlaps the replays.
+        if shape in buffers.checked:
+            buffers.graphs[shape]()
+            return
+        agrees = _agrees(slots, buffers.graphs[shape])
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # A model or a driver can refuse a capture in many ways.
         raise GraphError(describe(error)) from None
+    if not agrees:
+        raise GraphError("a replayed step differs from the plain step")
+    buffers.checked.add(shape)
+
+
+def _agrees(slots: Slots, replay: Step) -> bool:
+    """Takes one step in both ways. They run the same kernels on the same values, so every bit must agree."""
+    before = [tensor.clone() for tensor in slots.state()]
+    replayed = [tensor.clone() for tensor in (replay(), *slots.state())]
     for tensor, saved in zip(slots.state(), before, strict=True):
         tensor.copy_(saved)
-    # Both run the same kernels on the same values, so they must agree to the bit.
-    for actual, expected in zip(replayed, (slots.step(), *slots.state()), strict=True):
-        if not torch.equal(actual.nan_to_num(), expected.nan_to_num()):
-            raise GraphError("a replayed step differs from the plain step")
-    return replay
+    pairs = zip(replayed, (slots.step(), *slots.state()), strict=True)
+    return all(torch.equal(actual.nan_to_num(), expected.nan_to_num()) for actual, expected in pairs)
 
 
-def capture_cuda_graph(step: Step) -> Step:
-    graph, stream, main = torch.cuda.CUDAGraph(), _side_stream(), torch.cuda.current_stream()
-    stream.wait_stream(main)
-    try:
-        # `torch.cuda.graph` would stay on its stream if the capture failed.
-        with torch.cuda.stream(stream):
-            # This step warms the stream up. It also finds a wait for the host, as in some experts and
-            # RoPE types, while that is a clean error: in a capture it would leave torch in a bad state.
-            with _waiting_is_an_error():
-                step()
-            # Other threads, such as NCCL's watchdog, may go on calling CUDA.
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                logits = step()
-    finally:
-        main.wait_stream(stream)
+class CudaRecorder:
+    """Records graphs that share one pool of memory, on a stream that no other graph is recorded on.
 
-    def replay() -> Tensor:
-        graph.replay()
-        return logits
+    They may share the pool because they never run at once, and a step leaves nothing in it for the next.
+    Destroying any graph of a stream frees that stream's cuBLAS workspace (pytorch/pytorch#193402).
+    """
 
-    return replay
+    def __init__(self) -> None:
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        try:
+            self._stream = _idle_streams.pop()
+        except IndexError:
+            # torch hands out the same 32 streams of each priority in turn, and others ask for the default.
+            self._stream = torch.cuda.Stream(priority=-1)
+        weakref.finalize(self, _release, self._graphs, self._stream).atexit = False
+
+    def __call__(self, step: Step) -> Step:
+        graph, stream, main = torch.cuda.CUDAGraph(), self._stream, torch.cuda.current_stream()
+        pool = self._graphs[0].pool() if self._graphs else None
+        self._graphs.append(graph)
+        stream.wait_stream(main)
+        try:
+            # `torch.cuda.graph` would stay on its stream if the capture failed.
+            with torch.cuda.stream(stream):
+                # This step warms the stream up. It also finds a wait for the host, as in some experts and
+                # RoPE types, while that is a clean error: in a capture it would leave torch in a bad state.
+                with _waiting_is_an_error():
+                    step()
+                # Other threads, such as NCCL's watchdog, may go on calling CUDA.
+                with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                    output = step()
+        finally:
+            main.wait_stream(stream)
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
 
 
-@cache
-def _side_stream() -> torch.cuda.Stream:
-    """One for the process, since cuBLAS keeps a workspace for each stream that it has met."""
-    return torch.cuda.Stream()
+def _release(graphs: list[torch.cuda.CUDAGraph], stream: torch.cuda.Stream) -> None:
+    graphs.clear()
+    _idle_streams.append(stream)
 
 
 @contextmanager

@@ -2,26 +2,19 @@
 
 import math
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 import numpy as np
-import torch
 
 from forklab.model.device import fit_batch
 from forklab.model.packing import split_by_size
 from forklab.model.sampling.draws import Request
-from forklab.model.sampling.graph import (
-    GRAPH_STEPS,
-    WORTH_A_GRAPH,
-    Capture,
-    Step,
-    capture_cuda_graph,
-    graphed_step,
-)
-from forklab.model.sampling.slots import Slots
+from forklab.model.sampling.graph import CudaRecorder, graphed_steps
+from forklab.model.sampling.series import Capture, coarse, device_bytes
+from forklab.model.sampling.slots import COMPILED_PROMPT_TOKENS, Shortcuts, Slots
 from forklab.model.scorer import Scorer
 
 Replies = list[tuple[Request, list[int]]]
@@ -30,7 +23,7 @@ _CACHE_BYTES, _SHARE_OF_A_CARD = 2**29, 0.25
 _MAX_SLOTS = 1024
 _PREFILL_TOKENS = 2**15
 _FREE_TO_ADMIT = 0.2  # Reading prompts takes a pass of its own, so it waits until this share is idle.
-_ALIGNMENT = 16  # CUDA's fused attention would copy a mask of any other length.
+_ALIGNMENT = 16  # Fused attention would copy a mask of any other length.
 
 
 @dataclass(frozen=True)
@@ -41,13 +34,14 @@ class Pace:
     headroom: int  # The cache grows by this many columns.
     shrink_at: float  # When no prompt waits, idle slots go once the busy share has fallen to this.
     fewest_slots: int  # Fewer would make a step no faster.
-    capture: Capture | None = None
+    fixed_shapes: bool = False  # Sizes are rounded up to a few, for which buffers and code are kept.
+    recorder: Callable[[], Capture] | None = None
 
 
 # A CPU pays for every idle slot and column, and nothing for a poll. A GPU pays for a poll and a new shape.
 PACES = {
     "cpu": Pace(1, 8, 0.8, 1),
-    "cuda": Pace(8, 256, 0.5, 64, capture_cuda_graph),
+    "cuda": Pace(8, 256, 0.5, 64, True, CudaRecorder),
     "mps": Pace(8, 64, 0.5, 8),
 }
 
@@ -82,18 +76,21 @@ def decode(
     stop_ids: Collection[int],
     temperature: float,
     pace: Pace,
+    shortcuts: Shortcuts,
 ) -> Iterator[Replies]:
     """Yields replies as they finish, and gives their slots to the requests that wait."""
     waiting, steps = deque(run), max(request.steps for request in run)
-    slots = Slots(scorer, size, 0, steps, stop_ids, temperature)
+    slots = Slots(
+        scorer, size, 0, coarse(steps) if pace.fixed_shapes else steps, stop_ids, temperature, shortcuts
+    )
     held: dict[int, Request] = {}
-    replay: Step | None = None
     while True:
         positions, left = slots.poll()
         busy, idle = np.flatnonzero(left).tolist(), np.flatnonzero(left == 0).tolist()
         size = slots.cache.slots
         admits = bool(waiting) and len(idle) >= min(len(waiting), _FREE_TO_ADMIT * size)
-        shrinks = not waiting and max(len(busy), pace.fewest_slots) <= pace.shrink_at * size
+        needed = max(len(busy), pace.fewest_slots)
+        shrinks = not waiting and needed <= pace.shrink_at * size
         if (admits or shrinks or not busy) and (ended := [slot for slot in idle if slot in held]):
             yield list(zip(map(held.pop, ended), slots.replies(ended), strict=True))
         if not busy and not waiting:
@@ -104,8 +101,8 @@ def decode(
         more = np.array([*left[busy], *(request.steps - 1 for request in entering)])
         length = _cache_length(slots.cache.length, starts, more, pace, shrinks)
         if shrinks or length != slots.cache.length:
-            kept = sorted([*busy, *idle][: max(len(busy), pace.fewest_slots)] if shrinks else range(size))
-            replay = None  # Its memory is freed before the cache is copied.
+            fewer = 1 << (needed - 1).bit_length() if pace.fixed_shapes else needed
+            kept = sorted([*busy, *idle][:fewer] if shrinks else range(size))
             slots.resize(kept, length)
             held = {new: held[old] for new, old in enumerate(kept) if old in held}
         if entering:
@@ -114,25 +111,25 @@ def decode(
 
         count = min(pace.poll_every, int(more.max()))
         ahead = min(length - int(starts.max()), int(more.max()) + len(waiting) // size * steps)
-        if pace.capture and not replay and count >= GRAPH_STEPS and ahead >= WORTH_A_GRAPH:
-            replay, count = graphed_step(slots, pace.capture), count - GRAPH_STEPS
-        for _ in range(count):
-            (replay or slots.step)()
+        if pace.recorder:
+            graphed_steps(slots, count, ahead, pace.recorder)
+        else:
+            for _ in range(count):
+                slots.step()
 
 
 def _cache_length(length: int, starts: np.ndarray, more: np.ndarray, pace: Pace, shrinks: bool) -> int:
     """The length stays if it lasts until the next poll and is not far too long, since a change is a copy."""
     needed = int((starts + np.minimum(more, pace.poll_every)).max())
     wanted = int((starts + np.minimum(more, max(pace.headroom, pace.poll_every))).max())
-    wanted += -wanted % _ALIGNMENT
+    wanted = coarse(wanted) if pace.fixed_shapes else wanted + -wanted % _ALIGNMENT
     return wanted if shrinks or needed > length or length - wanted > max(wanted, pace.headroom) else length
 
 
 def _admit(slots: Slots, requests: list[Request], idle: list[int]) -> dict[int, Request]:
     entering = dict(zip(idle, requests, strict=False))
-    for part in split_by_size(
-        entering, (len(request.text) for request in requests), fit_batch(_PREFILL_TOKENS)
-    ):
+    limit = fit_batch(COMPILED_PROMPT_TOKENS if slots.shortcuts.compiled else _PREFILL_TOKENS)
+    for part in split_by_size(entering, (len(request.text) for request in requests), limit):
         slots.admit([entering[slot] for slot in part], part)
     return entering
 
@@ -141,7 +138,7 @@ def slots_that_fit(scorer: Scorer, length: int) -> int:
     """It never depends on the memory that happens to be free, or a resumed stage would round differently."""
     config, budget = scorer.config, float(_CACHE_BYTES)
     if scorer.compute.device == "cuda":
-        budget = _SHARE_OF_A_CARD * torch.cuda.get_device_properties().total_memory
+        budget, length = _SHARE_OF_A_CARD * device_bytes(scorer), coarse(length)
     layers = config.per_layer_config if config.is_heterogeneous else [config] * config.num_hidden_layers
     cache_bytes = 2 * sum(map(_key_width, layers)) * length * scorer.dtype.itemsize
     return min(_MAX_SLOTS, max(1, int(budget // (cache_bytes + 32 * config.vocab_size))))

@@ -1,7 +1,7 @@
-"""Copies of a model's matrices in the form that decoding reads fastest, which last for one call.
+"""Copies of a model's matrices in the form that decoding reads fastest.
 
 Autocast keeps its casts only for weights that train, and on a CPU every product with a few rows spends
-much of its time reordering the matrix. No copy outlives the call, so none is stale after an update.
+much of its time reordering the matrix. Each call copies anew, so no copy is stale after an update.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from forklab.model.sampling.series import Buffers
 from forklab.model.scorer import Scorer
 from forklab.model.shortcuts import describe, not_taken
 
@@ -24,14 +25,14 @@ _ROWS_HINT = 16
 
 
 @contextmanager
-def decoding_weights(scorer: Scorer, steps: int) -> Iterator[None]:
-    """Turns autocast on, and has each plain linear layer use its copy."""
+def decoding_weights(scorer: Scorer, steps: int, buffers: Buffers | None = None) -> Iterator[None]:
+    """Turns autocast on, and has each plain linear layer use its copy, which lies in `buffers` if given."""
     layers = [m for m in scorer.model.modules() if type(m) in (torch.nn.Linear, Conv1D)]
     layers = [layer for layer in layers if "forward" not in vars(layer)]
     reorder, bf16 = _reorders(scorer, layers, steps), scorer.dtype == torch.bfloat16
     try:
         for layer in layers if reorder or bf16 else ():
-            layer.forward = _product(layer, scorer.dtype, reorder)
+            layer.forward = _product(layer, scorer.dtype, reorder, buffers)
         # A graph must not read a cast that autocast owns.
         with torch.autocast(scorer.compute.device, torch.bfloat16, enabled=bf16, cache_enabled=False):
             yield
@@ -40,10 +41,15 @@ def decoding_weights(scorer: Scorer, steps: int) -> Iterator[None]:
             vars(layer).pop("forward", None)
 
 
-def _product(layer: torch.nn.Module, dtype: torch.dtype, reorder: bool) -> Product:
-    weight = layer.get_parameter("weight").detach().to(dtype)
-    weight = weight.T if type(layer) is Conv1D else weight
-    bias = None if layer.bias is None else layer.get_parameter("bias").detach().to(dtype)
+def _product(
+    layer: torch.nn.Module, dtype: torch.dtype, reorder: bool, buffers: Buffers | None = None
+) -> Product:
+    def copy(name: str) -> Tensor:
+        own = layer.get_parameter(name).detach()
+        return buffers.put((id(layer), name), own, dtype) if buffers and own.dtype != dtype else own.to(dtype)
+
+    weight = copy("weight").T if type(layer) is Conv1D else copy("weight")
+    bias = None if layer.bias is None else copy("bias")
     if not reorder:
         return lambda inputs: F.linear(inputs, weight, bias)
     reordered = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _ROWS_HINT)

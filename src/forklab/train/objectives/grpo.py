@@ -56,6 +56,7 @@ _GENERATED_PROMPT_TOKENS = 32  # roughly
 _GUESSED_REPLY_TOKENS = 256  # What a plan assumes without `max_new_tokens`.
 # Without `max_new_tokens`, a stage stops once more than this share of the replies of so many steps was cut.
 _MANY_CUT, _CUT_STEPS = 0.2, 10
+_SAMPLER_SHARE = 0.1  # The sampler may keep so much of a GPU's memory during the updates.
 _TRL_NAMES = {"epsilon": "clip", "num_iterations": "updates_per_rollout", "num_generations": "group_size"}
 _RATIO_SETTINGS = ("clip", "epsilon_high", "importance_sampling_level")
 
@@ -267,10 +268,15 @@ class Grpo:
         rng_key: RngKey,
         rewards: GroupRewards,
     ) -> None:
+        from forklab.model.sampling.series import Series
+
         self.learner, self.prompts, self.stage = learner, prompts, stage
         self.renderer, self.rng_key, self.rewards = renderer, rng_key, rewards
         self.steps, self.stride = stage.steps or 0, stage.updates_per_rollout
         self._current: StepBatch | None = None
+        # A sharded policy is gathered at new addresses for each rollout, so nothing is kept for it.
+        kept_share = 0 if learner.sharded else _SAMPLER_SHARE
+        self._series = Series(math.ceil(self.steps / self.stride), stage.compile, kept_share)
 
     def batch(self, step: int) -> StepBatch:
         if self._current is None or step % self.stride == 0:
@@ -286,7 +292,7 @@ class Grpo:
         samples = sample(
             self.learner.sampler(),
             [prompt.tokens for _, prompt in mine for _ in range(size)],
-            Sampling(stage.max_new_tokens, self.renderer.stop_ids, stage.temperature),
+            Sampling(stage.max_new_tokens, self.renderer.stop_ids, stage.temperature, series=self._series),
             [derive_seed("sample", *self.rng_key, number, item, k) for item, _ in mine for k in range(size)],
         )
         groups, texts = [], []
