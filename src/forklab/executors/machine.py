@@ -16,6 +16,7 @@ from forklab.errors import InputError
 from forklab.nodes.evals import EvalSpec
 from forklab.planning.estimate import stage_estimate
 from forklab.planning.plan import Plan
+from forklab.planning.timing import Machine
 from forklab.train.memory import training_bytes
 
 # A second thread slows down a model with fewer parameters than this.
@@ -85,6 +86,12 @@ def allocate(plan: Plan, jobs: int | None, ranks: int, jobs_per_gpu: int | None 
             places = min(cores, int(memory / (parameters * _BYTES_PER_PARAMETER + _BYTES_PER_PROCESS)))
         jobs = max(1, min(width, places // ranks))
     return Allocation(jobs, ranks, 1 if parameters < _TINY_MODEL else threads_each(jobs * ranks), gpus)
+
+
+def machine_for(plan: Plan) -> Machine:
+    """What a run with no options would use."""
+    allocation = allocate(plan, None, 1)
+    return Machine(allocation.jobs, allocation.threads, len(allocation.gpus))
 
 
 def threads_each(processes: int) -> int:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import platform
 import shutil
 import sys
 import time
@@ -187,7 +188,8 @@ def _compute(job: Job, ranks: Ranks, guard: FileGuard) -> None:
         result["placement"] |= {"retries": job.retries} if job.retries else {}
     ranks.barrier()
     if ranks.is_main:
-        store.remember(("ran", node.key), [began, time.time()])  # For a budget of `minutes`.
+        # For a budget of `minutes`, and for the plans of later studies.
+        store.remember(("ran", node.key), [began, time.time(), platform.node()])
         store.publish(space.out, node.key, node.label, node.identity, result, not_taken)
         shutil.rmtree(work, ignore_errors=True)
 

@@ -1,7 +1,7 @@
 """What a study will cost, from its settings and whatever is already in the store."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from forklab.nodes.data.tokens import DataResult, DataSpec, source_size
 from forklab.nodes.node import result_of
@@ -14,6 +14,16 @@ from forklab.train.stage import TrainedStage
 
 # This assumes 40% of an H100's dense bf16 peak. It is not a measurement.
 GPU_FLOPS = 0.4 * 989e12
+# An H100 that is full of jobs with small models takes one step of one of them in this time.
+_GPU_STEP_SECONDS = 0.006
+
+
+@dataclass(frozen=True)
+class StageWork:
+    steps: int
+    flops: float
+    decoding_steps: int = 0
+    guessed: bool = False  # Its rows are not tokenized yet, and count at a length that most will not reach.
 
 
 @dataclass(frozen=True)
@@ -21,14 +31,19 @@ class StudyCost:
     """The cost of the nodes that are not cached yet."""
 
     tokens: int
-    flops: float
+    stages: dict[str, StageWork]  # by the key of the node that does the training
     disk: int
     free_disk: int
     unknown: tuple[str, ...]  # stages left out of the sums
 
     @property
+    def flops(self) -> float:
+        return sum(work.flops for work in self.stages.values())
+
+    @property
     def gpu_hours(self) -> float:
-        return self.flops / GPU_FLOPS / 3600
+        each = (max(work.flops / GPU_FLOPS, work.steps * _GPU_STEP_SECONDS) for work in self.stages.values())
+        return sum(each) / 3600
 
 
 def stage_estimate(plan: Plan, graph: ArmGraph, planned: PlannedStage) -> TokenEstimate:
@@ -39,7 +54,7 @@ def stage_estimate(plan: Plan, graph: ArmGraph, planned: PlannedStage) -> TokenE
 
 
 def study_cost(plan: Plan) -> StudyCost:
-    tokens, flops, unknown, running = 0, 0.0, dict[str, None](), 0
+    tokens, stages, unknown, running = 0, dict[str, StageWork](), dict[str, None](), 0
     weights = dict[str, int]()  # Bytes, by key.
     # The node that trains each stage: the stage itself, or the one that replays it.
     trains = {plan.nodes[key].identity["stage"]: key for key in plan.replays}
@@ -47,7 +62,9 @@ def study_cost(plan: Plan) -> StudyCost:
     for graph in plan.by_base:
         parameters = graph.base.parameters or 0
         for name, planned in graph.stages.items():
-            whole = stage_estimate(plan, graph, planned).tokens
+            estimate = stage_estimate(plan, graph, planned)
+            whole = estimate.tokens
+            guessed = not estimate.exact and any(key not in plan.stored for key in planned.data.values())
             keys = {keys[name] for keys in graph.checkpoints.values() if planned.spec}
             for node in [plan.pending[trains.pop(key)] for key in keys & trains.keys()]:
                 spec = node.spec
@@ -57,7 +74,10 @@ def study_cost(plan: Plan) -> StudyCost:
                 )
                 tokens += read
                 if isinstance(spec.stage, TrainedStage):
-                    flops += read * spec.stage.flops_per_token(graph.base.active_parameters)
+                    flops = read * spec.stage.flops_per_token(graph.base.active_parameters)
+                    steps = spec.stop_at or planned.steps or 0
+                    decoding = round(steps * spec.stage.decoding_per_step())
+                    stages[node.key] = StageWork(steps, flops, decoding, guessed)
                 for key in (node.key, *spec.stored_on_the_way()):
                     if key not in plan.stored or plan.stored[key].pruned:
                         # Two moments for each weight are the most that an optimiser keeps.
@@ -73,7 +93,7 @@ def study_cost(plan: Plan) -> StudyCost:
     kept = sum(size for key, size in weights.items() if key not in plan.disposable)
     existing = next(path for path in (plan.store.root, *plan.store.root.parents) if path.exists())
     disk = kept + running + data_cost(plan).disk
-    return StudyCost(tokens, flops, disk, shutil.disk_usage(existing).free, tuple(unknown))
+    return StudyCost(tokens, stages, disk, shutil.disk_usage(existing).free, tuple(unknown))
 
 
 def _size(plan: Plan, graph: ArmGraph, planned: PlannedStage, name: str) -> SourceSize:
@@ -85,4 +105,4 @@ def _size(plan: Plan, graph: ArmGraph, planned: PlannedStage, name: str) -> Sour
     ):
         source = node.spec.source.settings  # Pinning it has counted its tokens.
     stored = result_of(plan.stored.get(planned.data.get(name, "")), DataResult)
-    return source_size(source, stored)
+    return replace(source_size(source, stored), context=graph.base.context)

@@ -86,6 +86,6 @@ def minutes_until(plan: Plan, study: Study) -> float:
 def _busy_seconds(store: Store, keys: Iterable[str]) -> float:
     """The time in which at least one of these nodes was running."""
     total, latest = 0.0, 0.0
-    for began, ended in sorted(filter(None, (store.recall(("ran", key)) for key in keys))):
+    for began, ended, *_ in sorted(filter(None, (store.recall(("ran", key)) for key in keys))):
         total, latest = total + max(0.0, ended - max(began, latest)), max(latest, ended)
     return total

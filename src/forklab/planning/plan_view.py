@@ -19,21 +19,21 @@ from forklab.planning.estimate import StudyCost, stage_estimate, study_cost
 from forklab.planning.graph import ArmGraph
 from forklab.planning.looks import largest_plan, with_seeds
 from forklab.planning.plan import Plan
+from forklab.planning.timing import Machine, forecast
 from forklab.redaction import redact_value, redact_words
 from forklab.store.store import Manifest
 from forklab.study.arms import BASE, differences
 from forklab.study.checkpoints import TRAIN
 from forklab.study.code import Code, Command
 from forklab.study.spec import format_bytes, format_count
-from forklab.wording import counted
+from forklab.wording import counted, duration, percent
 
 _MOST_ARMS_SHOWN = 48
-_FILLS_A_GPU = 300_000_000  # parameters
 _MOST_NAMES_SHOWN = 3
 _MOST_LINES_IN_A_NOTEBOOK = 40
 
 
-def describe_plan(plan: Plan) -> Group:
+def describe_plan(plan: Plan, machine: Machine = Machine()) -> Group:  # noqa: B008
     file, cost, largest = plan.study.file, study_cost(plan), largest_plan(plan)
     first = plan.study.seeds()
     seeds = ", ".join(map(str, first)) if len(first) <= 10 else f"{len(first)} in all"
@@ -41,16 +41,16 @@ def describe_plan(plan: Plan) -> Group:
     lines: list[Any] = [Text(title, "bold"), *_trees(plan)]
     if len(plan.arms) > _MOST_ARMS_SHOWN:
         lines.append(Text(f"… and {len(plan.arms) - _MOST_ARMS_SHOWN} more arms"))
-    lines += [Text(""), *map(Text, _differences(plan)), Text(""), *map(Text, _totals(plan, cost))]
-    lines += map(Text, _later_looks(largest))
+    lines += [Text(""), *map(Text, _differences(plan)), Text(""), *map(Text, _totals(plan, cost, machine))]
+    lines += map(Text, _later_looks(largest, machine))
     lines += [Text(line, "yellow") for line in _cautions(plan)]
     return Group(*lines, *idle_warnings(plan), *filter(None, [disk_warning(largest)]))
 
 
-def plan_html(plan: Plan) -> str:
+def plan_html(plan: Plan, machine: Machine) -> str:
     """A long plan loses its middle, since the cost and the cautions stand at its end."""
     text, half = StringIO(), _MOST_LINES_IN_A_NOTEBOOK // 2
-    Console(file=text, width=110, color_system=None, force_jupyter=False).print(describe_plan(plan))
+    Console(file=text, width=110, color_system=None, force_jupyter=False).print(describe_plan(plan, machine))
     lines = text.getvalue().splitlines()
     if len(lines) > 2 * half + 1:
         lines[half:-half] = [f"… {len(lines) - 2 * half} more lines, which `forklab plan` shows"]
@@ -200,22 +200,23 @@ def _differences(plan: Plan) -> Iterator[str]:
         yield f"{arm.name} differs from {arm.control} in {listed or 'nothing'}{several}"
 
 
-def _totals(plan: Plan, cost: StudyCost) -> Iterator[str]:
+def _totals(plan: Plan, cost: StudyCost, machine: Machine) -> Iterator[str]:
     everything = Counter(node.kind for node in plan.nodes.values())
     pending = Counter(node.kind for node in plan.pending.values())
     counts = (f"{pending[kind]} of {everything[kind]} {kind}s" for kind in ("stage", "eval"))
     yield f"To compute: {', '.join(counts)}."
     if plan.pending:
-        tokens, hours = format_count(cost.tokens), _gpu_hours(plan, cost)
+        tokens, hours = format_count(cost.tokens), _gpu_hours(cost)
         if plan.stages or not plan.study.file.checkpoints:
             yield f"Training: up to about {tokens} tokens and {cost.flops:.2g} FLOPs, or {hours}."
+        yield _time_here(plan, cost, machine)
         yield from describe_data_cost(plan)
         yield f"Disk: about {format_bytes(cost.disk)} more; {format_bytes(cost.free_disk)} is free."
     if cost.unknown:
         yield f"The cost of {_some(list(cost.unknown))} is unknown, and left out of these sums."
 
 
-def _later_looks(largest: Plan) -> Iterator[str]:
+def _later_looks(largest: Plan, machine: Machine) -> Iterator[str]:
     if (until := largest.study.file.until) is None:
         return
     looks, limit = largest.study.file.looks(), f", or {until.minutes:g} minutes" if until.minutes else ""
@@ -223,15 +224,28 @@ def _later_looks(largest: Plan) -> Iterator[str]:
         f"\nThat is the least: the first of the looks at {', '.join(map(str, looks))} seeds. "
         f"The most is {looks[-1]} seeds in every arm{limit}:"
     )
-    yield from _totals(largest, study_cost(largest))
+    yield from _totals(largest, study_cost(largest), machine)
 
 
-def _gpu_hours(plan: Plan, cost: StudyCost) -> str:
+def _gpu_hours(cost: StudyCost) -> str:
     hours = f"{cost.gpu_hours:,.0f}" if cost.gpu_hours >= 10 else f"{cost.gpu_hours:.2g}"
-    hours = hours if cost.gpu_hours >= 0.01 else "under 0.01"
-    small = all((graph.base.parameters or _FILLS_A_GPU) < _FILLS_A_GPU for graph in plan.arms)
-    caveat = ", which a model this small will not come near" if small else ""
-    return f"{hours} GPU-hours on H100s at an assumed 40% of their peak{caveat}"
+    return f"{hours if cost.gpu_hours >= 0.01 else 'under 0.01'} GPU-hours on H100s"
+
+
+def _time_here(plan: Plan, cost: StudyCost, machine: Machine) -> str:
+    time = forecast(plan, cost, machine)
+    device = counted(machine.gpus, "GPU") if machine.gpus else "the CPU"
+    if time.timed >= 0.9:
+        basis = "from earlier nodes on this machine"
+    elif time.timed >= 0.1:
+        basis = f"{percent(time.timed)} from earlier nodes on this machine, and the rest by a rough rule"
+    else:
+        basis = "by a rough rule, until similar nodes have run here"
+    caveat = " Evals that have not run here may add to that." if time.untimed_evals else ""
+    if any(work.guessed for work in cost.stages.values()):
+        caveat += " Rows count as long until they are tokenized, so short ones take less."
+    jobs = counted(machine.jobs, "job")
+    return f"Time here: about {duration(time.seconds)} with {jobs} on {device}, {basis}.{caveat}"
 
 
 def idle_warnings(plan: Plan) -> list[Text]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from forklab.errors import InputError, suggest
+from forklab.executors.machine import machine_for
 from forklab.executors.worker import leading, under_torchrun
 from forklab.planning.inputs import check_inputs
 from forklab.planning.pins import Pins
@@ -27,7 +28,7 @@ class StudyPlan(Plan):
     """A plan that a notebook can show."""
 
     def _repr_html_(self) -> str:
-        return plan_html(self)
+        return plan_html(self, machine_for(self))
 
 
 def run(

@@ -142,6 +142,7 @@ class SourceSize:
     rows: int | None
     tokens: int | None
     tokens_per_row: float | None
+    context: int | None = None  # Of the model, which no row is longer than.
 
 
 @dataclass(frozen=True)

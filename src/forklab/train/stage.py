@@ -78,6 +78,10 @@ class TrainedStage(LoopSettings):
         """Two per parameter for each forward pass, and four for the backward pass."""
         return 2.0 * (self.forward_passes() + 2) * parameters
 
+    def decoding_per_step(self) -> float:
+        """About how many steps the sampler takes for each step of training."""
+        return 0
+
     def forward_passes(self) -> int:
         return 1
 
@@ -146,7 +150,8 @@ class RowStage(DataStage):
     def estimate(self, sizes: Mapping[str, SourceSize]) -> TokenEstimate:
         rows = {name: size.rows for name, size in sizes.items()}
         budget = self._num_rows(rows.values())
-        guess = (self.max_len or GUESSED_ROW_TOKENS) * (2 if self.view == "pair" else 1)
+        longest = min([self.max_len or GUESSED_ROW_TOKENS, *(s.context for s in sizes.values() if s.context)])
+        guess = longest * (2 if self.view == "pair" else 1)
         shares = source_shares(self.data)
         length = sum(shares[name] * (size.tokens_per_row or guess) for name, size in sizes.items())
         return TokenEstimate(budget and round(budget * length), False, self.passes_over(budget, rows))
