@@ -174,7 +174,10 @@ def on_real_text(options):
 
 
 def on_generated_data(options):
-    parts, shape = parse_parts(options.tasks or [*RACES, "study"]), SMALL if options.small else OLMO_2_1B
+    parts, shape = (
+        parse_parts(options.tasks or [*RACES, "study", "fates"]),
+        SMALL if options.small else OLMO_2_1B,
+    )
     result = check_device(DEVICE, shape, options.peak_tflops, parts, options.seeds, say)
     return {name: part for name, part in result["parts"].items() if name != "resume"}, result["passed"]
 

@@ -4,19 +4,23 @@ import itertools
 import json
 import subprocess
 import sys
+import time
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from forklab.errors import InputError
-from forklab.gpu_check import numbers, race
+import forklab
+from forklab.errors import InputError, NodeError
+from forklab.gpu_check import numbers, race, studies, targets
 from forklab.gpu_check.check import check_device
 from forklab.gpu_check.generated import OLMO_2_1B, SMALL, generated_workload, random_model
 from forklab.gpu_check.parts import PARTS, RACES, parse_parts
 from forklab.gpu_check.peers import least_padded
 from forklab.gpu_check.race import agreement, summarise
 from forklab.gpu_check.workload import TimedRow, TimedWork
+from forklab.planning.estimate import study_cost
 
 WORK = TimedWork("sft", "sft", "model", "bf16", [[TimedRow([1], ([2],))]] * 3)
 
@@ -53,7 +57,7 @@ def test_decoders_that_give_other_tokens_do_not_agree():
 @pytest.mark.parametrize(
     ("absent", "peers", "named"),
     [
-        (None, ["trl+liger", "trl+liger+compile", "trl+compile", "trainer"], None),
+        (None, ["trl+liger", "trl+compile", "trainer"], None),
         ("liger_kernel", ["trl", "trl+compile", "trainer"], "Liger is not installed"),
         ("trl", ["trainer"], "TRL is not installed"),
     ],
@@ -110,6 +114,61 @@ def test_the_full_size_workload_has_its_stated_size(tmp_path):
     )
 
 
+def test_long_replies_have_uneven_lengths(tmp_path):
+    work = generated_workload("decode-long", OLMO_2_1B, tmp_path)
+    reach_the_limit = (1 - len(work.stop_ids) / OLMO_2_1B.vocab) ** work.new_tokens
+    assert work.new_tokens == 1024 and reach_the_limit == pytest.approx(1 / 12, rel=0.05)
+    ours = [{"replies": [[1] * 100, [2] * 700]}]
+    assert agreement(work, ours, [{"replies": [[3] * 380] * 2}])[0]
+    assert not agreement(work, ours, [{"replies": [[3] * 1024] * 2}])[0]
+
+
+def test_the_cell_of_fates_has_its_stated_size(tmp_path):
+    work = study_cost(forklab.plan(studies.write_fates(tmp_path, False), store=tmp_path / "store")).stages
+    assert (len(work), sum(each.steps for each in work.values())) == (21, 90_000)
+
+
+@pytest.mark.parametrize(
+    ("peer", "timed", "met"),
+    [
+        ("trl+liger", timing(1.8), True),
+        ("trl+liger", timing(1.699), False),
+        ("trl+liger", race.Timing([step | {"peak": 1e9} for step in timing(3).steps]), False),
+        ("trl+liger", timing(3, loss=9), None),
+        ("trl+liger", race.Timing(failure="out of memory"), None),
+        ("trl", timing(3), None),
+    ],
+)
+def test_a_target_needs_its_speed_its_memory_and_its_own_peer(peer, timed, met):
+    assert targets.race_verdict("sft", summarise(WORK, {"forklab": timing(1), peer: timed}, 1)).met is met
+
+
+@pytest.mark.parametrize(
+    ("outcome", "allowed", "met"),
+    [
+        (54, 70, True),
+        (56, 70, False),
+        (studies.OutOfTime(), 70, False),
+        (studies.OutOfTime(), 30, None),
+        (NodeError(), 70, False),
+    ],
+)
+def test_a_study_that_was_stopped_early_has_not_missed_its_target(monkeypatch, outcome, allowed, met):
+    monkeypatch.setattr(targets, "run_study", Mock(side_effect=[outcome]))
+    assert targets.study_verdict("study", 55, None, time.monotonic() + allowed).met is met
+
+
+@pytest.mark.parametrize(
+    ("full", "met"), [({"stage-1": "a"}, True), ({"stage-1": "b"}, False), ({"data-1": "d"}, None)]
+)
+def test_the_same_bytes_need_a_stage_in_both_stores(monkeypatch, tmp_path, full, met):
+    stores = {"one": {"stage-1": "a", "data-1": "d"}, "full": full}
+    monkeypatch.setattr(
+        targets, "stored_files", lambda root: {(k, "f"): v for k, v in stores[root.name].items()}
+    )
+    assert targets.bytes_verdict(tmp_path, lambda: 1).met is met
+
+
 def test_an_unknown_part_is_refused():
     assert parse_parts(["study,sft"]) == ["sft", "study"] and parse_parts(["all"]) == list(PARTS)
     with pytest.raises(InputError, match="Did you mean 'decode-32'"):
@@ -134,4 +193,6 @@ def test_every_part_runs_on_a_cpu_with_a_tiny_model(monkeypatch, part):
     monkeypatch.setenv("FORKLAB_DEVICE", "cpu")
     result = check_device("cpu", SMALL, parts=[part], seeds=2)
     assert result["passed"], json.dumps(result)
-    assert result["parts"][part]["peer" if part in RACES else "same_bytes"]
+    assert result["parts"][part][
+        "peer" if part in RACES else "full_seconds" if part == "fates" else "same_bytes"
+    ]

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -64,12 +65,14 @@ def plan(
     """Show a study's tree, where its arms differ, what is cached, and the cost. Trains nothing."""
     from rich.console import Console
 
+    from forklab.executors.machine import machine_for
     from forklab.planning.plan_view import describe_plan
     from forklab.runner import api
 
     console = Console()
     changes = options.parse_settings(settings)
-    view = describe_plan(api.plan(study, store=store, set=changes, null=null, update_pins=update_pins))
+    made = api.plan(study, store=store, set=changes, null=null, update_pins=update_pins)
+    view = describe_plan(made, machine_for(made))
     # Unwrapped in a pipe or a log, where lines get searched.
     Console(width=console.width if console.is_terminal else 400).print(view)
 
@@ -114,21 +117,28 @@ def gpu_check(
     ] = None,
     parts: Annotated[str, Option(help=f"With commas: {', '.join(PARTS)}; or all.")] = ",".join(DEFAULT_PARTS),
     seeds: Annotated[int, Option(min=1, help="The seeds of the part `study`.")] = STUDY_SEEDS,
+    targets: Annotated[
+        bool, Option("--targets", help="In place of the parts, measure forklab's targets for an H100.")
+    ] = False,
 ) -> None:
     """Check a GPU's numbers, and time a random 1.5B OLMo 2 beside TRL with Liger. Needs no network."""
     chosen = parse_parts([parts])
+    if targets and (tuple(chosen), seeds) != (DEFAULT_PARTS, STUDY_SEEDS):
+        raise InputError("--targets has its own parts and seeds. Remove --parts and --seeds, or --targets.")
 
     from forklab.gpu_check.check import check_device
     from forklab.gpu_check.generated import OLMO_2_1B, SMALL
+    from forklab.gpu_check.targets import check_targets
     from forklab.model.device import choose_compute
 
     device = choose_compute().device
     if device != "cuda" and not small:
         raise InputError("No CUDA device is visible. Add --small to run the checks on this machine anyway.")
-    shape = SMALL if small else OLMO_2_1B
-    result = check_device(
-        device, shape, peak_tflops, chosen, seeds, lambda text: print(text, file=sys.stderr)
-    )
+    shape, say = SMALL if small else OLMO_2_1B, partial(print, file=sys.stderr)
+    if targets:
+        result = check_targets(device, shape, peak_tflops, say)
+    else:
+        result = check_device(device, shape, peak_tflops, chosen, seeds, say)
     print(json.dumps(result, indent=2))
     if not result["passed"]:
         raise NodeError("a check failed on this device, as shown above. Do not trust its results.")

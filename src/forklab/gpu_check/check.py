@@ -11,7 +11,7 @@ from forklab.gpu_check.generated import SMALL, Shape, generated_workload, save_r
 from forklab.gpu_check.numbers import check_numbers
 from forklab.gpu_check.parts import DEFAULT_PARTS, RACES, STUDY_SEEDS
 from forklab.gpu_check.race import Say, find_peak, time_workloads
-from forklab.gpu_check.studies import check_resume, time_study
+from forklab.gpu_check.studies import check_resume, time_fates, time_study
 from forklab.model.device import configure_process, device_name
 from forklab.model.load import quiet_transformers
 
@@ -50,6 +50,8 @@ def check_device(
             done |= time_workloads((generated_workload(p, shape, model) for p in races), device, peak, say)
         if "study" in parts:
             done["study"] = _study(Path(scratch, "study"), shape == SMALL, seeds, say)
+        if "fates" in parts:
+            done["fates"] = _fates(Path(scratch, "fates"), shape == SMALL, say)
     return result | {"passed": result["passed"] and all(p["passed"] for p in done.values()), "parts": done}
 
 
@@ -72,9 +74,18 @@ def _study(folder: Path, small: bool, seeds: int, say: Say) -> dict[str, Any]:
         return _failed("study", error, say)
     say(
         f"\nA study of {seeds} seeds took {result['one_job_seconds']:.0f} s with one job and "
-        f"{result['full_seconds']:.0f} s with {result['jobs']}, which is {result['ratio']:.2f}× as fast. "
+        f"{result['full_seconds']:.0f} s with a full device, which is {result['ratio']:.2f}× as fast. "
         f"The two stores hold {'the same' if result['same_bytes'] else 'DIFFERENT'} bytes."
     )
+    return result
+
+
+def _fates(folder: Path, small: bool, say: Say) -> dict[str, Any]:
+    try:
+        result = time_fates(folder, small)
+    except NodeError as error:
+        return _failed("fates", error, say)
+    say(f"\nOne cell of fates-paper took {result['full_seconds']:.0f} s.")
     return result
 
 

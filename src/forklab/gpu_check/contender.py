@@ -5,6 +5,7 @@ python -m forklab.gpu_check.contender NAME WORKLOAD.json HALVINGS
 
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from forklab.model import shortcuts
 from forklab.model.device import Compute, choose_compute, configure_process, set_halvings
 from forklab.model.load import load_model
 from forklab.model.sample import Sampling, sample
+from forklab.model.sampling.series import Series
 from forklab.model.scorer import Scorer
 from forklab.text.examples import Group, reply_example
 from forklab.text.tokenizer import load_renderer
@@ -30,10 +32,21 @@ from forklab.train.objectives.sft import SftStage
 from forklab.train.ranks import Ranks
 from forklab.train.resume import Checkpoints
 
+# What a contender imports while it waits for its turn.
+_IMPORTS = {
+    "forklab": ["transformers.modeling_utils", "torch._inductor.compile_fx"],
+    "trl": ["transformers.trainer", "trl.trainer.sft_trainer"],
+}
+
 
 def decode(work: TimedWork, compute: Compute, turns: Turns) -> None:
     scorer = Scorer(load_model(work.model), compute)
-    sampling = Sampling(work.new_tokens, load_renderer(work.model).stop_ids)
+    stop_ids, temperature = (
+        frozenset(work.stop_ids or load_renderer(work.model).stop_ids),
+        bool(work.stop_ids),
+    )
+    # The timed calls stand for a long eval, and on a GPU that is compiled.
+    sampling = Sampling(work.new_tokens, stop_ids, float(temperature), series=Series(compile=True))
     turns.begin()
     for rows in work.steps:
         replies = [reply.tokens for reply in sample(scorer, [row.prompt for row in rows], sampling)]
@@ -48,7 +61,7 @@ def fit(work: TimedWork, compute: Compute, turns: Turns, scratch: Path) -> None:
         return [RewardedPrompt(row.prompt, Exchange("", "")) for row in work.steps[step]], ""
 
     steps = len(work.steps)
-    # The timed steps stand for a long stage, and on a GPU a long stage is compiled unless it is GRPO.
+    # The timed steps stand for a long stage, which a GPU compiles. Of GRPO it compiles only the sampler.
     compiled = compute.device == "cuda" and work.task != "grpo"
     common = {"steps": steps, "lr": LR, "batch_size": len(work.steps[0]), "compile": compiled}
     stage: GrpoStage | DpoStage | SftStage
@@ -72,6 +85,8 @@ def fit(work: TimedWork, compute: Compute, turns: Turns, scratch: Path) -> None:
         if isinstance(stage, GrpoStage)
         else stage.objective(learner, groups, steps)
     )
+    if isinstance(objective, Grpo):
+        objective.series.compile = True
     config, parameters = learner.policy.config, learner.policy.model.num_parameters()
     micro_batch = choose_micro_batch(config, parameters, compute.device, compute.precision, False)
     for log in train(learner, objective, stage, micro_batch, Checkpoints(scratch, Ranks(), False, steps)):
@@ -83,10 +98,14 @@ def fit(work: TimedWork, compute: Compute, turns: Turns, scratch: Path) -> None:
 
 def main(name: str, file: str, halvings: str) -> None:
     work = TypeAdapter(TimedWork).validate_json(Path(file).read_bytes())
+    for module in _IMPORTS.get(name.partition("+")[0], ()):
+        import_module(module)
+    if not sys.stdin.readline():  # Until its first line, a contender leaves the device alone.
+        return
     compute = choose_compute(work.precision)
     configure_process(threads=1)  # The peers get its allocator setting too, to be fair.
     set_halvings(int(halvings))
-    with tempfile.TemporaryDirectory() as scratch, shortcuts.collect() as not_taken:
+    with tempfile.TemporaryDirectory(dir=Path(file).parent) as scratch, shortcuts.collect() as not_taken:
         turns = Turns(compute.device, not_taken)
         if name != "forklab":
             from forklab.gpu_check.peers import run_peer

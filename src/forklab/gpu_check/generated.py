@@ -1,5 +1,6 @@
 """A model with random weights and data with realistic lengths, so that nothing is downloaded."""
 
+import threading
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,7 +16,8 @@ from forklab.randomness import stream
 from forklab.text.render import Renderer, prepare_tokenizer
 
 _SPECIAL = ("</s>", "<unk>")
-DECODED_ROWS = {"decode-32": 32, "decode-1000": 1000}
+_SEEDED = threading.Lock()  # All threads draw from one generator.
+DECODED_ROWS = {"decode-32": 32, "decode-1000": 1000, "decode-long": 128}
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,6 @@ SMALL = Shape(layers=2, width=64, heads=4, vocab=512, seq_len=64, batch_size=2, 
 
 
 def random_model(shape: Shape, device: str = "cpu") -> Any:
-    torch.manual_seed(0)
     config = transformers.Olmo2Config(
         vocab_size=shape.vocab,
         hidden_size=shape.width,
@@ -45,7 +46,8 @@ def random_model(shape: Shape, device: str = "cpu") -> Any:
         pad_token_id=None,
         eos_token_id=0,
     )
-    with torch.device(device):
+    with _SEEDED, torch.device(device):
+        torch.manual_seed(0)
         return transformers.Olmo2ForCausalLM(config).eval()
 
 
@@ -105,14 +107,20 @@ def generated_workload(part: str, shape: Shape, model: Path) -> TimedWork:
     else:
         mean = np.mean([draw().tokens for _ in range(1000)])
         size = max(8, round(shape.batch_size * full / mean))
+    new_tokens = max(4, full // {"grpo": 16, "decode-long": 2}.get(part, 32)) if draw is prompt else 0
+    # Samples of a random model are nearly uniform, so one reply in twelve reaches the limit.
+    stop_ids = tuple(range(0, shape.vocab, 2 * new_tokens // 5)) if part == "decode-long" else ()
     return TimedWork(
         name=part,
         task=tasks.get(part, "generate"),
         model=str(model),
         precision="bf16",
-        steps=[[draw() for _ in range(size)] for _ in range(shape.steps)],
-        new_tokens=max(4, full // (16 if part == "grpo" else 32)) if draw is prompt else 0,
+        steps=[
+            [draw() for _ in range(size)] for _ in range(min(shape.steps, 4) if stop_ids else shape.steps)
+        ],
+        new_tokens=new_tokens,
         warm_steps=2,
         pass_tokens=8 * full,
         random_weights=True,
+        stop_ids=stop_ids,
     )

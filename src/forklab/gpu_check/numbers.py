@@ -1,5 +1,7 @@
 """The device's gradients and samples against the plain forward pass in fp32 on the CPU."""
 
+from dataclasses import replace
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,14 @@ from forklab.gpu_check.generated import SMALL, random_model
 from forklab.model import shortcuts
 from forklab.model.device import Compute, repeatable_backward
 from forklab.model.sample import Sampling, sample
+from forklab.model.sampling.series import Series
 from forklab.model.scorer import Scorer
 from forklab.text.examples import reply_example
 
 # How far below the best logit a greedy token may be, in standard deviations of the logits. A token that
 # is chosen at random is about 3 below the best.
 _MOST_SHORTFALL = {"fp32": 1e-3, "bf16": 0.3}
+_ON_CUDA = ("variable-length attention", "CUDA graphs", "compiled decoding", "decoding by each row's length")
 
 
 def check_numbers(device: str) -> dict[str, Any]:
@@ -22,10 +26,9 @@ def check_numbers(device: str) -> dict[str, Any]:
     result = _gradients(device, reasons) | _samples(device, reasons)
     close = result["fp32_gradient_error"] < 1e-3 and result["bf16_gradient_error"] < 0.05
     result["passed"] = close and result["repeats"] and result["decoding_agrees"]
-    if device != "cuda":
-        for path in ("variable-length attention", "CUDA graphs"):
-            reasons.setdefault(path, "the device is not a CUDA GPU")
-    paths = ("packing", "chunked head", "variable-length attention", "fixed-shape decoding", "CUDA graphs")
+    for path in _ON_CUDA if device != "cuda" else ():
+        reasons.setdefault(path, "the device is not a CUDA GPU")
+    paths = ("packing", "chunked head", "fixed-shape decoding", *_ON_CUDA)
     fast_paths = dict.fromkeys(paths, "taken") | {path: f"not taken: {why}" for path, why in reasons.items()}
     return result | {"fast_paths": fast_paths}
 
@@ -82,9 +85,10 @@ def _samples(device: str, reasons: dict[str, str]) -> dict[str, Any]:
         return float((logits.amax(1) - logits[torch.arange(len(reply)), reply]).max() / logits.std())
 
     with shortcuts.collect() as not_taken:
-        worst = {"bf16": max(map(shortfall, prompts, replies(device, "bf16", 0.0)))}
+        kept, new = _after_an_update(device, prompts, Sampling(40, stops, 0.0, 8))
     reasons |= not_taken
-    worst["fp32"] = max(map(shortfall, prompts, replies(device, "fp32", 0.0)))
+    greedy = {"bf16": kept + replies(device, "bf16", 0.0), "fp32": replies(device, "fp32", 0.0)}
+    worst = {name: max(map(shortfall, cycle(prompts), each)) for name, each in greedy.items()}
     # Rounding can move a draw across the border between two tokens, so a few samples may differ.
     equal = np.mean(
         [a == b for a, b in zip(replies(device, "fp32", 1), replies("cpu", "fp32", 1), strict=True)]
@@ -92,5 +96,18 @@ def _samples(device: str, reasons: dict[str, str]) -> dict[str, Any]:
     return {
         **{f"{name}_greedy_shortfall": value for name, value in worst.items()},
         "samples_equal_to_the_cpus": float(equal),
-        "decoding_agrees": bool(equal >= 0.8) and all(worst[name] < _MOST_SHORTFALL[name] for name in worst),
+        "kept_graphs_agree": kept == new,
+        "decoding_agrees": bool(equal >= 0.8 and kept == new)
+        and all(worst[name] < _MOST_SHORTFALL[name] for name in worst),
     }
+
+
+def _after_an_update(device: str, prompts: list[list[int]], sampling: Sampling) -> list[list[list[int]]]:
+    """Compiled replies from graphs that were recorded on other weights, and from new graphs."""
+    scorer, used = Scorer(random_model(SMALL), Compute(device, "bf16")), Series(compile=True)
+    for _ in range(2):  # The second pass turns the weights back.
+        sample(scorer, prompts, replace(sampling, series=used))
+        for weight in scorer.model.parameters():
+            weight.neg_()
+    both = (replace(sampling, series=series) for series in (used, Series(compile=True)))
+    return [[each.tokens for each in sample(scorer, prompts, settings)] for settings in both]

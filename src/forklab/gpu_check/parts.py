@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from forklab.errors import InputError, suggest
 
-RACES = ("pretrain", "sft", "dpo", "grpo", "decode-32", "decode-1000")
-PARTS = ("checks", "resume", *RACES, "study")
+RACES = ("pretrain", "sft", "dpo", "grpo", "decode-32", "decode-1000", "decode-long")
+PARTS = ("checks", "resume", *RACES, "study", "fates")
 DEFAULT_PARTS = ("checks", "resume", "pretrain")
 STUDY_SEEDS = 8
 

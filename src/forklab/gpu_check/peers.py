@@ -1,6 +1,6 @@
 """TRL, transformers' Trainer and `generate`, each tuned as a careful user would.
 
-A peer's name is its program and its options, such as `trl+liger+compile`.
+A peer's name is its program and its options, such as `trl+liger`.
 """
 
 import math
@@ -238,9 +238,11 @@ def _compiled_unless_decoding(
 def _generate(work: TimedWork, compute: Compute, turns: Turns, compiled: bool) -> None:
     model, renderer = peer_model(work.model, compute, training=False), load_renderer(work.model)
     model.to(torch.bfloat16 if compute.precision == "bf16" else torch.float32)
+    stop_ids = set(work.stop_ids or renderer.stop_ids)
     model.generation_config = transformers.GenerationConfig(
+        **({"do_sample": True, "top_k": 0} if work.stop_ids else {}),
         max_new_tokens=work.new_tokens,
-        eos_token_id=sorted(renderer.stop_ids),
+        eos_token_id=sorted(stop_ids),
         pad_token_id=renderer.tokenizer.pad_token_id,
         # With a static cache, `generate` compiles its step into a CUDA graph.
         cache_implementation="static" if compiled else None,
@@ -252,7 +254,5 @@ def _generate(work: TimedWork, compute: Compute, turns: Turns, compiled: bool) -
         prompts = {"input_ids": [row.prompt for row in rows]}
         inputs = renderer.tokenizer.pad(prompts, padding_side="left", return_tensors="pt", **padding)
         replies = model.generate(**inputs.to(compute.device))[:, inputs["input_ids"].shape[1] :].tolist()
-        ends = [
-            next((n + 1 for n, token in enumerate(r) if token in renderer.stop_ids), len(r)) for r in replies
-        ]
+        ends = [next((n + 1 for n, token in enumerate(r) if token in stop_ids), len(r)) for r in replies]
         turns.end(sum(ends), replies=[reply[:end] for reply, end in zip(replies, ends, strict=True)])

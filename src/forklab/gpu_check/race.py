@@ -9,13 +9,14 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import torch
@@ -30,6 +31,10 @@ PART_SECONDS = 420
 _CONTENDER_SECONDS = 180
 _MOST_HALVINGS = 3
 _INSTALL = "comes with the 'gpu-check' extra. In a clone of forklab, run: pip install '.[gpu-check]'"
+NOT_RUN = (
+    "Peers that were not run: vLLM, TRL with vLLM, any with the flash-attn package, and TRL with both Liger "
+    "and compiled blocks, which crashes in Liger's RMSNorm."
+)
 
 Say = Callable[[str], None]
 
@@ -51,7 +56,7 @@ def peers_for(work: TimedWork, device: str) -> tuple[list[str], list[str]]:
     on_gpu = device == "cuda"
     if work.task == "generate":
         return ["generate", "generate+compile"] if on_gpu else ["generate"], []
-    peers, missing = ["trl+liger", "trl+liger+compile", "trl+compile"] if on_gpu else ["trl"], []
+    peers, missing = ["trl+liger", "trl+compile"] if on_gpu else ["trl"], []
     if not find_spec("trl"):
         peers, missing = [], [f"TRL is not installed, so there is no peer and no ratio. It {_INSTALL}"]
     elif on_gpu and not find_spec("liger_kernel"):
@@ -75,8 +80,47 @@ def environment(offline: bool) -> dict[str, str]:
 
 def race(work: TimedWork, names: list[str], device: str) -> dict[str, Timing]:
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "workload.json").write_bytes(TypeAdapter(TimedWork).dump_json(work))
         return (_taking_turns if device == "cpu" else _one_after_another)(work, names, Path(scratch))
+
+
+class Contender:
+    """A process that imports its libraries at once, and uses the device only when it is asked for steps."""
+
+    def __init__(self, name: str, work: TimedWork, scratch: Path, halvings: int = 0) -> None:
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        (folder / "workload.json").write_bytes(TypeAdapter(TimedWork).dump_json(work))
+        self.timing, self._log = Timing(halvings=halvings), folder / f"{name}.log"
+        self._process = _start(name, work, folder, halvings)
+
+    def take(self, steps: int, seconds: float | None = None) -> None:
+        """Adds the steps to its timing, or else the reason why they were not taken."""
+        process, timing = self._process, self.timing
+        assert process.stdin and process.stdout
+        if timing.failure:
+            return
+        if seconds is not None and seconds <= 0:
+            timing.failure = "the time was used up before its turn"
+            return
+        began, timer = time.monotonic(), threading.Timer(seconds or threading.TIMEOUT_MAX, process.kill)
+        timer.start()
+        try:
+            with suppress(BrokenPipeError):  # A contender that has failed has closed its pipe.
+                print("\n" * (steps if timing.steps else steps + 1), end="", file=process.stdin, flush=True)
+            answers = [line for _ in range(steps) if (line := process.stdout.readline()).endswith("\n")]
+        finally:
+            timer.cancel()
+        timing.steps += map(json.loads, answers)
+        if len(answers) < steps and seconds and time.monotonic() - began >= seconds:
+            timing.failure = f"it did not finish in {seconds:.0f} s"
+        elif len(answers) < steps:
+            process.wait()
+            said = self._log.read_text(errors="replace").strip()
+            timing.failure = said[-2000:] or "it ended with no message"
+
+    def close(self) -> None:
+        """Frees the device."""
+        with suppress(BrokenPipeError), self._process:
+            self._process.kill()
 
 
 def _start(name: str, work: TimedWork, folder: Path, halvings: int = 0) -> "subprocess.Popen[str]":
@@ -92,26 +136,14 @@ def _start(name: str, work: TimedWork, folder: Path, halvings: int = 0) -> "subp
         )
 
 
-def _failure(name: str, folder: Path) -> str:
-    return (folder / f"{name}.log").read_text(errors="replace").strip()[-2000:] or "it ended with no message"
-
-
 def _taking_turns(work: TimedWork, names: list[str], folder: Path) -> dict[str, Timing]:
     """The contenders take a step each in turn, so that other load on the CPU slows them all alike."""
-    timings = {name: Timing() for name in names}
-    with suppress(BrokenPipeError), ExitStack() as stack:  # A failed contender has closed its pipe.
-        processes = {name: stack.enter_context(_start(name, work, folder)) for name in names}
+    with ExitStack() as stack:
+        contenders = {name: stack.enter_context(closing(Contender(name, work, folder))) for name in names}
         for _ in work.steps:
-            for name, process in list(processes.items()):
-                assert process.stdin and process.stdout
-                with suppress(BrokenPipeError):
-                    print(file=process.stdin, flush=True)
-                if line := process.stdout.readline():
-                    timings[name].steps.append(json.loads(line))
-                else:
-                    processes.pop(name).wait()
-                    timings[name].failure = _failure(name, folder)
-    return timings
+            for contender in contenders.values():
+                contender.take(1)
+    return {name: contender.timing for name, contender in contenders.items()}
 
 
 def _one_after_another(work: TimedWork, names: list[str], folder: Path) -> dict[str, Timing]:
@@ -120,24 +152,12 @@ def _one_after_another(work: TimedWork, names: list[str], folder: Path) -> dict[
     for name in names:
         for halvings in range(_MOST_HALVINGS + 1):
             seconds = min(_CONTENDER_SECONDS, deadline - time.monotonic())
-            timings[name] = _alone(name, work, folder, halvings, seconds)
+            with closing(Contender(name, work, folder, halvings)) as contender:
+                contender.take(len(work.steps), seconds)
+            timings[name] = contender.timing
             if "out of memory" not in timings[name].failure or name.startswith("generate"):
                 break
     return timings
-
-
-def _alone(name: str, work: TimedWork, folder: Path, halvings: int, seconds: float) -> Timing:
-    if seconds <= 0:
-        return Timing(failure="the part's time was used up before its turn")
-    with _start(name, work, folder, halvings) as process:
-        try:
-            answers = process.communicate("\n" * len(work.steps), timeout=seconds)[0]
-        except subprocess.TimeoutExpired:
-            return Timing(failure=f"it did not finish in {seconds:.0f} s")
-        finally:
-            process.kill()
-    steps = [json.loads(line) for line in answers.splitlines()]
-    return Timing(steps, "" if len(steps) == len(work.steps) else _failure(name, folder), halvings)
 
 
 @dataclass(frozen=True)
@@ -167,20 +187,25 @@ def find_peak(device: str, precision: str, tflops: float | None = None) -> Peak:
 
 def time_workloads(workloads: Iterable[TimedWork], device: str, peak: Peak, say: Say) -> dict[str, Any]:
     """Prints a table as it goes, and returns each workload's result by name."""
+    races = ((work, race(work, ["forklab", *peers_for(work, device)[0]], device)) for work in workloads)
+    return tabulate(races, device, peak, say)
+
+
+def tabulate(
+    races: Iterable[tuple[TimedWork, dict[str, Timing]]], device: str, peak: Peak, say: Say
+) -> dict[str, Any]:
     say(f"The peak of {device_name(device)} is {peak.flops / 1e12:.3g} TFLOP/s, {peak.source}.\n")
     say("| Part | Contender | Tokens/s | Of the peak | Peak GB | First step | forklab's lead | Check |")
     say("|" + " --- |" * 8)
     results, notes = {}, dict[str, None]()
-    for work in workloads:
-        peers, missing = peers_for(work, device)
-        timings = race(work, ["forklab", *peers], device)
+    for work, timings in races:
         result = results[work.name] = summarise(work, timings, work.flops_per_token() / peak.flops)
         for name, row in result["contenders"].items():
             label = f"{name} (the peer)" if name == result["peer"] else name
             say(f"| {work.name} | {label} | {_cells(row)} |")
-        result["notes"] = [*missing, *_notes(work.name, timings)]
+        result["notes"] = [*peers_for(work, device)[1], *_notes(work.name, timings)]
         notes |= dict.fromkeys(result["notes"])
-    for note in notes:
+    for note in [*notes, NOT_RUN] if device == "cuda" else notes:
         say(f"\n{note}")
     return results
 
@@ -225,6 +250,9 @@ def agreement(work: TimedWork, ours: list[dict[str, Any]], theirs: list[dict[str
     steps, exact = list(zip(ours, theirs, strict=True)), work.precision == "fp32"
     if work.task == "grpo":
         return True, "own samples"
+    if work.stop_ids:
+        a, b = (fmean(len(reply) for step in each for reply in step["replies"]) for each in (ours, theirs))
+        return abs(a / b - 1) < 0.25, f"own samples, of {a:.0f} and {b:.0f} tokens on average"
     if work.task == "generate":
         end, what, least = (1, "first tokens", 0.7) if work.random_weights else (None, "replies", 0.3)
         pairs = [pair for a, b in steps for pair in zip(a["replies"], b["replies"], strict=True)]

@@ -48,6 +48,8 @@ class TimedWork:
     pass_tokens: int | None = None
     # With random weights the best logits are so close that rounding soon makes greedy replies differ.
     random_weights: bool = False
+    # If given, replies are sampled at temperature 1 and end at these tokens, so that their lengths vary.
+    stop_ids: tuple[int, ...] = ()
 
     def flops_per_token(self) -> float:
         """The embedding is looked up and not multiplied, and attention counts as in the PaLM paper."""
@@ -59,7 +61,9 @@ class TimedWork:
         looked_up = 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.numel()
         rows = [row for step in self.steps for row in step]
         lengths = [len(row.prompt) + len(reply) for row in rows for reply in row.replies]
-        lengths = lengths or [len(row.prompt) + self.new_tokens for row in rows]
+        lengths = lengths or [
+            len(row.prompt) + self.new_tokens // (2 if self.stop_ids else 1) for row in rows
+        ]
         context = sum(length**2 for length in lengths) / sum(lengths)
         attention = 4 * config.num_hidden_layers * config.hidden_size * context
         return _PASSES[self.task] * (2 * (model.num_parameters() - looked_up) + attention)

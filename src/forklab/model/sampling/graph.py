@@ -1,5 +1,6 @@
 """Replaying the decoding step as a CUDA graph, which must agree with the plain step in every call."""
 
+import gc
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -94,7 +95,8 @@ class CudaRecorder:
                 with _waiting_is_an_error():
                     step()
                 # Other threads, such as NCCL's watchdog, may go on calling CUDA.
-                with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                capture = torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local")
+                with _no_collection(), capture:
                     output = step()
         finally:
             main.wait_stream(stream)
@@ -109,6 +111,18 @@ class CudaRecorder:
 def _release(graphs: list[torch.cuda.CUDAGraph], stream: torch.cuda.Stream) -> None:
     graphs.clear()
     _idle_streams.append(stream)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Garbage may hold an older graph, and destroying one would spoil the recording."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 @contextmanager

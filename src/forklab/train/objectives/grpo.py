@@ -138,6 +138,9 @@ class GrpoStage(TrainedStage):
     def has_reference(self) -> bool:
         return bool(self.beta)
 
+    def decoding_per_step(self) -> float:
+        return (self.max_new_tokens or _GUESSED_REPLY_TOKENS) / self.updates_per_rollout
+
     def forward_passes(self) -> int:
         return 2 + bool(self.beta)
 
@@ -276,7 +279,7 @@ class Grpo:
         self._current: StepBatch | None = None
         # A sharded policy is gathered at new addresses for each rollout, so nothing is kept for it.
         kept_share = 0 if learner.sharded else _SAMPLER_SHARE
-        self._series = Series(math.ceil(self.steps / self.stride), stage.compile, kept_share)
+        self.series = Series(math.ceil(self.steps / self.stride), stage.compile, kept_share)
 
     def batch(self, step: int) -> StepBatch:
         if self._current is None or step % self.stride == 0:
@@ -292,7 +295,7 @@ class Grpo:
         samples = sample(
             self.learner.sampler(),
             [prompt.tokens for _, prompt in mine for _ in range(size)],
-            Sampling(stage.max_new_tokens, self.renderer.stop_ids, stage.temperature, series=self._series),
+            Sampling(stage.max_new_tokens, self.renderer.stop_ids, stage.temperature, series=self.series),
             [derive_seed("sample", *self.rng_key, number, item, k) for item, _ in mine for k in range(size)],
         )
         groups, texts = [], []
