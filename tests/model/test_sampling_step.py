@@ -6,11 +6,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support.models import FAMILIES, tiny_model, tiny_scorer
+from support.models import FAMILIES, save_tiny, tiny_model, tiny_renderer, tiny_scorer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from forklab.errors import NodeError
+from forklab.evals.judges.base import Exchange
 from forklab.model import shortcuts
 from forklab.model.device import Compute
 from forklab.model.fast_paths import PLAIN
@@ -20,6 +21,12 @@ from forklab.model.sampling.draws import Request
 from forklab.model.sampling.series import Series
 from forklab.model.sampling.slots import Slots
 from forklab.model.scorer import Scorer
+from forklab.train.learner import Learner
+from forklab.train.loop import train
+from forklab.train.objectives.grpo import Grpo, GrpoStage
+from forklab.train.objectives.rewards import RewardedPrompt, reply_by_reply
+from forklab.train.ranks import Ranks
+from forklab.train.resume import Checkpoints
 
 RNG = np.random.default_rng(0)
 PROMPTS = [RNG.integers(20, 250, length).tolist() for length in RNG.integers(1, 30, 11)]
@@ -223,6 +230,21 @@ def test_kept_graphs_follow_an_update_and_give_the_bytes_of_new_ones(precision, 
     after, reasons = draw(scorer, sampling)
     assert sampling.series.buffers.checked & kept and "CUDA graphs" not in reasons
     assert before != after == draw(scorer)[0]
+
+
+def test_grpo_trains_to_the_same_bytes_whether_or_not_it_keeps_its_graphs(as_on_a_gpu, tmp_path):
+    captures, parent, results = as_on_a_gpu(), save_tiny(tmp_path / "parent"), []
+    stage = GrpoStage(kind="grpo", task="gcd", steps=3, lr=1e-2, max_new_tokens=12, group_size=2)
+    prompts, rewards = [RewardedPrompt([0, 5], Exchange("", ""))], reply_by_reply(lambda _, text: len(text))
+    for share in (0, 0.1):
+        captures.clear()
+        learner = Learner(parent, stage, Compute("cpu", "bf16"))
+        objective = Grpo(learner, lambda _: (prompts, ""), stage, tiny_renderer(), (0,), rewards)
+        objective.series.kept_share = share
+        *_, log = train(learner, objective, stage, 4096, Checkpoints(tmp_path / "work", Ranks(), False, None))
+        results.append((len(captures), log))
+    (anew, expected), (kept, actual) = results
+    assert (anew, kept) == (3, 1) and actual == expected and actual[0]["grad_norm"] > 0
 
 
 def test_graphs_are_recorded_again_for_weights_that_have_moved(as_on_a_gpu):

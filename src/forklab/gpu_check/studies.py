@@ -143,12 +143,15 @@ def _write_study(folder: Path, shape: Shape, **sections: Any) -> Path:
         return [{"prompt": f"{turn()} {text(full / 16, 8)}"} for _ in range(count * shape.steps // 40)]
 
     rows = range(48 * shape.steps)
-    files: dict[str, list[Any]] = {
+    files: dict[str, Any] = {
         "web": [{"text": text(full, 8 * full)} for _ in rows],
         "other": [{"text": text(full, 8 * full)} for _ in rows],
         "held-out": [{"text": text(4 * full, 8 * full)} for _ in range(20)],
         "chats": [{"prompt": turn(), "completion": turn()} for _ in rows],
-        "pairs": [{"prompt": turn(), "chosen": f"w2 {turn()}", "rejected": f"w3 {turn()}"} for _ in rows],
+        "pairs": [
+            {"prompt": f"{turn()} {turn()}", "chosen": f"w2 {turn()}", "rejected": f"w3 {turn()}"}
+            for _ in rows
+        ],
         "labelled": [row | {"label": bool(number % 2)} for number, row in enumerate(asks(450))],
     } | {name: asks(count) for name, count in _ASKS.items()}
     save_random_model(shape, folder / "model")

@@ -7,7 +7,7 @@ runs side by side at the start, and all that is timed has the card to itself.
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -81,8 +81,8 @@ def check_targets(device: str, shape: Shape, peak_tflops: float | None, say: Say
         result = check_device(device, shape, parts=["checks"], say=say)
         peak = find_peak(device, "bf16", peak_tflops)
         release_memory()
-        for task in (resumed, alone, *warming):
-            task.exception()  # This waits, so that nothing else runs while steps are timed.
+        untimed: list[Future[Any]] = [resumed, alone, *warming]
+        wait(untimed)
 
         def races() -> Iterator[tuple[TimedWork, dict[str, Timing]]]:
             for part, work in works.items():
