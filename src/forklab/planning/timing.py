@@ -7,7 +7,9 @@ earlier nodes, where there are any, say by how much the rule is off.
 import math
 import platform
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from statistics import median
 from typing import Any
 
@@ -59,18 +61,24 @@ def forecast(plan: Plan, cost: StudyCost, machine: Machine) -> Forecast:
         for keys in graph.checkpoints.values()
         for key in keys.values()
     }
+
+    @cache  # The seeds of an arm ask the same.
+    def from_earlier(likeness: str, size: StageWork | int) -> float | None:
+        alike = earlier.get(likeness, [])
+        return _eval_seconds(size, alike) if isinstance(size, int) else _stage_seconds(size, alike, machine)
+
     ends, total, timed, untimed_evals = dict[str, float](), 0.0, 0.0, False
     for key, node in plan.pending.items():
         known, guess = None, _NODE_SECONDS
         size = parameters.get(node.inputs.get("model", key), plan.parameters or 0)
         if work := cost.stages.get(key):
             stage = plan.nodes[node.identity.get("stage", key)]
-            known = _stage_seconds(work, earlier.get(_likeness(stage.identity), []), machine)
+            known = from_earlier(_likeness(stage.identity), work)
             guess += size / _PARAMETERS_LOADED_A_SECOND + _by_rule(work, machine)
         elif node.kind in _EVALS:
             size = size if node.kind == "eval" else 0
             guess += size / _PARAMETERS_LOADED_A_SECOND
-            known = _eval_seconds(4 * size, earlier.get(_likeness(node.identity), []))
+            known = from_earlier(_likeness(node.identity), 4 * size)
             untimed_evals |= known is None
         seconds = guess if known is None else known
         ends[key] = seconds + max((ends.get(need, 0) for need in node.needs), default=0)
@@ -134,8 +142,10 @@ def _likeness(identity: dict[str, Any]) -> str:
 def _earlier_nodes(store: Store, machine: Machine) -> Iterator[_Earlier]:
     """The stages, evals and judges that ran on this machine and on its kind of device, the latest first."""
     keys = [key for key in store.stored_keys() if key.startswith(("stage", *_EVALS))]
-    runs = sorted(((ran, key) for key in keys if (ran := store.recall(("ran", key)))), reverse=True)
-    for (began, ended, *host), key in runs[:_MOST_READ]:
+    with suppress(FileNotFoundError):  # Another process may be removing nodes.
+        keys = sorted(keys, key=lambda key: store.path(key).stat().st_mtime, reverse=True)
+    for key in keys[:_MOST_READ]:
+        began, ended, *host = store.recall(("ran", key)) or (0, 0)
         if host != [platform.node()] or not (manifest := store.manifest(key)):
             continue
         if placement := manifest.result.get("placement"):

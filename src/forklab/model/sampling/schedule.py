@@ -23,7 +23,7 @@ _CACHE_BYTES, _SHARE_OF_A_CARD = 2**29, 0.25
 _MAX_SLOTS = 1024
 _PREFILL_TOKENS = 2**15
 _FREE_TO_ADMIT = 0.2  # Reading prompts takes a pass of its own, so it waits until this share is idle.
-_ALIGNMENT = 16  # Fused attention would copy a mask of any other length.
+_ALIGNMENT = 16  # Of the cache's length, where shapes are not fixed.
 
 
 @dataclass(frozen=True)
