@@ -1,8 +1,59 @@
 """Stand-ins for torch's variable-length attention, with the signature of each supported release."""
 
+from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
+
+from forklab.model.fast_paths import ragged_kernel_fault
+
+
+@contextmanager
+def flash_on_the_cpu():
+    """Gives torch's own `varlen_attn` a kernel. As on a GPU, it leaves rows outside a sequence unwritten."""
+
+    def probabilities(query, key, start, end, scale, left):
+        keys = key[start:end].float().repeat_interleave(query.shape[1] // key.shape[1], 1)
+        seen = torch.ones(end - start, end - start, dtype=torch.bool).tril()
+        scores = torch.einsum("qhd,khd->hqk", query[start:end].float(), keys) * scale
+        return scores.masked_fill(~(seen if left < 0 else seen.triu(-left)), -torch.inf).softmax(-1), keys
+
+    def sequences(ends, longest):
+        assert ends.dtype == torch.int32 and 0 <= ends.diff().min() <= ends.diff().max() <= longest
+        return [(start, end) for start, end in pairwise(ends.tolist()) if end > start]
+
+    @torch.autocast("cpu", enabled=False)
+    def forward(query, key, value, ends, _, longest, *__, scale, window_size_left, **___):
+        output = torch.full_like(query, torch.nan)
+        for start, end in sequences(ends, longest):
+            probs, _ = probabilities(query, key, start, end, scale, window_size_left)
+            values = value[start:end].float().repeat_interleave(query.shape[1] // key.shape[1], 1)
+            output[start:end] = torch.einsum("hqk,khd->qhd", probs, values)
+        return output, torch.zeros(query.shape[1], len(query)), *(torch.empty(0) for _ in range(3))
+
+    def backward(grad, query, key, value, _out, _lse, ends, _, longest, *__, scale, window_size_left, **___):
+        dq, dk, dv = (torch.full_like(part, torch.nan) for part in (query, key, value))
+        repeats = query.shape[1] // key.shape[1]
+        for start, end in sequences(ends, longest):
+            probs, keys = probabilities(query, key, start, end, scale, window_size_left)
+            own, values = grad[start:end].float(), value[start:end].float().repeat_interleave(repeats, 1)
+            d_probs = torch.einsum("qhd,khd->hqk", own, values)
+            d_scores = scale * probs * (d_probs - (probs * d_probs).sum(-1, keepdim=True))
+            dq[start:end] = torch.einsum("hqk,khd->qhd", d_scores, keys)
+            for whole, weights, part in ((dk, d_scores, query[start:end].float()), (dv, probs, own)):
+                whole[start:end] = (
+                    torch.einsum("hqk,qhd->khd", weights, part).unflatten(1, (-1, repeats)).sum(2)
+                )
+        return dq, dk, dv
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", forward, "CPU")
+        library.impl("_flash_attention_backward", backward, "CPU")
+        ragged_kernel_fault.cache_clear()
+        try:
+            yield
+        finally:
+            ragged_kernel_fault.cache_clear()
 
 
 def torch_2_11(

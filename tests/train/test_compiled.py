@@ -3,23 +3,33 @@
 import itertools
 import math
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from support.models import assert_same_direction, gradient, logprobs_alone, random_groups, save_tiny
-from support.varlen import torch_2_11
-from torch.nn.attention import varlen
+from support.models import (
+    assert_same_direction,
+    gradient,
+    logprobs_alone,
+    random_groups,
+    save_tiny,
+    tiny_renderer,
+)
+from support.recording import capture
+from support.varlen import flash_on_the_cpu
 
 from forklab.model import compiled, head
+from forklab.model.attention import RaggedRows
 from forklab.model.device import Compute
-from forklab.model.fast_paths import ragged_kernel_fault
 from forklab.model.load import load_model
 from forklab.model.sample import Sampling, sample
 from forklab.model.shortcuts import collect
+from forklab.train import graphs as step_graphs
 from forklab.train.compilation import choose_row_length, fill_rows
 from forklab.train.learner import Learner
 from forklab.train.loop import accumulate, train
+from forklab.train.memory import choose_micro_batch
 from forklab.train.objectives.dpo import Dpo, DpoStage
 from forklab.train.objectives.likelihood import Likelihood
 from forklab.train.objectives.sft import SftStage
@@ -105,12 +115,109 @@ def test_the_reference_runs_the_policys_code_so_dpo_starts_at_ln_2(parent, setti
     assert not any(w.requires_grad or w.grad is not None for w in learner.reference.model.parameters())
 
 
-def test_a_resumed_stage_gives_the_same_bytes_with_variable_length_attention(
-    parent, graphs, tmp_path, monkeypatch, request
+@pytest.fixture
+def flash():
+    with flash_on_the_cpu():
+        yield
+
+
+BF16 = Compute("cpu", "bf16")
+
+
+@pytest.mark.parametrize("replies", [1, 2])
+def test_a_block_is_compiled_whole_once_and_its_working_copy_follows_the_updates(
+    parent, graphs, flash, replies, tmp_path
 ):
-    monkeypatch.setattr(varlen, "varlen_attn", torch_2_11)
-    ragged_kernel_fault.cache_clear()
-    request.addfinalizer(ragged_kernel_fault.cache_clear)
+    stage = DpoStage(kind="dpo", **SETTINGS) if replies == 2 else SftStage(kind="sft", **SETTINGS)
+    with collect() as reasons:
+        learner = Learner(parent, stage, BF16)
+        objective = stage.objective(learner, partial(varied, replies=replies), 3)
+        *_, log = steps(learner, objective, stage, tmp_path)
+    assert not reasons and len(graphs) == 2 and log[0].get("margin", 0) == 0  # A block, and the softmax.
+    calls = [str(node.target) for node in graphs[0].graph.nodes]
+    assert sum("linear" in call for call in calls) == 7 and sum("varlen" in call for call in calls) == 1
+    assert {weight.dtype for weight in learner.policy.model.parameters()} == {torch.float32}
+
+    learner.save(tiny_renderer(), tmp_path / "trained")
+    plain, groups = load_model(tmp_path / "trained"), random_groups(lengths=[(9, [30] * replies)] * 5)
+    likelihood = Likelihood(learner, lambda _: (groups, ""), 1)
+    assert len(learner.split(likelihood.batch(0).units, 128)) > 1
+    accumulate(learner, likelihood, likelihood.batch(0), 128)
+    (-logprobs_alone(plain, groups).mean()).backward()
+    assert_same_direction(gradient(learner.policy.model), gradient(plain), 0.05)
+
+
+def test_a_row_with_more_sequences_or_sharing_than_was_sampled_is_still_right(parent, graphs, flash):
+    learner, plain = Learner(parent, SftStage(kind="sft", **SETTINGS), BF16), load_model(parent)
+    learner.compile_for(Likelihood(learner, varied, 2), 128)
+    groups = random_groups(lengths=[(9, [1] * 20), *[(1, [1])] * 20])
+    with learner.working_weights():
+        learner.backward(lambda: {"loss": learner.policy.logprobs(groups).sum()}, 1, True)
+    logprobs_alone(plain, groups).sum().backward()
+    assert len(graphs) == 3
+    assert_same_direction(gradient(learner.policy.model), gradient(plain), 0.05)
+
+
+def test_attention_stays_outside_if_the_whole_block_fails(parent, graphs, flash, monkeypatch):
+    def leaky(self, layer, query, key, value, scale, window):
+        return RaggedRows.attend(self, layer, query, key.flip(2), value.flip(2), scale, window)
+
+    monkeypatch.setattr(compiled.CompiledRows, "attend", leaky)
+    with collect() as reasons:
+        learner = Learner(parent, SftStage(kind="sft", **SETTINGS), BF16)
+        learner.compile_for(Likelihood(learner, varied, 2), 128)
+    assert list(reasons) == ["blocks compiled whole"] and learner.compiled
+    assert learner.policy.fixed_row.attention is None
+
+
+@pytest.mark.parametrize("needs_fp32", [False, True])
+def test_the_working_copy_gives_the_bytes_of_autocast_or_is_left_out(
+    parent, flash, needs_fp32, tmp_path, monkeypatch
+):
+    def run(small_model):
+        monkeypatch.setattr("forklab.train.learner.SMALL_MODEL", small_model)
+        stage = DpoStage(kind="dpo", **SETTINGS | {"compile": False, "activation_checkpointing": True})
+        learner = Learner(parent, stage, BF16)
+        if needs_fp32:  # As the router of some mixtures of experts does.
+            layer = learner.policy.blocks[0].mlp.up_proj
+            layer.forward = torch.autocast("cpu", enabled=False)(lambda x: x.float() @ layer.weight.float().T)
+        with collect() as reasons:
+            list(steps(learner, Dpo(learner, partial(varied, replies=2), 3, stage), stage, tmp_path))
+        rounded = learner.reference.blocks[0].mlp.up_proj.weight.dtype == torch.bfloat16
+        assert ("bf16 working copy" in reasons, rounded) == (
+            not small_model and needs_fp32,
+            not (small_model or needs_fp32),
+        )
+        return learner.policy.model.state_dict()
+
+    torch.testing.assert_close(run(small_model=0), run(small_model=10**9), rtol=0, atol=0)
+
+
+def test_compiled_blocks_are_replayed_within_the_graph_of_a_step(
+    parent, graphs, flash, tmp_path, monkeypatch
+):
+    stage, recorded, states = SftStage(kind="sft", **SETTINGS), [], []
+    monkeypatch.setattr(step_graphs, "_WORTH_A_GRAPH", 0)
+    monkeypatch.setitem(
+        step_graphs.RECORDERS, "cpu", lambda: lambda step: recorded.append(1) or capture(step)
+    )
+    for graphed in (True, False):
+        with collect() as reasons:
+            learner = Learner(parent, stage, BF16, graphed=graphed)
+            batches = lambda step: (random_groups(step, [(3 + step, [20]), (4, [9 - step])]), "")  # noqa: E731
+            *_, log = steps(learner, Likelihood(learner, batches, 4), stage, tmp_path)
+        assert not reasons
+        states.append([entry[name] for entry in log for name in ("loss", "grad_norm")])
+    assert recorded == [1] and len(graphs) == 2 and states[0] == pytest.approx(states[1], rel=0.01)
+
+
+def test_a_compiled_model_of_one_and_a_half_billion_gets_passes_of_16k_tokens_on_an_h100(monkeypatch):
+    monkeypatch.setattr("forklab.train.memory._gpu_bytes", lambda: 81559 * 2**20)
+    model = SimpleNamespace(num_hidden_layers=16, hidden_size=2048), 1_480_000_000, "cuda", "bf16", False
+    assert [choose_micro_batch(*model, is_compiled) for is_compiled in (False, True)] == [8192, 16384]
+
+
+def test_a_resumed_stage_gives_the_same_bytes_with_variable_length_attention(parent, graphs, flash, tmp_path):
     stage = SftStage(kind="sft", **SETTINGS)
 
     def run(folder, yields=None):

@@ -14,6 +14,7 @@ from support.models import (
     tiny_model,
 )
 
+from forklab.gpu_check.steps import check_steps
 from forklab.model.device import Compute, configure_process, repeatable_backward
 from forklab.model.load import load_model
 from forklab.model.sample import Sampling, sample
@@ -36,6 +37,14 @@ def device(request):
     configure_process(torch.get_num_threads())
     yield request.param
     torch.use_deterministic_algorithms(False)
+
+
+@needs_gpu
+def test_training_steps_are_graphs_on_a_gpu(tmp_path, request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    configure_process(torch.get_num_threads())
+    result = check_steps(tmp_path, "cuda", print)
+    assert result["passed"] and not any(case["not_taken"] for case in result["cases"].values()), result
 
 
 def test_compiled_training_is_taken_and_gives_the_plain_gradient(device, tmp_path, request):

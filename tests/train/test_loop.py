@@ -189,7 +189,7 @@ def test_the_ratio_is_one_and_the_kl_zero_at_first_whatever_the_dropout_and_temp
     assert accumulate(learner, objective, batch, 4096)["kl"] == 0
     # That the sampler follows this same tempered law is tested with the sampler.
     torch.testing.assert_close(
-        batch.units[0].data.old, logprobs_alone(tiny_model(), [batch.units[0].group], 0.6)
+        batch.units[0].data.kept["old"], logprobs_alone(tiny_model(), [batch.units[0].group], 0.6)
     )
     assert (
         sample(learner.sampler(), [[0, 5]], Sampling(3, ()))[0]

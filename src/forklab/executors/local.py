@@ -1,10 +1,12 @@
 """Running nodes on this machine."""
 
+import math
 import uuid
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
 
+from forklab.executors.company import MOST_RUNS, Company, suits_company
 from forklab.executors.machine import Allocation, allocate, allocate_for_data, release_memory
 from forklab.executors.scheduler import StudyWork, Work
 from forklab.executors.worker import WorkerGroup, lead, under_torchrun
@@ -63,16 +65,21 @@ def _run_on_workers(work: Work, next_job: Callable[[], Job | None], allocation: 
         for number in range(allocation.jobs)
     ]
     idle, busy, overflowed = groups[::-1], dict[Future[Outcome], tuple[Job, WorkerGroup]](), list[Node]()
+    seating = _Seating(groups, allocation)
     with ThreadPoolExecutor(allocation.jobs) as pool:
         try:
             while True:
                 while idle and not overflowed and (job := next_job()):
                     group = idle.pop()
-                    busy[pool.submit(group.run, job)] = job, group
+                    busy[pool.submit(seating.worker_for(job.node, group).run, job)] = job, group
                 if not busy:
                     return overflowed
                 for future in wait(busy, return_when=FIRST_COMPLETED).done:
                     (job, group), outcome = busy.pop(future), future.result()
+                    if seating.must_run_alone(job.node, outcome):
+                        work.note(f"{job.node.label} goes on in a process of its own. {outcome.message}")
+                        busy[pool.submit(group.run, job)] = job, group
+                        continue
                     # A single process retries by itself. Ranks are out of step by now and must restart.
                     together = allocation.ranks > 1 and job.node.spec.uses_ranks()
                     if outcome.out_of_memory and together and (smaller := smaller_batch(job)):
@@ -88,5 +95,35 @@ def _run_on_workers(work: Work, next_job: Callable[[], Job | None], allocation: 
                     else:
                         work.finished(job.node, outcome)
         finally:
-            for group in groups:
+            for group in (*groups, *seating.companies):
                 group.stop()
+
+
+class _Seating:
+    """Decides which nodes share a process. Each still holds the place of a worker, which stays idle."""
+
+    def __init__(self, groups: list[WorkerGroup], allocation: Allocation) -> None:
+        shared = allocation.ranks == 1 and allocation.jobs_per_gpu > 1
+        # Job n has card n modulo the number of cards, and a card gets as few processes as hold its jobs.
+        count = len(allocation.gpus) * math.ceil(allocation.jobs_per_gpu / MOST_RUNS) if shared else 0
+        self.companies = [Company(allocation.threads, allocation.gpus_of(n)) for n in range(count)]
+        self._groups, self._seated, self._loners = groups, set[str](), set[str]()
+
+    def worker_for(self, node: Node, own: WorkerGroup) -> WorkerGroup:
+        if not (self.companies and suits_company(node)) or node.spec.heading() in self._loners:
+            return own
+        self._seated.add(node.key)
+        return self.companies[self._groups.index(own) % len(self.companies)]
+
+    def must_run_alone(self, node: Node, outcome: Outcome) -> bool:
+        """A failure in company may be a neighbour's doing, so the node resumes in a process of its own.
+
+        Later nodes of the same stage start in their own, unless this one only diverged.
+        """
+        was_seated = node.key in self._seated
+        self._seated.discard(node.key)
+        if outcome.ok or not was_seated:
+            return False
+        if outcome.status != "non_finite":
+            self._loners.add(node.spec.heading())
+        return True

@@ -16,6 +16,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from typing import TextIO
 
 from forklab.errors import NodeError
 from forklab.executors.machine import release_memory
@@ -26,6 +27,8 @@ from forklab.train.ranks import Ranks, join_ranks
 
 class WorkerGroup:
     """The workers that compute one node at a time: one worker for each rank."""
+
+    _module = "forklab.executors.worker"
 
     def __init__(self, ranks: int, threads: int, gpus: list[str]) -> None:
         self._ranks, self._workers = ranks, list[subprocess.Popen[str]]()
@@ -77,7 +80,7 @@ class WorkerGroup:
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if self._ranks > 1 else {}
             # With a session for each worker, Ctrl-C reaches only the run, which then stops its workers.
             worker = subprocess.Popen(
-                [sys.executable, "-P", "-m", "forklab.executors.worker"],
+                [sys.executable, "-P", "-m", self._module],
                 env=os.environ | self._environment | group | own,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -134,7 +137,8 @@ def execute_together(job: Job) -> Outcome:
     return outcome
 
 
-def serve() -> None:
+def connect() -> tuple["queue.SimpleQueue[str]", TextIO]:
+    """The jobs as they come, and the file for their answers."""
     # Whatever a library or a user's function prints must not end up among the answers.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -143,6 +147,11 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     lines: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(jobs, lines), daemon=True).start()
+    return lines, answers
+
+
+def serve() -> None:
+    lines, answers = connect()
     while True:
         job = Job.from_json(json.loads(lines.get()))
         if job.jobs_per_gpu > 1:

@@ -11,6 +11,7 @@ from forklab.gpu_check.generated import SMALL, Shape, generated_workload, save_r
 from forklab.gpu_check.numbers import check_numbers
 from forklab.gpu_check.parts import DEFAULT_PARTS, RACES, STUDY_SEEDS
 from forklab.gpu_check.race import Say, find_peak, time_workloads
+from forklab.gpu_check.steps import check_steps, check_streams
 from forklab.gpu_check.studies import check_resume, time_fates, time_study
 from forklab.model.device import configure_process, device_name
 from forklab.model.load import quiet_transformers
@@ -39,8 +40,12 @@ def check_device(
         say(f"\nGradients and samples {verdict} the plain forward pass in fp32.")
         say("\n".join(f"- {path}: {state}" for path, state in result["fast_paths"].items()))
     with tempfile.TemporaryDirectory() as scratch:
+        if "steps" in parts:
+            done["steps"] = check_steps(Path(scratch, "steps"), device, say)
         if "resume" in parts:
             done["resume"] = _resume(Path(scratch, "resume"), device, say)
+        if "streams" in parts:
+            done["streams"] = _streams(Path(scratch, "streams"), device, say)
         if races := [part for part in parts if part in RACES]:
             model = Path(scratch, "model")
             result["parameters"] = save_random_model(shape, model, device)
@@ -65,6 +70,13 @@ def _resume(folder: Path, device: str, say: Say) -> dict[str, Any]:
     why = result["not_taken"].get("compiled training")
     say(f"- compiled training: {f'not taken: {why}' if why else 'taken'}")
     return result
+
+
+def _streams(folder: Path, device: str, say: Say) -> dict[str, Any]:
+    try:
+        return check_streams(folder, device, say)
+    except NodeError as error:
+        return _failed("streams", error, say)
 
 
 def _study(folder: Path, small: bool, seeds: int, say: Say) -> dict[str, Any]:

@@ -88,7 +88,7 @@ def fit(work: TimedWork, compute: Compute, turns: Turns, scratch: Path) -> None:
     if isinstance(objective, Grpo):
         objective.series.compile = True
     config, parameters = learner.policy.config, learner.policy.model.num_parameters()
-    micro_batch = choose_micro_batch(config, parameters, compute.device, compute.precision, False)
+    micro_batch = choose_micro_batch(config, parameters, compute.device, compute.precision, False, compiled)
     for log in train(learner, objective, stage, micro_batch, Checkpoints(scratch, Ranks(), False, steps)):
         if log:
             turns.end(log[-1]["tokens"], loss=log[-1]["loss"], grad_norm=log[-1]["grad_norm"])

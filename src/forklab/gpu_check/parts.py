@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from forklab.errors import InputError, suggest
 
 RACES = ("pretrain", "sft", "dpo", "grpo", "decode-32", "decode-1000", "decode-long")
-PARTS = ("checks", "resume", *RACES, "study", "fates")
+PARTS = ("checks", "steps", "resume", "streams", *RACES, "study", "fates")
 DEFAULT_PARTS = ("checks", "resume", "pretrain")
 STUDY_SEEDS = 8
 

@@ -120,7 +120,7 @@ def check_resume(folder: Path, device: str, seconds: float = PART_SECONDS) -> di
         raise NodeError("The stage could not be killed between a checkpoint and its end. Run again.")
     run_study(study, "killed", 1, deadline)
     same = stored_files(folder / "killed") == stored_files(folder / "whole")
-    (trained,) = (node for node in _manifests(folder / "killed") if node.identity["kind"] == "stage")
+    (trained,) = (node for node in stored_manifests(folder / "killed") if node.identity["kind"] == "stage")
     how = {"placement": trained.result["placement"], "not_taken": trained.not_taken}
     return {"same_bytes": same, **how, "passed": same}
 
@@ -195,12 +195,14 @@ def run_study(study: Path, store: str, jobs: int | None, deadline: float, *optio
     return time.monotonic() - began
 
 
-def _manifests(root: Path) -> list[Manifest]:
+def stored_manifests(root: Path) -> list[Manifest]:
     store = Store(root)
     return [manifest for key in store.stored_keys() if (manifest := store.manifest(key))]
 
 
 def stored_files(root: Path) -> dict[tuple[str, str], str]:
     return {
-        (node.key, name): file["sha256"] for node in _manifests(root) for name, file in node.files.items()
+        (node.key, name): file["sha256"]
+        for node in stored_manifests(root)
+        for name, file in node.files.items()
     }

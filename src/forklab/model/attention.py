@@ -5,7 +5,6 @@ ends, so only here are the tokens gathered into rows.
 """
 
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
@@ -19,6 +18,7 @@ from transformers import AttentionInterface
 IMPLEMENTATION = "forklab"
 # No mask or table of scores is built for more queries than this, since its size is quadratic.
 _MOST_MASKED = 4096
+_signature = cache(inspect.signature)
 
 
 class Layout(Protocol):
@@ -74,7 +74,7 @@ class RaggedRows:
     ) -> Tensor:
         q, k, v = map(self._slots, (query, key, value))
         options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
-        if _asks_about_gqa(varlen.varlen_attn):
+        if _asks_about_gqa():
             options["enable_gqa"] = query.shape[1] != key.shape[1]
         slots: Any = varlen.varlen_attn(q, k, v, self.ends, self.ends, self.longest, self.longest, **options)
         return (slots if self.inverse is None else slots.index_select(0, self.inverse))[None]
@@ -85,10 +85,10 @@ class RaggedRows:
         return tokens.contiguous() if self.gather is None else tokens.index_select(0, self.gather)
 
 
-@cache
-def _asks_about_gqa(kernel: Callable[..., Any]) -> bool:
+@torch.compiler.assume_constant_result
+def _asks_about_gqa() -> bool:
     """Torch 2.11 takes fewer key heads as they come. From 2.12 on, a keyword must allow them."""
-    return "enable_gqa" in inspect.signature(kernel).parameters
+    return "enable_gqa" in _signature(varlen.varlen_attn).parameters
 
 
 def _slow_sdpa(value: Tensor) -> bool:

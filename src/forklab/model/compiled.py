@@ -1,8 +1,9 @@
 """Blocks and the head's softmax under `torch.compile`, on rows of one length.
 
-Attention stays outside the compiled code. It alone depends on where sequences end, so everything that is
-compiled sees the same shapes in every block and step. Fixed shapes also fix the kernels: with dynamic ones,
-the order of a sum depends on the first batch that a process meets, and a resumed stage meets another.
+With the variable-length kernel a block is compiled whole, on a fixed number of sequences. Otherwise
+attention, which alone depends on where sequences end, stays outside. Either way, compiled code sees the same
+shapes in every block and step. Fixed shapes also fix the kernels: with dynamic ones, the order of a sum
+depends on the first batch that a process meets, and a resumed stage meets another.
 """
 
 import os
@@ -17,8 +18,10 @@ import torch
 from torch import Tensor
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-from forklab.model.attention import Layout
+from forklab.model.attention import Layout, RaggedRows
 from forklab.model.device import repeatable_backward
+from forklab.model.filler import RaggedShape, ragged_rows
+from forklab.model.packing import Batch, map_arrays, to_device
 
 # Otherwise inductor picks kernels by timing them, and two processes may round differently.
 _compile = partial(torch.compile, dynamic=False, options={"deterministic": True})
@@ -27,16 +30,25 @@ _VARIANTS = 4096
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
+class CompiledRows(RaggedRows):
+    """A filled row on which blocks run compiled, attention included."""
+
+
 @dataclass(frozen=True)
 class FixedRow:
     """What a scorer needs to run its passes compiled."""
 
     length: int
+    attention: RaggedShape | None = None  # None if attention stays outside the compiled code.
 
-    def fill(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        """Appends tokens that nothing attends to and nothing scores."""
-        filled = {name: _extend(inputs[name], self.length) for name in ("input_ids", "position_ids")}
-        return filled | {"layout": _FilledRow(inputs["layout"], inputs["input_ids"].shape[1])}
+    def fill(self, batch: Batch) -> dict[str, Any]:
+        """The model's inputs, with tokens appended that nothing attends to and nothing scores."""
+        inputs, tokens = batch.inputs, batch.inputs["input_ids"]
+        filled: dict[str, Any] = {n: _extend(inputs[n], self.length) for n in ("input_ids", "position_ids")}
+        if not self.attention:
+            return filled | {"layout": _FilledRow(inputs["layout"], tokens.shape[1])}
+        layout = ragged_rows(batch.rows, tokens.shape[1], self.attention, CompiledRows)
+        return filled | {"layout": map_arrays(layout, partial(to_device, device=tokens.device.type))}
 
     def softmax_error(
         self, logits_TV: Tensor, labels_T1: Tensor, temperature: float
@@ -101,7 +113,7 @@ def _extend(part_1T: Tensor, length: int) -> Tensor:
 
 
 def _forward(block: torch.nn.Module, frozen: Sequence[str], *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(kwargs.get("layout"), _FilledRow):
+    if not isinstance(kwargs.get("layout"), _FilledRow | CompiledRows):
         return _plain_forward(block, *args, **kwargs)
     hidden, *others = args
     trains = hidden.requires_grad or any(weight.requires_grad for weight in block.parameters())

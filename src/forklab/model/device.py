@@ -5,6 +5,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,7 @@ import torch
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 # What CUDA itself takes from a card for each process, outside torch's allocator.
 _CONTEXT_BYTES = 1e9
-_halvings = 0
+_halvings = ContextVar("halvings", default=0)  # Each node of a shared process has its own.
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,10 @@ class Compute:
     device: str = "cpu"
     precision: str = "fp32"
 
-    def autocast(self) -> contextlib.AbstractContextManager[object]:
-        return torch.autocast(self.device, torch.bfloat16, enabled=self.precision == "bf16")
+    def autocast(self, cached: bool = True) -> contextlib.AbstractContextManager[object]:
+        """A graph must round the weights itself, so what may be recorded is not `cached`."""
+        enabled = self.precision == "bf16"
+        return torch.autocast(self.device, torch.bfloat16, enabled, None if cached else False)
 
 
 def choose_compute(precision: str = "fp32") -> Compute:
@@ -48,25 +51,24 @@ def device_name(device: str) -> str:
     return torch.cuda.get_device_name() if device == "cuda" else device
 
 
-def take_gpu_share(jobs_per_gpu: int) -> None:
+def take_gpu_share(jobs_per_gpu: int, jobs_here: int = 1) -> None:
     """Holds this process to its share, so that whether a node fits never depends on its neighbours."""
     if torch.cuda.is_available():
         device = int(os.environ.get("LOCAL_RANK", "0"))
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(
-            max(0.0, 1 / jobs_per_gpu - _CONTEXT_BYTES / total), device
+            jobs_here * max(0.0, 1 / jobs_per_gpu - _CONTEXT_BYTES / total), device
         )
 
 
 def set_halvings(count: int) -> None:
     """From here on, `fit_batch` halves every size so many times. It is set after running out of memory."""
-    global _halvings
-    _halvings = count
+    _halvings.set(count)
 
 
 def fit_batch(size: int) -> int:
     """The rows or tokens to put through a model at once, where `size` is the usual number."""
-    return max(1, size >> _halvings)
+    return max(1, size >> _halvings.get())
 
 
 @contextlib.contextmanager

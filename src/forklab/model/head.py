@@ -17,12 +17,15 @@ _KEPT_CHUNKS = 2
 
 
 def cross_entropy(
-    hidden: Tensor, head: torch.nn.Linear, labels: Tensor, dtype: torch.dtype, row: "FixedRow | None" = None
+    hidden: Tensor,
+    head: torch.nn.Linear,
+    labels: Tensor,
+    dtype: torch.dtype,
+    row: "FixedRow | None" = None,
+    real: Tensor | None = None,
 ) -> Tensor:
-    """The summed loss. Every position has the same weight, so its gradient is taken in the same pass."""
-    if not torch.is_grad_enabled():
-        return -label_logprobs(hidden, head, labels, 1.0, dtype, row).sum()
-    return _CrossEntropy.apply(hidden.to(dtype), head.weight, head.bias, labels, row)
+    """The loss, summed over the `real` positions. All weigh the same, so the gradient is taken at once."""
+    return _CrossEntropy.apply(hidden.to(dtype), head.weight, head.bias, labels, row, real)
 
 
 def label_logprobs(
@@ -74,8 +77,11 @@ class _Head:
         # A label's probability can underflow, so its log is measured from that of the likeliest token.
         below_top = logits.gather(1, self.labels[chunk])[:, 0] - logits.amax(1)
         probs = torch.softmax(logits, -1, out=logits)
-        logprobs, labels = below_top + probs.amax(1).log(), self.labels[chunk]
-        return probs.scatter_add_(1, labels, probs.new_full(labels.shape, -1.0)), logprobs
+        logprobs = below_top + probs.amax(1).log()
+        # A GPU's deterministic scatter may copy from the host, which a graph cannot do.
+        places = torch.arange(0, probs.numel(), probs.shape[1], device=probs.device) + self.labels[chunk, 0]
+        probs.view(-1).index_add_(0, places, probs.new_full(places.shape, -1.0))
+        return probs, logprobs
 
     def _compiled_softmax(self, row: "FixedRow", chunk: slice) -> tuple[Tensor, Tensor]:
         # Only the softmax needs the fixed shape. Rows are independent, so spare ones may hold anything.
@@ -118,21 +124,28 @@ class _Head:
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, row: "FixedRow | None"
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        row: "FixedRow | None",
+        real: Tensor | None,
     ) -> Tensor:
         head, loss = _Head(hidden, weight, bias, labels, 1.0, row), hidden.new_zeros((), dtype=torch.float32)
         with torch.autocast(hidden.device.type, enabled=False):
             for chunk in head.chunks():
                 error, logprobs = head.softmax(chunk)
-                loss -= logprobs.sum()
-                head.add_gradient(chunk, error, None, ctx.needs_input_grad)
+                loss -= (logprobs if real is None else logprobs.where(real[chunk], 0)).sum()
+                scale = None if real is None else real[chunk, None].float()
+                head.add_gradient(chunk, error, scale, ctx.needs_input_grad)
         ctx.gradients = head.gradients()
         return loss
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if grad is None else grad.mul_(scale) for grad in gradients), None, None
+        return *(None if grad is None else grad.mul_(scale) for grad in gradients), None, None, None
 
 
 class _LabelLogprobs(torch.autograd.Function):

@@ -1,7 +1,7 @@
 """Laying examples out as a model's input: packed into one row, or padded where packing is not safe."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from forklab.model.attention import PackedRows, RaggedRows
-from forklab.text.examples import Group, count_tokens
+from forklab.text.examples import Example, Group, count_tokens
 
 Unit = TypeVar("Unit")
 
@@ -23,9 +23,22 @@ class Batch:
     scored: Tensor  # indices into the flattened tokens, example after example
     labels: Tensor
     rows: list[np.ndarray]  # for each example, where its tokens lie
+    # The rest is for a batch of a fixed shape, which `model/filler.py` makes.
+    fixed: bool = False
+    real: Tensor | None = None  # for each scored position, whether it is not filler; None if none is
+    owners: Tensor | None = None  # for each scored position, the number of its example, or -1
+    examples: int = 0
 
 
 def pack(groups: Sequence[Group], device: str, ragged: bool = False) -> Batch:
+    batch = packed_on_host(groups)
+    layout = _layout(batch.rows, batch.inputs["input_ids"].shape[1], device, ragged)
+    inputs = {name: to_device(array, device) for name, array in batch.inputs.items()} | {"layout": layout}
+    return Batch(inputs, to_device(batch.scored, device), to_device(batch.labels, device), batch.rows)
+
+
+def packed_on_host(groups: Sequence[Group]) -> Batch:
+    """One row with no layout yet, which has NumPy's arrays in place of tensors."""
     tokens, positions, rows = [], [], []
     size = 0
     for group in groups:
@@ -37,12 +50,8 @@ def pack(groups: Sequence[Group], device: str, ragged: bool = False) -> Batch:
             positions.append(np.arange(skip, skip + added))
             rows.append(np.concatenate([np.arange(first, first + skip), np.arange(size, size + added)]))
             size += added
-    inputs = {
-        "input_ids": to_device(np.concatenate(tokens)[None], device),
-        "position_ids": to_device(np.concatenate(positions)[None], device),
-        "layout": _layout(rows, size, device, ragged),
-    }
-    return _batch(groups, inputs, rows, device)
+    inputs = {"input_ids": np.concatenate(tokens)[None], "position_ids": np.concatenate(positions)[None]}
+    return Batch(inputs, *scored_tokens([example for group in groups for example in group], rows), rows)
 
 
 def pad(groups: Sequence[Group], device: str) -> Batch:
@@ -53,7 +62,8 @@ def pad(groups: Sequence[Group], device: str) -> Batch:
     tokens[real] = np.concatenate([example.inputs for example in examples])
     rows = [number * real.shape[1] + np.arange(length) for number, length in enumerate(lengths)]
     inputs = {"input_ids": to_device(tokens, device), "attention_mask": to_device(real, device)}
-    return _batch(groups, inputs, rows, device)
+    scored, labels = scored_tokens(examples, rows)
+    return Batch(inputs, to_device(scored, device), to_device(labels, device), rows)
 
 
 def packed_size(group: Group) -> int:
@@ -75,17 +85,33 @@ def split_by_size(units: Iterable[Unit], sizes: Iterable[int], limit: int) -> It
         yield run
 
 
-def to_device(array: np.ndarray, device: str) -> Tensor:
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
-    # A copy from pageable memory would make the host wait for the GPU.
-    return tensor.pin_memory().to(device, non_blocking=True) if device == "cuda" else tensor.to(device)
+def to_device(array: np.ndarray | Tensor, device: str) -> Tensor:
+    return pinned(array, device).to(device, non_blocking=device == "cuda")
 
 
-def _batch(groups: Sequence[Group], inputs: dict[str, Any], rows: list[np.ndarray], device: str) -> Batch:
-    examples = [example for group in groups for example in group]
+def pinned(array: np.ndarray | Tensor, device: str) -> Tensor:
+    """A tensor to copy to the device. A copy from pageable memory would make the host wait for a GPU."""
+    if isinstance(array, Tensor):
+        return array
+    tensor = torch.from_numpy(np.asarray(array, order="C"))
+    return tensor.pin_memory() if device == "cuda" else tensor
+
+
+def map_arrays(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Applies the function to each array or tensor within dictionaries and dataclasses."""
+    if isinstance(value, np.ndarray | Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {name: map_arrays(part, function) for name, part in value.items()}
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **map_arrays(vars(value), function))
+    return value
+
+
+def scored_tokens(examples: Sequence[Example], rows: Sequence[np.ndarray]) -> tuple[Any, Any]:
+    """Where the scored positions lie, and their labels."""
     scored = np.concatenate([row[example.positions] for row, example in zip(rows, examples, strict=True)])
-    labels = np.concatenate([example.labels for example in examples])
-    return Batch(inputs, to_device(scored, device), to_device(labels, device), rows)
+    return scored, np.concatenate([example.labels for example in examples])
 
 
 def _shared_prefix_length(group: Group) -> int:

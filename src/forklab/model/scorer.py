@@ -23,6 +23,9 @@ from forklab.text.examples import Group, count_tokens, prompt_example
 if TYPE_CHECKING:
     from forklab.model.compiled import FixedRow
 
+# What a loss scores: groups of examples, or a batch of a fixed shape that is on the device.
+Scored = Sequence[Group] | Batch
+
 
 class Scorer:
     """Wraps a model. Every method returns one row per scored position, example after example."""
@@ -47,28 +50,37 @@ class Scorer:
         self.ragged = not fault
         self.fixed_row: FixedRow | None = None  # A learner sets it once it has compiled the blocks.
 
-    def logits(self, groups: Sequence[Group], among: np.ndarray | None = None) -> Tensor:
+    def logits(self, groups: Scored, among: np.ndarray | Tensor | None = None) -> Tensor:
         """The logits of the whole vocabulary, or only of the token ids in `among`."""
         return self._in_passes(groups, lambda batch: [self._logits(batch, among)])[0]
 
-    def logprobs(self, groups: Sequence[Group], temperature: float = 1.0) -> Tensor:
-        """The log-probability of each label."""
+    def logprobs(self, groups: Scored, temperature: float = 1.0) -> Tensor:
+        """The log-probability of each label, and 0 for filler."""
         return self._in_passes(groups, lambda batch: [self._logprobs(batch, temperature)])[0]
 
-    def cross_entropy(self, groups: Sequence[Group]) -> Tensor:
+    def cross_entropy(self, groups: Scored) -> Tensor:
         """The negative log-probability of all labels together."""
-        if not self.fast.head or len(self._passes(groups)) > 1:
+        in_one_pass = isinstance(groups, Batch) or len(self._passes(groups)) == 1
+        if not (self.fast.head and in_one_pass and torch.is_grad_enabled()):
             return -self.logprobs(groups).sum()
-        batch = self.batch(groups)
+        batch = groups if isinstance(groups, Batch) else self.batch(groups)
         row = self._row_for(batch)
-        return head.cross_entropy(self._hidden(batch, row), self.head, batch.labels, self.dtype, row)
+        hidden = self._hidden(batch, row)
+        return head.cross_entropy(hidden, self.head, batch.labels, self.dtype, row, batch.real)
 
-    def example_logprobs(self, groups: Sequence[Group]) -> Tensor:
+    def example_logprobs(self, groups: Scored) -> Tensor:
         """The log-probability of each example's labels together: one value per example."""
-        counts = [len(example.labels) for group in groups for example in group]
-        # Sums over a padded table repeat exactly on every device; scattered additions do not.
-        parts = list(self.logprobs(groups).split(counts))
-        return torch.nn.utils.rnn.pad_sequence(parts, batch_first=True).sum(1)
+        return self.example_sums(self.logprobs(groups), groups)
+
+    def example_sums(self, values: Tensor, groups: Scored) -> Tensor:
+        """Adds up a value for each scored position to one for each example."""
+        # Sums over a table repeat exactly on every device; scattered additions do not.
+        if isinstance(groups, Batch):
+            assert groups.owners is not None
+            examples = torch.arange(groups.examples, device=values.device)
+            return values.where(groups.owners == examples[:, None], 0).sum(1)
+        parts = values.split([len(example.labels) for group in groups for example in group])
+        return torch.nn.utils.rnn.pad_sequence(list(parts), batch_first=True).sum(1)
 
     def activations(self, groups: Sequence[Group]) -> Tensor:
         """Each block's output, before the final norm: [block, position, width]."""
@@ -128,8 +140,10 @@ class Scorer:
             return list(range(len(self.rope_switches) + 1))
         return sorted({self.rope_range(len(example.inputs)) for group in groups for example in group})
 
-    def _in_passes(self, groups: Sequence[Group], run: Callable[[Batch], list[Tensor]]) -> list[Tensor]:
+    def _in_passes(self, groups: Scored, run: Callable[[Batch], list[Tensor]]) -> list[Tensor]:
         """Runs the examples of each RoPE range apart, and puts the rows of each output back in order."""
+        if isinstance(groups, Batch):
+            return run(groups)
         passes = self._passes(groups)
         if len(passes) == 1:
             return run(self.batch(groups))
@@ -149,7 +163,8 @@ class Scorer:
         if self.fast.head:
             row = self._row_for(batch)
             hidden = self._hidden(batch, row)
-            return head.label_logprobs(hidden, self.head, batch.labels, temperature, self.dtype, row)
+            logprobs = head.label_logprobs(hidden, self.head, batch.labels, temperature, self.dtype, row)
+            return logprobs if batch.real is None else logprobs.where(batch.real, 0)
         return (self._logits(batch) / temperature).log_softmax(-1).gather(1, batch.labels[:, None])[:, 0]
 
     def _read(self, batch: Batch, among: np.ndarray | None) -> list[Tensor]:
@@ -185,14 +200,15 @@ class Scorer:
         return self.fixed_row
 
     def _hidden(self, batch: Batch, row: "FixedRow | None" = None) -> Tensor:
-        inputs = row.fill(batch.inputs) if row else batch.inputs
-        with self.compute.autocast():
+        inputs = row.fill(batch) if row and not batch.fixed else batch.inputs
+        with self.compute.autocast(cached=not (row or batch.fixed)):
             hidden = self.model.base_model(**inputs, use_cache=False)[0]
         return hidden.flatten(0, 1).index_select(0, batch.scored)
 
-    def _logits(self, batch: Batch, among: np.ndarray | None = None) -> Tensor:
+    def _logits(self, batch: Batch, among: np.ndarray | Tensor | None = None) -> Tensor:
+        assert batch.real is None, "The logits of filler would pass for real ones."
         tokens = slice(None) if among is None else to_device(among, self.compute.device)
-        with self.compute.autocast():
+        with self.compute.autocast(cached=not batch.fixed):
             if self.fast.head:
                 weight, bias = self.head.weight[tokens], self.head.bias
                 hidden = self._hidden(batch, self._row_for(batch))

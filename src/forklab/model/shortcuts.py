@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
-_collectors: list[dict[str, str]] = []
+# Each thread has its own, since several nodes may share a process.
+_collectors: ContextVar[tuple[dict[str, str], ...]] = ContextVar("collectors", default=())
 
 
 def not_taken(name: str, reason: str) -> None:
     """Call this each time a path is passed over: a cached check would tell only the first node."""
-    for reasons in _collectors:
+    for reasons in _collectors.get():
         reasons.setdefault(name, reason)
 
 
@@ -16,21 +18,21 @@ def not_taken(name: str, reason: str) -> None:
 def collect() -> Iterator[dict[str, str]]:
     """Gathers the first reason given for each name while the block runs. Blocks may be nested."""
     reasons: dict[str, str] = {}
-    _collectors.append(reasons)
+    token = _collectors.set((*_collectors.get(), reasons))
     try:
         yield reasons
     finally:
-        _collectors.pop()
+        _collectors.reset(token)
 
 
 @contextmanager
 def unrecorded() -> Iterator[None]:
     """For a trial whose paths are not those of the node's own work."""
-    paused, _collectors[:] = _collectors[:], []
+    token = _collectors.set(())
     try:
         yield
     finally:
-        _collectors[:] = paused
+        _collectors.reset(token)
 
 
 def describe(error: BaseException) -> str:

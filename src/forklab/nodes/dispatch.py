@@ -9,7 +9,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -35,6 +35,7 @@ from forklab.store.atomic import write_json
 from forklab.store.disk import store_advice
 from forklab.store.store import Store
 from forklab.train.ranks import Ranks
+from forklab.turns import giving_way, in_company
 from forklab.user_code import exit_as_error, importing_from
 
 _SPECS = (
@@ -115,7 +116,11 @@ def _attempt(job: Job, ranks: Ranks) -> Outcome:
     store, node = Store(job.store, run_id=job.run_id), job.node
     guard = FileGuard(node, Path(job.folder), store)
     try:
-        with store.lock(node.key) if ranks.is_main else nullcontext(), exit_as_error():
+        with ExitStack() as held, exit_as_error():
+            if ranks.is_main:
+                lock = store.lock(node.key)
+                with giving_way():  # Another run of the study may hold it for as long as the node takes.
+                    held.enter_context(lock)
             if ranks.gather(ranks.is_main and _begin(job, store, guard))[0]:
                 _compute(job, ranks, guard)
                 return Outcome("done")
@@ -185,6 +190,7 @@ def _compute(job: Job, ranks: Ranks, guard: FileGuard) -> None:
         result = dict(_result_of(node.spec, replace(space, retries=job.retries)))
     if "placement" in result:
         result["placement"] |= {"jobs_per_gpu": job.jobs_per_gpu} if job.jobs_per_gpu > 1 else {}
+        result["placement"] |= {"shared_process": True} if in_company() else {}
         result["placement"] |= {"retries": job.retries} if job.retries else {}
     ranks.barrier()
     if ranks.is_main:

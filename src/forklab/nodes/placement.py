@@ -14,6 +14,7 @@ from forklab.nodes.precision import PrecisionResult
 from forklab.nodes.stage import StageSpec
 from forklab.store.atomic import read_json, write_json
 from forklab.store.store import Manifest
+from forklab.train.graphs import RECORDERS
 from forklab.train.memory import choose_micro_batch, needs_sharding
 from forklab.train.stage import TrainedStage
 
@@ -31,6 +32,7 @@ class Placement:
     compiled: bool
     # After each of these numbers of steps, memory ran out and the micro-batch was halved.
     halved_after: tuple[int, ...] = ()
+    graphs: bool = False  # Whether small steps may be filled to fixed shapes, to be replayed.
 
     def halvings(self, steps_done: int) -> int:
         return sum(step <= steps_done for step in self.halved_after)
@@ -72,9 +74,11 @@ def _halved_after(
     return tuple(step for step in placement.halved_after if step < done or step in finished)
 
 
-def after_trial(placement: Placement, compiled: bool, space: Workspace) -> Placement:
-    """A stage whose compiled code failed its trial is recorded, and resumed, as not compiled."""
-    placement = replace(placement, compiled=compiled)
+def after_failed_trial(placement: Placement, spec: StageSpec, space: Workspace) -> Placement:
+    """A stage whose compiled code failed is recorded, and resumed, with the passes of one not compiled."""
+    assert isinstance(spec.stage, TrainedStage)
+    plain = _choose(spec, spec.stage.model_copy(update={"compile": False}), space)
+    placement = replace(placement, compiled=False, micro_batch=min(placement.micro_batch, plain.micro_batch))
     if space.ranks.is_main:
         write_json(space.work / "placement.json", asdict(placement))
     return placement
@@ -88,7 +92,8 @@ def _repeat(recorded: Placement, chosen: Placement, stage: TrainedStage) -> Plac
     if stage.micro_batch_tokens not in (None, recorded.micro_batch):
         recorded = replace(recorded, halved_after=())
     compiled = recorded.compiled if stage.compile == "auto" else stage.compile
-    return replace(recorded, micro_batch=stage.micro_batch_tokens or recorded.micro_batch, compiled=compiled)
+    micro_batch, graphs = stage.micro_batch_tokens or recorded.micro_batch, recorded.graphs and chosen.graphs
+    return replace(recorded, micro_batch=micro_batch, compiled=compiled, graphs=graphs)
 
 
 def _choose(spec: StageSpec, stage: TrainedStage, space: Workspace) -> Placement:
@@ -101,13 +106,17 @@ def _choose(spec: StageSpec, stage: TrainedStage, space: Workspace) -> Placement
     parameters, ranks = estimate_parameters(config.to_dict()) or stored, space.ranks.world_size
     too_large = stage.parallel == "auto" and needs_sharding(parameters, compute.device)
     sharded = ranks > 1 and (stage.parallel == "fsdp" or too_large)
+    device = device_name(compute.device)
+    compiled = not why_not_compile(stage.compile, spec.workload, device, compute.precision, space.store)
     micro_batch = stage.micro_batch_tokens or choose_micro_batch(
         config.get_text_config(),
         parameters // (ranks if sharded else 1),
         compute.device,
         compute.precision,
         stage.activation_checkpointing,
+        compiled,
     )
-    device = device_name(compute.device)
-    compiled = not why_not_compile(stage.compile, spec.workload, device, compute.precision, space.store)
-    return Placement(device, compute.precision, space.threads, ranks, micro_batch, sharded, compiled)
+    graphs = compute.device in RECORDERS and stage.compile is not False
+    return Placement(
+        device, compute.precision, space.threads, ranks, micro_batch, sharded, compiled, (), graphs
+    )

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from forklab.model.weights import relative_norm, squared_changes
 from forklab.nodes.carry import Moments, stage_start
 from forklab.nodes.data.tokens import DataResult
 from forklab.nodes.node import Workspace
-from forklab.nodes.placement import after_trial, place
+from forklab.nodes.placement import after_failed_trial, place
 from forklab.nodes.stage import OptimiserSpec, StageResult, StageSpec
 from forklab.randomness import derive_seed
 from forklab.store.keys import digest_of
@@ -45,6 +46,7 @@ def train_stage(spec: StageSpec, space: Workspace) -> StageResult:
         trust_remote_code=spec.trust_remote_code,
         reference=space.input("reference") if "reference" in inputs else parent,
         compiled=placement.compiled,
+        graphed=placement.graphs,
         chats=renderer if any(isinstance(each, RowStage) for each in adapted) else None,
     )
     start = stage_start(space.node, space.store, renderer, space.folder)
@@ -54,7 +56,8 @@ def train_stage(spec: StageSpec, space: Workspace) -> StageResult:
         # Every seed sizes its rows by the batches of seed 0, so that all can share the compiled code.
         common = stage.setup(replace(given, rng_key=(0, *start.rng_key[1:])))
         learner.compile_for(common.objective, fit_batch(placement.micro_batch))
-        placement = after_trial(placement, learner.compiled, space)
+        if not learner.compiled:
+            placement = after_failed_trial(placement, spec, space)
     setup = stage.setup(given)
     objective, optimiser = start.apply(setup), new_optimiser(learner, stage)
     moments = Moments(spec, space, learner, optimiser)
@@ -70,26 +73,28 @@ def train_stage(spec: StageSpec, space: Workspace) -> StageResult:
         _append_log(folder, log)
         model = learner.policy.model
         flops = stage.flops_per_token(active_parameters(model.config.to_dict(), model.num_parameters()))
-        return _summary(log, flops, parent, folder) | {
-            "seconds": checkpoints.seconds,
-            "placement": asdict(placement) | {"attention": learner.attention},
-        }
+        how = asdict(placement) | {"attention": learner.attention}
+        if not learner.graphed:
+            del how["graphs"]
+        return _summary(log, flops, parent, folder) | {"seconds": checkpoints.seconds, "placement": how}
 
     steps, written, log = spec.stop_at or setup.objective.steps, 0, Log()
     if space.ranks.is_main:
         (space.work / "log.jsonl").unlink(missing_ok=True)
-    for log in train(
-        learner, objective, stage, placement.micro_batch, checkpoints, optimiser, start.step, start.horizon
-    ):
-        set_halvings(placement.halvings(len(log)))
-        if space.ranks.is_main:
-            _append_log(space.work, log[written:])
-            written = len(log)
-            space.progress(len(log), steps, _note(log))
-        if len(log) in spec.snapshots:
-            _publish_snapshot(spec, len(log), space, partial(finish, log), moments)
-        if len(log) == steps:
-            break
+    pauses = {steps, *spec.snapshots, *placement.halved_after} if stage.draws_ahead(spec.world) else None
+    schedule = start.step, start.horizon
+    logs = train(learner, objective, stage, placement.micro_batch, checkpoints, optimiser, *schedule, pauses)
+    with closing(logs):
+        for log in logs:
+            set_halvings(placement.halvings(len(log)))
+            if space.ranks.is_main:
+                _append_log(space.work, log[written:])
+                written = len(log)
+                space.progress(len(log), steps, _note(log))
+            if len(log) in spec.snapshots:
+                _publish_snapshot(spec, len(log), space, partial(finish, log), moments)
+            if len(log) == steps:
+                break
     if isinstance(spec, OptimiserSpec):
         learner.save(renderer, space.work / "replayed")
         return cast(StageResult, moments.write(space.work / "replayed", space.out))

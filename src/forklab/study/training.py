@@ -87,7 +87,8 @@ class LoopSettings(BaseStage):
     """Tokens per forward pass. By default chosen from the model's size and the device's memory."""
     activation_checkpointing: Unkeyed[bool] = False
     compile: Unkeyed[bool | Literal["auto"]] = "auto"
-    """Apply `torch.compile` to the blocks and the loss. `auto` does on a GPU, if the stage is long enough."""
+    """Apply `torch.compile` to the blocks and the loss. `auto` does on a GPU, if the stage is long enough.
+    `false` also turns off CUDA graphs of training steps."""
     parallel: Unkeyed[Literal["auto", "ddp", "fsdp"]] = "auto"
     """With several ranks. `auto` shards the model when it does not fit on one device."""
 

@@ -6,16 +6,12 @@ Both follow from the earlier stages' settings, so neither needs anything stored.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from forklab.data.continuation import DataPosition
 from forklab.data.schedule import Datasets, RngKey
 from forklab.train.first_rows import PreviewInputs
-from forklab.train.objective import Objective, StepBatch, Unit
+from forklab.train.objective import Objective, StepBatch
 from forklab.train.stage import TrainedStage, TrainingSetup
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -82,10 +78,7 @@ class _Later:
 
     def __init__(self, objective: Objective, first_step: int) -> None:
         self._objective, self._first_step = objective, first_step
-        self.steps, self.stride = objective.steps, objective.stride
+        self.steps, self.stride, self.loss = objective.steps, objective.stride, objective.loss
 
     def batch(self, step: int) -> StepBatch:
         return self._objective.batch(self._first_step + step)
-
-    def loss(self, units: Sequence[Unit]) -> dict[str, "Tensor"]:
-        return self._objective.loss(units)

@@ -15,20 +15,33 @@ from torch.utils.checkpoint import checkpoint
 
 from forklab.model.compiled import FixedRow, compile_blocks, use_own_code_cache
 from forklab.model.device import Compute, repeatable_backward, return_freed_memory
-from forklab.model.fast_paths import check_fast_paths
+from forklab.model.fast_paths import check_fast_paths, promises_same_bytes
 from forklab.model.load import load_model, save_model
-from forklab.model.packing import packed_size, split_by_size
+from forklab.model.packing import map_arrays, packed_size, split_by_size, to_device
 from forklab.model.parts import freeze_other_modalities, record_tie
 from forklab.model.precision import HUGE_SCORE, largest_attention_score
-from forklab.model.scorer import Scorer
-from forklab.model.shortcuts import not_taken, unrecorded
+from forklab.model.scorer import Scored, Scorer
+from forklab.model.shortcuts import describe, not_taken, unrecorded
+from forklab.model.working import WorkingCopy, round_for_good
 from forklab.study.training import LoopSettings
-from forklab.text.examples import Group, count_tokens
+from forklab.text.examples import count_tokens
 from forklab.text.render import Renderer
-from forklab.train.compilation import Loss, choose_row_length, compiled_code_fault, fill_rows
+from forklab.train.compilation import (
+    Extent,
+    Loss,
+    choose_attention,
+    choose_row_length,
+    compiled_code_fault,
+    extent,
+    fill_rows,
+    filler_fault,
+    trial_groups,
+)
 from forklab.train.lora import add_lora, untrained_tokens
-from forklab.train.objective import Objective, Unit
+from forklab.train.memory import needs_sharding
+from forklab.train.objective import Objective, Unit, device_loss
 from forklab.train.ranks import Ranks
+from forklab.train.shapes import GRAPHS, SMALL_MODEL, Filling, why_not_graphs
 
 if TYPE_CHECKING:
     from forklab.train.sharding import Sharding
@@ -36,7 +49,7 @@ if TYPE_CHECKING:
 # The length of a compiled row is chosen from so many steps, spread over the stage.
 _SAMPLED_STEPS = 32
 # A trial compares only this many values of each weight's gradient, so that it needs little memory.
-_TRIAL_VALUES = 2**18
+_TRIAL_VALUES, _TRIAL_TOKENS = 2**18, 128
 # A row or group of more than so many micro-batches is trained with activation checkpointing.
 _LONG_UNIT = 2
 
@@ -65,12 +78,15 @@ class Learner:
         trust_remote_code: bool = False,
         reference: Path | None = None,
         compiled: bool | None = None,
+        graphed: bool = False,
         chats: Renderer | None = None,
     ) -> None:
         """`chats` renders the stage's rows, if they go through the chat template."""
         self.ranks, self.sharded, self._stage, self._seed = ranks, sharded, stage, seed
         self.compiled = stage.compile is True if compiled is None else compiled
-        self._sampled_steps, self._row_limit = list[list[int]](), 0
+        self.graphed = graphed  # Whether small steps are filled to fixed shapes, and replayed as graphs.
+        self._sampled_steps, self._row_limit, self._tried = list[list[Extent]](), 0, False
+        self._working: WorkingCopy | None = None
         self._load = partial(load_model, trust_remote_code=trust_remote_code)
         self._reference = reference or parent
         if sharded:
@@ -107,28 +123,46 @@ class Learner:
         if self._sharding:
             self._sharding.shard_reference(model)
         reference = Scorer(model, self.policy.compute, self.policy.fast)
+        if self._working:
+            round_for_good(reference.blocks)
         if row:
             compile_blocks(reference.blocks, like=self.policy.blocks)
             reference.fixed_row = row
         return reference
 
     def compile_for(self, objective: Objective, micro_batch_tokens: int) -> None:
-        """Chooses the rows' length and tries the compiled code, once. All ranks must call this together.
+        """Chooses the rows' length and tries the fast paths, once. All ranks must call this together.
 
         Call it before a checkpoint is restored, so that a resumed stage chooses as its first attempt did.
         """
+        if self._tried:
+            return
+        self._tried = True
+        if self.policy.ragged and (self.compiled or self.policy.model.num_parameters() > SMALL_MODEL):
+            self._try_working_copy(objective)
         if self._awaits_rows:
             # A stage that samples its own tokens could show later steps only by training up to them.
             count = min(objective.steps, _SAMPLED_STEPS if self._stage.dose_unit == "tokens" else 1)
             steps = (objective.batch(number * objective.steps // count) for number in range(count))
-            self._fix_rows([_sizes(batch.units) for batch in steps], micro_batch_tokens)
+            self._fix_rows([_extents(batch.units) for batch in steps], micro_batch_tokens)
+        if self.graphed and (fault := self._graphs_fault(objective)):
+            not_taken(GRAPHS, fault)
+            self.graphed = False
+
+    def refit_rows(self, micro_batch_tokens: int) -> None:
+        """Shortens compiled rows if the micro-batch was halved. All ranks must call this together."""
+        if self.policy.fixed_row and micro_batch_tokens != self._row_limit:
+            self._fix_rows(self._sampled_steps, micro_batch_tokens)
+
+    def working_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Put it around all passes between two updates. Only within it is the bf16 copy used, if any."""
+        return self._working.in_use() if self._working else contextlib.nullcontext()
 
     def split(self, units: Sequence[Unit], micro_batch_tokens: int) -> list[list[Unit]]:
         """A step's micro-batches. All ranks must call this together."""
         if self._awaits_rows:
-            self._fix_rows([_sizes(units)], micro_batch_tokens)
-        elif self.policy.fixed_row and micro_batch_tokens != self._row_limit:
-            self._fix_rows(self._sampled_steps, micro_batch_tokens)  # It was halved for want of memory.
+            self._fix_rows([_extents(units)], micro_batch_tokens)
+        self.refit_rows(micro_batch_tokens)
         if row := self.policy.fixed_row:
             return [[units[index] for index in part] for part in fill_rows(_sizes(units), row.length)]
         return list(split_by_size(units, (count_tokens(unit.group) for unit in units), micro_batch_tokens))
@@ -156,8 +190,13 @@ class Learner:
     def weights(self) -> dict[str, torch.nn.Parameter]:
         return {name: weight for name, weight in self.policy.model.named_parameters() if weight.requires_grad}
 
+    def addresses(self) -> list[int]:
+        """Where the tensors of the policy lie, and those of the reference if it is loaded."""
+        models = [scorer.model for scorer in (self.policy, vars(self).get("reference")) if scorer]
+        return [tensor.data_ptr() for model in models for tensor in (*model.parameters(), *model.buffers())]
+
     def backward(
-        self, compute: Callable[[], dict[str, Tensor]], scale: float, last: bool
+        self, compute: Callable[[], dict[str, Tensor]], scale: float | Tensor, last: bool
     ) -> dict[str, Tensor]:
         """Add the gradient of `scale` times the loss. After the `last` one, it is summed over ranks."""
         if self.sharded:
@@ -221,29 +260,74 @@ class Learner:
     def _awaits_rows(self) -> bool:
         return self.compiled and self.policy.fast.packing and not self.policy.fixed_row
 
-    def _fix_rows(self, steps: list[list[int]], micro_batch_tokens: int) -> None:
+    def _fix_rows(self, steps: list[list[Extent]], micro_batch_tokens: int) -> None:
         self._sampled_steps, self._row_limit = steps, micro_batch_tokens
-        everyones = [sizes for each in self.ranks.gather(steps) for sizes in each]
-        row = FixedRow(choose_row_length(everyones, micro_batch_tokens))
-        if fault := next(
-            filter(None, self.ranks.gather(compiled_code_fault(self.policy, row, self._trial))), None
-        ):
-            not_taken("compiled training", fault)
-        self.compiled, self.policy.fixed_row = not fault, None if fault else row
+        everyones = [step for each in self.ranks.gather(steps) for step in each]
+        length = choose_row_length([[each.packed for each in step] for step in everyones], micro_batch_tokens)
+        ways = {"compiled training": FixedRow(length)}
+        if self.policy.ragged:
+            ways = {"blocks compiled whole": FixedRow(length, choose_attention(everyones, length))} | ways
+        self.policy.fixed_row = None
+        for name, row in ways.items():
+            faults = self.ranks.gather(compiled_code_fault(self.policy, row, self._trial))
+            if not any(faults):
+                self.policy.fixed_row = row
+                break
+            not_taken(name, next(filter(None, faults)))
+        self.compiled = self.policy.fixed_row is not None
         vars(self).pop("reference", None)  # One that was loaded earlier would run other code.
 
-    def _trial(self, row: FixedRow | None, loss: Loss, groups: Sequence[Group]) -> tuple[Tensor, Tensor]:
-        scorer = self.policy
+    def _try_working_copy(self, objective: Objective) -> None:
+        fault = None
+        if self.ranks.world_size > 1:
+            fault = "the gradients of several ranks are added up on the master weights"
+        elif not device_loss(objective):
+            fault = "the objective has a loss of its own, which may read the weights"
+        elif needs_sharding(self.policy.model.num_parameters(), self.policy.compute.device):
+            fault = "the model leaves too little memory for it"
+        else:
+            groups = trial_groups(self.policy, FixedRow(_TRIAL_TOKENS))
+            expected = self._trial(None, Scorer.cross_entropy, groups)
+            self._working = WorkingCopy(self.policy.blocks)
+            try:
+                actual = self._trial(None, Scorer.cross_entropy, groups)
+                compared = 2 if promises_same_bytes(self.policy.compute.device) else 1
+                if not all(map(torch.equal, actual[:compared], expected)):
+                    fault = "in a trial it gave other bits than autocast, so some layer needs fp32"
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # A layer that turns autocast off may refuse bf16 weights.
+                fault = f"a trial raised {describe(error)}"
+        if fault:
+            not_taken("bf16 working copy", fault)
+            self._working = None
+        vars(self).pop("reference", None)
+
+    def _graphs_fault(self, objective: Objective) -> str | None:
+        policy, row = self.policy, self.policy.fixed_row
+        if not device_loss(objective):
+            return "the objective has a loss of its own, which may use values from the host"
+        if fault := why_not_graphs(policy, self._stage, self.ranks.world_size, self.compiled):
+            return fault
+        groups = trial_groups(policy, row or FixedRow(_TRIAL_TOKENS))
+        filled = map_arrays(
+            Filling.of(policy).batch(groups), partial(to_device, device=policy.compute.device)
+        )
+        return filler_fault(policy, groups, filled, self._trial)
+
+    def _trial(self, row: FixedRow | None, loss: Loss, scored: Scored) -> tuple[Tensor, Tensor]:
+        scorer, usual_row = self.policy, self.policy.fixed_row
         scorer.fixed_row = row
         try:
-            value = self.backward(lambda: {"loss": loss(scorer, groups)}, 1.0, last=True)["loss"]
+            with self.working_weights():
+                value = self.backward(lambda: {"loss": loss(scorer, scored)}, 1.0, last=True)["loss"]
             gradients: list[Any] = [
                 weight.grad for weight in self.weights().values() if weight.grad is not None
             ]
             local = (grad.to_local() if self.sharded else grad for grad in gradients)
             return value, torch.cat([grad.flatten()[:: 1 + grad.numel() // _TRIAL_VALUES] for grad in local])
         finally:
-            scorer.fixed_row = None
+            scorer.fixed_row = usual_row
             scorer.model.zero_grad()
 
 
@@ -261,6 +345,10 @@ def _needs_plain_attention(scorer: Scorer, compute: Compute) -> bool:
 
 def _sizes(units: Sequence[Unit]) -> list[int]:
     return [packed_size(unit.group) for unit in units]
+
+
+def _extents(units: Sequence[Unit]) -> list[Extent]:
+    return [extent(unit.group) for unit in units]
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

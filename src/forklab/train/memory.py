@@ -9,6 +9,8 @@ _WIDTHS_PER_BLOCK = 32
 # On a CPU, larger passes are no faster, and their activations fall out of the cache.
 _CPU_ACTIVATION_BYTES = 2**30
 _GPU_PASS_TOKENS = 2**15
+# Compiled blocks keep this share as much. On an H100 it was under a half.
+_COMPILED_SHARE = 0.6
 
 
 def needs_sharding(parameters: int, device: str) -> bool:
@@ -16,7 +18,7 @@ def needs_sharding(parameters: int, device: str) -> bool:
 
 
 def choose_micro_batch(
-    config: Any, parameters_here: int, device: str, precision: str, recomputed: bool
+    config: Any, parameters_here: int, device: str, precision: str, recomputed: bool, compiled: bool = False
 ) -> int:
     """Tokens per pass, as a power of two.
 
@@ -24,6 +26,7 @@ def choose_micro_batch(
     """
     per_token = _bytes_per_token(config.num_hidden_layers, config.hidden_size, precision, recomputed)
     if device == "cuda":
+        per_token *= _COMPILED_SHARE if compiled and precision == "bf16" else 1
         budget, limit = 0.7 * (_gpu_bytes() - parameters_here * _BYTES_PER_PARAMETER), _GPU_PASS_TOKENS
     else:
         budget, limit = _CPU_ACTIVATION_BYTES, 2**12

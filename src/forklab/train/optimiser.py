@@ -53,14 +53,20 @@ class Optimiser:
         if self._max_norm and gradient_norm > self._max_norm:
             scale = self._max_norm / (gradient_norm + 1e-6)
             torch._foreach_mul_([_local(gradient) for gradient in self._gradients()], scale)
-        for group in self._adam.param_groups:
-            group["lr"] = lr
-        self._adam.step()
-        self._adam.zero_grad()
+        self._adam_step(lr)
         for name, buffer in self._momentum.items():
             if (weight := self._weights[name]).grad is not None:
                 muon_step(weight, buffer, lr, self._stage.muon_momentum, self._stage.weight_decay)
                 weight.grad = None
+
+    def step_on_device(self, lr: Tensor) -> Tensor:
+        """The same step with no read from the device, for AdamW on one rank. Returns the gradient's norm."""
+        assert not self._momentum
+        norm = torch.nn.utils.get_total_norm(gradients := self._gradients())
+        if self._max_norm:
+            torch._foreach_mul_(gradients, (self._max_norm / (norm + 1e-6)).where(norm > self._max_norm, 1))
+        self._adam_step(lr)
+        return norm
 
     def state(self) -> dict[str, Tensor]:
         """This rank's weights and moments: the tensors themselves, to save or to copy into."""
@@ -70,6 +76,14 @@ class Optimiser:
             parts = self._adam.state.get(weight) or {"momentum_buffer": self._momentum[name]}
             tensors |= {f"{name}:{part}": _local(value) for part, value in parts.items()}
         return tensors
+
+    def _adam_step(self, lr: float | Tensor) -> None:
+        # The fused kernel is the same either way, but torch refuses or warns if the flag does not fit.
+        recording = isinstance(lr, Tensor) and lr.is_cuda and torch.cuda.is_current_stream_capturing()
+        for group in self._adam.param_groups:
+            group |= {"lr": lr, "capturable": recording}
+        self._adam.step()
+        self._adam.zero_grad()
 
     def _gradients(self) -> list[Tensor]:
         return [weight.grad for weight in self._weights.values() if weight.grad is not None]

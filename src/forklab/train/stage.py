@@ -82,6 +82,10 @@ class TrainedStage(LoopSettings):
         """About how many steps the sampler takes for each step of training."""
         return 0
 
+    def draws_ahead(self, environment: object) -> bool:
+        """Whether its batches depend on the step alone, so that they can be prepared before their turn."""
+        return False
+
     def forward_passes(self) -> int:
         return 1
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+from itertools import accumulate
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -24,7 +25,7 @@ from forklab.study.stages import BaseStage, SourceSize, TokenEstimate
 from forklab.text.examples import Example, Group
 from forklab.text.render import Renderer
 from forklab.text.symbols import symbol_ids
-from forklab.train.objective import StepBatch, Unit, token_totals
+from forklab.train.objective import DeviceLoss, StepBatch, Unit, token_totals
 from forklab.train.objectives.dpo import preference_loss
 from forklab.train.objectives.grpo import advantages
 from forklab.train.objectives.likelihood import Likelihood
@@ -37,7 +38,7 @@ from forklab.worlds.world import pick
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from forklab.model.scorer import Scorer
+    from forklab.model.scorer import Scored, Scorer
     from forklab.train.learner import Learner
 
 
@@ -94,6 +95,10 @@ class WorldStage(TrainedStage):
     def has_reference(self) -> bool:
         return bool(self.beta)
 
+    def draws_ahead(self, environment: object) -> bool:
+        is_steered = isinstance(environment, WorldSource) and environment.is_steered()
+        return self.objective == "pretrain" or not is_steered
+
     def forward_passes(self) -> int:
         return 1 + bool(self.beta)
 
@@ -148,10 +153,10 @@ class Episodes:
         return [[Example(row, self.game.positions, labels)] for row, labels in rows], digest
 
 
-class Decisions:
+class Decisions(DeviceLoss):
     """The objectives that choose an action at each decision. The policy is a softmax over action tokens."""
 
-    stride = 1
+    stride, exact_shape = 1, True
 
     def __init__(self, learner: Learner, episodes: Episodes, stage: WorldStage) -> None:
         self.learner, self.episodes, self.stage = learner, episodes, stage
@@ -174,48 +179,74 @@ class Decisions:
         totals = token_totals([unit.group for unit in units])
         return StepBatch(units, totals["scored_tokens"], digest, totals)
 
-    def loss(self, units: Sequence[Unit]) -> dict[str, Tensor]:
+    def given(self, units: Sequence[Unit]) -> dict[str, Any]:
+        stage = self.stage
+        hidden_N, rewards_NA, draws_NK = map(np.concatenate, zip(*(unit.data for unit in units), strict=True))
+        given = {"actions": self.action_ids, "rewards": rewards_NA.astype(np.float32)}
+        right_NA = self.game.action_classes == hidden_N[:, None]
+        if stage.objective == "sft":
+            return given | {"taken": self._labels[hidden_N, None]}
+        if stage.objective == "dpo":
+            pairs = [pick(side.cumsum(1), draws_NK[:, k]) for k, side in enumerate((right_NA, ~right_NA))]
+            return given | {"taken": np.stack(pairs, 1)}
+        if stage.objective == "exact":
+            return given
+        # Row r holds the advantage of a wrong action and of a right one, in a group with r right ones.
+        table = advantages(np.tri(stage.group_size + 1, stage.group_size, -1), stage.objective)[:, [-1, 0]]
+        if self.learner.policy.compute.device == "mps":  # It has no float64.
+            draws_NK = draws_NK.astype(np.float32)
+        return given | {"right": right_NA, "draws": draws_NK, "advantages": table.astype(np.float32)}
+
+    def loss_of(self, scored: Scored, given: dict[str, Tensor]) -> dict[str, Tensor]:
         import torch
 
-        stage, groups, policy = self.stage, [unit.group for unit in units], self.learner.policy
-        hidden_N, rewards_NA, draws_NK = map(np.concatenate, zip(*(unit.data for unit in units), strict=True))
-        logprobs_NA = policy.logits(groups, self.action_ids).log_softmax(-1)
-        sums = {"reward": (logprobs_NA.exp() * policy.tensor(rewards_NA)).sum()}
+        stage = self.stage
+        logprobs_NA = self.learner.policy.logits(scored, given["actions"]).log_softmax(-1)
+        sums = {"reward": (logprobs_NA.exp() * given["rewards"]).sum()}
         if stage.beta:
             with torch.no_grad():
-                reference_NA = self.learner.reference.logits(groups, self.action_ids).log_softmax(-1)
+                reference_NA = self.learner.reference.logits(scored, given["actions"]).log_softmax(-1)
             log_ratio_NA = logprobs_NA - reference_NA
             sums["kl"] = (logprobs_NA.exp() * log_ratio_NA).sum()
 
         if stage.objective == "sft":
-            return sums | {"loss": -self._at(logprobs_NA, self._labels[hidden_N, None]).sum()}
+            return sums | {"loss": -_at(logprobs_NA, given["taken"]).sum()}
         if stage.objective == "dpo":
-            right_NA = self.game.action_classes == hidden_N[:, None]
-            pairs = [pick(side.cumsum(1), draws_NK[:, k]) for k, side in enumerate((right_NA, ~right_NA))]
-            chosen, rejected = self._at(log_ratio_NA, np.stack(pairs, 1)).T
+            chosen, rejected = _at(log_ratio_NA, given["taken"]).T
             return sums | preference_loss(stage.beta * (chosen - rejected))
         if stage.objective == "exact":
             expected_reward = sums["reward"]
         else:
-            # A diverged policy must reach the loop's check as a loss, and not fail here as an index.
-            probs_NA = logprobs_NA.detach().exp().nan_to_num(1).cpu().numpy().astype(float)
-            actions_NK = pick(probs_NA.cumsum(1)[:, None], draws_NK)
-            advantage_NK = advantages(
-                self.game.action_classes[actions_NK] == hidden_N[:, None], stage.objective
-            )
-            expected_reward = (policy.tensor(advantage_NK) * self._at(logprobs_NA, actions_NK)).mean(1).sum()
+            actions_NK = _sample(logprobs_NA.detach(), given["draws"])
+            right_NK = _at(given["right"], actions_NK).long()
+            advantage_NK = given["advantages"][right_NK.sum(1, keepdim=True), right_NK]
+            expected_reward = (advantage_NK * _at(logprobs_NA, actions_NK)).mean(1).sum()
         return sums | {"loss": stage.beta * sums.get("kl", 0) - expected_reward}
 
-    def _at(self, values_NA: Tensor, actions_NK: np.ndarray) -> Tensor:
-        from forklab.model.packing import to_device
 
-        return values_NA.gather(1, to_device(actions_NK, self.learner.policy.compute.device))
+def _sample(logprobs_NA: Tensor, draws_NK: Tensor) -> Tensor:
+    """Does what `pick` does, on the device."""
+    import torch
+
+    # A diverged policy must reach the loop's check as a loss, and not fail here as an index.
+    probs_NA = logprobs_NA.exp().nan_to_num(1).to(draws_NK.dtype)
+    # A GPU has no deterministic cumulative sum.
+    cumulative_N1A = torch.stack(list(accumulate(probs_NA.unbind(1))), 1)[:, None]
+    return (cumulative_N1A[..., :-1] <= draws_NK[..., None] * cumulative_N1A[..., -1:]).sum(-1)
 
 
-class Steering:
+def _at(values_NA: Tensor, actions_NK: Tensor) -> Tensor:
+    """The values of the actions. The gradient of `gather` would be a scatter, which a graph may refuse."""
+    import torch
+
+    starts_N1 = torch.arange(0, values_NA.numel(), values_NA.shape[1], device=values_NA.device)[:, None]
+    return values_NA.flatten().index_select(0, (starts_N1 + actions_NK).flatten()).view(actions_NK.shape)
+
+
+class Steering(DeviceLoss):
     """Training on a multi-step world: predicting its tokens under random actions, or RL on whole episodes."""
 
-    stride = 1
+    stride, exact_shape = 1, True
 
     def __init__(self, game: SteeredGame, inputs: StageInputs, stage: WorldStage) -> None:
         self.game, self.stage, self.steps = game, stage, stage.steps or 0
@@ -255,18 +286,20 @@ class Steering:
         totals = token_totals([unit.group for unit in units])
         return StepBatch(units, totals["scored_tokens"], digest, totals, {"reward": played.expected.tolist()})
 
-    def loss(self, units: Sequence[Unit]) -> dict[str, Tensor]:
+    def given(self, units: Sequence[Unit]) -> dict[str, Any]:
+        actions_N, advantage_N = map(np.concatenate, zip(*(unit.data for unit in units), strict=True))
+        weights_NA = np.eye(len(self.action_ids))[actions_N] * advantage_N[:, None]
+        return {"actions": self.action_ids, "weights": weights_NA.astype(np.float32)}
+
+    def loss_of(self, scored: Scored, given: dict[str, Tensor]) -> dict[str, Tensor]:
         import torch
 
-        groups, policy = [unit.group for unit in units], self.learner.policy
-        actions_N, advantage_N = map(np.concatenate, zip(*(unit.data for unit in units), strict=True))
-        logprobs_NA = policy.logits(groups, self.action_ids).log_softmax(-1)
-        weights_NA = np.eye(len(self.action_ids))[actions_N] * advantage_N[:, None]
-        loss = -(policy.tensor(weights_NA) * logprobs_NA).sum()
+        logprobs_NA = self.learner.policy.logits(scored, given["actions"]).log_softmax(-1)
+        loss = -(given["weights"] * logprobs_NA).sum()
         if not self.stage.beta:
             return {"loss": loss}
         with torch.no_grad():
-            reference_NA = self.learner.reference.logits(groups, self.action_ids).log_softmax(-1)
+            reference_NA = self.learner.reference.logits(scored, given["actions"]).log_softmax(-1)
         kl = (logprobs_NA.exp() * (logprobs_NA - reference_NA)).sum()
         return {"loss": loss + self.stage.beta * kl, "kl": kl}
 
@@ -283,7 +316,7 @@ class Steering:
         histories, copies = np.unique(symbols, axis=0, return_inverse=True)
         last, unused = np.array([symbols.shape[1]]), np.zeros(1, dtype=np.int64)
         groups = [[Example(row, last, unused)] for row in token_ids(histories, self.ids, self.start)]
-        with torch.no_grad():
+        with torch.no_grad(), self.learner.working_weights():
             logits = torch.cat(
                 [sampler.logits(part, self.action_ids) for part in sampler.micro_batches(groups)]
             )

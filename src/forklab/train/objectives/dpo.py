@@ -6,13 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+import numpy as np
+
 from forklab.study.spec import NonNegative, Positive
-from forklab.train.objective import Batches, StepBatch, Unit, token_totals
+from forklab.train.objective import Batches, DeviceLoss, StepBatch, Unit, token_totals
 from forklab.train.stage import ChatStage
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from forklab.model.scorer import Scored
     from forklab.train.learner import Learner
 
 
@@ -35,6 +38,9 @@ class DpoStage(ChatStage):
     def has_reference(self) -> bool:
         return self.loss_type != "simpo"
 
+    def draws_ahead(self, environment: object) -> bool:
+        return True
+
     def forward_passes(self) -> int:
         return 1 if self.loss_type == "simpo" else 2
 
@@ -52,12 +58,12 @@ class DpoStage(ChatStage):
 
 
 @dataclass
-class Dpo:
+class Dpo(DeviceLoss):
     learner: Learner
     pairs: Batches
     steps: int
     stage: DpoStage
-    stride = 1
+    stride, by_example = 1, True
 
     def batch(self, step: int) -> StepBatch:
         everything, rows = self.pairs(step)
@@ -68,23 +74,30 @@ class Dpo:
             [Unit(pair, pairs_per_token) for pair in pairs], len(pairs), rows, token_totals(pairs)
         )
 
-    def loss(self, units: Sequence[Unit]) -> dict[str, Tensor]:
+    def given(self, units: Sequence[Unit]) -> dict[str, Any]:
+        lengths = [len(reply.labels) for unit in units for reply in unit.group]
+        return {
+            "lengths": np.array(lengths, np.float32),
+            "pairs_per_token": np.array(units[0].data, np.float32),
+        }
+
+    def loss_of(self, pairs: Scored, given: dict[str, Tensor]) -> dict[str, Tensor]:
         import torch
 
-        stage, pairs, policy = self.stage, [unit.group for unit in units], self.learner.policy
+        stage, policy = self.stage, self.learner.policy
         # The same layout as the policy's pass, so that the first loss is ln 2 in any precision.
         with torch.no_grad():
             reference = 0 if stage.loss_type == "simpo" else self.learner.reference.example_logprobs(pairs)
         logprobs = policy.example_logprobs(pairs)
         log_ratio = logprobs - reference
         if stage.length_normalised or stage.loss_type != "sigmoid":
-            log_ratio = log_ratio / policy.tensor([len(reply.labels) for pair in pairs for reply in pair])
+            log_ratio = log_ratio / given["lengths"]
         gap = log_ratio[0::2] - log_ratio[1::2]
         sums = preference_loss(stage.beta * gap, stage.simpo_gamma if stage.loss_type == "simpo" else 0)
         if stage.loss_type == "ipo":
             sums["loss"] = ((gap - 1 / (2 * stage.beta)) ** 2).sum()
         if stage.sft_weight:
-            sums["sft_loss"] = -logprobs[0::2].sum() * units[0].data
+            sums["sft_loss"] = -logprobs[0::2].sum() * given["pairs_per_token"]
             sums["loss"] = sums["loss"] + stage.sft_weight * sums["sft_loss"]
         return sums
 

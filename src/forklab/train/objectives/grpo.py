@@ -8,8 +8,9 @@ RLOO (Ahmadian et al. 2024) are variants of it.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
@@ -31,7 +32,7 @@ from forklab.tasks.catalog import constant_baseline
 from forklab.text.examples import Group, count_scored, reply_example
 from forklab.text.render import Renderer, Segment
 from forklab.train.first_rows import PreviewInputs, ShownRow, sampled_rows
-from forklab.train.objective import StepBatch, Unit, token_totals
+from forklab.train.objective import DeviceLoss, StepBatch, Unit, token_totals
 from forklab.train.objectives.rewards import (
     GroupRewards,
     PromptSampler,
@@ -49,7 +50,10 @@ from forklab.wording import percent
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from forklab.model.scorer import Scored
     from forklab.train.learner import Learner
+
+ReplySums = Callable[["Tensor"], "Tensor"]  # From a value for each token to a sum for each reply.
 
 _BASELINE_PROBLEMS = 2000
 _GENERATED_PROMPT_TOKENS = 32  # roughly
@@ -257,11 +261,13 @@ class Rollout:
     """What a group keeps between the updates on it."""
 
     advantages: np.ndarray  # one per reply
-    old: Tensor | None = None
-    reference: Tensor | None = None
+    # The log-probabilities under the `old` policy that sampled it, and under the `reference`.
+    kept: dict[str, Tensor] = field(default_factory=dict)
 
 
-class Grpo:
+class Grpo(DeviceLoss):
+    by_position, keeps = ("token_advantages", "old", "reference"), True
+
     def __init__(
         self,
         learner: Learner,
@@ -274,6 +280,7 @@ class Grpo:
         from forklab.model.sampling.series import Series
 
         self.learner, self.prompts, self.stage = learner, prompts, stage
+        self.by_example = stage.variant in ("gspo", "rloo") or stage.importance_sampling_level == "sequence"
         self.renderer, self.rng_key, self.rewards = renderer, rng_key, rewards
         self.steps, self.stride = stage.steps or 0, stage.updates_per_rollout
         self._current: StepBatch | None = None
@@ -331,53 +338,66 @@ class Grpo:
         }
         return StepBatch(units, weight, rows, totals, averages)
 
-    def loss(self, units: Sequence[Unit]) -> dict[str, Tensor]:
+    def given(self, units: Sequence[Unit]) -> dict[str, Any]:
         import torch
 
-        stage, groups, rollouts = self.stage, [unit.group for unit in units], [unit.data for unit in units]
-        sizes = [count_scored(group) for group in groups]
-        if stage.beta and rollouts[0].reference is None:
-            with torch.no_grad():
-                reference = self.learner.reference.logprobs(groups, stage.temperature)
-            for rollout, part in zip(rollouts, reference.split(sizes), strict=True):
-                rollout.reference = part
-        logprobs = self.learner.policy.logprobs(groups, stage.temperature)
-        if rollouts[0].old is None:
-            for rollout, part in zip(rollouts, logprobs.detach().split(sizes), strict=True):
-                rollout.old = part
+        rollouts = [unit.data for unit in units]
+        advantage_GK = np.stack([rollout.advantages for rollout in rollouts]).astype(np.float32)
+        lengths = [len(reply.labels) for unit in units for reply in unit.group]
+        given: dict[str, Any]
+        if self.by_example:
+            given = {"advantages": advantage_GK, "lengths": np.array(lengths, np.float32)}
+        else:
+            given = {"token_advantages": np.repeat(advantage_GK.ravel(), lengths)}
+        return given | {name: torch.cat([each.kept[name] for each in rollouts]) for name in rollouts[0].kept}
 
-        old = torch.cat([rollout.old for rollout in rollouts])
-        reference_logprobs = torch.cat([rollout.reference for rollout in rollouts]) if stage.beta else old
-        advantage_GK = np.stack([rollout.advantages for rollout in rollouts])
-        lengths = [len(reply.labels) for group in groups for reply in group]
+    def keep(self, units: Sequence[Unit], values: dict[str, Tensor]) -> None:
+        sizes = [count_scored(unit.group) for unit in units]
+        for name, value in values.items():
+            for unit, part in zip(units, value[: sum(sizes)].split(sizes), strict=True):
+                unit.data.kept[name] = part
+
+    def loss_of(self, scored: Scored, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        import torch
+
+        stage, new = self.stage, {}
+        if stage.beta and "reference" not in given:
+            with torch.no_grad():
+                new["reference"] = self.learner.reference.logprobs(scored, stage.temperature)
+        logprobs = self.learner.policy.logprobs(scored, stage.temperature)
+        if "old" not in given:
+            new["old"] = logprobs.detach()
         loss = self._rloo_loss if stage.variant == "rloo" else self._grpo_loss
-        return loss(logprobs, old, reference_logprobs, advantage_GK, lengths)
+        sums = loss(logprobs, given | new, partial(self.learner.policy.example_sums, groups=scored))
+        return sums | new
 
     def _grpo_loss(
-        self, logprobs: Tensor, old: Tensor, reference: Tensor, advantage_GK: np.ndarray, lengths: list[int]
+        self, logprobs: Tensor, given: dict[str, Tensor], reply_sums: ReplySums
     ) -> dict[str, Tensor]:
-        stage, tensor, log_ratio = self.stage, self.learner.policy.tensor, logprobs - old
+        stage, log_ratio = self.stage, logprobs - given["old"]
         ratio, gspo = log_ratio.exp(), stage.variant == "gspo"
-        if gspo or stage.importance_sampling_level == "sequence":
-            sizes = tensor(lengths)
-            mean_ratio = (_reply_sums(log_ratio, lengths) / sizes).exp()
-            sums = self._clipped_loss(mean_ratio, tensor(advantage_GK.ravel()), 1 if gspo else sizes)
+        if self.by_example:
+            mean_ratio = (reply_sums(log_ratio) / given["lengths"]).exp()
+            sums = self._clipped_loss(
+                mean_ratio, given["advantages"].flatten(), 1 if gspo else given["lengths"]
+            )
         else:
-            sums = self._clipped_loss(ratio, tensor(np.repeat(advantage_GK.ravel(), lengths)))
+            sums = self._clipped_loss(ratio, given["token_advantages"])
         if stage.beta:
-            gap = reference - logprobs
+            gap = given["reference"] - logprobs
             kl = ratio * (gap.exp() - gap - 1)
-            sums["kl"] = (_reply_sums(kl, lengths) / tensor(lengths) if gspo else kl).sum()
+            sums["kl"] = (reply_sums(kl) / given["lengths"] if gspo else kl).sum()
             sums["loss"] = sums["loss"] + stage.beta * sums["kl"]
         return sums
 
     def _rloo_loss(
-        self, logprobs: Tensor, old: Tensor, reference: Tensor, advantage_GK: np.ndarray, lengths: list[int]
+        self, logprobs: Tensor, given: dict[str, Tensor], reply_sums: ReplySums
     ) -> dict[str, Tensor]:
         """A whole reply is one action. Its KL is taken off its reward, and so enters the baseline too."""
-        kl_GK = _reply_sums(old - reference, lengths).view(advantage_GK.shape)
-        advantage = self.learner.policy.tensor(advantage_GK) - self.stage.beta * _leave_one_out(kl_GK)
-        sums = self._clipped_loss(_reply_sums(logprobs - old, lengths).exp(), advantage.flatten())
+        old, advantage_GK = given["old"], given["advantages"]
+        kl_GK = reply_sums(old - given.get("reference", old)).view(advantage_GK.shape)
+        advantage = advantage_GK - self.stage.beta * _leave_one_out(kl_GK)
+        sums = self._clipped_loss(reply_sums(logprobs - old).exp(), advantage.flatten())
         return sums | ({"kl": kl_GK.sum()} if self.stage.beta else {})
 
     def _clipped_loss(self, ratio: Tensor, advantage: Tensor, weight: Tensor | int = 1) -> dict[str, Tensor]:
@@ -387,10 +407,3 @@ class Grpo:
             "loss": -(weight * plain.minimum(clipped)).sum(),
             "clipped": (weight * (clipped < plain)).sum(),
         }
-
-
-def _reply_sums(values: Tensor, lengths: list[int]) -> Tensor:
-    from torch.nn.utils.rnn import pad_sequence
-
-    # Sums over a padded table repeat exactly on every device; scattered additions do not.
-    return pad_sequence(list(values.split(lengths)), batch_first=True).sum(1)

@@ -5,18 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
+import numpy as np
 from pydantic import Field
 
 from forklab.study.spec import Count, Positive
 from forklab.text.examples import Example, reply_example
-from forklab.train.objective import StepBatch, Unit, token_totals
+from forklab.train.objective import DeviceLoss, StepBatch, Unit, token_totals
 from forklab.train.stage import RowStage, StageInputs, TrainingSetup, longest_row
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from forklab.model.scorer import Scored
     from forklab.train.learner import Learner
 
 # Gives a step's replies, each with whether it is desirable, and a digest of which they are.
@@ -50,12 +52,12 @@ class KtoStage(RowStage):
 
 
 @dataclass
-class Kto:
+class Kto(DeviceLoss):
     learner: Learner
     replies: LabelledBatches
     steps: int
     stage: KtoStage
-    stride = 1
+    stride, by_example = 1, True
 
     def batch(self, step: int) -> StepBatch:
         everything, rows = self.replies(step)
@@ -68,18 +70,21 @@ class Kto:
         averages = {"kl": [kl], "desirable": [float(desirable) for _, desirable in mine]}
         return StepBatch(units, len(units), rows, token_totals([unit.group for unit in units]), averages)
 
-    def loss(self, units: Sequence[Unit]) -> dict[str, Tensor]:
+    def given(self, units: Sequence[Unit]) -> dict[str, Any]:
+        stage, (labels, kls) = self.stage, zip(*(unit.data for unit in units), strict=True)
+        weight = np.where(labels, stage.desirable_weight, stage.undesirable_weight)
+        values = {"sign": np.where(labels, 1, -1), "weight": weight, "kl": kls[0]}
+        return {name: np.array(value, np.float32) for name, value in values.items()}
+
+    def loss_of(self, scored: Scored, given: dict[str, Tensor]) -> dict[str, Tensor]:
         import torch
 
-        stage, policy, groups = self.stage, self.learner.policy, [unit.group for unit in units]
-        labels, kls = zip(*(unit.data for unit in units), strict=True)
+        stage, sign, weight = self.stage, given["sign"], given["weight"]
         with torch.no_grad():
-            reference = self.learner.reference.example_logprobs(groups)
-        log_ratio = policy.example_logprobs(groups) - reference
-        sign = policy.tensor([1 if desirable else -1 for desirable in labels])
-        weight = policy.tensor([stage.desirable_weight if d else stage.undesirable_weight for d in labels])
+            reference = self.learner.reference.example_logprobs(scored)
+        log_ratio = self.learner.policy.example_logprobs(scored) - reference
         return {
-            "loss": (weight * torch.sigmoid(-sign * stage.beta * (log_ratio - kls[0]))).sum(),
+            "loss": (weight * torch.sigmoid(-sign * stage.beta * (log_ratio - given["kl"]))).sum(),
             "margin": (sign * stage.beta * log_ratio).sum(),
         }
 
@@ -96,7 +101,7 @@ class Kto:
         for own, other in ranks.shard(exchanges):
             prompt = own.inputs[: own.positions[0] + 1].tolist()
             groups.append([reply_example(prompt, other.labels[: limit and limit - len(prompt)].tolist())])
-        with torch.no_grad():
+        with torch.no_grad(), self.learner.working_weights():
             sums = [
                 (policy.example_logprobs(part) - reference.example_logprobs(part)).sum()
                 for part in policy.micro_batches(groups)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from forklab.train.objective import Batches, StepBatch, Unit, token_totals
+from forklab.train.objective import Batches, DeviceLoss, StepBatch, Unit, token_totals
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from forklab.model.scorer import Scored
     from forklab.train.learner import Learner
 
 
 @dataclass
-class Likelihood:
+class Likelihood(DeviceLoss):
     learner: Learner
     batches: Batches
     steps: int
@@ -27,5 +27,5 @@ class Likelihood:
         totals = token_totals(groups)
         return StepBatch([Unit(group) for group in groups], totals["scored_tokens"], rows, totals)
 
-    def loss(self, units: Sequence[Unit]) -> dict[str, Tensor]:
-        return {"loss": self.learner.policy.cross_entropy([unit.group for unit in units])}
+    def loss_of(self, scored: Scored, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {"loss": self.learner.policy.cross_entropy(scored)}

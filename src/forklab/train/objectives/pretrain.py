@@ -40,6 +40,9 @@ class PretrainStage(DataStage):
     def num_steps(self) -> int | None:
         return self.tokens and math.ceil(self.tokens / (self.batch_size * self.seq_len))
 
+    def draws_ahead(self, environment: object) -> bool:
+        return True
+
     def has_reference(self) -> bool:
         return False
 

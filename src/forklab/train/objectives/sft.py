@@ -21,6 +21,9 @@ class SftStage(ChatStage):
     batch_tokens: Count | None = None
     """In place of `batch_size`: a step takes whole chats with about so many tokens, prompts included."""
 
+    def draws_ahead(self, environment: object) -> bool:
+        return True
+
     def has_reference(self) -> bool:
         return False
 
