@@ -56,7 +56,7 @@ def wide_plan(folder, init=None, **changes):
         ([H100], 4, None, (4, 4)),
         ([H100, H100], 16, None, (16, 8)),
         (["16384, Default, [N/A]"], 16, None, (4, 4)),
-        ([H100], 16, {"layers": 30, "width": 2048}, (1, 1)),
+        ([H100], 16, {"layers": 30, "width": 2048, "context": 2048}, (1, 1)),
         (["81559, Exclusive_Process, Disabled"] * 2, 16, None, (2, 1)),
         (["81559, Default, Enabled"], 16, None, (1, 1)),
         (["[N/A], Default, [N/A]"], 16, None, (1, 1)),

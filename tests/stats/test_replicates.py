@@ -92,6 +92,16 @@ def test_like_arms_share_the_variance_of_a_two_way_analysis():
     assert df.min() > 3 * (4 - 1)
 
 
+def test_a_settled_pair_keeps_the_interval_of_its_look():
+    values = np.random.default_rng(0).normal(size=(6, 8)) * np.repeat([1, 5], 4)
+    names = ["web", *"abcde"]
+    first = with_design(study(dict(zip(names, values[:, :4], strict=True))), looks=(4, 8))
+    later = study(dict(zip(names, values, strict=True)) | {"a": values[1, :4]})
+    later = with_design(later, looks=(4, 8), seed_counts={"a": 4})
+    then, now = (summarise(records).contrasts[0].interval for records in (first, later))
+    assert (now.error, now.df) == pytest.approx((then.error, then.df)) and now.df > 3
+
+
 def test_a_noisy_arm_keeps_its_own_variance():
     values = np.random.default_rng(0).normal(size=(12, 6)) * np.r_[10, np.ones(11)][:, None]
     assert shrunk_variances(values, paired=False)[0][0] == pytest.approx(values[0].var(ddof=1))

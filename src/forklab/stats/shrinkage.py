@@ -31,14 +31,15 @@ def moderation(
     """A function that gives the estimate for two of these arms the variance that all of them suggest."""
 
     @cache
-    def own(arm: str) -> dict[int, float]:
-        found = measure(scores, tables, cell_weights(arm, None, stages))
+    def own(arm: str, seeds: int) -> dict[int, float]:
+        first = replace(scores, seeds=scores.seeds[:seeds]), [table.part(slice(seeds)) for table in tables]
+        found = measure(*first, cell_weights(arm, None, stages))
         means = found.interval.seed_means if found.interval else ()
         return dict(zip(found.replicates, means, strict=True)) if len(set(means)) > 1 else {}
 
     @cache
-    def variances(pool: tuple[str, ...], paired: bool) -> dict[str, tuple[float, float]]:
-        means_AS = np.array([[own(arm).get(seed, np.nan) for seed in scores.seeds] for arm in pool])
+    def variances(pool: tuple[str, ...], paired: bool, seeds: int) -> dict[str, tuple[float, float]]:
+        means_AS = np.array([[own(arm, seeds).get(seed, np.nan) for seed in scores.seeds] for arm in pool])
         found = zip(*shrunk_variances(means_AS, paired), strict=True)
         return dict(zip(pool, found, strict=True))
 
@@ -55,15 +56,17 @@ def moderation(
         if len(arms) < 3 or interval is None or not interval.error or not 0 < interval.seed_df < ENOUGH_DF:
             return found
         paired = not isinstance(found, UnpairedEstimate)
-        pool = _siblings(pair, {name: nodes(name) for name in arms if own(name)})
-        if len(pool) < 3 or (paired and set(found.replicates) != own(arm).keys() & own(other).keys()):
+        # A pair that `until` settled keeps the variance of that look, or later seeds could open it again.
+        seeds = min(design.seed_counts.get(name, len(scores.seeds)) for name in pair)
+        runs = {name: own(name, seeds) for name in arms}
+        pool = _siblings(pair, {name: nodes(name) for name in arms if runs[name]})
+        if len(pool) < 3 or (paired and set(found.replicates) != runs[arm].keys() & runs[other].keys()):
             return found
-        (first, first_df), (second, second_df) = (variances(pool, paired)[name] for name in pair)
-        sizes = [len(found.replicates if paired else own(name)) for name in pair]
+        (first, first_df), (second, second_df) = (variances(pool, paired, seeds)[name] for name in pair)
+        sizes = [len(found.replicates if paired else runs[name]) for name in pair]
         parts = [first / sizes[0], second / sizes[1]]
-        pooled_df = sum(len(own(name)) - 1 for name in pool) - paired * max(
-            len(own(name)) - 1 for name in pool
-        )
+        dfs = [len(runs[name]) - 1 for name in pool]
+        pooled_df = sum(dfs) - (max(dfs) if paired else 0)
         df, own_df = min(welch_df(parts, [first_df, second_df]), pooled_df), interval.seed_df
         below = special.chdtr(own_df, own_df * interval.seed_variance / sum(parts)) if sum(parts) > 0 else 1
         if df <= own_df or not min(below, 1 - below) > MISFIT / len(pool) ** 2:

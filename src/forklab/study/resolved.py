@@ -134,6 +134,15 @@ def arm_settings(study: Study) -> dict[str, Settings]:
     return changes | {name: first}
 
 
+def _plain(value: Any) -> Any:
+    # pydantic 2.10 builds a spec's serializer only when the spec itself is asked to dump.
+    if isinstance(value, tuple | list):
+        return [*map(_plain, value)]
+    return (
+        value.model_dump(mode="json", by_alias=True) if isinstance(value, Spec) else to_jsonable_python(value)
+    )
+
+
 def flat_settings(value: Any, key: str = "") -> Settings:
     """Settings by their dotted keys, in one spelling, without those that only say how a node runs."""
     if isinstance(value, Spec):
@@ -142,7 +151,7 @@ def flat_settings(value: Any, key: str = "") -> Settings:
         fields = type(value).model_fields
         value = {fields[name].alias or name: part for name, part in value if name not in left_out}
     if not isinstance(value, dict):
-        return {key: to_jsonable_python(value)}
+        return {key: _plain(value)}
     flat: Settings = {}
     for name, part in value.items():
         flat |= flat_settings(part, f"{key}.{name}" if key else str(name))
