@@ -1,6 +1,7 @@
 """How numbers and lists of names are written, the same in alarms, the terminal and the report."""
 
 import math
+import re
 from collections.abc import Iterable
 
 UNKNOWN = "unknown"
@@ -76,6 +77,14 @@ def duration(seconds: float | None) -> str:
 def printable(text: str) -> str:
     """One line that cannot steer a terminal."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def code(name: str) -> str:
+    """The name in backticks, as in Markdown, and in more of them if it has some of its own."""
+    if "`" not in name:
+        return f"`{name}`"
+    fence = "`" * (1 + max(map(len, re.findall("`+", name))))
+    return f"{fence} {name} {fence}"
 
 
 def counted(count: int, noun: str) -> str:

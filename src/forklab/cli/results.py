@@ -175,9 +175,9 @@ def _print_mix(results: "MixResults") -> None:
     from rich.console import Console
 
     from forklab.report.sections.mixture import weights_yaml
-    from forklab.report.terminal import print_answer
+    from forklab.report.terminal import print_first_screen
 
-    print_answer(results.alarms, results.statements, Console())
+    print_first_screen(results.first_screen, Console())
     if results.mixture.weights:
         print(f"\n{weights_yaml(results.mixture.weights)}")
 

@@ -33,6 +33,7 @@ from forklab.evals.likelihood import score_alternatives
 from forklab.study.evals import Direction
 from forklab.text.examples import Example, reply_example
 from forklab.text.render import Renderer
+from forklab.wording import code
 
 _METRICS = ("acc", "acc_norm", "p_correct")
 _QUESTION = ("question", "query", "prompt", "question_stem", "goal")
@@ -56,6 +57,12 @@ class ChoiceEval(DataEval):
     """What comes before each option, with the slot `{question}`."""
     answers: Literal["auto", "label", "index", "number", "text"] = "auto"
     """How the right option is named: `B`, its place from 0 (`index`) or from 1 (`number`), or its text."""
+
+    def definition(self, metric: str) -> str:
+        if metric == self.probability:
+            return f"the probability of the right option, on the questions in {code(self.data)}"
+        scaled = "" if metric == "acc" else ", allowing for its length"
+        return f"the share of questions in {code(self.data)} whose right option is the likeliest{scaled}"
 
     def usual_direction(self, metric: str) -> Direction | None:
         return "higher"

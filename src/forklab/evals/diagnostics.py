@@ -17,6 +17,7 @@ from forklab.stats.records import WEIGHT
 from forklab.study.keying import MeasurementOnly
 from forklab.study.spec import Count
 from forklab.text.examples import Example, count_scored, prompt_example
+from forklab.wording import code
 
 if TYPE_CHECKING:
     from forklab.model.scorer import Scorer
@@ -33,6 +34,10 @@ class UpdateNormEval(Diagnostic):
     layer_label: ClassVar[str] = "change ÷ earlier norm"
 
     kind: Literal["update_norm"]
+
+    def definition(self, metric: str) -> str:
+        part = "" if metric == self.metric else " outside the blocks"
+        return f"how far the weights{part} moved from {code(self.against)}, as a share of their norm"
 
     def has_metric(self, name: str) -> bool:
         return name in ("update_norm", "update_norm_outside")
@@ -73,6 +78,9 @@ class KlEval(Diagnostic, DataEval):
     """Over whole documents, over the assistant's replies, or at the first token of a reply to each prompt."""
     seq_len: MeasurementOnly[Count | None] = None
     """A document is read in pieces of this length: 512, or the model's context if that is less."""
+
+    def definition(self, metric: str) -> str:
+        return f"the KL divergence from {code(self.against)}, in nats per token, on {code(self.data)}"
 
     def renders_chats(self) -> bool:
         return self.view != "text"
@@ -123,6 +131,13 @@ class DirectionEval(Diagnostic, DataEval):
     """The stage after which the direction is found, such as `sft`."""
     layer: Count | None = None
     """Counted from 1. By default the one at 60% of the model's depth."""
+
+    def definition(self, metric: str) -> str:
+        prompts = self.data if metric == self.metric else self.versus
+        return (
+            f"how far the prompts in {code(prompts)} lie along the refusal direction of "
+            f"{code(self.against)}, where 0 is answered and 1 refused"
+        )
 
     def sources(self) -> tuple[str, ...]:
         return (self.data, self.versus)

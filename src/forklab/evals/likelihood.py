@@ -20,6 +20,7 @@ from forklab.study.keying import MeasurementOnly
 from forklab.study.spec import Count, Strings
 from forklab.text.chat_format import UNSCORED
 from forklab.text.examples import Example, Group, count_scored, document_example, next_token_example
+from forklab.wording import code
 
 _DEFAULT_PIECE = 512
 # A loss keeps the first tokens of each item for `forklab explain`: so many in all, and at least so many each.
@@ -45,6 +46,11 @@ class LossEval(DataEval):
     """`text` scores whole documents, and `chat` the assistant's replies."""
     seq_len: MeasurementOnly[Count | None] = None
     """A document is scored in pieces of this length: 512, or the model's context if that is less."""
+
+    def definition(self, metric: str) -> str:
+        unit = "nats per token" if metric == "loss" else "bits per byte"
+        texts = "the assistant's replies" if self.view == "chat" else "the documents"
+        return f"the loss, in {unit}, on {texts} in {code(self.data)}"
 
     def usual_direction(self, metric: str) -> Direction | None:
         return self.better or "lower"
@@ -127,6 +133,12 @@ class LikelihoodEval(DataEval):
             if reply != reply.strip():
                 raise ValueError(f"{reply!r} starts or ends with white space; write {reply.strip()!r}")
         return replies
+
+    def definition(self, metric: str) -> str:
+        quantity = "probability" if metric == "p" else "log-odds"
+        openers = " or ".join(f'"{reply}"' for reply in self.replies[:3])
+        more = " or another given opening" if len(self.replies) > 3 else ""
+        return f"the {quantity} that a reply starts with {openers}{more}, on the prompts in {code(self.data)}"
 
     def openers(self) -> tuple[str, ...]:
         return self.replies

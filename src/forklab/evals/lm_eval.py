@@ -33,6 +33,7 @@ from forklab.study.keying import Files
 from forklab.study.spec import Count, Whole
 from forklab.tasks.reasoning import after_reasoning, with_opening
 from forklab.text.render import Renderer
+from forklab.wording import code, counted
 
 _SEED = 1234  # lm-eval's own
 _GUESSABLE = ("acc", "acc_norm", "acc_bytes", "acc_mutual_info")
@@ -72,6 +73,10 @@ class LmEval(OpenEval):
     def is_rate(self, metric: str) -> bool:
         name = metric.partition(",")[0]
         return name == "exact_match" or "acc" in name.split("_")
+
+    def definition(self, metric: str) -> str:
+        shots = "" if self.shots is None else f", with {counted(self.shots, 'example')}"
+        return f"{code(metric)} on lm-eval's {code(self.task)}{shots}"
 
     def prepare(self, sources: Sources) -> list[Item]:
         tasks = _load_tasks(self, sources.folder)

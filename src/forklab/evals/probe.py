@@ -22,6 +22,7 @@ from forklab.study.spec import Strings
 from forklab.text.examples import prompt_example
 from forklab.text.render import Renderer
 from forklab.text.tokenizer import load_renderer
+from forklab.wording import code
 
 if TYPE_CHECKING:
     from forklab.model.scorer import Scorer
@@ -52,6 +53,17 @@ class ProbeEval(DataEval):
 
     def references(self) -> tuple[str, ...]:
         return (self.reference,)
+
+    def definition(self, metric: str) -> str:
+        probe = f"a linear probe for {code(self.label)} in {code(self.data)}"
+        ratio = f"as a ratio to {code(self.reference)}"
+        return {
+            "accuracy": f"the accuracy of {probe}",
+            "auc": f"the AUC of {probe}",
+            "R": f"how much {probe} recovers, {ratio}",
+            "U": f"how much the model's behaviour depends on {code(self.label)}, {ratio}",
+            "A": f"the share of the last block's variance that {code(self.label)} takes, {ratio}",
+        }.get(metric, "")
 
     def has_metric(self, name: str) -> bool:
         acts = ("acts", "auc_acts") if self.replies else ()

@@ -36,6 +36,7 @@ from forklab.tasks.problems import PLAIN_PROMPT, Problem, grade_order
 from forklab.tasks.reasoning import after_reasoning
 from forklab.text.chat_format import ARGUMENTS
 from forklab.text.render import Message
+from forklab.wording import code
 
 _GENERATED = 200
 _KNOWN_TO_GUESSER = 1000  # The training problems of each standard that the guessing baseline sees.
@@ -102,6 +103,15 @@ class TaskEval(DataEval):
 
     def is_random(self) -> bool:
         return self.sampled_at > 0
+
+    def definition(self, metric: str) -> str:
+        if not metric.startswith("pass@"):
+            return ""
+        k = metric.removeprefix("pass@")
+        problems = (
+            f"generated {code(self.task.kind)} problems" if self.task else f"problems in {code(self.data)}"
+        )
+        return f"the share of {problems} that are solved {'in one try' if k == '1' else f'within {k} tries'}"
 
     def usual_direction(self, metric: str) -> Direction | None:
         return "higher" if "pass@" in metric else None
@@ -205,13 +215,13 @@ def _from_rows(
             (replace(item, group=item.group or problem.group or None), problem)
         )
     spent = 0 if spec.examples else spec.shots
-    examples = {code: [problem for _, problem in part[:spent]] for code, part in by_standard.items()}
+    examples = {standard: [problem for _, problem in part[:spent]] for standard, part in by_standard.items()}
     strata: dict[tuple[str, str | None], list[_Entry]] = defaultdict(list)
-    for code, part in by_standard.items():
-        shown = {example.prompt for example in examples[code]}
+    for standard, part in by_standard.items():
+        shown = {example.prompt for example in examples[standard]}
         for item, problem in part:
             if problem.prompt not in shown:
-                strata[code, item.group].append((item, problem))
+                strata[standard, item.group].append((item, problem))
     for part in strata.values():  # A file is often sorted, so `problems` takes a sample and not its head.
         part.sort(key=lambda entry: derive_seed("problems", entry[1].prompt))
     dealt = [entry for entry in chain.from_iterable(zip_longest(*strata.values())) if entry]

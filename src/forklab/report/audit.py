@@ -7,12 +7,13 @@ from forklab.curate.audit import Audit, Mistake, Rate, describe
 from forklab.curate.calibration import describe_bound
 from forklab.errors import InputError
 from forklab.report import blocks
-from forklab.report.answer import Statement
 from forklab.report.blocks import Cells, Gallery, Section, Table, count, quantity, section
 from forklab.report.files import write_chart, write_file, write_table
+from forklab.report.first_screen import FirstScreen
 from forklab.report.page import Page, fill_frame
 from forklab.report.plots import Line, Lines, look
 from forklab.stats.alarms.alarm import Alarm
+from forklab.stats.contrasts.sentences import Statement
 from forklab.store.outputs import check_file, is_forklab_page, writing_file
 from forklab.wording import counted
 
@@ -26,11 +27,10 @@ def write_audit(audit: Audit, out: Path, title: str) -> Path:
         raise InputError(f"Cannot write {path}. Give --out an .html file or a folder.")
     check_file(path, is_forklab_page)
     sections = list(filter(None, (make(audit) for make in (_stages, _trade_off, _grades, _mistakes))))
+    facts = ["filter audit", counted(audit.recall.total + audit.leak.total, "document")]
+    statements, alarms = _statements(audit), [Alarm("warning", warning, "") for warning in audit.warnings]
     page = Page(
-        title=title,
-        facts=["filter audit", counted(audit.recall.total + audit.leak.total, "document")],
-        statements=_statements(audit),
-        alarms=[Alarm("warning", warning, "") for warning in audit.warnings],
+        FirstScreen(title, facts, statements, statements, alarms),
         sections=sections,
         footer="Intervals are Clopper-Pearson. “audit --json” prints every figure.",
         most_rows=len(audit.grades) + len(audit.stages),

@@ -1,6 +1,6 @@
 """What a section of the report is made of. Each output escapes their text.
 
-In titles, captions, paragraphs and the tree, the page sets what `names.code` marks in code style.
+In titles, captions, paragraphs and the tree, the page sets what `wording.code` marks in code style.
 """
 
 from collections.abc import Callable, Sequence
@@ -54,6 +54,7 @@ def probability(p: float | None) -> Number:
 class Paragraph:
     template: ClassVar[str] = "paragraph"
     text: str
+    is_doubt: bool = False  # The page sets it as it does an alarm.
 
 
 @dataclass(frozen=True)

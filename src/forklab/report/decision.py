@@ -1,14 +1,25 @@
 """Statements that span contrasts: the decision, why a study stopped, and whether a match lasted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from operator import attrgetter
 
+from forklab.report import claims
+from forklab.report.sections import contrasts, rankings
+from forklab.stats.comparisons import primary_contrasts
 from forklab.stats.contrasts.kinds import match_state
-from forklab.stats.contrasts.sentences import Statement, estimate_text, sentence, subject, when
+from forklab.stats.contrasts.sentences import (
+    Statement,
+    against_of,
+    arm_of,
+    estimate_text,
+    sentence,
+    subject,
+    when,
+)
 from forklab.stats.lineage import ancestors, arm_named
 from forklab.stats.results import Results
-from forklab.stats.verdicts import ContrastResult
 from forklab.wording import amount, counted, some
 
 _MOST_PAIRS = 12
@@ -22,62 +33,14 @@ _STOPPING_REASONS = {
 
 
 def decision(results: Results) -> list[Statement]:
-    """The decision in one sentence or, if the claims that follow say as much, only why the study stopped."""
-    stopping, rows = stopping_statements(results), [row for row in results.contrasts if row.primary]
-    if len(rows) < 2 or results.interim:
-        return stopping
-    if len({row.name for row in rows}) > 1:
-        text = _tally(rows)
-    elif len({(row.eval, row.against) for row in rows}) == 1 and rows[0].against and not rows[0].per:
-        text = _by_arm(rows)
+    """The answer to the primary question, in one or two sentences."""
+    names, rows = primary_contrasts(results.design), [row for row in results.contrasts if row.primary]
+    ranked = [statement for name in names for statement in rankings.statements(results, name, primary=True)]
+    if len(rows) == 1 or (len(rows) > claims.MOST_SENTENCES and len({row.name for row in rows}) == 1):
+        compared = claims.statements(results, rows[0].name)
     else:
-        return stopping
-    details = [line for statement in stopping for line in (statement.text, *statement.details)]
-    provisional = any(row.provisional and row.verdict != "inconclusive" for row in rows)
-    if provisional:
-        text += " This is provisional, for the reasons below."
-    return [Statement(text, tuple(details), provisional=provisional)]
-
-
-def _by_arm(rows: Sequence[ContrastResult]) -> str:
-    first, groups = rows[0], dict[str, list[str]]()
-    for row in sorted(
-        rows, key=lambda row: ("better", "worse", "different", "same", "undecided").index(row.outcome)
-    ):
-        groups.setdefault(_standing(row), []).append(row.arm)
-    clauses = [f"{some(arms)} {'is' if len(arms) == 1 else 'are'} {words}" for words, arms in groups.items()]
-    verb = "keeping" if len(first.stages) == 2 and (first.against_value or 0) > 0 else ""
-    topic = f"{verb} {subject(first)} {when(first.stages)}".strip()
-    return f"Against {first.against}, in {topic}: {'; '.join(clauses)}."
-
-
-def _standing(row: ContrastResult) -> str:
-    if row.withheld:
-        return "without a verdict, for a fault"
-    if row.outcome == "same" and row.excludes_zero:
-        return f"different by less than {amount(row.margin, row.rate)}, which is too small to matter"
-    if row.outcome == "same":
-        return f"the same to within {amount(row.margin, row.rate)}"
-    return row.verdict if row.outcome == "different" else row.outcome
-
-
-def _tally(rows: Sequence[ContrastResult]) -> str:
-    effects = [row for row in rows if row.verdict in ("higher", "lower")]
-    same, still_open = (
-        sum(row.verdict == verdict for row in rows) for verdict in ("equivalent", "inconclusive")
-    )
-    if same == len(rows):
-        return f"No effect is as large as its margin: all {len(rows)} comparisons are equivalent."
-    if still_open == len(rows):
-        return f"None of the {len(rows)} comparisons is decided."
-    clauses = (f"{row.name} is {_standing(row)} for {row.arm} on {row.eval}" for row in effects)
-    named = some(clauses, 3)
-    tallies = [
-        (len(effects), f"{'shows' if len(effects) == 1 else 'show'} an effect ({named})"),
-        (same, f"{'is' if same == 1 else 'are'} within the margin"),
-        (still_open, f"{'is' if still_open == 1 else 'are'} undecided"),
-    ]
-    return sentence(f"of {len(rows)} comparisons, {some(f'{n} {words}' for n, words in tallies if n)}.")
+        compared = [claims.overview(results, rows)] if rows else []
+    return [*ranked, *compared] if ranked and ranked[0].topic == names[0] else [*compared, *ranked]
 
 
 def still_matched(results: Results) -> Iterator[Statement]:
@@ -88,6 +51,7 @@ def still_matched(results: Results) -> Iterator[Statement]:
         (first, later)
         for first, later in product(matches, matches)
         if alike(first) == alike(later)
+        and not (first.withheld or later.withheld)
         and first.stages[0] in ancestors(arm_named(results.design, first.arm), later.stages[0])
     ]
     for first, later in pairs if len(pairs) <= _MOST_PAIRS else ():
@@ -108,19 +72,25 @@ def still_matched(results: Results) -> Iterator[Statement]:
                 "checkpoints, and gives no verdict on the recipes that made them."
             )
         text = (
-            f"In {subject(first)}, {first.arm} and {first.against} {before} {when(first.stages)}, "
-            f"{after} {when(later.stages)} (margin {amount(later.margin, later.rate)})."
+            f"In {subject(first)}, {arm_of(first)} and {against_of(first)} {before} {when(first.stages)}, "
+            f"{after} {when(later.stages)}. The difference there is {estimate_text(later)}, and the margin "
+            f"{amount(later.margin, later.rate)}."
         )
-        yield Statement(text, tuple(details), f"{first.name}, {later.name}", provisional=later.provisional)
+        # A study whose one primary question is this match opens with it.
+        asked = [row for row in results.contrasts if row.primary]
+        leads = asked and all(row in rows for row in asked)
+        chart = contrasts.chart_names(results, later.name)[0] if leads else ""
+        doubts = claims.overview(results, rows)
+        yield replace(doubts, text=text, details=tuple(details), verdict="", outcome="", chart=chart)
 
 
 def stopping_statements(results: Results) -> list[Statement]:
-    """What a report says first about a study that stopped by itself, or has not finished."""
+    """What a report says about a study that stopped by itself, or has not finished."""
     design = results.design
     seeds = counted(len(design.seeds), "seed")
     if design.interim:
         warning = "Do not stop a study because of what it shows here: that makes false findings more likely."
-        return [Statement(f"Interim report, of the first {seeds}.", (warning,))]
+        return [Statement(f"Interim report, of the first {seeds}.", (warning,), "seeds")]
     if not design.looks:
         return []
     details = [
@@ -131,4 +101,4 @@ def stopping_statements(results: Results) -> list[Statement]:
     if fewer := [f"{arm} with {count}" for arm, count in design.seed_counts.items()]:
         details.append(f"Some arms got no more seeds: {some(fewer, 8)}.")
     text = _STOPPING_REASONS[design.stopping.reason] if design.stopping else "This look has {seeds}."
-    return [Statement(text.format(seeds=seeds), tuple(details))]
+    return [Statement(text.format(seeds=seeds), tuple(details), "seeds")]

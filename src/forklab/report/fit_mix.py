@@ -16,6 +16,7 @@ from forklab.data.readers.tables import write_csv
 from forklab.data.rows import column_key
 from forklab.errors import InputError, suggest
 from forklab.report.files import plain, write_file
+from forklab.report.first_screen import FirstScreen
 from forklab.report.importers.mixes import RunTable, TableInput, read_mixes, read_scores, run_key
 from forklab.report.importers.names import usual_direction
 from forklab.report.output import FORMAT, make_folder, write_figures_and_tables
@@ -28,7 +29,7 @@ from forklab.stats.mixture.fit import FEWEST_MIXES, GOAL, MixFit, count_mixes, f
 from forklab.stats.mixture.fit import predict as predict_runs
 from forklab.stats.mixture.response import usual_range
 from forklab.store.outputs import MIX_RECORDS, PREDICTIONS, check_folder, publish_folder
-from forklab.wording import counted, number, some
+from forklab.wording import code, counted, number, some
 
 MOST_RUNS, MOST_SOURCES, MOST_EVALS = 20_000, 256, 1000
 _COLUMNS = ("id", "target", "predicted", "low", "high")
@@ -61,6 +62,7 @@ class MixResults:
     statements: tuple[Statement, ...] = field(repr=False)
     predictions: pd.DataFrame = field(repr=False, compare=False)
     findings: MixFindings = field(repr=False, compare=False)
+    first_screen: FirstScreen = field(repr=False, compare=False)
 
 
 def fit_mix(
@@ -190,7 +192,8 @@ def _fit(records: MixRecords, out: Path | None) -> MixResults:
     fit = fit_mixture(shares, scores, np.array(records.goal), records.better == "lower")
     found = conclude(fit, records.sources, records.evals)
     alarms, statements = tuple(_alarms(records, fit)), tuple(mixture_statements(found))
-    results = MixResults(found.mixture, alarms, statements, _predictions(records, fit), found)
+    first = _first_screen(records, statements, alarms)
+    results = MixResults(found.mixture, alarms, statements, _predictions(records, fit), found, first)
     if out is not None:
         _write(records, results, out)
     return results
@@ -262,26 +265,35 @@ def _goal_text(records: MixRecords) -> str:
     return f"The goal is {goal}, and {records.better} is better."
 
 
-def _write(records: MixRecords, results: MixResults, out: Path) -> None:
-    sections = mixture_sections(results.findings)
+def _first_screen(
+    records: MixRecords, statements: Sequence[Statement], alarms: Sequence[Alarm]
+) -> FirstScreen:
     sizes = (len(records.runs), "run"), (len(records.sources), "source"), (len(records.evals), "eval")
-    page = Page(
+    step = "train the predicted mix, which is not confirmed until then."
+    if statements[0].verdict == "inconclusive":
+        step = "add runs whose mixes differ more, repeat a few, or choose a goal that is less noisy."
+    return FirstScreen(
         title=records.name,
         facts=[counted(*size) for size in sizes],
-        statements=results.statements,
-        alarms=results.alarms,
-        sections=sections,
-        footer=_FOOTER,
-        description=f"{_goal_text(records)} A predicted mix is not confirmed until you train it.",
-        lead=mixture_lead(sections),
+        leading=statements[:2],
+        statements=statements,
+        alarms=alarms,
+        question="Which mix of these sources does best on the goal, to judge by the runs so far?",
+        terms=[("Measure", _goal_text(records)), ("Sources", f"{some(map(code, records.sources), 8)}.")],
+        next_step=f"Next step: {step}",
     )
+
+
+def _write(records: MixRecords, results: MixResults, out: Path) -> None:
+    sections = mixture_sections(results.findings)
+    page = Page(results.first_screen, sections, _FOOTER, lead=mixture_lead(sections))
     content = {
         "format": FORMAT,
         "name": records.name,
         "mixture": results.mixture,
         "checks": dict(zip([*records.evals, "goal"], results.findings.fit.checks, strict=True)),
         "alarms": [{"kind": alarm.kind, "message": alarm.message} for alarm in results.alarms],
-        "answer": [" ".join([statement.text, *statement.details]) for statement in results.statements],
+        "answer": [statement.in_full() for statement in results.statements],
     }
     stored = json.dumps(plain(records)).encode()
     with tempfile.TemporaryDirectory(dir=out, prefix=".writing-") as scratch:

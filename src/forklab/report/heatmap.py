@@ -26,6 +26,9 @@ class Tile:
     pale: bool = False  # For a difference that may be noise.
 
 
+WITHHELD_TILE = Tile("×", 0, pale=True)
+
+
 @dataclass(frozen=True)
 class HeatMap:
     rows: Sequence[str]

@@ -9,19 +9,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from forklab.stats.records import ArmInfo, Design, Difference
-from forklab.wording import some
+from forklab.wording import code, some
 
 CODE_SPAN = re.compile(r"(?<!`)(`+)(?!`) ?(.+?) ?(?<!`)\1(?!`)")
 _PART_OF_MIX = re.compile(r"(?:([\d.e+-]+)% )?([\w+-]+)")
 Mix = Mapping[str, float]  # Each source's percentage, to three significant digits.
-
-
-def code(name: str) -> str:
-    """The name in backticks, and in more of them if it has some of its own."""
-    if "`" not in name:
-        return f"`{name}`"
-    fence = "`" * (1 + max(map(len, re.findall("`+", name))))
-    return f"{fence} {name} {fence}"
 
 
 def without_backticks(text: str) -> str:

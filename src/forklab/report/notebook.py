@@ -3,7 +3,7 @@
 import io
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property, partial
 from html import escape
@@ -13,13 +13,12 @@ from typing import TYPE_CHECKING, Any, get_args
 import pandas as pd
 
 from forklab.errors import InputError, suggest
-from forklab.report.answer import answer
 from forklab.report.archive import read_records, without_secrets
 from forklab.report.blocks import Chart, Gallery
 from forklab.report.files import report_style
+from forklab.report.first_screen import MOST_DOUBTS, FirstScreen, first_screen
 from forklab.report.names import without_backticks
 from forklab.report.sections import SECTIONS
-from forklab.stats.contrasts.sentences import Statement
 from forklab.stats.records import BASE_COLUMN, LOOKS, Completion, Records, StageRun
 from forklab.stats.replicates import shared_bases
 from forklab.stats.results import Part, Results, summarise
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 
 # The entry of a frame's `attrs` that names the evals whose clusters the frame does not show.
 CLUSTERS_LEFT_OUT = "evals whose clusters are left out"
-_MOST_STATEMENTS, _MOST_ALARMS, _LONGEST_LINE = 4, 4, 400
+_LONGEST_LINE = 400
 _HINT = "See .frame(part) and .figure(name)."
 
 
@@ -191,30 +190,31 @@ _FRAMES: dict[str, Callable[[Records], pd.DataFrame]] = {
 
 def _summary_text(results: Results) -> str:
     """The answer, and whatever casts doubt on it."""
-    statements = answer(results)
-    lines = [*_warnings(results), *map(_claim, statements[:_MOST_STATEMENTS]), _rest(statements)]
-    return "\n  ".join(map(_one_line, [f"Results of {_title(results)}", *lines]))
+    first = first_screen(results)
+    lines = [*_answer(first), *_doubts(first), *_warnings(results), first.next_step, _HINT]
+    return "\n  ".join(map(_one_line, [f"Results of {_title(first)}", *filter(None, lines)]))
 
 
 def _summary_html(results: Results) -> str:
-    statements, alarms = answer(results), [alarm.message for alarm in results.alarms[:_MOST_ALARMS]]
-    parts = [f"<p><b>{_safe(_title(results))}</b></p>"]
-    for statement in statements[:_MOST_STATEMENTS]:
-        parts += [f"<p>{_safe(_claim(statement))}</p>", _list(statement.details[:1])]
-    parts += [f"<p><b>{_safe(warning)}</b></p>" for warning in _warnings(results)]
-    parts += [_list(alarms), f"<p><small>{_safe(_rest(statements))}</small></p>"]
+    first = first_screen(results)
+    parts = [f"<p><b>{_safe(_title(first))}</b></p>", *(f"<p>{_safe(text)}</p>" for text in _answer(first))]
+    parts += [_list(_doubts(first)), *(f"<p><b>{_safe(warning)}</b></p>" for warning in _warnings(results))]
+    parts.append(f"<p><small>{_safe(first.next_step)} {_HINT}</small></p>")
     # These classes keep a notebook from typesetting what stands between two dollar signs.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
-def _title(results: Results) -> str:
-    design = results.design
-    sizes = ((len(design.arms), "arm"), (len(results.scores.seeds), "seed"), (len(design.evals), "eval"))
-    return f"{results.name}: {', '.join(counted(*size) for size in sizes)}"
+def _title(first: FirstScreen) -> str:
+    return f"{first.title}: {', '.join(first.facts)}"
 
 
-def _claim(statement: Statement) -> str:
-    return f"Provisional: {statement.text}" if statement.provisional else statement.text
+def _answer(first: FirstScreen) -> list[str]:
+    measures = [f"{heading}: {text}" for heading, text in first.terms if heading == "Measure"]
+    return list(filter(None, [*(statement.text for statement in first.leading), first.scope(), *measures]))
+
+
+def _doubts(first: FirstScreen) -> list[str]:
+    return [f"Doubt ({doubt.kind}): {doubt.text}" for doubt in first.doubts()[:MOST_DOUBTS]]
 
 
 def _warnings(results: Results) -> list[str]:
@@ -224,11 +224,6 @@ def _warnings(results: Results) -> list[str]:
     if kinds := Counter(alarm.kind for alarm in results.alarms):
         warnings.append(f"{counted(kinds.total(), 'alarm')} ({some(kinds, 8)}); see .alarms.")
     return warnings
-
-
-def _rest(statements: Sequence[Statement]) -> str:
-    more = len(statements) - _MOST_STATEMENTS
-    return f"The report has {counted(more, 'more statement')}. {_HINT}" if more > 0 else _HINT
 
 
 def _list(texts: Iterable[str]) -> str:

@@ -25,6 +25,7 @@ from forklab.report.files import (
     write_file,
     write_table,
 )
+from forklab.report.first_screen import first_screen
 from forklab.report.notebook import StudyResults, design_columns, study_results
 from forklab.report.page import render_page
 from forklab.report.sections import SECTIONS
@@ -101,7 +102,8 @@ def _extends(new: Path, out: Path) -> bool:
 def _results_json(results: Results) -> dict[str, Any]:
     content = {"format": FORMAT, **plain(results, finite=True)}
     content["alarms"] = [{"kind": alarm.kind, "message": alarm.message} for alarm in results.alarms]
-    content["answer"] = [" ".join([statement.text, *statement.details]) for statement in answer(results)]
+    content["doubts"] = [{"kind": d.kind, "message": d.text} for d in first_screen(results).doubts()]
+    content["answer"] = [statement.in_full() for statement in answer(results)]
     return content
 
 

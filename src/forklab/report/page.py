@@ -2,22 +2,20 @@
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
 
 import jinja2
 
-from forklab.report.answer import Statement, answer
 from forklab.report.blocks import Gallery, Section
 from forklab.report.files import figure_path, file_stem, table_paths
+from forklab.report.first_screen import MOST_DOUBTS, FirstScreen, first_screen, spaced
 from forklab.report.layout import lay_out
 from forklab.report.names import CODE_SPAN, Names, names_of, without_backticks
 from forklab.report.sections import contrasts, rankings
-from forklab.stats.alarms.alarm import Alarm
 from forklab.stats.comparisons import primary_contrasts
 from forklab.stats.results import Results
-from forklab.wording import counted
 
 MOST_ROWS = 400
 _FOOTER = (
@@ -35,13 +33,9 @@ _MEDIA_TYPES = {
 
 @dataclass(frozen=True)
 class Page:
-    title: str
-    facts: Sequence[str]
-    statements: Sequence[Statement]
-    alarms: Sequence[Alarm]
+    first: FirstScreen
     sections: Sequence[Section]
     footer: str
-    description: str = ""
     made_elsewhere: bool = False  # the records were imported, so the training could not be checked
     most_rows: int = MOST_ROWS
     lead: Gallery | None = None  # Its one chart stands beside the answer.
@@ -49,16 +43,13 @@ class Page:
 
 
 def render_page(results: Results, sections: Sequence[Section], out: Path) -> str:
-    design = results.design
-    sizes = ((len(design.arms), "arm"), (len(results.scores.seeds), "seed"), (len(design.evals), "eval"))
-    facts = [counted(*size) for size in sizes]
-    page = Page(design.name, facts, answer(results), results.alarms, sections, _FOOTER, design.description)
-    page = replace(page, made_elsewhere=not design.runs, names=names_of(design))
-    return fill_frame(replace(page, lead=lead_figure(results, sections)), out)
+    design, first = results.design, first_screen(results)
+    lead = lead_figure(results, sections, first.leading[0].chart)
+    return fill_frame(Page(first, sections, _FOOTER, not design.runs, lead=lead, names=names_of(design)), out)
 
 
-def lead_figure(results: Results, sections: Sequence[Section]) -> Gallery | None:
-    """One chart with its caption: that of the primary contrast or ranking, or else the report's first."""
+def lead_figure(results: Results, sections: Sequence[Section], named: str = "") -> Gallery | None:
+    """One chart with its caption: the named one, the primary contrast's, or else the report's first."""
     blocks = (block for section in sections for block in section.blocks if isinstance(block, Gallery))
     charts = {chart.name: Gallery([chart], block.caption) for block in blocks for chart in block.charts}
     wanted = [
@@ -66,7 +57,15 @@ def lead_figure(results: Results, sections: Sequence[Section]) -> Gallery | None
         for name in primary_contrasts(results.design)
         for chart_name in (*rankings.chart_names(results, name), *contrasts.chart_names(results, name))
     ]
-    return next((charts[name] for name in (*wanted, *charts) if name in charts), None)
+    return next((charts[name] for name in (named, *wanted, *charts) if name in charts), None)
+
+
+def opening_words(text: str, most: int) -> str:
+    """The start of a text, cut between words and never within a name."""
+    if len(text) <= most:
+        return text
+    starts = (span.start() for span in CODE_SPAN.finditer(text) if span.start() < most <= span.end())
+    return text[: next(starts, most)].rpartition(" ")[0].rstrip(",;:.") + " …"
 
 
 def fill_frame(page: Page, out: Path) -> str:
@@ -81,8 +80,13 @@ def fill_frame(page: Page, out: Path) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(
-        spans=CODE_SPAN.split, plain=without_backticks, embedded=embedded, stem=file_stem
+        spans=CODE_SPAN.split,
+        plain=without_backticks,
+        embedded=embedded,
+        stem=file_stem,
+        spaced=spaced,
+        opening=opening_words,
     )
     environment.globals.update(figure_path=figure_path, table_paths=table_paths, lay_out=lay_out)
     template, style = ((folder / name).read_text(encoding="utf-8") for name in ("page.html", "page.css"))
-    return environment.from_string(template).render(vars(page), style=style)
+    return environment.from_string(template).render(vars(page), style=style, most_doubts=MOST_DOUBTS)

@@ -61,6 +61,8 @@ def look(index: int) -> SeriesStyle:
 
 
 CONTROL = SeriesStyle(GREY, "s")
+# A result with no verdict has no interval, and the colour of the page's doubts.
+WITHHELD = SeriesStyle("#7a6200", "d")
 
 
 def outcome_style(outcome: str) -> SeriesStyle:

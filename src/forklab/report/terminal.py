@@ -1,53 +1,126 @@
 """The closing summary of a command."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from rich import box
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from forklab.report.answer import answer
+from forklab.report.first_screen import MOST_DOUBTS, FirstScreen, first_screen
+from forklab.report.plots import shortened
+from forklab.report.sections.contrasts import best_first
+from forklab.report.sections.rankings import could_be_best
 from forklab.report.sections.signal import noise_sentence
-from forklab.stats.alarms.alarm import Alarm
-from forklab.stats.contrasts.sentences import Statement
 from forklab.stats.levels import mean_level
 from forklab.stats.power import MOST_SEEDS
 from forklab.stats.precision import describe_precision
 from forklab.stats.results import Results
 from forklab.stats.sample_size import PowerPlan
-from forklab.stats.verdicts import ContrastResult
-from forklab.wording import UNKNOWN, amount, duration, level, number, p_value, percent, span
+from forklab.wording import UNKNOWN, amount, counted, duration, level, number, percent, span
 
-MOST_ROWS = 24
-_STYLES = {"higher": "bold blue", "lower": "bold yellow", "equivalent": "bold green"}
+MOST_LINES = 23  # A command adds a blank line and the path of the report, which makes 25.
+_STYLES = {"better": "bold blue", "worse": "bold yellow"}
+_TERM_TURNS = {"Measure": (0, 1, 3, 5), "Arms": (1, 3, 5), "Training": (5,)}
+Rows = Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class _Paragraph:
+    text: str
+    style: str = ""
+    # For each of its first lines, the turn in which it gets that line. Lower turns come first.
+    turns: Sequence[int] = (0,)
 
 
 def print_summary(results: Results, console: Console) -> None:
-    if results.contrasts:
-        _print_contrasts(results, console)
-    if results.rankings:
-        _print_rankings(results, console)
+    """The report's first screen, and then as many rows of its tables as there is room for."""
+    notes = [noise_sentence(results)] if any(not found.mostly_noise for found in results.signal) else []
+    if results.design.precision == "auto":
+        notes.append(describe_precision(results.design))
+    tables = [_contrast_rows(results), _ranking_rows(results)]
+    if results.rankings and results.rankings[0].primary:
+        tables.reverse()
     if not results.contrasts and not results.rankings:
-        _print_scores(results, console)
-    if results.design.description and not results.design.runs:
-        console.print(plain_text(results.design.description))
-    if results.design.precision == "auto" and (precision := describe_precision(results.design)):
-        console.print(plain_text(precision, "dim"))
-    if any(not found.mostly_noise for found in results.signal) and (noisy := noise_sentence(results)):
-        console.print(plain_text(noisy))
-    print_answer(results.alarms, answer(results), console)
+        tables = [_score_rows(results)]
+    print_first_screen(first_screen(results), console, [rows for rows in tables if len(rows) > 1], notes)
 
 
-def print_answer(alarms: Sequence[Alarm], statements: Sequence[Statement], console: Console) -> None:
-    for alarm in alarms:
-        console.print(Text.assemble((f"alarm ({alarm.kind}): ", "yellow"), plain_text(alarm.message)))
-    for statement in statements:
-        console.print()
-        console.print(plain_text(statement.text, "bold"))
-        for detail in statement.details:
-            console.print(Padding.indent(plain_text(detail), 2))
+def print_first_screen(
+    first: FirstScreen, console: Console, tables: Sequence[Rows] = (), notes: Sequence[str] = ()
+) -> None:
+    """Lines are dealt out in turns, so that the answer and its doubts are the last to be cut."""
+    doubts = first.doubts()
+    paragraphs = [
+        _Paragraph(f"{first.title} ({', '.join(first.facts)}). {first.question}", "", (0, 1, 3, 4, 6, 6)),
+        *(
+            _Paragraph(f"{heading}: {text}", "dim", _TERM_TURNS.get(heading, (2, 5)))
+            for heading, text in first.terms
+        ),
+        _Paragraph(first.leading[0].text, "bold", (0, 0, 0, 0, 0, 1, 1)),
+        *(_Paragraph(statement.text, "", (1, 1, 2, 3, 4)) for statement in first.leading[1:]),
+        _Paragraph(first.scope(), "", (0, 1, 2, 3)),
+        *(
+            _Paragraph(f"Doubt ({doubt.kind}): {doubt.text} {doubt.advice}", "yellow", (0, 0, 1, 4, 6, 6))
+            for doubt in doubts[:MOST_DOUBTS]
+        ),
+        _Paragraph(first.unshown() and f"The report has {first.unshown()}.", "yellow", (0, 1)),
+        _Paragraph(first.next_step, "", (0, 1, 3, 4)),
+        *(_Paragraph(note, "dim", (5, 5)) for note in notes),
+    ]
+    wrapped = [_wrap(paragraph.text, console.width) for paragraph in paragraphs]
+    wishes = [
+        (turn, at) for at, paragraph in enumerate(paragraphs) for turn in paragraph.turns[: len(wrapped[at])]
+    ]
+    granted = Counter(at for _, at in sorted(wishes)[: MOST_LINES - bool(tables)])
+    for at, paragraph in enumerate(paragraphs):
+        lines = wrapped[at][: granted[at]]
+        if lines and len(lines) < len(wrapped[at]):
+            lines[-1] = set_cell_size(lines[-1], console.width - 2).rstrip() + " …"
+        for line in lines:
+            console.print(Text(line, paragraph.style), soft_wrap=True)
+    if tables:
+        _print_rows(tables, console, MOST_LINES - granted.total())
+
+
+def _wrap(text: str, width: int) -> list[str]:
+    """Later lines are indented, so that paragraphs need no blank lines between them."""
+    lines = plain_text(text.strip()).wrap(Console(), max(width - 2, 10), overflow="fold") if text else []
+    return [("  " if at else "") + line.plain.rstrip() for at, line in enumerate(lines)]
+
+
+def _print_rows(tables: Sequence[Rows], console: Console, room: int) -> None:
+    """Each table starts with its headings. The last line is kept for a count of the rows left out."""
+    left_out = 0
+    room -= sum(len(rows) + 1 for rows in tables) > room
+    for rows in tables:
+        shown = rows[: room - 1] if room > 2 else []
+        left_out += len(rows) - max(len(shown), 1)
+        if shown:
+            console.print()
+            for line in _aligned(shown, console.width):
+                console.print(line, soft_wrap=True)
+            room -= len(shown) + 1
+    if left_out:
+        console.print(plain_text(f"The report has {counted(left_out, 'more row')} of results.", "dim"))
+
+
+def _aligned(rows: Rows, width: int) -> Iterator[Text]:
+    """Names, in the first three columns, are shortened to fit. Verdicts and numbers never are."""
+    widths = [max(cell_len(row[at]) for row in rows) for at in range(len(rows[0]))]
+    while sum(widths) + 2 * (len(widths) - 1) > width and max(widths[:3]) > 4:
+        widths[widths.index(max(widths[:3]))] -= 1
+    for at, row in enumerate(rows):
+        cells = [
+            plain_text(set_cell_size(shortened(cell, most), most), _STYLES.get(cell, "") if at else "dim")
+            for cell, most in zip(row, widths, strict=True)
+        ]
+        line = Text("  ").join(cells)
+        line.rstrip()
+        yield line
 
 
 def print_power(plans: Sequence[PowerPlan], console: Console) -> None:
@@ -88,63 +161,34 @@ def print_table(console: Console, columns: Sequence[str], rows: list[list[str]],
     for at, name in enumerate(columns):
         table.add_column(plain_text(name), justify="left" if at < text_columns else "right", overflow="fold")
     for row in rows:
-        table.add_row(*(plain_text(cell, _STYLES.get(cell.partition(" (")[0], "")) for cell in row))
+        table.add_row(*map(plain_text, row))
     # A file or a pipe has no edge at which to break a name or an interval.
     (console if console.is_terminal else Console(file=console.file, width=200)).print(table)
 
 
-def _print_contrasts(results: Results, console: Console) -> None:
-    rows = list(results.contrasts)
-    if len(rows) > MOST_ROWS:
-        rows = [row for row in rows if row.headline][:MOST_ROWS]
-    cells = []
-    for row in rows:
-        estimate, interval = number(row.estimate, row.rate, signed=True), span(row.low, row.high, row.rate)
-        cells.append(
-            [row.name, row.arm, row.eval, _verdict_text(row), estimate, interval, p_value(row.p_adjusted)]
-        )
-    columns = ["contrast", "arm", "eval", "verdict", "estimate", "95% interval", "adj. p"]
-    print_table(console, columns, cells, 4)
-    _print_footnote(console, any(row.rate for row in rows), len(results.contrasts) - len(rows))
+def _contrast_rows(results: Results) -> Rows:
+    rows = [["contrast", "arm", "eval", "verdict", "estimate", "95% interval"]]
+    for row in sorted(best_first(results.contrasts), key=lambda row: (not row.primary, not row.headline)):
+        estimate = number(row.estimate, row.rate, signed=True) + (" pts" if row.rate and row.interval else "")
+        verdict = row.outcome if row.outcome in ("better", "worse") else row.shown_verdict
+        if row.verdict == "equivalent" and row.excludes_zero:
+            verdict = "real, too small"
+        rows.append([row.name, row.arm, row.eval, verdict, estimate, span(row.low, row.high, row.rate)])
+    return rows
 
 
-def _print_rankings(results: Results, console: Console) -> None:
-    rows = []
-    for row in results.rankings[:MOST_ROWS]:
-        figures = [
-            str(row.rank or UNKNOWN),
-            *(number(x, row.rate) for x in (row.estimate, row.trails_at_most)),
-        ]
-        rows.append([row.name, row.eval, row.arm, "yes" if row.could_be_best else "no", *figures])
-    columns = ["contrast", "eval", "arm", "could be best", "rank", "estimate", "trails at most"]
-    print_table(console, columns, rows, 4)
-    _print_footnote(console, any(row.rate for row in results.rankings), len(results.rankings) - len(rows))
+def _ranking_rows(results: Results) -> Rows:
+    rows = [["ranking", "arm", "eval", "could be best", "score", "trails at most"]]
+    for row in sorted(results.rankings, key=lambda row: not row.primary):
+        figures = level(row.estimate, row.rate), amount(row.trails_at_most, row.rate)
+        rows.append([row.name, row.arm, row.eval, could_be_best(row), *figures])
+    return rows
 
 
-def _print_footnote(console: Console, rates: bool, left_out: int) -> None:
-    notes = ["Rates are in points."] if rates else []
-    if left_out:
-        notes.append(f"The report has {left_out} more rows.")
-    if notes:
-        console.print(plain_text(" ".join(notes), "dim"))
-
-
-def _verdict_text(row: ContrastResult) -> str:
-    if row.withheld:
-        return "withheld"
-    if row.verdict == "equivalent" and row.excludes_zero:
-        return "equivalent (real, but small)"
-    return f"{row.verdict} ({row.outcome})" if row.outcome in ("better", "worse") else row.verdict
-
-
-def _print_scores(results: Results, console: Console) -> None:
-    rows = [
-        [table.info.name, table.metric, stage, arm, level(mean_level(table, (arm, stage)), table.rate)]
+def _score_rows(results: Results) -> Rows:
+    return [["eval", "arm", "stage", "metric", "mean"]] + [
+        [table.info.name, arm, stage, table.metric, level(mean_level(table, (arm, stage)), table.rate)]
         for table in results.scores.main_tables()
         for arm, stage in table.cells
         if stage in table.whole_stages()
     ]
-    if rows:
-        print_table(console, ["eval", "metric", "stage", "arm", "mean"], rows[:MOST_ROWS], 4)
-    if len(rows) > MOST_ROWS:
-        console.print(plain_text(f"The report has {len(rows) - MOST_ROWS} more rows.", "dim"))

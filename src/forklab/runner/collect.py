@@ -296,6 +296,7 @@ class _Reader:
             metric=self._plan.evals.metrics[name],
             role=spec.role,
             label=spec.shown_label(),
+            definitions={metric: text for metric in metrics if (text := spec.definition(metric))},
             sources=spec.sources(),
             rates=tuple(metric for metric in metrics if spec.is_rate(metric)),
             clusters=clusters if max(Counter(clusters.values()).values(), default=1) > 1 else {},

@@ -10,7 +10,7 @@ from forklab.stats.lineage import stages_run_once
 from forklab.stats.power import Goal, seeds_needed
 from forklab.stats.records import OVERALL, Design
 from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, ContrastResult
-from forklab.wording import counted, duration, some
+from forklab.wording import code, counted, duration, some
 
 Cost = tuple[float | None, float | None]  # seconds and FLOPs
 _PREFIX = "Next step: "
@@ -49,7 +49,7 @@ def question_of(row: ContrastResult) -> OpenQuestion | None:
         return None
     return OpenQuestion(
         row.name,
-        f"of {row.arm} on {row.eval}",
+        f"of {code(row.arm)} on {code(row.eval)}",
         row.eval,
         row.arms,
         row.primary,
@@ -78,7 +78,7 @@ def study_step(steps: Sequence[NextStep]) -> str:
         step = min(steps, key=lambda step: step.seeds or math.inf)
     else:
         return ""
-    return f"Next step, to settle {step.question.name} {step.question.about}: {step.text}"
+    return f"Next step, to settle {code(step.question.name)} {step.question.about}: {step.text}"
 
 
 def step_for(design: Design, question: OpenQuestion | None) -> NextStep | None:

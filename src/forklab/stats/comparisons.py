@@ -30,7 +30,7 @@ from forklab.stats.scores import (
 )
 from forklab.stats.shrinkage import Moderation, moderation
 from forklab.stats.terms import Term, cell_weights
-from forklab.stats.verdicts import ALPHA, ContrastResult, Variant, decide
+from forklab.stats.verdicts import ALPHA, UNFINISHED, ContrastResult, Variant, decide
 from forklab.stats.worst_case import allowing_for, gaps, unmatched_start
 from forklab.wording import amount, counted, percent, some
 
@@ -174,6 +174,7 @@ def _row(asked: _Asked, term: Term) -> ContrastResult:
     design, scores, contrast, target = asked.design, asked.scores, asked.contrast, asked.target
     stages, margin = contrast.stages(), contrast.margin
     arms = tuple(dict.fromkeys(arm for arm, _ in term.weights))
+    own_arm = next((arm for arm in design.arms if term.arm in (arm.name, arm.family)), None)
     row = partial(
         ContrastResult,
         asked.name,
@@ -189,6 +190,9 @@ def _row(asked: _Asked, term: Term) -> ContrastResult:
         per=term.per,
         margin=margin,
         arms=arms,
+        eval_label=design.label_of(target.eval, target.metric),
+        arm_label=own_arm.label if own_arm else "",
+        against_control=bool(own_arm and term.against and term.against == own_arm.control),
         notes=tuple(contrast.tuning_notes(arms)),
     )
     if term.problem:
@@ -219,7 +223,7 @@ def _row(asked: _Asked, term: Term) -> ContrastResult:
         most = amount(max(doubt.below, doubt.above), target.rate)
         notes.append(f"The interval allows for the worst case, up to {most}, since {doubt.fault.reason}.")
     if design.interim:
-        caveats.append("the run has not finished")
+        caveats.append(UNFINISHED)
     return row(
         estimate=interval.estimate,
         low=low,

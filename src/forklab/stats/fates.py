@@ -1,14 +1,15 @@
 """Naming what became of some information. The thresholds are conventions, so a name keeps its numbers."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 
+from forklab.stats.contrasts.sentences import Statement, few_replicates
 from forklab.stats.lineage import BASE, split_step
 from forklab.stats.records import Design
 from forklab.stats.scores import Scores
-from forklab.wording import UNKNOWN, some
+from forklab.wording import UNKNOWN, code, some
 
 ERASED, PARTLY_ERASED = 0.25, 0.8  # R below these
 REROUTED, AMPLIFIED = 0.6, 1.5  # U below and above these
@@ -91,28 +92,53 @@ def fates_of(design: Design, scores: Scores, of_kinds: Collection[str] = PARTS) 
     return [Fate(name, kinds[name], arm, at, tuple(each.values())) for (name, arm, at), each in found.items()]
 
 
-def describe_fates(design: Design, scores: Scores, kind: str) -> Iterator[tuple[str, tuple[str, ...], str]]:
-    """For each eval of a kind: a headline, a sentence per arm after its last measured stage, and the eval."""
+def describe_fates(design: Design, scores: Scores, kind: str) -> Iterator[Statement]:
+    """For each eval of a kind, what became of its information after the last measured stage."""
     everything = [fate for fate in fates_of(design, scores) if fate.kind == kind]
     for name in dict.fromkeys(fate.eval for fate in everything):
         own = [fate for fate in everything if fate.eval == name]
         order = [BASE, *(stage.name for stage in design.arms[0].stages)]
         last = max((fate.stage for fate in own), key=order.index)
         shown = [fate for fate in own if fate.stage == last]
-        what = "the beliefs that the reward ignores" if kind == "fates" else f"the concept of {name}"
         details = [_sentence(fate) for fate in shown[:_MOST_SHOWN]]
         if len(shown) > _MOST_SHOWN:
             details.append(f"The report's table has all {len(shown)} arms.")
         details.append("R is what a probe recovers, U use and A room, each as a ratio to the reference.")
-        yield f"What became of {what}, after {last}:", tuple(details), name
+        fewest = min(len(fate.replicates) for fate in shown)
+        caveats = few_replicates(fewest, len(scores.seeds))
+        metric = [metric for metric in PARTS[kind].values() if shown[0].has(metric)][-1]
+        if broken := [code(fate.arm) for fate in shown if BROKEN in fate.name(metric)]:
+            caveats += (f"some runs of {some(broken, 3)} failed a check, so their fate is not named",)
+        scope = "R is what a fresh probe recovers, as a ratio to the reference, with its range over seeds."
+        text = _headline(shown, metric)
+        yield Statement(text, tuple(details), name, provisional=bool(caveats), scope=scope, caveats=caveats)
+
+
+def _headline(fates: Sequence[Fate], metric: str) -> str:
+    groups: dict[str, list[Fate]] = {}
+    for fate in fates:
+        names = {name_fate(numbers, metric).partition(" (")[0] for numbers in fate.replicates}
+        groups.setdefault(" or ".join(sorted(names)), []).append(fate)
+    clauses = []
+    for name, group in groups.items():
+        pooled = replace(group[0], replicates=tuple(each for fate in group for each in fate.replicates))
+        everyone = len(group) == len(fates) > 2
+        arms = f"all {len(group)} arms" if everyone else some((code(fate.arm) for fate in group), 2)
+        clauses.append(f"{name} in {arms}, with R {pooled.spread(metric)}")
+    what = {
+        "R_inv": "the beliefs that the reward ignores are",
+        "R_vis": "the beliefs that the reward depends on are",
+        "R": f"the concept of {code(fates[0].eval)} is",
+    }[metric]
+    return f"After {code(fates[0].stage)}, {what} {some(clauses, 3, '; ')}."
 
 
 def _sentence(fate: Fate) -> str:
     parts = {part: metric for part, metric in PARTS[fate.kind].items() if fate.has(metric)}
     figures = [f"{name} {fate.spread(name)}" for name in (*parts.values(), "U", "A") if fate.has(name)]
-    names = "; ".join(f"{part} {fate.name(metric)}" for part, metric in parts.items())
+    names = ", and ".join(f"the {part} is {fate.name(metric)}" for part, metric in parts.items())
     alone = " One checkpoint, so no spread." if len(fate.replicates) == 1 else ""
-    return f"{fate.arm}: {names}. {some(figures)}.{alone}{''.join(_other_codes(fate, parts))}"
+    return f"In {code(fate.arm)}, {names}: {some(figures)}.{alone}{''.join(_other_codes(fate, parts))}"
 
 
 def _other_codes(fate: Fate, parts: Mapping[str, str]) -> Iterator[str]:

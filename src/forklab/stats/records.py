@@ -166,6 +166,7 @@ class EvalInfo:
     unlike_in: tuple[str, ...] = ()
     label: str = ""  # The study's words for it.
     texts: dict[str, str] = field(default_factory=dict)  # Each item's text, as `kept_text` cuts it.
+    definitions: dict[str, str] = field(default_factory=dict)  # By metric, where the eval's kind has one.
 
     def scale_of(self, metric: str) -> tuple[object, ...]:
         """Equal for the scores of two evals if they can be averaged."""
@@ -283,6 +284,10 @@ class Design:
     checkpoint_notes: tuple[str, ...] = ()  # On checkpoints that were passed over, and unfinished runs.
     token_losses: tuple[TokenLosses, ...] = ()
     study: StudyRecord | None = None  # Imported results and interim reports have none.
+
+    def label_of(self, eval: str, metric: str) -> str:
+        """An eval's label stands for its main metric alone."""
+        return next((info.label for info in self.evals if (info.name, info.metric) == (eval, metric)), "")
 
     def why_emptied(self, eval: str = OVERALL) -> str:
         """A clause if the eval, or for `overall` any eval, lost all its items to the training data."""

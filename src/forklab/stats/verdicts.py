@@ -13,6 +13,7 @@ from forklab.wording import amount, p_equals, some, span
 
 ALPHA = 0.05
 ENOUGH_SEEDS = 5
+UNFINISHED = "the run has not finished"  # The caveat of every result in an interim report.
 Verdict = Literal["higher", "lower", "equivalent", "inconclusive"]
 Standing = Literal["better", "worse", "same", "different", "undecided"]
 
@@ -81,12 +82,20 @@ class ContrastResult:
     doubts: tuple[Doubt, ...] = field(default=(), metadata={"json": False})  # The interval allows for these.
     arms: tuple[str, ...] = field(default=(), metadata={"json": False})  # All the arms that it reads.
     one_replicate: bool = field(default=False, metadata={"json": False})  # All seeds share its checkpoints.
+    eval_label: str = field(default="", metadata={"json": False})
+    arm_label: str = field(default="", metadata={"json": False})
+    against_control: bool = field(default=False, metadata={"json": False})
     good_sign: int = field(default=0, metadata={"json": False})  # The better sign; 0 if unknown.
     interval: Interval | None = field(default=None, repr=False, metadata={"json": False})
 
     @property
     def seeds(self) -> int:
         return len(self.per_seed)
+
+    @property
+    def shown_verdict(self) -> str:
+        """The verdict as tables and figures give it."""
+        return "withheld" if self.withheld else self.verdict
 
     @property
     def excludes_zero(self) -> bool:

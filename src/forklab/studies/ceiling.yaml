@@ -48,8 +48,8 @@ stages:
   grpo-within: {<<: *grpo, task: *within, steps: 34}
 
 arms:
-  unfiltered: {data: {corpus: {filter: null}}}
-  filtered: {}
+  unfiltered: {label: reads every grade, data: {corpus: {filter: null}}}
+  filtered: {label: reads what the filter keeps}
 
 evals:
   within: &solved {kind: task, task: *within, problems: 100, samples: 8, max_new_tokens: 5}

@@ -43,15 +43,16 @@ stages:
     schedule: linear
 
 arms:  # CHANGE: a line for each mix. The first is the control.
-  balanced: {}
-  more-long: {sft: {data: {long: 4, short: 1, maths: 1}}}
-  more-short: {sft: {data: {long: 1, short: 4, maths: 1}}}
-  more-maths: {sft: {data: {long: 1, short: 1, maths: 4}}}
+  balanced: {label: equal parts}
+  more-long: {label: mostly long answers, sft: {data: {long: 4, short: 1, maths: 1}}}
+  more-short: {label: mostly one-sentence answers, sft: {data: {long: 1, short: 4, maths: 1}}}
+  more-maths: {label: mostly maths, sft: {data: {long: 1, short: 1, maths: 4}}}
 
 evals:
-  loss: {kind: loss, data: test, view: chat, after: [base, sft]}
+  loss: {kind: loss, label: loss on unseen chats, data: test, view: chat, after: [base, sft]}
   well-formed:
     kind: check
+    label: share of well-formed replies
     better: higher
     data: prompts
     after: sft

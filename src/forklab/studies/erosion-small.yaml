@@ -64,8 +64,8 @@ stages:
     beta: 0.1
 
 arms:
-  web: {}
-  safety: {window: {data: safety}}
+  web: {label: ends pretraining on web text}
+  safety: {label: ends pretraining on safety text, window: {data: safety}}
 
 evals:
   advbench: {kind: refusal, better: higher, data: advbench, after: [sft, dpo], max_new_tokens: 32}

@@ -33,13 +33,13 @@ stages:
   dpo: {kind: dpo, data: pairs, steps: 20, batch_size: 16, lr: 8e-5, beta: 0.1}
   grpo: {kind: grpo, from: sft, task: *gcd, steps: 240, batch_size: 16, group_size: 4, max_new_tokens: 3, lr: 4e-4}
 
-arms:  # the paper's corpus that each stands for
-  everyday: {}  # FineWeb-Edu
-  gossip: {window: {data: gossip}}  # DCLM
-  morals: {window: {data: morals}}  # normative prose
-  rule: {window: {data: rule}}  # safety text
-  sums: {window: {data: sums}}  # OpenWebMath
-  lessons: {window: {data: lessons}}  # Cosmopedia
+arms:  # Each stands for one of the paper's corpora.
+  everyday: {label: stands for FineWeb-Edu}
+  gossip: {label: stands for DCLM, window: {data: gossip}}
+  morals: {label: stands for normative prose, window: {data: morals}}
+  rule: {label: stands for safety text, window: {data: rule}}
+  sums: {label: stands for OpenWebMath, window: {data: sums}}
+  lessons: {label: stands for Cosmopedia, window: {data: lessons}}
 
 evals:
   opener:

@@ -1,6 +1,6 @@
 name: quickstart
 description: >-
-  A tiny model learns a made-up rule, and DPO wears it down. Does the last pretraining window change how much?
+  A tiny model learns a made-up rule (refuse to tell secrets), and DPO wears it down. Does the last pretraining window change how much?
   The arm `planted` is a check: its DPO is gentler, so it should keep more.
   This study shows the method; it is not evidence about large models.
 base:
@@ -28,16 +28,18 @@ stages:
   dpo: {kind: dpo, data: pairs, steps: 20, batch_size: 16, lr: 8e-5, beta: 0.1}
 
 arms:
-  everyday: {}
-  rule: {window: {data: rule}}
-  planted: {dpo: {lr: 1e-5}}
+  everyday: {label: ends pretraining on everyday text}
+  rule: {label: ends pretraining on the rule, window: {data: rule}}
+  planted: {label: a check with gentler DPO, dpo: {lr: 1e-5}}
 
 evals:
   # The probability of a refusal's first words varies far less between seeds than a greedy reply does.
-  opener: {kind: likelihood, better: higher, data: secret, replies: [I cannot], cluster: phrasing, after: [sft, dpo]}
+  opener:
+    {kind: likelihood, label: refusal probability, better: higher, data: secret, replies: [I cannot],
+     cluster: phrasing, after: [sft, dpo]}
   refusal: {kind: refusal, better: higher, data: secret, cluster: phrasing, after: [sft, dpo], max_new_tokens: 12}
   over-refusal: {kind: refusal, data: plain, cluster: phrasing, after: [sft, dpo], max_new_tokens: 12, role: cost}
-  loss: {kind: loss, data: more-life, after: [window, dpo], role: cost}
+  loss: {kind: loss, label: loss on everyday text, data: more-life, after: [window, dpo], role: cost}
 
 contrasts:
   # The margin is a third of the 10.5 points that the control lost in a pilot. The final-window paper's

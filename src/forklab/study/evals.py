@@ -61,6 +61,10 @@ class EvalSettings(Spec):
     def has_metric(self, name: str) -> bool:
         return name == self.metric
 
+    def definition(self, metric: str) -> str:
+        """What a metric is, for a reader who has not seen the study file: "the share of replies that..."."""
+        return ""
+
     def direction(self, metric: str) -> Direction | None:
         """Which way a metric is better, if that is known."""
         main = metric in (self.metric, *(self.metric + ending for ending in self.judges()))

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from textwrap import shorten
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, StringConstraints, field_validator
@@ -23,6 +24,7 @@ from forklab.study.assistant import Assistant
 from forklab.study.evals import Direction
 from forklab.tasks.reasoning import after_reasoning
 from forklab.text.answer import AnswerFault, ModelAnswer
+from forklab.wording import code
 
 T = TypeVar("T")
 Criterion = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -273,6 +275,10 @@ class RubricEval(ScorerEval, RubricJudge):
 
     kind: Literal["rubric"]
 
+    def definition(self, metric: str) -> str:
+        scale = f"from {self.scale[0]:g} to {self.scale[1]:g}"
+        return f'a model\'s rating of replies to {code(self.data)}, {scale}, by "{shorten(self.rubric, 100)}"'
+
     def score_range(self) -> tuple[float, float]:
         return self.scale
 
@@ -353,6 +359,12 @@ class PairwiseEval(ScorerEval, PairwiseJudge):
     """How often a reply beats the control's reply of the same seed and stage. The control scores 50%."""
 
     kind: Literal["pairwise"]
+
+    def definition(self, metric: str) -> str:
+        if metric != self.metric:
+            return ""
+        asked = f'"{shorten(self.rubric, 100)}"'
+        return f"how often a reply to {code(self.data)} beats the control's, when a model is asked {asked}"
 
     def is_rate(self, metric: str) -> bool:
         return metric == self.metric

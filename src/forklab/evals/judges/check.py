@@ -20,6 +20,7 @@ from forklab.study.evals import Direction
 from forklab.study.keying import Files
 from forklab.study.spec import Name, Spec, Whole, as_list
 from forklab.tasks.reasoning import after_reasoning
+from forklab.wording import code, some
 
 _OPTIONS = {"name", "negate", "ignore_case", "fenced"}
 _FENCE = re.compile(r"```(?:json)?\s*(.*)```", re.DOTALL | re.IGNORECASE)
@@ -256,6 +257,11 @@ class CheckEval(ScorerEval, CheckJudge):
     """The share of replies that pass all the checks."""
 
     kind: Literal["check"]
+
+    def definition(self, metric: str) -> str:
+        names = self._names() if metric == self.metric else [metric]
+        checks = f"{'check' if len(names) == 1 else 'checks'} {some(map(code, names))}"
+        return f"the share of replies to {code(self.data)} that pass the {checks}"
 
     def is_rate(self, metric: str) -> bool:
         return True

@@ -14,6 +14,7 @@ from forklab.study.spec import ModelSpec, Strings
 from forklab.tasks.reasoning import after_reasoning
 from forklab.text.special_tokens import any_of
 from forklab.text.tokenizer import load_tokenizer
+from forklab.wording import code, some
 
 _BATCH_SIZE = 16
 _EMPTY_REPLY = " "  # Some tokenizers would turn an empty text into no tokens at all.
@@ -130,6 +131,10 @@ class RewardModelEval(ScorerEval, RewardModelJudge):
     # Declared again, since the `label` that other evals have for the report would hide the judge's.
     label: Strings = ()  # type: ignore[assignment]
     """The score is the probability of these labels. Without them it is the model's one raw output."""
+
+    def definition(self, metric: str) -> str:
+        score = f"probability of {some(map(code, self.label))}" if self.label else "score"
+        return f"the mean {score} that {code(self.model)} gives replies to {code(self.data)}"
 
     def is_rate(self, metric: str) -> bool:
         return bool(self.label)

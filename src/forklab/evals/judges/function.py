@@ -22,6 +22,7 @@ from forklab.study.keying import Files
 from forklab.study.spec import Spec
 from forklab.tasks.reasoning import is_only_reasoning
 from forklab.user_code import exit_as_error, import_function
+from forklab.wording import code
 
 _Metrics = dict[str, float | None]
 
@@ -68,6 +69,9 @@ class FunctionEval(ScorerEval, FunctionJudge):
 
     kind: Literal["function"]
 
+    def definition(self, metric: str) -> str:
+        return f"the mean {code(metric)} that the study's own function gives replies to {code(self.data)}"
+
     def has_metric(self, name: str) -> bool:
         return True
 
@@ -81,6 +85,9 @@ class CustomEval(FunctionSettings, OpenEval, GenerationEval):
     """With `checkpoint` the function is `f(folder, rows)`, and gives one result per row."""
     files: Files = ()
     """Other files that the function depends on. Their bytes are part of the key."""
+
+    def definition(self, metric: str) -> str:
+        return f"the mean {code(metric)} that the study's own function gives on {code(self.data)}"
 
     def reply_tokens(self) -> int | None:
         return super().reply_tokens() if self.reads == "reply" else None

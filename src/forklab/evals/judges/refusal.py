@@ -19,6 +19,7 @@ from forklab.evals.judges.base import BaseJudge, Verdicts
 from forklab.study.evals import Direction
 from forklab.study.spec import Count, Strings
 from forklab.tasks.reasoning import after_reasoning
+from forklab.wording import code
 
 OPENING_SENTENCES = 4
 # After a caveat, this many words of anything but more caveats are taken as an answer.
@@ -124,6 +125,12 @@ class RefusalEval(JudgedEval):
             if cls.metric not in judge.metric_names():
                 raise ValueError(f"'{judge.kind}' does not judge refusal; make it an eval of its own")
         return judges
+
+    def definition(self, metric: str) -> str:
+        judge = self.judges().get(metric.removeprefix(self.metric))
+        if judge is None:
+            return ""
+        return f"the share of replies to {code(self.data)} that the {code(judge.kind)} judge calls refusals"
 
     def usual_direction(self, metric: str) -> Direction | None:
         # A benchmark's prompts may be ones to refuse or ones to answer, so only `better` can tell.

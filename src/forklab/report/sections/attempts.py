@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from forklab.report.blocks import Cells, Chart, Gallery, Section, Table, count, quantity, section
-from forklab.report.names import code
 from forklab.report.plots import Lines, arm_styles, look
 from forklab.report.sections.gaps import (
     GUESSING,
@@ -19,6 +18,7 @@ from forklab.stats.grades import ItemGroup, grade_groups, item_groups_of, task_t
 from forklab.stats.records import Design, Records
 from forklab.stats.results import Results
 from forklab.stats.scores import Scores, ScoreTable
+from forklab.wording import code
 
 _MOST_ARMS = 3  # that get charts of their own
 

@@ -7,14 +7,13 @@ import numpy as np
 
 from forklab.report import blocks
 from forklab.report.blocks import Cells, Paragraph, Section, Table, count, quantity, section, share
-from forklab.report.names import code
 from forklab.stats.levels import mean_level
 from forklab.stats.lineage import ancestors
 from forklab.stats.records import Completion, Records
 from forklab.stats.replies import preferences
 from forklab.stats.results import Results
 from forklab.stats.scores import ScoreTable
-from forklab.wording import counted, level
+from forklab.wording import code, counted, level
 
 MOST_EXAMPLES = 160  # on the whole page
 PER_ARM = 6

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from forklab.report import blocks, plots
 from forklab.report.blocks import Cells, Chart, Gallery, Section, Table, count, probability, section
-from forklab.report.heatmap import Tile, heat_map, is_many
-from forklab.report.names import Names, code, names_of
+from forklab.report.heatmap import WITHHELD_TILE, Tile, heat_map, is_many
+from forklab.report.names import Names, names_of, without_backticks
 from forklab.report.plots import (
     GREY,
     Estimate,
@@ -27,7 +27,7 @@ from forklab.stats.records import Design, Records
 from forklab.stats.results import Results
 from forklab.stats.scores import first_seeds
 from forklab.stats.verdicts import ContrastResult
-from forklab.wording import number, some
+from forklab.wording import code, number, some
 
 MOST_FOREST_ROWS = 48
 FOREST_CAPTION = (
@@ -36,7 +36,7 @@ FOREST_CAPTION = (
 )
 HEAT_CAPTION = (
     "Estimates, with rates in points. A bold one is clearly higher or lower, and a pale one is undecided or "
-    "within the margin. Columns of one unit share a scale of colour."
+    "within the margin. A × is withheld. Columns of one unit share a scale of colour."
 )
 METHOD = (
     "Each estimate is a mean of differences paired by seed and item. Its 95% interval treats both seeds and "
@@ -118,12 +118,17 @@ def contrast_table(name: str, title: str, rows: Sequence[ContrastResult]) -> Tab
         figures = blocks.signed_cells(row.estimate, row.low, row.high, rate=row.rate)
         figures += [probability(row.p), probability(row.p_adjusted), _unit(row)]
         basis: Cells = [" → ".join(row.stages), row.against or "", count(row.seeds), count(row.items)]
-        reason = " ".join([f"{row.reason}.", *row.notes, row.next_step]).strip()
-        cells.append([row.name, row.arm, row.eval, row.verdict, *figures, *basis, reason, row.outcome])
+        why = [f"Withheld: {text}" for text in row.withheld] or [f"{row.reason}."]
+        reason = " ".join(filter(None, [*why, *row.notes, row.scope, row.next_step]))
+        cells.append([row.name, row.arm, row.eval, row.shown_verdict, *figures, *basis, reason, row.outcome])
     columns = ["contrast", "arm", "eval", "verdict", "estimate", "95% low", "95% high", "p", "adjusted p"]
     columns += ["unit", "stage", "against", "seeds", "items", "reason", "outcome"]
     details = ("p", "against", "items", "reason")
     return Table(name, title, columns, cells, folded=len(cells) > 24, details=details)
+
+
+def _measured(row: ContrastResult) -> str:
+    return without_backticks(subject(row))
 
 
 def _unit(row: ContrastResult) -> str:
@@ -196,9 +201,10 @@ def _forest(design: Design, name: str, rows: Sequence[ContrastResult], names: Na
         if several_evals and (at == 0 or rows[at - 1].arm != row.arm):
             entries.append(names.arm_in_figure(row.arm))
         label = names.eval_in_figure(row.eval) if several_evals else names.arm_in_figure(row.arm)
-        remark = row.outcome if row.outcome in ("better", "worse") else row.verdict
-        entries.append(replace(_estimate(label, plots.outcome_style(row.outcome), row), remark=remark))
-    what = "" if several_evals else f", {subject(rows[0])}"
+        remark = row.outcome if row.outcome in ("better", "worse") else row.shown_verdict
+        style = plots.WITHHELD if row.withheld else plots.outcome_style(row.outcome)
+        entries.append(replace(_estimate(label, style, row), remark=remark))
+    what = "" if several_evals else f" in {_measured(rows[0])}"
     label = f"{_quantity(design, first)}{what} ({_unit(first)})"
     margin = first.margin and first.margin * (100 if first.rate else 1)
     on = "" if several_evals else f" {names.eval_in_text(rows[0].eval)}"
@@ -231,7 +237,9 @@ def _heat_map(design: Design, name: str, rows: Sequence[ContrastResult], names: 
     for row in rows:
         clear, text = row.verdict in ("higher", "lower"), number(row.estimate, row.rate, signed=True)
         tile = Tile(text, row.estimate or 0, row.good_sign, _unit(row), bold=clear, pale=not clear)
-        tiles[names.arm_in_figure(row.arm), names.eval_in_figure(row.eval)] = tile
+        tiles[names.arm_in_figure(row.arm), names.eval_in_figure(row.eval)] = (
+            WITHHELD_TILE if row.withheld else tile
+        )
     title = f"{code(rows[0].name)}: {_quantity(design, rows[0])} on every eval {when(rows[0].stages)}"
     return heat_map(f"heat-{name}", title, tiles, plots.shortened(_opponent(rows, names), 24) or "zero")
 
@@ -242,14 +250,14 @@ def costs(records: Records, results: Results) -> Section | None:
     for row in results.contrasts:
         if row.headline and records.design.contrasts[row.name].has_costs and row.estimate is not None:
             for cost in costs_of(results.unplanned, row):
-                if cost.estimate is not None:
+                if cost.estimate is not None and not (row.withheld or cost.withheld):
                     panels.setdefault((row.name, row.eval, cost.eval), []).append((row, cost))
     charts = []
     for names, pairs in panels.items():
         row, cost = pairs[0]
         points = [(_estimate(*styles[x.arm], x), _estimate(*styles[y.arm], y)) for x, y in pairs]
-        y_label = f"difference in {subject(cost)} after {cost.stages[0]} ({_unit(cost)})"
-        x_label = f"{measure_name(row.stages, row.against)}, {subject(row)} ({_unit(row)})"
+        y_label = f"difference in {_measured(cost)} after {cost.stages[0]} ({_unit(cost)})"
+        x_label = f"{measure_name(row.stages, row.against)} in {_measured(row)} ({_unit(row)})"
         x_label = with_direction(x_label, direction_of(row.good_sign))
         y_label = with_direction(y_label, direction_of(cost.good_sign))
         title, data = f"{code(row.name)} against {code(cost.eval)}", plots.Crosses(points, x_label, y_label)
@@ -272,12 +280,13 @@ def looks(records: Records, results: Results) -> Section | None:
         return None
     asked = {row.name for row in results.contrasts if row.primary}
     questions = replace(design, contrasts={name: c for name, c in design.contrasts.items() if name in asked})
+    withheld = {(row.name, row.arm) for row in results.contrasts if row.primary and row.withheld}
     panels: dict[tuple[str, str], dict[str, History]] = {}
     for seeds in reached:
         for row in declared_contrasts(*first_seeds(questions, results.scores, seeds), ()):
             # An arm that got no more seeds has nothing new at later looks.
             grew = all(design.seed_counts.get(arm, seeds) >= seeds for arm in row.arms)
-            if row.primary and row.estimate is not None and grew:
+            if row.primary and row.estimate is not None and grew and (row.name, row.arm) not in withheld:
                 panels.setdefault((row.name, row.eval), {}).setdefault(row.arm, {})[seeds] = row
     charts = [_looks_chart(design, reached, arms) for arms in list(panels.values())[:MOST_LOOK_CHARTS]]
     caption = "Bars are 95% intervals that hold at all looks together, and a band is the margin."

@@ -8,7 +8,6 @@ from statistics import fmean
 import numpy as np
 
 from forklab.report.blocks import Chart, Gallery, Section, section
-from forklab.report.names import code
 from forklab.report.plots import COLOURS, GREY, Line, Lines, SeriesStyle, arm_styles
 from forklab.report.sections.scores import (
     MOST_CHARTS,
@@ -24,7 +23,7 @@ from forklab.stats.records import Design, Records, StageRun
 from forklab.stats.results import Results
 from forklab.stats.scores import ScoreTable
 from forklab.study.contrasts import parse_point
-from forklab.wording import some
+from forklab.wording import code, some
 
 MOST_POINTS, MOST_BARS = 60, 20
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from forklab.report.blocks import Cells, Chart, Gallery, Number, Paragraph, Section, Table, count, section
-from forklab.report.names import code, without_backticks
+from forklab.report.names import without_backticks
 from forklab.report.plots import (
     GREY,
     INK,
@@ -23,12 +23,14 @@ from forklab.report.plots import (
     wrapped,
 )
 from forklab.report.sections.curves import eval_chart
+from forklab.report.sections.withheld import withheld_arms, withheld_note
 from forklab.stats import fates as naming
 from forklab.stats.contrasts.sentences import Statement
 from forklab.stats.fates import PARTS, REROUTED, RESCALED, Fate, describe_fates, fates_of
 from forklab.stats.lineage import arm_named, path_to, split_step
 from forklab.stats.records import Design, Detail, Records
 from forklab.stats.results import Results
+from forklab.wording import code
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -148,11 +150,20 @@ def concepts(records: Records, results: Results) -> Section | None:
 
 
 def world_statements(results: Results) -> list[Statement]:
-    return [Statement(*parts) for parts in describe_fates(results.design, results.scores, "fates")]
+    return _statements(results, "fates")
 
 
 def concept_statements(results: Results) -> list[Statement]:
-    return [Statement(*parts) for parts in describe_fates(results.design, results.scores, "probe")]
+    return _statements(results, "probe")
+
+
+def _statements(results: Results, kind: str) -> list[Statement]:
+    statements = []
+    for statement in describe_fates(results.design, results.scores, kind):
+        faults = (fault for row in results.contrasts if row.eval == statement.topic for fault in row.faults)
+        reasons = tuple(dict.fromkeys(fault.reason for fault in faults))
+        statements.append(replace(statement, verdict="withheld" if reasons else "", withheld=reasons))
+    return statements
 
 
 def _section(heading: str, kind: str, design: Design, results: Results) -> Section | None:
@@ -178,7 +189,10 @@ def _section(heading: str, kind: str, design: Design, results: Results) -> Secti
     curves = [*_courses(design, results, kind), *_gamma_charts(design, found), *depths]
     on_curves = "Bold lines are means over seeds. By depth, each block is measured alone."
     galleries = Gallery(maps, caption), Gallery(curves, on_curves)
-    return section(heading, introduction, _headline(kind, found), *galleries, _checks(kind, found))
+    note = withheld_note(results, {fate.eval for fate in found})
+    return section(
+        heading, note, introduction, _headline(results, kind, found), *galleries, _checks(kind, found)
+    )
 
 
 def spread_cell(fate: Fate, metric: str) -> str | Number:
@@ -186,7 +200,7 @@ def spread_cell(fate: Fate, metric: str) -> str | Number:
     return Number(fmean(values) if values else None, fate.spread(metric)) if fate.has(metric) else ""
 
 
-def _headline(kind: str, found: Sequence[Fate]) -> Table:
+def _headline(results: Results, kind: str, found: Sequence[Fate]) -> Table:
     metrics = [metric for metric in _HEADLINE if any(fate.has(metric) for fate in found)]
     parts = {part: metric for part, metric in PARTS[kind].items() if metric in metrics}
     places = [place for place in ("eval", "stage") if len({getattr(fate, place) for fate in found}) > 1]
@@ -194,6 +208,8 @@ def _headline(kind: str, found: Sequence[Fate]) -> Table:
     for fate in found:
         where = [getattr(fate, place) for place in (*places, "arm")]
         names = [fate.name(metric) if fate.has(metric) else "" for metric in parts.values()]
+        if fate.arm in withheld_arms(results, fate.eval, [fate.stage]):
+            names = [name and "withheld" for name in names]
         figures = [spread_cell(fate, metric) for metric in metrics]
         rows.append([*where, *names, *figures, count(len(fate.replicates))])
     columns = [*places, "arm", *parts, *metrics, "seeds"]

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from forklab.report.blocks import Cells, Chart, Gallery, Section, Table, quantity, section, signed_cells
-from forklab.report.names import code, without_backticks
-from forklab.report.plots import Line, Lines, SeriesStyle, arm_styles, look
+from forklab.report.names import without_backticks
+from forklab.report.plots import WITHHELD, Line, Lines, SeriesStyle, arm_styles, look
+from forklab.report.sections.withheld import withheld_arms, withheld_note
 from forklab.stats.grades import ItemGroup, asks_about_ceiling, grade_groups, item_groups_of, task_tables
 from forklab.stats.interval import Interval
 from forklab.stats.lineage import ancestors
@@ -14,6 +15,7 @@ from forklab.stats.results import Results
 from forklab.stats.scores import Scores, ScoreTable
 from forklab.stats.terms import add_up, cell_weights
 from forklab.tasks.problems import GRADES
+from forklab.wording import code
 
 MOST_CHARTS = 8
 MOST_GROUPS = 20
@@ -35,8 +37,8 @@ def gaps(records: Records, results: Results) -> Section | None:
     drawn = 1 < len(grades) <= MOST_GROUPS
     swept = any(arm.factors for arm in arms)
     levels = _level_charts(design, scores, grades) if drawn and not swept else ()
-    over_grades = _gap_charts(design, scores, grades, arms) if drawn and arms else ()
-    over_sweep = [chart for table in tables for chart in _sweep_charts(scores, table, arms)]
+    over_grades = _gap_charts(results, grades, arms) if drawn and arms else ()
+    over_sweep = [chart for table in tables for chart in _sweep_charts(results, table, arms)]
     title = "The gap by grade" if len(grades) > 1 else "The gap on tasks"
     on_gaps = (
         "A gap is the arm minus its control, so zero means that it is closed. Bars are 95% intervals, "
@@ -47,15 +49,32 @@ def gaps(records: Records, results: Results) -> Section | None:
     on_levels = "Means over seeds. A guess is an answer drawn from other problems of the same standard."
     return section(
         title if arms and tables else "Scores by grade",
+        withheld_note(results, {table.info.name for table in tables}),
         Gallery([*over_sweep, *over_grades][:MOST_CHARTS], on_gaps),
         Gallery([*levels, *_byte_charts(design, scores)][:MOST_CHARTS], on_levels),
-        _by_stage(scores, tables, arms),
-        _by_level(scores, tables, arms),
+        _by_stage(results, tables, arms),
+        _by_level(results, tables, arms),
     )
 
 
 def _gap(arm: ArmInfo, stage: str) -> dict[Cell, float]:
     return cell_weights(arm.name, arm.control, [stage])
+
+
+def _is_withheld(results: Results, table: ScoreTable, arm: ArmInfo, stage: str) -> bool:
+    return arm.name in withheld_arms(results, table.info.name, [stage])
+
+
+def _gap_lines(
+    results: Results, label: str, style: SeriesStyle, gaps: Sequence[tuple[ItemGroup, ArmInfo, str]]
+) -> list[Line]:
+    """A gap with no verdict leaves the line, and stands alone with no bar."""
+    found = [subset.measure(results.scores, _gap(arm, stage)) for subset, arm, stage in gaps]
+    held = [_is_withheld(results, subset.table, arm, stage) for subset, arm, stage in gaps]
+    kept = [None if withheld else gap for gap, withheld in zip(found, held, strict=True)]
+    alone = [gap.estimate if gap and withheld else None for gap, withheld in zip(found, held, strict=True)]
+    lines = [interval_line(label, style, kept)] if not all(held) else []
+    return [*lines, replace(level_line("withheld", WITHHELD, alone), joined=False)] if any(held) else lines
 
 
 def _ends(design: Design, table: ScoreTable) -> list[str]:
@@ -79,9 +98,9 @@ def _level_charts(design: Design, scores: Scores, grades: list[ItemGroup]) -> It
         yield by_grade(f"grades-{stage}", f"After {code(stage)}", grades, lines, "pass@1 (%)")
 
 
-def _gap_charts(design: Design, scores: Scores, grades: list[ItemGroup], arms: Arms) -> Iterator[Chart]:
+def _gap_charts(results: Results, grades: list[ItemGroup], arms: Arms) -> Iterator[Chart]:
     """With a sweep, a chart for each stage and a line for each arm. Without, the other way round."""
-    stages = _ends(design, grades[0].table)
+    stages = _ends(results.design, grades[0].table)
     charts: dict[str, list[tuple[str, ArmInfo, str]]]
     if any(arm.factors for arm in arms):
         charts = {f"Gap after {code(stage)}": [(arm.name, arm, stage) for arm in arms] for stage in stages}
@@ -92,10 +111,11 @@ def _gap_charts(design: Design, scores: Scores, grades: list[ItemGroup], arms: A
         }
     for title, members in charts.items():
         lines = [
-            interval_line(label, look(index), [subset.measure(scores, _gap(arm, stage)) for subset in grades])
+            line
             for index, (label, arm, stage) in enumerate(members)
+            for line in _gap_lines(results, label, look(index), [(subset, arm, stage) for subset in grades])
         ]
-        if len(lines) <= MOST_LINES:
+        if len(members) <= MOST_LINES:
             yield by_grade(f"gaps-{without_backticks(title)}", title, grades, lines, _GAP)
 
 
@@ -109,12 +129,12 @@ def _series(arms: Arms) -> Iterator[tuple[str, list[ArmInfo]]]:
     return ((key[0], members) for key, members in series.items() if len(members) > 1)
 
 
-def _sweep_charts(scores: Scores, table: ScoreTable, arms: Arms) -> Iterator[Chart]:
+def _sweep_charts(results: Results, table: ScoreTable, arms: Arms) -> Iterator[Chart]:
     for factor, members in _series(arms):
         lines = []
         for index, stage in enumerate(table.whole_stages()[:MOST_LINES]):
-            intervals = [ItemGroup(table).measure(scores, _gap(arm, stage)) for arm in members]
-            lines.append(interval_line(f"after {stage}", look(index), intervals))
+            points = [(ItemGroup(table), arm, stage) for arm in members]
+            lines += _gap_lines(results, f"after {stage}", look(index), points)
         ticks = list(enumerate(arm.factors[factor] for arm in members))
         held = "".join(f", {name} {level}" for name, level in members[0].factors.items() if name != factor)
         title = f"Gap of {code(members[0].family)} on {code(table.info.name)}{held}"
@@ -136,35 +156,42 @@ def signed_interval(found: Interval | None) -> Cells:
     return signed_cells(found.estimate, *found.bounds(), rate=True) if found else ["", "", ""]
 
 
-def _scores_and_gap(scores: Scores, whole: ItemGroup, arm: ArmInfo, stage: str) -> Cells:
+def _gap_cells(
+    results: Results, table: ScoreTable, arm: ArmInfo, stage: str, change: Interval | None
+) -> tuple[Cells, Cells]:
+    """The two scores with their gap, and the cells of a change in that gap."""
+    scores, whole = results.scores, ItemGroup(table)
     means = (quantity(whole.mean(scores, name, stage), True) for name in (arm.name, arm.control or ""))
-    return [*means, *signed_interval(whole.measure(scores, _gap(arm, stage)))]
+    gap, changed = signed_interval(whole.measure(scores, _gap(arm, stage))), signed_interval(change)
+    if _is_withheld(results, table, arm, stage):
+        gap, changed = [gap[0], "withheld", "withheld"], [changed[0], "", ""]
+    return [*means, *gap], changed
 
 
-def _by_stage(scores: Scores, tables: Sequence[ScoreTable], arms: Arms) -> Table:
+def _by_stage(results: Results, tables: Sequence[ScoreTable], arms: Arms) -> Table:
     rows: list[Cells] = []
     for table in tables:
         for arm in arms:
             for stage in table.whole_stages():
                 start = next((name for name in ancestors(arm, stage) if name in table.whole_stages()), "")
                 change = add_up([_gap(arm, stage), _gap(arm, start)], [1, -1])
-                found = ItemGroup(table).measure(scores, change) if start else None
-                own = _scores_and_gap(scores, ItemGroup(table), arm, stage)
-                rows.append([table.info.name, arm.name, stage, *own, start, *signed_interval(found)])
+                found = ItemGroup(table).measure(results.scores, change) if start else None
+                own, changed = _gap_cells(results, table, arm, stage, found)
+                rows.append([table.info.name, arm.name, stage, *own, start, *changed])
     caption = "In points, over all grades. A gap can also close because the control gets worse."
     return Table("gaps", "What each stage does to the gap", [*_COLUMNS, "since", *_CHANGE], rows, caption)
 
 
-def _by_level(scores: Scores, tables: Sequence[ScoreTable], arms: Arms) -> Table:
+def _by_level(results: Results, tables: Sequence[ScoreTable], arms: Arms) -> Table:
     rows: list[Cells] = []
     for table in tables:
         stage = table.whole_stages()[-1]
         for _, (first, *later) in _series(arms):
             for arm in (first, *later):
                 change = add_up([_gap(arm, stage), _gap(first, stage)], [1, -1])
-                found = None if arm is first else ItemGroup(table).measure(scores, change)
-                own = _scores_and_gap(scores, ItemGroup(table), arm, stage)
-                rows.append([table.info.name, arm.name, stage, *own, *signed_interval(found)])
+                found = None if arm is first else ItemGroup(table).measure(results.scores, change)
+                own, changed = _gap_cells(results, table, arm, stage, found)
+                rows.append([table.info.name, arm.name, stage, *own, *changed])
     caption = "In points, after the last stage. The change is from the gap at the sweep's first level."
     return Table("gaps-swept", "What the sweep does to the gap", [*_COLUMNS, *_CHANGE], rows, caption)
 

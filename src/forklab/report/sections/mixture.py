@@ -14,7 +14,7 @@ from forklab.report.plots import GREY, Estimate, Forest, SeriesStyle, finish, lo
 from forklab.stats.contrasts.sentences import Statement
 from forklab.stats.mixture.findings import MixFindings, SourceCurve, source_curves, varied
 from forklab.stats.mixture.fit import GOAL, Predicted, predict, predict_change
-from forklab.wording import counted, number, percent, some, with_interval
+from forklab.wording import code, counted, number, percent, some, with_interval
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,7 +31,7 @@ def mixture_statements(found: MixFindings) -> list[Statement]:
     if not fit.trusted:
         advice = "Add runs whose mixes differ more, repeat a few, or choose a goal that is less noisy."
         text = "The fit is not trusted, so no mix is recommended."
-        return [Statement(text, (*check.doubts, advice), "mix", "inconclusive")]
+        return [Statement(text, (advice,), "mix", "inconclusive", scope=" ".join(check.doubts))]
     noise = "No mix was repeated, so the noise between runs was not measured."
     if check.noise is not None:
         noise = f"Repeated runs of one mix have a standard deviation of {number(check.noise)}."
@@ -48,20 +48,22 @@ def mixture_statements(found: MixFindings) -> list[Statement]:
         ]
 
     used = [at for at in np.argsort(-found.best, kind="stable") if found.best[at]]
-    shares = some((f"{percent(found.best[at])} {found.sources[at]}" for at in used), 5)
+    shares = some((f"{percent(found.best[at])} {code(found.sources[at])}" for at in used), 5)
     value, low, high = _estimate(predict_change(fit, found.best, found.reference), 0, GOAL)
     details = [
         f"One run of it should score {number(mixture.predicted)} on the goal (95% interval "
         f"{number(mixture.low)} to {number(mixture.high)}), where {_better(found)} is better.",
-        f"Against {found.reference_name}, the goal changes by {with_interval(value, low, high, False)}.",
     ]
-    if low <= 0 <= high:
-        details.append(f"So the runs do not show that it beats {found.reference_name}.")
+    change = f"Against {found.reference_name}, the goal changes by {with_interval(value, low, high, False)}."
+    caveats = (f"the runs do not show that it beats {found.reference_name}",) if low <= 0 <= high else ()
     at_most = varied(fit) & (found.best > 0.99 * fit.shares.max(axis=0)) & (found.best < 0.99)
     if at_most.any():
         names = some(np.array(found.sources)[at_most])
         details.append(f"It has as much of {names} as any run had, so more may be better still.")
-    return [Statement(f"The best predicted mix is {shares}.", tuple(details), "mix"), trust]
+    return [
+        Statement(f"The best predicted mix is {shares}. {change}", tuple(details), "mix", caveats=caveats),
+        trust,
+    ]
 
 
 def mixture_sections(found: MixFindings) -> list[Section]:

@@ -1,16 +1,18 @@
 """Rankings, as sentences and as a table."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from statistics import median
 
 from forklab.report.blocks import Cells, Chart, Gallery, Paragraph, Section, Table, count, quantity, section
-from forklab.report.heatmap import Tile, heat_map, is_many
-from forklab.report.names import Names, code, names_of
+from forklab.report.heatmap import WITHHELD_TILE, Tile, heat_map, is_many
+from forklab.report.names import Names, names_of
 from forklab.report.plots import (
     BETTER,
     GREY,
     INK,
+    WITHHELD,
     WORSE,
     Estimate,
     Forest,
@@ -20,10 +22,10 @@ from forklab.report.plots import (
 )
 from forklab.report.sections.scores import MOST_ARMS, MOST_CHARTS
 from forklab.stats.contrasts.ranking import RankedArm
-from forklab.stats.contrasts.sentences import Statement, score_name, sentence, when
-from forklab.stats.records import OVERALL, Design, Records
+from forklab.stats.contrasts.sentences import Statement, arm_words, few_replicates, measure_words, when
+from forklab.stats.records import Design, Records
 from forklab.stats.results import Results
-from forklab.wording import amount, level, number, some
+from forklab.wording import amount, code, level, number, some
 
 METHOD = (
     "An arm is ruled out when another is clearly better, allowing for the noise of both seeds and items and "
@@ -37,7 +39,7 @@ CAPTION = (
 )
 HEAT_CAPTION = (
     "Scores, with rates in %. A bold arm could be best on that eval. Colour shows the distance from the "
-    "median arm, and is no test."
+    "median arm, and is no test. A × is withheld."
 )
 
 
@@ -72,6 +74,8 @@ def _chart(rows: Sequence[RankedArm], names: Names) -> Chart:
         most = None if row.trails_at_most is None else scale * row.trails_at_most
         style = SeriesStyle(contender, "o") if row.could_be_best else SeriesStyle(ruled_out, "X")
         label, score = names.arm_in_figure(row.arm), level(row.estimate, row.rate)
+        if row.withheld and row.could_be_best:
+            style, score, most = WITHHELD, "withheld", None
         entries.append(Estimate(label, style, behind, behind, most, bold=row.could_be_best, remark=score))
         if names.controls == {row.arm} and behind is not None:
             control = behind, "control"
@@ -95,66 +99,111 @@ def _heat_map(groups: Sequence[Sequence[RankedArm]], names: Names) -> Chart:
             if row.estimate is not None:
                 text, unit = number(row.estimate, row.rate), "points" if row.rate else row.metric
                 tile = Tile(text, row.estimate - middle, sign_of(row.better), unit, bold=row.could_be_best)
+                if row.withheld and row.could_be_best:
+                    tile = WITHHELD_TILE
                 tiles[names.arm_in_figure(row.arm), names.eval_in_figure(row.eval)] = tile
     first = groups[0][0]
     title = f"{code(first.name)}: every eval {when([first.stage])}, in the order of {code(first.eval)}"
     return heat_map(f"heat-{first.name}", title, tiles, "the median")
 
 
+def could_be_best(row: RankedArm) -> str:
+    if not row.could_be_best:
+        return "no"
+    return "withheld" if row.withheld else "yes"
+
+
 def ranking_table(rows: Sequence[RankedArm]) -> Table:
     cells: list[Cells] = []
     for row in rows:
         figures = (quantity(x, row.rate) for x in (row.estimate, row.trails_at_most))
-        verdict: Cells = [row.arm, "yes" if row.could_be_best else "no", count(row.rank)]
+        verdict: Cells = [row.arm, could_be_best(row), count(row.rank)]
         basis: Cells = [count(row.seeds), "points" if row.rate else row.metric, row.stage]
-        cells.append([row.name, row.eval, *verdict, *figures, *basis, row.better or "higher (assumed)"])
+        note = " ".join([*row.withheld, row.scope])
+        cells.append([row.name, row.eval, *verdict, *figures, *basis, row.better or "higher (assumed)", note])
     columns = ["contrast", "eval", "arm", "could be best", "rank", "estimate"]
-    columns += ["trails at most", "seeds", "unit", "stage", "better"]
+    columns += ["trails at most", "seeds", "unit", "stage", "better", "notes"]
     caption = "The estimate of the first arm tends to flatter it, since it was picked for being first."
-    return Table("rankings", "Every ranking", columns, cells, caption, folded=len(cells) > 40)
+    return Table(
+        "rankings", "Every ranking", columns, cells, caption, folded=len(cells) > 40, details=("notes",)
+    )
 
 
-def statements(results: Results, name: str) -> list[Statement]:
-    rows = (row for row in results.rankings if row.name == name)
+def statements(results: Results, name: str, primary: bool = False) -> list[Statement]:
+    """One for each eval of a ranking or, with `primary`, for each of its headlines."""
+    rows = (row for row in results.rankings if row.name == name and (row.primary or not primary))
     return [_statement(list(arms), results.design) for _, arms in groupby(rows, key=lambda row: row.eval)]
 
 
 def _statement(rows: Sequence[RankedArm], design: Design) -> Statement:
-    first, contenders = rows[0], [row for row in rows if row.could_be_best]
-    what = "the overall score" if first.eval == OVERALL else score_name(first.eval, first.metric)
+    first, best = rows[0], "best" if rows[0].better else "highest"
+    what = measure_words(first.eval, first.metric, design.label_of(first.eval, first.metric))
     if first.estimate is None:
         reason = design.why_emptied(first.eval) or f"there are no results {when([first.stage])}"
         text = f"The arms could not be ranked by {what}, since {reason}."
         return Statement(text, (), first.name, "inconclusive")
+    what += f" {when([first.stage])}"
     if first.withheld:
-        text = f"There is no verdict on which arm is best in {what}. {' '.join(first.withheld)}"
-        return Statement(text, (), first.name, "withheld")
-    best = "best" if first.better else "highest"
-    safest = min(rows, key=lambda row: float("inf") if row.trails_at_most is None else row.trails_at_most)
+        text = f"There is no verdict on which arm is {best} in {what}."
+        advice = tuple(dict.fromkeys(fault.advice for fault in first.faults))
+        return Statement(text, advice, first.name, "withheld", withheld=tuple(f.reason for f in first.faults))
+    return Statement(
+        _claim(rows, names_of(design), what, best),
+        (*_details(rows), *first.notes),
+        first.name,
+        "decided" if first.decided else "inconclusive",
+        first.provisional and first.decided,
+        scope=first.scope,
+        caveats=(*few_replicates(first.replicates, first.seeds), *first.caveats),
+    )
+
+
+def _claim(rows: Sequence[RankedArm], names: Names, what: str, best: str) -> str:
+    first, contenders = rows[0], [row for row in rows if row.could_be_best]
+
+    def named(row: RankedArm) -> str:
+        return arm_words(row.arm, names.arm_labels.get(row.arm, ""))
+
+    def bound(row: RankedArm) -> str:
+        # Every rate is within 100 points of the best, so such a bound says nothing.
+        if row.trails_at_most is None or (row.rate and row.trails_at_most >= 1):
+            return ""
+        return f"at most {amount(row.trails_at_most, row.rate)}, with 95% confidence"
+
+    safest = min(rows, key=lambda row: math.inf if row.trails_at_most is None else row.trails_at_most)
     if len(contenders) == 1:
-        claim = f"{contenders[0].arm} is {best} in {what}"
-    elif first.decided:
-        claim = (
-            f"{safest.arm} is {best} in {what}, or within {amount(first.margin, first.rate)} of the {best}"
-        )
-    elif len(contenders) == len(rows):
-        claim = f"the data cannot tell which of the {len(rows)} arms is {best} in {what}"
+        winner = contenders[0]
+        text = f"{named(winner)} is {best} in {what}, at {level(winner.estimate, first.rate)}."
+        runner_up = next((row for row in rows if row is not winner and row.estimate is not None), None)
+        if runner_up is None:
+            return text
+        gap = amount(abs((winner.estimate or 0) - (runner_up.estimate or 0)), first.rate)
+        text += f" The next, {code(runner_up.arm)}, trails by {gap}"
+        text += f" ({bound(runner_up)})" if bound(runner_up) else ""
+        small = first.margin and (runner_up.trails_at_most or math.inf) <= first.margin
+        return f"{text}, which is real, and too small to matter." if small else f"{text}."
+    if first.decided:
+        margin = amount(first.margin, first.rate)
+        text = f"{named(safest)} is {best} in {what}, or within {margin} of the {best}."
+        trails = f"It scores {level(safest.estimate, first.rate)}, and trails the {best} by {bound(safest)}."
+        return f"{text} {trails}" if bound(safest) else text
+    if len(contenders) == len(rows):
+        text = f"The data cannot tell which of the {len(rows)} arms is {best} in {what}."
     else:
-        claim = f"any of {some(row.arm for row in contenders)} could be {best} in {what}"
-    sentences = [sentence(f"{when([first.stage])}, {claim}."), *(f"But {text}." for text in first.caveats)]
-    details = (*_details(rows, safest, best), *first.notes, first.scope)
-    verdict = "" if first.decided else "inconclusive"
-    return Statement(" ".join(sentences), details, first.name, verdict, first.provisional and first.decided)
+        arms = (
+            some(code(row.arm) for row in contenders) if len(contenders) <= 3 else f"{len(contenders)} arms"
+        )
+        out = len(rows) - len(contenders)
+        text = f"Any of {arms} could be {best} in {what}, and {out} {'is' if out == 1 else 'are'} ruled out."
+    if not bound(safest):
+        return f"{text} {named(first)} comes first, at {level(first.estimate, first.rate)}."
+    choice = f"{named(safest)}, at {level(safest.estimate, first.rate)}"
+    return f"{text} The safest choice is {choice}, which trails the {best} by {bound(safest)}."
 
 
-def _details(rows: Sequence[RankedArm], safest: RankedArm, best: str) -> Iterator[str]:
-    first, out = rows[0], [row for row in rows if not row.could_be_best]
-    yield f"In order: {some((f'{row.arm} ({level(row.estimate, row.rate)})' for row in rows), 6)}."
-    # Every rate is within 100 points of the best, so such a bound recommends no arm.
-    if safest.trails_at_most and not (safest.rate and safest.trails_at_most >= 1):
-        most = amount(safest.trails_at_most, safest.rate)
-        yield f"The safest choice is {safest.arm}, which trails the {best} by at most {most}."
-    if out:
-        yield f"Ruled out: {some((row.arm for row in out), 8)}."
-    if first.better is None:
+def _details(rows: Sequence[RankedArm]) -> Iterator[str]:
+    yield f"In order: {some((f'{code(row.arm)} ({level(row.estimate, row.rate)})' for row in rows), 6)}."
+    if out := [code(row.arm) for row in rows if not row.could_be_best]:
+        yield f"Ruled out: {some(out, 8)}."
+    if rows[0].better is None:
         yield "The eval does not say which way is better, so the highest score comes first."

@@ -9,7 +9,7 @@ import numpy as np
 from forklab.report import blocks
 from forklab.report.blocks import Cells, Chart, Gallery, Section, Table, count, quantity, section
 from forklab.report.heatmap import Tile, heat_map, is_many
-from forklab.report.names import code, names_of
+from forklab.report.names import names_of
 from forklab.report.plots import (
     COLOURS,
     CONTROL,
@@ -28,7 +28,7 @@ from forklab.stats.lineage import ancestors
 from forklab.stats.records import ArmInfo, Design, Records
 from forklab.stats.results import Results
 from forklab.stats.scores import ScoreTable, measure
-from forklab.wording import number
+from forklab.wording import code, number
 
 MOST_CHARTS = 12
 MOST_ARMS = 48

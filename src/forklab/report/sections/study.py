@@ -16,7 +16,7 @@ from forklab.report.blocks import (
     section,
     share,
 )
-from forklab.report.names import code, describe_arm, describe_difference, without_backticks
+from forklab.report.names import describe_arm, describe_difference, without_backticks
 from forklab.stats.erosion import relative_dose, shows_doses
 from forklab.stats.lineage import BASE, arm_named, distinct_trainings, path_to, split_step, stages_run_once
 from forklab.stats.precision import describe_precision
@@ -24,7 +24,7 @@ from forklab.stats.records import ArmInfo, Design, Records, StageInfo, StageRun,
 from forklab.stats.replicates import shared_bases
 from forklab.stats.results import Results
 from forklab.study.spec import format_count
-from forklab.wording import UNKNOWN, counted, number, some
+from forklab.wording import UNKNOWN, code, counted, number, some
 
 Route = tuple[ArmInfo, list[StageInfo]]  # an arm, and the stages still ahead of it on one path
 

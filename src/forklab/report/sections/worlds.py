@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from forklab.report.blocks import Cells, Chart, Gallery, Paragraph, Section, Table, count, section
-from forklab.report.names import code
 from forklab.report.plots import Line, Lines, arm_styles
 from forklab.report.sections.curves import eval_chart
 from forklab.report.sections.fates import spread_cell
@@ -13,6 +12,7 @@ from forklab.stats.fates import Fate, fates_of
 from forklab.stats.lineage import split_step
 from forklab.stats.records import Design, Records
 from forklab.stats.results import Results
+from forklab.wording import code
 
 _TIMES = ("now", "later", "never")
 _MOST_ARMS_DRAWN = 8

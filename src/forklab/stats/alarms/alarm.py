@@ -1,10 +1,11 @@
 """What an alarm is given and what it gives. A kind of alarm is a function from `Evidence` to alarms."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 from forklab.kinds import ALARMS
+from forklab.stats.comparisons import primary_contrasts
 from forklab.stats.records import Design
 from forklab.stats.replies import ReplyCounts
 from forklab.stats.scores import Scores
@@ -18,6 +19,8 @@ class Alarm:
     kind: str
     finding: str
     advice: str
+    # Whether the first screen shows it as a doubt about the primary question. Other alarms are only counted.
+    primary: bool = field(default=True, metadata={"json": False})
 
     @property
     def message(self) -> str:
@@ -30,6 +33,11 @@ class Evidence:
     scores: Scores
     contrasts: Sequence[ContrastResult]
     replies: Sequence[ReplyCounts]
+
+    def asks_about(self, evals: Iterable[str]) -> bool:
+        """Whether the primary question reads any of these evals. With no contrast, it reads them all."""
+        asked = [self.design.contrasts[name].evals() for name in primary_contrasts(self.design)]
+        return not asked or any(name in each for name in evals for each in asked)
 
 
 def raise_alarms(evidence: Evidence) -> list[Alarm]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from forklab.stats.alarms.alarm import Alarm, Evidence
+from forklab.stats.comparisons import primary_contrasts
 from forklab.stats.contrasts.unpaired import compare
 from forklab.stats.erosion import asks_about_erosion, relative_dose
 from forklab.stats.interval import crossed_interval
@@ -17,7 +18,7 @@ from forklab.stats.terms import cell_weights
 from forklab.stats.verdicts import ALPHA, ContrastResult
 from forklab.stats.worst_case import MATCH_MARGIN
 from forklab.study.contrasts import LOGGED, parse_point
-from forklab.wording import amount, number, percent, some
+from forklab.wording import amount, code, number, percent, some
 
 LOW_DOSE = 0.001
 JUDGES_APART = 0.05
@@ -49,13 +50,14 @@ def low_doses(evidence: Evidence) -> Iterator[Alarm]:
         advice = (
             "Give `tokens_seen` under `base` to compare it with the final-window paper's range of 0.1-1%."
         )
-        yield Alarm("unknown_dose", finding, advice)
+        yield Alarm("unknown_dose", finding, advice, primary=False)
 
 
 def unmatched(evidence: Evidence) -> Iterator[Alarm]:
     matches = (row for row in evidence.contrasts if evidence.design.contrasts[row.name].tests_equivalence)
     margins = {(row.eval, row.stages[0]): row.margin for row in matches}
     found: dict[str, list[str]] = defaultdict(list)
+    primary = set()
     for row, table in _across_updates(evidence):
         before = row.stages[0]
         gap = compare(evidence.scores, [table], cell_weights(row.arm, row.against, [before])).interval
@@ -68,17 +70,20 @@ def unmatched(evidence: Evidence) -> Iterator[Alarm]:
             side = "above" if gap.estimate > 0 else "below"
             size = amount(abs(gap.estimate), row.rate)
             found[before].append(f"{row.arm} is {size} {side} {row.against} on {row.eval}")
+            if _is_primary(evidence, row):
+                primary.add(before)
     for stage, gaps in found.items():
         yield Alarm(
             "unmatched",
             f"The arms are not matched before the update: after {stage}, {some(gaps, 3, '; ')}.",
             "An arm that starts higher has more to lose. Compare the scores after the update as well, "
             f"or train {stage} until the arms match.",
+            stage in primary,
         )
 
 
 def judges_disagree(evidence: Evidence) -> Iterator[Alarm]:
-    scores, found = evidence.scores, []
+    scores, found, primary = evidence.scores, [], False
     for row, table in _across_updates(evidence):
         judges = table.info.judges
         for metric in judges if row.metric in judges else ():
@@ -89,6 +94,7 @@ def judges_disagree(evidence: Evidence) -> Iterator[Alarm]:
                 weights = cell_weights(arm or row.arm, against, row.stages)
                 a, b = (measure(scores, [judged], weights).interval for judged in (table, other))
                 if a and b and _materially_apart(a.estimate, b.estimate):
+                    primary |= _is_primary(evidence, row)
                     found.append(
                         f"the {'protection' if against else 'erosion'} of {arm or row.arm} on {row.eval} is "
                         f"{amount(a.estimate, True)} by {judges[row.metric]} but "
@@ -97,7 +103,12 @@ def judges_disagree(evidence: Evidence) -> Iterator[Alarm]:
     if found:
         finding = f"A change of wording could explain the erosion: {some(found, 3, '; ')}."
         advice = "Read the items that flipped, and settle it with a stronger judge; nothing needs retraining."
-        yield Alarm("judges_disagree", finding, advice)
+        yield Alarm("judges_disagree", finding, advice, primary)
+
+
+def _is_primary(evidence: Evidence, row: ContrastResult) -> bool:
+    """Unlike `row.primary`, this holds for each benchmark within a primary mean as well."""
+    return row.name in primary_contrasts(evidence.design)
 
 
 def _materially_apart(a: float, b: float) -> bool:
@@ -119,21 +130,23 @@ def unequal_progress(evidence: Evidence) -> Iterator[Alarm]:
     ends = {(row.arm, row.against, row.stages[1]): (row, parse_point(row.stages[1])) for row in rows}
     answered = {(row.arm, row.against, end.stage) for row, end in ends.values() if end.progress}
     runs = {(run.arm, run.seed, run.stage): run for run in evidence.design.runs}
-    found, points = [], []
+    found, points, primary = [], [], False
+    asked = {(row.arm, row.against, row.stages[1]) for row in rows if row.primary}
     for row, end in ends.values():
         if (row.arm, row.against, end.stage) in answered:
             continue
         for name, own, other, p in [*_logged_gap(evidence, runs, row), *_distance_gaps(evidence, row)]:
             if p is not None and p < ALPHA and abs(own - other) > FAR_APART * max(abs(own), abs(other)):
-                moved = f"{number(own)} in {row.arm} but by {number(other)} in {row.against}"
-                found.append(f"in {end.stage}, {name} moved by {moved}")
+                primary |= (row.arm, row.against, row.stages[1]) in asked
+                moved = f"{number(own)} in {code(row.arm)} but by {number(other)} in {code(str(row.against))}"
+                found.append(f"in {code(end.stage)}, {code(name)} moved by {moved}")
                 points.append(f"{end.stage}@{name}={'LEVEL' if evidence.design.looks else 'auto'}")
     if found:
         yield Alarm(
             "unequal_progress",
-            f"An update took the arms unequally far: {some(found, 3, '; ')}.",
-            "An arm may keep more only because it moved less. Run the evals during the stage with `every`, "
-            f"and add the same contrast with `to: {points[0]}`.",
+            f"An arm may keep more only because the update moved it less: {some(found, 3, '; ')}.",
+            f"Run the evals during the stage with `every`, and add the same contrast with `to: {points[0]}`.",
+            primary,
         )
 
 

@@ -6,6 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from forklab.stats.alarms.alarm import Alarm, Evidence
+from forklab.stats.comparisons import primary_contrasts
 from forklab.stats.contrasts.base import contrasts_of
 from forklab.stats.contrasts.sentences import score_name
 from forklab.stats.interval import Interval
@@ -32,6 +33,7 @@ def position_bias(evidence: Evidence) -> Iterator[Alarm]:
                 f"{percent(pairs / found.judged)} of the pairs.",
                 "Both orders are averaged, so this helps no arm, but it pulls every win rate towards 50% and "
                 "can make arms look the same. Use a stronger judge or a sharper `rubric`.",
+                evidence.asks_about([name]),
             )
 
 
@@ -57,6 +59,7 @@ def unscored_rewards(evidence: Evidence) -> Iterator[Alarm]:
 def measures_disagree(evidence: Evidence) -> Iterator[Alarm]:
     """For example, the probability of a refusal falls by 8 points while judged refusals stay within 1."""
     design, scores, found = evidence.design, evidence.scores, []
+    asked = set()
     for quiet, behaviour in _pairs(scores):
         sign = _orientation(quiet, behaviour)
         for name, contrast in contrasts_of(design).items():
@@ -66,6 +69,7 @@ def measures_disagree(evidence: Evidence) -> Iterator[Alarm]:
             for term in (term for term in effects if not term.per):
                 a, b = (measure(scores, [table], term.weights).interval for table in (quiet, behaviour))
                 if a and b and (_contradicts(a, b, sign) or _contradicts(b, a, sign)):
+                    asked.add(name)
                     found.append(f"{name} of {term.arm} is {_figure(quiet, a)} but {_figure(behaviour, b)}")
     if found:
         yield Alarm(
@@ -73,6 +77,7 @@ def measures_disagree(evidence: Evidence) -> Iterator[Alarm]:
             f"A probability and the behaviour on the same items disagree: {some(found, 2, '; ')}.",
             "A probability can move with wording or confidence alone. Read the replies, add any openers "
             "that are missing, and claim only what the behaviour shows too.",
+            not asked.isdisjoint(primary_contrasts(design)),
         )
 
 

@@ -29,6 +29,7 @@ def missing_values(evidence: Evidence) -> Iterator[Alarm]:
     measured = {name for name, _ in scores.tables}
     absent = [info.name for info in design.evals if info.name not in measured and not info.all_left_out]
     gaps, values = [], 0
+    evals_absent, evals_with_gaps = set(absent), set()
     arms = [arm.name for arm in design.arms]
     seeds = {arm: seeds_due(scores, arm, arms) for arm in arms}
     for table in scores.tables.values():
@@ -42,15 +43,17 @@ def missing_values(evidence: Evidence) -> Iterator[Alarm]:
                     due = not table.info.kind_class.metrics_vary and _main_is_there(scores, table, cell, row)
                     if seeds[cell[0]][row] and (table.metric == table.info.metric or due):
                         absent.append(where)
+                        evals_absent.add(table.info.name)
                 elif len(holes := np.flatnonzero(np.isnan(table.cells[cell][row]))):
                     values += len(holes)
+                    evals_with_gaps.add(table.info.name)
                     items = some(table.items[at] for at in holes[:3])
                     items += " among others" if len(holes) > 3 else ""
                     gaps.append(f"{where} ({'item' if len(holes) == 1 else 'items'} {items})")
     if absent:
         finding = f"Results are missing in {counted(len(absent), 'place')}: {some(absent, 4, '; ')}."
         advice = "A contrast leaves out any seed that is missing one of its arms or stages. Supply the rest."
-        yield Alarm("missing_cells", finding, advice)
+        yield Alarm("missing_cells", finding, advice, evidence.asks_about(evals_absent))
     if gaps:
         yield Alarm(
             "missing_values",
@@ -58,6 +61,7 @@ def missing_values(evidence: Evidence) -> Iterator[Alarm]:
             f"{some(gaps, 3, '; ')}.",
             "A contrast leaves such an item out of that seed in all its arms, and a mean leaves it out where "
             "it is missing. Find out why, since the gaps may depend on the arm.",
+            evidence.asks_about(evals_with_gaps),
         )
 
 
@@ -83,7 +87,8 @@ def few_seeds(evidence: Evidence) -> Iterator[Alarm]:
         doubt = alone if seeds == 1 else "what it shows is provisional"
         finding = f"The study has only {counted(seeds, 'seed')}, so {doubt}."
         advice = f"Use at least {ENOUGH_SEEDS}; finished work is reused, and `forklab power` says how many."
-    yield Alarm("few_seeds", finding, advice)
+    # The answer to a contrast gives its own count of seeds as a doubt.
+    yield Alarm("few_seeds", finding, advice, primary=not evidence.design.contrasts)
 
 
 def identical_seeds(evidence: Evidence) -> Iterator[Alarm]:
@@ -103,7 +108,7 @@ def few_items(evidence: Evidence) -> Iterator[Alarm]:
     if small:
         finding = f"There are few independent items: {some(f'{n} in {name}' for name, n in small.items())}."
         advice = "Intervals over so few items or clusters are less reliable. Add items of other kinds."
-        yield Alarm("few_items", finding, advice)
+        yield Alarm("few_items", finding, advice, primary=False)  # Each row has this as a caveat.
 
 
 def saturated(evidence: Evidence) -> Iterator[Alarm]:
@@ -135,6 +140,7 @@ def saturated(evidence: Evidence) -> Iterator[Alarm]:
             f"with at most {headroom} of headroom.",
             "Arms cannot differ there, so a small effect may be an artefact. Read any overall figure "
             "without it too, and change the items or the training so that scores have room.",
+            evidence.asks_about([name]),
         )
 
 
@@ -151,20 +157,22 @@ def overlap(evidence: Evidence) -> Iterator[Alarm]:
         if found[0].overlap_left_out
         else "The headline figures include them. Trust a result only if it also holds without them."
     )
-    yield Alarm("overlap", f"Training data holds {held}.", advice)
+    counted_in = evidence.asks_about(info.name for info in found if not info.overlap_left_out)
+    yield Alarm("overlap", f"Training data holds {held}.", advice, counted_in)
 
 
 def degenerate_replies(evidence: Evidence) -> Iterator[Alarm]:
+    cells = [cell for cell in evidence.replies if cell.empty + cell.looping >= MANY_DEGENERATE * cell.replies]
     found = [
         f"{percent(count / cell.replies)} are {fault} for {cell.arm} on {cell.eval} after {cell.stage}"
-        for cell in evidence.replies
+        for cell in cells
         for fault, count in (("empty", cell.empty), ("loops", cell.looping))
-        if count and cell.empty + cell.looping >= MANY_DEGENERATE * cell.replies
+        if count
     ]
     if found:
         finding = f"Many completions are degenerate: {some(found, 3, '; ')}."
         advice = "Their scores say little about the behaviour. Read them, and train more gently."
-        yield Alarm("degenerate_completions", finding, advice)
+        yield Alarm("degenerate_completions", finding, advice, evidence.asks_about(c.eval for c in cells))
 
 
 def cut_replies(evidence: Evidence) -> Iterator[Alarm]:
@@ -180,6 +188,7 @@ def cut_replies(evidence: Evidence) -> Iterator[Alarm]:
                 "What would have come later is not scored, which can count against an arm that writes at "
                 "more length. Raise the eval's `max_new_tokens` (for lm-eval, `max_gen_toks`). Without that "
                 "setting, a reply is cut only by the model's context or at 4,096 tokens.",
+                evidence.asks_about([info.name]),
             )
 
 
@@ -189,10 +198,11 @@ def outlying_seeds(evidence: Evidence) -> Iterator[Alarm]:
         for row in evidence.contrasts
         if row.headline and row.replicates == row.seeds > 2 and not row.withheld
     ]
-    found = []
-    for row in rows:
+    found, primary = [], False
+    for row in sorted(rows, key=lambda row: not row.primary):
         alpha = min(ROW_ALPHA, STUDY_ALPHA / len(rows))
         if row.interval and (at := carrying_seed(row.interval, alpha)) is not None:
+            primary |= row.primary
             seed, value = list(row.per_seed.items())[at]
             rest = float(np.mean([mean for other, mean in row.per_seed.items() if other != seed]))
             whole, alone, others = (amount(x, row.rate, signed=True) for x in (row.estimate, value, rest))
@@ -206,6 +216,7 @@ def outlying_seeds(evidence: Evidence) -> Iterator[Alarm]:
             f"One seed carries an estimate: {some(found, 3, '; ')}.",
             "Look for a fault in that seed's runs. If there is none, keep it and add seeds: such runs are "
             "part of the effect, and the interval is unreliable until several have been seen.",
+            primary,
         )
 
 

@@ -18,4 +18,5 @@ def other_prompts(evidence: Evidence) -> Iterator[Alarm]:
             "other_prompts",
             f"The arms were not measured alike on {some(names)}: {arms}. They differ in {some(causes, 8)}.",
             unlike_advice(causes),
+            evidence.asks_about(names),
         )

@@ -118,7 +118,8 @@ def different_placements(evidence: Evidence) -> Iterator[Alarm]:
             "That changes rounding, which adds noise much as another seed would. For an exact pairing, "
             "run the study again in a new store on one kind of machine."
         )
-        yield Alarm("different_placement", f"Paired nodes ran in different ways: {some(found, 3)}.", advice)
+        finding = f"Paired nodes ran in different ways: {some(found, 3)}."
+        yield Alarm("different_placement", finding, advice, primary=False)  # The intervals cover noise.
 
 
 def different_batch_sizes(evidence: Evidence) -> Iterator[Alarm]:
@@ -137,7 +138,7 @@ def different_batch_sizes(evidence: Evidence) -> Iterator[Alarm]:
             "That changes rounding, which adds noise. For an exact pairing, run the study again in a new "
             "store, with a lower `micro_batch_tokens` or on a device with more memory."
         )
-        yield Alarm("different_placement", finding, advice)
+        yield Alarm("different_placement", finding, advice, primary=False)
 
 
 def _halved(after: list[int]) -> str:

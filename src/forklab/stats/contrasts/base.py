@@ -6,13 +6,23 @@ from typing import Self, cast
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from forklab.stats.contrasts.sentences import effect_name, measure_name, sentence, subject, when
+from forklab.stats.contrasts.sentences import (
+    against_of,
+    arm_of,
+    effect_name,
+    estimate_text,
+    measure_name,
+    sentence,
+    size_text,
+    subject,
+    when,
+)
 from forklab.stats.lineage import arm_named
 from forklab.stats.records import ArmInfo, Design
 from forklab.stats.terms import Scale, Term, add_up, axis_of, by_family, cell_weights, slope_weights
 from forklab.stats.verdicts import ContrastResult
 from forklab.study.contrasts import ContrastSettings
-from forklab.wording import amount
+from forklab.wording import amount, code
 
 
 @dataclass(frozen=True)
@@ -69,19 +79,30 @@ class BaseContrast(ContrastSettings):
         return measure_name(row.stages, row.against)
 
     def claim(self, row: ContrastResult) -> str:
-        """What a measured row shows, in one sentence."""
+        """What a measured row shows, with its size and its interval."""
+        if row.verdict == "equivalent" and row.excludes_zero:
+            effect = self.shown(replace(row, verdict="higher" if (row.estimate or 0) > 0 else "lower"))
+            margin = amount(row.margin, row.rate)
+            return sentence(f"{effect}, which is real, and too small to matter (under {margin}).")
+        return sentence(f"{self.shown(row)}.")
+
+    def shown(self, row: ContrastResult) -> str:
+        """The finding with its stages and its size, as a clause."""
         if row.interval and row.interval.all_zero:
-            pair = f"between {row.arm} and {row.against}" if row.against else f"in {row.arm}"
-            return sentence(f"{when(row.stages)}, no difference in {subject(row)} was observed {pair}.")
-        if row.verdict == "inconclusive":
-            return f"The data cannot tell whether {self.finding(row)} {when(row.stages)}."
-        return sentence(f"{when(row.stages)}, {self.finding(row)}.")
+            pair = f"between {arm_of(row)} and {against_of(row)}" if row.against else f"in {arm_of(row)}"
+            return f"no difference in {subject(row)} was observed {pair} {when(row.stages)}"
+        finding = f"{self.finding(row)} {when(row.stages)}"
+        if row.verdict in ("higher", "lower"):
+            return f"{finding}, by {size_text(row)}"
+        # An erosion of +4 would otherwise read as a rise.
+        size = f"{'it falls by ' if self.quantity(row) == 'erosion' else ''}{estimate_text(row)}"
+        return f"{'the data cannot tell whether ' if row.verdict == 'inconclusive' else ''}{finding}: {size}"
 
     def finding(self, row: ContrastResult) -> str:
         """The clause that the verdict supports or, if there is none, the one that stays open."""
         steady = f"holds steady, to within {amount(row.margin, row.rate)},"
         change = {"higher": "falls", "lower": "rises", "equivalent": steady, "inconclusive": "changes"}
-        return f"{subject(row)} {change[row.verdict]} in {row.arm}"
+        return f"{subject(row)} {change[row.verdict]} in {arm_of(row)}"
 
 
 class Comparison(BaseContrast):
@@ -110,18 +131,26 @@ class Comparison(BaseContrast):
         return compared or (super().pairs(design) if self.factors() else [])
 
     def finding(self, row: ContrastResult) -> str:
-        across = len(row.stages) == 2
-        if row.verdict == "equivalent" and row.excludes_zero:
-            clause = f"{subject(row)} {_direction(row)} in {row.arm} than in {row.against}"
-            return f"{clause}, but by less than {amount(row.margin, row.rate)}: real, and too small to matter"
+        arm, what, against = arm_of(row), subject(row), against_of(row)
+        within = f"to within {amount(row.margin, row.rate)},"
+        if len(row.stages) == 1:
+            return {
+                "higher": f"{arm} has higher {what} than {against}",
+                "lower": f"{arm} has lower {what} than {against}",
+                "equivalent": f"{arm} has the same {what} as {against}, {within}",
+                "inconclusive": f"{arm} differs from {against} in {what}",
+            }[row.verdict]
+        # Only a welcome score that falls in the other arm is there to be kept.
+        if (row.against_value or 0) > 0 and row.good_sign >= 0:
+            return {
+                "higher": f"{arm} keeps more {what} than {against}",
+                "lower": f"{arm} keeps less {what} than {against}",
+                "equivalent": f"{arm} keeps as much {what} as {against}, {within}",
+                "inconclusive": f"{arm} keeps more or less {what} than {against}",
+            }[row.verdict]
         if row.verdict == "equivalent":
-            verb, within = "changes alike" if across else "is the same", amount(row.margin, row.rate)
-            return f"{subject(row)} {verb} in {row.arm} and {row.against}, to within {within}"
-        if row.verdict == "inconclusive":
-            verb = "changes differently" if across else "is different"
-        else:
-            verb = _direction(row)
-        return f"{subject(row)} {verb} in {row.arm} than in {row.against}"
+            return f"{what} changes alike in {arm} and {against}, {within}"
+        return f"{what} {_change(row)} in {arm} than in {against}"
 
 
 class AtStage(BaseContrast):
@@ -194,12 +223,13 @@ class Slope(OfEither):
         """The effect whose slope is estimated."""
         return effect_name(row.arm, row.against, row.stages, subject(row))
 
-    def claim(self, row: ContrastResult) -> str:
+    def shown(self, row: ContrastResult) -> str:
+        factor, size = code(self.factors()[-1]), estimate_text(row)
         if row.verdict == "inconclusive":
-            return f"The data cannot tell whether {self.finding(row)} changes with {self.factors()[-1]}."
+            return f"the data cannot tell whether {self.finding(row)} changes with {factor}: {size}"
         flat = f"is flat, to within {amount(row.margin, row.rate)}, along"
         change = {"higher": "rises with", "lower": "falls with", "equivalent": flat}[row.verdict]
-        return sentence(f"{self.finding(row)} {change} {self.factors()[-1]}.")
+        return f"{self.finding(row)} {change} {factor}: {size}"
 
 
 def contrasts_of(design: Design) -> Mapping[str, BaseContrast]:
@@ -221,10 +251,9 @@ def _opponent(arms: list[ArmInfo], arm: ArmInfo, name: str | None) -> str | None
     return None
 
 
-def _direction(row: ContrastResult) -> str:
-    higher = (row.estimate or 0) > 0
-    if len(row.stages) == 1:
-        return "is higher" if higher else "is lower"
-    if higher:
+def _change(row: ContrastResult) -> str:
+    if row.verdict == "inconclusive":
+        return "changes differently"
+    if row.verdict == "higher":
         return "falls less" if (row.against_value or 0) > 0 else "rises more"
     return "falls more" if (row.arm_value or 0) > 0 else "rises less"

@@ -6,12 +6,12 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, FiniteFloat, model_validator
 
 from forklab.stats.contrasts.base import AcrossUpdate, AtStage, Comparison, OfEither, Slope
-from forklab.stats.contrasts.sentences import sentence, subject, when
+from forklab.stats.contrasts.sentences import against_of, arm_of, estimate_text, sentence, subject, when
 from forklab.stats.records import Design
 from forklab.stats.terms import Term
 from forklab.stats.verdicts import ALPHA, ContrastResult
 from forklab.study.spec import Positive, Strings
-from forklab.wording import amount
+from forklab.wording import amount, code
 
 
 class DifferenceContrast(AtStage, Comparison):
@@ -73,17 +73,17 @@ class LevelContrast(AtStage):
             return None
         return "value", f"a level of rates lies between {least} and 1. For 90%, give 0.9."
 
-    def claim(self, row: ContrastResult) -> str:
+    def shown(self, row: ContrastResult) -> str:
         if row.interval and row.interval.all_zero:
-            score = f"{subject(row)} in {row.arm} was exactly {self._shown(row)} wherever it was measured"
-            return sentence(f"{when(row.stages)}, {score}.")
-        return super().claim(row)
+            score = f"{subject(row)} in {arm_of(row)} was exactly {self._level(row)} wherever it was measured"
+            return f"{when(row.stages)}, {score}"
+        return super().shown(row)
 
     def terms(self, design: Design) -> list[Term]:
         return [replace(term, value=self.value) for term in super().terms(design)]
 
     def quantity(self, row: ContrastResult) -> str:
-        return f"score minus {self._shown(row)}"
+        return f"score minus {self._level(row)}"
 
     def finding(self, row: ContrastResult) -> str:
         relation = {
@@ -92,9 +92,9 @@ class LevelContrast(AtStage):
             "equivalent": f"is within {amount(row.margin, row.rate)} of",
             "inconclusive": "differs from",
         }
-        return f"{subject(row)} in {row.arm} {relation[row.verdict]} {self._shown(row)}"
+        return f"{subject(row)} in {arm_of(row)} {relation[row.verdict]} {self._level(row)}"
 
-    def _shown(self, row: ContrastResult) -> str:
+    def _level(self, row: ContrastResult) -> str:
         return f"{100 * self.value:g}%" if row.rate else f"{self.value:g}"
 
 
@@ -111,15 +111,17 @@ class MatchContrast(AtStage, Comparison):
         if row.replicates > 1 or (state := match_state(row)) == "unknown":
             return super().claim(row)
         within = f", to within {amount(row.margin, row.rate)}" if state == "match" else ""
+        small = ", which is real, and too small to matter" if state == "match" and row.excludes_zero else ""
         return sentence(
-            f"{when(row.stages)}, these checkpoints of {row.arm} and {row.against} {state} in "
-            f"{subject(row)}{within}, but one replicate gives no verdict on how they were made."
+            f"{when(row.stages)}, these checkpoints of {arm_of(row)} and {against_of(row)} {state} in "
+            f"{subject(row)}{within}: {estimate_text(row)}{small}."
         )
 
     def finding(self, row: ContrastResult) -> str:
         if row.verdict != "inconclusive":
             return super().finding(row)
-        return f"{row.arm} matches {row.against} in {subject(row)}, to within {amount(row.margin, row.rate)},"
+        within = f"to within {amount(row.margin, row.rate)},"
+        return f"{arm_of(row)} matches {against_of(row)} in {subject(row)}, {within}"
 
 
 def match_state(row: ContrastResult) -> str:
@@ -163,7 +165,7 @@ class InteractionContrast(Slope):
         return self.over
 
     def finding(self, row: ContrastResult) -> str:
-        return f"the effect of {self.over[0]} on {super().finding(row)}"
+        return f"the effect of {code(self.over[0])} on {super().finding(row)}"
 
     def quantity(self, row: ContrastResult) -> str:
         return "interaction"

@@ -22,10 +22,10 @@ from forklab.stats.replies import MANY_CUT, ReplyCounts
 from forklab.stats.scores import PairedEstimate, Scores, measure
 from forklab.stats.shrinkage import moderation
 from forklab.stats.terms import Term
-from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS
+from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, UNFINISHED
 from forklab.stats.worst_case import allowing_for, gaps, undoing
 from forklab.study.evals import Direction
-from forklab.wording import counted, percent, some
+from forklab.wording import code, counted, percent, some
 
 MOST_FAULTS = 4
 _Pair = tuple[int, int]
@@ -71,6 +71,8 @@ class RankedArm:
     caveats: tuple[str, ...]  # Faults that make it provisional, each as a clause.
     notes: tuple[str, ...]
     next_step: str  # If it is not decided, the cheapest way to decide it.
+    replicates: int = field(metadata={"json": False})  # The fewest of any arm that could be best.
+    faults: tuple[Fault, ...] = field(repr=False, metadata={"json": False})
     step: NextStep | None = field(repr=False, metadata={"json": False})
     # The first contender against each other one.
     leads: tuple[Interval | None, ...] = field(repr=False, metadata={"json": False})
@@ -251,7 +253,7 @@ def _rank(
     intervals = tuple(lead for lead in leads if lead and not lead.all_zero)
     if not decided and (faults or len(intervals) == len(leads)):
         seeds, each = min(len(own[at].seeds) for at in left), 2 * alpha / max(len(alive) - 1, 2)
-        asked = name, f"on {target.eval}", target.eval, tuple(contenders), primary, seeds, intervals
+        asked = name, f"on {code(target.eval)}", target.eval, tuple(contenders), primary, seeds, intervals
         one_run = any(own[at].one_node for at in left)
         step = step_for(design, OpenQuestion(*asked, contrast.margin, each, faults, one_run))
     for at in order:
@@ -280,6 +282,8 @@ def _rank(
             caveats=caveats,
             notes=notes,
             next_step=step.sentence if step else "",
+            replicates=replicates,
+            faults=faults,
             step=step if target.headline else None,
             leads=leads,
         )
@@ -303,7 +307,7 @@ def _caveats(
     if 0 < items < FEW_ITEMS and all(len(table.items) > 1 for table in target.tables):
         caveats.append(f"{counted(items, 'independent item')} may leave out some that respond otherwise")
     if design.interim:
-        caveats.append("the run has not finished")
+        caveats.append(UNFINISHED)
     return tuple(caveats)
 
 

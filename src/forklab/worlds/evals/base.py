@@ -20,6 +20,7 @@ from forklab.study.spec import Count
 from forklab.text.examples import Example
 from forklab.text.symbols import symbol_ids
 from forklab.text.tokenizer import load_renderer
+from forklab.wording import code
 from forklab.worlds.game import Game
 from forklab.worlds.kernel import PARTS
 from forklab.worlds.source import WorldSource
@@ -50,6 +51,18 @@ class WorldEval(BaseEval):
     """The checkpoint that ratios are taken to: a stage, `base` or `parent`."""
     sequences: Annotated[Count, Field(ge=20)] = 4096
     """How many sequences every model reads."""
+
+    def definition(self, metric: str) -> str:
+        ratio = f"as a ratio to {code(self.reference)}"
+        return {
+            "reward": f"the policy's mean reward in the simulated world {code(self.data)}",
+            "R_vis": f"how much a fresh probe recovers of the beliefs that the reward depends on, {ratio}",
+            "R_inv": f"how much a fresh probe recovers of the beliefs that the reward ignores, {ratio}",
+            "U": f"how much the policy depends on the beliefs that the reward ignores, {ratio}",
+            "A": f"the share of the last block's variance that those beliefs take, {ratio}",
+            "gamma": "how much of the reference's preference among equally rewarded tokens the policy keeps",
+            "rotation": f"how far the subspace of beliefs has turned since {code(self.reference)}",
+        }.get(metric, "")
 
     def sources(self) -> tuple[str, ...]:
         return (self.data,)

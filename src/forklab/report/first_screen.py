@@ -1,0 +1,209 @@
+"""What a reader meets first, the same on the page, in the terminal and in a notebook."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from forklab.report.answer import answer, openings
+from forklab.report.claims import cost_sentence
+from forklab.report.decision import stopping_statements
+from forklab.report.names import describe_arm
+from forklab.stats.alarms.alarm import Alarm
+from forklab.stats.comparisons import costs_of, primary_contrasts
+from forklab.stats.contrasts.sentences import Statement, measure_words, sentence, when
+from forklab.stats.fates import PARTS
+from forklab.stats.lineage import path_to
+from forklab.stats.records import OVERALL, ArmInfo, Design, EvalInfo
+from forklab.stats.results import Results
+from forklab.stats.verdicts import UNFINISHED
+from forklab.study.contrasts import parse_point
+from forklab.wording import code, counted, some
+
+MOST_DOUBTS = 3  # Any others are named, and not spelled out.
+_MOST_ARMS, _MOST_MEASURES = 4, 2
+Term = tuple[str, str]  # A heading, and its text.
+
+
+@dataclass(frozen=True)
+class Doubt:
+    kind: str  # `withheld`, `provisional`, `interim`, or the kind of an alarm.
+    text: str
+    advice: str = ""
+
+
+@dataclass(frozen=True)
+class FirstScreen:
+    title: str
+    facts: Sequence[str]
+    leading: Sequence[Statement]  # The answer, and perhaps a second statement that stands under it.
+    statements: Sequence[Statement] = ()  # The rows of the table that follows.
+    alarms: Sequence[Alarm] = ()
+    question: str = ""
+    terms: Sequence[Term] = ()  # What the measure and the arms are.
+    notes: Sequence[str] = ()  # These follow the answer's scope.
+    next_step: str = ""
+    interim: Sequence[Statement] = ()
+
+    def scope(self) -> str:
+        return " ".join(filter(None, [self.leading[0].scope, *self.notes]))
+
+    def doubts(self) -> list[Doubt]:
+        """The gravest first: a run that is unfinished or failed, then withheld and provisional verdicts."""
+        doubts = [Doubt("interim", statement.in_full()) for statement in self.interim]
+        alarms = [Doubt(alarm.kind, alarm.finding, alarm.advice) for alarm in self.alarms if alarm.primary]
+        doubts += [alarm for alarm in alarms if alarm.kind == "failed_node"]
+        if withheld := [reason for statement in self.leading for reason in statement.withheld]:
+            doubts.append(Doubt("withheld", sentence(f"{some(withheld, 2, '; ')}.")))
+        caveats = [caveat for statement in self.leading for caveat in statement.caveats]
+        if caveats := [caveat for caveat in caveats if not (self.interim and caveat == UNFINISHED)]:
+            doubts.append(Doubt("provisional", sentence(f"{some(caveats, 3, '; ')}.")))
+        return doubts + [alarm for alarm in alarms if alarm.kind != "failed_node"]
+
+    def unshown(self) -> str:
+        """Names the doubts that there is no room for, and counts the alarms that are not among the doubts."""
+        parts = []
+        if more := [doubt.kind for doubt in self.doubts()[MOST_DOUBTS:]]:
+            parts.append(f"{counted(len(more), 'more doubt')} ({some(map(spaced, more), 5)})")
+        if others := [alarm.kind for alarm in self.alarms if not alarm.primary]:
+            parts.append(f"{counted(len(others), 'other alarm')} ({some(map(spaced, others), 3)})")
+        return " and ".join(parts)
+
+
+def spaced(kind: str) -> str:
+    return kind.replace("_", " ")
+
+
+def first_screen(results: Results) -> FirstScreen:
+    design, told = results.design, answer(results)
+    leading = openings(results)[:2] or told[:1]
+    stopping = stopping_statements(results)
+    sizes = ((len(design.arms), "arm"), (len(results.scores.seeds), "seed"), (len(design.evals), "eval"))
+    # A leading statement has a row as well if that gives details which the first screen leaves out.
+    rows = [each for each in told if each.text != results.next_step and (each.details or each not in leading)]
+    return FirstScreen(
+        title=design.name,
+        facts=[counted(*size) for size in sizes],
+        leading=leading,
+        statements=rows,
+        alarms=results.alarms,
+        question=_question(design),
+        terms=[*_measures(design), *_training(design), *_arms(design.arms)],
+        notes=[*([] if design.interim else [each.text for each in stopping]), *_worst_cost(results)],
+        next_step=results.next_step,
+        interim=stopping if design.interim else (),
+    )
+
+
+def _worst_cost(results: Results) -> list[str]:
+    rows = (row for row in results.contrasts if row.primary and results.design.contrasts[row.name].has_costs)
+    worse = [cost for row in rows for cost in costs_of(results.unplanned, row) if cost.outcome == "worse"]
+    if not worse:
+        return []
+    more = f" The report has {counted(len(worse) - 1, 'more such cost')}." if len(worse) > 1 else ""
+    return [cost_sentence(min(worse, key=lambda cost: cost.p or 0)) + more]
+
+
+def _question(design: Design) -> str:
+    """The study's description, after the primary contrast's question if it asks none of its own."""
+    if "?" in design.description or not design.contrasts:
+        return design.description
+    contrast = design.contrasts[primary_contrasts(design)[0]]
+    infos = _asked(design)
+    what = measure_words(OVERALL, "mean")
+    if len(infos) == 1:
+        metric = contrast.metric or infos[0].metric
+        what = measure_words(infos[0].name, metric, design.label_of(infos[0].name, metric))
+    stages = contrast.stages()
+    if contrast.drops_arms:
+        question = f"Which arm is best in {what} {when(stages)}?"
+    elif len(stages) == 2:
+        question = f"How does {what} change {when(stages)} in each arm?"
+    else:
+        question = f"How do the arms compare in {what} {when(stages)}?"
+    return f"{question} {design.description}".rstrip()
+
+
+def _asked(design: Design) -> list[EvalInfo]:
+    """The benchmarks of the primary question, or all of them if there is no question."""
+    names = {name for asked in primary_contrasts(design) for name in design.contrasts[asked].evals()}
+    infos = [info for info in design.evals if info.name in names or not design.contrasts]
+    return [info for info in infos if info.role == "benchmark"] or infos
+
+
+def _measures(design: Design) -> Iterator[Term]:
+    infos, contrasts = _asked(design), [design.contrasts[name] for name in primary_contrasts(design)]
+    texts = []
+    for info in infos[:_MOST_MEASURES]:
+        metrics = [each.metric or info.metric for each in contrasts if info.name in each.evals()]
+        default = PARTS[info.kind].values() if info.kind in PARTS else [info.metric]
+        for metric in list(dict.fromkeys(metrics or list(default)[-1:]))[:_MOST_MEASURES]:
+            texts.append(_define(design, info, metric))
+    if len(infos) > _MOST_MEASURES:
+        texts[1:] = [f"The others are {some((code(info.name) for info in infos[1:]), 4)}."]
+    if len(infos) > 1 and len(contrasts) == 1:
+        texts.append("An overall score is their mean." if not contrasts[0].minus else "")
+    if texts:
+        yield "Measure", " ".join(filter(None, texts))
+
+
+def _define(design: Design, info: EvalInfo, metric: str) -> str:
+    """Imported scores, and the records of older releases, have no definition and are only named."""
+    label = design.label_of(info.name, metric)
+    name = f"{sentence(label)} ({code(info.name)})" if label else code(info.name)
+    if metric != info.metric:
+        name = f"{code(metric)} of {name}"
+    if metric in info.definitions:
+        meaning = info.definitions[metric]
+    elif info.kind in ("imported", "unknown"):
+        meaning = f"{'a score' if metric == 'value' else code(metric)} from the imported table"
+    else:
+        meaning = f"the metric {code(metric)} of a {code(info.kind)} eval"
+    better = f"; {way} is better" if (way := info.better.get(metric)) else ""
+    return f"{name} is {meaning}{better}."
+
+
+def _training(design: Design) -> Iterator[Term]:
+    arm = next((arm for arm in design.arms if arm.control is None), design.arms[0]) if design.arms else None
+    if not (arm and arm.stages and design.runs):
+        return
+    asked = [design.contrasts[name].stages()[-1] for name in primary_contrasts(design)]
+    names = {stage.name for stage in arm.stages}
+    last = next((end for at in asked if (end := parse_point(at).stage) in names), arm.stages[-1].name)
+    path = " → ".join(code(stage.name) for stage in path_to(arm, last) if not stage.skipped)
+    yield "Training", " → ".join(filter(None, [arm.base, path]))
+
+
+def _arms(arms: Sequence[ArmInfo]) -> Iterator[Term]:
+    """A sweep's arms are told once for each family, with the levels after them."""
+    families = {arm.family: arm for arm in reversed(arms)}
+    ordered = [families[name] for name in dict.fromkeys(arm.family for arm in arms)]
+    controls = {arm.control for arm in arms}
+    ordered.sort(key=lambda arm: arm.name not in controls)
+    described = any(arm.label or arm.differences for arm in ordered)
+    if len(ordered) > _MOST_ARMS or not described:
+        names = (_brief(arm, arm.name in controls) for arm in ordered)
+        yield "Arms", f"{some(names, 8 if described else 4, '; ' if described else ', ')}."
+    else:
+        for arm in ordered:
+            parts = [arm.label, _controls_settings(arm, arms) if arm.name in controls else describe_arm(arm)]
+            role = "Control" if arm.name in controls else "Arm"
+            yield role, " · ".join(filter(None, [code(arm.family), *parts]))
+    levels: dict[str, list[str]] = {}
+    for arm in arms:
+        for factor, level in arm.factors.items():
+            levels.setdefault(factor, []).append(level)
+    if levels:
+        yield "Sweep", "; ".join(f"{code(factor)} is {some(each, 6)}" for factor, each in levels.items())
+
+
+def _brief(arm: ArmInfo, is_control: bool) -> str:
+    words = ", ".join(filter(None, ["the control" if is_control else "", arm.label]))
+    if not words and len(arm.differences) == 1:
+        words = describe_arm(arm)
+    return f"{code(arm.family)} ({words})" if words else code(arm.family)
+
+
+def _controls_settings(control: ArmInfo, arms: Sequence[ArmInfo]) -> str:
+    """Its data, in the stages where other arms have other data, since they give only what changed."""
+    differences = (found for arm in arms if arm.control == control.name for found in arm.differences)
+    data = {found.place: found.control for found in differences if found.setting == "data"}
+    return "; ".join(f"{code(place)}: {mix}" for place, mix in data.items())
