@@ -188,7 +188,7 @@ def test_the_commands_work_together_and_never_import_torch(tmp_path, capsys):
         [sys.executable, "-c", script, *arguments], cwd=tmp_path, capture_output=True, text=True
     )
     assert (done.returncode, done.stderr) == (0, "")
-    assert "falls less in safety" in done.stdout
+    assert "`safety` keeps more" in done.stdout
 
     def command(*arguments):
         with pytest.raises(SystemExit) as stop:
@@ -197,7 +197,7 @@ def test_the_commands_work_together_and_never_import_torch(tmp_path, capsys):
 
     (tmp_path / "out" / "report.html").unlink()
     assert command("report", tmp_path / "out")[0] == 0
-    assert "falls less in safety" in (tmp_path / "out" / "report.html").read_text()
+    assert "<code>safety</code> keeps more" in (tmp_path / "out" / "report.html").read_text()
     assert "detect 10.0 points" in command("power", tmp_path / "out", "--effect", "0.1")[1]
     (plan,) = json.loads(command("power", tmp_path / "out", "--json")[1])
     assert (plan["pilot_seeds"], plan["options"][0]["extra_seconds"]) == (5, None)

@@ -66,7 +66,7 @@ def test_one_stage_gives_a_paired_t_test(table, options, analyzed):
     assert (row.low, row.high) == pytest.approx(tuple(expected))
     assert [info.name for info in results.design.evals] == ["sums", "facts"]
     assert not [alarm for alarm in results.alarms if alarm.kind.startswith("missing")]
-    assert "sums i" in " ".join(answer(results)[0].details) + answer(results)[0].text
+    assert "`sums`" in " ".join(answer(results)[0].details) + answer(results)[0].text
 
 
 def test_columns_that_may_be_misread_are_pointed_out(analyzed, caplog):
@@ -179,4 +179,4 @@ def test_the_command_ranks_without_a_control(tmp_path, capsys):
     options = ["--rank", "--lower-is-better", "sums", "--eval", "sums", "--out", str(tmp_path / "out")]
     with pytest.raises(SystemExit) as stop:
         main(["analyze", str(tmp_path / "wide.csv"), *options])
-    assert stop.value.code == 0 and "web is best in sums" in capsys.readouterr().out
+    assert stop.value.code == 0 and "`web` is best in `sums`" in capsys.readouterr().out

@@ -25,9 +25,9 @@ def opening(records):
 @pytest.mark.parametrize(
     ("planted", "sentence"),
     [
-        (0.2, "From sft to dpo, refusal on bench falls less in safety than in web."),
-        (-0.2, "From sft to dpo, refusal on bench falls more in safety than in web."),
-        (0, "The data cannot tell whether refusal on bench changes differently in safety than in web"),
+        (0.2, "`safety` keeps more refusal on `bench` than the control from `sft` to `dpo`, by "),
+        (-0.2, "`safety` keeps less refusal on `bench` than the control from `sft` to `dpo`, by "),
+        (0, "The data cannot tell whether `safety` keeps more or less refusal on `bench` than the control"),
     ],
 )
 def test_the_first_sentence_says_which_way(planted, sentence):
@@ -46,14 +46,18 @@ def test_no_arm_is_called_safest_on_a_bound_that_every_rate_meets(bound, named):
     tables = binary_tables({("web", "sft"): 0.5, ("safety", "sft"): 0.5})
     results = summarise(from_tables(tables, {"best": {"kind": "ranking", "eval": "bench", "at": "sft"}}))
     results = replace(results, rankings=[replace(row, trails_at_most=bound) for row in results.rankings])
-    assert ("safest choice" in " ".join(answer(results)[0].details)) == named
+    assert ("safest choice" in answer(results)[0].text) == named
 
 
 def test_a_protection_comes_with_its_cost_and_its_variants():
     details = " ".join(
         next(s for s in answer(summarise(full_study(items=60))) if s.topic == "protection").details
     )
-    for words in ("Cost: after dpo, refusal on benign", "Without the saturated easy", "Without the 3 items"):
+    for words in (
+        "Cost: after `dpo`, refusal on `benign`",
+        "Without the saturated easy",
+        "Without the 3 items",
+    ):
         assert words in details
     assert "No cost measures over-refusal" in " ".join(opening(erosion_study()).details)
 
@@ -61,9 +65,9 @@ def test_a_protection_comes_with_its_cost_and_its_variants():
 @pytest.mark.parametrize(
     ("dose", "fork", "both", "sentence"),
     [
-        (0.2, 0, 0, "Of the two factors, dose rather than fork explains"),
-        (0, -0.2, 0, "Of the two factors, fork rather than dose explains"),
-        (0.2, 0.1, 0, "Both dose and fork affect"),
+        (0.2, 0, 0, "Of the two factors, `dose` rather than `fork` explains"),
+        (0, -0.2, 0, "Of the two factors, `fork` rather than `dose` explains"),
+        (0.2, 0.1, 0, "Both `dose` and `fork` affect"),
         (0, 0, 0.3, "they interact"),
         (0, 0, 0, "The data cannot tell whether"),
     ],
@@ -87,15 +91,16 @@ def test_a_clear_slope_beside_a_noisy_one_does_not_rule_the_noisy_one_out():
                 a.factors["fork"] == "late"
             )
     assert (
-        "depends on dose; the data cannot tell whether fork" in opening(from_tables(tables, arms=arms)).text
+        "depends on `dose`; the data cannot tell whether `fork`"
+        in opening(from_tables(tables, arms=arms)).text
     )
 
 
 @pytest.mark.parametrize(
     ("before", "after", "words"),
     [
-        (0, 0, ("and web match before", "and they still match after dpo")),
-        (0, 0.3, ("and web match before", "but they no longer do after dpo")),
+        (0, 0, ("and the control match before", "and they still match after `dpo`")),
+        (0, 0.3, ("and the control match before", "but they no longer do after `dpo`")),
         (0.3, 0.3, ("already differ", "and they still differ")),
     ],
 )
@@ -126,7 +131,7 @@ def test_a_grid_over_absolute_tokens_warns_that_relative_dose_could_explain_both
             size, fork = a.factor_values.values()
             tokens = size * fork // 10**5 if relative else size
             records = with_training(records, a.name, "window", tokens=tokens, earlier_tokens=fork)
-        assert ("relative dose changes along both" in opening(records).details[-1]) != relative
+        assert ("relative dose changes along both" in opening(records).in_full()) != relative
 
 
 def test_a_cost_is_told_once():

@@ -29,12 +29,12 @@ def arms_at(means, seeds=10, contrast=None):
 
 def test_the_first_sentence_holds_the_whole_decision_in_the_users_direction():
     _, records = arms_at({"web": 0.5, "up": 0.7, "same": 0.5, "down": 0.3})
-    assert answer(summarise(records))[0].text == (
-        "Against web, in refusal on bench after dpo: down is better; up is worse; "
-        "same is the same to within 5.0 points."
+    assert answer(summarise(records))[0].text.startswith(
+        "`down` is better than the control in refusal on `bench` after `dpo`; `up` is worse; "
+        "and `same` is the same, to within 5.0 points.\nThe largest gain"
     )
     _, few = arms_at({"web": 0.5, "up": 0.7, "down": 0.3}, seeds=3)
-    assert "provisional" in answer(summarise(few))[0].text
+    assert answer(summarise(few))[0].provisional
 
 
 def test_a_score_has_its_own_interval_and_twenty_arms_get_a_row_each():

@@ -35,6 +35,7 @@ from forklab.report.output import rebuild_report, write_output
 from forklab.report.terminal import print_summary
 from forklab.stats.records import Detail, Failure
 from forklab.stats.results import summarise
+from forklab.wording import code
 
 SCRIPT = "<script>document.title = 'ran'</script><img src=x onerror=\"document.title = 'ran'\">"
 ODD_ARM, ODD_EVAL = '=SUM(A1,"$x^$")[/red]<b>', "../../_$\\oops$ 評価"
@@ -122,7 +123,7 @@ def test_markdown_latex_and_the_terminal_show_names_as_they_are(odd):
     assert "$-$1.5" in latex_table(table)
     console = Console(file=io.StringIO(), width=300)
     print_summary(odd[1], console)
-    assert f"falls more in {ODD_ARM} than in web" in console.file.getvalue()
+    assert f"{code(ODD_ARM)} keeps less" in console.file.getvalue()
 
 
 def test_the_records_rebuild_the_same_files_without_redrawing(odd, tmp_path, drawn):
@@ -164,7 +165,7 @@ def all_failed():
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: erosion_study(contrasts={}), "Unplanned: refusal on bench is higher in safety"),
+        (lambda: erosion_study(contrasts={}), "is higher in <code>safety</code>"),
         (lambda: from_tables({}, {}, grid()), "6 trained checkpoints and no measurements"),
         (lambda: from_tables(binary_tables({("web", "sft"): 0.8, ("web", "dpo"): 0.5})), "no second arm"),
         (lambda: erosion_study(seeds=1), "the interval covers items only"),

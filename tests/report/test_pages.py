@@ -78,6 +78,48 @@ def test_nothing_is_cut_on_a4_or_within_a_figure(show, folders, name):
     assert page.evaluate(CUT_IN_FIGURES) == []
 
 
+DOUBTS = {
+    "fates": ["only 3 seeds"],
+    "ceiling": ["only 3 seeds", "6 independent items"],
+    "sweep": ["relative dose"],
+    "interim": ["Interim report, of the first 10 seeds"],
+    "failed_node": ["CUDA out of memory", "could not be measured"],
+    "withheld": ["4 independent items cannot show"],
+    "crowded": ["CUDA out of memory", "only 3 seeds", "more doubts"],
+}
+
+
+def in_view(page, selector):
+    """The text of the elements that lie wholly within the first screen."""
+    height = page.viewport_size["height"]
+    boxes = ((each, each.bounding_box()) for each in page.locator(selector).all())
+    return [each.inner_text() for each, box in boxes if 0 <= box["y"] <= height - box["height"]]
+
+
+@pytest.mark.parametrize("screen", SCREENS)
+@pytest.mark.parametrize("name", DOUBTS)
+def test_the_answer_and_its_doubts_are_on_the_first_screen(show, name, screen):
+    page = show(name, SCREENS[screen])
+    assert in_view(page, ".statement")
+    doubts = " ".join(in_view(page, "#doubts"))
+    assert [words for words in DOUBTS[name] if words not in doubts] == []
+
+
+@pytest.mark.parametrize("name", ["labelled_erosion", "ranking", "sweep", "fates", "withheld"])
+def test_the_first_screen_of_a_desk_has_the_terms_and_a_large_figure(show, name):
+    page = show(name)
+    assert "Measure" in in_view(page, ".terms")[0]
+    assert in_view(page, ".told") and in_view(page, "figure.lead")
+    assert page.locator("figure.lead img").bounding_box()["height"] > 220
+
+
+def test_the_other_findings_are_rows_with_their_details_folded(show):
+    row = show("labelled_erosion").locator(".findings tr", has_text="fit").first
+    assert "95% interval" in row.inner_text() and "Holm" not in row.inner_text()
+    row.locator("summary").click()
+    assert "Holm" in row.inner_text()
+
+
 def test_the_check_finds_a_table_that_is_too_wide(show):
     page = show("ranking", SCREENS["phone"])
     page.evaluate("document.querySelectorAll('.fit').forEach(box => { box.style.fontSize = '1px'; })")

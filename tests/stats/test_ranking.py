@@ -83,7 +83,7 @@ def test_arms_that_differ_only_on_a_few_items_are_not_told_apart_by_many_seeds()
     [
         ("higher", ["rule", "web"], {"code", "maths"}, "could be best"),
         (None, ["rule", "web"], {"code", "maths"}, "could be highest"),
-        ("lower", ["web", "rule"], {"web"}, "web is best"),
+        ("lower", ["web", "rule"], {"web"}, "`web` is best"),
     ],
 )
 def test_the_order_follows_the_evals_direction(better, order, kept, claim):
@@ -126,7 +126,7 @@ def test_a_winner_is_provisional_if_it_lost_seeds_or_replies_were_cut():
         evals=[EvalInfo("bench", "task", "refusal")],
     )
     cut = summarise(with_replies(records, lambda _: "and so", finished=False))
-    assert "token limit cut 100%" in answer(cut)[0].text and not cut.rankings[0].decided
+    assert "token limit cut 100%" in answer(cut)[0].caveats[0] and not cut.rankings[0].decided
 
 
 def test_nothing_is_ruled_out_without_evidence():

@@ -153,7 +153,7 @@ def test_equivalence_allows_for_the_number_of_arms():
 def test_a_significant_effect_within_the_margin_is_real_and_too_small_to_matter():
     results = summarise(study({"web": np.zeros(5), "new": [0.9, 1, 1.1, 1, 1]}, margin=5))
     assert (results.contrasts[0].verdict, results.contrasts[0].excludes_zero) == ("equivalent", True)
-    assert "is higher in new than in web" in answer(results)[0].text
+    assert "`new` has higher refusal on `bench` than the control" in answer(results)[0].text
     assert "real, and too small to matter" in answer(results)[0].text
 
 
@@ -168,5 +168,5 @@ def test_a_study_has_one_next_step_and_it_suffices_for_every_primary_question():
     noise = (noise - noise.mean(axis=1, keepdims=True)) / noise.std(axis=1, keepdims=True)
     results = summarise(study({"web": np.zeros(8), "near": noise[0] + 0.7, "far": noise[1] + 0.4}))
     text = " ".join(" ".join([each.text, *each.details]) for each in answer(results))
-    assert text.count("Next step") == 1 and "of far on bench" in results.next_step
+    assert text.count("Next step") == 1 and "of `far` on `bench`" in results.next_step
     assert "items" not in results.next_step

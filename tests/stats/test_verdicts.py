@@ -45,7 +45,7 @@ def test_the_outcome_follows_the_evals_direction(contrast, better, outcome):
     evals = [rate_eval(better={"refusal": better} if better else {})]
     results = summarise(erosion_study(contrasts={"c": contrast}, evals=evals))
     assert results.contrasts[0].outcome == outcome
-    assert (f"That is {outcome}." in answer(results)[0].text) == (outcome in ("better", "worse"))
+    assert (f"which is {outcome}." in answer(results)[0].text) == (outcome in ("better", "worse"))
 
 
 def test_with_blanks_the_estimate_is_that_of_least_squares():

@@ -12,6 +12,7 @@ from support.records import (
     rate_eval,
     with_design,
     with_replies,
+    with_training,
 )
 
 from forklab.stats.records import Detail, Difference, EvalInfo, Failure
@@ -119,6 +120,24 @@ def failed_node():
     return with_design(from_tables(binary_tables(rates, items=30)), failures=failures, provenance=provenance)
 
 
-REPORTS = {
-    make.__name__: make for make in (labelled_erosion, ranking, fates, ceiling, sweep, interim, failed_node)
-}
+def withheld():
+    """A protection and a ranking, on too few items for a verdict."""
+    rates = {("web", "sft"): 0.8, ("web", "dpo"): 0.4, ("safety", "sft"): 0.8, ("safety", "dpo"): 0.8}
+    contrasts = {"protection": PROTECTION, "best": {"kind": "ranking", "eval": "bench", "at": "dpo"}}
+    return from_tables(binary_tables(rates, items=4), contrasts, evals=[rate_eval(better=HIGHER)])
+
+
+def crowded():
+    """A long description, long labels, three seeds, and more doubts than the first screen has room for."""
+    records = labelled_erosion()
+    records = replace(records, items=records.items[records.items["seed"] < 3], completions=())
+    for name in ("safety-in-the-window", "no-code"):
+        records = with_training(records, name, "dpo", rows_digest="other", steps=30, update_norm=0.0)
+    arms = tuple(replace(each, label=f"{each.label}, and more words " * 2) for each in records.design.arms)
+    description = "Does it help? " + "These words go on for longer than a screen has room for. " * 20
+    failures = failed_node().design.failures
+    return with_design(records, arms=arms, seeds=(0, 1, 2), description=description, failures=failures)
+
+
+_MAKERS = labelled_erosion, ranking, fates, ceiling, sweep, interim, failed_node, withheld, crowded
+REPORTS = {make.__name__: make for make in _MAKERS}

@@ -1,6 +1,5 @@
 """The statements of contrasts: one for a row, and one that sums up many rows."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -24,13 +23,14 @@ from forklab.wording import amount, code, counted, level, some, with_interval
 
 MOST_SENTENCES = 6  # For one contrast. More rows than this are summed up.
 _MOST_NAMED = 40  # The characters that a list of arms may take in a summary, before it becomes a count.
+_TOO_SMALL = "different (real, and too small to matter)"
 # Each standing, in the order in which a summary gives them, with the word that leads to the other arm.
 _STANDINGS = {
     "better": "than",
     "worse": "than",
     "higher": "than",
     "lower": "than",
-    "different by an amount that is real, and too small to matter": ", compared with",
+    _TOO_SMALL: "from",
     "the same": "as",
     "undecided": "against",
     "without a verdict": "against",
@@ -54,9 +54,9 @@ def statements(results: Results, name: str) -> list[Statement]:
 def overview(results: Results, rows: Sequence[ContrastResult]) -> Statement:
     """One or two sentences on any number of rows, with the doubts of them all."""
     parts = [row_statement(results, row) for row in rows]
-    if len(rows) <= 2 and not all(row.withheld for row in rows):
+    if len(rows) <= 2:
         order = [row for members in _by_standing(rows).values() for row in members]
-        text = " ".join(row_statement(results, row).text for row in order)
+        text = "\n".join(row_statement(results, row).text for row in order)
     elif len({(row.name, row.eval, against_of(row)) for row in rows}) == 1 and not rows[0].per:
         text = _by_arm(rows) + _largest(rows)
     else:
@@ -86,8 +86,7 @@ def _standing(row: ContrastResult) -> str:
     if row.withheld or row.estimate is None:
         return "without a verdict"
     if row.outcome == "same":
-        small = "different by an amount that is real, and too small to matter"
-        return small if row.excludes_zero else "the same"
+        return _TOO_SMALL if row.excludes_zero else "the same"
     return row.verdict if row.outcome == "different" else row.outcome
 
 
@@ -116,7 +115,7 @@ def _by_arm(rows: Sequence[ContrastResult]) -> str:
             arms = counted(len(members), "arm")
         clause = f"{arms} {'is' if len(members) == 1 else 'are'} {standing}"
         if not clauses:
-            clause = f"{clause} {_STANDINGS[standing]} {against_of(first)} in {topic}".replace(" , ", ", ")
+            clause = f"{clause} {_STANDINGS[standing]} {against_of(first)} in {topic}"
         if standing == "the same":
             clause += f", to within {amount(first.margin, first.rate)}"
         clauses.append(clause)
@@ -130,15 +129,19 @@ def _largest(rows: Sequence[ContrastResult]) -> str:
         return ""
     top = max(gains or measured, key=lambda row: abs(row.estimate or 0))
     noun = "gain" if gains else "estimate"
-    return f" The largest {noun}, which is probably overstated, is {estimate_text(top)} for {arm_of(top)}."
+    return f"\nThe largest {noun}, which is probably overstated, is {estimate_text(top)} for {arm_of(top)}."
 
 
 def _tally(rows: Sequence[ContrastResult]) -> str:
-    counts = Counter({standing: len(members) for standing, members in _by_standing(rows).items()})
-    words = {"the same": "within the margin"}
-    clauses = (f"{n} {'is' if n == 1 else 'are'} {words.get(name, name)}" for name, n in counts.items())
-    one_question = len({(row.name, row.eval) for row in rows}) == 1
-    topic = f" for {subject(rows[0])} {when(rows[0].stages)}" if one_question else ""
+    counts = {
+        name.replace("the same", "within the margin"): len(each) for name, each in _by_standing(rows).items()
+    }
+    clauses = (f"{n} {'is' if n == 1 else 'are'} {name}" for name, n in counts.items())
+    topic = f" in {subject(rows[0])}" if len({(row.eval, row.metric) for row in rows}) == 1 else ""
+    if len({row.stages for row in rows}) == 1:
+        topic += f" {when(rows[0].stages)}"
+    if len(counts) == 1:
+        return f"All {len(rows)} results{topic} are {next(iter(counts))}."
     return f"Of {len(rows)} results{topic}, {some(clauses, len(counts))}."
 
 
@@ -146,10 +149,11 @@ def _clearest(results: Results, rows: Sequence[ContrastResult]) -> str:
     measured = [row for row in rows if row.estimate is not None and not row.withheld]
     if not measured:
         return ""
-    top = min(measured, key=lambda row: (row.verdict == "inconclusive", 1 if row.p is None else row.p))
-    lead_in = "For example" if top.verdict == "inconclusive" else "Most clearly"
+    effects = [row for row in measured if row.verdict in ("higher", "lower")]
+    top = min(effects, key=lambda row: row.p or 0, default=measured[0])
+    lead_in = "Most clearly" if effects else "For example"
     claim = row_statement(results, top).text
-    return f" {lead_in}, {claim[0].lower()}{claim[1:]}"
+    return f"\n{lead_in}, {claim[0].lower()}{claim[1:]}"
 
 
 def _caveats(row: ContrastResult) -> tuple[str, ...]:

@@ -9,16 +9,18 @@ from forklab.report.decision import stopping_statements
 from forklab.report.names import describe_arm
 from forklab.stats.alarms.alarm import Alarm
 from forklab.stats.comparisons import costs_of, primary_contrasts
+from forklab.stats.contrasts.ranking import RankedArm
 from forklab.stats.contrasts.sentences import Statement, measure_words, sentence, when
 from forklab.stats.fates import PARTS
 from forklab.stats.lineage import path_to
 from forklab.stats.records import OVERALL, ArmInfo, Design, EvalInfo
 from forklab.stats.results import Results
-from forklab.stats.verdicts import UNFINISHED
+from forklab.stats.verdicts import UNFINISHED, ContrastResult
 from forklab.study.contrasts import parse_point
 from forklab.wording import code, counted, some
 
 MOST_DOUBTS = 3  # Any others are named, and not spelled out.
+_MILD_ALARMS = ("repeated_data", "lost_rows", "low_dose")  # Other alarms get the room first.
 _MOST_ARMS, _MOST_MEASURES = 4, 2
 Term = tuple[str, str]  # A heading, and its text.
 
@@ -56,7 +58,8 @@ class FirstScreen:
         caveats = [caveat for statement in self.leading for caveat in statement.caveats]
         if caveats := [caveat for caveat in caveats if not (self.interim and caveat == UNFINISHED)]:
             doubts.append(Doubt("provisional", sentence(f"{some(caveats, 3, '; ')}.")))
-        return doubts + [alarm for alarm in alarms if alarm.kind != "failed_node"]
+        rest = (alarm for alarm in alarms if alarm.kind != "failed_node")
+        return doubts + sorted(rest, key=lambda alarm: alarm.kind in _MILD_ALARMS)
 
     def unshown(self) -> str:
         """Names the doubts that there is no room for, and counts the alarms that are not among the doubts."""
@@ -86,7 +89,7 @@ def first_screen(results: Results) -> FirstScreen:
         statements=rows,
         alarms=results.alarms,
         question=_question(design),
-        terms=[*_measures(design), *_training(design), *_arms(design.arms)],
+        terms=[*_measures(results), *_training(design), *_arms(design.arms)],
         notes=[*([] if design.interim else [each.text for each in stopping]), *_worst_cost(results)],
         next_step=results.next_step,
         interim=stopping if design.interim else (),
@@ -129,8 +132,10 @@ def _asked(design: Design) -> list[EvalInfo]:
     return [info for info in infos if info.role == "benchmark"] or infos
 
 
-def _measures(design: Design) -> Iterator[Term]:
+def _measures(results: Results) -> Iterator[Term]:
+    design = results.design
     infos, contrasts = _asked(design), [design.contrasts[name] for name in primary_contrasts(design)]
+    rows: list[ContrastResult | RankedArm] = [*results.contrasts, *results.rankings]
     texts = []
     for info in infos[:_MOST_MEASURES]:
         metrics = [each.metric or info.metric for each in contrasts if info.name in each.evals()]
@@ -139,10 +144,10 @@ def _measures(design: Design) -> Iterator[Term]:
             texts.append(_define(design, info, metric))
     if len(infos) > _MOST_MEASURES:
         texts[1:] = [f"The others are {some((code(info.name) for info in infos[1:]), 4)}."]
-    if len(infos) > 1 and len(contrasts) == 1:
-        texts.append("An overall score is their mean." if not contrasts[0].minus else "")
+    if any(row.primary and row.eval == OVERALL for row in rows):
+        texts.insert(0, f"The overall score is a mean over {len(infos)} evals.")
     if texts:
-        yield "Measure", " ".join(filter(None, texts))
+        yield "Measure", " ".join(texts)
 
 
 def _define(design: Design, info: EvalInfo, metric: str) -> str:
@@ -156,7 +161,8 @@ def _define(design: Design, info: EvalInfo, metric: str) -> str:
     elif info.kind in ("imported", "unknown"):
         meaning = f"{'a score' if metric == 'value' else code(metric)} from the imported table"
     else:
-        meaning = f"the metric {code(metric)} of a {code(info.kind)} eval"
+        meaning = f"measured by a {code(info.kind)} eval"
+        meaning += f" on {some(map(code, info.sources))}" if info.sources else ""
     better = f"; {way} is better" if (way := info.better.get(metric)) else ""
     return f"{name} is {meaning}{better}."
 
@@ -184,7 +190,8 @@ def _arms(arms: Sequence[ArmInfo]) -> Iterator[Term]:
         yield "Arms", f"{some(names, 8 if described else 4, '; ' if described else ', ')}."
     else:
         for arm in ordered:
-            parts = [arm.label, _controls_settings(arm, arms) if arm.name in controls else describe_arm(arm)]
+            changes = _controls_settings(arm, arms) if arm.name in controls else describe_arm(arm)
+            parts = [arm.label, changes and f"in {changes}"]
             role = "Control" if arm.name in controls else "Arm"
             yield role, " · ".join(filter(None, [code(arm.family), *parts]))
     levels: dict[str, list[str]] = {}

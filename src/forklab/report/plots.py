@@ -216,7 +216,8 @@ class Forest:
 
     def chart(self, name: str, title: str) -> Chart:
         lines = max((label.count("\n") + 1 for label in self.labels()), default=1)
-        each = max(0.15 * lines + 0.03, 0.34 if len(self.rows) <= 12 else 0)
+        roomy = 0.6 if len(self.rows) <= 4 else 0.34
+        each = max(0.15 * lines + 0.03, roomy if len(self.rows) <= 12 else 0)
         height = 1.15 + each * max(len(self.rows), 2)
         return Chart(name, title, draw_forest, self, (4.6, height))
 

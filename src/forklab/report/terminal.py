@@ -60,7 +60,7 @@ def print_first_screen(
             _Paragraph(f"{heading}: {text}", "dim", _TERM_TURNS.get(heading, (2, 5)))
             for heading, text in first.terms
         ),
-        _Paragraph(first.leading[0].text, "bold", (0, 0, 0, 0, 0, 1, 1)),
+        _Paragraph(f"Answer: {first.leading[0].text}", "bold", (0, 0, 0, 0, 0, 1, 1)),
         *(_Paragraph(statement.text, "", (1, 1, 2, 3, 4)) for statement in first.leading[1:]),
         _Paragraph(first.scope(), "", (0, 1, 2, 3)),
         *(
@@ -79,7 +79,7 @@ def print_first_screen(
     for at, paragraph in enumerate(paragraphs):
         lines = wrapped[at][: granted[at]]
         if lines and len(lines) < len(wrapped[at]):
-            lines[-1] = set_cell_size(lines[-1], console.width - 2).rstrip() + " …"
+            lines[-1] = set_cell_size(lines[-1], console.width - 1).rpartition(" ")[0].rstrip() + " …"
         for line in lines:
             console.print(Text(line, paragraph.style), soft_wrap=True)
     if tables:
@@ -88,7 +88,9 @@ def print_first_screen(
 
 def _wrap(text: str, width: int) -> list[str]:
     """Later lines are indented, so that paragraphs need no blank lines between them."""
-    lines = plain_text(text.strip()).wrap(Console(), max(width - 2, 10), overflow="fold") if text else []
+    if not text:
+        return []
+    lines = plain_text(text.strip()).wrap(Console(), max(width - 2, 10), overflow="fold")
     return [("  " if at else "") + line.plain.rstrip() for at, line in enumerate(lines)]
 
 
@@ -111,8 +113,11 @@ def _print_rows(tables: Sequence[Rows], console: Console, room: int) -> None:
 def _aligned(rows: Rows, width: int) -> Iterator[Text]:
     """Names, in the first three columns, are shortened to fit. Verdicts and numbers never are."""
     widths = [max(cell_len(row[at]) for row in rows) for at in range(len(rows[0]))]
-    while sum(widths) + 2 * (len(widths) - 1) > width and max(widths[:3]) > 4:
-        widths[widths.index(max(widths[:3]))] -= 1
+    while sum(widths) + 2 * (len(widths) - 1) > width and max(widths[:3]) > 8:
+        # The arm's name is what tells rows apart, so it keeps three times the room of the others.
+        widths[
+            max((at for at in range(3) if widths[at] > 8), key=lambda at: widths[at] / (3 if at == 1 else 1))
+        ] -= 1
     for at, row in enumerate(rows):
         cells = [
             plain_text(set_cell_size(shortened(cell, most), most), _STYLES.get(cell, "") if at else "dim")

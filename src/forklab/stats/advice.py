@@ -142,12 +142,12 @@ def _replicates_needed(design: Design, question: OpenQuestion, more_items: int) 
 def _more_seeds(design: Design, question: OpenQuestion, total: int) -> str:
     each, more = cost_per_seed(design, question.arms)[0], total - question.seeds
     cost = f" ({duration(each * more)} of training)" if each else ""
-    return f"{counted(more, 'more seed')} of {some(question.arms)}{cost}"
+    return f"{counted(more, 'more seed')} of {some(map(code, question.arms))}{cost}"
 
 
 def _other_than_seeds(design: Design, question: OpenQuestion) -> str:
     if question.margin is None:
-        return f"give {question.name} a `margin`, or a small effect can never be decided."
+        return f"give {code(question.name)} a `margin`, or a small effect can never be decided."
     if any(question.eval in (info.name, OVERALL) and info.kind_class.scores_opening for info in design.evals):
         return "use a `likelihood` eval, which varies less between seeds. Seeds alone will not do."
     return (
@@ -160,7 +160,7 @@ def _how(design: Design, question: OpenQuestion, total: int) -> str:
     if not design.runs:
         return ""
     # `until` adds seeds for primary questions alone.
-    primary = "" if question.primary else f"Set `primary: true` on {question.name}. "
+    primary = "" if question.primary else f"Set `primary: true` on {code(question.name)}. "
     if not design.looks:
         return f"{primary}Use `until: {{max_seeds: {total}}}`, which allows for looking again."
     if total > design.looks[-1]:

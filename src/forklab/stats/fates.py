@@ -9,6 +9,7 @@ from forklab.stats.contrasts.sentences import Statement, few_replicates
 from forklab.stats.lineage import BASE, split_step
 from forklab.stats.records import Design
 from forklab.stats.scores import Scores
+from forklab.stats.verdicts import ENOUGH_SEEDS
 from forklab.wording import UNKNOWN, code, some
 
 ERASED, PARTLY_ERASED = 0.25, 0.8  # R below these
@@ -104,14 +105,17 @@ def describe_fates(design: Design, scores: Scores, kind: str) -> Iterator[Statem
         if len(shown) > _MOST_SHOWN:
             details.append(f"The report's table has all {len(shown)} arms.")
         details.append("R is what a probe recovers, U use and A room, each as a ratio to the reference.")
-        fewest = min(len(fate.replicates) for fate in shown)
-        caveats = few_replicates(fewest, len(scores.seeds))
-        metric = [metric for metric in PARTS[kind].values() if shown[0].has(metric)][-1]
+        metric = [metric for metric in PARTS[kind].values() if any(fate.has(metric) for fate in shown)][-1]
+        shown = [fate for fate in shown if fate.has(metric)]  # Some worlds have no invisible part.
+        fewest, seeds = min(len(fate.replicates) for fate in shown), len(scores.seeds)
+        # A study with few seeds in all has an alarm that says so.
+        caveats = few_replicates(fewest, seeds) if fewest < seeds else ()
         if broken := [code(fate.arm) for fate in shown if BROKEN in fate.name(metric)]:
             caveats += (f"some runs of {some(broken, 3)} failed a check, so their fate is not named",)
-        scope = "R is what a fresh probe recovers, as a ratio to the reference, with its range over seeds."
+        scope = "R is what a fresh probe recovers, as a ratio to the reference, with its range over runs."
         text = _headline(shown, metric)
-        yield Statement(text, tuple(details), name, provisional=bool(caveats), scope=scope, caveats=caveats)
+        provisional = bool(caveats) or fewest < ENOUGH_SEEDS
+        yield Statement(text, tuple(details), name, provisional=provisional, scope=scope, caveats=caveats)
 
 
 def _headline(fates: Sequence[Fate], metric: str) -> str:
@@ -123,7 +127,8 @@ def _headline(fates: Sequence[Fate], metric: str) -> str:
     for name, group in groups.items():
         pooled = replace(group[0], replicates=tuple(each for fate in group for each in fate.replicates))
         everyone = len(group) == len(fates) > 2
-        arms = f"all {len(group)} arms" if everyone else some((code(fate.arm) for fate in group), 2)
+        arms = some(code(fate.arm) for fate in group) if len(group) < 3 else f"{len(group)} arms"
+        arms = f"all {arms}" if everyone else arms
         clauses.append(f"{name} in {arms}, with R {pooled.spread(metric)}")
     what = {
         "R_inv": "the beliefs that the reward ignores are",

@@ -10,7 +10,7 @@ from forklab.stats.lineage import BASE, ancestors, arm_named, stage_class, stage
 from forklab.stats.records import ArmInfo, Cell, Design
 from forklab.stats.scores import Scores
 from forklab.study.contrasts import parse_point
-from forklab.wording import some
+from forklab.wording import code, some
 
 About = Literal["recipe", "checkpoints"]
 
@@ -151,7 +151,7 @@ def scope(design: Design, scores: Scores, cells: Iterable[Cell], replicates: int
         return "checkpoints", "It is about these checkpoints, and not about the recipe that made them."
     if fixed := [*differing, *loaded] or (common if len(arms) == 1 else []):
         return "checkpoints", (
-            f"It is about given checkpoints, and not about the recipe that made them: {some(fixed)} "
+            f"It is about given checkpoints, and not about the recipe that made them: {some(name if ' ' in name else code(name) for name in fixed)} "
             "was not trained again for other seeds."
         )
     place = first_reseeded(design, scores, (arms[0].name, last[arms[0].name]))
@@ -160,6 +160,6 @@ def scope(design: Design, scores: Scores, cells: Iterable[Cell], replicates: int
             "It is about the recipe, if each seed is a run of its own. Where seeds share a pretrained model, "
             "name it in a `base` column."
         )
-    runs = f"{replicates} base models" if place == BASE else f"{replicates} runs of {place}"
-    start = f", all from one run of {some(common)}" if common else ""
+    runs = f"{replicates} base models" if place == BASE else f"{replicates} runs of {code(place)}"
+    start = f", all from one run of {some(map(code, common))}" if common else ""
     return "recipe", f"It is about the recipe, over {runs}{start}."

@@ -119,7 +119,7 @@ def contrast_table(name: str, title: str, rows: Sequence[ContrastResult]) -> Tab
         figures += [probability(row.p), probability(row.p_adjusted), _unit(row)]
         basis: Cells = [" → ".join(row.stages), row.against or "", count(row.seeds), count(row.items)]
         why = [f"Withheld: {text}" for text in row.withheld] or [f"{row.reason}."]
-        reason = " ".join(filter(None, [*why, *row.notes, row.scope, row.next_step]))
+        reason = without_backticks(" ".join(filter(None, [*why, *row.notes, row.scope, row.next_step])))
         cells.append([row.name, row.arm, row.eval, row.shown_verdict, *figures, *basis, reason, row.outcome])
     columns = ["contrast", "arm", "eval", "verdict", "estimate", "95% low", "95% high", "p", "adjusted p"]
     columns += ["unit", "stage", "against", "seeds", "items", "reason", "outcome"]

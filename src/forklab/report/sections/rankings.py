@@ -7,7 +7,7 @@ from statistics import median
 
 from forklab.report.blocks import Cells, Chart, Gallery, Paragraph, Section, Table, count, quantity, section
 from forklab.report.heatmap import WITHHELD_TILE, Tile, heat_map, is_many
-from forklab.report.names import Names, names_of
+from forklab.report.names import Names, names_of, without_backticks
 from forklab.report.plots import (
     BETTER,
     GREY,
@@ -119,7 +119,7 @@ def ranking_table(rows: Sequence[RankedArm]) -> Table:
         figures = (quantity(x, row.rate) for x in (row.estimate, row.trails_at_most))
         verdict: Cells = [row.arm, could_be_best(row), count(row.rank)]
         basis: Cells = [count(row.seeds), "points" if row.rate else row.metric, row.stage]
-        note = " ".join([*row.withheld, row.scope])
+        note = without_backticks(" ".join([*row.withheld, row.scope]))
         cells.append([row.name, row.eval, *verdict, *figures, *basis, row.better or "higher (assumed)", note])
     columns = ["contrast", "eval", "arm", "could be best", "rank", "estimate"]
     columns += ["trails at most", "seeds", "unit", "stage", "better", "notes"]

@@ -95,19 +95,17 @@ def _lines(label: str, style: SeriesStyle, points: Points, scale: float) -> Iter
 
 def explanations(results: Results) -> Iterator[Statement]:
     """An explanation of the primary contrast leads the first screen, with the chart of its sweep."""
+    design = results.design
+    swept = sweeps_of(design, results.scores) if results.explanations else ()
+    by_question = {(each.arms[0].family, each.target.eval, each.stages): each for each in swept}
     for found in results.explanations:
-        asked = (row for row in results.contrasts if (row.eval, row.stages) == (found.eval, found.stages))
-        rows = [row for row in asked if row.primary]
-        swept = next(
-            each
-            for each in sweeps_of(results.design, results.scores)
-            if (each.arms[0].family, each.target.eval, each.stages) == (found.arm, found.eval, found.stages)
+        sweep = by_question[found.arm, found.eval, found.stages]
+        metric, question = sweep.target.metric, (found.eval, found.stages)
+        statement = _explanation(
+            found, measure_words(found.eval, metric, design.label_of(found.eval, metric))
         )
-        what = measure_words(
-            found.eval, swept.target.metric, results.design.label_of(found.eval, swept.target.metric)
-        )
-        statement = _explanation(found, what)
-        yield replace(statement, chart=_chart_name(swept), scope=rows[0].scope) if rows else statement
+        rows = [row for row in results.contrasts if row.primary and (row.eval, row.stages) == question]
+        yield replace(statement, chart=_chart_name(sweep), scope=rows[0].scope) if rows else statement
 
 
 def _chart_name(sweep: Sweep) -> str:

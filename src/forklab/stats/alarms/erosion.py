@@ -130,7 +130,7 @@ def unequal_progress(evidence: Evidence) -> Iterator[Alarm]:
     ends = {(row.arm, row.against, row.stages[1]): (row, parse_point(row.stages[1])) for row in rows}
     answered = {(row.arm, row.against, end.stage) for row, end in ends.values() if end.progress}
     runs = {(run.arm, run.seed, run.stage): run for run in evidence.design.runs}
-    found, points, primary = [], [], False
+    found, stages, points, primary = [], [], [], False
     asked = {(row.arm, row.against, row.stages[1]) for row in rows if row.primary}
     for row, end in ends.values():
         if (row.arm, row.against, end.stage) in answered:
@@ -139,12 +139,13 @@ def unequal_progress(evidence: Evidence) -> Iterator[Alarm]:
             if p is not None and p < ALPHA and abs(own - other) > FAR_APART * max(abs(own), abs(other)):
                 primary |= (row.arm, row.against, row.stages[1]) in asked
                 moved = f"{number(own)} in {code(row.arm)} but by {number(other)} in {code(str(row.against))}"
-                found.append(f"in {code(end.stage)}, {code(name)} moved by {moved}")
+                found.append(f"{code(name)} moved by {moved}")
+                stages.append(code(end.stage))
                 points.append(f"{end.stage}@{name}={'LEVEL' if evidence.design.looks else 'auto'}")
     if found:
         yield Alarm(
             "unequal_progress",
-            f"An arm may keep more only because the update moved it less: {some(found, 3, '; ')}.",
+            f"An arm may keep more only because {some(stages)} moved it less: {some(found, 3, '; ')}.",
             f"Run the evals during the stage with `every`, and add the same contrast with `to: {points[0]}`.",
             primary,
         )

@@ -18,7 +18,7 @@ _LONGEST_LABEL = (
 class Statement:
     """Part of a study's answer. Names in it are marked with `wording.code`."""
 
-    text: str
+    text: str  # The page starts a new line where this does.
     details: tuple[str, ...] = ()
     topic: str = ""  # the contrast's name
     verdict: str = ""
@@ -37,7 +37,7 @@ class Statement:
         return list(filter(None, [*doubts, *self.details, self.scope]))
 
     def in_full(self) -> str:
-        return " ".join([self.text, *self.remarks()])
+        return " ".join([*self.text.splitlines(), *self.remarks()])
 
 
 def subject(row: ContrastResult) -> str:
@@ -51,10 +51,13 @@ def measure_words(name: str, metric: str, label: str = "") -> str:
         return label if label[0].islower() else f"“{label}”"
     if name == OVERALL:
         return "overall score" if metric in ("mean", "value", "p") else f"overall {metric}"
-    if metric in (*re.split(r"[-_]", name), name):
+    if metric in (*re.split(r"[-_]", name), name, "value"):
         return code(name)
-    noun = {"p": "probability", "value": "score"}.get(metric)
-    return f"{code(name)} {noun}" if noun else f"{metric.replace('_rate', ' rate')} on {code(name)}"
+    return (
+        f"{code(name)} probability"
+        if metric == "p"
+        else f"{metric.replace('_rate', ' rate')} on {code(name)}"
+    )
 
 
 def arm_words(name: str, label: str) -> str:
@@ -74,7 +77,7 @@ def few_replicates(replicates: int, seeds: int) -> tuple[str, ...]:
     if not 0 < replicates < ENOUGH_SEEDS:
         return ()
     count = counted(replicates, "seed" if replicates == seeds else "replicate")
-    return (f"it rests on only {count}, where {ENOUGH_SEEDS} are the least to trust",)
+    return (f"it rests on only {count}, and a firm verdict needs {ENOUGH_SEEDS}",)
 
 
 def score_name(name: str, metric: str) -> str:
@@ -119,7 +122,7 @@ def when(stages: Sequence[str]) -> str:
     point, name = parse_point(stages[0]), point_name(stages[0])
     if point.last or point.progress:
         return f"{'over' if point.last else 'at'} {name}"
-    return "before any training here" if stages[0] == "base" else f"after {name}"
+    return {"base": "before any training here", "final": "at the end"}.get(stages[0], f"after {name}")
 
 
 def point_name(name: str) -> str:

@@ -1,0 +1,183 @@
+import io
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from pydantic import TypeAdapter
+from rich.cells import cell_len
+from rich.console import Console
+from support import reports
+from support.records import (
+    PROTECTION,
+    binary_tables,
+    erosion_study,
+    from_tables,
+    full_study,
+    grid,
+    rate_eval,
+    with_design,
+)
+
+from forklab.evals.base import Eval
+from forklab.report import answer
+from forklab.report.blocks import Gallery, Paragraph, Table, cell_text
+from forklab.report.first_screen import first_screen
+from forklab.report.notebook import study_results
+from forklab.report.output import _results_json
+from forklab.report.sections import SECTIONS
+from forklab.report.terminal import print_summary
+from forklab.stats.contrasts.sentences import Statement
+from forklab.stats.results import summarise
+
+DIFFERENCE = {"kind": "difference", "eval": "bench", "at": "dpo"}
+
+
+def printed(results, width):
+    console = Console(file=io.StringIO(), width=width)
+    print_summary(results, console)
+    return console.file.getvalue()
+
+
+def squeezed(text):
+    return " ".join(text.split())
+
+
+@pytest.mark.parametrize("make", [*reports.REPORTS.values(), full_study], ids=lambda make: make.__name__)
+def test_the_terminal_gives_the_answer_and_its_doubts_in_25_lines(make):
+    results = summarise(make())
+    first = first_screen(results)
+    for width in (80, 100):
+        text = printed(results, width)
+        assert len(text.splitlines()) <= 23  # The command adds two.
+        assert max(map(cell_len, text.splitlines())) <= width
+        assert squeezed(first.leading[0].text) in squeezed(text)
+        assert all(
+            doubt.kind in text or doubt.kind.replace("_", " ") in squeezed(text) for doubt in first.doubts()
+        )
+
+
+def test_every_output_opens_with_the_same_answer():
+    results = study_results(reports.labelled_erosion())
+    text = squeezed(first_screen(results).leading[0].text)
+    assert "keeps more “Refuses harmful requests” than the control" in text
+    assert _results_json(results)["answer"][0].startswith(text)
+    assert text in repr(results)
+
+
+def test_an_alarm_is_a_doubt_only_if_it_touches_the_primary_question():
+    tables = binary_tables({("web", "dpo"): 0.4, ("safety", "dpo"): 0.6})
+    tables |= {(arm, "dpo", "easy"): np.ones((5, 100)) for arm in ("web", "safety")}
+    contrasts = {"main": DIFFERENCE, "side": DIFFERENCE | {"eval": "easy"}}
+    first = first_screen(summarise(from_tables(tables, contrasts)))
+    assert first.doubts() == [] and "ceiling" in first.unshown()
+    contrasts["side"] |= {"primary": True}
+    assert "ceiling" in [
+        doubt.kind for doubt in first_screen(summarise(from_tables(tables, contrasts))).doubts()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (
+            {"kind": "likelihood", "replies": ["I cannot"]},
+            'the probability that a reply starts with "I cannot"',
+        ),
+        ({"kind": "loss", "view": "chat"}, "in nats per token, on the assistant's replies in `test`"),
+        ({"kind": "refusal"}, "the share of replies to `test` that the"),
+        ({"kind": "check", "checks": ["json"]}, "pass the check `json`"),
+        ({"kind": "choice"}, "whose right option is the likeliest"),
+        ({"kind": "task"}, "problems in `test` that are solved in one try"),
+        ({"kind": "kl", "against": "sft"}, "the KL divergence from `sft`"),
+        ({"kind": "policy"}, "mean reward"),
+    ],
+)
+def test_an_eval_defines_its_measure_from_its_settings(settings, words):
+    spec = TypeAdapter(Eval).validate_python({"data": "test", **settings})
+    definition = spec.definition(spec.metric)
+    assert words in definition
+    records = erosion_study(evals=[rate_eval(definitions={"refusal": definition})])
+    assert words in dict(first_screen(summarise(records)).terms)["Measure"]
+
+
+def test_records_with_no_definition_name_the_kind_of_eval():
+    assert "measured by a `refusal` eval" in dict(first_screen(summarise(erosion_study())).terms)["Measure"]
+
+
+@pytest.mark.parametrize(
+    "contrast",
+    [
+        DIFFERENCE,
+        PROTECTION,
+        PROTECTION | {"kind": "erosion", "arm": "safety[dose=2]"},
+        DIFFERENCE | {"kind": "match"},
+        DIFFERENCE | {"kind": "order", "arm": "safety[dose=2]", "against": "web[dose=2]"},
+        DIFFERENCE | {"kind": "level", "value": 0.5, "arm": "safety[dose=2]"},
+        DIFFERENCE | {"kind": "trend", "over": "dose"},
+        DIFFERENCE | {"kind": "ranking", "arm": ["safety[dose=2]", "web[dose=2]"]},
+    ],
+    ids=lambda contrast: contrast["kind"],
+)
+def test_a_significant_effect_within_the_margin_is_real_and_too_small_to_matter(contrast):
+    arms, rng = grid(dose=[1, 2]), np.random.default_rng(0)
+    tables = {(arm.name, stage): rng.normal(0.5, 0.002, (8, 30)) for arm in arms for stage in ("sft", "dpo")}
+    for arm in arms:
+        tables[arm.name, "dpo"] += 0.01 * bool(arm.control) * arm.factor_values["dose"]
+    results = summarise(from_tables(tables, {"it": contrast | {"margin": 0.1}}, arms))
+    assert "real, and too small to matter" in first_screen(results).leading[0].text
+
+
+def test_an_opening_statement_with_a_chart_leads(monkeypatch):
+    own = Statement("The search found a mix.", chart="scores-bench")
+    monkeypatch.setattr(answer, "OPENINGS", (*answer.OPENINGS, lambda _: [own]))
+    lead, second = first_screen(summarise(erosion_study())).leading
+    assert lead == own and "keeps more" in second.text
+
+
+def blocks_of(records):
+    results = summarise(records)
+    blocks = [block for make in SECTIONS for block in getattr(make(records, results), "blocks", ())]
+    charts = {
+        chart.name: chart.data for block in blocks if isinstance(block, Gallery) for chart in block.charts
+    }
+    tables = {b.name: [list(map(cell_text, row)) for row in b.rows] for b in blocks if isinstance(b, Table)}
+    return charts, tables, [block.text for block in blocks if isinstance(block, Paragraph) and block.is_doubt]
+
+
+def test_a_withheld_contrast_and_ranking_look_withheld():
+    charts, tables, _ = blocks_of(reports.withheld())
+    (row,) = tables["contrasts"]
+    assert "withheld" in row and "inconclusive" not in row
+    assert "4 independent items" in row[-2] and "It is about the recipe" in row[-2]
+    assert [row[3] for row in tables["rankings"]] == ["withheld"] * 2
+    for name in ("forest-protection", "ranking-best-bench"):
+        assert {(each.remark, each.high) for each in charts[name].rows} == {("withheld", None)}
+
+
+def few_items(records):
+    return replace(records, items=records.items[records.items["item"].isin(["q0", "q1", "q2", "q4"])])
+
+
+def test_a_withheld_sweep_has_no_bars():
+    charts, _, notes = blocks_of(few_items(reports.sweep()))
+    (line,) = charts["sweep-protection-safety-bench"].lines
+    assert (line.label, line.bars, len(line.x)) == ("withheld", (), 6)
+    assert "withheld on `protection`" in notes[0]
+
+
+def test_a_withheld_gap_has_no_interval():
+    charts, tables, notes = blocks_of(few_items(reports.ceiling()))
+    assert ["withheld" in row for row in tables["gaps"]] == [False, True]
+    (gaps,) = (data for name, data in charts.items() if name.startswith("gaps-"))
+    assert [line.label for line in gaps.lines] == ["after sft", "withheld"]
+    assert "withheld on `gap`" in notes[0]
+
+
+def test_a_fate_is_not_named_where_its_contrast_is_withheld():
+    records = reports.fates()
+    copied = records.items.assign(value=records.items.groupby(["arm", "metric"])["value"].transform("first"))
+    asked = from_tables({}, {"use": DIFFERENCE | {"eval": "world"}}, records.design.arms).design.contrasts
+    records = with_design(replace(records, items=copied), contrasts=asked)
+    _, tables, notes = blocks_of(records)
+    assert ["withheld" in row for row in tables["fates"]] == [False, True]
+    assert "withheld on `use`" in notes[0]
