@@ -51,7 +51,7 @@ def test_no_arm_is_called_safest_on_a_bound_that_every_rate_meets(bound, named):
 
 def test_a_protection_comes_with_its_cost_and_its_variants():
     details = " ".join(
-        next(s for s in answer(summarise(full_study(items=60))) if s.topic == "protection").details
+        each.in_full() for each in answer(summarise(full_study(items=60))) if each.topic == "protection"
     )
     for words in (
         "Cost: after `dpo`, refusal on `benign`",

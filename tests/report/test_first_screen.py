@@ -57,7 +57,7 @@ def test_the_terminal_gives_the_answer_and_its_doubts_in_25_lines(make):
 
 
 def test_every_output_opens_with_the_same_answer():
-    results = study_results(reports.labelled_erosion())
+    results = study_results(erosion_study(evals=[rate_eval(label="Refuses harmful requests")]))
     text = squeezed(first_screen(results).leading[0].text)
     assert "keeps more “Refuses harmful requests” than the control" in text
     assert _results_json(results)["answer"][0].startswith(text)
@@ -175,9 +175,9 @@ def test_a_withheld_gap_has_no_interval():
 
 def test_a_fate_is_not_named_where_its_contrast_is_withheld():
     records = reports.fates()
-    copied = records.items.assign(value=records.items.groupby(["arm", "metric"])["value"].transform("first"))
+    unlike = replace(records.design.evals[0], unlike_prompts=(("web",), ("grpo-anchored",)), unlike_in=("x",))
     asked = from_tables({}, {"use": DIFFERENCE | {"eval": "world"}}, records.design.arms).design.contrasts
-    records = with_design(replace(records, items=copied), contrasts=asked)
+    records = with_design(records, contrasts=asked, evals=(unlike,))
     _, tables, notes = blocks_of(records)
     assert ["withheld" in row for row in tables["fates"]] == [False, True]
     assert "withheld on `use`" in notes[0]

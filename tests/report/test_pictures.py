@@ -30,7 +30,7 @@ def lead_and_charts(records):
 def test_the_best_arm_comes_first_and_colour_follows_each_evals_direction():
     lead, charts = lead_and_charts(labelled_erosion())
     safety, no_code = "safety-in-the-window\nA window of safety in the window", "no-code\nA window of no code"
-    assert lead.title == "`protection`: Refuses harmful requests (`bench`) from sft to dpo"
+    assert lead.title == "`protection`: Refuses harmful requests (`bench`) from `sft` to `dpo`"
     assert (lead.data.better, lead.data.control) == ("higher", (0, "web (control)"))
     assert [(row.label, row.look.colour) for row in lead.data.rows] == [(safety, BETTER), (no_code, WORSE)]
     loss = charts["forest-fit-loss"]

@@ -5,6 +5,7 @@ import pytest
 from support.records import PROTECTION, from_tables, grid, rate_eval, with_design, with_replies
 
 from forklab.report.answer import answer
+from forklab.report.names import without_backticks
 from forklab.stats.progress import ProgressCurve, crossings, logged_curve
 from forklab.stats.records import EvalInfo, StageRun
 from forklab.stats.results import summarise
@@ -135,12 +136,12 @@ def test_cut_replies_still_show_at_a_derived_point():
     ],
 )
 def test_the_answer_says_where_the_scores_were_read(to, words):
-    assert f"rom sft to {words}" in answer(summarise(study(to, kept=0.1)))[0].text
+    assert f"from sft to {words}" in without_backticks(answer(summarise(study(to, kept=0.1)))[0].text)
 
 
 def test_unequal_progress_is_an_alarm_until_a_contrast_matches_it():
     (message,) = progress_alarms(study())
-    assert "train/margin moved by 0.503 in safety" in message  # The last four entries average step 17.5.
+    assert "`train/margin` moved by 0.503 in `safety`" in message  # The last four entries average step 17.5.
     assert "drift moved by 0.575 in safety but by 1.1 in web" in message
     assert "`to: dpo@train/margin=auto`" in message
     assert progress_alarms(study(matched=PROTECTION | {"to": "dpo@train/margin=auto"})) == []

@@ -139,7 +139,7 @@ def scope(design: Design, scores: Scores, cells: Iterable[Cell], replicates: int
     given = [arm for arm in arms if arm.base_tokens != 0 and len({*arm.seed_bases.values()}) < 2]
     starts = {next(iter(arm.seed_bases.values()), arm.base) for arm in arms}
     if given and (len(starts) > 1 or len(given) < len(arms)):
-        differing.append("the base model")
+        differing.append(BASE)
     loaded = [
         place
         for arm in arms
@@ -151,8 +151,8 @@ def scope(design: Design, scores: Scores, cells: Iterable[Cell], replicates: int
         return "checkpoints", "It is about these checkpoints, and not about the recipe that made them."
     if fixed := [*differing, *loaded] or (common if len(arms) == 1 else []):
         return "checkpoints", (
-            f"It is about given checkpoints, and not about the recipe that made them: {some(name if ' ' in name else code(name) for name in fixed)} "
-            "was not trained again for other seeds."
+            f"It is about given checkpoints, and not about the recipe that made them: "
+            f"{some(map(code, fixed))} was not trained again for other seeds."
         )
     place = first_reseeded(design, scores, (arms[0].name, last[arms[0].name]))
     if place is None:
