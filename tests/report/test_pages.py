@@ -81,11 +81,11 @@ def test_nothing_is_cut_on_a4_or_within_a_figure(show, folders, name):
 DOUBTS = {
     "fates": ["only 3 seeds"],
     "ceiling": ["only 3 seeds", "6 independent items"],
-    "sweep": ["relative dose"],
+    "sweep": ["not matched before the update"],
     "interim": ["Interim report, of the first 10 seeds"],
-    "failed_node": ["CUDA out of memory", "could not be measured"],
+    "failed_node": ["CUDA out of memory", "Results are missing"],
     "withheld": ["4 independent items cannot show"],
-    "crowded": ["CUDA out of memory", "only 3 seeds", "more doubts"],
+    "crowded": ["CUDA out of memory", "only 3 seeds", "more doubt"],
 }
 
 

@@ -83,7 +83,7 @@ def test_a_score_that_is_exactly_the_value_is_called_so():
     contrast = {"kind": "level", "eval": "f", "at": "sft", "value": 1}
     tables, evals = {("web", "sft", "f", "R"): np.ones((5, 1))}, [EvalInfo("f", "custom", "R")]
     found = answer(summarise(from_tables(tables, {"level": contrast}, evals=evals)))
-    assert any("in web was exactly 1 wherever" in statement.text for statement in found)
+    assert any("in `web` was exactly 1 wherever" in statement.text for statement in found)
 
 
 def test_a_percentage_for_a_rate_is_refused(tmp_path):

@@ -100,7 +100,7 @@ def test_cut_replies_raise_an_alarm_and_show_in_the_verdict(kind):
     results = summarise(replace(records, completions=cut))
     (row,), statement = results.contrasts, answer(results)[0]
     assert "cut_generation" in [alarm.kind for alarm in results.alarms]
-    assert "cut 100% of the replies of safety" in " ".join([statement.text, *statement.details])
+    assert "cut 100% of the replies of safety" in statement.in_full()
     assert bool(row.withheld) == ("cut 100%" in row.reason) == (kind != "refusal")
 
 

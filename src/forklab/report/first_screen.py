@@ -199,7 +199,7 @@ def _arms(arms: Sequence[ArmInfo]) -> Iterator[Term]:
         for factor, level in arm.factors.items():
             levels.setdefault(factor, []).append(level)
     if levels:
-        yield "Sweep", "; ".join(f"{code(factor)} is {some(each, 6)}" for factor, each in levels.items())
+        yield "Sweep", "; ".join(f"{code(factor)} takes {some(each, 6)}" for factor, each in levels.items())
 
 
 def _brief(arm: ArmInfo, is_control: bool) -> str:

@@ -24,7 +24,7 @@ from forklab.wording import UNKNOWN, amount, counted, duration, level, number, p
 
 MOST_LINES = 23  # A command adds a blank line and the path of the report, which makes 25.
 _STYLES = {"better": "bold blue", "worse": "bold yellow"}
-_TERM_TURNS = {"Measure": (0, 1, 3, 5), "Arms": (1, 3, 5), "Training": (5,)}
+_TERM_TURNS = {"Measure": (0, 1, 3, 5), "Arms": (1, 2, 3, 4, 5), "Training": (5,)}
 Rows = Sequence[Sequence[str]]
 
 
@@ -53,13 +53,13 @@ def print_first_screen(
     first: FirstScreen, console: Console, tables: Sequence[Rows] = (), notes: Sequence[str] = ()
 ) -> None:
     """Lines are dealt out in turns, so that the answer and its doubts are the last to be cut."""
-    doubts = first.doubts()
+    doubts, terms = first.doubts(), dict[str, str]()
+    for heading, text in first.terms:
+        key = "Arms" if heading in ("Control", "Arm") else heading
+        terms[key] = f"{terms.get(key, '')} {heading}: {text.removesuffix('.')}."
     paragraphs = [
         _Paragraph(f"{first.title} ({', '.join(first.facts)}). {first.question}", "", (0, 1, 3, 4, 6, 6)),
-        *(
-            _Paragraph(f"{heading}: {text}", "dim", _TERM_TURNS.get(heading, (2, 5)))
-            for heading, text in first.terms
-        ),
+        *(_Paragraph(text, "dim", _TERM_TURNS.get(heading, (2, 5))) for heading, text in terms.items()),
         _Paragraph(f"Answer: {first.leading[0].text}", "bold", (0, 0, 0, 0, 0, 1, 1)),
         *(_Paragraph(statement.text, "", (1, 1, 2, 3, 4)) for statement in first.leading[1:]),
         _Paragraph(first.scope(), "", (0, 1, 2, 3)),
@@ -79,7 +79,8 @@ def print_first_screen(
     for at, paragraph in enumerate(paragraphs):
         lines = wrapped[at][: granted[at]]
         if lines and len(lines) < len(wrapped[at]):
-            lines[-1] = set_cell_size(lines[-1], console.width - 1).rpartition(" ")[0].rstrip() + " …"
+            kept = set_cell_size(lines[-1], console.width - 1)
+            lines[-1] = f"{kept.rpartition(' ')[0].rstrip() or kept[:-1]} …"
         for line in lines:
             console.print(Text(line, paragraph.style), soft_wrap=True)
     if tables:
