@@ -41,6 +41,7 @@ class FirstScreen:
     alarms: Sequence[Alarm] = ()
     question: str = ""
     terms: Sequence[Term] = ()  # What the measure and the arms are.
+    arms_in_brief: str = ""  # For the terminal, which has no room for a term for each arm.
     notes: Sequence[str] = ()  # These follow the answer's scope.
     next_step: str = ""
     interim: Sequence[Statement] = ()
@@ -90,6 +91,7 @@ def first_screen(results: Results) -> FirstScreen:
         alarms=results.alarms,
         question=_question(design),
         terms=[*_measures(results), *_training(design), *_arms(design.arms)],
+        arms_in_brief=_in_brief(design.arms),
         notes=[*([] if design.interim else [each.text for each in stopping]), *_worst_cost(results)],
         next_step=results.next_step,
         interim=stopping if design.interim else (),
@@ -178,22 +180,24 @@ def _training(design: Design) -> Iterator[Term]:
     yield "Training", " → ".join(filter(None, [arm.base, path]))
 
 
+def _families(arms: Sequence[ArmInfo]) -> list[tuple[ArmInfo, bool]]:
+    """The first arm of each family of a sweep, and whether it is a control. Controls come first."""
+    controls, first = {arm.control for arm in arms}, dict[str, ArmInfo]()
+    for arm in arms:
+        first.setdefault(arm.family, arm)
+    return sorted(((arm, arm.name in controls) for arm in first.values()), key=lambda pair: not pair[1])
+
+
 def _arms(arms: Sequence[ArmInfo]) -> Iterator[Term]:
     """A sweep's arms are told once for each family, with the levels after them."""
-    families = {arm.family: arm for arm in reversed(arms)}
-    ordered = [families[name] for name in dict.fromkeys(arm.family for arm in arms)]
-    controls = {arm.control for arm in arms}
-    ordered.sort(key=lambda arm: arm.name not in controls)
-    described = any(arm.label or arm.differences for arm in ordered)
-    if len(ordered) > _MOST_ARMS or not described:
-        names = (_brief(arm, arm.name in controls) for arm in ordered)
-        yield "Arms", f"{some(names, 8 if described else 4, '; ' if described else ', ')}."
+    families = _families(arms)
+    if len(families) > _MOST_ARMS or not any(arm.label or arm.differences for arm in arms):
+        yield "Arms", _in_brief(arms)
     else:
-        for arm in ordered:
-            changes = _controls_settings(arm, arms) if arm.name in controls else describe_arm(arm)
-            parts = [arm.label, changes and f"in {changes}"]
-            role = "Control" if arm.name in controls else "Arm"
-            yield role, " · ".join(filter(None, [code(arm.family), *parts]))
+        for arm, is_control in families:
+            changes = _controls_settings(arm, arms) if is_control else describe_arm(arm)
+            parts = [code(arm.family), arm.label, changes and f"in {changes}"]
+            yield "Control" if is_control else "Arm", " · ".join(filter(None, parts))
     levels: dict[str, list[str]] = {}
     for arm in arms:
         for factor, level in arm.factors.items():
@@ -202,11 +206,13 @@ def _arms(arms: Sequence[ArmInfo]) -> Iterator[Term]:
         yield "Sweep", "; ".join(f"{code(factor)} takes {some(each, 6)}" for factor, each in levels.items())
 
 
-def _brief(arm: ArmInfo, is_control: bool) -> str:
-    words = ", ".join(filter(None, ["the control" if is_control else "", arm.label]))
-    if not words and len(arm.differences) == 1:
-        words = describe_arm(arm)
-    return f"{code(arm.family)} ({words})" if words else code(arm.family)
+def _in_brief(arms: Sequence[ArmInfo]) -> str:
+    names, families = [], _families(arms)
+    for arm, is_control in families:
+        change = describe_arm(arm) if len(arm.differences) == 1 or len(families) <= _MOST_ARMS else ""
+        words = ", ".join(filter(None, ["the control" if is_control else "", arm.label or change]))
+        names.append(f"{code(arm.family)} ({words})" if words else code(arm.family))
+    return f"{some(names, 6)}."
 
 
 def _controls_settings(control: ArmInfo, arms: Sequence[ArmInfo]) -> str:

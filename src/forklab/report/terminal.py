@@ -53,13 +53,16 @@ def print_first_screen(
     first: FirstScreen, console: Console, tables: Sequence[Rows] = (), notes: Sequence[str] = ()
 ) -> None:
     """Lines are dealt out in turns, so that the answer and its doubts are the last to be cut."""
-    doubts, terms = first.doubts(), dict[str, str]()
-    for heading, text in first.terms:
-        key = "Arms" if heading in ("Control", "Arm") else heading
-        terms[key] = f"{terms.get(key, '')} {heading}: {text.removesuffix('.')}."
+    doubts = first.doubts()
+    terms = {heading: text for heading, text in first.terms if heading not in ("Control", "Arm")}
+    if first.arms_in_brief:
+        terms["Arms"] = first.arms_in_brief
     paragraphs = [
         _Paragraph(f"{first.title} ({', '.join(first.facts)}). {first.question}", "", (0, 1, 3, 4, 6, 6)),
-        *(_Paragraph(text, "dim", _TERM_TURNS.get(heading, (2, 5))) for heading, text in terms.items()),
+        *(
+            _Paragraph(f"{name}: {text}", "dim", _TERM_TURNS.get(name, (2, 5)))
+            for name, text in terms.items()
+        ),
         _Paragraph(f"Answer: {first.leading[0].text}", "bold", (0, 0, 0, 0, 0, 1, 1)),
         *(_Paragraph(statement.text, "", (1, 1, 2, 3, 4)) for statement in first.leading[1:]),
         _Paragraph(first.scope(), "", (0, 1, 2, 3)),
@@ -79,8 +82,7 @@ def print_first_screen(
     for at, paragraph in enumerate(paragraphs):
         lines = wrapped[at][: granted[at]]
         if lines and len(lines) < len(wrapped[at]):
-            kept = set_cell_size(lines[-1], console.width - 1)
-            lines[-1] = f"{kept.rpartition(' ')[0].rstrip() or kept[:-1]} …"
+            lines[-1] = _cut(lines[-1], console.width)
         for line in lines:
             console.print(Text(line, paragraph.style), soft_wrap=True)
     if tables:
@@ -93,6 +95,14 @@ def _wrap(text: str, width: int) -> list[str]:
         return []
     lines = plain_text(text.strip()).wrap(Console(), max(width - 2, 10), overflow="fold")
     return [("  " if at else "") + line.plain.rstrip() for at, line in enumerate(lines)]
+
+
+def _cut(line: str, width: int) -> str:
+    """Ends a paragraph early: after a sentence if this line ends one, and otherwise after a word."""
+    if ". " in line:
+        return f"{line.rpartition('. ')[0]}. …"
+    kept = set_cell_size(line, width - 1)
+    return f"{kept.rpartition(' ')[0].rstrip() or kept[:-1]} …"
 
 
 def _print_rows(tables: Sequence[Rows], console: Console, room: int) -> None:
@@ -108,7 +118,7 @@ def _print_rows(tables: Sequence[Rows], console: Console, room: int) -> None:
                 console.print(line, soft_wrap=True)
             room -= len(shown) + 1
     if left_out:
-        console.print(plain_text(f"The report has {counted(left_out, 'more row')} of results.", "dim"))
+        console.print(plain_text(f"The report has {counted(left_out, 'further result')}.", "dim"))
 
 
 def _aligned(rows: Rows, width: int) -> Iterator[Text]:
