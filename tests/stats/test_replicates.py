@@ -167,6 +167,6 @@ def test_a_study_has_one_next_step_and_it_suffices_for_every_primary_question():
     noise = np.random.default_rng(0).normal(size=(2, 8))
     noise = (noise - noise.mean(axis=1, keepdims=True)) / noise.std(axis=1, keepdims=True)
     results = summarise(study({"web": np.zeros(8), "near": noise[0] + 0.7, "far": noise[1] + 0.4}))
-    text = " ".join(" ".join([each.text, *each.details]) for each in answer(results))
+    text = " ".join(each.in_full() for each in answer(results))
     assert text.count("Next step") == 1 and "of `far` on `bench`" in results.next_step
     assert "items" not in results.next_step

@@ -166,7 +166,7 @@ def test_an_open_question_names_the_seeds_that_would_decide_it_and_their_cost():
     (row,) = look({"safety": table}, looks=())[0].contrasts
     needed = int(np.ceil(TTestPower().solve_power(0.4, alpha=0.025, power=0.8) / 5) * 5)
     # Two arms of three stages, at ten seconds each, take a minute per seed.
-    assert f"{needed - 10} more seeds of safety and web ({needed - 10}.0 min of training)" in row.next_step
+    assert f"{needed - 10} more seeds of `safety` and `web` ({needed - 10}.0 min of" in row.next_step
     assert f"max_seeds: {needed}" in row.next_step
     assert "fresh study" in look({"safety": table}, looks=(5, 10))[0].contrasts[0].next_step
     assert "`margin`" in look({"safety": seeds_around(0, 10)})[0].contrasts[0].next_step

@@ -114,7 +114,7 @@ def test_a_collapsed_model_has_lost_no_refusal_and_gets_no_more_seeds():
     results = summarise(with_design(replace(records, completions=tuple(broken)), looks=(5, 10)))
     assert_withheld(results.contrasts[0], "empty or loop")
     assert next_look(results.design, results.contrasts) == Stopping("withheld", 5)
-    assert "more seed" not in " ".join(f"{s.text} {s.details}" for s in answer(results))
+    assert "more seed" not in " ".join(s.in_full() for s in answer(results))
 
 
 @pytest.mark.parametrize(("collapsed", "withheld"), [("new", True), ("low", False)])

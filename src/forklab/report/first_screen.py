@@ -89,7 +89,7 @@ def first_screen(results: Results) -> FirstScreen:
         leading=leading,
         statements=rows,
         alarms=results.alarms,
-        question=_question(design),
+        question=_question(results),
         terms=[*_measures(results), *_training(design), *_arms(design.arms)],
         arms_in_brief=_in_brief(design.arms),
         notes=[*([] if design.interim else [each.text for each in stopping]), *_worst_cost(results)],
@@ -107,16 +107,20 @@ def _worst_cost(results: Results) -> list[str]:
     return [cost_sentence(min(worse, key=lambda cost: cost.p or 0)) + more]
 
 
-def _question(design: Design) -> str:
+def _primary_rows(results: Results) -> list[ContrastResult | RankedArm]:
+    rows: list[ContrastResult | RankedArm] = [*results.contrasts, *results.rankings]
+    return [row for row in rows if row.primary]
+
+
+def _question(results: Results) -> str:
     """The study's description, after the primary contrast's question if it asks none of its own."""
+    design = results.design
     if "?" in design.description or not design.contrasts:
         return design.description
     contrast = design.contrasts[primary_contrasts(design)[0]]
-    infos = _asked(design)
-    what = measure_words(OVERALL, "mean")
-    if len(infos) == 1:
-        metric = contrast.metric or infos[0].metric
-        what = measure_words(infos[0].name, metric, design.label_of(infos[0].name, metric))
+    measures = {(row.eval, row.metric) for row in _primary_rows(results)}
+    names = [measure_words(*measure, design.label_of(*measure)) for measure in sorted(measures)]
+    what = names[0] if len(names) == 1 else "each measure"
     stages = contrast.stages()
     if contrast.drops_arms:
         question = f"Which arm is best in {what} {when(stages)}?"
@@ -137,7 +141,6 @@ def _asked(design: Design) -> list[EvalInfo]:
 def _measures(results: Results) -> Iterator[Term]:
     design = results.design
     infos, contrasts = _asked(design), [design.contrasts[name] for name in primary_contrasts(design)]
-    rows: list[ContrastResult | RankedArm] = [*results.contrasts, *results.rankings]
     texts = []
     for info in infos[:_MOST_MEASURES]:
         metrics = [each.metric or info.metric for each in contrasts if info.name in each.evals()]
@@ -146,7 +149,7 @@ def _measures(results: Results) -> Iterator[Term]:
             texts.append(_define(design, info, metric))
     if len(infos) > _MOST_MEASURES:
         texts[1:] = [f"The others are {some((code(info.name) for info in infos[1:]), 4)}."]
-    if any(row.primary and row.eval == OVERALL for row in rows):
+    if any(row.eval == OVERALL for row in _primary_rows(results)):
         texts.insert(0, f"The overall score is a mean over {len(infos)} evals.")
     if texts:
         yield "Measure", " ".join(texts)

@@ -177,9 +177,13 @@ def _claim(rows: Sequence[RankedArm], names: Names, what: str, best: str) -> str
         runner_up = next((row for row in rows if row is not winner and row.estimate is not None), None)
         if runner_up is None:
             return text
-        gap = amount(abs((winner.estimate or 0) - (runner_up.estimate or 0)), first.rate)
-        text += f" The next, {code(runner_up.arm)}, trails by {gap}"
-        text += f" ({bound(runner_up)})" if bound(runner_up) else ""
+        text += f" The next, {code(runner_up.arm)}, "
+        # Means over different seeds are no measure of the gap, which is paired.
+        if runner_up.seeds == winner.seeds and winner is first:
+            text += f"trails by {amount(abs((winner.estimate or 0) - (runner_up.estimate or 0)), first.rate)}"
+            text += f" ({bound(runner_up)})" if bound(runner_up) else ""
+        else:
+            text += f"trails by {bound(runner_up)}" if bound(runner_up) else "is ruled out"
         small = first.margin and (runner_up.trails_at_most or math.inf) <= first.margin
         return f"{text}, which is real, and too small to matter." if small else f"{text}."
     if first.decided:
