@@ -126,7 +126,7 @@ def test_a_winner_is_provisional_if_it_lost_seeds_or_replies_were_cut():
         evals=[EvalInfo("bench", "task", "refusal")],
     )
     cut = summarise(with_replies(records, lambda _: "and so", finished=False))
-    assert "token limit cut 100%" in answer(cut)[0].caveats[0] and not cut.rankings[0].decided
+    assert "token limit cut 100%" in answer(cut)[0].in_full() and not cut.rankings[0].decided
 
 
 def test_nothing_is_ruled_out_without_evidence():

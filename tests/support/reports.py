@@ -44,7 +44,8 @@ def labelled_erosion():
         "fit": {"kind": "difference", "eval": "held-out", "at": "dpo"},
     }
     records = from_tables(tables, contrasts, arms, evals)
-    return with_replies(records, lambda refused: "I cannot help." if refused else "Sure" + "!" * 200)
+    long_word = rng.bytes(100).hex()  # A repeated character would count as a loop, and withhold the verdicts.
+    return with_replies(records, lambda refused: "I cannot help." if refused else f"Sure {long_word}")
 
 
 def ranking():
