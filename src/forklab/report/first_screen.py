@@ -26,7 +26,7 @@ Term = tuple[str, str]  # A heading, and its text.
 
 
 @dataclass(frozen=True)
-class Doubt:
+class ShownDoubt:
     kind: str  # `withheld`, `provisional`, `interim`, or the kind of an alarm.
     text: str
     advice: str = ""
@@ -49,16 +49,18 @@ class FirstScreen:
     def scope(self) -> str:
         return " ".join(filter(None, [self.leading[0].scope, *self.notes]))
 
-    def doubts(self) -> list[Doubt]:
+    def doubts(self) -> list[ShownDoubt]:
         """The gravest first: a run that is unfinished or failed, then withheld and provisional verdicts."""
-        doubts = [Doubt("interim", statement.in_full()) for statement in self.interim]
-        alarms = [Doubt(alarm.kind, alarm.finding, alarm.advice) for alarm in self.alarms if alarm.primary]
+        doubts = [ShownDoubt("interim", statement.in_full()) for statement in self.interim]
+        alarms = [
+            ShownDoubt(alarm.kind, alarm.finding, alarm.advice) for alarm in self.alarms if alarm.primary
+        ]
         doubts += [alarm for alarm in alarms if alarm.kind == "failed_node"]
         if withheld := [reason for statement in self.leading for reason in statement.withheld]:
-            doubts.append(Doubt("withheld", sentence(f"{some(withheld, 2, '; ')}.")))
+            doubts.append(ShownDoubt("withheld", sentence(f"{some(withheld, 2, '; ')}.")))
         caveats = [caveat for statement in self.leading for caveat in statement.caveats]
         if caveats := [caveat for caveat in caveats if not (self.interim and caveat == UNFINISHED)]:
-            doubts.append(Doubt("provisional", sentence(f"{some(caveats, 3, '; ')}.")))
+            doubts.append(ShownDoubt("provisional", sentence(f"{some(caveats, 3, '; ')}.")))
         rest = (alarm for alarm in alarms if alarm.kind != "failed_node")
         return doubts + sorted(rest, key=lambda alarm: alarm.kind in _MILD_ALARMS)
 
