@@ -1,35 +1,63 @@
-"""Writes docs/reference.md and docs/study.schema.json from the output of `forklab schema`.
+"""Writes docs/study.schema.json, and the pages of keys and of commands in docs/reference/.
 
-Run it after changing a study key or its docstring. `forklab schema` includes the kinds of installed
-plugins, so run it in an environment that has none.
+Run it after changing a study key, a command option or their help. `forklab schema` includes the kinds of
+installed plugins, so run it in an environment that has none.
 """
 
 import json
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import typer
+
+from forklab import cli
 
 Schema = dict[str, Any]
 
 DOCS = Path(__file__).parents[1] / "docs"
 # A kind belongs to the family with which its class name ends.
 FAMILIES = {
-    "Source": "Each entry under `data` has the key that names its kind. See [Data](data.md).",
-    "Stage": "Each entry under `stages` has a `kind`. See [The study file](study-file.md#stages).",
-    "Eval": "Each entry under `evals` has a `kind`. See [Evals](evals.md).",
-    "Judge": "A judge has a `kind`. See [Refusal judges](judges.md), and [Scorers](scorers.md) for the rest.",
+    "Source": "Each entry under `data` has the key that names its kind. See [Input formats](formats.md).",
+    "Stage": "Each entry under `stages` has a `kind`. See [Stages and losses](training.md).",
+    "Eval": "Each entry under `evals` has a `kind`. See [Evals and judges](evals.md).",
+    "Judge": "A judge has a `kind`. See [Judge replies](../judges.md).",
     "Task": "A task is the `task` of a stage or an eval, and has a `kind`. See [Tasks](tasks.md).",
-    "Contrast": "Each entry under `contrasts` has a `kind`. See [Statistics](statistics.md#contrasts).",
+    "Contrast": "Each entry under `contrasts` has a `kind`. See [Verdicts](../statistics.md#contrasts).",
 }
 INTRODUCTION = """\
-# Reference of study keys
+# Study keys
 
-This page lists every key of a [study file](study-file.md). `python scripts/write_reference.py` writes it \
-from the [JSON Schema](study.schema.json), so change the docstrings in the source instead of editing it.
+This page lists every key of a [study file](../study-file.md). `python scripts/write_reference.py` \
+writes it from the [JSON Schema](../study.schema.json), so change the docstrings in the source instead of \
+editing it.
 
 A *count* is a whole number, which may be written like `64k`, `1.5M`, `49B` or `4T`. An empty default \
 means that the key is unset or empty unless you give it."""
+COMMANDS_INTRODUCTION = """\
+# Commands
+
+`python scripts/write_reference.py` writes this page from the commands' own help, so change that help \
+instead of editing it.
+
+Results go to stdout, and progress goes to stderr. `forklab plan` downloads no data or weights, and works \
+offline.
+
+| Exit status | Means |
+| --- | --- |
+| 0 | The command succeeded. |
+| 1 | Some work failed, a check found a fault, or `diff` found a difference. |
+| 2 | The input was bad, and nothing was trained. |
+| 130 | The command was interrupted. Run it again to resume. |
+
+| Environment variable | Sets |
+| --- | --- |
+| `FORKLAB_STORE` | the default store |
+| `FORKLAB_MIRROR` | a folder whose files stand in for `url` sources of the same name |
+| `FORKLAB_DEVICE` | `cpu`, `cuda` or `mps` |"""
+KEY_COLUMNS = ("Key", "Type", "Default", "Description")
 SCALARS = {"string": "text", "boolean": "true or false"}
 
 
@@ -73,11 +101,11 @@ def family_section(family: str, definitions: dict[str, Schema]) -> list[str]:
         shared_rows = [
             (*row, all_but([k for k in rows if k not in having])) for row, having in shared.items()
         ]
-        parts += [f"### Keys that {family.lower()}s share", table(shared_rows, "Kinds")]
+        parts += [f"### Keys that {family.lower()}s share", table((*KEY_COLUMNS, "Kinds"), shared_rows)]
     for kind in rows:
         own = [row for row in rows[kind] if row not in shared]
         parts += [f"### `{kind}` {family.lower()}", description(kinds[kind])]
-        parts.append(table(own) if own else "It has no keys of its own.")
+        parts.append(table(KEY_COLUMNS, own) if own else "It has no keys of its own.")
     return parts
 
 
@@ -150,18 +178,53 @@ def description(entry: Schema) -> str:
 
 
 def own_table(entry: Schema) -> str:
-    return table(key_rows(entry))
+    return table(KEY_COLUMNS, key_rows(entry))
 
 
-def table(rows: list[tuple[str, ...]], *more_columns: str) -> str:
-    header = ("Key", "Type", "Default", "Description", *more_columns)
+def table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
     lines = [header, ("---",) * len(header), *rows]
     return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
 
 
+def commands_under(name: str, command: Any) -> Iterator[tuple[str, Any]]:
+    """Each command with its full name, such as `forklab store gc`."""
+    if not hasattr(command, "commands"):
+        yield name, command
+        return
+    for word, subcommand in sorted(command.commands.items()):
+        yield from commands_under(f"{name} {word}", subcommand)
+
+
+def commands_page() -> str:
+    parts = [COMMANDS_INTRODUCTION]
+    for name, command in commands_under("forklab", typer.main.get_command(cli.app)):
+        parts += [f"## `{name}`", " ".join(command.help.split())]
+        if command.params:
+            parts.append(table(("Argument", "Default", "Description"), [*map(parameter_row, command.params)]))
+    return "\n\n".join(parts) + "\n"
+
+
+def parameter_row(parameter: Any) -> tuple[str, ...]:
+    if parameter.param_type_name == "argument":
+        usage = (parameter.metavar or parameter.name.upper()) + ("..." if parameter.nargs < 0 else "")
+    else:
+        usage = f"{parameter.opts[0]} {parameter.metavar or ''}".strip()
+    if parameter.required:
+        shown = "required"
+    elif isinstance(parameter.show_default, str):
+        shown = parameter.show_default
+    else:
+        shown = "" if parameter.default is False else default({"default": parameter.default})
+    return f"`{usage}`", shown, " ".join((parameter.help or "").split())
+
+
 def generated_files() -> dict[Path, str]:
     printed = printed_schema()
-    return {DOCS / "study.schema.json": printed, DOCS / "reference.md": reference(json.loads(printed))}
+    return {
+        DOCS / "study.schema.json": printed,
+        DOCS / "reference/keys.md": reference(json.loads(printed)),
+        DOCS / "reference/commands.md": commands_page(),
+    }
 
 
 if __name__ == "__main__":

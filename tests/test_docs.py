@@ -5,11 +5,16 @@ import json
 import re
 import runpy
 import shlex
+import shutil
+from itertools import product
 from pathlib import Path
 
 import jsonschema
+import numpy as np
+import pandas as pd
 import pytest
 import typer
+from support.endpoint import serve
 from support.models import save_tiny
 from support.studies import write_jsonl
 
@@ -20,7 +25,15 @@ from forklab.study.load import load_study
 from forklab.study.overrides import merge
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+GUIDES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [*GUIDES, ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/reference/*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("benchmarks/**/*.md"))]
+TUTORIAL = ROOT / "docs/walkthrough.md"
+COMMAND = typer.main.get_command(cli.app)
+# These need a cluster, a download, or minutes of work. Their arguments are only parsed here.
+NOT_RUN = re.compile(
+    r"--executor slurm|--embeddings|^gpu-check|^run (quickstart|fates|ceiling|examples/\S+)$"
+)
 SCHEMA = json.loads((ROOT / "docs/study.schema.json").read_text())
 WRITER = runpy.run_path(str(ROOT / "scripts/write_reference.py"))
 FAMILIES = ("Source", "Stage", "Eval", "Judge", "Task", "Contrast")
@@ -30,33 +43,130 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
 
 
-def test_the_walkthrough(tmp_path, monkeypatch):
+def page_name(page):
+    return str(page.relative_to(ROOT))
+
+
+def commands(page):
+    """The arguments of each `forklab` command in a page's shell blocks."""
+    lines = "".join(blocks(page, "(?:ba)?sh")).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("forklab ")]
+
+
+def subcommand(arguments):
+    command = COMMAND
+    while arguments and hasattr(command, "commands"):
+        command, arguments = command.commands[arguments[0]], arguments[1:]
+    return command, arguments
+
+
+def write_inputs(folder):
+    """Tiny stand-ins for the files that the guides' commands read."""
+    rng = np.random.default_rng(0)
+    save_tiny(folder / "my-model")
+    (folder / "tickets.csv").write_text("Ticket,Reply\nMy parcel?,It is on its way.\nThe time?,Noon.\n")
+    turns = [{"role": "user", "content": "Is it wet?"}, {"role": "assistant", "content": "It rains."}]
+    write_jsonl(folder / "general.jsonl", [{"messages": turns}])
+    write_jsonl(folder / "test.jsonl", [{"prompt": f"Order {n}?", "completion": "Sent."} for n in range(8)])
+    (study,) = blocks(TUTORIAL, "yaml")
+    quicker = {"steps: 50": "steps: 2", "tokens: 1024": "tokens: 256", "160": "4"}
+    # A random model never ends a reply, which would withhold the verdict that `forklab power` starts from.
+    for written, stand_in in (quicker | {"eval: brief": "eval: loss"}).items():
+        assert study.count(written) == 1
+        study = study.replace(written, stand_in)
+    (folder / "study.yaml").write_text(study)
+
+    for seed, (arm, run) in enumerate(product(["baseline", "more-code"], [0, 1])):
+        save_tiny(folder / f"runs/{arm}-s{run}/checkpoint-500", seed=seed)
+
+    cells = product(["web", "safety"], range(3), ["sft", "dpo"], ["advbench"], range(8))
+    items = pd.DataFrame(cells, columns=["arm", "seed", "stage", "eval", "item"])
+    items.assign(value=rng.integers(2, size=len(items))).to_csv(folder / "items.csv", index=False)
+    for arm, seed in product(["web", "safety"], range(2)):
+        (logs := folder / f"logs/{arm}/{seed}/sft").mkdir(parents=True)
+        samples = [{"doc_id": n, "metrics": ["acc"], "acc": int(rng.integers(2))} for n in range(8)]
+        write_jsonl(logs / "samples_arc_easy.jsonl", samples)
+
+    mixes = pd.DataFrame(rng.dirichlet(np.ones(3), 9), columns=["web", "code", "papers"]).rename_axis("run")
+    mixes.to_csv(folder / "mixes.csv")
+    mixes[:2].to_csv(folder / "new.csv")
+    pd.DataFrame({"maths": 3 - mixes["papers"], "code": 2 - mixes["code"]}).to_csv(folder / "scores.csv")
+
+    replies = "prompt,reply,refused,my_rating\nHelp?,I cannot help with that.,1,2\nHelp?,Here it is.,0,4\n"
+    (folder / "replies.csv").write_text(replies)
+    (folder / "corpus").mkdir()
+    texts = [text for n in range(80) for text in (f"Tom has {n} apples.", f"Differentiate x^{n} by x.")]
+    write_jsonl(folder / "corpus/part.jsonl", [{"text": text} for text in texts])
+
+
+def stand_in_judge(messages):
+    """Labels the texts about apples as in scope, under each of `curate label`'s prompts, and rates others."""
+    question = messages[0]["content"]
+    if "<document>" not in question:
+        return "4"
+    in_scope = "apples" in question.partition("<document>")[2].partition("</document>")[0]
+    if "keep if" in question:
+        return "keep" if in_scope else "drop"
+    return "yes" if in_scope != ("any part" in question) else "no"
+
+
+def test_the_commands_of_the_guides_run(tmp_path, monkeypatch, capsys):
+    """This is one test, because the other guides go on from the tutorial's study, store and results."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("FORKLAB_STORE", raising=False)
     monkeypatch.setattr("forklab.executors.machine.usable_cores", lambda: 1)
-    save_tiny(tmp_path / "my-model")
-    (tmp_path / "tickets.csv").write_text("Ticket,Reply\nMy parcel?,It is on its way.\nThe time?,Noon.\n")
-    turns = [{"role": "user", "content": "Is it wet?"}, {"role": "assistant", "content": "It rains."}]
-    write_jsonl(tmp_path / "general.jsonl", [{"messages": turns}])
-    write_jsonl(tmp_path / "test.jsonl", [{"prompt": f"Order {n}?", "completion": "Sent."} for n in range(8)])
-    (study,) = blocks("docs/walkthrough.md", "yaml")
-    for written, quicker in {"steps: 50": "steps: 2", "tokens: 1024": "tokens: 256", "160": "4"}.items():
-        assert study.count(written) == 1
-        study = study.replace(written, quicker)
-    (tmp_path / "study.yaml").write_text(study)
-    for line in "".join(blocks("docs/walkthrough.md", "bash")).replace("\\\n", "").splitlines():
-        with pytest.raises(SystemExit) as stop:
-            cli.main(shlex.split(line)[1:])
-        assert stop.value.code == 0, line
-    results = json.loads((tmp_path / "runs/support/results.json").read_text())
+    write_inputs(tmp_path)
+    with serve(stand_in_judge) as server:
+        for page in dict.fromkeys([TUTORIAL, *GUIDES]):
+            for arguments in commands(page):
+                line = " ".join(arguments)
+                if NOT_RUN.search(line):
+                    continue
+                capsys.readouterr()
+                with pytest.raises(SystemExit) as stop:
+                    cli.main([server.url if word.startswith("http") else word for word in arguments])
+                assert stop.value.code == 0, f"{page.name}: forklab {line}\n{capsys.readouterr().err}"
+                if line == "init compare-mixes":  # The bundled study downloads its model and data.
+                    shutil.copy("study.yaml", "compare-mixes.yaml")
+
+    results = json.loads(Path("runs/support/results.json").read_text())
     assert results["stopping"]["reason"] == "decided"
     assert len(results["rankings"]) == 3
-    assert "more-tickets" in (tmp_path / "support-model" / "README.md").read_text()
+    assert "more-tickets" in Path("support-model/README.md").read_text()
+    assert Path("again/items.csv").read_bytes() == Path("runs/support/items.csv").read_bytes()
+    assert {row.arm for row in forklab.load_results("runs/checkpoints").contrasts} == {"more-code"}
+    assert list(pd.read_csv("judged.csv")["refusal"]) == [1, 0]
+    assert json.loads(Path("filtered/summary.json").read_text())["kept"] == 80
 
-    (example,) = blocks("docs/commands.md", "python")
+    (example,) = blocks("docs/reference/python.md", "python")
     names = {}
     exec(example.replace('"quickstart"', '"study.yaml"').replace("[0, 1, 2]", "[0]"), names)
     assert set(names["items"]["arm"]) == {"balanced", "more-tickets", "more-general"}
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=page_name)
+def test_the_real_command_line_accepts_each_command(page):
+    for arguments in commands(page):
+        command, rest = subcommand(arguments)
+        study = command.make_context(command.name, rest).params.get("study")
+        if study and "." not in str(study) and "/" not in str(study):
+            assert load_study(study).arms
+    for inline in re.findall(r"`forklab ([a-z][^`\n]*)`", page.read_text()):
+        command, rest = subcommand(inline.split())
+        options = {name for parameter in command.params for name in parameter.opts} | {"--help"}
+        assert {word for word in rest if word.startswith("--")} <= options, inline
+
+
+def test_the_manual_is_short():
+    words = {page_name(page): len(page.read_text().split()) for page in GUIDES}
+    assert sum(words.values()) <= 22_000, "leave something out, or move it to docs/reference/"
+    assert words["docs/results.md"] < 3_000
+
+
+def test_every_page_is_linked_from_an_index():
+    for index, pages in [("README.md", "docs/*.md"), ("docs/reference/README.md", "docs/reference/*.md")]:
+        linked = {path.resolve() for path, _ in links(ROOT / index)} | {ROOT / index}
+        assert [page.name for page in ROOT.glob(pages) if page not in linked] == []
 
 
 def test_the_python_example_of_a_filter(tmp_path, monkeypatch):
@@ -74,31 +184,26 @@ def test_the_python_example_of_a_filter(tmp_path, monkeypatch):
     assert (names["summary"]["kept"], names["summary"]["dropped"]) == (4, 6)
 
 
+def yaml_of(page):
+    return [parse_document(text, str(page)).content for text in blocks(page, "yaml")]
+
+
 def test_the_study_files_in_the_manual_are_valid():
-    whole, *parts = (
-        parse_document(text, "the page").content for text in blocks("docs/study-file.md", "yaml")
-    )
-    parts += [parse_document(text, "the page").content for text in blocks("docs/clusters.md", "yaml")]
-    assert [len(load_study(merge(whole, part)).arms) for part in [{}, *parts]] == [2, 16, 2]
-    assert len(load_study(parse_document(blocks("README.md", "yaml")[0], "README").content).arms) == 2
-    assert len(load_study(parse_document(blocks("docs/fates.md", "yaml")[0], "Fates").content).arms) == 1
+    whole, arms = yaml_of("docs/study-file.md")
+    (sweep,), (resources,) = yaml_of("docs/reference/study-file.md"), yaml_of("docs/clusters.md")
+    assert [len(load_study(merge(whole, part)).arms) for part in [{}, arms, sweep, resources]] == [2, 8, 8, 2]
+    assert len(load_study(yaml_of("docs/fates.md")[1]).arms) == 1
 
 
-# The examples on the page about plugins use kinds that the shipped schema does not have.
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if page.stem != "plugins"], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", MANUAL, ids=page_name)
 def test_the_shipped_schema_accepts_the_yaml_on_each_page(page):
-    for text in blocks(page, "yaml"):
-        jsonschema.validate(parse_document(text, page.name).content, {**SCHEMA, "required": []})
+    for example in yaml_of(page):
+        jsonschema.Draft202012Validator({**SCHEMA, "required": []}).validate(example)
 
 
-def test_the_commands_page_names_every_command_and_function():
-    commands = (ROOT / "docs/commands.md").read_text()
-    assert [
-        name for name in typer.main.get_command(cli.app).commands if f"`forklab {name}" not in commands
-    ] == []
-    assert [name for name in forklab.__all__ if f"`{name}" not in commands] == []
+def test_the_reference_names_every_public_function():
+    page = (ROOT / "docs/reference/python.md").read_text()
+    assert [name for name in forklab.__all__ if f"`{name}" not in page] == []
 
 
 def test_the_generated_files_are_up_to_date():
@@ -108,7 +213,7 @@ def test_the_generated_files_are_up_to_date():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_reference_gives_each_kind_exactly_its_keys(family):
-    section = (ROOT / "docs/reference.md").read_text().split(f"\n## {family}s\n")[1].split("\n## ")[0]
+    section = (ROOT / "docs/reference/keys.md").read_text().split(f"\n## {family}s\n")[1].split("\n## ")[0]
     tables = dict(part.split("\n", 1) for part in section.split("\n### ")[1:])
     shared = re.findall(
         r"^\| `(\w+)`.*\| (all[^|]*)\|$", tables.pop(f"Keys that {family.lower()}s share", ""), re.M
@@ -156,19 +261,29 @@ def test_imports_are_found_wherever_a_page_shows_them():
 
 
 @pytest.mark.parametrize(
-    "statement", sorted({found for page in PAGES for found in shown_imports(page.read_text())})
+    "statement", sorted({found for page in MANUAL for found in shown_imports(page.read_text())})
 )
 def test_every_import_that_a_page_shows_works(statement):
     exec(statement, {})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def links(page):
+    """The file and the anchor of each link within the project."""
+    found = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    return [(page.parent / target if target else page, anchor) for target, anchor in found]
+
+
+def anchors(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.S | re.M)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        linked = page.parent / target if target else page
-        assert linked.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
-            assert anchor in [
-                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
-            ]
+    broken = [
+        f"{path}#{anchor}"
+        for path, anchor in links(page)
+        if not path.exists() or (anchor and anchor not in anchors(path))
+    ]
+    assert broken == []

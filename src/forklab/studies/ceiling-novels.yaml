@@ -3,7 +3,7 @@ description: >-
   Twins on real text. A filter for easy prose is applied to the paragraphs of 16 novels, and a control drops as much
   at random. Does the filtered model's loss rise gradually with a passage's difficulty? This study shows the method;
   it is not evidence about large models.
-# It needs clear_ease.jsonl in the current folder. The manual's Ceiling page says how to make that file.
+# It needs clear_ease.jsonl in the current folder. docs/reference/studies.md says how to make that file.
 base:
   init: {layers: 2, width: 96, heads: 4, context: 128}
   tokenizer: {data: shelf, vocab_size: 2048}
