@@ -42,8 +42,9 @@ COMMANDS_INTRODUCTION = """\
 `python scripts/write_reference.py` writes this page from the commands' own help, so change that help \
 instead of editing it.
 
-Results go to stdout, and progress goes to stderr. `forklab plan` downloads no data or weights, and works \
-offline.
+Results go to stdout, and progress goes to stderr. `forklab plan` estimates tokens, passes, FLOPs, \
+GPU-hours, [the time on this machine](../speed.md#the-time-in-a-plan) and disk. It downloads no data or \
+weights, and works offline.
 
 | Exit status | Means |
 | --- | --- |
