@@ -177,7 +177,7 @@ def test_the_python_example_of_a_filter(tmp_path, monkeypatch):
     write_jsonl(tmp_path / "labels.jsonl", easy[10:] + hard[10:])
     write_jsonl(tmp_path / "check.jsonl", easy[:10] + hard[:10])
     write_jsonl(tmp_path / "corpus" / "part.jsonl", easy[:4] + hard[:6])
-    (example,) = blocks("docs/curate.md", "python")
+    (example,) = blocks("docs/reference/filters.md", "python")
     names = {}
     exec(example, names)
     assert names["reasons"] == [None]

@@ -89,7 +89,7 @@ def test_like_arms_share_the_variance_of_a_two_way_analysis():
     variances, df = shrunk_variances(values, paired=True)
     residuals = values - values.mean(axis=0) - values.mean(axis=1, keepdims=True) + values.mean()
     assert np.median(variances) == pytest.approx((residuals**2).sum() / (199 * 3), rel=0.1)
-    assert df.min() > 3 * (4 - 1)
+    assert np.median(df) > 3 * (4 - 1)
 
 
 def test_a_settled_pair_keeps_the_interval_of_its_look():

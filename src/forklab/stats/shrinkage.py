@@ -122,4 +122,7 @@ def shrunk_variances(means_AS: np.ndarray, paired: bool) -> tuple[np.ndarray, np
     # Three seeds cannot show that one arm is noisier than the rest, so its own variance is then the floor.
     stands_out_A = special.chdtrc(df_A, df_A * own_A / common) < MISFIT
     kept_A = np.where(stands_out_A, 1, np.minimum(1, 2 / df_A) ** 2)
-    return shrunk_A + kept_A * (own_A - shrunk_A).clip(0), prior_df + df_A
+    above_A = kept_A * (own_A - shrunk_A).clip(0)
+    # What an arm keeps above the shrunk variance rests on its own seeds alone.
+    spread_A = shrunk_A**2 / (prior_df + df_A) + above_A**2 / df_A
+    return shrunk_A + above_A, np.minimum((shrunk_A + above_A) ** 2 / spread_A, prior_df + df_A)
