@@ -27,13 +27,14 @@ def list_studies() -> None:
         table.add_row(Text(name, "bold"), Text(read_document(path, name).content["description"]))
     Console().print(table)
     print(f"\nTo start your own study, `forklab init` copies {_TEMPLATE}, the everyday template.")
+    print("`forklab init find-mix` searches for the best shares of your sources.")
     print("`forklab init NAME` copies any other, and `forklab init checkpoints` starts from your own runs.")
 
 
 def init(
     name: Annotated[
         str,
-        typer.Argument(help="A bundled study, or `checkpoints` for runs that you trained."),
+        typer.Argument(help="A bundled study, such as find-mix, or `checkpoints` for runs that you trained."),
     ] = _TEMPLATE,
     out: Annotated[Path | None, typer.Option(help="The file to write.", show_default="NAME.yaml")] = None,
 ) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from forklab.errors import InputError
 from forklab.planning.plan import Plan, make_plan
+from forklab.planning.search import at_state
 from forklab.store.atomic import read_json
 from forklab.store.store import Store
 from forklab.study.load import Study
@@ -28,7 +29,9 @@ def without_diverged(plan: Plan) -> Plan:
 
 
 def largest_plan(plan: Plan) -> Plan:
-    """That of the last look, if no arm is settled before it."""
+    """That of the last look, if no arm is settled before it, or of a whole search."""
+    if plan.study.search:
+        return make_plan(at_state(plan.study, plan.study.search, outline=True), plan.store)
     looks = plan.study.file.looks()
     return with_seeds(plan, dict.fromkeys(plan.study.seed_counts, looks[-1])) if looks else plan
 

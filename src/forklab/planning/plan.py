@@ -32,6 +32,7 @@ class Plan:
     files: dict[str, str]  # The digest of each of the user's files that it reads, by path.
     commits: Commits  # The pins that it uses.
     diverged: frozenset[str] = frozenset()  # Stages that are not to be tried again.
+    only: frozenset[str] | None = None  # If given, just these nodes and their inputs are computed.
 
     @cached_property
     def by_base(self) -> list[ArmGraph]:
@@ -78,6 +79,8 @@ class Plan:
         queue += [
             key for key in self.stages.keys() & self.kept & self.stored.keys() if self.stored[key].pruned
         ]
+        if self.only is not None:
+            queue = [key for key in self.only if key not in self.stored]
         missing, queue = set(), [key for key in queue if key not in self.lost]
         while queue:
             key = queue.pop()
@@ -109,6 +112,8 @@ class Plan:
         if self.study.file.until:  # The seeds of a later look would have to train a shared stage again.
             specs = ((key, node.spec) for key, node in self.nodes.items())
             kept |= {key for key, spec in specs if isinstance(spec, StageSpec) and spec.stage.shared}
+        if search := self.study.file.search:  # Every round starts from this checkpoint.
+            kept.add(self.arms[0].parents[self.study.seeds()[0]][search.stage])
         weights = {key for key in dropped - kept if isinstance(self.nodes[key].spec, StageSpec)}
         # An optimiser state is of use for as long as its checkpoint is.
         states = (node for node in self.nodes.values() if isinstance(node.spec, OptimiserSpec))

@@ -26,7 +26,7 @@ from forklab.study.arms import BASE, differences
 from forklab.study.checkpoints import TRAIN
 from forklab.study.code import Code, Command
 from forklab.study.spec import format_bytes, format_count
-from forklab.wording import counted, duration, percent
+from forklab.wording import counted, duration, percent, some
 
 _MOST_ARMS_SHOWN = 48
 _MOST_NAMES_SHOWN = 3
@@ -38,13 +38,29 @@ def describe_plan(plan: Plan, machine: Machine = Machine()) -> Group:  # noqa: B
     first = plan.study.seeds()
     seeds = ", ".join(map(str, first)) if len(first) <= 10 else f"{len(first)} in all"
     title = f"{file.name}: {counted(len(plan.arms), 'arm')}, seeds {seeds}"
+    if file.search:
+        title = f"{file.name}: a search for the mix of {file.search.stage}, against the written mix"
     lines: list[Any] = [Text(title, "bold"), *_trees(plan)]
-    if len(plan.arms) > _MOST_ARMS_SHOWN:
+    if len(plan.study.fixed_arms()) > _MOST_ARMS_SHOWN:
         lines.append(Text(f"… and {len(plan.arms) - _MOST_ARMS_SHOWN} more arms"))
     lines += [Text(""), *map(Text, _differences(plan)), Text(""), *map(Text, _totals(plan, cost, machine))]
     lines += map(Text, _later_looks(largest, machine))
     lines += [Text(line, "yellow") for line in _cautions(plan)]
     return Group(*lines, *idle_warnings(plan), *filter(None, [disk_warning(largest)]))
+
+
+def _search_lines(plan: Plan) -> Iterator[str]:
+    search, state, seeds = plan.study.file.search, plan.study.search, plan.study.file.seeds
+    assert search and state
+    yield (
+        f"With seed {seeds[0]}, it tries {search.runs} mixes of {some(state.sources, 8)} in up to 3 rounds, "
+        f"and repeats the control twice. If the fit is trusted, the best mix meets the control on "
+        f"{counted(len(seeds) - 1, 'fresh seed')}."
+    )
+    if state.ended:
+        yield "All its rounds are in the store."
+    else:
+        yield "The sums below are for all of that, with equal shares for the mixes not yet proposed."
 
 
 def plan_html(plan: Plan, machine: Machine) -> str:
@@ -105,7 +121,7 @@ def replay_notices(plan: Plan) -> Iterator[str]:
 
 def _trees(plan: Plan) -> list[Tree]:
     """Arms share a branch for as long as they share its nodes."""
-    graphs = plan.arms[:_MOST_ARMS_SHOWN]
+    graphs = plan.arms[: min(len(plan.study.fixed_arms()), _MOST_ARMS_SHOWN)]
     users: dict[str, list[str]] = {}
     for graph in graphs:
         for key in set(next(iter(graph.checkpoints.values())).values()):
@@ -191,6 +207,9 @@ def _reason(plan: Plan, node: Node, earlier: dict[str, Manifest]) -> str:
 
 
 def _differences(plan: Plan) -> Iterator[str]:
+    if plan.study.search:
+        yield from _search_lines(plan)
+        return
     arms = {arm.name: arm for arm in plan.study.arms}
     for arm in (arm for arm in plan.study.arms[:_MOST_ARMS_SHOWN] if arm.control):
         changes = list(differences(arm, arms[arm.control or ""]))
@@ -258,7 +277,19 @@ def idle_warnings(plan: Plan) -> list[Text]:
             stage.model_dump(mode="json", exclude_unset=True) | {"steps": graph.stages[name].steps}
         )
     )
-    return [Text(line, "yellow") for line in dict.fromkeys([*found, *_unreplicated(plan)])]
+    return [
+        Text(line, "yellow") for line in dict.fromkeys([*found, *_unreplicated(plan), *_unequal_mixes(plan)])
+    ]
+
+
+def _unequal_mixes(plan: Plan) -> Iterator[str]:
+    if asked := plan.study.file.ablate or plan.study.file.search:
+        stage = plan.arms[0].stages[asked.stage].stage
+        if "batch_tokens" in type(stage).model_fields and not getattr(stage, "batch_tokens", None):
+            yield (
+                f"In {asked.stage}, a mix with longer rows gets more tokens. To compare the mixes at equal "
+                "tokens, give `batch_tokens` in place of `batch_size`."
+            )
 
 
 def _unreplicated(plan: Plan) -> Iterator[str]:

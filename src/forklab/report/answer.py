@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from forklab.report import claims
+from forklab.report import claims, mix_claims
 from forklab.report.claims import MOST_SENTENCES
 from forklab.report.decision import decision, still_matched, stopping_statements
 from forklab.report.sections import fates, rankings, sweeps
@@ -14,8 +14,15 @@ from forklab.stats.results import Results
 from forklab.wording import code, counted, level, some
 
 # What is said before and after the contrasts. Each says nothing of a study that it does not concern.
-OPENINGS = (decision, fates.world_statements, sweeps.explanations, still_matched)
-CLOSINGS = (fates.concept_statements,)
+OPENINGS = (
+    mix_claims.ablation_statements,
+    mix_claims.search_statements,
+    decision,
+    fates.world_statements,
+    sweeps.explanations,
+    still_matched,
+)
+CLOSINGS = (mix_claims.fit_statements, fates.concept_statements)
 
 
 def openings(results: Results) -> list[Statement]:
@@ -26,10 +33,10 @@ def openings(results: Results) -> list[Statement]:
 
 def answer(results: Results) -> list[Statement]:
     statements, primary = openings(results), primary_contrasts(results.design)
-    for name in sorted(results.design.contrasts, key=lambda name: name not in primary):
+    for name in sorted(results.design.plain_contrasts(), key=lambda name: name not in primary):
         found = rankings.statements(results, name)[:MOST_SENTENCES] or claims.statements(results, name)
         statements += [statement for statement in found if statement not in statements]
-    if not results.design.contrasts:
+    if not (results.design.contrasts or results.design.search):
         statements += _without_contrasts(results)
     statements = _each_cost_once(statements) + [each for closing in CLOSINGS for each in closing(results)]
     statements += stopping_statements(results)

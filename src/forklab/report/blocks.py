@@ -58,6 +58,14 @@ class Paragraph:
 
 
 @dataclass(frozen=True)
+class Snippet:
+    """Text to paste. One click selects it all."""
+
+    template: ClassVar[str] = "code"
+    text: str
+
+
+@dataclass(frozen=True)
 class Table:
     """Also written to tables/NAME.csv, .md and .tex. `layout.py` gives some headings a meaning."""
 
@@ -135,7 +143,7 @@ class Transcripts:
     examples: Sequence[Transcript]
 
 
-Block = Paragraph | Table | Gallery | Tree | Transcripts
+Block = Paragraph | Snippet | Table | Gallery | Tree | Transcripts
 
 
 @dataclass(frozen=True)
@@ -147,5 +155,6 @@ class Section:
 def section(title: str, *blocks: Block | None) -> Section | None:
     """Leaves out what is empty, and the whole section if only its prose is left."""
     contents = {Table: "rows", Gallery: "charts", Tree: "roots", Transcripts: "examples", Paragraph: "text"}
+    contents[Snippet] = "text"
     kept = [block for block in blocks if block and getattr(block, contents[type(block)])]
     return Section(title, kept) if any(not isinstance(block, Paragraph) for block in kept) else None

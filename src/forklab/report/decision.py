@@ -34,7 +34,8 @@ _STOPPING_REASONS = {
 
 def decision(results: Results) -> list[Statement]:
     """The answer to the primary question, in one or two sentences."""
-    names, rows = primary_contrasts(results.design), [row for row in results.contrasts if row.primary]
+    names = [name for name in primary_contrasts(results.design) if name in results.design.plain_contrasts()]
+    rows = [row for row in results.contrasts if row.primary and row.name in names]
     ranked = [statement for name in names for statement in rankings.statements(results, name, primary=True)]
     if len(rows) == 1 or (len(rows) > claims.MOST_SENTENCES and len({row.name for row in rows}) == 1):
         compared = claims.statements(results, rows[0].name)

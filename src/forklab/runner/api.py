@@ -87,4 +87,8 @@ def plan(
         Pins(loaded, Store(store)).update()
     made = make_plan(loaded, Store(store))
     check_inputs(made)
+    if loaded.search:
+        from forklab.runner.looks import current_search
+
+        made = current_search(made)
     return StudyPlan(*(getattr(made, field.name) for field in fields(Plan)))

@@ -31,6 +31,7 @@ from forklab.nodes.stage import StageResult
 from forklab.planning.graph import ArmGraph
 from forklab.planning.looks import without_diverged
 from forklab.planning.plan import Plan
+from forklab.runner.search import with_mix_records
 from forklab.stats import records
 from forklab.stats.records import ITEM_COLUMNS, ArmInfo, Design, EvalInfo, Records, StageRun
 from forklab.stats.replies import PREFERENCES
@@ -107,7 +108,7 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
         paths_not_taken=reader.paths_not_taken(),
         diverged=tuple(dict.fromkeys((c.arm, c.seed, c.stage) for c in plan.evals.cells if c.key in lost)),
     )
-    return Records(design, frame, tuple(completions))
+    return with_mix_records(plan.study, Records(design, frame, tuple(completions)))
 
 
 def _detail_without(measurement: Measurement, unwanted: Collection[str]) -> dict[str, Any]:

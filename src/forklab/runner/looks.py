@@ -4,10 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from forklab.evals.base import evals_of
-from forklab.planning.looks import finished_seeds, minutes_until, with_seeds, without_diverged
+from forklab.planning.looks import finished_seeds, largest_plan, minutes_until, with_seeds, without_diverged
 from forklab.planning.plan import Plan, make_plan
+from forklab.planning.search import sizing_plan, upper_shares
 from forklab.report.output import write_output
 from forklab.runner.collect import collect
+from forklab.runner.search import after_round, first_round
 from forklab.stats.comparisons import declared_contrasts
 from forklab.stats.contrasts.ranking import rankings
 from forklab.stats.contrasts.targets import with_choices
@@ -25,6 +27,8 @@ def after_look(plan: Plan, records: Records) -> Study | Stopping | None:
 
     It depends on the store alone, so a run that was killed comes to the same looks again.
     """
+    if plan.study.search:
+        return after_round(plan.study, records)
     until, design = plan.study.file.until, records.design
     # An error would probably come again with every further seed. A run that diverged is a result.
     if until is None or any(failure.kind == "error" for failure in design.failures):
@@ -52,11 +56,18 @@ def after_look(plan: Plan, records: Records) -> Study | Stopping | None:
 
 def current_plan(plan: Plan) -> Plan:
     """The plan of the first look that the store lacks, or of the look at which the study stopped."""
-    while plan.study.file.until and not without_diverged(plan).pending:
+    while (plan.study.file.until or plan.study.search) and not without_diverged(plan).pending:
         if not isinstance(study := after_look(plan, collect(plan, {})), Study):
             break
         plan = make_plan(study, plan.store)
     return plan
+
+
+def current_search(plan: Plan) -> Plan:
+    """The outline of a search, with the mixes that the store's runs lead to in place of their stand-ins."""
+    if (upper := upper_shares(sizing_plan(plan.study, plan.store))) is None:
+        return plan
+    return largest_plan(current_plan(make_plan(first_round(plan.study, upper), plan.store)))
 
 
 def write_interim(plan: Plan, out: Path) -> Path | None:

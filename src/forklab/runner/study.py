@@ -22,6 +22,7 @@ from forklab.planning.inputs import check_inputs
 from forklab.planning.looks import finished_seeds, largest_plan, refuse_changed_inputs
 from forklab.planning.plan import Plan, make_plan
 from forklab.planning.plan_view import disk_warning, idle_warnings, replay_notices
+from forklab.planning.search import sizing_plan
 from forklab.runner.rerun import study_record
 from forklab.runner.tracking import open_trackers, tracking
 from forklab.store.claims import keep_for, live_run
@@ -66,6 +67,18 @@ def run_study(
         console.print(note, style="yellow", markup=False, soft_wrap=True)
 
     with writing_store(store.root), ExitStack() as running:
+        if study.search:
+            from forklab.runner.search import describe_round, start_search
+
+            # The limit on passes needs the size of every source, so they are read before any mix is proposed.
+            sizing = sizing_plan(study, store, fetch=True)
+            check_inputs(sizing)
+            _check_plan(sizing, read_only)
+            if sizing.pending:
+                run_name = running.enter_context(live_run(store, sizing.nodes))
+                outcomes |= _compute(sizing, console, executor, jobs, ranks, jobs_per_gpu, run_name)
+            study = start_search(sizing, study, outcomes)
+            console.print(describe_round(study))
         while True:
             diverged = frozenset(key for key, outcome in outcomes.items() if not outcome.ok)
             plan = replace(make_plan(study, store, fetch=True), diverged=diverged)
@@ -85,7 +98,7 @@ def run_study(
                 # This is done at the start too, so that an interrupted run keeps what it finished.
                 keep_for(store, out, plan.nodes, plan.kept, finished=False)
                 prune_weights(store, plan.disposable - _inputs_of(plan.pending.values()), run_name)
-            if not outcomes and plan.pending and (warning := disk_warning(largest_plan(plan))):
+            if not earlier and plan.pending and (warning := disk_warning(largest_plan(plan))):
                 console.print(warning)
             with _reporting_interruption(plan, out, console), tracking(trackers, plan):
                 if plan.pending:
@@ -102,6 +115,10 @@ def run_study(
             records = collect(plan, outcomes)
             if not isinstance(decision := after_look(plan, records), Study):
                 break
+            if decision.search:
+                console.print(describe_round(decision))
+                study, earlier = decision, plan
+                continue
             growing = [arm for arm, seeds in decision.seed_counts.items() if seeds > study.seed_counts[arm]]
             now, then = len(study.seeds()), len(decision.seeds())
             where = "" if decision.doublings == study.doublings else ", on new runs of the shared stages"

@@ -18,7 +18,8 @@ def token_losses(plan: Plan, items: pd.DataFrame) -> Iterator[TokenLosses]:
     """For each eval whose nodes kept its tokens, those of the items on which the arms differ most."""
     keys: dict[str, dict[Cell, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
     named = {stage for contrast in plan.study.file.contrasts.values() for stage in contrast.stages()}
-    for cell in plan.evals.cells:
+    recorded = set(items[["arm", "seed"]].drop_duplicates().itertuples(index=False, name=None))
+    for cell in (cell for cell in plan.evals.cells if (cell.arm, cell.seed) in recorded):
         if ("@" not in cell.stage or cell.stage in named) and (plan.store.path(cell.key) / TOKENS).is_file():
             keys[cell.eval][cell.arm, cell.stage][cell.key] = None
     for name, by_cell in keys.items():

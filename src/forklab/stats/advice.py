@@ -159,6 +159,8 @@ def _how(design: Design, question: OpenQuestion, total: int) -> str:
     """Adding seeds by hand, or moving the last look after seeing it, would spoil the error rate."""
     if not design.runs:
         return ""
+    if design.search:
+        return f"Set `search.confirm: {total}`, and list new seeds after the first. The search stays cached."
     # `until` adds seeds for primary questions alone.
     primary = "" if question.primary else f"Set `primary: true` on {code(question.name)}. "
     if not design.looks:

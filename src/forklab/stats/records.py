@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from forklab.kinds import EVALS, STAGES
+from forklab.stats.mixture.record import Ablation, SearchRecord
 from forklab.study.contrasts import Contrast
 from forklab.study.evals import Direction, EvalSettings
+from forklab.study.mixes import CONFIRMATION, hold_contrast
 from forklab.study.stages import BaseStage
 from forklab.wording import counted, some
 
@@ -284,6 +286,17 @@ class Design:
     checkpoint_notes: tuple[str, ...] = ()  # On checkpoints that were passed over, and unfinished runs.
     token_losses: tuple[TokenLosses, ...] = ()
     study: StudyRecord | None = None  # Imported results and interim reports have none.
+    ablation: Ablation | None = None
+    search: SearchRecord | None = None
+    search_runs: tuple[StageRun, ...] = ()  # The runs that chose the mix, which no contrast reads.
+
+    def plain_contrasts(self) -> list[str]:
+        """The contrasts that are worded by arm. Those of `ablate` and `search` have their own words."""
+        own = list(self.ablation.contrasts) if self.ablation else []
+        if self.search:
+            held = (column.eval for column in self.search.columns if column.hold is not None)
+            own += [CONFIRMATION, *map(hold_contrast, held)]
+        return [name for name in self.contrasts if name not in own]
 
     def label_of(self, eval: str, metric: str) -> str:
         """An eval's label stands for its main metric alone."""

@@ -14,11 +14,14 @@ from forklab.stats.contrasts.targets import with_choices
 from forklab.stats.grid import Explanation, explanations
 from forklab.stats.indexing import index_scores
 from forklab.stats.levels import GroupResult, Metric, groups_of, metrics_of
+from forklab.stats.mixture.findings import MixFindings, Mixture
+from forklab.stats.mixture.search import search_findings
 from forklab.stats.records import Design, Failure, Records, Stopping
 from forklab.stats.replies import Agreement, ReplyCounts, agreements, reply_counts
 from forklab.stats.scores import Scores
 from forklab.stats.signal import Signal, signals
 from forklab.stats.verdicts import ContrastResult
+from forklab.study.mixes import hold_contrast
 
 Part = Literal[
     "contrasts",
@@ -67,6 +70,10 @@ class Results:
     stopping: Stopping | None = None
     interim: bool = False
     next_step: str = ""  # The one step that does most to settle the study, if a question is open.
+    mixture: Mixture | None = None  # The answer of a search.
+    mix_findings: MixFindings | None = field(
+        default=None, repr=False, compare=False, metadata={"json": False}
+    )
 
     def frame(self, part: Part = "contrasts") -> pd.DataFrame:
         """One part of the results as a data frame, with its columns even when it has no rows."""
@@ -101,7 +108,12 @@ def summarise(records: Records) -> Results:
     ranked = rankings(design, scores, replies)
     steps += [row.step for row in ranked if row.step]
     withheld = {(row.name, row.eval) for row in contrasts if row.withheld}
-    nodes = (CheckpointInfo(r.arm, r.seed, r.stage, r.key, r.cached, r.path) for r in design.runs)
+    runs = (*design.runs, *design.search_runs)
+    nodes = (CheckpointInfo(r.arm, r.seed, r.stage, r.key, r.cached, r.path) for r in runs)
+    mixture, mix_findings = search_findings(design.search, contrasts) if design.search else (None, None)
+    if mixture:  # A hold asks only whether the harm is within its margin.
+        settled = {hold_contrast(name) for name, state in mixture.holds.items() if state != "undecided"}
+        steps = [step for step in steps if step.question.name not in settled]
     return Results(
         name=design.name,
         nodes=tuple(nodes),
@@ -123,4 +135,6 @@ def summarise(records: Records) -> Results:
         stopping=design.stopping,
         interim=design.interim,
         next_step=study_step(steps),
+        mixture=mixture,
+        mix_findings=mix_findings,
     )

@@ -66,8 +66,7 @@ def expand_arms(study: StudyFile, document: Document) -> list[tuple[Arm, Blame]]
     """Each arm, with the function that points an error in its recipe to the line that caused it."""
     written = {name: dict(values or {}) for name, values in study.arms.items()}
     labels = {name: _take_label(name, values, study, document) for name, values in written.items()}
-    families = {name: _Change(("arms", name), values) for name, values in written.items()}
-    families = families or {"main": _Change(("arms",), {})}
+    families = {name: _arm_changes(name, values) for name, values in written.items()} or {"main": []}
     control = study.control or next(iter(families))
     if control not in families:
         raise document.error(("control",), f"there is no arm '{control}'. {suggest(control, families)}")
@@ -83,15 +82,32 @@ def expand_arms(study: StudyFile, document: Document) -> list[tuple[Arm, Blame]]
     for levels in itertools.product(*factors.values()):
         point = dict(zip(factors, levels, strict=True))
         suffix = f"[{','.join(f'{factor}={level}' for factor, level in point.items())}]" if point else ""
-        for family, change in families.items():
+        for family, own in families.items():
             # The arm comes last, so that what defines it holds at every point of the sweep.
-            changes = [*(factors[factor][level] for factor, level in point.items()), change]
+            changes = [*(factors[factor][level] for factor, level in point.items()), *own]
             blame = _blame(document, changes)
             recipe = validate(Recipe, _apply(document, changes), blame)
             against = None if family == control else control + suffix
             arm = Arm(family + suffix, family, against, point, recipe, label=labels.get(family, ""))
             arms.append((arm, blame))
     return arms
+
+
+def _arm_changes(arm: str, values: dict[str, Any]) -> list[_Change]:
+    """A dotted key, as in `window.data.web: 0` or `window: {data.web: 0}`, changes that one value."""
+    place, whole, dotted = ("arms", arm), dict[str, Any](), dict[str, Any]()
+    for key, value in values.items():
+        if "." in key:
+            dotted[key.removeprefix("stages.")] = value
+        elif isinstance(value, dict):
+            whole[key] = {inner: part for inner, part in value.items() if "." not in inner}
+            dotted |= {f"{key}.{inner}": part for inner, part in value.items() if "." in inner}
+        else:
+            whole[key] = value
+    singles = (
+        _Change(place, nest(key.split("."), value), key.count(".") + 2) for key, value in dotted.items()
+    )
+    return [_Change(place, whole), *singles]
 
 
 class _Labelled(Spec):

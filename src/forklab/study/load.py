@@ -11,6 +11,8 @@ from forklab.study.arms import NULL_ARM, Arm, differences, expand_arms, with_inh
 from forklab.study.checkpoint_rules import check_saved_runs
 from forklab.study.contrasts import parse_point
 from forklab.study.document import Document, read_document, validate
+from forklab.study.mix_arms import search_arms, start_of_search, with_mix_arms
+from forklab.study.mixes import SearchState
 from forklab.study.overrides import apply_settings, merge
 from forklab.study.references import check_arm, check_inherited, check_measurements, check_names
 from forklab.study.saved_runs import with_checkpoints
@@ -42,6 +44,7 @@ class Study:
     checkpoint_notes: tuple[str, ...] = ()  # On `checkpoints` that were passed over, and unfinished runs.
     doublings: tuple[int, ...] = ()  # The numbers of seeds after which `until` doubled the shared runs.
     origin: Origin | None = None
+    search: SearchState | None = None
 
     def seeds(self, arm: str | None = None) -> tuple[int, ...]:
         """Those of one arm or of any: the file's, and then the numbers that follow them."""
@@ -53,6 +56,10 @@ class Study:
             return tuple(seed for seed in self.file.seeds if seed in found)
         count, given = self.seed_counts[arm] if arm else max(self.seed_counts.values()), self.file.seeds
         return (*given, *range(max(given) + 1, max(given) + 1 + count))[:count]
+
+    def fixed_arms(self) -> tuple[Arm, ...]:
+        """The arms that the file alone decides. A search's other arms depend on its results."""
+        return self.arms[:1] if self.search else self.arms
 
     def seat(self, seed: int) -> tuple[int, int]:
         """Which set of the shared stages' runs a seed is dealt to, and how many seeds it had by then."""
@@ -116,6 +123,9 @@ def _check(document: Document, folder: Path, pins: Path | None) -> Study:
     written, (document, found) = document, with_checkpoints(document, folder, pins)
     file = validate(StudyFile, document.content, document.error)
     check_names(file, document)
+    if file.ablate or file.search:
+        document = with_mix_arms(file, document)
+        file = validate(StudyFile, document.content, document.error)
     arms = []
     for arm, blame in expand_arms(file, document):
         arm = replace(arm, runs=found.of_arm(arm.family, file.seeds)) if found else arm
@@ -128,6 +138,10 @@ def _check(document: Document, folder: Path, pins: Path | None) -> Study:
     seeds = file.looks()[0] if file.until else len(file.seeds)
     pins = pins or Path(f"{file.name}{PINS_ENDING}")
     counts = {arm.name: len(arm.runs) or seeds for arm in arms}
+    if file.search:
+        start = start_of_search(file.search, arms[0])
+        outline, counts = search_arms(file, arms[0], start, outline=True)
+        return Study(file, outline, folder, written, counts, pins, search=start)
     return Study(
         file, tuple(arms), folder, written, counts, pins, checkpoint_notes=found.notes if found else ()
     )
@@ -175,4 +189,6 @@ def _null_study(study: Study) -> Document:
         "control": control.family,
         "contrasts": contrasts,
     }
+    if study.file.ablate or study.file.search:
+        content |= {"ablate": None, "search": None, "seeds": list(study.file.seeds)}
     return replace(study.document, content=content)

@@ -24,6 +24,8 @@ def merge(old: Any, new: Any, place: Place = (), dotted: int = 0) -> Any:
         old, new = as_base(old), as_base(new)
     if isinstance(old, str) and _adds_to_a_filter(new, place):
         old = {"path": old}
+    if isinstance(old, str) and _changes_weights(new, place, dotted):
+        old = {old: 1}
     if not (isinstance(old, dict) and isinstance(new, dict)) or _replaces(old, new, place, dotted):
         return new
     given = {key for key, value in new.items() if value is not None}
@@ -52,10 +54,21 @@ def _contradicted(old: dict[str, Any], given: set[str], section: str | int) -> s
 def _replaces(old: dict[str, Any], new: dict[str, Any], place: Place, dotted: int) -> bool:
     if place == ("base",):
         return new.get("model", old.get("model")) != old.get("model") or ("init" in new and "init" not in old)
-    in_stage = (len(place) == 3 and place[0] == "stages") or (len(place) == 4 and place[0] == "arms")
-    if in_stage and place[-1] == "data" and place[-2] != "data":
-        return len(place) >= dotted
+    if _is_mix(place):
+        return not _changes_weights(new, place, dotted)
     return "kind" in old and new.get("kind", old["kind"]) != old["kind"]
+
+
+def _is_mix(place: Place) -> bool:
+    in_stage = (len(place) == 3 and place[0] == "stages") or (len(place) == 4 and place[0] == "arms")
+    return in_stage and place[-1] == "data" and place[-2] != "data"
+
+
+def _changes_weights(new: Any, place: Place, dotted: int) -> bool:
+    """Whether these are single weights of a mix, as after a dotted key, or only zeros, which are no mix."""
+    if not (_is_mix(place) and isinstance(new, dict) and new):
+        return False
+    return len(place) < dotted or all(weight == 0 for weight in new.values())
 
 
 def nest(path: list[str], value: Any) -> Any:

@@ -64,7 +64,7 @@ def resolved_content(study: Study) -> dict[str, Any]:
 
 def _meaning(study: Study) -> list[Any]:
     own = {name: value for name, value in study.file if name not in _EXPANDED}
-    arms = [(arm.name, arm.control, arm.recipe.model_dump()) for arm in study.arms]
+    arms = [(arm.name, arm.control, arm.recipe.model_dump()) for arm in study.fixed_arms()]
     return [to_jsonable_python(own), arms]
 
 
@@ -123,8 +123,8 @@ def study_settings(study: Study) -> Settings:
 
 def arm_settings(study: Study) -> dict[str, Settings]:
     """Each arm's base, data and stages. The first arm has them all, and the others only what they change."""
-    whole = {arm.name: flat_settings(arm.recipe) | {"control": arm.control} for arm in study.arms}
-    for arm in study.arms:  # The order of the stages says which one continues which.
+    whole = {arm.name: flat_settings(arm.recipe) | {"control": arm.control} for arm in study.fixed_arms()}
+    for arm in study.fixed_arms():  # The order of the stages says which one continues which.
         whole[arm.name] |= {f"stages.{name}.from": arm.parent(name) for name in arm.recipe.stages}
     name, first = next(iter(whole.items()))
     changes = {

@@ -14,6 +14,7 @@ from forklab.study.checkpoints import CheckpointsField
 from forklab.study.code import VllmField
 from forklab.study.contrasts import Contrast
 from forklab.study.evals import EvalSettings
+from forklab.study.mixes import Ablate, Search
 from forklab.study.sources import SourceSettings, parse_source
 from forklab.study.spec import Count, Name, Positive, Spec, Whole, parse_kind
 from forklab.study.stages import Resources, Stage, StudyResources
@@ -85,6 +86,10 @@ class StudyFile(Recipe):
     """The first arm unless given."""
     sweep: dict[str, list[Any] | dict[str, dict[str, Any] | None]] = Field(default_factory=dict)
     """A setting and its values, or a factor and the changes for each of its levels."""
+    ablate: Ablate | None = None
+    """Which sources of a stage's mix matter? It makes its own arms and contrasts."""
+    search: Search | None = None
+    """Which shares of a stage's sources are best? It makes its own arms and contrasts."""
     evals: dict[Name, _Eval] = Field(default_factory=dict)
     contrasts: dict[Name, Contrast] = Field(default_factory=dict)
     decontaminate: bool = True

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from forklab.report.blocks import Section
 from forklab.report.sections import (
+    ablation,
     attempts,
     completions,
     contrasts,
@@ -18,6 +19,7 @@ from forklab.report.sections import (
     rankings,
     rerun,
     scores,
+    search,
     signal,
     study,
     sweeps,
@@ -27,6 +29,12 @@ from forklab.stats.records import Records
 from forklab.stats.results import Results
 
 SECTIONS: list[Callable[[Records, Results], Section | None]] = [
+    ablation.ablation,
+    search.best_mix,
+    search.responses,
+    search.trade_offs,
+    search.checks,
+    search.trials,
     rankings.rankings,
     fates.fates,
     worlds.geometry,

@@ -51,8 +51,9 @@ def contrasts(records: Records, results: Results) -> Section | None:
     rows = best_first(results.contrasts or [row for row in results.unplanned if row.name != "cost"])
     names = names_of(records.design)
     questions: dict[str, list[ContrastResult]] = {}
+    by_source = records.design.ablation.contrasts if records.design.ablation else ()
     for row in rows:
-        if row.estimate is not None:
+        if row.estimate is not None and row.name not in by_source:
             name = "-".join([row.name, *([] if results.contrasts else row.stages)])
             questions.setdefault(name, []).append(row)
     charts, maps = [], []

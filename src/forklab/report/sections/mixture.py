@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from forklab.report import blocks
 from forklab.report.blocks import Cells, Chart, Gallery, Paragraph, Section, Table, count, quantity, section
-from forklab.report.plots import GREY, Estimate, Forest, SeriesStyle, finish, look, wrapped
+from forklab.report.plots import GREY, Estimate, Forest, SeriesStyle, finish, look, outcome_style, wrapped
 from forklab.stats.contrasts.sentences import Statement
 from forklab.stats.mixture.findings import MixFindings, SourceCurve, source_curves, varied
 from forklab.stats.mixture.fit import GOAL, Predicted, predict, predict_change
@@ -23,6 +23,7 @@ _MOST_CHARTS = 6
 _MOST_CURVES = 4
 _MOST_BARS = 20
 _MOST_PAIRS = 10
+_TOO_NARROW = "If a response has a sharp peak or a threshold, such intervals cover only 80 to 90%."
 _YAML_WORDS = ("true", "false", "null", "yes", "no", "on", "off", "y", "n")
 
 
@@ -32,6 +33,32 @@ def mixture_statements(found: MixFindings) -> list[Statement]:
         advice = "Add runs whose mixes differ more, repeat a few, or choose a goal that is less noisy."
         text = "The fit is not trusted, so no mix is recommended."
         return [Statement(text, (advice,), "mix", "inconclusive", scope=" ".join(check.doubts))]
+    trust = trust_statement(found)
+    if found.best is None:
+        return [
+            Statement("No mix near the runs meets every bound and hold.", (), "mix", "inconclusive"),
+            trust,
+        ]
+
+    value, low, high = _estimate(predict_change(fit, found.best, found.reference), 0, GOAL)
+    details = [
+        f"One run of it should score {number(mixture.predicted)} on the goal (95% interval "
+        f"{number(mixture.low)} to {number(mixture.high)}), where {_better(found)} is better.",
+    ]
+    change = f"Against {found.reference_name}, the goal changes by {with_interval(value, low, high, False)}."
+    caveats = (f"the runs do not show that it beats {found.reference_name}",) if low <= 0 <= high else ()
+    text = f"The best predicted mix is {best_shares(found)}. {change}"
+    return [Statement(text, (*details, *edge_of_range(found)), "mix", caveats=caveats), trust]
+
+
+def best_shares(found: MixFindings) -> str:
+    assert found.best is not None
+    used = (at for at in np.argsort(-found.best, kind="stable") if found.best[at])
+    return some((f"{percent(found.best[at])} {code(found.sources[at])}" for at in used), 5)
+
+
+def trust_statement(found: MixFindings) -> Statement:
+    check = found.fit.checks[GOAL]
     noise = "No mix was repeated, so the noise between runs was not measured."
     if check.noise is not None:
         noise = f"Repeated runs of one mix have a standard deviation of {number(check.noise)}."
@@ -40,36 +67,25 @@ def mixture_statements(found: MixFindings) -> list[Statement]:
         f"against a standard deviation of {number(check.spread)} among the runs."
     )
     text = f"The fit predicts runs that it did not see: Spearman's correlation is {check.spearman:.2f}."
-    trust = Statement(text, (errors, noise), "check")
-    if found.best is None:
-        return [
-            Statement("No mix near the runs meets every bound and hold.", (), "mix", "inconclusive"),
-            trust,
-        ]
+    return Statement(text, (errors, noise), "check")
 
-    used = [at for at in np.argsort(-found.best, kind="stable") if found.best[at]]
-    shares = some((f"{percent(found.best[at])} {code(found.sources[at])}" for at in used), 5)
-    value, low, high = _estimate(predict_change(fit, found.best, found.reference), 0, GOAL)
-    details = [
-        f"One run of it should score {number(mixture.predicted)} on the goal (95% interval "
-        f"{number(mixture.low)} to {number(mixture.high)}), where {_better(found)} is better.",
-    ]
-    change = f"Against {found.reference_name}, the goal changes by {with_interval(value, low, high, False)}."
-    caveats = (f"the runs do not show that it beats {found.reference_name}",) if low <= 0 <= high else ()
-    at_most = varied(fit) & (found.best > 0.99 * fit.shares.max(axis=0)) & (found.best < 0.99)
+
+def edge_of_range(found: MixFindings) -> Iterator[str]:
+    if found.best is None:
+        return
+    at_most = varied(found.fit) & (found.best > 0.99 * found.fit.shares.max(axis=0)) & (found.best < 0.99)
     if at_most.any():
-        names = some(np.array(found.sources)[at_most])
-        details.append(f"It has as much of {names} as any run had, so more may be better still.")
-    return [
-        Statement(f"The best predicted mix is {shares}. {change}", tuple(details), "mix", caveats=caveats),
-        trust,
-    ]
+        names = some(code(found.sources[at]) for at in np.flatnonzero(at_most))
+        yield f"The best mix has as much of {names} as any run had, so more may be better still."
+
+
+def parts_of(found: MixFindings) -> Sequence[Callable[[MixFindings], Section | None]]:
+    """A fit that is not trusted shows only its check, since its curves would be noise."""
+    return PARTS if found.fit.trusted else (_checks,)
 
 
 def mixture_sections(found: MixFindings) -> list[Section]:
-    """A fit that is not trusted shows only its check, since its curves would be noise."""
-    parts = (_best, _responses, _trade_offs, _checks) if found.fit.trusted else (_checks,)
-    return list(filter(None, (part(found) for part in parts)))
+    return list(filter(None, (part(found) for part in parts_of(found))))
 
 
 def mixture_lead(sections: Sequence[Section]) -> Gallery:
@@ -132,10 +148,13 @@ def _best(found: MixFindings) -> Section | None:
         for at in order
     ]
     columns = ["source", "best mix (%)", f"{found.reference_name} (%)", "least tried (%)", "most tried (%)"]
-    paste = blocks.Transcript("YAML, for a stage of a study file", weights_yaml(found.mixture.weights), ())
+    paste = "Paste these weights into the stage."
+    if found.mixture.confirmed and not found.mixture.beats_control:
+        paste = "Fresh seeds did not confirm that these weights beat the written mix and keep every hold."
     return section(
         "The best mix",
-        blocks.Transcripts("Weights to paste", [paste]),
+        Paragraph(paste),
+        blocks.Snippet(weights_yaml(found.mixture.weights)),
         Gallery([chart], caption),
         Table("mix-weights", "Shares", columns, rows),
     )
@@ -175,7 +194,7 @@ def _responses(found: MixFindings) -> Section | None:
         columns += [f"{way}: share (%)", f"{way}: change", f"{way}: low", f"{way}: high"]
     caption = (
         f"The change from {found.reference_name} as one source's share moves and the others keep their "
-        "ratios, with 95% intervals."
+        f"ratios, with 95% intervals. {_TOO_NARROW}"
     )
     labels = dict(zip(found.sources, _labels(found.sources), strict=True))
     looks: dict[str, SeriesStyle] = {}
@@ -237,7 +256,9 @@ def _trade_offs(found: MixFindings) -> Section | None:
         if found.fit.checks[column].trusted:
             estimate = _estimate(change, 0, column)
             rows.append([name, quantity(level.value[0, column]), *blocks.signed_cells(*estimate, rate=False)])
-            points.append(Estimate(labels[column], look(0), *estimate, bold=column == GOAL))
+            outcome = _outcome(*estimate[1:], (*found.signs, found.fit.sign)[column])
+            style, remark = outcome_style(outcome), "" if outcome == "undecided" else outcome
+            points.append(Estimate(labels[column], style, *estimate, bold=column == GOAL, remark=remark))
         else:
             rows.append([name, *[quantity(None)] * 4])
     title = f"The best mix against {found.reference_name}"
@@ -245,20 +266,23 @@ def _trade_offs(found: MixFindings) -> Section | None:
     caption = "An eval whose own fit is not trusted has no prediction."
     return section(
         "Trade-offs between evals",
-        Gallery([chart], f"The lines are 95% intervals. A {_better(found)} goal is better."),
+        Gallery([chart], f"The lines are 95% intervals, and a clear change has a colour. {_TOO_NARROW}"),
         Table("mix-trade-offs", title, ["eval", "predicted", "change", "low", "high"], rows, caption),
         _opposed(found),
     )
 
 
+def _outcome(low: float, high: float, sign: int) -> str:
+    if low <= 0 <= high or not sign:
+        return "undecided"
+    return "better" if sign * low > 0 else "worse"
+
+
 def _opposed(found: MixFindings) -> Table | None:
-    fitted = [at for at in range(len(found.evals)) if found.fit.checks[at].trusted]
+    fitted = [at for at, sign in enumerate(found.signs) if sign and found.fit.checks[at].trusted]
     if len(fitted) < 2:
         return None
-    # An eval with a negative weight is better the other way.
-    values = predict(found.fit, found.fit.shares).value[:, fitted] * np.where(
-        found.fit.goal[fitted] < 0, -1, 1
-    )
+    values = (predict(found.fit, found.fit.shares).value[:, :GOAL] * found.signs)[:, fitted]
     matrix = np.corrcoef(values.T)
     pairs = sorted((matrix[a, b], fitted[a], fitted[b]) for a, b in np.argwhere(np.triu(matrix) < -0.2))
     rows: list[Cells] = [[found.evals[a], found.evals[b], quantity(r)] for r, a, b in pairs[:_MOST_PAIRS]]
@@ -299,3 +323,6 @@ def _draw_check(figure: "Figure", points: tuple[np.ndarray, np.ndarray]) -> None
     middle = float(np.nanmedian(points[1]))
     axes.axline((middle, middle), slope=1, color=GREY, linewidth=0.8, zorder=1)
     finish(figure, axes, "predicted", "measured", {})
+
+
+PARTS = (_best, _responses, _trade_offs, _checks)

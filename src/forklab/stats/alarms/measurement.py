@@ -75,7 +75,8 @@ def few_seeds(evidence: Evidence) -> Iterator[Alarm]:
     # A given checkpoint cannot be reseeded.
     rows = [row for row in evidence.contrasts if row.interval and row.stages != (BASE,)]
     fewest = min((row.replicates for row in rows), default=len(evidence.scores.seeds))
-    if fewest >= ENOUGH_SEEDS or not evidence.scores.tables:
+    unconfirmed = evidence.design.search and not rows  # Then no claim rests on the seeds.
+    if fewest >= ENOUGH_SEEDS or not evidence.scores.tables or unconfirmed:
         return
     if len(evidence.scores.seeds) >= ENOUGH_SEEDS:
         names = some(row.name for row in rows if row.replicates < ENOUGH_SEEDS)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-from scipy import optimize
+import scipy  # Its modules load on first use, so a report with no fit does not wait for them.
 
 from forklab.stats.mixture.fit import GOAL, MixFit, normalised, one_thread, predict_change
 
@@ -77,12 +77,12 @@ def optimise_mix(
         """Works on the square roots of the shares, since a score is steepest where a share is near zero."""
         room = {"fun": lambda x: value(tuple(x))[1:] - _SLACK, "jac": lambda x: slopes(tuple(x))[1:]}
         whole = {"fun": lambda x: x @ x - 1, "jac": lambda x: 2 * x}
-        found = optimize.minimize(
+        found = scipy.optimize.minimize(
             lambda x: -value(tuple(x))[0],
             np.sqrt(start),
             jac=lambda x: -slopes(tuple(x))[0],
             method="SLSQP",
-            bounds=optimize.Bounds(np.sqrt(low), np.sqrt(high)),
+            bounds=scipy.optimize.Bounds(np.sqrt(low), np.sqrt(high)),
             constraints=[{"type": "ineq", **room}, {"type": "eq", **whole}],
             options={"maxiter": 60, "ftol": 1e-5},
         )

@@ -1,7 +1,8 @@
 """What is concluded from a fit, with the names of its sources and evals."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from forklab.stats.mixture.fit import GOAL, MixFit, Predicted, normalised, predi
 from forklab.stats.mixture.propose import rounded
 
 _CURVE_POINTS = 8  # on each side of the reference mix
+HoldState = Literal["held", "broken", "undecided"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,9 @@ class Mixture:
     held_out_spearman: float | None
     trusted: bool
     doubts: tuple[str, ...]
+    confirmed: str | None = None  # The contrast in which a search's best mix met the control on fresh seeds.
+    beats_control: bool = False  # Whether that contrast shows a gain, with every hold kept.
+    holds: dict[str, HoldState] = field(default_factory=dict)  # By eval, on those fresh seeds.
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class MixFindings:
     reference_name: str
     best: np.ndarray | None
     mixture: Mixture
+    signs: tuple[int, ...]  # For each eval, 1 if higher is better, -1 if lower is, and 0 if that is unknown.
 
 
 @dataclass(frozen=True)
@@ -53,17 +59,29 @@ def conclude(
     holds: Sequence[Hold] = (),
     upper: np.ndarray | None = None,
 ) -> MixFindings:
-    best, check = best_mix(fit, control, holds, upper), fit.checks[GOAL]
+    if (best := best_mix(fit, control, holds, upper)) is not None:
+        best = rounded(best, upper, fit.shares.max(axis=0))[0]
+    return findings_at(fit, sources, evals, best, control)
+
+
+def findings_at(
+    fit: MixFit,
+    sources: Sequence[str],
+    evals: Sequence[str],
+    best: np.ndarray | None,
+    control: np.ndarray | None,
+) -> MixFindings:
+    check = fit.checks[GOAL]
     mixture = Mixture(None, None, None, None, check.spearman, check.trusted, check.doubts)
     if best is not None:
-        best = rounded(best, upper, fit.shares.max(axis=0))[0]
         found = predict(fit, best)
         value, low, high = (float(part[0, GOAL]) for part in (found.value, found.low, found.high))
         weights = dict(zip(sources, best.tolist(), strict=True))
         mixture = Mixture(weights, value, low, high, check.spearman, True, ())
     reference = fit.shares.mean(axis=0) if control is None else normalised(control)[0]
     name = "the runs' average mix" if control is None else "the control"
-    return MixFindings(fit, tuple(sources), tuple(evals), reference, name, best, mixture)
+    signs = tuple(int(fit.sign * np.sign(weight)) for weight in fit.goal)
+    return MixFindings(fit, tuple(sources), tuple(evals), reference, name, best, mixture, signs)
 
 
 def varied(fit: MixFit) -> np.ndarray:

@@ -7,7 +7,7 @@ the evals, and its prediction is the weighted mean of their predictions.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+import scipy  # Its modules load on first use, so a report with no fit does not wait for them.
 from threadpoolctl import threadpool_limits
 
 from forklab.randomness import stream
@@ -179,7 +179,7 @@ def _width(errors: np.ndarray, variances: np.ndarray) -> float:
     if not len(sizes):
         return 0.0
     sizes = np.minimum(sizes, 3 * np.quantile(sizes, 0.9, method="lower"))  # One diverged run is no guide.
-    return float(stats.t.ppf(0.975, len(sizes)) * np.sqrt(np.mean(sizes**2)))
+    return float(scipy.stats.t.ppf(0.975, len(sizes)) * np.sqrt(np.mean(sizes**2)))
 
 
 def _check(shares: np.ndarray, measured: np.ndarray, held_out: np.ndarray) -> FitCheck:
@@ -195,7 +195,7 @@ def _check(shares: np.ndarray, measured: np.ndarray, held_out: np.ndarray) -> Fi
 
     # Repeats of a mix are not independent evidence, so mixes are ranked by their means.
     spearman, p = (
-        stats.spearmanr(predicted, means, alternative="greater") if np.ptp(predicted) else (0.0, 1.0)
+        scipy.stats.spearmanr(predicted, means, alternative="greater") if np.ptp(predicted) else (0.0, 1.0)
     )
     between = np.sqrt(repeats @ (means - measured.mean()) ** 2 / (count - 1))
     ranked = f"On held-out runs, Spearman's correlation of predicted with measured is {spearman:.2f}"

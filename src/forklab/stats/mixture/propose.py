@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import stats
+import scipy  # Its modules load on first use, so a report with no fit does not wait for them.
 
 from forklab.randomness import stream
 from forklab.stats.mixture.best import Hold, capped, optimise_mix
@@ -76,10 +76,10 @@ def rounded(mixes: np.ndarray, upper: np.ndarray | None, largest: np.ndarray) ->
 
 def _spread(rng: np.random.Generator, control: np.ndarray, upper: np.ndarray, count: int) -> np.ndarray:
     """A Dirichlet sample from a Sobol sequence. Its mean lies halfway from the control to equal shares."""
-    sobol = stats.qmc.Sobol(len(control) - 1, seed=rng).random_base2(int(np.ceil(np.log2(count))))
+    sobol = scipy.stats.qmc.Sobol(len(control) - 1, seed=rng).random_base2(int(np.ceil(np.log2(count))))
     alphas = (len(control) * control + 1) / 2
     # Each source in turn takes a beta-distributed part of what the earlier ones left.
-    parts = stats.beta.ppf(sobol, alphas[:-1], alphas.sum() - np.cumsum(alphas)[:-1])
+    parts = scipy.stats.beta.ppf(sobol, alphas[:-1], alphas.sum() - np.cumsum(alphas)[:-1])
     left = np.column_stack([np.ones(len(parts)), np.cumprod(1 - parts, axis=1)])
     # A source with a low bound is scaled to average half of it, or most mixes would lie on the bound.
     mean = alphas / alphas.sum()

@@ -1,0 +1,264 @@
+"""The arms, seeds and contrasts that `ablate` and `search` stand for."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import Any
+
+from forklab.errors import suggest
+from forklab.study.arms import BASE, Arm, expand_arms
+from forklab.study.document import Document, Place
+from forklab.study.mixes import (
+    ABLATION,
+    BEST,
+    CONFIRMATION,
+    CONTROL,
+    MOST_SOURCES,
+    USUAL_SEEDS,
+    Ablate,
+    Search,
+    SearchState,
+    Shares,
+    ablation_arm,
+    hold_contrast,
+)
+from forklab.study.references import check_arm, check_measurements, measured_stages
+from forklab.study.schema import StudyFile
+from forklab.study.stages import Phase
+from forklab.wording import some
+
+# The fit tells an effect from noise by runs that differ from the control only in the order of the data.
+REPEATS = ("control-again-1", "control-again-2")
+_CONFLICTS = {
+    "ablate": ("checkpoints", "search", "arms", "control", "ladder"),
+    "search": ("checkpoints", "arms", "control", "sweep", "until", "ladder"),
+}
+
+
+def with_mix_arms(file: StudyFile, document: Document) -> Document:
+    """The study with the arms, seeds and contrasts of its `ablate` or `search` written out."""
+    key, asked = ("ablate", file.ablate) if file.ablate else ("search", file.search)
+    if asked is None:
+        return document
+    for other in (other for other in _CONFLICTS[key] if document.content.get(other)):
+        problem = f"`{key}` makes its own arms and compares them with the written mix. Remove `{other}`"
+        raise document.error(
+            (other,), f"{problem}, or ask that in a second study, which can share the store."
+        )
+    controls = expand_arms(file, document)
+    for arm, blame in controls:
+        check_arm(arm, file, blame)
+    control = controls[0][0]
+    check_measurements(file.model_copy(update={"contrasts": {}}), [control], document)
+    _need([asked.stage], file.stages, "stage", (key, "stage"), document)
+    weights = _written_mix(control, asked.stage, key, document)
+    if any(_written_mix(arm, asked.stage, key, document) != weights for arm, _ in controls):
+        raise document.error(("sweep",), "it changes the mix that `ablate` starts from. Remove that factor.")
+    _need(asked.add, file.data, "source", (key, "add"), document)
+    for name in (name for name in asked.add if weights.get(name)):
+        raise document.error(
+            (key, "add"), f"'{name}' is in the mix of '{asked.stage}' already. Remove it here."
+        )
+    if isinstance(asked, Ablate):
+        added = _ablation(file, asked, control, weights, document)
+    else:
+        added = _search(file, asked, control, document)
+    for name in added["contrasts"].keys() & file.contrasts.keys():
+        raise document.error(("contrasts", name), f"`{key}` adds a contrast of this name. Choose another.")
+    added["contrasts"] |= document.content.get("contrasts", {})
+    lines = {(section,): document.lines[key,] for section in added if (key,) in document.lines}
+    return replace(document, content=document.content | added, lines=lines | document.lines)
+
+
+def _need(names: Iterable[str], known: Collection[str], what: str, place: Place, document: Document) -> None:
+    for name in (name for name in names if name not in known):
+        raise document.error(place, f"there is no {what} '{name}'. {suggest(name, known)}")
+
+
+def _written_mix(arm: Arm, name: str, key: str, document: Document) -> dict[str, float]:
+    stage, place = arm.recipe.stages[name], (key, "stage")
+    if stage.skip or not (stage.trained and stage.mix()):
+        raise document.error(place, f"forklab trains '{name}' on no mix of sources. Name another stage.")
+    if len(stage.mix()) > 1:
+        problem = f"'{name}' reads a sequence of mixes. Split it into stages with `carry: all`, and name one."
+        raise document.error(place, problem)
+    if getattr(stage, "epochs", None):
+        problem = f"`{key}` needs one budget for all mixes, and an epoch's length depends on the sources."
+        raise document.error(("stages", name, "epochs"), f"{problem} Give `tokens` or `steps`.")
+    _need(stage.mix()[0].data, arm.recipe.data, "source", ("stages", name, "data"), document)
+    return stage.mix()[0].data
+
+
+def _stages_from(arm: Arm, first: str) -> list[str]:
+    """A stage, and all that descend from it, in the study's order."""
+    found = [first]
+    for name in arm.recipe.stages:
+        if name != first and not set(found).isdisjoint(arm.parents(name)):
+            found.append(name)
+    return found
+
+
+def measured_from(file: StudyFile, arm: Arm, first: str, eval_name: str) -> list[str]:
+    """The stages after which an eval can show the effect of the mix of `first`."""
+    return [name for name in _stages_from(arm, first) if name in measured_stages(file, eval_name)]
+
+
+def _ablation(
+    file: StudyFile, ablate: Ablate, control: Arm, weights: dict[str, float], document: Document
+) -> dict[str, Any]:
+    used = {name: weight for name, weight in weights.items() if weight}
+    total, mixes = sum(used.values()), dict[str, dict[str, float]]()
+    for name in used if len(used) > 1 else ():
+        mixes[ablation_arm(name, added=False)] = used | {name: 0}
+    for name in ablate.add:
+        share = ablate.add[name] if isinstance(ablate.add, dict) else 1 / (len(used) + 1)
+        mixes[ablation_arm(name, added=True)] = used | {name: total * share / (1 - share)}
+    if not mixes:
+        problem = f"'{ablate.stage}' has one source, which cannot be left out. Name candidates under `add`."
+        raise document.error(("ablate",), problem)
+    by_stage: dict[str, list[str]] = {}
+    for name in file.evals:
+        stages = measured_from(file, control, ablate.stage, name)
+        for stage in [stage for stage in stages if ablate.at in (None, stage)][-1:]:
+            by_stage.setdefault(stage, []).append(name)
+    later = _stages_from(control, ablate.stage)
+    if ablate.at:
+        _need([ablate.at], later, f"stage from '{ablate.stage}' on called", ("ablate", "at"), document)
+    if not by_stage:
+        problem = f"no eval runs after {some([ablate.at] if ablate.at else later)}. Add one under `evals`."
+        raise document.error(("ablate",), problem)
+    contrasts: dict[str, Any] = {}
+    for stage in (stage for stage in reversed(later) if stage in by_stage):
+        asked = {"kind": "difference", "eval": by_stage[stage], "at": stage, "margin": ablate.margin}
+        contrasts[f"{ABLATION}-{stage}"[:64] if contrasts else ABLATION] = asked
+    arms = {CONTROL: dict[str, Any]()} | {arm: {ablate.stage: {"data": mix}} for arm, mix in mixes.items()}
+    seeds = {} if "seeds" in file.model_fields_set else {"seeds": list(range(USUAL_SEEDS))}
+    return {"arms": arms, "contrasts": contrasts} | seeds
+
+
+def _search(file: StudyFile, search: Search, control: Arm, document: Document) -> dict[str, Any]:
+    sources = start_of_search(search, control).sources
+    if not 2 <= len(sources) <= MOST_SOURCES:
+        problem = f"a search takes 2 to {MOST_SOURCES} sources, and '{search.stage}' has {len(sources)}."
+        raise document.error(("search",), f"{problem} Change its `data`, or name candidates under `add`.")
+    if control.recipe.stages[search.stage].shared:
+        problem = "the best mix is confirmed on fresh runs of this stage. Remove `shared`."
+        raise document.error(("stages", search.stage, "shared"), problem)
+    goal = _goal_contrast(file, search, control, document)
+    contrasts = {CONFIRMATION: goal}
+    for name, margin in search.hold.items():
+        place = ("search", "hold", name)
+        stages = _judging_stages(file, search, control, name, place, document)
+        if file.evals[name].is_rate(file.evals[name].metric) and margin >= 1:
+            raise document.error(place, f"'{name}' is a rate, so give a fraction, such as 0.02 for 2 points.")
+        end = goal.get("at") or goal["to"]
+        at = end if end in stages else stages[-1]
+        contrasts[hold_contrast(name)] = {
+            "kind": "difference",
+            "eval": name,
+            "at": at,
+            "margin": margin or None,
+        }
+    count = 1 + (search.confirm or max(USUAL_SEEDS, len(file.seeds) - 1))
+    seeds = [*file.seeds, *range(max(file.seeds) + 1, max(file.seeds) + count)][:count]
+    # Equal shares stand in for the best mix, so that every source is checked before the search starts.
+    arms = {CONTROL: {}, BEST: {search.stage: {"data": dict.fromkeys(sources, 1)}}}
+    return {"arms": arms, "contrasts": contrasts, "seeds": seeds}
+
+
+def _judging_stages(
+    file: StudyFile, search: Search, control: Arm, name: str, place: Place, document: Document
+) -> list[str]:
+    """Checks that an eval can judge a mix, and returns the stages after which it does."""
+    _need([name], file.evals, "eval", place, document)
+    if file.evals[name].direction(file.evals[name].metric) is None:
+        raise document.error(
+            place, f"'{name}' does not say which way is better. Add `better` to evals.{name}."
+        )
+    if not (stages := measured_from(file, control, search.stage, name)):
+        problem = f"'{name}' runs after no stage that depends on '{search.stage}'. Change evals.{name}.after."
+        raise document.error(place, problem)
+    return stages
+
+
+def _goal_contrast(file: StudyFile, search: Search, control: Arm, document: Document) -> dict[str, Any]:
+    goal, place = search.goal, ("search", "goal")
+    judged = [_judging_stages(file, search, control, name, (*place, "eval"), document) for name in goal.eval]
+    common = [stage for stage in judged[0] if all(stage in stages for stages in judged)]
+    end, later = goal.at or goal.to or (common or judged[0])[-1], _stages_from(control, search.stage)
+    _need([end], later, f"stage from '{search.stage}' on called", place, document)
+    if goal.from_:
+        before = [stage for stage in control.recipe.stages if end in _stages_from(control, stage)]
+        _need([goal.from_], [BASE, *before], f"stage before '{end}' called", (*place, "from"), document)
+    kinds = {}
+    for name in goal.eval:
+        spec = file.evals[name]
+        for stage in {end, goal.from_ or end} - set(measured_stages(file, name)):
+            raise document.error(
+                place, f"'{name}' does not run after '{stage}'. Add it to evals.{name}.after."
+            )
+        if spec.role == "cost" and len(goal.eval) > 1:
+            raise document.error(
+                (*place, "eval"), f"'{name}' is a cost. Move it to `hold`, or drop its `role`."
+            )
+        kinds[spec.is_rate(spec.metric) or spec.metric, spec.score_range(), spec.direction(spec.metric)] = (
+            name
+        )
+    if len(kinds) > 1:
+        problem = (
+            f"{some(kinds.values())} differ in their scale or in which way is better, so they have no mean."
+        )
+        raise document.error(
+            (*place, "eval"), f"{problem} Keep one kind here, and move the others to `hold`."
+        )
+    when = (
+        {"kind": "protection", "from": goal.from_, "to": end}
+        if goal.to
+        else {"kind": "difference", "at": end}
+    )
+    return when | {"eval": goal.weights() if len(goal.eval) > 1 else list(goal.eval), "primary": True}
+
+
+def start_of_search(search: Search, control: Arm) -> SearchState:
+    mix = control.recipe.stages[search.stage].mix()[0]
+    sources = tuple(dict.fromkeys([*mix.data, *search.add]))
+    return SearchState(sources, tuple(mix.weights.get(name, 0.0) for name in sources))
+
+
+def trial_name(number: int) -> str:
+    return f"mix-{number + 1:02}"
+
+
+def mix_arm(control: Arm, name: str, stage: str, weights: dict[str, float], reshuffle: int = 0) -> Arm:
+    """The control with another mix in one stage, and with that stage's data in another order."""
+    written = control.recipe.stages[stage]
+    changed = written.model_copy(
+        update={"data": (Phase(data=weights),), "reshuffle": written.reshuffle + reshuffle}
+    )
+    recipe = control.recipe.model_copy(update={"stages": control.recipe.stages | {stage: changed}})
+    return replace(control, name=name, family=name, control=control.name, recipe=recipe)
+
+
+def search_arms(
+    file: StudyFile, control: Arm, state: SearchState, outline: bool
+) -> tuple[tuple[Arm, ...], dict[str, int]]:
+    """The arms so far, and how many seeds each has. An outline has equal shares for the mixes to come.
+
+    All mixes are tried with the first seed, so they share the earlier stages and the batches of later ones.
+    Each has its own order in the searched stage, or the fit would take one lucky draw of rows for an effect.
+    """
+    assert file.search
+    stage, to_come = file.search.stage, outline and not state.ended
+
+    def arm(name: str, shares: Shares, reshuffle: int) -> Arm:
+        return mix_arm(control, name, stage, dict(zip(state.sources, shares, strict=True)), reshuffle)
+
+    mixes, equal = [mix for mixes in state.rounds for mix in mixes], (1.0,) * len(state.sources)
+    if to_come:
+        mixes += [equal] * (file.search.runs - len(mixes))
+    named = dict.fromkeys(REPEATS, state.control) | {trial_name(at): mix for at, mix in enumerate(mixes)}
+    arms = [control, *(arm(*entry, order) for order, entry in enumerate(named.items(), start=1))]
+    counts = {each.name: 1 for each in arms}
+    if to_come or state.best not in (None, state.control):
+        arms.append(arm(BEST, state.best or equal, len(arms) if to_come else 0))
+        counts |= dict.fromkeys((CONTROL, BEST), len(file.seeds))
+    return tuple(arms), counts
