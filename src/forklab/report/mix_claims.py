@@ -146,7 +146,7 @@ def _verdict(results: Results, record: SearchRecord, found: MixFindings) -> Iter
         details.append(f"The items of {some(whole)} cannot be split, so there only the seeds are fresh.")
     outcome = "better" if answer.beats_control else "worse" if row.outcome == "worse" or broken else ""
     verdict = plain.verdict if outcome or row.withheld else "inconclusive"
-    yield replace(plain, text=text, details=tuple(details), verdict=verdict, outcome=outcome)
+    yield replace(plain, text=text, details=tuple(details), topic=_TOPIC, verdict=verdict, outcome=outcome)
 
     costs = [_hold_sentence(each, rows[hold_contrast(each.eval)], answer.holds[each.eval]) for each in held]
     costs += [
@@ -167,7 +167,8 @@ def _hold_sentence(column: SearchColumn, row: ContrastResult, state: str) -> str
     if state == "broken":
         return f"{start}: the best mix is worse by at least {least} (one-sided 95% bound)."
     size = f"may be worse by up to {most}" if bounds[1] > 0 else "is no worse"
-    return f"{start}: the best mix {size} (one-sided 95% bound)."
+    gap = amount(row.estimate, row.rate, signed=True)
+    return f"{start}: the best mix differs by {gap}, and {size} (one-sided 95% bound)."
 
 
 def _prediction(record: SearchRecord, found: MixFindings) -> Iterator[str]:

@@ -264,6 +264,8 @@ def _trade_offs(found: MixFindings) -> Section | None:
     title = f"The best mix against {found.reference_name}"
     chart = Forest(points[:_MOST_BARS], "predicted change").chart("mix-trade-offs", title)
     caption = "An eval whose own fit is not trusted has no prediction."
+    if found.mixture.confirmed:
+        title += ", predicted for the search's seed and items"
     return section(
         "Trade-offs between evals",
         Gallery([chart], f"The lines are 95% intervals, and a clear change has a colour. {_TOO_NARROW}"),
