@@ -82,7 +82,9 @@ def first_screen(results: Results) -> FirstScreen:
     design, told = results.design, answer(results)
     leading = openings(results)[:2] or told[:1]
     stopping = stopping_statements(results)
-    sizes = ((len(design.arms), "arm"), (len(results.scores.seeds), "seed"), (len(design.evals), "eval"))
+    sizes = [(len(design.arms), "arm"), (len(results.scores.seeds), "seed"), (len(design.evals), "eval")]
+    if design.search:
+        sizes.insert(0, (sum(trial.round is not None for trial in design.search.trials), "search run"))
     # A leading statement has a row as well if that gives details which the first screen leaves out.
     rows = [each for each in told if each.text != results.next_step and (each.details or each not in leading)]
     return FirstScreen(

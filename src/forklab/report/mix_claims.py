@@ -75,7 +75,7 @@ def _budget(results: Results, asked: Ablation) -> str:
         return f"{replaced}, at equal tokens."
     return (
         f"{replaced}, at equal steps, but the arms' tokens differ by up to {percent(gap)}, because rows "
-        "differ in length. In SFT, `batch_tokens` makes them equal."
+        "differ in length. In SFT, `batch_tokens` makes them nearly equal."
     )
 
 

@@ -24,7 +24,7 @@ from forklab.study.mixes import (
 from forklab.study.references import check_arm, check_measurements, measured_stages
 from forklab.study.schema import StudyFile
 from forklab.study.stages import Phase
-from forklab.wording import some
+from forklab.wording import code, some
 
 # The fit tells an effect from noise by runs that differ from the control only in the order of the data.
 REPEATS = ("control-again-1", "control-again-2")
@@ -65,6 +65,9 @@ def with_mix_arms(file: StudyFile, document: Document) -> Document:
     for name in added["contrasts"].keys() & file.contrasts.keys():
         raise document.error(("contrasts", name), f"`{key}` adds a contrast of this name. Choose another.")
     added["contrasts"] |= document.content.get("contrasts", {})
+    if "?" not in file.description:
+        question = "What does each source of {} do?" if file.ablate else "Which mix is best for {}?"
+        added["description"] = f"{question.format(code(asked.stage))} {file.description}".rstrip()
     lines = {(section,): document.lines[key,] for section in added if (key,) in document.lines}
     return replace(document, content=document.content | added, lines=lines | document.lines)
 
