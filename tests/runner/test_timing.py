@@ -7,8 +7,7 @@ import pytest
 from support.studies import tiny_study
 
 import forklab
-from forklab.planning import timing
-from forklab.planning.estimate import study_cost
+from forklab.planning.estimate import GPU_FLOPS, StageWork, study_cost
 from forklab.planning.timing import Machine, forecast
 from forklab.store.store import Store
 
@@ -71,11 +70,17 @@ def test_another_machine_device_or_size_of_model_does_not_count(folder, slow_his
     assert expect(folder)[0].timed == 0
 
 
-def test_a_small_model_pays_for_its_steps_and_not_its_flops(tmp_path):
-    plan = forklab.plan(
-        tiny_study(tmp_path, seeds=[0], stages={"sft": {"steps": 45_000}}), store=tmp_path / "s"
-    )
+@pytest.mark.parametrize(("settings", "minutes"), [({"compile": False}, 9), ({}, 1.2)])
+def test_a_small_model_pays_for_its_steps_and_not_its_flops(tmp_path, settings, minutes):
+    """On an H100, 90,000 plain steps of one cell of fates-paper took 9 minutes. Graphs take 0.75 ms each."""
+    study = tiny_study(tmp_path, seeds=[0], stages={"sft": {"steps": 45_000} | settings})
+    plan = forklab.plan(study, store=tmp_path / "s")
     cost = study_cost(plan)
-    # On an H100, the 90,000 steps of one cell of fates-paper took 9 minutes.
-    assert cost.gpu_hours == pytest.approx(9 / 60, rel=0.01) and cost.flops / timing.GPU_FLOPS < 1
-    assert forecast(plan, cost, Machine(16, 1, 1)).seconds > 9 * 60
+    assert 60 * cost.gpu_hours == pytest.approx(minutes, rel=0.1) and cost.flops / GPU_FLOPS < 1
+    assert forecast(plan, cost, Machine(16, 1, 1)).seconds > 60 * 0.9 * minutes
+
+
+def test_graphs_shorten_only_small_steps():
+    small, large = (StageWork(1, 6 * size, graphs=True) for size in (14e6 * 1536, 1.5e9 * 65536))
+    assert small.gpu_seconds(0.025) == pytest.approx(0.0036, rel=0.02)  # As measured on an H100.
+    assert large.gpu_seconds(0.025) == replace(large, graphs=False).gpu_seconds(0.025)

@@ -103,6 +103,7 @@ FAULTS = [
     ("unequal_dose", "10 steps against 20", lambda: as_rl(trained("dpo", steps=10)())),
     ("different_batches", "In sft", trained("sft", rows_digest="other")),
     ("different_placement", "threads 2 against 1", trained("sft", placement={"threads": 2})),
+    ("different_placement", "graphs True against False", trained("sft", placement={"graphs": True})),
     ("low_dose", "0.00002% in safety", trained("window", earlier_tokens=320 * 10**9)),
     ("unknown_dose", "tokens_seen", trained("window", earlier_tokens=None)),
     ("repeated_data", "2.3 times", read(passes=2.3)),

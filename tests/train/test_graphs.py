@@ -1,9 +1,14 @@
 """Whole steps as graphs, for which a recording of operators stands in, against ordinary steps."""
 
+import gc
 import itertools
 import json
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -17,6 +22,7 @@ from forklab.errors import NonFiniteLoss
 from forklab.model import filler
 from forklab.model.device import Compute
 from forklab.model.load import init_model, save_model
+from forklab.model.sampling import graph as recording
 from forklab.model.shortcuts import collect
 from forklab.study.base import Architecture
 from forklab.train import graphs, loop, shapes
@@ -177,6 +183,37 @@ def test_the_bytes_do_not_depend_on_whether_a_graph_is_taken(parent, tmp_path, r
         assert_same_bytes(actual, expected)
 
 
+def test_a_replay_that_is_off_by_one_bit_in_a_moment_is_found(parent, tmp_path, replays, monkeypatch):
+    made, new_optimiser = [], loop.new_optimiser
+    monkeypatch.setattr(loop, "new_optimiser", lambda *a: made.append(new_optimiser(*a)) or made[-1])
+
+    def off_by_one(step):
+        def replay():
+            output = step()
+            [*made[-1].state().values()][-1].view(torch.int32).flatten()[0] ^= 1
+            return output
+
+        return replay
+
+    replays.change = off_by_one
+    assert "differs" in run(parent, tmp_path)[2][GRAPHS]
+
+
+def test_a_recorders_stream_goes_to_no_other_while_a_replay_lives_nor_to_another_thread(monkeypatch):
+    for name in ("Stream", "CUDAGraph", "current_stream", "stream", "graph"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: MagicMock())
+    monkeypatch.setattr(recording, "_waiting_is_an_error", nullcontext)
+    monkeypatch.setattr(recording, "_this_thread", threading.local())
+    recorder = recording.CudaRecorder()
+    stream, replay = recorder._stream, recorder(lambda: 7)
+    del recorder
+    assert recording.CudaRecorder()._stream is not stream and replay() == 7
+    del replay
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(lambda: recording.CudaRecorder()._stream).result() is not stream
+    assert recording.CudaRecorder()._stream is stream
+
+
 def test_graphs_are_recorded_again_once_a_weight_has_moved(parent, tmp_path, replays, monkeypatch):
     expected, batch, recorded = run(parent, tmp_path, dpo), Dpo.batch, []
 
@@ -281,6 +318,16 @@ def test_batches_are_prepared_here_once_their_helper_fails(fault):
         ahead = Ahead(prepare, range(4))
         assert [ahead.take(step) for step in range(4)] == [(0, False), (1, False), (2, True), (3, True)]
     assert "step 3" in reasons["batches prepared ahead"]
+
+
+def test_a_helper_leaves_the_collector_as_it_was():
+    gc.freeze()  # As a worker on a shared card does.
+    try:
+        ahead = Ahead(lambda step: gc.isenabled(), range(1))
+        assert ahead.take(0) and gc.isenabled() and gc.get_freeze_count()
+        ahead.close()
+    finally:
+        gc.unfreeze()
 
 
 @pytest.mark.parametrize("seed", range(20))

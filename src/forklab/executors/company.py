@@ -15,7 +15,7 @@ from dataclasses import asdict
 from typing import Any
 
 from forklab.executors.machine import release_memory
-from forklab.executors.worker import WorkerGroup, connect
+from forklab.executors.worker import WorkerGroup, connect, freeze_libraries
 from forklab.nodes.dispatch import Job, execute
 from forklab.nodes.node import Node, Outcome
 from forklab.nodes.stage import StageSpec
@@ -34,9 +34,8 @@ def suits_company(node: Node) -> bool:
     # The user's code is imported for the whole process, and may change anything in it.
     if not (isinstance(spec, StageSpec) and isinstance(spec.stage, TrainedStage)) or node.files:
         return False
-    stage, steps = spec.stage, spec.stop_at or spec.stage.num_steps() or 0
-    has_graphs = stage.compile is not False and stage.optim != "muon" and stage.draws_ahead(spec.world)
-    return has_graphs and steps >= _FEWEST_STEPS and not spec.trust_remote_code
+    steps = spec.stop_at or spec.stage.num_steps() or 0
+    return spec.stage.suits_graphs(spec.world) and steps >= _FEWEST_STEPS and not spec.trust_remote_code
 
 
 class Company(WorkerGroup):
@@ -76,6 +75,7 @@ def serve() -> None:
     lines, answers = connect()
     from forklab.model.device import take_gpu_share
 
+    freeze_libraries()
     running = set[str]()
 
     def compute_jobs(own_stream: AbstractContextManager[object]) -> None:

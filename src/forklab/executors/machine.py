@@ -158,11 +158,12 @@ def release_memory() -> None:
     """Between nodes: training keeps freed memory for speed, and the next node needs other sizes."""
     import psutil
 
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+    torch = sys.modules.get("torch")
+    cuda = torch.cuda if torch and torch.cuda.is_initialized() else None
+    if cuda or psutil.Process().memory_info().rss > _WORTH_RELEASING:
         gc.collect()
-        torch.cuda.empty_cache()
-    if psutil.Process().memory_info().rss > _WORTH_RELEASING:
-        gc.collect()
+        if cuda:
+            cuda.empty_cache()
         with suppress(OSError):
             ctypes.CDLL("libc.so.6").malloc_trim(0)
 

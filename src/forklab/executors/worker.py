@@ -4,6 +4,7 @@ A worker stays warm between nodes: it reads a job per line and answers each with
 rank 0 runs the study, and the other ranks help with each node that rank 0 announces.
 """
 
+import gc
 import json
 import os
 import queue
@@ -16,6 +17,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import cache
 from typing import TextIO
 
 from forklab.errors import NodeError
@@ -150,6 +152,18 @@ def connect() -> tuple["queue.SimpleQueue[str]", TextIO]:
     return lines, answers
 
 
+@cache
+def freeze_libraries() -> None:
+    """Hides the libraries' objects from the collection after each node, which would take 0.2 s to visit them.
+
+    Call it before the first node, since what is alive now is never collected.
+    """
+    import forklab.nodes.training  # noqa: F401
+
+    gc.collect()
+    gc.freeze()
+
+
 def serve() -> None:
     lines, answers = connect()
     while True:
@@ -157,6 +171,7 @@ def serve() -> None:
         if job.jobs_per_gpu > 1:
             from forklab.model.device import take_gpu_share
 
+            freeze_libraries()
             take_gpu_share(job.jobs_per_gpu)
         outcome = execute(job, ranks_for(job.node))
         print(json.dumps(asdict(outcome)), file=answers, flush=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from forklab.model.device import Compute
+from forklab.model.device import Compute, repeatable_backward
 from forklab.model.scorer import Scorer
 from forklab.randomness import stream
 from forklab.text.examples import Group, document_example
@@ -31,7 +31,8 @@ def compare_with_fp32(model: Any, device: str, groups: Sequence[Group]) -> tuple
         model.zero_grad()
         for part in scorer.micro_batches(groups, 512):
             logprobs.append(scorer.logprobs(part))
-            logprobs[-1].sum().backward()
+            with repeatable_backward():
+                logprobs[-1].sum().backward()
         gradient = torch.cat([weight.grad.flatten().cpu() for weight in weights if weight.grad is not None])
         return torch.cat(logprobs).detach().cpu(), gradient
 

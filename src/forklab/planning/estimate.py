@@ -16,6 +16,8 @@ from forklab.train.stage import TrainedStage
 GPU_FLOPS = 0.4 * 989e12
 # An H100 that is full of jobs with small models takes one step of one of them in this time.
 _GPU_STEP_SECONDS = 0.006
+# In a prototype on an H100, a graph of a step took 0.74 ms with 6e8 FLOPs and 3.6 ms with 1.3e11, in fp32.
+_GRAPH_SECONDS, _GRAPH_FLOPS = 0.00075, 45e12
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,14 @@ class StageWork:
     flops: float
     decoding_steps: int = 0
     guessed: bool = False  # Its rows are not tokenized yet, and count at a length that most will not reach.
+    graphs: bool = False  # On a GPU, its steps are replayed as graphs if they are small.
+
+    def gpu_seconds(self, plain_step: float) -> float:
+        """`plain_step` is the least time of a step that is not a graph."""
+        least = self.steps * plain_step
+        if self.graphs:
+            least = min(least, self.steps * _GRAPH_SECONDS + self.flops / _GRAPH_FLOPS)
+        return max(least, self.flops / GPU_FLOPS)
 
 
 @dataclass(frozen=True)
@@ -42,8 +52,7 @@ class StudyCost:
 
     @property
     def gpu_hours(self) -> float:
-        each = (max(work.flops / GPU_FLOPS, work.steps * _GPU_STEP_SECONDS) for work in self.stages.values())
-        return sum(each) / 3600
+        return sum(work.gpu_seconds(_GPU_STEP_SECONDS) for work in self.stages.values()) / 3600
 
 
 def stage_estimate(plan: Plan, graph: ArmGraph, planned: PlannedStage) -> TokenEstimate:
@@ -77,7 +86,8 @@ def study_cost(plan: Plan) -> StudyCost:
                     flops = read * spec.stage.flops_per_token(graph.base.active_parameters)
                     steps = spec.stop_at or planned.steps or 0
                     decoding = round(steps * spec.stage.decoding_per_step())
-                    stages[node.key] = StageWork(steps, flops, decoding, guessed)
+                    graphs = bool(flops) and spec.stage.suits_graphs(spec.world)
+                    stages[node.key] = StageWork(steps, flops, decoding, guessed, graphs)
                 for key in (node.key, *spec.stored_on_the_way()):
                     if key not in plan.stored or plan.stored[key].pruned:
                         # Two moments for each weight are the most that an optimiser keeps.

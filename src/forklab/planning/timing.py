@@ -14,7 +14,7 @@ from statistics import median
 from typing import Any
 
 from forklab.nodes.compilation import on_gpu
-from forklab.planning.estimate import GPU_FLOPS, StageWork, StudyCost
+from forklab.planning.estimate import StageWork, StudyCost
 from forklab.planning.plan import Plan
 from forklab.redaction import redact_value
 from forklab.store.keys import digest_of
@@ -92,8 +92,7 @@ def forecast(plan: Plan, cost: StudyCost, machine: Machine) -> Forecast:
 
 def _by_rule(work: StageWork, machine: Machine) -> float:
     if machine.gpus:
-        waiting = work.steps * _LONE_GPU_STEP_SECONDS + work.decoding_steps * _DECODING_STEP_SECONDS
-        return max(waiting, work.flops / GPU_FLOPS)
+        return work.gpu_seconds(_LONE_GPU_STEP_SECONDS) + work.decoding_steps * _DECODING_STEP_SECONDS
     waiting = work.steps * _CPU_STEP_SECONDS + work.decoding_steps * _DECODING_STEP_SECONDS
     return waiting + work.flops / (_FLOPS_PER_THREAD * machine.threads)
 
@@ -108,11 +107,11 @@ def _stage_seconds(work: StageWork, earlier: list[_Earlier], machine: Machine) -
     def scaled(each: _Earlier) -> float:
         result = each.manifest.result
         theirs = _by_rule(
-            StageWork(result["steps"], result["flops"]),
+            StageWork(result["steps"], result["flops"], graphs=work.graphs),
             replace(machine, threads=result["placement"]["threads"]),
         )
         # What a node took beyond its steps is the time to load and to save.
-        stepping = result["seconds"] * _by_rule(StageWork(work.steps, work.flops), machine) / theirs
+        stepping = result["seconds"] * _by_rule(replace(work, decoding_steps=0), machine) / theirs
         return stepping + max(0, each.seconds - result["seconds"])
 
     if not (work.steps and work.flops):

@@ -9,6 +9,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Generic, TypeVar
 
+from forklab.model.sampling.graph import no_collection
 from forklab.model.shortcuts import describe, not_taken
 from forklab.turns import giving_way
 
@@ -26,16 +27,14 @@ class Ahead(Generic[Prepared]):
     def __init__(self, prepare: Callable[[int], Prepared], steps: range) -> None:
         self._prepare, self._helper = prepare, 0
         self._pipe, other_end = Pipe()
-        gc.freeze()  # The fork must not collect this process's garbage, which may hold CUDA's objects.
         try:
-            self._helper = os.fork()
-            if not self._helper:
-                self._serve(steps, other_end)
-        except OSError as error:
+            # The fork must not collect this process's garbage, which may hold CUDA's objects.
+            with other_end, no_collection():
+                self._helper = os.fork()
+                if not self._helper:
+                    self._serve(steps, other_end)
+        except (OSError, RuntimeError) as error:  # A library's audit hook may refuse a fork.
             not_taken("batches prepared ahead", describe(error))
-        finally:
-            gc.unfreeze()
-            other_end.close()
 
     def take(self, step: int) -> Prepared:
         if self._helper:
@@ -58,6 +57,8 @@ class Ahead(Generic[Prepared]):
         try:
             # The run's handlers, such as the one that requeues a Slurm job, must not run a second time.
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            gc.freeze()
+            gc.enable()
             self._pipe.close()
             for step in steps:
                 pipe.send(self._prepare(step))

@@ -190,12 +190,12 @@ class GraphedSteps:
                 shape.replay = self._recorder(partial(self._run, shape))
             self._load(shape, arrays)
             with self._undone(state):
-                replayed = _bits(shape.replay(), *state)
+                replayed = _checksums(shape.replay(), *state)
         except Exception as error:  # A model or a driver can refuse in many ways, and memory can run out.
             self._give_up(describe(error))
         self._load(shape, arrays)
         output = self._run(shape)
-        if shape.replay and not torch.equal(replayed, _bits(output, *state)):
+        if shape.replay and not torch.equal(replayed, _checksums(output, *state)):
             self._give_up("a replayed step differs from the plain step")
         return output
 
@@ -254,6 +254,11 @@ class GraphedSteps:
             self._helper.close()
 
 
-def _bits(*tensors: Tensor) -> Tensor:
-    """As bits, NaN equals NaN. A step that is not finite is for the loop to report."""
-    return torch.cat([tensor.reshape(-1).view(torch.int32) for tensor in tensors])
+def _checksums(output: Tensor, *state: Tensor) -> Tensor:
+    """The output's bits, and the sum of the bits of each tensor of the state.
+
+    Copies of the state could make the plain step run out of memory. As bits, NaN equals NaN: a step that is
+    not finite is for the loop to report.
+    """
+    sums = [tensor.view(torch.int32).sum(dtype=torch.int32) for tensor in state]
+    return torch.cat([output.view(torch.int32), torch.stack(sums)])

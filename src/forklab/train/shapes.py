@@ -11,7 +11,7 @@ from forklab.study.training import LoopSettings
 from forklab.text.examples import Group
 
 GRAPHS = "training steps as graphs"
-# Checking a graph takes two more copies of the weights and moments, and larger models seldom wait for it.
+# Checking a graph takes another copy of the weights and moments, and larger models seldom wait for it.
 SMALL_MODEL = 500_000_000
 # The host takes about 3 ms to launch the kernels of a block, in which an H100 does about this much.
 _FLOPS_PER_BLOCK = {"bf16": 4e11, "fp32": 1e11}

@@ -86,6 +86,10 @@ class TrainedStage(LoopSettings):
         """Whether its batches depend on the step alone, so that they can be prepared before their turn."""
         return False
 
+    def suits_graphs(self, environment: object) -> bool:
+        """Whether, with a small model on a GPU, its steps should need nothing but replays of graphs."""
+        return self.compile is not False and self.optim != "muon" and self.draws_ahead(environment)
+
     def forward_passes(self) -> int:
         return 1
 

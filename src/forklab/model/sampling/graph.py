@@ -1,6 +1,7 @@
 """Replaying the decoding step as a CUDA graph, which must agree with the plain step in every call."""
 
 import gc
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,7 +17,8 @@ from forklab.model.shortcuts import describe
 # Recording and checking a graph takes a few steps, so one is made only if enough may follow.
 _GRAPH_STEPS, _WORTH_A_GRAPH = 4, 8
 _MOST_GRAPHS = 64
-_idle_streams: list[torch.cuda.Stream] = []
+# cuBLAS keeps 32 MB for each pair of a thread and a stream, so a thread takes only its own streams again.
+_this_thread = threading.local()
 
 
 class GraphError(Exception):
@@ -75,16 +77,15 @@ class CudaRecorder:
 
     def __init__(self) -> None:
         self._graphs: list[torch.cuda.CUDAGraph] = []
-        try:
-            self._stream = _idle_streams.pop()
-        except IndexError:
-            # torch hands out the same 32 streams of each priority in turn, and others ask for the default.
-            self._stream = torch.cuda.Stream(priority=-1)
-        weakref.finalize(self, _release, self._graphs, self._stream).atexit = False
+        idle = vars(_this_thread).setdefault("idle_streams", [])
+        # torch hands out the same 32 streams of each priority in turn, and others ask for the default.
+        self._stream = idle.pop() if idle else torch.cuda.Stream(priority=-1)
+        weakref.finalize(self, _release, self._graphs, self._stream, idle).atexit = False
 
     def __call__(self, step: Step) -> Step:
         graph, stream, main = torch.cuda.CUDAGraph(), self._stream, torch.cuda.current_stream()
         pool = self._graphs[0].pool() if self._graphs else None
+        number = len(self._graphs)
         self._graphs.append(graph)
         stream.wait_stream(main)
         try:
@@ -96,26 +97,29 @@ class CudaRecorder:
                     step()
                 # Other threads, such as NCCL's watchdog, may go on calling CUDA.
                 capture = torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local")
-                with _no_collection(), capture:
+                # Garbage may hold an older graph, and destroying one would spoil the recording.
+                with no_collection(), capture:
                     output = step()
         finally:
             main.wait_stream(stream)
 
         def replay() -> Tensor:
-            graph.replay()
+            # This holds the recorder, so that no graph is destroyed after its stream has gone to another.
+            self._graphs[number].replay()
             return output
 
         return replay
 
 
-def _release(graphs: list[torch.cuda.CUDAGraph], stream: torch.cuda.Stream) -> None:
+def _release(
+    graphs: list[torch.cuda.CUDAGraph], stream: torch.cuda.Stream, idle: list[torch.cuda.Stream]
+) -> None:
     graphs.clear()
-    _idle_streams.append(stream)
+    idle.append(stream)
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Garbage may hold an older graph, and destroying one would spoil the recording."""
+def no_collection() -> Iterator[None]:
     collecting = gc.isenabled()
     gc.disable()
     try:

@@ -109,7 +109,10 @@ def different_batches(evidence: Evidence) -> Iterator[Alarm]:
 def different_placements(evidence: Evidence) -> Iterator[Alarm]:
     found = []
     for arm, run, control_run in paired_runs(evidence.design):
-        own, other = (node.training.placement if node.training else {} for node in (run, control_run))
+        if not (run.training and control_run.training):
+            continue
+        # A stage records `graphs` only if its steps were filled for them.
+        own, other = ({"graphs": False} | each.placement for each in (run.training, control_run.training))
         for key in own:
             if key in other and own[key] != other[key] and _changes_rounding(key, own):
                 found.append(f"{run.stage} of {arm.name} ({key} {own[key]} against {other[key]})")
