@@ -116,6 +116,7 @@ def test_the_commands_of_the_guides_run(tmp_path, monkeypatch, capsys):
     monkeypatch.delenv("FORKLAB_STORE", raising=False)
     monkeypatch.setattr("forklab.executors.machine.usable_cores", lambda: 1)
     write_inputs(tmp_path)
+    (tmp_path / "runs.csv").write_text(blocks("docs/sizes.md", "csv")[0])
     with serve(stand_in_judge) as server:
         for page in dict.fromkeys([TUTORIAL, *GUIDES]):
             for arguments in commands(page):

@@ -28,6 +28,9 @@ _HIGHER = "An eval on which higher is better. Repeatable."
 _RANK = "Rank the arms on each eval, after --at or --to."
 _LOOKS = "The numbers of seeds at which you planned to look, as in 5,10,20. The table is one of them."
 _MARGIN = "Also test for equivalence within this margin (0.02 is 2 points)."
+_SIZE = (
+    "The column of sizes, as numbers or like 150M. Compares the arms across them, and names those to promote."
+)
 _DUPLICATES = "Treat repeated rows as samples of one item."
 
 _MIXES = "A table with a row for each run: its name, and then each source's share, in any one unit."
@@ -108,6 +111,7 @@ def analyze(
     cost: Annotated[list[str] | None, Option(help=_COST)] = None,
     margin: Annotated[float | None, Option(help=_MARGIN)] = None,
     average_duplicates: Annotated[bool, Option("--average-duplicates", help=_DUPLICATES)] = False,
+    size: Annotated[str | None, Option(metavar="COLUMN", help=_SIZE)] = None,
 ) -> None:
     """Give verdicts and a report for results made with any trainer."""
     from rich.console import Console
@@ -133,6 +137,7 @@ def analyze(
         looks=[int(count) for count in looks.split(",")] if looks else (),
         margin=margin,
         average_duplicates=average_duplicates,
+        size=size,
     )
     print_summary(results, Console())
     print(f"\nReport: {out / 'report.html'}")

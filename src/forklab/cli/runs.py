@@ -93,7 +93,7 @@ def status(
     from forklab.store.store import Store
 
     plan = api.plan(study, store=store, set=options.parse_settings(settings), null=null) if study else None
-    if plan and plan.study.file.until:
+    if plan and (plan.study.file.until or plan.study.larger):
         from forklab.runner.looks import current_plan
 
         plan = current_plan(plan)

@@ -39,6 +39,8 @@ def largest_plan(plan: Plan) -> Plan:
 def refuse_changed_inputs(earlier: Plan, plan: Plan) -> None:
     """A look holds all the work of the look before it, unless a file or a model has changed meanwhile."""
     measured = (key for cell in earlier.evals.cells for key in (cell.key, *cell.judges.values()))
+    if len(plan.study.smaller) > len(earlier.study.smaller):  # The ladder has gone on to a larger size.
+        plan = plan.smaller[-1]
     if {*earlier.stages, *measured} <= plan.nodes.keys():
         return
     files = {path for path, _ in earlier.files.items() ^ plan.files.items()}

@@ -40,6 +40,11 @@ class Plan:
         return [own for graph in self.arms for own in graph.by_base()]
 
     @cached_property
+    def smaller(self) -> list["Plan"]:
+        """The plans of a ladder's sizes that are done."""
+        return [replace(make_plan(study, self.store), diverged=self.diverged) for study in self.study.smaller]
+
+    @cached_property
     def lost(self) -> frozenset[str]:
         """The stages that diverged, the checkpoints that a run lacks, and all that needs them."""
         specs = ((key, node.spec) for key, node in self.nodes.items())

@@ -17,6 +17,7 @@ from forklab.nodes.node import Node
 from forklab.planning.data_cost import describe_data_cost, sampling_advice
 from forklab.planning.estimate import StudyCost, stage_estimate, study_cost
 from forklab.planning.graph import ArmGraph
+from forklab.planning.ladder import describe_ladder, larger_plans
 from forklab.planning.looks import largest_plan, with_seeds
 from forklab.planning.plan import Plan
 from forklab.planning.timing import Machine, forecast
@@ -45,7 +46,11 @@ def describe_plan(plan: Plan, machine: Machine = Machine()) -> Group:  # noqa: B
         lines.append(Text(f"… and {len(plan.arms) - _MOST_ARMS_SHOWN} more arms"))
     lines += [Text(""), *map(Text, _differences(plan)), Text(""), *map(Text, _totals(plan, cost, machine))]
     lines += map(Text, _later_looks(largest, machine))
-    lines += [Text(line, "yellow") for line in _cautions(plan)]
+    larger = list(larger_plans(plan))
+    lines += map(Text, describe_ladder(plan, larger))
+    cautions = (line for each in (plan, *(whole for whole, _ in larger)) for line in _cautions(each))
+    lines += [Text(line, "yellow") for line in dict.fromkeys(cautions)]
+    largest = largest_plan(larger[-1][1]) if larger else largest
     return Group(*lines, *idle_warnings(plan), *filter(None, [disk_warning(largest)]))
 
 

@@ -27,6 +27,7 @@ from forklab.report.importers.scales import (
     telling_name,
     unit_for_pooling,
 )
+from forklab.report.importers.sizes import by_size
 from forklab.report.importers.table import FRAME_NAME, ITEM_TEXT, read_frame, read_items
 from forklab.report.notebook import StudyResults, study_results
 from forklab.report.output import write_output
@@ -71,12 +72,14 @@ def analyze(
     looks: Sequence[int] = (),
     margin: float | None = None,
     average_duplicates: bool = False,
+    size: str | None = None,
 ) -> StudyResults:
     """Compares arms on each eval of a table, a data frame or a folder of lm-eval logs.
 
     Each arm is compared with `control` at the stage `at`, or in what it keeps from `from_stage` to
     `to_stage`. `rank` orders the arms after the later stage. `evals` may map each eval to its weight in
     `overall`. `looks` are the numbers of seeds at which you planned to look, of which this table is one.
+    `size` names a column of sizes: the arms are then compared at the largest, and across all of them.
     With `out`, also writes the report and the rest of an output folder.
     """
     source, update = (
@@ -86,6 +89,7 @@ def analyze(
     path, title = (
         (str(source), source.resolve().name) if isinstance(source, Path) else (FRAME_NAME, "analysis")
     )
+    rank = rank or (size is not None and control is None)
     if control is None and (update or not rank):
         raise InputError("Give --control, the arm to compare with, or --rank to order the arms at one stage.")
     if margin is not None and not (margin > 0 and math.isfinite(margin)):
@@ -98,7 +102,7 @@ def analyze(
         raise InputError(f"Writing to {out} would replace {path}. Choose another --out.")
     given = (evals, costs, lower_is_better, higher_is_better)
     named = [name for names in given for name in ([names] if isinstance(names, str) else names)]
-    read = _read(source, average_duplicates, update, at, named)
+    read = _read(source, average_duplicates, update, at, named, size)
 
     table = read.items
     chosen = _evals_named(evals, list(table["eval"].unique()), path)
@@ -106,6 +110,8 @@ def analyze(
     subjects = [] if chosen else [name for name in subjects_beside_their_group(table) if name not in named]
     table = table[table["eval"].isin(chosen) if chosen else ~table["eval"].isin(subjects)]
     names = {column: list(table[column].unique()) for column in ("arm", "stage", "eval", "metric")}
+    if read.sizes:
+        names["arm"] = list(dict.fromkeys(read.sizes[name][0] for name in names["arm"]))
     if not update and at is None and len(names["stage"]) > 1:
         found = some(names["stage"], 8)
         raise InputError(f"{path} has the stages {found}. Choose one with --at, or two with --from and --to.")
@@ -164,20 +170,22 @@ def analyze(
         logging.getLogger(__name__).warning("%s", note)
     if unpooled:
         notes.append(f"There is no overall score. {unpooled}")
-    bases = _seed_bases(table)
-    arms = tuple(
-        ArmInfo(arm, arm, None if arm == control else control, seed_bases=bases.get(arm, {}))
-        for arm in names["arm"]
-    )
-    seeds = tuple(sorted(table["seed"].unique().tolist()))
     facts = {"input": path, "control": control or "none"}
     facts |= {"update" if update else "stage": " → ".join(stages), **read.facts}
-    design = Design(
-        title, arms, seeds, tuple(infos), contrasts, " ".join(notes), failures=read.failures, provenance=facts
+    common = Design(title, (), (), tuple(infos), contrasts, " ".join(notes), provenance=facts)
+    *smaller, largest = (
+        _records(replace(common, size=own), rows, names["arm"], control)
+        for own, rows in by_size(table, read.sizes)
     )
+    design = replace(largest.design, failures=read.failures)
+    if design.size and (len(design.arms) < 2 or control not in (None, *(arm.name for arm in design.arms))):
+        lacking = "a second arm" if len(design.arms) < 2 else f"the control '{control}'"
+        raise InputError(
+            f"{path} lacks {lacking} at its largest size, {design.size.name}. Add it, or remove that size."
+        )
     if looks or read.looks:
-        design = _at_look(design, table, tuple(looks), read.looks, path)
-    records = Records(design, table[list(ITEM_COLUMNS)])
+        design = _at_look(design, largest.items, tuple(looks), read.looks, path)
+    records = Records(design, largest.items, smaller=tuple(smaller))
     return study_results(records) if out is None else write_output(records, Path(out))
 
 
@@ -192,6 +200,18 @@ def power(
             "A ranking cannot be sized. Size a `difference` between its leading arms, with --contrast."
         )
     return plan_power(results, effect, power, contrast)
+
+
+def _records(design: Design, table: pd.DataFrame, names: list[str], control: str | None) -> Records:
+    """The design with the arms and seeds of this table. Not every size need have every arm."""
+    bases, present = _seed_bases(table), set(table["arm"].unique() if design.size else names)
+    arms = tuple(
+        ArmInfo(arm, arm, control if control in present - {arm} else None, seed_bases=bases.get(arm, {}))
+        for arm in names
+        if arm in present
+    )
+    seeds = tuple(sorted(table["seed"].unique().tolist()))
+    return Records(replace(design, arms=arms, seeds=seeds), table[list(ITEM_COLUMNS)])
 
 
 def _seed_bases(table: pd.DataFrame) -> dict[str, dict[int, str]]:
@@ -251,19 +271,22 @@ def _read(
     update: tuple[str, ...],
     at: str | None,
     named: list[str],
+    size: str | None,
 ) -> Imported:
     facts: dict[str, Any] = {}
     only_stage = None if update else at or ONLY_STAGE
     if isinstance(source, Path) and source.is_dir():
+        if size is not None:
+            raise InputError(f"--size names a column of a table, and {source} is a folder. Give a table.")
         read = read_lm_eval(source, named, (at,) if at else update)
     else:
         if average_duplicates:
             facts["duplicate rows"] = "averaged, as asked"
         if isinstance(source, Path):
-            read = read_items(source, average_duplicates, only_stage, named)
+            read = read_items(source, average_duplicates, only_stage, named, size)
             facts["input sha256"] = file_digest(source)
         else:
-            read = read_frame(source, average_duplicates, only_stage, named)
+            read = read_frame(source, average_duplicates, only_stage, named, size)
     versions = {name: metadata.version(name) for name in ("forklab", "numpy", "scipy", "pandas")}
     facts["versions"] = {"python": platform.python_version(), **versions}
     return replace(read, facts=read.facts | facts)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from forklab.report import claims, mix_claims
 from forklab.report.claims import MOST_SENTENCES
 from forklab.report.decision import decision, still_matched, stopping_statements
-from forklab.report.sections import fates, rankings, sweeps
+from forklab.report.sections import fates, rankings, sizes, sweeps
 from forklab.stats.comparisons import primary_contrasts
 from forklab.stats.contrasts.sentences import Statement, measure_words, sentence, size_text, subject, when
 from forklab.stats.levels import mean_level
@@ -15,6 +15,7 @@ from forklab.wording import code, counted, level, some
 
 # What is said before and after the contrasts. Each says nothing of a study that it does not concern.
 OPENINGS = (
+    sizes.statements,
     mix_claims.ablation_statements,
     mix_claims.search_statements,
     decision,
@@ -22,7 +23,7 @@ OPENINGS = (
     sweeps.explanations,
     still_matched,
 )
-CLOSINGS = (mix_claims.fit_statements, fates.concept_statements)
+CLOSINGS = (sizes.side_statements, mix_claims.fit_statements, fates.concept_statements)
 
 
 def openings(results: Results) -> list[Statement]:

@@ -22,18 +22,25 @@ FORMAT = 1
 NAME = "records.zip"
 
 
-def write_records(records: Records, out: Path) -> None:
+def _members(records: Records) -> dict[str, bytes]:
     items = io.BytesIO()
     pq.write_table(pa.Table.from_pandas(records.items[list(ITEM_COLUMNS)], preserve_index=False), items)
     replies = {f.name: [getattr(reply, f.name) for reply in records.completions] for f in fields(Completion)}
+    stored = {"format": FORMAT, "design": plain(records.design), "smaller": len(records.smaller)}
     members = {
-        "design.json": json.dumps({"format": FORMAT, "design": plain(records.design)}).encode(),
+        "design.json": json.dumps(stored).encode(),
         "items.parquet": items.getvalue(),
         "completions.json": json.dumps(replies, default=plain).encode(),
     }
+    for at, smaller in enumerate(records.smaller):
+        members |= {f"size-{at}/{name}": member for name, member in _members(smaller).items()}
+    return members
+
+
+def write_records(records: Records, out: Path) -> None:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
-        for name, member in members.items():
+        for name, member in _members(records).items():
             # A bare ZipInfo has a fixed date, so equal records give equal bytes.
             archive.writestr(zipfile.ZipInfo(name), member, zipfile.ZIP_DEFLATED, compresslevel=1)
     write_file(out / NAME, content.getvalue())
@@ -53,19 +60,25 @@ def read_records(out: Path | str) -> Records:
         )
     try:
         with zipfile.ZipFile(path) as archive:
-            stored = json.loads(archive.read("design.json"))
-            if stored["format"] > FORMAT:
-                raise InputError(
-                    f"{path} has format {stored['format']}, but this forklab reads {FORMAT}. Upgrade forklab."
-                )
-            design = TypeAdapter(Design).validate_python(stored["design"])
-            items = pq.ParquetFile(io.BytesIO(archive.read("items.parquet"))).read().to_pandas()
-            columns = json.loads(archive.read("completions.json"))
-            rows = zip(*(columns[f.name] for f in fields(Completion)), strict=True)
-            return Records(design, items, tuple(Completion(*row) for row in rows))
+            return _read(archive)
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"{path} is damaged ({cause}). Delete it, and run the study again.") from None
+
+
+def _read(archive: zipfile.ZipFile, folder: str = "") -> Records:
+    stored = json.loads(archive.read(f"{folder}design.json"))
+    if stored["format"] > FORMAT:
+        raise InputError(
+            f"{archive.filename} has format {stored['format']}, but this forklab reads {FORMAT}. "
+            "Upgrade forklab."
+        )
+    design = TypeAdapter(Design).validate_python(stored["design"])
+    items = pq.ParquetFile(io.BytesIO(archive.read(f"{folder}items.parquet"))).read().to_pandas()
+    columns = json.loads(archive.read(f"{folder}completions.json"))
+    rows = zip(*(columns[f.name] for f in fields(Completion)), strict=True)
+    smaller = tuple(_read(archive, f"size-{at}/") for at in range(stored.get("smaller", 0)))
+    return Records(design, items, tuple(Completion(*row) for row in rows), smaller)
 
 
 def without_secrets(design: Design) -> Design:

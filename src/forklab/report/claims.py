@@ -41,7 +41,9 @@ def statements(results: Results, name: str) -> list[Statement]:
     rows = [row for row in results.contrasts if row.name == name and row.headline]
     if not rows:
         return [Statement("There is no second arm to compare with.", (), name, "inconclusive")]
-    if len(rows) <= MOST_SENTENCES:
+    # Across a sweep of sizes the pooled effect is the answer, so the points get no sentence each.
+    pooled = not results.sizes and any(effect.pooled.name == name for effect in results.grids)
+    if len(rows) <= (2 if pooled else MOST_SENTENCES):
         return [row_statement(results, row) for row in rows]
     details = [
         f"{sentence(standing)}: {some((_row_name(row, rows) for row in members), 8)}."

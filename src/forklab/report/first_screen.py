@@ -82,7 +82,8 @@ def first_screen(results: Results) -> FirstScreen:
     design, told = results.design, answer(results)
     leading = openings(results)[:2] or told[:1]
     stopping = stopping_statements(results)
-    sizes = [(len(design.arms), "arm"), (len(results.scores.seeds), "seed"), (len(design.evals), "eval")]
+    arms = {arm.name for each in (design, *(size.design for size in results.smaller)) for arm in each.arms}
+    sizes = [(len(arms), "arm"), (len(results.scores.seeds), "seed"), (len(design.evals), "eval")]
     if design.search:
         sizes.insert(0, (sum(trial.round is not None for trial in design.search.trials), "search run"))
     # A leading statement has a row as well if that gives details which the first screen leaves out.

@@ -19,7 +19,7 @@ from forklab.report.files import report_style
 from forklab.report.first_screen import MOST_DOUBTS, FirstScreen, first_screen
 from forklab.report.names import without_backticks
 from forklab.report.sections import SECTIONS
-from forklab.stats.records import BASE_COLUMN, LOOKS, Completion, Records, StageRun
+from forklab.stats.records import BASE_COLUMN, LOOKS, SIZE_COLUMN, Completion, Records, StageRun
 from forklab.stats.replicates import shared_bases
 from forklab.stats.results import Part, Results, summarise
 from forklab.wording import counted, some
@@ -42,7 +42,7 @@ class StudyResults(Results):
     def frame(self, part: str = "contrasts") -> pd.DataFrame:
         """One part as a data frame: `scores`, `metrics`, `contrasts`, `rankings`, `replies`, `logs`, ..."""
         if part in _FRAMES:
-            return _FRAMES[part](self._records)
+            return over_sizes(self._records, _FRAMES[part])
         if part not in get_args(Part):
             raise InputError(
                 f"The results have no part '{part}'. {suggest(part, [*get_args(Part), *_FRAMES])}"
@@ -78,7 +78,7 @@ class StudyResults(Results):
 
     @property
     def _records(self) -> Records:
-        return Records(self.design, self.items, self.completions)
+        return Records(self.design, self.items, self.completions, self.smaller)
 
     @cached_property
     def _charts(self) -> dict[str, Chart]:
@@ -103,6 +103,17 @@ def _png(figure: "Figure") -> tuple[bytes, dict[str, int]]:
     content = io.BytesIO()
     figure.savefig(content, format="png", dpi=2 * figure.dpi)
     return content.getvalue(), {"width": round(figure.get_figwidth() * figure.dpi)}
+
+
+def over_sizes(records: Records, frame_of: Callable[[Records], pd.DataFrame]) -> pd.DataFrame:
+    """The frames of all the sizes, with a column that names the size of each row."""
+    if not records.smaller:
+        return frame_of(records)
+    frames = []
+    for each in (*records.smaller, records):
+        assert each.design.size
+        frames.append(frame_of(each).assign(**{SIZE_COLUMN: each.design.size.name}))
+    return pd.concat(frames, ignore_index=True)
 
 
 def design_columns(records: Records) -> dict[str, pd.Series]:

@@ -26,7 +26,7 @@ from forklab.report.files import (
     write_table,
 )
 from forklab.report.first_screen import first_screen
-from forklab.report.notebook import StudyResults, design_columns, study_results
+from forklab.report.notebook import StudyResults, design_columns, over_sizes, study_results
 from forklab.report.page import render_page
 from forklab.report.sections import SECTIONS
 from forklab.stats.records import ITEM_COLUMNS, Design, Records
@@ -91,11 +91,17 @@ def _extends(new: Path, out: Path) -> bool:
         runs = ((run.arm, run.seed, run.stage, run.key) for run in design.runs)
         return {json.dumps(plain(fact)) for fact in chain(arms, evals, runs, design.contrasts.items())}
 
-    rows = (pd.util.hash_pandas_object(each.items, index=False) for each in (then, now))
-    return then.design.interim or (
-        facts(then.design) <= facts(now.design)
-        and set(then.completions) <= set(now.completions)
-        and bool(np.isin(next(rows), next(rows)).all())
+    def holds(old: Records, later: Records) -> bool:
+        rows = (pd.util.hash_pandas_object(each.items, index=False) for each in (old, later))
+        return (
+            facts(old.design) <= facts(later.design)
+            and set(old.completions) <= set(later.completions)
+            and bool(np.isin(next(rows), next(rows)).all())
+        )
+
+    sizes = (*now.smaller, now)
+    return then.design.interim or all(
+        any(holds(old, each) for each in sizes) for old in (*then.smaller, then)
     )
 
 
@@ -109,12 +115,13 @@ def _results_json(results: Results) -> dict[str, Any]:
 
 def _write_items(records: Records, path: Path) -> None:
     """Formats each distinct value once, since a million rows would otherwise take many seconds."""
-    columns: dict[str, Any] = {name: records.items[name] for name in ITEM_COLUMNS}
+    table = over_sizes(records, lambda each: each.items[list(ITEM_COLUMNS)].assign(**design_columns(each)))
+    columns: dict[str, Any] = {name: table[name] for name in ITEM_COLUMNS}
     if clusters := {info.name: info.clusters for info in records.design.evals if info.clusters}:
         # Without its clusters, `analyze` would read the table back with intervals that are too narrow.
         pairs = zip(columns["eval"].tolist(), columns["item"].tolist(), strict=True)
         columns["cluster"] = pd.Series([clusters.get(name, {}).get(str(item)) for name, item in pairs])
-    columns |= design_columns(records)
+    columns |= {name: table[name] for name in table if name not in columns}
     cells = []
     for name, column in columns.items():
         codes, distinct = pd.factorize(column)

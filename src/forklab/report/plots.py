@@ -123,6 +123,7 @@ class Lines:
     percent: bool = False  # shows all of 0-100, so that headroom is visible and noise is not magnified
     margin: float | None = None  # a band around zero
     marks: Sequence[tuple[float, str]] = ()  # vertical rules
+    places: bool = False  # Whether `y` is a rank, so that 1 is at the top.
 
     def chart(self, name: str, title: str) -> Chart:
         labels = list(dict.fromkeys(line.label for line in self.lines))
@@ -175,6 +176,9 @@ def draw_lines(figure: "Figure", data: Lines) -> None:
             axes.margins(x=0.1)
     elif all(x == int(x) for line in data.lines for x in line.x):
         axes.locator_params(axis="x", integer=True, nbins=6)
+    if data.places:
+        axes.invert_yaxis()
+        axes.set_yticks(sorted({1, *(int(y) for y in axes.get_yticks() if 1 <= y <= axes.get_ylim()[0])}))
     if data.percent:
         axes.set_ylim(-3, 103)
     axes.grid(axis="y")

@@ -7,6 +7,7 @@ import shlex
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -31,13 +32,17 @@ from forklab.nodes.stage import StageResult
 from forklab.planning.graph import ArmGraph
 from forklab.planning.looks import without_diverged
 from forklab.planning.plan import Plan
+from forklab.report.archive import without_secrets
 from forklab.runner.search import with_mix_records
 from forklab.stats import records
+from forklab.stats.contrasts.targets import a_third
 from forklab.stats.records import ITEM_COLUMNS, ArmInfo, Design, EvalInfo, Records, StageRun
 from forklab.stats.replies import PREFERENCES
 from forklab.store.store import Manifest
 from forklab.study.arms import Arm, differences
 from forklab.study.checkpoints import TRAIN
+from forklab.study.ladder import drops_arms, goal_name
+from forklab.study.load import Study
 from forklab.study.references import measured_stages
 
 _LOG_POINTS, _SHOWN_CHARS = 100, 200
@@ -48,6 +53,9 @@ _SOURCE_USE = TypeAdapter(records.SourceUse)
 
 
 def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
+    smaller = (collect(size, outcomes) for size in plan.smaller)
+    below = tuple(replace(each, design=without_secrets(each.design)) for each in smaller)
+    outcomes = {key: outcome for key, outcome in outcomes.items() if key in plan.nodes}
     reader = _Reader(plan, outcomes)
     rows, completions, details, baselines = [], [], [], dict[str, dict[str, float]]()
     stored = {name: key for name, key in plan.evals.items.items() if reader.manifest(key)}
@@ -82,11 +90,15 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
     diverged = {key for key, outcome in outcomes.items() if outcome.status == "non_finite"}
     lost = plan.needing(without_diverged(plan).diverged | diverged)
     saved = file.checkpoints is not None
+    parameters = {graph.arm.name: graph.base.parameters for graph in plan.arms}
     design = Design(
         name=file.name,
         description=file.description,
         arms=tuple(
-            arm_info(arm, by_name.get(arm.control or ""), plan.study.seeds(arm.name), file.has_base())
+            replace(
+                arm_info(arm, by_name.get(arm.control or ""), plan.study.seeds(arm.name), file.has_base()),
+                parameters=parameters[arm.name],
+            )
             for arm in plan.study.arms
         ),
         seeds=plan.study.seeds(),
@@ -107,8 +119,21 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
         unevenly_batched_evals=reader.unevenly_batched_evals(),
         paths_not_taken=reader.paths_not_taken(),
         diverged=tuple(dict.fromkeys((c.arm, c.seed, c.stage) for c in plan.evals.cells if c.key in lost)),
+        size=_size(plan.study),
     )
-    return with_mix_records(plan.study, Records(design, frame, tuple(completions)))
+    return with_mix_records(plan.study, Records(design, frame, tuple(completions), below))
+
+
+def _size(study: Study) -> records.Size | None:
+    if study.rung is None:
+        return None
+    file, split = study.file, list[str]()
+    if drops_arms(file):
+        # Another eval of the same rows would measure the luck of the choosing items again.
+        goal = file.contrasts[goal_name(file) or ""].eval
+        sources = {source for name in goal for source in file.evals[name].sources()}
+        split = [name for name, spec in file.evals.items() if name in goal or sources & {*spec.sources()}]
+    return records.Size(study.rung.name, last=not study.larger, split_evals=tuple(split))
 
 
 def _detail_without(measurement: Measurement, unwanted: Collection[str]) -> dict[str, Any]:
@@ -286,6 +311,9 @@ class _Reader:
         left_out = self.left_out(name, items)
         kept = [item for item in items if item.id not in left_out]
         clusters = {item.id: item.cluster for item in kept if item.cluster is not None}
+        clusters = clusters if max(Counter(clusters.values()).values(), default=1) > 1 else {}
+        # Other items are found in training data at each size, which must not move any into the third.
+        units = [(clusters and item.cluster) or item.id for item in items] if self._plan.study.rung else []
         overlap, unchecked = self._search(name, items)
         found = set(overlap or ())
         measured = (self.manifest(cell.key) for cell in self._plan.evals.cells if cell.eval == name)
@@ -300,7 +328,8 @@ class _Reader:
             definitions={metric: text for metric in metrics if (text := spec.definition(metric))},
             sources=spec.sources(),
             rates=tuple(metric for metric in metrics if spec.is_rate(metric)),
-            clusters=clusters if max(Counter(clusters.values()).values(), default=1) > 1 else {},
+            clusters=clusters,
+            choosing=a_third(units),
             groups={item.id: item.group for item in kept if item.group is not None},
             overlap=overlap,
             overlap_left_out=bool(left_out),

@@ -9,6 +9,7 @@ from forklab.planning.plan import Plan, make_plan
 from forklab.planning.search import sizing_plan, upper_shares
 from forklab.report.output import write_output
 from forklab.runner.collect import collect
+from forklab.runner.ladder import next_size
 from forklab.runner.search import after_round, first_round
 from forklab.stats.comparisons import declared_contrasts
 from forklab.stats.contrasts.ranking import rankings
@@ -29,6 +30,8 @@ def after_look(plan: Plan, records: Records) -> Study | Stopping | None:
     """
     if plan.study.search:
         return after_round(plan.study, records)
+    if plan.study.larger:
+        return next_size(plan, records)
     until, design = plan.study.file.until, records.design
     # An error would probably come again with every further seed. A run that diverged is a result.
     if until is None or any(failure.kind == "error" for failure in design.failures):
@@ -56,7 +59,9 @@ def after_look(plan: Plan, records: Records) -> Study | Stopping | None:
 
 def current_plan(plan: Plan) -> Plan:
     """The plan of the first look that the store lacks, or of the look at which the study stopped."""
-    while (plan.study.file.until or plan.study.search) and not without_diverged(plan).pending:
+    while (plan.study.file.until or plan.study.search or plan.study.larger) and not without_diverged(
+        plan
+    ).pending:
         if not isinstance(study := after_look(plan, collect(plan, {})), Study):
             break
         plan = make_plan(study, plan.store)

@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 
 
 def study_record(plan: Plan, out: Path) -> StudyRecord:
-    study = plan.study
+    study, sizes = plan.study, [*plan.smaller, plan]
     written = written_content(study)
     shown = redact_value(written)
     texts = dict(_texts(shown))
@@ -45,8 +45,10 @@ def study_record(plan: Plan, out: Path) -> StudyRecord:
         hidden=tuple(_dotted(place) for place in hidden if place != ("description",)),
         settings=redact_value(study_settings(study)),
         arm_settings={arm: redact_value(own) for arm, own in arm_settings(study).items()},
-        commits=plan.commits,
-        inputs=used_inputs(plan),
+        commits={
+            kind: {n: c for size in sizes for n, c in size.commits[kind].items()} for kind in plan.commits
+        },
+        inputs={name: digest for size in sizes for name, digest in used_inputs(size).items()},
         folder=str(study.folder),
         relative_folder=os.path.relpath(study.folder.resolve(), out.resolve()),
     )
@@ -103,7 +105,8 @@ def _recorded_study(
             _log.warning(
                 "%s was made with %s %s and this is %s, so results may differ.", out, package, then, now
             )
-    return replace(study, origin=Origin(str(out), record.commits, inputs, exact))
+    origin = Origin(str(out), record.commits, inputs, exact)
+    return replace(study, origin=origin, larger=tuple(replace(size, origin=origin) for size in study.larger))
 
 
 def _document(record: StudyRecord, file: Path, folder: Path) -> tuple[Document, bool]:

@@ -19,6 +19,7 @@ from forklab.nodes.evals import EvalSpec, JudgeSpec, reopen_judge
 from forklab.nodes.node import Node, Outcome, result_of
 from forklab.nodes.stage import StageResult, StageSpec
 from forklab.planning.inputs import check_inputs
+from forklab.planning.ladder import larger_plans
 from forklab.planning.looks import finished_seeds, largest_plan, refuse_changed_inputs
 from forklab.planning.plan import Plan, make_plan
 from forklab.planning.plan_view import disk_warning, idle_warnings, replay_notices
@@ -86,6 +87,7 @@ def run_study(
                 refuse_changed_inputs(earlier, plan)
             else:
                 check_inputs(plan)
+                _check_larger_sizes(plan, console)
             _check_plan(plan, read_only)
             run_name = "" if read_only else running.enter_context(live_run(store, plan.nodes))
             for key, node in plan.nodes.items():
@@ -110,13 +112,14 @@ def run_study(
             # These are imported late, so that bad input is reported without waiting for them.
             from forklab.report.output import write_output
             from forklab.runner.collect import collect
+            from forklab.runner.ladder import promotion_notice
             from forklab.runner.looks import INTERIM, after_look
 
             records = collect(plan, outcomes)
             if not isinstance(decision := after_look(plan, records), Study):
                 break
-            if decision.search:
-                console.print(describe_round(decision))
+            if decision.search or decision.rung != study.rung:
+                console.print(describe_round(decision) if decision.search else promotion_notice(decision))
                 study, earlier = decision, plan
                 continue
             growing = [arm for arm, seeds in decision.seed_counts.items() if seeds > study.seed_counts[arm]]
@@ -140,7 +143,9 @@ def run_study(
         )
         weights = plan.kept | _inputs_of(failed)
         if not read_only:
-            keep_for(store, out, plan.nodes, weights)
+            sizes = [*plan.smaller, plan]
+            weights = weights.union(*(size.kept for size in sizes))
+            keep_for(store, out, {key for size in sizes for key in size.nodes}, weights)
     # Another run may have been alive, and kept these, when their last reader finished.
     if not read_only:
         prune_weights(store, plan.disposable - weights)
@@ -166,6 +171,17 @@ def _check_plan(plan: Plan, read_only: str | None) -> None:
         )
     if read_only and plan.pending:
         raise InputError(f"{counted(len(plan.pending), 'node')} of the study must be computed. {read_only}")
+
+
+def _check_larger_sizes(plan: Plan, console: Console) -> None:
+    """A ladder must not find after hours that a larger size cannot run."""
+    for whole, chosen in larger_plans(plan, fetch=True):
+        _check_plan(whole, None)
+        if chosen.pending:
+            _check_tools(whole)
+            _check_weights(whole)
+            if warning := disk_warning(largest_plan(chosen)):
+                console.print(warning)
 
 
 @contextmanager

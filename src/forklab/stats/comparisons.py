@@ -84,6 +84,20 @@ def declared_contrasts(
     return decide(rows)
 
 
+def measure_term(
+    design: Design,
+    scores: Scores,
+    replies: Sequence[ReplyCounts],
+    name: str,
+    contrast: BaseContrast,
+    target: Target,
+    primary: bool,
+    term: Term,
+) -> ContrastResult:
+    """A row for a term that is none of the contrast's own. `decide` has yet to give it a verdict."""
+    return _row(_Asked(design, scores, replies, name, contrast, target, [term], primary), term)
+
+
 def unplanned_differences(
     design: Design, scores: Scores, replies: Sequence[ReplyCounts]
 ) -> list[ContrastResult]:
@@ -222,6 +236,8 @@ def _row(asked: _Asked, term: Term) -> ContrastResult:
     for doubt in doubts:
         most = amount(max(doubt.below, doubt.above), target.rate)
         notes.append(f"The interval allows for the worst case, up to {most}, since {doubt.fault.reason}.")
+    if design.size:
+        notes.append(design.size.note())
     if design.interim:
         caveats.append(UNFINISHED)
     return row(

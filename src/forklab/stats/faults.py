@@ -60,7 +60,7 @@ class Question:
 
 def faults_of(question: Question) -> list[Fault]:
     """One replicate gives no verdict in any case, so only faults of the scores themselves count then."""
-    checks = [_collapsed_replies, _other_prompts, _unsound_precision, _mixed_precision]
+    checks = [_smaller_size, _collapsed_replies, _other_prompts, _unsound_precision, _mixed_precision]
     if len(question.found.replicates) > 1:
         checks += [_one_run, _copied_seeds, _at_chance, _dead_update, _few_items]
     return [fault for check in checks for fault in check(question)]
@@ -70,6 +70,14 @@ def measured_cell(cell: Cell) -> Cell:
     """A point that is derived from several checkpoints goes by the end of its stage."""
     point = parse_point(cell[1])
     return cell if point.step is not None else (cell[0], point.stage)
+
+
+def _smaller_size(question: Question) -> Iterator[Fault]:
+    if (size := question.design.size) and not size.last:
+        yield Fault(
+            f"the ladder has got only to size {size.name}, and the verdict rests on its last size",
+            "Mend any node that failed, and run the study again.",
+        )
 
 
 def _one_run(question: Question) -> Iterator[Fault]:

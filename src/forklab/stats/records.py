@@ -20,6 +20,7 @@ ITEM_COLUMNS = ("arm", "seed", "stage", "eval", "metric", "item", "value")
 WEIGHT = ":weight"
 LOOKS = "looks"  # The column in which a table of items carries the planned looks.
 BASE_COLUMN = "base"  # The column in which a table of items names the pretrained model of each run.
+SIZE_COLUMN = "size"  # The column in which a table of items names the size of each run.
 OVERALL = "overall"  # The name of the mean over a contrast's benchmarks.
 TOKENIZER = "the tokenizer"  # In `EvalInfo.unlike_in`, for a measure per token.
 Cell = tuple[str, str]  # arm, stage
@@ -74,6 +75,7 @@ class ArmInfo:
     differences: tuple[Difference, ...] = ()
     seed_bases: dict[int, str] = field(default_factory=dict)  # If each seed has its own pretrained model.
     label: str = ""  # The study's words for it.
+    parameters: int | None = None
 
     def base_of(self, seed: int) -> str:
         return self.seed_bases.get(seed, self.base)
@@ -166,6 +168,7 @@ class EvalInfo:
     # If arms were not all measured alike: the groups of arms that were, and what differs between groups.
     unlike_prompts: tuple[tuple[str, ...], ...] = ()
     unlike_in: tuple[str, ...] = ()
+    choosing: tuple[str, ...] = ()  # In a ladder, the items or clusters that choose the arms at every size.
     label: str = ""  # The study's words for it.
     texts: dict[str, str] = field(default_factory=dict)  # Each item's text, as `kept_text` cuts it.
     definitions: dict[str, str] = field(default_factory=dict)  # By metric, where the eval's kind has one.
@@ -260,6 +263,26 @@ class StudyRecord:
 
 
 @dataclass(frozen=True)
+class Size:
+    """Which size of a ladder, or of a table with sizes, some records are from."""
+
+    name: str
+    last: bool = True  # Only the last size gives verdicts.
+    split_evals: tuple[str, ...] = ()  # A third of their items chooses the arms, and the rest is scored.
+    value: float | None = None  # In a table, the size as a number.
+    unit: str = ""  # In a table, the column that holds the sizes.
+
+    def note(self) -> str:
+        """What each verdict says of its size."""
+        if not self.split_evals:
+            return f"This is about size {self.name} alone."
+        return (
+            f"This rests on size {self.name} alone, and leaves out the seeds and the third of the items of "
+            f"{some(self.split_evals)} that chose the arms."
+        )
+
+
+@dataclass(frozen=True)
 class Design:
     """The study as it ran."""
 
@@ -286,6 +309,7 @@ class Design:
     checkpoint_notes: tuple[str, ...] = ()  # On checkpoints that were passed over, and unfinished runs.
     token_losses: tuple[TokenLosses, ...] = ()
     study: StudyRecord | None = None  # Imported results and interim reports have none.
+    size: Size | None = None
     ablation: Ablation | None = None
     search: SearchRecord | None = None
     search_runs: tuple[StageRun, ...] = ()  # The runs that chose the mix, which no contrast reads.
@@ -325,3 +349,4 @@ class Records:
     # A metric that is no mean over items has the one item "all". NaN is a value that could not be scored.
     items: "pd.DataFrame"
     completions: tuple[Completion, ...] = ()
+    smaller: tuple["Records", ...] = ()  # The records of each size before `design.size`, smallest first.

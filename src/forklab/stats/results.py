@@ -20,6 +20,8 @@ from forklab.stats.records import Design, Failure, Records, Stopping
 from forklab.stats.replies import Agreement, ReplyCounts, agreements, reply_counts
 from forklab.stats.scores import Scores
 from forklab.stats.signal import Signal, signals
+from forklab.stats.sizes.places import Sizes, sizes_of
+from forklab.stats.sizes.pooling import GridEffect, grid_effects
 from forklab.stats.verdicts import ContrastResult
 from forklab.study.mixes import hold_contrast
 
@@ -74,6 +76,9 @@ class Results:
     mix_findings: MixFindings | None = field(
         default=None, repr=False, compare=False, metadata={"json": False}
     )
+    sizes: Sizes | None = None  # For a ladder, or a table with sizes. The rest is about the largest size.
+    grids: tuple[GridEffect, ...] = ()  # For a sweep or a table over sizes or budgets.
+    smaller: tuple[Records, ...] = field(default=(), repr=False, compare=False, metadata={"json": False})
 
     def frame(self, part: Part = "contrasts") -> pd.DataFrame:
         """One part of the results as a data frame, with its columns even when it has no rows."""
@@ -108,18 +113,25 @@ def summarise(records: Records) -> Results:
     ranked = rankings(design, scores, replies)
     steps += [row.step for row in ranked if row.step]
     withheld = {(row.name, row.eval) for row in contrasts if row.withheld}
-    runs = (*design.runs, *design.search_runs)
-    nodes = (CheckpointInfo(r.arm, r.seed, r.stage, r.key, r.cached, r.path) for r in runs)
     mixture, mix_findings = search_findings(design.search, contrasts) if design.search else (None, None)
     if mixture:  # A hold asks only whether the harm is within its margin.
         settled = {hold_contrast(name) for name, state in mixture.holds.items() if state != "undecided"}
         steps = [step for step in steps if step.question.name not in settled]
+    nodes = (
+        CheckpointInfo(r.arm + suffix, r.seed, r.stage, r.key, r.cached, r.path)
+        for each in (*(smaller.design for smaller in records.smaller), design)
+        for suffix in [f"[size={each.size.name}]" if each.size and each is not design else ""]
+        for r in (*each.runs, *each.search_runs)
+    )
+    sizes, alarms = sizes_of(records, scores), raise_alarms(Evidence(design, scores, contrasts, replies))
+    raised = {alarm.kind for alarm in alarms}
+    alarms += [alarm for alarm in (sizes.alarms if sizes else ()) if alarm.kind not in raised]
     return Results(
         name=design.name,
         nodes=tuple(nodes),
         metrics=tuple(metrics_of(scores)),
         contrasts=tuple(contrasts),
-        alarms=tuple(raise_alarms(Evidence(design, scores, contrasts, replies))),
+        alarms=tuple(alarms),
         failures=design.failures,
         unplanned=tuple(unplanned_differences(design, scores, replies)),
         explanations=tuple(explanations(records.design, scores, withheld)),
@@ -137,4 +149,7 @@ def summarise(records: Records) -> Results:
         next_step=study_step(steps),
         mixture=mixture,
         mix_findings=mix_findings,
+        sizes=sizes,
+        grids=tuple(grid_effects(records, design, scores, replies)),
+        smaller=records.smaller,
     )

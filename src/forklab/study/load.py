@@ -11,12 +11,13 @@ from forklab.study.arms import NULL_ARM, Arm, differences, expand_arms, with_inh
 from forklab.study.checkpoint_rules import check_saved_runs
 from forklab.study.contrasts import parse_point
 from forklab.study.document import Document, read_document, validate
+from forklab.study.ladder import check_ladder, rungs_of, seed_offset, with_other_shared_runs, with_rung
 from forklab.study.mix_arms import search_arms, start_of_search, with_mix_arms
 from forklab.study.mixes import SearchState
 from forklab.study.overrides import apply_settings, merge
 from forklab.study.references import check_arm, check_inherited, check_measurements, check_names
 from forklab.study.saved_runs import with_checkpoints
-from forklab.study.schema import StudyFile
+from forklab.study.schema import Rung, StudyFile
 
 BUNDLED = Path(__file__).parents[1] / "studies"
 PINS_ENDING = ".forklab.lock"
@@ -45,6 +46,9 @@ class Study:
     doublings: tuple[int, ...] = ()  # The numbers of seeds after which `until` doubled the shared runs.
     origin: Origin | None = None
     search: SearchState | None = None
+    rung: Rung | None = None  # In a ladder, the size that the fields above describe.
+    smaller: tuple["Study", ...] = ()  # The sizes that are done, each with the arms that ran at it.
+    larger: tuple["Study", ...] = ()  # The sizes to come, each still with every arm.
 
     def seeds(self, arm: str | None = None) -> tuple[int, ...]:
         """Those of one arm or of any: the file's, and then the numbers that follow them."""
@@ -106,7 +110,14 @@ def load_document(
         raise InputError(
             f"{document.name} is not a study: it needs the keys name, base and stages. See `forklab init`."
         )
-    loaded = _check(apply_settings(document, settings or {}, folder), folder, pins)
+    document = apply_settings(document, settings or {}, folder)
+    if rungs := rungs_of(document):
+        if not null:
+            return _first_size(document, rungs, folder, pins)
+        # The verdict rests on the last size, so that is where a null study looks for noise.
+        document = with_rung(document, len(rungs) - 1, rungs[-1], folder)
+        document = replace(document, content=document.content | {"ladder": []})
+    loaded = _check(document, folder, pins)
     return _check(_null_study(loaded), folder, loaded.pins) if null else loaded
 
 
@@ -145,6 +156,22 @@ def _check(document: Document, folder: Path, pins: Path | None) -> Study:
     return Study(
         file, tuple(arms), folder, written, counts, pins, checkpoint_notes=found.notes if found else ()
     )
+
+
+def _first_size(document: Document, rungs: tuple[Rung, ...], folder: Path, pins: Path | None) -> Study:
+    sized = [with_rung(document, at, rung, folder) for at, rung in enumerate(rungs)]
+    sizes = [last := _check(sized[-1], folder, pins)]
+    for at, (rung, own) in enumerate(zip(rungs[:-1], sized, strict=False)):
+        offset = seed_offset(last.file, at)
+        seeds = rung.seeds or [seed + offset for seed in last.seeds()]
+        study = _check(replace(own, content=own.content | {"seeds": seeds, "until": None}), folder, pins)
+        sizes.insert(at, replace(study, arms=tuple(with_other_shared_runs(a, offset) for a in study.arms)))
+    check_ladder(rungs, [study.file for study in sizes], [study.arms for study in sizes], document)
+    first, *larger = (
+        replace(study, rung=rung, document=replace(study.document, content=document.content))
+        for study, rung in zip(sizes, rungs, strict=True)
+    )
+    return replace(first, larger=tuple(larger))
 
 
 def _check_until(file: StudyFile, document: Document) -> None:

@@ -36,6 +36,8 @@ def resolved_content(study: Study) -> dict[str, Any]:
 
     A default stays out if writing it would change an arm, as when the arm gives the stage another kind.
     """
+    if study.rung:  # Loading a ladder gives its first size, with all the arms and the larger sizes.
+        study = load_document(study.document, study.folder, study.pins)
     meaning = _meaning(study)
     # A stage that carries its parent's settings has no defaults of its own.
     heirs = {
@@ -65,7 +67,7 @@ def resolved_content(study: Study) -> dict[str, Any]:
 def _meaning(study: Study) -> list[Any]:
     own = {name: value for name, value in study.file if name not in _EXPANDED}
     arms = [(arm.name, arm.control, arm.recipe.model_dump()) for arm in study.fixed_arms()]
-    return [to_jsonable_python(own), arms]
+    return [to_jsonable_python(own), arms, *map(_meaning, study.larger)]
 
 
 def _defaults(value: Any, given: Any, place: Place) -> Iterator[_Default]:

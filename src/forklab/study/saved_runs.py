@@ -94,7 +94,7 @@ def _arm_name(label: str) -> str:
     return re.sub(r"[^\w+-]|^[+-]", "_", label)
 
 
-def _seed_number(label: str) -> int:
+def seed_number(label: str) -> int:
     """A word's number depends on the word alone, so that a run which is added changes no other's keys."""
     return int(label or 0) if re.fullmatch("[0-9]*", label) else zlib.crc32(label.encode()) % 1_000_000
 
@@ -153,20 +153,20 @@ def _chosen(
     matches: list[PatternMatch], pattern: CheckpointPattern, arms: list[str], seeds: list[str]
 ) -> list[PatternMatch]:
     """Keeps the arms, seeds and steps that the study lists. A listed step may be still to come."""
-    names, numbers = {_arm_name(match.arm) for match in matches}, {_seed_number(m.seed) for m in matches}
+    names, numbers = {_arm_name(match.arm) for match in matches}, {seed_number(m.seed) for m in matches}
     for arm in (arm for arm in arms if _arm_name(arm) not in names):
         raise InputError(f"there is no checkpoint of the arm '{arm}'. {suggest(arm, sorted(names))}")
-    for seed in (seed for seed in seeds if _seed_number(seed) not in numbers):
+    for seed in (seed for seed in seeds if seed_number(seed) not in numbers):
         raise InputError(f"no run has the seed {seed}. There are {some(m.seed for m in matches)}.")
     if pattern.steps and not any(match.step in pattern.steps for match in matches):
         raise InputError(
             f"no run has any of these `steps`. There are {some(sorted(m.step for m in matches))}."
         )
-    names, numbers = set(map(_arm_name, arms)) or names, set(map(_seed_number, seeds)) or numbers
+    names, numbers = set(map(_arm_name, arms)) or names, set(map(seed_number, seeds)) or numbers
     return [
         match
         for match in matches
-        if _arm_name(match.arm) in names and _seed_number(match.seed) in numbers
+        if _arm_name(match.arm) in names and seed_number(match.seed) in numbers
         if not pattern.steps or match.step in pattern.steps
     ]
 
@@ -174,7 +174,7 @@ def _chosen(
 def _by_run(matches: list[PatternMatch]) -> dict[tuple[str, int], list[PatternMatch]]:
     runs: dict[tuple[str, int], list[PatternMatch]] = {}
     for match in sorted(matches, key=lambda match: match.step):
-        members = runs.setdefault((_arm_name(match.arm), _seed_number(match.seed)), [])
+        members = runs.setdefault((_arm_name(match.arm), seed_number(match.seed)), [])
         last = members[-1] if members else None
         if last and (last.step == match.step or (last.arm, last.seed) != (match.arm, match.seed)):
             raise InputError(

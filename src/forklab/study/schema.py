@@ -16,10 +16,10 @@ from forklab.study.contrasts import Contrast
 from forklab.study.evals import EvalSettings
 from forklab.study.mixes import Ablate, Search
 from forklab.study.sources import SourceSettings, parse_source
-from forklab.study.spec import Count, Name, Positive, Spec, Whole, parse_kind
+from forklab.study.spec import Count, Label, Name, Positive, Spec, Whole, parse_kind
 from forklab.study.stages import Resources, Stage, StudyResources
 
-MAX_SEEDS, MAX_LOOKS = 1000, 20
+MAX_SEEDS, MAX_LOOKS, MAX_SIZES = 1000, 20, 12
 _FIRST_LOOK = 5  # For a study with one seed, which can decide nothing.
 # A ranking of many arms looks often at first, so that it can drop an arm as soon as it has lost.
 _MANY_ARMS, _SCREENING_SEEDS = 5, 20
@@ -39,6 +39,29 @@ def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
     if len(set(seeds)) < len(seeds):
         raise ValueError("a seed is listed twice, which would count one run as two; remove the repeat")
     return seeds
+
+
+_Seeds = Annotated[tuple[Whole, ...], Field(min_length=1, max_length=MAX_SEEDS), AfterValidator(_distinct)]
+
+
+class Rung(Spec):
+    """One size of a ladder."""
+
+    set: dict[str, Any] = Field(default_factory=dict)
+    """What this size changes, by dotted keys as with `--set`. An arm's own changes still hold."""
+    arms: Annotated[Count, Field(ge=2)] | None = None
+    """How many arms go on to it. All that ran at the size before, unless given."""
+    name: Annotated[Label, BeforeValidator(str)] = ""
+    """For the report, such as `150M`. Its number in the ladder unless given."""
+    seeds: _Seeds | None = None
+    """For a size before the last. By default as many as the study has, and other ones."""
+
+
+class Ladder(Spec):
+    """The part of a study that is read first, since the rest may be whole only with a size's settings."""
+
+    ladder: tuple[Rung, ...] = Field(default=(), max_length=MAX_SIZES)
+    """The sizes, smallest first. The arms that are best in the primary contrast go on to the next."""
 
 
 class Until(Spec):
@@ -67,16 +90,14 @@ class Recipe(Spec):
     """It and `base` are required, unless the study has `checkpoints`."""
 
 
-class StudyFile(Recipe):
+class StudyFile(Ladder, Recipe):
     name: Name
     """Also the name of its folder under `runs/`."""
     description: str = ""
     """Shown at the top of the report."""
     checkpoints: CheckpointsField = None
     """Runs trained elsewhere, as in `runs/{arm}-s{seed}/checkpoint-{step}`. They are the stage `train`."""
-    seeds: Annotated[
-        tuple[Whole, ...], Field(min_length=1, max_length=MAX_SEEDS), AfterValidator(_distinct)
-    ] = (0,)
+    seeds: _Seeds = (0,)
     until: Until | None = None
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` uses bf16 where that is fast and passes a check: in training, and on a GPU in most evals."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from forklab.stats.records import Failure
+from forklab.stats.records import Failure, Size
 
 
 @dataclass(frozen=True)
@@ -23,4 +23,5 @@ class Imported:
     looks: tuple[int, ...] = ()
     tokenizers_differ: bool = False
     unlike_prompts: dict[str, UnlikePrompts] = field(default_factory=dict)  # By eval.
+    sizes: dict[str, tuple[str, Size]] = field(default_factory=dict)  # The arm and size behind each name.
     chance: dict[str, float] = field(default_factory=dict)  # By eval: the accuracy of guessing.

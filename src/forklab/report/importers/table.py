@@ -23,8 +23,10 @@ from forklab.errors import InputError
 from forklab.report.importers.imported import Imported
 from forklab.report.importers.names import is_no_score, is_score
 from forklab.report.importers.runs import describes_run, planned_looks, tokenizers_differ, without_unfinished
+from forklab.report.importers.sizes import with_sized_arms
 from forklab.report.notebook import CLUSTERS_LEFT_OUT
 from forklab.stats.records import BASE_COLUMN, ITEM_COLUMNS
+from forklab.study.saved_runs import seed_number
 from forklab.wording import counted, some
 
 KEY = [column for column in ITEM_COLUMNS if column != "value"]
@@ -36,18 +38,34 @@ _KNOWN = (*ITEM_COLUMNS, *LABELS, BASE_COLUMN, ITEM_TEXT)
 _ROW_NUMBERS = re.compile(r"column_1|unnamed:_0|index|_index_level_0_")  # As data frames save their index.
 NO_VALUE = ("nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "None")
 _SEED = re.compile(r"(?:seed[ _=-]?)?(-?[0-9]{1,18})(?:[.,]0+)?", re.IGNORECASE)
+_ARM_COLUMNS = ("recipe", "mix", "mixture", "variant", "treatment")  # One of these can stand for `arm`.
+_SUMMARY = re.compile(
+    r"\b(mean|avg|average|median|std|stdev|sd|se|sem|min|max|best|total|sum|all|overall)\b", re.I
+)
 
 
 def read_items(
-    path: Path, average_duplicates: bool = False, only_stage: str | None = None, named: Collection[str] = ()
+    path: Path,
+    average_duplicates: bool = False,
+    only_stage: str | None = None,
+    named: Collection[str] = (),
+    size: str | None = None,
 ) -> Imported:
     """A table with the columns ITEM_COLUMNS and those of LABELS and `base` that the file has.
 
     If `only_stage` is given, the file needs no stage column, and this is the stage of all its rows.
-    A `named` column or eval is read even if it does not look like a score.
+    A `named` column or eval is read even if it does not look like a score. `size` is the column of sizes.
     """
-    table = read_table(path, ("arm", "seed"))
-    return _items_of(table, str(path), average_duplicates, only_stage, named, is_delimited(path))
+    table = _with_arm(read_table(path, ("seed",)), str(path))
+    return _items_of(table, str(path), average_duplicates, only_stage, named, size, is_delimited(path))
+
+
+def _with_arm(table: pd.DataFrame, path: str) -> pd.DataFrame:
+    others = [column for column in _ARM_COLUMNS if column in table]
+    if "arm" not in table and len(others) == 1:
+        table = table.rename(columns={others[0]: "arm"})
+    check_columns(table, ("arm",), path)
+    return table
 
 
 def _items_of(
@@ -56,6 +74,7 @@ def _items_of(
     average_duplicates: bool,
     only_stage: str | None,
     named: Collection[str],
+    size: str | None,
     delimited: bool = False,
 ) -> Imported:
     """As `read_items`, from cells as `read_table` gives them. `path` names the table in messages."""
@@ -72,7 +91,7 @@ def _items_of(
     if text := _text_column(table, wide):
         table = table.rename(columns={text: ITEM_TEXT})
     others = [column for column in table if column not in _KNOWN and not _ROW_NUMBERS.fullmatch(column)]
-    others = [column for column in others if not describes_run(column)]
+    others = [column for column in others if not describes_run(column) and column != column_key(size or "")]
     if absent and others and not wide:
         logging.getLogger(__name__).warning(
             "%s has no %s column. If one of those that are ignored (%s) is that, rename it.",
@@ -81,6 +100,7 @@ def _items_of(
     if delimited and not wide and not absent:
         _unguard_export(table)
     table = table.assign(**{column: only_stage if column == "stage" else "all" for column in absent})
+    table, sizes = with_sized_arms(table, size, path)
     looks, mixed, named = planned_looks(table), tokenizers_differ(table), {*named, *map(column_key, named)}
     table, failures = without_unfinished(table, others if wide else ["value"])
     table, no_scores = _one_row_per_score(path, table, others, named) if wide else _score_rows(table, named)
@@ -90,7 +110,7 @@ def _items_of(
             advice = f"If one of {some(no_scores, 8)} is a score, name it with --eval."
         raise InputError(f"{path} has no scores. {advice}")
     items = _parsed(table, wide, average_duplicates, absent)
-    return Imported(items, {}, tuple(no_scores), failures, looks, mixed)
+    return Imported(items, {}, tuple(no_scores), failures, looks, mixed, sizes=sizes)
 
 
 def _text_column(table: pd.DataFrame, wide: bool) -> str | None:
@@ -111,8 +131,7 @@ def _parsed(table: pd.DataFrame, wide: bool, average_duplicates: bool, absent: l
     items = table[[*KEY, *labels]].astype("category")
     codes, texts = pd.factorize(table["seed"])
     first_lines = table.index[np.unique(codes, return_index=True)[1]]
-    seeds = [parse_seed(text, line) for text, line in zip(texts, first_lines, strict=True)]
-    items["seed"] = np.array(seeds)[codes]
+    items["seed"] = np.array(_seed_numbers(dict(zip(texts, first_lines, strict=True))))[codes]
     bases = [BASE_COLUMN] if BASE_COLUMN in table else []
     if bases:
         items[BASE_COLUMN] = table[BASE_COLUMN].astype("category")
@@ -136,6 +155,18 @@ def _parsed(table: pd.DataFrame, wide: bool, average_duplicates: bool, absent: l
     return by_key.mean().where(by_key.count() == by_key.size()).reset_index()
 
 
+def _seed_numbers(first_lines: dict[str, str]) -> list[int]:
+    """Seeds are all numbers or all words, since a word among numbers is probably a slip or a summary."""
+    if any(_SEED.fullmatch(text) or is_number(text) for text in first_lines):
+        return [parse_seed(text, line) for text, line in first_lines.items()]
+    for text, line in first_lines.items():
+        if _SUMMARY.search(text) or text in NO_VALUE:
+            raise InputError(
+                f"{line}: the seed {excerpt(text)} seems to be no single run. Remove or rename it."
+            )
+    return [seed_number(text) for text in first_lines]
+
+
 def _seeds_across_bases(items: pd.DataFrame) -> pd.Series:
     """A number for each run. Where an arm uses one seed on several bases, the runs are numbered anew."""
     runs = items[["arm", "seed", BASE_COLUMN]].drop_duplicates()
@@ -149,17 +180,21 @@ def _seeds_across_bases(items: pd.DataFrame) -> pd.Series:
 
 
 def read_frame(
-    frame: pd.DataFrame, average_duplicates: bool, only_stage: str | None, named: Collection[str] = ()
+    frame: pd.DataFrame,
+    average_duplicates: bool,
+    only_stage: str | None,
+    named: Collection[str] = (),
+    size: str | None = None,
 ) -> Imported:
     """As `read_items`, for a data frame."""
-    table = frame_cells(frame, FRAME_NAME)
-    check_columns(table, ("arm", "seed"), FRAME_NAME)
+    table = _with_arm(frame_cells(frame, FRAME_NAME), FRAME_NAME)
+    check_columns(table, ("seed",), FRAME_NAME)
     if "cluster" not in table and set(frame.attrs.get(CLUSTERS_LEFT_OUT, ())) & set(table.get("eval", ())):
         raise InputError(
             f"{FRAME_NAME} lacks the clusters of its items, so its intervals would be too narrow. "
             'Take it from frame("scores") in place of frame("items").'
         )
-    return _items_of(table, FRAME_NAME, average_duplicates, only_stage, named)
+    return _items_of(table, FRAME_NAME, average_duplicates, only_stage, named, size)
 
 
 def frame_cells(frame: pd.DataFrame, title: str, spelled: bool = False) -> pd.DataFrame:

@@ -231,7 +231,7 @@ def _rank(
     could_be_best, at_most = _contest(pairs, arms, alive, alpha)
     # Rounding must not order arms whose scores are equal.
     sign = -1.0 if target.better == "lower" else 1.0
-    merits = np.array([float(f"{sign * estimate:.12g}") for estimate in _on_equal_seeds(scores, own)])
+    merits = np.array([float(f"{sign * estimate:.12g}") for estimate in on_equal_seeds(scores, own)])
     order = np.argsort(-merits, kind="stable").tolist()
     left = [at for at in order if could_be_best[at]]
     contenders = [arms[at] for at in left]
@@ -246,6 +246,8 @@ def _rank(
     # An arm that `until` dropped early was beaten clearly, however few its seeds.
     replicates = min((len(own[at].replicates) for at in left if own[at].interval), default=0)
     notes = (*contrast.tuning_notes(arms), *_notes(own, measured, failed))
+    if design.size:
+        notes += (design.size.note(),)
     about, scope_sentence = scope(design, scores, [(arm, stage) for arm in arms], replicates)
     leads = tuple(pairs[min(left[0], at), max(left[0], at)].found.interval for at in left[1:])
     primary = target.headline and name in primary_contrasts(design)
@@ -315,7 +317,7 @@ def _lost(design: Design, arm: str, found: PairedEstimate) -> list[int]:
     return [seed for seed in found.lost_seeds if seed not in design.unplanned_seeds(arm)]
 
 
-def _on_equal_seeds(scores: Scores, own: Sequence[PairedEstimate]) -> np.ndarray:
+def on_equal_seeds(scores: Scores, own: Sequence[PairedEstimate]) -> np.ndarray:
     """Each arm's mean, in which a seed that it lacks is fitted, so that lucky seeds do not set the order."""
     means_SA = np.full((len(scores.seeds), len(own)), np.nan)
     for at, found in enumerate(own):

@@ -1,6 +1,6 @@
 """What a contrast's rows are measured on: which evals and, for a contrast with `tune`, which arms."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from zlib import crc32
 
@@ -103,6 +103,11 @@ def _scaled(table: ScoreTable, factor: float) -> ScoreTable:
     return replace(table, cells=cells, derived=derived, factor=factor * table.factor)
 
 
+def a_third(units: Iterable[str]) -> tuple[str, ...]:
+    """The order of the digests is the same for every metric, and unrelated to that of the file."""
+    return tuple(sorted(set(units), key=lambda unit: crc32(unit.encode(errors="replace")))[::3])
+
+
 def set_aside(scores: Scores, evals: Collection[str], choosing: bool) -> Scores:
     """Splits these evals: a third of their items, or of their clusters, chooses, and the rest is scored."""
 
@@ -110,8 +115,7 @@ def set_aside(scores: Scores, evals: Collection[str], choosing: bool) -> Scores:
         units = [table.info.clusters.get(item, item) for item in table.items]
         if table.info.name not in evals or len(set(units)) < 3:
             return table
-        # The order of the digests is the same for every metric, and unrelated to that of the file.
-        third = set(sorted(set(units), key=lambda unit: crc32(unit.encode(errors="replace")))[::3])
+        third = set(table.info.choosing or a_third(units))
         return table.part(kept=np.array([(unit in third) == choosing for unit in units]))
 
     return replace(scores, tables={key: part(table) for key, table in scores.tables.items()})
@@ -125,9 +129,10 @@ def _chosen_and_scored(contrast: BaseContrast) -> set[str]:
 
 
 def scored_part(design: Design, scores: Scores, contrast: BaseContrast) -> tuple[Design, Scores]:
-    """The seeds and items of a contrast, which leave out those that its tuning chose on."""
+    """The seeds and items of a contrast, which leave out those that its tuning or a ladder chose on."""
     design, scores = later_seeds(design, scores, contrast.tuning_seeds())
-    return design, set_aside(scores, _chosen_and_scored(contrast), choosing=False)
+    split = _chosen_and_scored(contrast).union(design.size.split_evals if design.size else ())
+    return design, set_aside(scores, split, choosing=False)
 
 
 def with_choices(design: Design, scores: Scores) -> Design:
