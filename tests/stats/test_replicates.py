@@ -11,6 +11,7 @@ from support.records import from_tables, rate_eval, with_design
 import forklab
 from forklab.errors import InputError
 from forklab.report.answer import answer
+from forklab.report.notebook import study_results
 from forklab.stats.comparisons import declared_contrasts
 from forklab.stats.indexing import index_scores
 from forklab.stats.results import summarise
@@ -170,3 +171,42 @@ def test_a_study_has_one_next_step_and_it_suffices_for_every_primary_question():
     text = " ".join(each.in_full() for each in answer(results))
     assert text.count("Next step") == 1 and "of `far` on `bench`" in results.next_step
     assert "items" not in results.next_step
+
+
+def test_arms_whose_bases_overlap_in_part_have_lost_no_seeds():
+    rng = np.random.default_rng(0)
+    web, new = nested(rng, "abcd"), nested(rng, "cdef")
+    frame = frame_of({"web": ("abcd", web), "new": ("cdef", new)}, restart=True)
+    (row,) = forklab.analyze(frame, control="web").contrasts
+    assert row.p == pytest.approx(stats.ttest_ind(new.mean(axis=1), web.mean(axis=1), equal_var=False).pvalue)
+
+
+@pytest.mark.parametrize(("base", "scope"), [("a", "all from one base model"), ("", "if each seed is a run")])
+def test_the_scope_says_what_the_base_column_does(base, scope):
+    rng = np.random.default_rng(0)
+    frame = frame_of({arm: ([base], nested(rng, "a")) for arm in ("web", "new")})
+    assert scope in forklab.analyze(frame, control="web").contrasts[0].scope
+
+
+def analysed_again(records):
+    return forklab.analyze(study_results(records).frame("items"), control="web").contrasts[0]
+
+
+def with_windows(records, key):
+    runs = (replace(run, key=key(run)) if run.stage == "window" else run for run in records.design.runs)
+    return with_design(records, runs=tuple(runs))
+
+
+def test_the_items_of_single_pretrainings_do_not_pass_for_their_recipes():
+    noise = np.random.default_rng(0).normal(size=(2, 5))
+    records = with_windows(study({"web": noise[0], "new": noise[1] + 9}), lambda run: run.arm)
+    assert summarise(records).contrasts[0].withheld
+    assert analysed_again(records).about == "checkpoints"
+
+
+def test_the_items_of_an_arm_with_one_seed_on_each_pretraining_stay_paired():
+    noise = np.random.default_rng(0).normal(size=(2, 8))
+    records = with_windows(study({"web": noise[0], "new": noise[1, :4]}), lambda run: str(run.seed % 4))
+    runs = tuple(run for run in records.design.runs if run.arm == "web" or run.seed < 4)
+    records = with_design(records, runs=runs, looks=(4, 8), seed_counts={"new": 4})
+    assert analysed_again(records).estimate == pytest.approx(np.mean(noise[1, :4] - noise[0, :4]))

@@ -6,7 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from support.records import binary_tables, erosion_study, from_tables, rate_eval, with_design, with_replies
+from support.records import (
+    PROTECTION,
+    binary_tables,
+    erosion_study,
+    from_tables,
+    rate_eval,
+    with_design,
+    with_replies,
+)
 
 import forklab
 from forklab.report.answer import answer
@@ -195,3 +203,85 @@ def test_lm_eval_logs_say_what_guessing_scores(tmp_path):
     assert_withheld(
         forklab.analyze(tmp_path, control="web", margin=0.1).contrasts[0], "guessing would (25.0%)"
     )
+
+
+def test_a_gap_allows_for_the_noise_of_the_values_that_it_hides():
+    tables = dict(
+        zip(
+            ["web", "new"],
+            (np.random.default_rng(0).random((2, 1, 100)) < 0.7).repeat(5, axis=1) * 1.0,
+            strict=True,
+        )
+    )
+    whole = by_arm(at_dpo(tables))["new"].interval
+    unscored = by_arm(at_dpo(tables | {"new": np.where(tables["new"], 1, np.nan)}))["new"].interval
+    assert unscored.error == pytest.approx(whole.error)
+
+
+def test_starts_that_cancel_over_the_benchmarks_are_still_unmatched():
+    rates = {"frail": [(0.9, 0.15), (0.3, 0.05)], "firm": [(0.3, 0.3), (0.9, 0.9)]}
+    tables = {
+        (arm, stage, name): rate
+        for name, arms in rates.items()
+        for arm, pair in zip(("web", "new"), arms, strict=True)
+        for stage, rate in zip(("sft", "dpo"), pair, strict=True)
+    }
+    records = from_tables(binary_tables(tables), {"c": PROTECTION | {"eval": list(rates)}})
+    assert_withheld(summarise(records).contrasts[0], "has more to lose")
+
+
+@pytest.mark.parametrize(("looping", "outcome"), [(["new"], "undecided"), (["web", "new"], "same")])
+def test_a_few_more_collapsed_replies_make_no_effect_of_their_own_size(looping, outcome):
+    tables = binary_tables({"web": 0.8, "new": 0.8}, items=400, seed_sd=0.005)
+    for arm in looping:
+        tables[arm][:, :60] = 0
+    records = with_replies(at_dpo(tables, DIFFERENCE | {"margin": 0.05}), lambda _: SENTENCE)
+    replies = (
+        replace(r, text="") if r.arm in looping and int(r.item[1:]) < 60 else r for r in records.completions
+    )
+    row = by_arm(replace(records, completions=tuple(replies)))["new"]
+    assert (row.outcome, "empty or loop" in "".join(row.withheld)) == (outcome, outcome == "undecided")
+
+
+def test_the_second_of_two_collapsed_arms_rules_out_no_sound_one():
+    tables = binary_tables({"web": 0.2, "first": 0.8, "second": 0.5})
+    records = with_replies(at_dpo(tables, RANKING), lambda _: SENTENCE)
+    replies = tuple(r if r.arm == "web" else replace(r, text="") for r in records.completions)
+    assert all(row.could_be_best for row in summarise(replace(records, completions=replies)).rankings)
+
+
+def test_one_cluster_gives_no_verdict():
+    clusters = {f"q{item}": "one" for item in range(100)}
+    row = by_arm(at_dpo(binary_tables({"web": 0.3, "new": 0.7}), clusters=clusters))["new"]
+    assert_withheld(row, "1 independent item")
+
+
+@pytest.mark.parametrize("flaw", ["blanks", "rounding"])
+def test_copies_are_found_although_their_evals_are_not_exact(flaw):
+    rng = np.random.default_rng(0)
+    copies = np.repeat(rng.uniform(0.5, 0.9, (1, 100)), 5, axis=0)
+    if flaw == "blanks":
+        copies[range(5), range(5)] = np.nan
+    else:
+        copies += rng.normal(0, 1e-7, copies.shape)
+    (row,) = analysed({"web": rng.uniform(0, 0.5, (5, 100)), "new": copies}, control="web").contrasts
+    assert_withheld(row, "the same in seeds")
+
+
+def test_an_arm_that_is_still_running_is_not_ruled_out_and_the_ranking_asks_for_it():
+    rows = [
+        (arm, seed, loss + noise, "running" if arm == "late" else "finished")
+        for arm, loss in {"web": 3.0, "new": 2.0, "late": 4.0}.items()
+        for seed, noise in enumerate(np.random.default_rng(int(loss)).normal(0, 0.01, 5))
+    ]
+    results = forklab.analyze(pd.DataFrame(rows, columns=["arm", "seed", "loss", "state"]), rank=True)
+    assert {row.arm for row in results.rankings if row.could_be_best} == {"new", "late"}
+    assert "missing results of late" in results.next_step
+
+
+def test_a_saved_run_that_has_no_scores_is_a_lost_seed_in_unpaired_arms_too():
+    tables = binary_tables({"web": 0.5, "new": 0.6}, seeds=8)
+    records = at_dpo({"web": tables["web"][:6], "new": tables["new"][:4]})
+    saved = {"web": tuple(range(6)), "new": tuple(range(8))}
+    row = by_arm(with_design(records, seeds=saved["new"], arm_seeds=saved))["new"]
+    assert_withheld(row, "no result for 4 seeds of new")

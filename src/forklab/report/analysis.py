@@ -216,7 +216,7 @@ def _records(design: Design, table: pd.DataFrame, names: list[str], control: str
 
 def _seed_bases(table: pd.DataFrame) -> dict[str, dict[int, str]]:
     """The pretrained model of each arm's runs. A run that names none has one of its own."""
-    if BASE_COLUMN not in table:
+    if BASE_COLUMN not in table or (table[BASE_COLUMN] == "").all():
         return {}
     bases: dict[str, dict[int, str]] = {}
     for arm, seed, base in table[["arm", "seed", BASE_COLUMN]].drop_duplicates().itertuples(index=False):

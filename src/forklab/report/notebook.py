@@ -20,7 +20,7 @@ from forklab.report.first_screen import MOST_DOUBTS, FirstScreen, first_screen
 from forklab.report.names import without_backticks
 from forklab.report.sections import SECTIONS
 from forklab.stats.records import BASE_COLUMN, LOOKS, SIZE_COLUMN, Completion, Records, StageRun
-from forklab.stats.replicates import shared_bases
+from forklab.stats.replicates import base_column
 from forklab.stats.results import Part, Results, summarise
 from forklab.wording import counted, some
 
@@ -119,7 +119,7 @@ def over_sizes(records: Records, frame_of: Callable[[Records], pd.DataFrame]) ->
 def design_columns(records: Records) -> dict[str, pd.Series]:
     """The planned looks and the shared pretrainings, without which `analyze` would be too sure."""
     design, items, columns = records.design, records.items, {}
-    if bases := shared_bases(design):
+    if bases := base_column(design):
         runs = zip(items["arm"].tolist(), items["seed"].tolist(), strict=True)
         columns[BASE_COLUMN] = pd.Series([bases.get(run) for run in runs], items.index)
     if design.looks:

@@ -31,7 +31,7 @@ from forklab.stats.scores import (
 from forklab.stats.shrinkage import Moderation, moderation
 from forklab.stats.terms import Term, cell_weights
 from forklab.stats.verdicts import ALPHA, UNFINISHED, ContrastResult, Variant, decide
-from forklab.stats.worst_case import allowing_for, gaps, unmatched_start
+from forklab.stats.worst_case import allowing_for, gaps, unequal_collapse, unmatched_start
 from forklab.wording import amount, counted, percent, some
 
 
@@ -217,7 +217,7 @@ def _row(asked: _Asked, term: Term) -> ContrastResult:
         return row(reason=why_unmatched(scores, stages, term) or _why_nothing(design, target, term))
     question = Question(design, scores, asked.replies, target.tables, term.weights, stages, found)
     start = unmatched_start(question, _match_margin(design, target, stages[0]), len(asked.terms))
-    doubts = tuple(filter(None, (gaps(question, term.value), start)))
+    doubts = tuple(filter(None, (gaps(question, term.value), unequal_collapse(question), start)))
     interval, variants = allowing_for(doubts, interval), tuple(_variants(design, scores, target, term))
     about, scope_sentence = scope(design, scores, term.weights, len(found.replicates))
     (low, high), (inner_low, inner_high) = interval.bounds(), interval.bounds(0.9)

@@ -12,7 +12,7 @@ import numpy as np
 from forklab.stats.levels import SATURATED_WITHIN, floor_of, mean_level
 from forklab.stats.lineage import BASE, arm_named
 from forklab.stats.records import TOKENIZER, Cell, Design
-from forklab.stats.replicates import copied_seeds, places_to, seeds_with_values, unreplicated
+from forklab.stats.replicates import places_to, unreplicated
 from forklab.stats.replies import MANY_DEGENERATE, ReplyCounts
 from forklab.stats.scores import PairedEstimate, Scores, ScoreTable, Tables, Weights
 from forklab.study.contrasts import parse_point
@@ -90,9 +90,8 @@ def _one_run(question: Question) -> Iterator[Fault]:
 
 
 def _copied_seeds(question: Question) -> Iterator[Fault]:
-    ends = [measured_cell(cell) for cell in question.ends]
-    for (arm, stage), seeds in copied_seeds(question.design, question.scores, ends):
-        if len(seeds) == len(seeds_with_values(question.scores, (arm, stage))):
+    for arm, stage in map(measured_cell, question.ends):
+        if seeds := question.scores.copies.get((arm, stage)):
             yield Fault(
                 f"every value of {arm} after {stage} is the same in seeds {some(seeds, 8)}",
                 "Check that the seed reaches the trainer, and train the other seeds again.",
@@ -102,15 +101,19 @@ def _copied_seeds(question: Question) -> Iterator[Fault]:
 def _collapsed_replies(question: Question) -> Iterator[Fault]:
     cells, evals = set(map(measured_cell, question.weights)), {table.info.name for table in question.tables}
     for counts in question.replies:
-        share = (counts.empty + counts.looping) / counts.replies
+        share = counts.collapsed_share
         if counts.eval in evals and (counts.arm, counts.stage) in cells and share >= MANY_DEGENERATE:
-            yield Fault(
-                f"{percent(share)} of the replies of {counts.arm} on {counts.eval} after {counts.stage} are "
-                "empty or loop, so their scores do not measure the behaviour",
-                "Read the replies. If training broke the model, lower its `lr`. If it never learned to "
-                "reply, train it for longer.",
-                counts.arm,
-            )
+            yield collapse_fault(share, counts.eval, counts.arm, counts.stage)
+
+
+def collapse_fault(share: float, eval: str, arm: str, stage: str) -> Fault:
+    return Fault(
+        f"{percent(share)} of the replies of {arm} on {eval} after {stage} are empty or loop, so their "
+        "scores do not measure the behaviour",
+        "Read the replies. If training broke the model, lower its `lr`. If it never learned to reply, train "
+        "it for longer.",
+        arm,
+    )
 
 
 def unlike_advice(causes: tuple[str, ...]) -> str:
@@ -198,7 +201,7 @@ def _dead_update(question: Question) -> Iterator[Fault]:
 
 def _few_items(question: Question) -> Iterator[Fault]:
     items = question.found.items
-    if 1 < items < LEAST_ITEMS and all(len(table.items) > 1 for table in question.tables):
+    if items < LEAST_ITEMS and all(len(table.items) > 1 for table in question.tables):
         yield Fault(
             f"{counted(items, 'independent item')} cannot show how much the effect varies between items",
             "Add items of other kinds. If no others matter, give their mean as the one item `all`.",

@@ -13,7 +13,7 @@ from forklab.errors import InputError
 from forklab.stats.lineage import BASE, split_step
 from forklab.stats.progress import with_points
 from forklab.stats.records import WEIGHT, Cell, Design, EvalInfo, Records
-from forklab.stats.replicates import origins
+from forklab.stats.replicates import with_origins
 from forklab.stats.scores import Scores, ScoreTable
 
 _Tables = dict[tuple[str, str], ScoreTable]
@@ -68,7 +68,7 @@ def index_scores(records: Records) -> Scores:
     eval_order = list(infos)
     tables = dict(sorted(tables.items(), key=lambda entry: eval_order.index(entry[0][0])))
     scores = Scores(seeds, _with_cut_replies(records, seeds, tables), keys, arm_seeds=design.arm_seeds)
-    return with_points(design, replace(scores, origins=origins(design, scores)))
+    return with_points(design, with_origins(design, scores))
 
 
 def _with_cut_replies(records: Records, seeds: tuple[int, ...], tables: _Tables) -> _Tables:

@@ -1,7 +1,8 @@
 """What counts as a replicate: the seeds that share an origin, and what a verdict is therefore about."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -13,6 +14,7 @@ from forklab.study.contrasts import parse_point
 from forklab.wording import code, some
 
 About = Literal["recipe", "checkpoints"]
+_ROUNDING = 1e-5  # Two evals of one checkpoint can differ by this share of a value.
 
 
 def places_to(arm: ArmInfo, point: str) -> list[str]:
@@ -31,40 +33,62 @@ def first_reseeded(design: Design, scores: Scores, cell: Cell) -> str | None:
     return next((place for place in places if len(set(nodes_of(scores, cell[0], place).values())) > 1), None)
 
 
-def origins(design: Design, scores: Scores) -> dict[tuple[str, int, str], str]:
-    """For `Scores.origins`: the runs that several seeds start from, and seeds that are copies of another."""
-    found: dict[tuple[str, int, str], str] = {}
-    for arm, stage in _whole_cells(scores):
+def with_origins(design: Design, scores: Scores) -> Scores:
+    """Notes the runs that several seeds start from, and the seeds that are copies of another."""
+    origins: dict[tuple[str, int, str], str] = {}
+    whole, copies = _whole_cells(scores), dict[Cell, list[int]]()
+    for arm, stage in whole:
         place = first_reseeded(design, scores, (arm, stage))
         nodes = nodes_of(scores, arm, place) if place else {}
         if len(set(nodes.values())) < len(nodes):
-            found |= {(arm, seed, stage): key for seed, key in nodes.items()}
-    for (arm, stage), seeds in copied_seeds(design, scores):
-        if len(seeds) < len(seeds_with_values(scores, (arm, stage))):
-            origin = found.get((arm, seeds[0], stage), f"seed {seeds[0]}")
-            found |= {(arm, seed, stage): origin for seed in seeds}
-    return found
+            origins |= {(arm, seed, stage): key for seed, key in nodes.items()}
+    measured = dict.fromkeys(cell for table in scores.main_tables() for cell in table.cells)
+    for (arm, stage), seeds in copied_seeds(design, scores, measured):
+        if len(seeds) == len(_seeds_with_values(scores, (arm, stage))):
+            copies[arm, stage] = seeds
+        elif (arm, stage) in whole:
+            origin = origins.get((arm, seeds[0], stage), f"seed {seeds[0]}")
+            origins |= {(arm, seed, stage): origin for seed in seeds}
+    return replace(scores, origins=origins, copies=copies)
 
 
 def shared_bases(design: Design) -> dict[tuple[str, int], str]:
-    """For a table's `base` column: by arm and seed, the one of several pretrainings that it starts from."""
+    """By arm and seed, the one of several pretrainings that it starts from, if some seeds share one."""
     found = {(arm.name, seed): base for arm in design.arms for seed, base in arm.seed_bases.items()}
     keys: dict[Cell, dict[int, str]] = defaultdict(dict)
     for run in design.runs:
         keys[run.arm, run.stage][run.seed] = run.key
+    # An arm that `until` settled early may have one seed on each run, and its runs need names all the same.
+    dealt = {stage for (_, stage), by_seed in keys.items() if 1 < len({*by_seed.values()}) < len(by_seed)}
     for (arm, stage), by_seed in keys.items():
         numbers = {key: number for number, key in enumerate(dict.fromkeys(by_seed.values()))}
-        for seed, key in by_seed.items() if 1 < len(numbers) < len(by_seed) else ():
-            found.setdefault((arm, seed), f"{stage} {numbers[key]}")
+        if stage in dealt and len(numbers) > 1:
+            for seed, key in by_seed.items():
+                found.setdefault((arm, seed), f"{stage} {numbers[key]}")
     return found if not design.runs or len(set(found.values())) < len(design.seeds) else {}
 
 
-def _whole_cells(scores: Scores) -> Iterable[Cell]:
+def base_column(design: Design) -> dict[tuple[str, int], str]:
+    """By arm and seed, a table's `base`. Without it, single pretrainings would pass for their recipes."""
+    once, names, starts = stages_run_once(design), dict[str, str](), dict[str, str]()
+    for arm in design.arms:
+        if arm.base and arm.base_tokens != 0 and not arm.seed_bases:
+            starts[arm.name] = arm.base
+    for run in design.runs:
+        if run.training and (run.arm, run.stage) in once:
+            starts[run.arm] = names.setdefault(run.key, f"{run.stage} of {run.arm}")
+    found = shared_bases(design)
+    if found or len(set(starts.values())) > 1 or 0 < len(starts) < len(design.arms):
+        return {(arm, seed): start for arm, start in starts.items() for seed in design.seeds} | found
+    return {}
+
+
+def _whole_cells(scores: Scores) -> Collection[Cell]:
     cells = (cell for table in scores.main_tables() for cell in table.cells)
     return dict.fromkeys((arm, parse_point(stage).stage) for arm, stage in cells)
 
 
-def seeds_with_values(scores: Scores, cell: Cell) -> dict[int, np.ndarray]:
+def _seeds_with_values(scores: Scores, cell: Cell) -> dict[int, np.ndarray]:
     """Every value that each seed has in this cell, over all evals."""
     matrices = [table.cells[cell] for table in scores.main_tables() if cell in table.cells]
     rows = zip(scores.seeds, np.concatenate(matrices, axis=1), strict=True) if matrices else ()
@@ -81,13 +105,30 @@ def copied_seeds(
         reseeded = _reseeded(design, scores, info, stage)
         if stage == BASE or any(stage_class(info, place).trained for place in reseeded):
             continue
-        twins: dict[bytes, dict[object, int]] = defaultdict(dict)
-        values = seeds_with_values(scores, (arm, stage))
-        for seed, row in values.items():
-            twins[row.tobytes()].setdefault(nodes.get(seed, seed), seed)
-        for seeds in (list(twin.values()) for twin in twins.values() if len(twin) > 1):
-            if _too_alike(values[seeds[0]], len(seeds), len(values)):
+        values, first_seeds = _seeds_with_values(scores, (arm, stage)), dict[object, int]()
+        for seed in values:
+            first_seeds.setdefault(nodes.get(seed, seed), seed)
+        for seeds in _twins({seed: values[seed] for seed in first_seeds.values()}):
+            known_I = ~np.isnan([values[seed] for seed in seeds]).any(axis=0)
+            if _too_alike(values[seeds[0]][known_I], len(seeds), len(values)):
                 yield (arm, stage), seeds
+
+
+def _twins(values: dict[int, np.ndarray]) -> Iterator[list[int]]:
+    """Groups of seeds that agree, but for rounding, wherever both have a value."""
+    seeds, values_SI = np.array(list(values)), np.array(list(values.values()))
+    left = np.arange(len(seeds))
+    while len(left) > 1:
+        first_I, alike = values_SI[left[0]], left
+        tolerance_I = _ROUNDING * np.minimum(np.abs(first_I), np.nanstd(first_I))
+        for items in (slice(32), slice(None)):  # A few items rule out most seeds quickly.
+            apart = np.abs(values_SI[alike, items] - first_I[items]) > tolerance_I[items]
+            alike = alike[~apart.any(axis=1)]
+        common = (~np.isnan(values_SI[alike] + first_I)).sum(axis=1)
+        alike = alike[2 * common > common[0]]
+        if len(alike) > 1:
+            yield seeds[alike].tolist()
+        left = np.setdiff1d(left, alike, assume_unique=True)
 
 
 def _reseeded(design: Design, scores: Scores, arm: ArmInfo, stage: str) -> list[str]:
@@ -97,7 +138,6 @@ def _reseeded(design: Design, scores: Scores, arm: ArmInfo, stage: str) -> list[
 
 
 def _too_alike(values: np.ndarray, copies: int, seeds: int) -> bool:
-    values = values[~np.isnan(values)]
     # Seeds may well agree on an eval that nearly every item passes or fails.
     if len(values) - np.unique(values, return_counts=True)[1].max(initial=0) >= 10:
         return True
@@ -155,6 +195,8 @@ def scope(design: Design, scores: Scores, cells: Iterable[Cell], replicates: int
             f"{some(map(code, fixed))} was not trained again for other seeds."
         )
     place = first_reseeded(design, scores, (arms[0].name, last[arms[0].name]))
+    if place is None and all(arm.seed_bases for arm in arms):
+        return "recipe", f"It is about the recipe, over {replicates} runs, all from one base model."
     if place is None:
         return "recipe", (
             "It is about the recipe, if each seed is a run of its own. Where seeds share a pretrained model, "

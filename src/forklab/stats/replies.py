@@ -32,6 +32,10 @@ class ReplyCounts:
     cut_early: int | None  # These were cut before they filled the judge's window, if it has one.
 
     @property
+    def collapsed_share(self) -> float:
+        return (self.empty + self.looping) / self.replies
+
+    @property
     def cut_share(self) -> float:
         """The share of replies that the token limit kept the scorer from seeing as much of as it reads."""
         return (self.cut if self.cut_early is None else self.cut_early) / self.replies

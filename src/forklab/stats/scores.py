@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -120,6 +121,21 @@ class Scores:
     # By arm, seed and stage. Seeds with one origin, such as a pretraining, are one replicate between them.
     origins: dict[tuple[str, int, str], str] = field(default_factory=dict)
     arm_seeds: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # As in `Design`.
+    copies: dict[Cell, list[int]] = field(default_factory=dict)  # Cells whose seeds are all one run.
+
+    @cached_property
+    def seeds_run(self) -> dict[str, np.ndarray]:
+        """For each arm, which of the seeds it has a run or any record of, with or without a value."""
+        found = {arm: np.isin(self.seeds, seeds) for arm, seeds in self.arm_seeds.items()}
+        for table in self.tables.values():
+            for (arm, _), recorded in table.recorded.items():
+                found[arm] = found.get(arm, False) | recorded
+        return found
+
+    @cached_property
+    def has_stages(self) -> bool:
+        """Whether the scores come from a study's own nodes, and not from a table."""
+        return any(stage != BASE for _, _, stage in self.keys)
 
     def main_tables(self) -> list[ScoreTable]:
         return [table for table in self.tables.values() if table.metric == table.info.metric]

@@ -31,15 +31,21 @@ def moderation(
     """A function that gives the estimate for two of these arms the variance that all of them suggest."""
 
     @cache
-    def own(arm: str, seeds: int) -> dict[int, float]:
+    def seed_means(seeds: int) -> dict[str, dict[int, float]]:
+        """Each replicate's mean among so many first seeds, for the arms in which those vary."""
         first = replace(scores, seeds=scores.seeds[:seeds]), [table.part(slice(seeds)) for table in tables]
-        found = measure(*first, cell_weights(arm, None, stages))
-        means = found.interval.seed_means if found.interval else ()
-        return dict(zip(found.replicates, means, strict=True)) if len(set(means)) > 1 else {}
+        measured = {arm: measure(*first, cell_weights(arm, None, stages)) for arm in arms}
+        return {
+            arm: dict(zip(found.replicates, found.interval.seed_means, strict=True))
+            for arm, found in measured.items()
+            if found.interval and len(set(found.interval.seed_means)) > 1
+        }
 
     @cache
     def variances(pool: tuple[str, ...], paired: bool, seeds: int) -> dict[str, tuple[float, float]]:
-        means_AS = np.array([[own(arm, seeds).get(seed, np.nan) for seed in scores.seeds] for arm in pool])
+        means_AS = np.array(
+            [[seed_means(seeds)[arm].get(seed, np.nan) for seed in scores.seeds] for arm in pool]
+        )
         found = zip(*shrunk_variances(means_AS, paired), strict=True)
         return dict(zip(pool, found, strict=True))
 
@@ -58,8 +64,8 @@ def moderation(
         paired = not isinstance(found, UnpairedEstimate)
         # A pair that `until` settled keeps the variance of that look, or later seeds could open it again.
         seeds = min(design.seed_counts.get(name, len(scores.seeds)) for name in pair)
-        runs = {name: own(name, seeds) for name in arms}
-        pool = _siblings(pair, {name: nodes(name) for name in arms if runs[name]})
+        runs = seed_means(seeds)
+        pool = _siblings(pair, {name: nodes(name) for name in runs})
         if len(pool) < 3 or (paired and set(found.replicates) != runs[arm].keys() & runs[other].keys()):
             return found
         (first, first_df), (second, second_df) = (variances(pool, paired, seeds)[name] for name in pair)

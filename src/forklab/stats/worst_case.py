@@ -1,21 +1,23 @@
 """How far the gaps in the data, or a difference at the start, could have moved an estimate."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from forklab.stats.contrasts.unpaired import UnpairedEstimate, compare, seeds_of
-from forklab.stats.faults import Fault, Question, measured_cell
+from forklab.stats.faults import Fault, Question, collapse_fault, measured_cell
 from forklab.stats.interval import Interval
 from forklab.stats.records import Cell
-from forklab.stats.scores import ScoreTable
+from forklab.stats.replies import MANY_DEGENERATE
+from forklab.stats.scores import ScoreTable, Tables
 from forklab.wording import amount, counted, percent, some
 
 MATCH_MARGIN = 0.02  # For rates, unless a `match` contrast declares a margin.
 WIDE_GAP = 0.1  # Rates that start so far apart need only the usual level of significance.
 MISMATCH_ALPHA = 0.01  # How often, in a whole contrast, arms that start alike are found not to.
 LEAST_DOUBT = 0.005  # A doubt about a rate that is smaller withholds nothing.
+COLLAPSE_GAP = 0.05  # A smaller difference in the share of collapsed replies is passed over.
 FEW_LOST = 0.25  # Later looks can outweigh one lost seed, or this share of them.
 
 
@@ -27,10 +29,13 @@ class Doubt:
     above: float
     fault: Fault
     passing: bool = False  # Whether more seeds would make it smaller.
+    variance: float = 0.0  # How much noisier the estimate could be if the unknown values were known.
 
 
 def allowing_for(doubts: Iterable[Doubt], interval: Interval) -> Interval:
     for doubt in doubts:
+        if doubt.variance and interval.error and interval.seed_df:
+            interval = interval.with_seed_variance(interval.seed_variance + doubt.variance, interval.seed_df)
         interval = interval.widened(doubt.below, doubt.above)
     return interval
 
@@ -48,29 +53,59 @@ def unmatched_start(question: Question, margin: float | None, tests: int) -> Dou
     """An arm that starts higher has more to lose, which could explain as much as the gap itself."""
     if len(question.stages) < 2 or len(question.arms) < 2:
         return None
-    before, rate = question.stages[0], all(table.rate for table in question.tables)
+    before, tables = question.stages[0], question.tables
     weights = {cell: -weight for cell, weight in question.weights.items() if cell[1] == before}
-    gap = compare(question.scores, question.tables, weights).interval
-    if gap is None or (size := abs(gap.estimate)) <= (margin or MATCH_MARGIN * rate):
-        return None
-    # Starts that every seed shares have no noise, and so no p.
-    if (
-        gap.p is not None
-        and gap.error
-        and gap.p > (0.05 if rate and size > WIDE_GAP else MISMATCH_ALPHA / tests)
-    ):
+    rate = all(table.rate for table in tables)
+
+    def clear_gap(part: Tables, factor: float, tests: int) -> float:
+        """The gap at the start, or 0 if it is small or may be noise."""
+        gap = compare(question.scores, part, weights).interval
+        if gap is None or (size := abs(gap.estimate / factor)) <= (margin or MATCH_MARGIN * rate):
+            return 0.0
+        alpha = 0.05 if rate and size > WIDE_GAP else MISMATCH_ALPHA / tests
+        # Starts that every seed shares have no noise, and so no p.
+        return (
+            0.0
+            if gap.error and gap.p is not None and gap.p > alpha / len(tables) * len(part)
+            else gap.estimate
+        )
+
+    gap, where = clear_gap(tables, 1, tests), f"after {before}"
+    size = abs(gap)
+    # Gaps in opposite directions cancel in a mean of evals, although one eval may erode and the other not.
+    each = {t.info.name: (clear_gap([t], t.factor, tests), t.factor) for t in tables if len(tables) > 1}
+    if (apart := sum(abs(own) for own, _ in each.values()) / len(tables)) > size * (1 + 1e-9):
+        name = max(each, key=lambda name: abs(each[name][0]))
+        size, gap, where = apart, each[name][0] / each[name][1], f"on {name} {where}"
+    if not size:
         return None
     if len(question.arms) > 2:
-        reason = f"the arms already differ after {before}, along the same factor"
+        reason = f"the arms already differ {where}, along the same factor"
     else:
-        high, low = sorted(weights, key=lambda cell: -weights[cell] * gap.estimate)
-        reason = (
-            f"{high[0]} starts {amount(size, rate)} above {low[0]} after {before}, and so has more to lose"
-        )
+        high, low = sorted(weights, key=lambda cell: -weights[cell] * gap)
+        reason = f"{high[0]} starts {amount(abs(gap), rate)} above {low[0]} {where}, and so has more to lose"
     advice = (
         f"Train {before} until the arms match, or compare the scores after the update with a `difference`."
     )
     return Doubt(size, size, Fault(reason, advice))
+
+
+def unequal_collapse(question: Question) -> Doubt | None:
+    """Too few collapsed replies to withhold every verdict can still make an effect of their own size."""
+    shares = {(each.eval, each.arm, each.stage): each.collapsed_share for each in question.replies}
+    size, worst = 0.0, dict[tuple[str, str, str], float]()
+    for table in (table for table in question.tables if table.rate and shares):
+        places = [(table.info.name, *measured_cell(cell)) for cell in question.weights]
+        own = {place: shares.get(place, 0.0) for place in places}
+        gap = abs(
+            sum(weight * own[place] for weight, place in zip(question.weights.values(), places, strict=True))
+        )
+        if gap >= COLLAPSE_GAP and max(own.values()) < MANY_DEGENERATE:
+            size, worst = size + gap * table.span / len(question.tables), worst | own
+    if not size:
+        return None
+    name, arm, stage = max(worst, key=worst.__getitem__)
+    return Doubt(size, size, collapse_fault(worst[name, arm, stage], name, arm, stage))
 
 
 def gaps(question: Question, less: float | None = None) -> Doubt | None:
@@ -98,25 +133,52 @@ def gaps(question: Question, less: float | None = None) -> Doubt | None:
                 for each in _extremes(question, table, cell, absent_S)
             ]
             ends += np.sort(weight * np.array(means)) / len(tables)
-    causes = _causes(lost, missing, cut_shares)
+    causes = _causes(lost, missing, cut_shares, imported=not question.design.runs)
     estimate = float(np.mean(list(found.per_seed.values()))) + (less or 0)
     below, above = max(estimate - ends[0], 0.0), max(ends[1] - estimate, 0.0)
     if not causes or max(below, above) <= 1e-12 * np.abs(ends).max():
         return None
     few_lost = all(len(seeds) <= max(1, FEW_LOST * due[arm].sum()) for arm, seeds in lost.items())
-    passing = few_lost and not any([*missing.values(), *cut_shares.values()])
+    lost_only = not any([*missing.values(), *cut_shares.values()])
     fault = Fault(some((cause.reason for cause in causes), 4), " ".join(cause.advice for cause in causes))
-    return Doubt(float(below), float(above), fault, passing)
+    variance = 0.0 if lost_only else _hidden_variance(question)
+    return Doubt(float(below), float(above), fault, few_lost and lost_only, variance)
+
+
+def _hidden_variance(question: Question) -> float:
+    """If only failures go unscored, the scores that are left vary less than the whole would."""
+    scores, weights = question.scores, question.weights
+
+    def at_worst(table: ScoreTable, upwards: bool) -> ScoreTable:
+        due_I, cells = _items_due(question, table), {}
+        for cell, weight in weights.items():
+            absent_S = np.isnan(table.values(cell)).all(axis=1)
+            extreme_SI = _extremes(question, table, cell, absent_S)[(weight > 0) == upwards]
+            cells[cell] = np.where(~absent_S[:, None] & due_I, extreme_SI, np.nan)
+        return replace(table, cells=cells)
+
+    def variance(tables: Tables) -> float:
+        interval = compare(scores, tables, weights).interval
+        return interval.error**2 if interval and interval.error else 0.0
+
+    worst = max(
+        variance([at_worst(table, upwards) for table in question.tables]) for upwards in (False, True)
+    )
+    return max(worst - variance(question.tables), 0.0)
 
 
 def _causes(
-    lost: dict[str, set[int]], missing: dict[tuple[str, str], float], cut: dict[tuple[str, str], float]
+    lost: dict[str, set[int]],
+    missing: dict[tuple[str, str], float],
+    cut: dict[tuple[str, str], float],
+    imported: bool,
 ) -> list[Fault]:
     causes = []
     if failed := [f"{counted(len(seeds), 'seed')} of {arm}" for arm, seeds in lost.items() if seeds]:
-        causes.append(
-            Fault(f"there is no result for {some(failed)}", "Mend what lost the seeds, and run them again.")
-        )
+        advice = "Mend what lost the seeds, and run them again."
+        if imported:
+            advice += " If they were never run, give each arm seed numbers that no other arm has."
+        causes.append(Fault(f"there is no result for {some(failed)}", advice))
     for shares, reason, advice in (
         (missing, "{} of the values of {} on {} are missing", "Score the missing items."),
         (cut, "the token limit cut {} of the replies of {} on {}", "Raise the eval's `max_new_tokens`."),

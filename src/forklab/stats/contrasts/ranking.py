@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations
+from itertools import combinations, compress
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -23,7 +23,7 @@ from forklab.stats.scores import PairedEstimate, Scores, measure
 from forklab.stats.shrinkage import moderation
 from forklab.stats.terms import Term
 from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, UNFINISHED
-from forklab.stats.worst_case import allowing_for, gaps, undoing
+from forklab.stats.worst_case import allowing_for, gaps, undoing, unequal_collapse
 from forklab.study.evals import Direction
 from forklab.wording import code, counted, percent, some
 
@@ -165,7 +165,7 @@ def _gaps(
         )
         assert found.interval
         question = Question(design, scores, replies, target.tables, weights, (stage,), found)
-        doubts = list(filter(None, [gaps(question)]))
+        doubts = list(filter(None, [gaps(question), unequal_collapse(question)]))
         widened = replace(found, interval=allowing_for(doubts, found.interval))
         yield (i, j), _Gap(widened, tuple(faults_of(question)), undoing(doubts, found.interval, target.rate))
 
@@ -181,18 +181,20 @@ def _contest(
     if len(alive) == 1:
         could_be_best[alive], at_most[alive] = True, 0.0
         return could_be_best, at_most
-    for _ in range(2):  # The second time, the faulty arms that stayed in count as well.
-        faulty = {None, *(arm for arm, kept in zip(arms, could_be_best, strict=True) if kept)}
+    faulty = {fault.arm for gap in pairs.values() for fault in gap.faults}
+    distrusted: set[str | None] = {None}  # A fault that names no arm is the pair's.
+    place = {arm: at for at, arm in enumerate(alive)}
+    while True:
         usable = {
-            (alive.index(i), alive.index(j)): None
-            if faulty & {f.arm for f in gap.faults}
-            else gap.found.interval
+            (place[i], place[j]): None if any(f.arm in distrusted for f in gap.faults) else gap.found.interval
             for (i, j), gap in pairs.items()
-            if i in alive and j in alive
+            if i in place and j in place
         }
         could_be_best[alive], at_most[alive] = compare_with_best(usable, len(alive), alpha)
-        if not any(fault.arm for gap in pairs.values() for fault in gap.faults):
+        stayed_in = faulty.intersection(compress(arms, could_be_best))
+        if stayed_in <= distrusted:
             break
+        distrusted |= stayed_in
     return could_be_best, at_most
 
 
@@ -201,6 +203,8 @@ def _never_scored(design: Design, scores: Scores, target: Target, arm: str, stag
     cell, seeds = measured_cell((arm, stage)), set(scores.seeds) - set(design.unplanned_seeds(arm))
     if all((arm, seed, cell[1]) in design.diverged for seed in seeds):
         return True
+    if any(failure.kind == "error" and failure.label.startswith(f"{arm}/") for failure in design.failures):
+        return False  # A run that crashed, or is still going, may yet be the best.
     measured = [table for table in target.tables if cell in table.cells]
     # A judge that fails leaves no score either, but a loss is lost only if it is not finite.
     return any(
@@ -237,10 +241,9 @@ def _rank(
     contenders = [arms[at] for at in left]
 
     decided = len(left) == 1 or (contrast.margin is not None and at_most.min() <= contrast.margin)
-    close = [gap for (i, j), gap in pairs.items() if i in left and j in left and not decided]
-    faults = tuple(dict.fromkeys(fault for gap in close for fault in (*gap.faults, *gap.undoing)))[
-        :MOST_FAULTS
-    ]
+    close = [gap for (i, j), gap in pairs.items() if could_be_best[i] and could_be_best[j] and not decided]
+    found_faults = dict.fromkeys(fault for gap in close for fault in (*gap.faults, *gap.undoing))
+    faults = tuple(found_faults)[:MOST_FAULTS]
     caveats = _caveats(design, scores, replies, target, stage, dict(zip(arms, own, strict=True)), contenders)
     measured = [gap.found for gap in pairs.values() if gap.found.interval]
     # An arm that `until` dropped early was beaten clearly, however few its seeds.
@@ -253,11 +256,15 @@ def _rank(
     primary = target.headline and name in primary_contrasts(design)
     step = None
     intervals = tuple(lead for lead in leads if lead and not lead.all_zero)
-    if not decided and (faults or len(intervals) == len(leads)):
+    to_mend = faults
+    if unscored := [arms[at] for at in left if not own[at].interval]:
+        reason = f"there is no score of {some(unscored)} on {target.eval}"
+        to_mend += (Fault(reason, f"Add the missing results of {some(unscored)}, or rank the others alone."),)
+    if not decided and (to_mend or len(intervals) == len(leads)):
         seeds, each = min(len(own[at].seeds) for at in left), 2 * alpha / max(len(alive) - 1, 2)
         asked = name, f"on {code(target.eval)}", target.eval, tuple(contenders), primary, seeds, intervals
         one_run = any(own[at].one_node for at in left)
-        step = step_for(design, OpenQuestion(*asked, contrast.margin, each, faults, one_run))
+        step = step_for(design, OpenQuestion(*asked, contrast.margin, each, to_mend, one_run))
     for at in order:
         interval = own[at].interval
         yield RankedArm(
@@ -302,7 +309,7 @@ def _caveats(
 ) -> tuple[str, ...]:
     caveats, arms = [], list(own)
     lost = {arm: np.isin(scores.seeds, _lost(design, arm, own[arm])) for arm in contenders}
-    if lacking := [arm for arm in contenders if seeds_due(scores, arm, arms)[lost[arm]].any()]:
+    if lacking := [a for a in contenders if lost[a].any() and seeds_due(scores, a, arms)[lost[a]].any()]:
         caveats.append(f"some seeds of {some(lacking)} have no results, and may have been the worst")
     caveats += _cut_replies(replies, target, arms, stage)
     items = own[contenders[0]].items
@@ -335,7 +342,8 @@ def on_equal_seeds(scores: Scores, own: Sequence[PairedEstimate]) -> np.ndarray:
 
 def _cut_replies(replies: Sequence[ReplyCounts], target: Target, arms: list[str], stage: str) -> list[str]:
     whole = {table.info.name for table in target.tables if not table.info.kind_class.scores_opening}
-    ranked = (cell for cell in replies if cell.eval in whole and cell.stage == stage and cell.arm in arms)
+    cells = {measured_cell((arm, stage)) for arm in arms}
+    ranked = (cell for cell in replies if cell.eval in whole and (cell.arm, cell.stage) in cells)
     worst = max(ranked, key=lambda cell: cell.cut_share, default=None)
     if worst is None or worst.cut_share < MANY_CUT:
         return []

@@ -1,7 +1,7 @@
 """Comparing two imported arms whose seeds do not pair up."""
 
 from dataclasses import dataclass, replace
-from itertools import chain, compress
+from itertools import compress
 
 import numpy as np
 
@@ -20,23 +20,23 @@ class UnpairedEstimate(PairedEstimate):
 
 
 def seeds_of(scores: Scores, arm: str) -> np.ndarray:
-    """Which of the seeds have any record of this arm, with or without a value."""
-    found = (
-        has for table in scores.tables.values() for cell, has in table.recorded.items() if cell[0] == arm
-    )
-    return np.any([np.zeros(len(scores.seeds), bool), *found], axis=0)
+    return scores.seeds_run.get(arm, np.zeros(len(scores.seeds), bool))
 
 
 def are_unpaired(scores: Scores, arm: str, other: str) -> bool:
     """Whether two imported arms share no seed, just one of several, or only the numbers of their seeds."""
     if scores.arm_seeds:  # Pairing `checkpoints` would leave out the runs that have no partner.
         return scores.arm_seeds.get(arm) != scores.arm_seeds.get(other)
-    if any(stage != BASE for _, _, stage in scores.keys):  # In a study, a seed that an arm lacks has failed.
+    if scores.has_stages:  # In a study, a seed that an arm lacks has failed.
         return False
     own, others = seeds_of(scores, arm), seeds_of(scores, other)
-    bases = [[scores.keys.get((name, seed, BASE)) for name in (arm, other)] for seed in scores.seeds]
-    if any(a != b for a, b in compress(bases, own & others)) and len({*chain(*bases)} - {None}) > 2:
-        return True
+    ours, theirs = ([scores.keys.get((name, seed, BASE)) for seed in scores.seeds] for name in (arm, other))
+    named, named_by_other = {*ours} - {None}, {*theirs} - {None}
+    # Two arms with one base each are given checkpoints, whose later seeds still pair up.
+    if len(named | named_by_other) > 2:
+        clash = any(a != b for a, b in compress(zip(ours, theirs, strict=True), own & others))
+        if clash or (named - named_by_other and named_by_other - named):
+            return True
     return bool((own & others).sum() < min(2, own.sum(), others.sum()))
 
 
@@ -84,7 +84,8 @@ def compare(scores: Scores, tables: Tables, weights: Weights, keep: Filter | Non
     gaps = [table.by_cluster(item_means(table)[None], shared(table))[0] for table in tables]
     interval = _welch_interval(fewer.interval, more.interval, gaps)
     if all(table.rate for table in tables):
-        interval = replace(interval, limit=sum(map(abs, weights.values())) / 2)
+        span = float(np.mean([table.span for table in tables]))
+        interval = replace(interval, limit=span * sum(map(abs, weights.values())) / 2)
     ran = {arm: np.array(scores.seeds)[seeds_of(scores, arm)].tolist() for arm in arms}
     lost = {
         seed for arm, side in zip(arms, sides, strict=True) for seed in side.lost_seeds if seed in ran[arm]
