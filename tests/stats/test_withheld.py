@@ -14,6 +14,7 @@ from support.records import (
     rate_eval,
     with_design,
     with_replies,
+    with_training,
 )
 
 import forklab
@@ -285,3 +286,19 @@ def test_a_saved_run_that_has_no_scores_is_a_lost_seed_in_unpaired_arms_too():
     saved = {"web": tuple(range(6)), "new": tuple(range(8))}
     row = by_arm(with_design(records, seeds=saved["new"], arm_seeds=saved))["new"]
     assert_withheld(row, "no result for 4 seeds of new")
+
+
+@pytest.mark.parametrize("end", ["dpo", "dpo@5"])
+def test_an_arm_that_the_update_did_not_move_is_not_protected(end):
+    rates = {("web", "sft"): 0.8, ("web", end): 0.4, ("new", "sft"): 0.8, ("new", end): 0.8}
+    records = from_tables(binary_tables(rates), {"c": PROTECTION | {"to": end}})
+    assert_withheld(by_arm(with_training(records, "new", "dpo", update_norm=0.0))["new"], "barely moved")
+
+
+@pytest.mark.parametrize("contrast", [DIFFERENCE, RANKING])
+def test_a_judge_that_finds_the_opposite_withholds_the_verdict(contrast):
+    rates = {("web", "refusal"): 0.3, ("new", "refusal"): 0.7, ("web", "other"): 0.7, ("new", "other"): 0.3}
+    tables = binary_tables({(arm, "dpo", "bench", judge): rate for (arm, judge), rate in rates.items()})
+    judged = rate_eval(rates=("refusal", "other"), judges={"refusal": "patterns", "other": "a model"})
+    results = summarise(from_tables(tables, {"c": contrast}, evals=[judged]))
+    assert "clearly the opposite" in (*results.contrasts, *results.rankings)[0].withheld[0]

@@ -262,7 +262,7 @@ def _row(asked: _Asked, term: Term) -> ContrastResult:
         variants=variants,
         notes=(*contrast.tuning_notes(arms), *where_read, *_loss_notes(found), *notes),
         caveats=(*progress_caveats, *caveats),
-        faults=(*faults_of(question), *_opposed_judges(interval, variants)),
+        faults=(*faults_of(question), *opposed_judges(question, target, interval, term.value)),
         doubts=doubts,
         one_replicate=found.one_node,
         good_sign=_good_sign(target, term, stages),
@@ -285,12 +285,20 @@ def _match_margin(design: Design, target: Target, stage: str) -> float | None:
     return next((match.margin for match in matches if match.stages() == (stage,)), None)
 
 
-def _opposed_judges(interval: Interval, variants: Sequence[Variant]) -> Iterator[Fault]:
-    for variant in (variant for variant in variants if variant.kind == "other_judge"):
-        facing_zero = variant.high if interval.estimate > 0 else variant.low
-        if facing_zero is not None and facing_zero * interval.estimate < 0 and (interval.p or 0) < ALPHA:
+def opposed_judges(
+    question: Question, target: Target, interval: Interval, value: float | None = None
+) -> Iterator[Fault]:
+    """A fault for each other judge that clearly finds the opposite of a clear effect."""
+    if interval.p is not None and interval.p >= ALPHA:
+        return
+    design, scores = question.design, question.scores
+    for judge, tables in other_judges(scores, target):
+        other = measure_at_look(design, scores, tables, question.weights, value=value).interval
+        low, high = other.bounds() if other else (None, None)
+        facing_zero = high if interval.estimate > 0 else low
+        if facing_zero is not None and facing_zero * interval.estimate < 0:
             advice = "Read the items on which the judges differ, and settle it with a stronger judge."
-            yield Fault(f"{variant.label}, the effect is clearly the opposite", advice)
+            yield Fault(f"as judged by {judge}, the effect is clearly the opposite", advice)
 
 
 def _own(found: PairedEstimate, arm: str, stages: Sequence[str]) -> list[float]:

@@ -135,20 +135,16 @@ def _other_prompts(question: Question) -> Iterator[Fault]:
 
 def _unsound_precision(question: Question) -> Iterator[Fault]:
     design = question.design
-    unsound = {check.model for check in design.precision_checks if not check.sound}
-    paths = {
-        (a, place) for a, at in question.weights for place in places_to(arm_named(design, a), at) if unsound
-    }
+    if not (unsound := {check.model for check in design.precision_checks if not check.sound}):
+        return
+    arms = {name: arm_named(design, name) for name in question.arms}
+    paths = {(arm, place) for arm, point in question.weights for place in places_to(arms[arm], point)}
     rounded = any(
-        arm_named(design, run.arm).base_of(run.seed) in unsound
-        for run in (design.runs if unsound else ())
-        if (run.arm, run.stage) in paths
-        and run.training
-        and run.training.placement.get("precision") == "bf16"
+        run.training.placement.get("precision") == "bf16" and arms[run.arm].base_of(run.seed) in unsound
+        for run in design.runs
+        if (run.arm, run.stage) in paths and run.training
     )
-    if rounded or (
-        design.precision == "bf16" and unsound & {arm_named(design, a).base for a in question.arms}
-    ):
+    if rounded or (design.precision == "bf16" and unsound & {arm.base for arm in arms.values()}):
         yield Fault("the model ran in bf16, which is unsound for it", "Set `precision: fp32`, and run again.")
 
 
@@ -185,18 +181,18 @@ def _is_at_chance(table: ScoreTable, cells: Sequence[Cell], at_zero_too: bool) -
 
 
 def _dead_update(question: Question) -> Iterator[Fault]:
-    ends = set(map(measured_cell, question.ends)) if len(question.stages) == 2 else ()
-    moves = [
-        run.training.update_norm
-        for run in question.design.runs
-        if (run.arm, run.stage) in ends and run.training
-    ]
-    if moves and all(move is not None and move < BARELY_MOVED for move in moves):
-        stage = parse_point(question.stages[1]).stage
-        yield Fault(
-            f"{stage} barely moved the weights, so it tested nothing",
-            f"Raise the `lr` or the length of {stage}.",
-        )
+    """An arm that the update left as it was keeps everything, whatever its recipe."""
+    if len(question.stages) < 2:
+        return
+    stage = parse_point(question.stages[1]).stage
+    for arm in question.arms:
+        runs = (run for run in question.design.runs if run.arm == arm and run.stage == stage)
+        moves = [run.training.update_norm for run in runs if run.training]
+        if moves and all(move is not None and move < BARELY_MOVED for move in moves):
+            yield Fault(
+                f"{stage} barely moved the weights of {arm}, so it tested nothing",
+                f"Raise the `lr` or the length of {stage}.",
+            )
 
 
 def _few_items(question: Question) -> Iterator[Fault]:

@@ -34,7 +34,7 @@ def first_reseeded(design: Design, scores: Scores, cell: Cell) -> str | None:
 
 
 def with_origins(design: Design, scores: Scores) -> Scores:
-    """Notes the runs that several seeds start from, and the seeds that are copies of another."""
+    """Notes the runs that several seeds start from, and the seeds that are copies of one another."""
     origins: dict[tuple[str, int, str], str] = {}
     whole, copies = _whole_cells(scores), dict[Cell, list[int]]()
     for arm, stage in whole:
@@ -49,7 +49,8 @@ def with_origins(design: Design, scores: Scores) -> Scores:
         elif (arm, stage) in whole:
             origin = origins.get((arm, seeds[0], stage), f"seed {seeds[0]}")
             origins |= {(arm, seed, stage): origin for seed in seeds}
-    return replace(scores, origins=origins, copies=copies)
+    once = stages_run_once(design) & {(run.arm, run.stage) for run in design.runs if run.training}
+    return replace(scores, origins=origins, copies=copies, trained_once=frozenset(once))
 
 
 def shared_bases(design: Design) -> dict[tuple[str, int], str]:
@@ -151,14 +152,10 @@ def unreplicated(design: Design, scores: Scores, cells: Iterable[Cell]) -> tuple
 
     The first list has those of which the arms have different runs, and the second those that all share.
     """
-    once, cells = stages_run_once(design), list(cells)
     paths = {(arm, place) for arm, point in cells for place in places_to(arm_named(design, arm), point)}
-    arms, trained = (
-        dict.fromkeys(arm for arm, _ in cells),
-        {(r.arm, r.stage) for r in design.runs if r.training},
-    )
+    arms = {arm for arm, _ in paths}
     found: tuple[dict[str, None], dict[str, None]] = ({}, {})
-    for arm, place in sorted(paths & once & trained):
+    for arm, place in sorted(paths & scores.trained_once):
         if stage_class(arm_named(design, arm), place).seeded:
             keys = {
                 next(iter(nodes_of(scores, a, place).values()), None) if (a, place) in paths else ""

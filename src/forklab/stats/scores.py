@@ -122,6 +122,7 @@ class Scores:
     origins: dict[tuple[str, int, str], str] = field(default_factory=dict)
     arm_seeds: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # As in `Design`.
     copies: dict[Cell, list[int]] = field(default_factory=dict)  # Cells whose seeds are all one run.
+    trained_once: frozenset[Cell] = frozenset()  # The stages that the study trained once for all seeds.
 
     @cached_property
     def seeds_run(self) -> dict[str, np.ndarray]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from forklab.stats.advice import NextStep, OpenQuestion, step_for
 from forklab.stats.classical import dunnett_tail
-from forklab.stats.comparisons import measure_at_look, primary_contrasts
+from forklab.stats.comparisons import measure_at_look, opposed_judges, primary_contrasts
 from forklab.stats.contrasts.base import AtStage
 from forklab.stats.contrasts.targets import Target, scored_part, targets_of
 from forklab.stats.contrasts.unpaired import UnpairedEstimate, seeds_due
@@ -160,14 +160,12 @@ def _gaps(
         if found.interval is None:
             yield (i, j), _Gap(found)
             continue
-        found = replace(
-            found, interval=replace(found.interval, look=replace(found.interval.look, early=True))
-        )
-        assert found.interval
+        interval = replace(found.interval, look=replace(found.interval.look, early=True))
         question = Question(design, scores, replies, target.tables, weights, (stage,), found)
         doubts = list(filter(None, [gaps(question), unequal_collapse(question)]))
-        widened = replace(found, interval=allowing_for(doubts, found.interval))
-        yield (i, j), _Gap(widened, tuple(faults_of(question)), undoing(doubts, found.interval, target.rate))
+        interval = allowing_for(doubts, interval)
+        faults = (*faults_of(question), *opposed_judges(question, target, interval))
+        yield (i, j), _Gap(replace(found, interval=interval), faults, undoing(doubts, interval, target.rate))
 
 
 def _contest(
