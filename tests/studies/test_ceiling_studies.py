@@ -62,7 +62,7 @@ def test_the_paper_study_is_costed_offline_with_no_filter(tmp_path):
     sizes = sorted({graph.base.parameters for graph in made.arms})
     assert sizes == pytest.approx([0.6e9, 1.3e9, 5e9], rel=0.02)
     cost = study_cost(made)
-    assert cost.flops == pytest.approx(3 * 6 * 88e9 * sum(sizes), rel=0.05)
+    assert cost.flops == pytest.approx(3 * 3 * 6 * 88e9 * sum(sizes), rel=0.05)
     assert cost.disk > 3 * 88e9
     assert not cost.unknown
 

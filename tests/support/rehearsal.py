@@ -16,7 +16,7 @@ from forklab.study.spec import parse_count
 
 # A size becomes its power of ten times this, so that arms which differ tenfold still differ.
 SCALES = {
-    **dict.fromkeys(["steps", "at_step", "warmup_steps", "every", "layers", "heads"], 1),
+    **dict.fromkeys(["steps", "at_step", "warmup_steps", "every", "layers", "heads", "shared"], 1),
     **dict.fromkeys(["batch_size", "max_new_tokens", "limit", "holdout", "problems"], 2),
     **dict.fromkeys(["seq_len", "width", "mlp", "rows"], 16),
     **{"sequences": 64, "vocab_size": 80, "tokens": 200, "batch_tokens": 40},

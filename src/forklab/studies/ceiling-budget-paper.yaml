@@ -26,10 +26,10 @@ data:
   camps-beyond: {<<: *camps, where: {type: original-problem, standard: *past-grade-5}, where_not: {}}
 
 stages:
-  pretrain:  # one replicate of each model, with three seeds of post-training
+  pretrain:  # With `shared: true` this costs a third, but one run of each model gives no verdict.
     kind: pretrain
     data: web
-    shared: true
+    shared: 3
     tokens: 88B
     seq_len: 2048
     batch_size: 1024

@@ -29,10 +29,10 @@ data:
   unseen: {generator: problems, rows: 3k, options: {task: graded, split: test, explanations: 1}}
 
 stages:
-  pretrain:  # one replicate of each model, with three seeds of post-training
+  pretrain:  # With `shared: true` this costs a third, but one run of each model gives no verdict.
     kind: pretrain
     data: web
-    shared: true
+    shared: 3
     tokens: 88B
     seq_len: 2048
     batch_size: 1024
