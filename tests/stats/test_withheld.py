@@ -11,6 +11,7 @@ from support.records import (
     binary_tables,
     erosion_study,
     from_tables,
+    grid,
     rate_eval,
     with_design,
     with_replies,
@@ -302,3 +303,14 @@ def test_a_judge_that_finds_the_opposite_withholds_the_verdict(contrast):
     judged = rate_eval(rates=("refusal", "other"), judges={"refusal": "patterns", "other": "a model"})
     results = summarise(from_tables(tables, {"c": contrast}, evals=[judged]))
     assert "clearly the opposite" in (*results.contrasts, *results.rankings)[0].withheld[0]
+
+
+def test_a_factor_along_which_the_arms_start_apart_explains_nothing():
+    arms = grid(dose=[1, 2], fork=[1, 2])
+    starts = {a.name: 0.9 if a.family == "safety" and a.factor_values["fork"] == 2 else 0.5 for a in arms}
+    rates = {(arm, "sft"): start for arm, start in starts.items()}
+    rates |= {(arm, "dpo"): start / 2 for arm, start in starts.items()}
+    trends = {over: PROTECTION | {"kind": "trend", "over": over} for over in ("dose", "fork")}
+    results = summarise(from_tables(binary_tables(rates), trends, arms))
+    assert [bool(row.withheld) for row in results.contrasts] == [False, True]
+    assert not results.explanations

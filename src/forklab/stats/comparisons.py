@@ -31,7 +31,7 @@ from forklab.stats.scores import (
 from forklab.stats.shrinkage import Moderation, moderation
 from forklab.stats.terms import Term, cell_weights
 from forklab.stats.verdicts import ALPHA, UNFINISHED, ContrastResult, Variant, decide
-from forklab.stats.worst_case import allowing_for, gaps, unequal_collapse, unmatched_start
+from forklab.stats.worst_case import allowing_for, doubts_of
 from forklab.wording import amount, counted, percent, some
 
 
@@ -216,8 +216,7 @@ def _row(asked: _Asked, term: Term) -> ContrastResult:
     if (interval := found.interval) is None:
         return row(reason=why_unmatched(scores, stages, term) or _why_nothing(design, target, term))
     question = Question(design, scores, asked.replies, target.tables, term.weights, stages, found)
-    start = unmatched_start(question, _match_margin(design, target, stages[0]), len(asked.terms))
-    doubts = tuple(filter(None, (gaps(question, term.value), unequal_collapse(question), start)))
+    doubts = doubts_of(question, term.value, len(asked.terms))
     interval, variants = allowing_for(doubts, interval), tuple(_variants(design, scores, target, term))
     about, scope_sentence = scope(design, scores, term.weights, len(found.replicates))
     (low, high), (inner_low, inner_high) = interval.bounds(), interval.bounds(0.9)
@@ -274,15 +273,6 @@ def _why_one_replicate(found: PairedEstimate) -> str:
     if found.one_node:
         return "all seeds share these checkpoints, which makes one replicate"
     return "the seeds all have one origin, which makes one replicate" if len(found.seeds) > 1 else ""
-
-
-def _match_margin(design: Design, target: Target, stage: str) -> float | None:
-    """The margin within which the study calls two arms matched after this stage, if it says."""
-    evals = {table.info.name for table in target.tables}
-    matches = (
-        each for each in design.contrasts.values() if each.tests_equivalence and evals <= set(each.eval)
-    )
-    return next((match.margin for match in matches if match.stages() == (stage,)), None)
 
 
 def opposed_judges(

@@ -1,6 +1,6 @@
 """For a sweep over two factors, such as dose × fork point: which of them explains the effect?"""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -10,12 +10,15 @@ from forklab.stats.comparisons import measure_at_look
 from forklab.stats.contrasts.base import contrasts_of
 from forklab.stats.contrasts.targets import Target, targets_of
 from forklab.stats.erosion import dose_changes_along, shows_doses
+from forklab.stats.faults import Question, faults_of
 from forklab.stats.interval import Interval
 from forklab.stats.lineage import arm_named
 from forklab.stats.records import ArmInfo, Design
-from forklab.stats.scores import Scores
+from forklab.stats.replies import ReplyCounts
+from forklab.stats.scores import Scores, Weights
 from forklab.stats.terms import add_up, axis_of, by_family, cell_weights, slope_weights
 from forklab.stats.verdicts import ALPHA, holm_steps
+from forklab.stats.worst_case import allowing_for, doubts_of, undoing
 
 Conclusion = Literal["one explains", "one matters", "both matter", "they interact", "cannot tell"]
 
@@ -82,18 +85,40 @@ def sweeps_of(design: Design, scores: Scores) -> Iterator[Sweep]:
 
 
 def explanations(
-    design: Design, scores: Scores, withheld: Collection[tuple[str, str]] = ()
+    design: Design, scores: Scores, replies: Sequence[ReplyCounts], withheld: Collection[tuple[str, str]]
 ) -> Iterator[Explanation]:
     """`withheld` has the contrasts and evals in which some arm has no verdict, for a fault."""
     # A tuned factor is a nuisance, and a fit over its bad levels too would contradict the tuned contrast.
     untuned = replace(design, contrasts={name: c for name, c in design.contrasts.items() if not c.tune})
     sweeps = [sweep for sweep in sweeps_of(untuned, scores) if len(sweep.factors) == 2]
     for sweep in [sweep for sweep in sweeps if sweep.opponents[0]] or sweeps:
-        if (sweep.name, sweep.target.eval) not in withheld and (found := _explain(design, scores, sweep)):
+        if (sweep.name, sweep.target.eval) not in withheld and (
+            found := _explain(design, scores, replies, sweep)
+        ):
             yield found
 
 
-def _explain(design: Design, scores: Scores, sweep: Sweep) -> Explanation | None:
+def _checked(
+    design: Design, scores: Scores, replies: Sequence[ReplyCounts], sweep: Sweep, weights: Weights
+) -> Interval | None:
+    """The interval after the checks that a contrast gets, or None if they would withhold its verdict."""
+    found = measure_at_look(design, scores, sweep.target.tables, weights)
+    if found.interval is None:
+        return None
+    question = Question(design, scores, replies, sweep.target.tables, weights, sweep.stages, found)
+    doubts = doubts_of(question, tests=3)
+    interval = allowing_for(doubts, found.interval)
+    unclear = interval.p is None or interval.p >= ALPHA
+    return (
+        None
+        if faults_of(question) or (unclear and undoing(doubts, interval, sweep.target.rate))
+        else interval
+    )
+
+
+def _explain(
+    design: Design, scores: Scores, replies: Sequence[ReplyCounts], sweep: Sweep
+) -> Explanation | None:
     arms, factors, target = sweep.arms, sweep.factors, sweep.target
     try:
         axes = [axis_of(arms, factor) for factor in factors]
@@ -106,8 +131,8 @@ def _explain(design: Design, scores: Scores, sweep: Sweep) -> Explanation | None
     pairs = zip(arms, sweep.opponents, strict=True)
     parts = [cell_weights(arm.name, against, sweep.stages) for arm, against in pairs]
     sums = (first, second, joint, first - second, first + second)
-    measured = (measure_at_look(design, scores, target.tables, add_up(parts, weights)) for weights in sums)
-    intervals = [found.interval for found in measured if found.interval]
+    checked = (_checked(design, scores, replies, sweep, add_up(parts, weights)) for weights in sums)
+    intervals = list(filter(None, checked))
     if len(intervals) < len(sums):
         return None
     seeds = len(intervals[0].seed_means)

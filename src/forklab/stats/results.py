@@ -134,7 +134,7 @@ def summarise(records: Records) -> Results:
         alarms=tuple(alarms),
         failures=design.failures,
         unplanned=tuple(unplanned_differences(design, scores, replies)),
-        explanations=tuple(explanations(records.design, scores, withheld)),
+        explanations=tuple(explanations(records.design, scores, replies, withheld)),
         groups=tuple(groups_of(design, scores)),
         anovas=tuple(anovas(design, scores)),
         agreements=tuple(agreements(records, scores)),

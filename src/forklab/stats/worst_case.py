@@ -32,6 +32,12 @@ class Doubt:
     variance: float = 0.0  # How much noisier the estimate could be if the unknown values were known.
 
 
+def doubts_of(question: Question, less: float | None = None, tests: int = 1) -> tuple[Doubt, ...]:
+    """`less` is the value of a `level`, and `tests` the number of estimates in the contrast."""
+    found = _gaps(question, less), _unequal_collapse(question), _unmatched_start(question, tests)
+    return tuple(filter(None, found))
+
+
 def allowing_for(doubts: Iterable[Doubt], interval: Interval) -> Interval:
     for doubt in doubts:
         if doubt.variance and interval.error and interval.seed_df:
@@ -49,34 +55,33 @@ def undoing(doubts: Iterable[Doubt], interval: Interval, rate: bool) -> tuple[Fa
     return tuple(d.fault for d in doubts if max(d.below, d.above) > noise and not (d.passing and goes_on))
 
 
-def unmatched_start(question: Question, margin: float | None, tests: int) -> Doubt | None:
+def _unmatched_start(question: Question, tests: int) -> Doubt | None:
     """An arm that starts higher has more to lose, which could explain as much as the gap itself."""
     if len(question.stages) < 2 or len(question.arms) < 2:
         return None
     before, tables = question.stages[0], question.tables
     weights = {cell: -weight for cell, weight in question.weights.items() if cell[1] == before}
     rate = all(table.rate for table in tables)
+    margin = _match_margin(question) or (MATCH_MARGIN if rate else 0)
 
-    def clear_gap(part: Tables, factor: float, tests: int) -> float:
-        """The gap at the start, or 0 if it is small or may be noise."""
+    def clear_gap(part: Tables, factor: float = 1.0) -> float:
+        """The gap at the start in the eval's own unit, or 0 if it is small or may be noise."""
         gap = compare(question.scores, part, weights).interval
-        if gap is None or (size := abs(gap.estimate / factor)) <= (margin or MATCH_MARGIN * rate):
+        if gap is None or (size := abs(gap.estimate / factor)) <= margin:
             return 0.0
-        alpha = 0.05 if rate and size > WIDE_GAP else MISMATCH_ALPHA / tests
+        alpha = (0.05 if rate and size > WIDE_GAP else MISMATCH_ALPHA / tests) * len(part) / len(tables)
         # Starts that every seed shares have no noise, and so no p.
-        return (
-            0.0
-            if gap.error and gap.p is not None and gap.p > alpha / len(tables) * len(part)
-            else gap.estimate
-        )
+        return 0.0 if gap.error and gap.p is not None and gap.p > alpha else gap.estimate / factor
 
-    gap, where = clear_gap(tables, 1, tests), f"after {before}"
+    gap, where = clear_gap(tables), f"after {before}"
     size = abs(gap)
-    # Gaps in opposite directions cancel in a mean of evals, although one eval may erode and the other not.
-    each = {t.info.name: (clear_gap([t], t.factor, tests), t.factor) for t in tables if len(tables) > 1}
-    if (apart := sum(abs(own) for own, _ in each.values()) / len(tables)) > size * (1 + 1e-9):
-        name = max(each, key=lambda name: abs(each[name][0]))
-        size, gap, where = apart, each[name][0] / each[name][1], f"on {name} {where}"
+    if len(tables) > 1:
+        # Gaps in opposite directions cancel in a mean of evals, although one may erode and the other not.
+        each = [clear_gap([table], table.factor) for table in tables]
+        sizes = np.abs(each) * [abs(table.factor) for table in tables]
+        if sizes.mean() > size and not np.isclose(sizes.mean(), size):
+            widest = int(sizes.argmax())
+            size, gap, where = float(sizes.mean()), each[widest], f"on {tables[widest].info.name} {where}"
     if not size:
         return None
     if len(question.arms) > 2:
@@ -90,16 +95,22 @@ def unmatched_start(question: Question, margin: float | None, tests: int) -> Dou
     return Doubt(size, size, Fault(reason, advice))
 
 
-def unequal_collapse(question: Question) -> Doubt | None:
+def _match_margin(question: Question) -> float | None:
+    """The margin within which the study calls two arms matched at the start, if it says."""
+    evals = {table.info.name for table in question.tables}
+    matches = (each for each in question.design.contrasts.values() if each.tests_equivalence)
+    margins = (m.margin for m in matches if evals <= set(m.eval) and m.stages() == question.stages[:1])
+    return next(margins, None)
+
+
+def _unequal_collapse(question: Question) -> Doubt | None:
     """Too few collapsed replies to withhold every verdict can still make an effect of their own size."""
     shares = {(each.eval, each.arm, each.stage): each.collapsed_share for each in question.replies}
     size, worst = 0.0, dict[tuple[str, str, str], float]()
     for table in (table for table in question.tables if table.rate and shares):
-        places = [(table.info.name, *measured_cell(cell)) for cell in question.weights]
-        own = {place: shares.get(place, 0.0) for place in places}
-        gap = abs(
-            sum(weight * own[place] for weight, place in zip(question.weights.values(), places, strict=True))
-        )
+        places = {cell: (table.info.name, *measured_cell(cell)) for cell in question.weights}
+        own = {place: shares.get(place, 0.0) for place in places.values()}
+        gap = abs(sum(weight * own[places[cell]] for cell, weight in question.weights.items()))
         if gap >= COLLAPSE_GAP and max(own.values()) < MANY_DEGENERATE:
             size, worst = size + gap * table.span / len(question.tables), worst | own
     if not size:
@@ -108,7 +119,7 @@ def unequal_collapse(question: Question) -> Doubt | None:
     return Doubt(size, size, collapse_fault(worst[name, arm, stage], name, arm, stage))
 
 
-def gaps(question: Question, less: float | None = None) -> Doubt | None:
+def _gaps(question: Question, less: float | None) -> Doubt | None:
     """The worst that lost seeds, missing values and cut replies could hide."""
     found, tables = question.found, question.tables
     cut = [cell for cell in question.weights if any(measured_cell(cell) in table.cut for table in tables)]

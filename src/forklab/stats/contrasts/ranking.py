@@ -23,7 +23,7 @@ from forklab.stats.scores import PairedEstimate, Scores, measure
 from forklab.stats.shrinkage import moderation
 from forklab.stats.terms import Term
 from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, UNFINISHED
-from forklab.stats.worst_case import allowing_for, gaps, undoing, unequal_collapse
+from forklab.stats.worst_case import allowing_for, doubts_of, undoing
 from forklab.study.evals import Direction
 from forklab.wording import code, counted, percent, some
 
@@ -162,7 +162,7 @@ def _gaps(
             continue
         interval = replace(found.interval, look=replace(found.interval.look, early=True))
         question = Question(design, scores, replies, target.tables, weights, (stage,), found)
-        doubts = list(filter(None, [gaps(question), unequal_collapse(question)]))
+        doubts = doubts_of(question)
         interval = allowing_for(doubts, interval)
         faults = (*faults_of(question), *opposed_judges(question, target, interval))
         yield (i, j), _Gap(replace(found, interval=interval), faults, undoing(doubts, interval, target.rate))
