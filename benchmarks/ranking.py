@@ -24,7 +24,7 @@ def ranking_row(seeds: list[int], skewed: bool, rng: np.random.Generator) -> lis
             for i in range(arms)
             for j in range(i)
         }
-        could_be_best, _ = compare_with_best(gaps, arms, 0.05)
+        could_be_best, *_ = compare_with_best(gaps, arms, 0.05)
         kept += could_be_best[0]
         alone += could_be_best.sum() == 1
     noise = "skewed" if skewed else "normal"

@@ -42,11 +42,11 @@ def test_an_erosion_says_whether_its_sign_is_a_fall_or_a_rise(after, word):
 
 
 @pytest.mark.parametrize(("bound", "named"), [(0.2, True), (1.0, False)])
-def test_no_arm_is_called_safest_on_a_bound_that_every_rate_meets(bound, named):
+def test_a_bound_that_every_rate_meets_is_not_given(bound, named):
     tables = binary_tables({("web", "sft"): 0.5, ("safety", "sft"): 0.5})
     results = summarise(from_tables(tables, {"best": {"kind": "ranking", "eval": "bench", "at": "sft"}}))
     results = replace(results, rankings=[replace(row, trails_at_most=bound) for row in results.rankings])
-    assert ("safest choice" in answer(results)[0].text) == named
+    assert ("could truly be up to" in answer(results)[0].text) == named
 
 
 def test_a_protection_comes_with_its_cost_and_its_variants():

@@ -148,7 +148,7 @@ def test_a_withheld_contrast_and_ranking_look_withheld():
     charts, tables, _ = blocks_of(reports.withheld())
     (row,) = tables["contrasts"]
     assert "withheld" in row and "inconclusive" not in row
-    assert "4 independent items" in row[-2] and "It is about the recipe" in row[-2]
+    assert "4 independent items" in row[-2] and "about the recipe" in row[-2]
     assert [row[3] for row in tables["rankings"]] == ["withheld"] * 2
     for name in ("forest-protection", "ranking-best-bench"):
         assert {(each.remark, each.high) for each in charts[name].rows} == {("withheld", None)}

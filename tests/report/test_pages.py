@@ -91,7 +91,8 @@ DOUBTS = {
 
 def in_view(page, selector):
     """The text of the elements that lie wholly within the first screen."""
-    height = page.viewport_size["height"]
+    bar = page.locator(".to-sections").bounding_box()
+    height = bar["y"] if bar else page.viewport_size["height"]
     boxes = ((each, each.bounding_box()) for each in page.locator(selector).all())
     return [each.inner_text() for each, box in boxes if 0 <= box["y"] <= height - box["height"]]
 

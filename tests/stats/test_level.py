@@ -32,7 +32,7 @@ def test_it_is_the_one_sample_t_test(value, verdict):
 def test_the_answer_gives_the_value_and_the_score():
     (statement,) = (found for found in answer(summary(0.64)) if found.topic == "level")
     assert "R on `f` in `web` is above 0.64" in statement.text
-    assert "The score itself is 0.958." in statement.details
+    assert statement.text.endswith("The score is 0.958.")
 
 
 def of_rates(tables, **contrast):

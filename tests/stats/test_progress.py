@@ -141,7 +141,7 @@ def test_the_answer_says_where_the_scores_were_read(to, words):
 
 def test_unequal_progress_is_an_alarm_until_a_contrast_matches_it():
     (message,) = progress_alarms(study())
-    assert "`train/margin` moved by 0.503 in `safety`" in message  # The last four average step 17.5.
+    assert "DPO's reward margin moved by 0.503 in `safety`" in message  # The last four average step 17.5.
     assert "`drift` moved by 0.575 in `safety` but by 1.1 in `web`" in message
     assert "`to: dpo@train/margin=auto`" in message
     assert progress_alarms(study(matched=PROTECTION | {"to": "dpo@train/margin=auto"})) == []

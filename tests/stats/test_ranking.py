@@ -65,7 +65,7 @@ def test_the_best_arm_stays_in_the_set_and_the_bounds_hold(seeds):
             for i in range(arms)
             for j in range(i)
         }
-        could_be_best, at_most = compare_with_best(gaps, arms, 0.05)
+        could_be_best, at_most, _ = compare_with_best(gaps, arms, 0.05)
         kept += could_be_best[0]
         covered += (behind <= at_most).all()
         alone += could_be_best.sum() == 1
@@ -144,7 +144,7 @@ def test_nothing_is_ruled_out_without_evidence():
 
 def test_arms_that_beat_each_other_in_a_circle_all_stay():
     ahead = Interval(1.0, 0.01, 4.0, 0.0, (1.0,) * 5, (), False)
-    could_be_best, at_most = compare_with_best(dict.fromkeys([(0, 1), (1, 2), (2, 0)], ahead), 3, 0.05)
+    could_be_best, at_most, _ = compare_with_best(dict.fromkeys([(0, 1), (1, 2), (2, 0)], ahead), 3, 0.05)
     assert could_be_best.all() and np.isinf(at_most).all()
 
 

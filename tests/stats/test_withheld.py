@@ -20,7 +20,7 @@ from support.records import (
 
 import forklab
 from forklab.report.answer import answer
-from forklab.stats.records import Stopping
+from forklab.stats.records import Difference, Stopping
 from forklab.stats.replies import is_looping
 from forklab.stats.results import summarise
 from forklab.stats.stopping import next_look
@@ -294,6 +294,11 @@ def test_an_arm_that_the_update_did_not_move_is_not_protected(end):
     rates = {("web", "sft"): 0.8, ("web", end): 0.4, ("new", "sft"): 0.8, ("new", end): 0.8}
     records = from_tables(binary_tables(rates), {"c": PROTECTION | {"to": end}})
     assert_withheld(by_arm(with_training(records, "new", "dpo", update_norm=0.0))["new"], "barely moved")
+    web, new = records.design.arms
+    frozen = with_design(
+        records, arms=(web, replace(new, differences=(Difference("dpo", "lr", "1e-4", "0"),)))
+    )
+    assert by_arm(with_training(frozen, "new", "dpo", update_norm=0.0))["new"].verdict == "higher"
 
 
 @pytest.mark.parametrize("contrast", [DIFFERENCE, RANKING])

@@ -98,6 +98,7 @@ class Chart:
     draw: Callable[["Figure", Any], None]
     data: Any  # anything that `files.plain` can write
     size: tuple[float, float] = (4.6, 3.3)  # inches; this width is legible on a phone
+    key: tuple[str, ...] = ()  # A sentence for each kind of mark that this chart shows.
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,11 @@ class Gallery:
     template: ClassVar[str] = "gallery"
     charts: Sequence[Chart]
     caption: str = ""
+
+
+def keyed_gallery(charts: Sequence[Chart]) -> Gallery:
+    """Its caption explains the marks that these charts show, and no others."""
+    return Gallery(charts, " ".join(dict.fromkeys(text for chart in charts for text in chart.key)))
 
 
 @dataclass(frozen=True)

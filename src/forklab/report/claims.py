@@ -57,8 +57,7 @@ def overview(results: Results, rows: Sequence[ContrastResult]) -> Statement:
     """One or two sentences on any number of rows, with the doubts of them all."""
     parts = [row_statement(results, row) for row in rows]
     if len(rows) <= 2:
-        order = [row for members in _by_standing(rows).values() for row in members]
-        text = "\n".join(row_statement(results, row).text for row in order)
+        text = "\n".join(part.text for part in parts)
     elif len({(row.name, row.eval, against_of(row)) for row in rows}) == 1 and not rows[0].per:
         text = _by_arm(rows) + _largest(rows)
     else:
@@ -70,7 +69,7 @@ def overview(results: Results, rows: Sequence[ContrastResult]) -> Statement:
     caveats += [f"{_row_name(r, rows)} could not be measured: {r.reason}" for r in rows if r.estimate is None]
     scope = weakest.scope if measured else ""
     if len({row.replicates for row in measured}) > 1:
-        scope = scope.replace(f"over {weakest.replicates} ", f"over at least {weakest.replicates} ")
+        scope = scope.replace(f"on {weakest.replicates} ", f"on at least {weakest.replicates} ")
     verdicts, outcomes = {part.verdict for part in parts}, {part.outcome for part in parts}
     return Statement(
         text,
@@ -180,11 +179,24 @@ def row_statement(results: Results, row: ContrastResult) -> Statement:
     outcome, text = row.outcome if row.outcome in ("better", "worse") else "", contrast.claim(row)
     if outcome:
         text = f"{text.removesuffix('.')}, which is {outcome}."
+    text = f"{text} {_levels(row)}".rstrip()
     details = _details(results, row, contrast.quantity(row))
     provisional = row.provisional and row.verdict != "inconclusive"
     return Statement(
         text, details, row.name, row.verdict, provisional, outcome, scope=row.scope, caveats=_caveats(row)
     )
+
+
+def _levels(row: ContrastResult) -> str:
+    """The scores behind an effect, which show whether it was measured at a floor or a ceiling."""
+    scores = [" to ".join(level(value, row.rate) for value in values) for values in row.levels]
+    if not scores:
+        return ""
+    text = f"The score {'went from' if len(row.stages) == 2 else 'is'} {scores[0]}"
+    if len(scores) == 1:
+        return f"{text}."
+    other = f"from {scores[1]}" if len(row.stages) == 2 else scores[1]
+    return f"{text} in {code(row.arm)}, and {other} in {against_of(row)}."
 
 
 def _details(results: Results, row: ContrastResult, quantity: str) -> tuple[str, ...]:
@@ -195,17 +207,6 @@ def _details(results: Results, row: ContrastResult, quantity: str) -> tuple[str,
         figure = with_interval(variant.estimate, variant.low, variant.high, row.rate)
         figure = "no item is left" if variant.estimate is None else f"it is {figure}"
         details.append(sentence(f"{variant.label}, {figure}."))
-    if row.arm_value is not None and row.against_value is not None:
-        values, score = (row.arm_value, row.against_value), "rate" if row.rate else "score"
-        arm, against = code(row.arm), code(row.against or "")
-        if len(row.stages) == 2:
-            own, other = (amount(-value, row.rate, signed=True) for value in values)
-            details.append(f"The {score} changes by {own} in {arm} and by {other} in {against}.")
-        elif row.against is None:
-            details.append(f"The {score} itself is {level(row.arm_value, row.rate)}.")
-        else:
-            own, other = (level(value, row.rate) for value in values)
-            details.append(f"The {score} is {own} in {arm} and {other} in {against}.")
     details += erosion.direction(quantity, row.estimate or 0)
     details += _clear_benchmarks(results, row)
     if results.design.contrasts[row.name].has_costs:

@@ -19,8 +19,9 @@ from forklab.stats.contrasts.sentences import (
     when,
 )
 from forklab.stats.lineage import ancestors, arm_named
+from forklab.stats.records import Design
 from forklab.stats.results import Results
-from forklab.wording import amount, counted, some
+from forklab.wording import amount, code, counted, some
 
 _MOST_PAIRS = 12
 _STOPPING_REASONS = {
@@ -85,6 +86,18 @@ def still_matched(results: Results) -> Iterator[Statement]:
         yield replace(doubts, text=text, details=tuple(details), verdict="", outcome="", chart=chart)
 
 
+def _seeds_by_arm(design: Design) -> str:
+    """For example, "32 seeds of `web` and `rule`, and 8 of `planted`"."""
+    groups: dict[int, list[str]] = {}
+    for arm in design.arms:
+        groups.setdefault(design.seed_counts.get(arm.name, len(design.seeds)), []).append(code(arm.name))
+    parts: list[str] = []
+    for count, arms in sorted(groups.items(), reverse=True):
+        named = some(arms) if len(arms) <= 2 else counted(len(arms), "arm")
+        parts.append(f"{count if parts else counted(count, 'seed')} of {named}")
+    return ", and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+
+
 def stopping_statements(results: Results) -> list[Statement]:
     """What a report says about a study that stopped by itself, or has not finished."""
     design = results.design
@@ -99,6 +112,8 @@ def stopping_statements(results: Results) -> list[Statement]:
     ]
     if design.stopping and design.stopping.reason == "decided" and results.next_step:
         details.append("Seeds were added for the primary contrast alone, and another is still open.")
+    if design.stopping and design.stopping.reason == "decided" and design.seed_counts:
+        seeds = _seeds_by_arm(design)
     if fewer := [f"{arm} with {count}" for arm, count in design.seed_counts.items()]:
         details.append(f"Some arms got no more seeds: {some(fewer, 8)}.")
     text = _STOPPING_REASONS[design.stopping.reason] if design.stopping else "This look has {seeds}."

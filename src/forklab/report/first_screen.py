@@ -21,6 +21,8 @@ from forklab.wording import code, counted, some
 
 MOST_DOUBTS = 3  # Any others are named, and not spelled out.
 _MILD_ALARMS = ("repeated_data", "lost_rows", "low_dose")  # Other alarms get the room first.
+# For alarms that are only named, and whose kind says too little.
+_ALARM_NAMES = {"overlap": "eval items found in training data", "cut_generation": "replies cut short"}
 _MOST_ARMS, _MOST_MEASURES = 4, 2
 Term = tuple[str, str]  # A heading, and its text.
 
@@ -43,6 +45,7 @@ class FirstScreen:
     terms: Sequence[Term] = ()  # What the measure and the arms are.
     arms_in_brief: str = ""  # For the terminal, which has no room for a term for each arm.
     notes: Sequence[str] = ()  # These follow the answer's scope.
+    cost: str = ""  # The clearest cost of the answer, if it has one.
     next_step: str = ""
     interim: Sequence[Statement] = ()
 
@@ -69,8 +72,12 @@ class FirstScreen:
         parts = []
         if more := [doubt.kind for doubt in self.doubts()[MOST_DOUBTS:]]:
             parts.append(f"{counted(len(more), 'more doubt')} ({some(map(spaced, more), 5)})")
-        if others := [alarm.kind for alarm in self.alarms if not alarm.primary]:
-            parts.append(f"{counted(len(others), 'other alarm')} ({some(map(spaced, others), 3)})")
+        others = [alarm.kind for alarm in self.alarms if not alarm.primary]
+        if any(doubt.kind == "provisional" for doubt in self.doubts()):  # That doubt counts the seeds.
+            others = [kind for kind in others if kind != "few_seeds"]
+        if others:
+            names = (_ALARM_NAMES.get(kind, spaced(kind)) for kind in others)
+            parts.append(f"{counted(len(others), 'other alarm')} ({some(names, 3)})")
         return " and ".join(parts)
 
 
@@ -97,19 +104,20 @@ def first_screen(results: Results) -> FirstScreen:
         question=_question(results),
         terms=[*_measures(results), *_training(design), *_arms(design.arms)],
         arms_in_brief=_in_brief(design.arms),
-        notes=[*([] if design.interim else [each.text for each in stopping]), *_worst_cost(results)],
+        notes=[] if design.interim else [each.text for each in stopping],
+        cost=_worst_cost(results),
         next_step=results.next_step,
         interim=stopping if design.interim else (),
     )
 
 
-def _worst_cost(results: Results) -> list[str]:
+def _worst_cost(results: Results) -> str:
     rows = (row for row in results.contrasts if row.primary and results.design.contrasts[row.name].has_costs)
     worse = [cost for row in rows for cost in costs_of(results.unplanned, row) if cost.outcome == "worse"]
     if not worse:
-        return []
+        return ""
     more = f" The report has {counted(len(worse) - 1, 'more such cost')}." if len(worse) > 1 else ""
-    return [cost_sentence(min(worse, key=lambda cost: cost.p or 0)) + more]
+    return cost_sentence(min(worse, key=lambda cost: cost.p or 0)) + more
 
 
 def _primary_rows(results: Results) -> list[ContrastResult | RankedArm]:

@@ -51,7 +51,11 @@ def render_page(results: Results, sections: Sequence[Section], out: Path) -> str
 def lead_figure(results: Results, sections: Sequence[Section], named: str = "") -> Gallery | None:
     """One chart with its caption: the named one, the primary contrast's, or else the report's first."""
     blocks = (block for section in sections for block in section.blocks if isinstance(block, Gallery))
-    charts = {chart.name: Gallery([chart], block.caption) for block in blocks for chart in block.charts}
+    charts = {
+        chart.name: Gallery([chart], " ".join(chart.key) or block.caption)
+        for block in blocks
+        for chart in block.charts
+    }
     wanted = [
         chart_name
         for name in primary_contrasts(results.design)

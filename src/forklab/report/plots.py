@@ -3,7 +3,7 @@
 import math
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -209,21 +209,31 @@ class Forest:
     limit: float | None = None  # A bar that reaches further ends here, in an arrow.
     baseline: float | None = None  # What guessing scores.
 
-    def labels(self) -> list[str]:
-        """Many short labels get one line each, so that the figure fits a screen."""
-        names = [row if isinstance(row, str) else row.label for row in self.rows]
-        if len(names) > 12 and not any("\n" in name for name in names) and max(map(len, names)) <= 32:
-            return [shortened(name, 32) for name in names]
-        # A swept arm's name has no space at which to wrap.
-        spaced = (re.sub(r"(?<=\w)(?=\[)|(?<=,)(?=\w+=)", " ", name) for name in names)
-        return [wrapped(name, 26) for name in spaced]
+    def estimates(self) -> list[Estimate]:
+        return [row for row in self.rows if isinstance(row, Estimate) and row.value is not None]
 
-    def chart(self, name: str, title: str) -> Chart:
-        lines = max((label.count("\n") + 1 for label in self.labels()), default=1)
+    def key(self) -> Iterator[str]:
+        """Explains the marks that mean the same in every forest."""
+        if any(row.look == WITHHELD for row in self.estimates()):
+            yield "A diamond has no interval, since its verdict is withheld."
+        if self.margin:
+            yield "The grey band is the margin: a gap within it is too small to matter."
+
+    def labels(self) -> list[tuple[str, str]]:
+        """Each row's name and the label under it. Many short names get one line each, to fit a screen."""
+        texts = [row if isinstance(row, str) else row.label for row in self.rows]
+        if len(texts) > 12 and not any("\n" in text for text in texts) and max(map(len, texts)) <= 32:
+            return [(shortened(text, 32), "") for text in texts]
+        # A swept arm's name has no space at which to wrap.
+        spaced = (re.sub(r"(?<=\w)(?=\[)|(?<=,)(?=\w+=)", " ", text).partition("\n") for text in texts)
+        return [(wrapped(name, 26), wrapped(label, 26)) for name, _, label in spaced]
+
+    def chart(self, name: str, title: str, key: tuple[str, ...] = ()) -> Chart:
+        lines = max((len("\n".join(parts).splitlines()) for parts in self.labels()), default=1)
         roomy = 0.6 if len(self.rows) <= 4 else 0.34
         each = max(0.15 * lines + 0.03, roomy if len(self.rows) <= 12 else 0)
         height = 1.15 + each * max(len(self.rows), 2)
-        return Chart(name, title, draw_forest, self, (4.6, height))
+        return Chart(name, title, draw_forest, self, (4.6, height), key)
 
 
 def draw_forest(figure: "Figure", data: Forest) -> None:
@@ -234,10 +244,8 @@ def draw_forest(figure: "Figure", data: Forest) -> None:
         colour = row.look.colour
         axes.plot(row.seeds, [at + 0.26] * len(row.seeds), "o", color=colour, ms=3.2, mew=0, alpha=0.5)
         if row.low is not None and row.high is not None:
-            high = min(row.high, data.limit or math.inf)
-            axes.plot(
-                [row.low, high], [at, at], color=colour, linewidth=thickness * (2.6 if row.bold else 1.5)
-            )
+            low, high = (min(end, data.limit or math.inf) for end in (row.low, row.high))
+            axes.plot([low, high], [at, at], color=colour, linewidth=thickness * (2.6 if row.bold else 1.5))
             if high < row.high:
                 axes.plot(high, at, ">", color=colour, ms=4, mew=0)
         axes.plot(row.value, at, row.look.marker, color=colour, ms=8 if row.bold else 6, mec="white", mew=0.6)
@@ -252,17 +260,35 @@ def draw_forest(figure: "Figure", data: Forest) -> None:
     _mark_sides(axes, data)
     if data.margin:
         axes.axvspan(0 if data.one_sided else -data.margin, data.margin, color=GREY, alpha=0.12, linewidth=0)
-    labels = data.labels()
-    axes.set_yticks(range(len(labels)), labels, size=9.5 if len(labels) <= 12 else 8.5)
-    for label, row in zip(axes.get_yticklabels(), data.rows, strict=True):
-        if isinstance(row, str):
-            label.set(fontweight="bold")
-    axes.set_ylim(len(labels) - 0.4, -0.6)
+    _name_rows(axes, data)
+    axes.set_ylim(len(data.rows) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
     axes.locator_params(axis="x", nbins=4)
     axes.grid(axis="x")
     figure.supxlabel(wrapped(data.x_label, 60, 3), size=9.5)
+
+
+def _name_rows(axes: "Axes", data: Forest) -> None:
+    """A label stands under its name in grey italics. Blank lines in each text leave room for the other."""
+    labels = data.labels()
+    size = 9.5 if len(labels) <= 12 else 8.5
+    names = [name + "\n" * len(label.splitlines()) for name, label in labels]
+    axes.set_yticks(range(len(names)), names, size=size, va="center")
+    for tick, row in zip(axes.get_yticklabels(), data.rows, strict=True):
+        if isinstance(row, str):
+            tick.set(fontweight="bold")
+    style: dict[str, Any] = {
+        "color": GREY,
+        "style": "italic",
+        "size": size - 1,
+        "ha": "right",
+        "va": "center",
+    }
+    for at, (name, label) in enumerate(labels):
+        if label:
+            text = "\n" * len(name.splitlines()) + label
+            axes.annotate(text, (0, at), (-3.5, -1), axes.get_yaxis_transform(), "offset points", **style)
 
 
 def _mark_sides(axes: "Axes", data: Forest) -> None:

@@ -63,9 +63,10 @@ def print_first_screen(
             _Paragraph(f"{name}: {text}", "dim", _TERM_TURNS.get(name, (2, 5)))
             for name, text in terms.items()
         ),
-        _Paragraph(f"Answer: {first.leading[0].text}", "bold", (0, 0, 0, 0, 0, 1, 1)),
+        _Paragraph(f"Answer: {first.leading[0].text}", "bold", (0, 0, 0, 0, 0, 1, 1, 1, 1)),
         *(_Paragraph(statement.text, "", (1, 1, 2, 3, 4)) for statement in first.leading[1:]),
-        _Paragraph(first.scope(), "", (0, 1, 2, 3)),
+        _Paragraph(first.scope(), "", (0, 1, 3, 3)),
+        _Paragraph(first.cost, "", (1, 1, 3)),
         *(
             _Paragraph(f"Doubt ({doubt.kind}): {doubt.text} {doubt.advice}", "yellow", (0, 0, 1, 4, 6, 6))
             for doubt in doubts[:MOST_DOUBTS]

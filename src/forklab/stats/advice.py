@@ -69,7 +69,7 @@ def with_steps(design: Design, rows: Sequence[ContrastResult]) -> tuple[list[Con
     return advised, [step for row, step in zip(rows, steps, strict=True) if step and row.headline]
 
 
-def study_step(steps: Sequence[NextStep]) -> str:
+def study_step(steps: Sequence[NextStep], answered: bool) -> str:
     """The primary questions come first. Seeds that settle the hardest of them settle the others too."""
     primary = [step for step in steps if step.question.primary]
     if primary:
@@ -78,7 +78,10 @@ def study_step(steps: Sequence[NextStep]) -> str:
         step = min(steps, key=lambda step: step.seeds or math.inf)
     else:
         return ""
-    return f"Next step, to settle {code(step.question.name)} {step.question.about}: {step.text}"
+    question = f"{code(step.question.name)} {step.question.about}"
+    if answered:
+        return f"The answer needs no more runs. To settle {question} too: {step.text}"
+    return f"Next step, to settle {'' if primary else 'the side question '}{question}: {step.text}"
 
 
 def step_for(design: Design, question: OpenQuestion | None) -> NextStep | None:
@@ -140,9 +143,12 @@ def _replicates_needed(design: Design, question: OpenQuestion, more_items: int) 
 
 
 def _more_seeds(design: Design, question: OpenQuestion, total: int) -> str:
-    each, more = cost_per_seed(design, question.arms)[0], total - question.seeds
+    # Under `until`, seeds are added a look at a time.
+    look = next((seeds for seeds in design.looks if seeds >= total and seeds > question.seeds), None)
+    each, more = cost_per_seed(design, question.arms)[0], (look or total) - question.seeds
     cost = f" ({duration(each * more)} of training)" if each else ""
-    return f"{counted(more, 'more seed')} of {some(map(code, question.arms))}{cost}"
+    planned = f", up to the planned look at {look}" if look else ""
+    return f"{counted(more, 'more seed')} of {some(map(code, question.arms))}{cost}{planned}"
 
 
 def _other_than_seeds(design: Design, question: OpenQuestion) -> str:

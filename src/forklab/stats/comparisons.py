@@ -255,6 +255,7 @@ def _row(asked: _Asked, term: Term) -> ContrastResult:
         within_margin=within_margin,
         arm_value=arm_value,
         against_value=against_value,
+        levels=() if contrast.factors() else _levels(found, term, stages),
         welch_p=welch_p,
         item_share=interval.item_share,
         pairing_removed=pairing_removed,
@@ -296,6 +297,12 @@ def _own(found: PairedEstimate, arm: str, stages: Sequence[str]) -> list[float]:
     assert found.means is not None
     weights = cell_weights(arm, None, stages)
     return np.sum([weight * found.means[cell] for cell, weight in weights.items()], axis=0).tolist()
+
+
+def _levels(found: PairedEstimate, term: Term, stages: Sequence[str]) -> tuple[tuple[float, ...], ...]:
+    assert found.means is not None
+    arms = filter(None, (term.arm, term.against))
+    return tuple(tuple(float(found.means[arm, stage].mean()) for stage in stages) for arm in arms)
 
 
 def _variants(design: Design, scores: Scores, target: Target, term: Term) -> Iterator[Variant]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from forklab.stats.levels import SATURATED_WITHIN, floor_of, mean_level
-from forklab.stats.lineage import BASE, arm_named
+from forklab.stats.lineage import BASE, arm_named, places
 from forklab.stats.records import TOKENIZER, Cell, Design
 from forklab.stats.replicates import places_to, unreplicated
 from forklab.stats.replies import MANY_DEGENERATE, ReplyCounts
@@ -181,11 +181,13 @@ def _is_at_chance(table: ScoreTable, cells: Sequence[Cell], at_zero_too: bool) -
 
 
 def _dead_update(question: Question) -> Iterator[Fault]:
-    """An arm that the update left as it was keeps everything, whatever its recipe."""
+    """An arm that the update left as it was keeps everything. That is a result only if its recipe says so."""
     if len(question.stages) < 2:
         return
     stage = parse_point(question.stages[1]).stage
     for arm in question.arms:
+        if stage in places(arm_named(question.design, arm)) and len(question.arms) > 1:
+            continue
         runs = (run for run in question.design.runs if run.arm == arm and run.stage == stage)
         moves = [run.training.update_norm for run in runs if run.training]
         if moves and all(move is not None and move < BARELY_MOVED for move in moves):

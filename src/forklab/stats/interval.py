@@ -17,7 +17,7 @@ _ALPHAS = (1e-8, 1e-6, 1e-5, 1e-4, 3e-4, 1e-3, 0.0025, 0.005, 0.01, 0.025, 0.05,
 Covers = Literal["seeds and items", "seeds only", "items only", "nothing"]
 # The samples that mislead most are those that lack the rare seeds, so they understate the skew.
 _SKEW_FACTOR = 2.0
-_SKEW_SEEDS = 10  # Fewer seeds say too little about their skew for an allowance to help.
+_SKEW_SEEDS = 10  # Fewer seeds say too little about their skew to be worth the power that it costs.
 
 
 @dataclass(frozen=True)
@@ -149,13 +149,13 @@ class Interval:
         error = math.sqrt(variance)
         return replace(self, error=error, df=df, seed_variance=seed_variance, seed_df=seed_df)._with_p()
 
-    def allowing_for_skew(self) -> "Interval":
+    def allowing_for_skew(self, least_seeds: int = _SKEW_SEEDS) -> "Interval":
         """Extends the side of the seeds' long tail by the Cornish-Fisher term of t (Johnson 1978).
 
         The other side stays where it is, so the result always contains the t interval.
         """
         seeds = len(self.seed_means)
-        if seeds < _SKEW_SEEDS or not self.error:
+        if seeds < least_seeds or not self.error:
             return self
         cubes = float(np.sum((np.array(self.seed_means) - self.estimate) ** 3))
         third_cumulant = seeds * cubes / (seeds - 1) / (seeds - 2)

@@ -199,6 +199,6 @@ def scope(design: Design, scores: Scores, cells: Iterable[Cell], replicates: int
             "It is about the recipe, if each seed is a run of its own. Where seeds share a pretrained model, "
             "name it in a `base` column."
         )
-    runs = f"{replicates} base models" if place == BASE else f"{replicates} runs of {code(place)}"
+    runs = f"{replicates} base models" if place == BASE else f"{replicates} separate runs of {code(place)}"
     start = f", all from one run of {some(map(code, common))}" if common else ""
-    return "recipe", f"It is about the recipe, over {runs}{start}."
+    return "recipe", f"Based on {runs}{start}, so it is about the recipe and not only these models."

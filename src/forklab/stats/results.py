@@ -1,5 +1,6 @@
 """Everything that is concluded from a study's records."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Literal
 
@@ -105,6 +106,13 @@ _ROW_TYPES: dict[str, type] = {
 }
 
 
+def _answered(contrasts: Sequence[ContrastResult], ranked: Sequence[RankedArm]) -> bool:
+    """Whether every primary question has a verdict that is not provisional."""
+    firm = [row.verdict != "inconclusive" and not row.provisional for row in contrasts if row.primary]
+    firm += [row.decided and not row.provisional for row in ranked if row.primary]
+    return bool(firm) and all(firm)
+
+
 def summarise(records: Records) -> Results:
     scores = index_scores(records)
     design = with_choices(records.design, scores)
@@ -146,7 +154,7 @@ def summarise(records: Records) -> Results:
         scores=scores,
         stopping=design.stopping,
         interim=design.interim,
-        next_step=study_step(steps),
+        next_step=study_step(steps, _answered(contrasts, ranked)),
         mixture=mixture,
         mix_findings=mix_findings,
         sizes=sizes,

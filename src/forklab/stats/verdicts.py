@@ -82,6 +82,8 @@ class ContrastResult:
     doubts: tuple[Doubt, ...] = field(default=(), metadata={"json": False})  # The interval allows for these.
     arms: tuple[str, ...] = field(default=(), metadata={"json": False})  # All the arms that it reads.
     one_replicate: bool = field(default=False, metadata={"json": False})  # All seeds share its checkpoints.
+    # The arm's mean score at each stage, and then the other arm's, on the contrast's seeds and items.
+    levels: tuple[tuple[float, ...], ...] = field(default=(), metadata={"json": False})
     eval_label: str = field(default="", metadata={"json": False})
     arm_label: str = field(default="", metadata={"json": False})
     against_control: bool = field(default=False, metadata={"json": False})
@@ -120,7 +122,8 @@ def _equivalent(rows: dict[int, ContrastResult]) -> dict[int, tuple[float, float
     while left := {at: row for at, row in rows.items() if at not in shown}:
         for at, row in left.items():
             assert row.interval and row.margin is not None
-            low, high = row.interval.bounds(1 - 2 * ALPHA / len(left))
+            # A sample that lacks the rare seeds looks tight, so equivalence allows for skew sooner.
+            low, high = row.interval.allowing_for_skew(ENOUGH_SEEDS).bounds(1 - 2 * ALPHA / len(left))
             if low is not None and high is not None and max(-low, high) < row.margin:
                 shown[at] = low, high
         if shown.keys().isdisjoint(left):

@@ -186,6 +186,12 @@ def _set_aside(out: Path, listing: Listing, written: dict[str, str]) -> None:
         (folder / name).parent.mkdir(exist_ok=True)
         (out / name).rename(folder / name)
     logging.getLogger(__name__).warning("The results that were in %s are kept in %s.", out, folder)
+    if not listing.sha256:
+        logging.getLogger(__name__).warning(
+            "That folder listed no digests, so forklab cannot tell whether you edited its files. "
+            "If you did not, and do not need its verdicts as they were, delete %s.",
+            folder,
+        )
 
 
 def _free_name(out: Path, wanted: str, digest: str, written: dict[str, str]) -> str:

@@ -162,6 +162,7 @@ class BaseStage(Spec):
     source_kind: ClassVar[str | None] = None  # Set if it reads a source that has no rows, such as `world`.
     dose_unit: ClassVar[Literal["tokens", "steps"]] = "tokens"  # What arms must have equally much of.
     progress_log: ClassVar[str] = ""  # The entry of its training log that says how far it has come.
+    progress_label: ClassVar[str] = ""  # What a sentence calls that entry.
     # Pairs or larger sets of settings of which one is given, so that an arm which sets one unsets the rest.
     alternatives: ClassVar[tuple[set[str], ...]] = ()
 

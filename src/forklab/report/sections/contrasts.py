@@ -1,7 +1,7 @@
 """Contrasts as forest plots and tables, from look to look, and beside their costs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from forklab.report import blocks, plots
@@ -30,10 +30,6 @@ from forklab.stats.verdicts import ContrastResult
 from forklab.wording import code, number, some
 
 MOST_FOREST_ROWS = 48
-FOREST_CAPTION = (
-    "Bars are 95% intervals, and the small dots are single seeds. A band is the margin, within which the "
-    "narrower 90% interval must lie for equivalence."
-)
 HEAT_CAPTION = (
     "Estimates, with rates in points. A bold one is clearly higher or lower, and a pale one is undecided or "
     "within the margin. A × is withheld. Columns of one unit share a scale of colour."
@@ -70,7 +66,7 @@ def contrasts(records: Records, results: Results) -> Section | None:
     return section(
         "Contrasts" if results.contrasts else "Unplanned differences",
         blocks.Paragraph(METHOD + _unpaired(results, rows) + erosion.method(records.design)),
-        Gallery(charts, FOREST_CAPTION),
+        blocks.keyed_gallery(charts),
         Gallery(maps, HEAT_CAPTION),
         contrast_table("contrasts", "Every contrast", rows),
         _noise_table(rows),
@@ -215,7 +211,19 @@ def _forest(design: Design, name: str, rows: Sequence[ContrastResult], names: Na
     against = _opponent(rows, names)
     control = (0, against) if against else None
     data = plots.Forest(entries, label, margin, better=direction_of(first.good_sign), control=control)
-    return data.chart(name, title)
+    return data.chart(name, title, tuple(_forest_key(data)))
+
+
+def _forest_key(data: plots.Forest) -> Iterator[str]:
+    rows = data.estimates()
+    if any(row.low is not None for row in rows):
+        yield "Bars are 95% intervals."
+    if any(row.seeds for row in rows):
+        yield "The small dots are single seeds."
+    yield from data.key()
+    reaches = (max(-(row.low or 0), row.high or 0) for row in rows if row.remark == "equivalent")
+    if any(reach > (data.margin or math.inf) for reach in reaches):
+        yield "Equivalence is tested with narrower, one-sided bounds, so its bar may pass the band."
 
 
 def _quantity(design: Design, row: ContrastResult) -> str:

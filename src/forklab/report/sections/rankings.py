@@ -5,7 +5,18 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from statistics import median
 
-from forklab.report.blocks import Cells, Chart, Gallery, Paragraph, Section, Table, count, quantity, section
+from forklab.report.blocks import (
+    Cells,
+    Chart,
+    Gallery,
+    Paragraph,
+    Section,
+    Table,
+    count,
+    keyed_gallery,
+    quantity,
+    section,
+)
 from forklab.report.heatmap import WITHHELD_TILE, Tile, heat_map, is_many
 from forklab.report.names import Names, names_of, without_backticks
 from forklab.report.plots import (
@@ -32,11 +43,6 @@ METHOD = (
     "for the number of arms. In each ranking, the arms that remain include the best one, and no arm "
     "trails the best by more than its bound, with 95% confidence for all of this together."
 )
-CAPTION = (
-    "A dot is an arm that could be best, and a cross one that is ruled out. The bar reaches to the most by "
-    "which it may trail, or ends in an arrow if that is off the scale. The number is the arm's score, and a "
-    "band is the margin."
-)
 HEAT_CAPTION = (
     "Scores, with rates in %. A bold arm could be best on that eval. Colour shows the distance from the "
     "median arm, and is no test. A × is withheld."
@@ -52,7 +58,7 @@ def rankings(records: Records, results: Results) -> Section | None:
             maps.append(_heat_map(groups, names))
             groups = groups[:1]  # The first is `overall` where there is one.
         charts += [_chart(rows, names) for rows in groups]
-    galleries = Gallery(charts[:MOST_CHARTS], CAPTION), Gallery(maps, HEAT_CAPTION)
+    galleries = keyed_gallery(charts[:MOST_CHARTS]), Gallery(maps, HEAT_CAPTION)
     return section("Rankings", Paragraph(METHOD), *galleries, ranking_table(results.rankings))
 
 
@@ -68,7 +74,6 @@ def _chart(rows: Sequence[RankedArm], names: Names) -> Chart:
     first, scale, entries = rows[0], 100 if rows[0].rate else 1, []
     contender, ruled_out = (BETTER, WORSE) if first.better else (INK, GREY)
     shown = [row for at, row in enumerate(rows) if at < MOST_ARMS or names.controls == {row.arm}]
-    control = None
     for row in shown:
         behind = None if row.estimate is None else scale * abs(row.estimate - (first.estimate or 0))
         most = None if row.trails_at_most is None else scale * row.trails_at_most
@@ -76,9 +81,8 @@ def _chart(rows: Sequence[RankedArm], names: Names) -> Chart:
         label, score = names.arm_in_figure(row.arm), level(row.estimate, row.rate)
         if row.withheld and row.could_be_best:
             style, score, most = WITHHELD, "withheld", None
-        entries.append(Estimate(label, style, behind, behind, most, bold=row.could_be_best, remark=score))
-        if names.controls == {row.arm} and behind is not None:
-            control = behind, "control"
+        least = scale * row.trails_at_least
+        entries.append(Estimate(label, style, behind, least, most, bold=row.could_be_best, remark=score))
     label = f"behind the {'best' if first.better else 'highest'} ({'points' if first.rate else first.metric})"
     title = f"{code(first.name)}: {names.eval_in_text(first.eval)} {when([first.stage])}"
     if len(shown) < len(rows):
@@ -87,8 +91,21 @@ def _chart(rows: Sequence[RankedArm], names: Names) -> Chart:
     # With few seeds the bounds are so long that they would squeeze all the arms into one spot.
     limit = 2 * max([margin or 0, *(entry.value or 0 for entry in entries)])
     better = direction_of(-1 if first.better else 0)
-    data = Forest(entries, label, margin, one_sided=True, better=better, control=control, limit=limit)
-    return data.chart(f"ranking-{first.name}-{first.eval}", title)
+    data = Forest(entries, label, margin, one_sided=True, better=better, limit=limit)
+    return data.chart(f"ranking-{first.name}-{first.eval}", title, tuple(_key(data)))
+
+
+def _key(data: Forest) -> Iterator[str]:
+    rows = data.estimates()
+    marks = {"o": "A dot is an arm that could be best.", "X": "A cross is an arm that is ruled out."}
+    yield from (text for marker, text in marks.items() if any(row.look.marker == marker for row in rows))
+    if any(row.high for row in rows):
+        yield "A bar spans how far the arm may truly be behind the best."
+    if data.limit and any((row.high or 0) > data.limit for row in rows):
+        yield "A bar that ends in an arrow runs off the scale."
+    if any(row.look != WITHHELD for row in rows):
+        yield "The number is the arm's score."
+    yield from data.key()
 
 
 def _heat_map(groups: Sequence[Sequence[RankedArm]], names: Names) -> Chart:
@@ -148,7 +165,7 @@ def _statement(rows: Sequence[RankedArm], design: Design) -> Statement:
         advice = tuple(dict.fromkeys(fault.advice for fault in first.faults))
         return Statement(text, advice, first.name, "withheld", withheld=tuple(f.reason for f in first.faults))
     return Statement(
-        _claim(rows, names_of(design), what, best),
+        f"{_claim(rows, names_of(design), what, best)}\n{_out_of_order(rows)}".rstrip(),
         (*_details(rows), *first.notes),
         first.name,
         "decided" if first.decided else "inconclusive",
@@ -160,37 +177,22 @@ def _statement(rows: Sequence[RankedArm], design: Design) -> Statement:
 
 def _claim(rows: Sequence[RankedArm], names: Names, what: str, best: str) -> str:
     first, contenders = rows[0], [row for row in rows if row.could_be_best]
+    better = "better" if first.better else "higher"
 
     def named(row: RankedArm) -> str:
         return arm_words(row.arm, names.arm_labels.get(row.arm, ""))
 
-    def bound(row: RankedArm) -> str:
-        # Every rate is within 100 points of the best, so such a bound says nothing.
-        if row.trails_at_most is None or (row.rate and row.trails_at_most >= 1):
-            return ""
-        return f"at most {amount(row.trails_at_most, row.rate)}, with 95% confidence"
-
-    safest = min(rows, key=lambda row: math.inf if row.trails_at_most is None else row.trails_at_most)
     if len(contenders) == 1:
         winner = contenders[0]
         text = f"{named(winner)} is {best} in {what}, at {level(winner.estimate, first.rate)}."
-        runner_up = next((row for row in rows if row is not winner and row.estimate is not None), None)
-        if runner_up is None:
-            return text
-        text += f" The next, {code(runner_up.arm)}, "
-        # Means over different seeds are no measure of the gap, which is paired.
-        if runner_up.seeds == winner.seeds and winner is first:
-            text += f"trails by {amount(abs((winner.estimate or 0) - (runner_up.estimate or 0)), first.rate)}"
-            text += f" ({bound(runner_up)})" if bound(runner_up) else ""
-        else:
-            text += f"trails by {bound(runner_up)}" if bound(runner_up) else "is ruled out"
-        small = first.margin and (runner_up.trails_at_most or math.inf) <= first.margin
-        return f"{text}, which is real, and too small to matter." if small else f"{text}."
+        return f"{text} {_lead(winner, rows)}".rstrip()
+    safest = min(rows, key=lambda row: math.inf if row.trails_at_most is None else row.trails_at_most)
+    most, score = safest.trails_at_most, level(safest.estimate, first.rate)
+    risk = f"another arm could truly be up to {amount(most, first.rate)} {better}, with 95% confidence"
     if first.decided:
         margin = amount(first.margin, first.rate)
-        text = f"{named(safest)} is {best} in {what}, or within {margin} of the {best}."
-        trails = f"It scores {level(safest.estimate, first.rate)}, and trails the {best} by {bound(safest)}."
-        return f"{text} {trails}" if bound(safest) else text
+        text = f"{named(safest)} is {best} in {what}, or within the margin of {margin} of the {best}."
+        return f"{text} It scored {score}; {risk}."
     if len(contenders) == len(rows):
         text = f"The data cannot tell which of the {len(rows)} arms is {best} in {what}."
     else:
@@ -199,10 +201,46 @@ def _claim(rows: Sequence[RankedArm], names: Names, what: str, best: str) -> str
         )
         out = len(rows) - len(contenders)
         text = f"Any of {arms} could be {best} in {what}, and {out} {'is' if out == 1 else 'are'} ruled out."
-    if not bound(safest):
-        return f"{text} {named(first)} comes first, at {level(first.estimate, first.rate)}."
-    choice = f"{named(safest)}, at {level(safest.estimate, first.rate)}"
-    return f"{text} The safest choice is {choice}, which trails the {best} by {bound(safest)}."
+    text += f" {named(first)} scored {best} ({level(first.estimate, first.rate)})"
+    # Every rate is within 100 points of the best, so such a bound says nothing.
+    if most is None or (first.rate and most >= 1):
+        return f"{text}."
+    if safest is first:
+        return f"{text}; {risk}."
+    return f"{text}, but the safest choice is {named(safest)} ({score}): {risk}."
+
+
+def _lead(winner: RankedArm, rows: Sequence[RankedArm]) -> str:
+    """The winner's lead over the runner-up, with the bound that shows it and the margin."""
+    second = next((row for row in rows if row is not winner and row.estimate is not None), None)
+    if second is None:
+        return ""
+    if not second.trails_at_least:
+        return f"The next, {code(second.arm)}, is ruled out."
+    lead = f"at least {amount(second.trails_at_least, winner.rate)}, allowing for noise"
+    # Means over different seeds are no measure of the gap, which is paired.
+    if second.seeds == winner.seeds and winner is rows[0]:
+        lead = f"{amount(abs((winner.estimate or 0) - (second.estimate or 0)), winner.rate)} ({lead})"
+    text = f"It leads the next, {code(second.arm)}, by {lead}"
+    if not winner.margin:
+        return f"{text}."
+    margin = amount(winner.margin, winner.rate)
+    if (second.trails_at_most or math.inf) <= winner.margin:
+        return f"{text}, which is real, and too small to matter (under {margin})."
+    return f"{text}. The margin, under which a lead does not matter, is {margin}."
+
+
+def _out_of_order(rows: Sequence[RankedArm]) -> str:
+    """Why an arm could be best although one that ranks above it is ruled out."""
+    out = next((at for at, row in enumerate(rows) if not row.could_be_best), len(rows))
+    kept = [row for row in rows[out:] if row.could_be_best and row.estimate is not None]
+    if not kept:
+        return ""
+    causes = ("fewer seeds" if row.seeds < rows[out].seeds else "results that vary more" for row in kept)
+    arms = some((code(row.arm) for row in kept), 2)
+    verb, stays = ("has", "stays") if len(kept) == 1 else ("have", "stay")
+    cause = " or ".join(dict.fromkeys(causes))
+    return f"{arms} {verb} {cause}, and so {stays} in although a higher arm is ruled out."
 
 
 def _details(rows: Sequence[RankedArm]) -> Iterator[str]:

@@ -24,8 +24,8 @@ LOW_DOSE = 0.001
 JUDGES_APART = 0.05
 FAR_APART = 0.25  # A gap in progress, as a share of the further arm's progress.
 LAST_SHARE = 0.2  # The mean of this last part of a training log says where a run ended.
-# What a contrast calls the measure, the arm's and the other's progress, and the p value of their gap.
-_Gap = tuple[str, float, float, float | None]
+# What a contrast calls the measure, what a sentence calls it, both arms' progress, and their gap's p value.
+_Gap = tuple[str, str, float, float, float | None]
 
 
 def low_doses(evidence: Evidence) -> Iterator[Alarm]:
@@ -135,11 +135,11 @@ def unequal_progress(evidence: Evidence) -> Iterator[Alarm]:
     for row, end in ends.values():
         if (row.arm, row.against, end.stage) in answered:
             continue
-        for name, own, other, p in [*_logged_gap(evidence, runs, row), *_distance_gaps(evidence, row)]:
+        for name, words, own, other, p in [*_logged_gap(evidence, runs, row), *_distance_gaps(evidence, row)]:
             if p is not None and p < ALPHA and abs(own - other) > FAR_APART * max(abs(own), abs(other)):
                 primary |= (row.arm, row.against, row.stages[1]) in asked
                 moved = f"{number(own)} in {code(row.arm)} but by {number(other)} in {code(str(row.against))}"
-                found.append(f"{code(name)} moved by {moved}")
+                found.append(f"{words or code(name)} moved by {moved}")
                 stages.append(code(end.stage))
                 points.append(f"{end.stage}@{name}={'LEVEL' if evidence.design.looks else 'auto'}")
     if found:
@@ -155,13 +155,15 @@ def _logged_gap(
     evidence: Evidence, runs: dict[tuple[str, int, str], StageRun], row: ContrastResult
 ) -> Iterator[_Gap]:
     end, arms = parse_point(row.stages[1]), (row.arm, str(row.against))
-    name = stage_class(arm_named(evidence.design, row.arm), end.stage).progress_log
+    stage = stage_class(arm_named(evidence.design, row.arm), end.stage)
+    name = stage.progress_log
     gains = [
         [_gain(runs.get((arm, seed, end.stage)), name, end.step) for arm in arms] for seed in row.per_seed
     ]
     if name and (paired := [pair for pair in gains if np.isfinite(pair).all()]):
         own, other = np.array(paired).T
-        yield LOGGED + name, own.mean(), other.mean(), crossed_interval([(own - other)[:, None]]).p
+        p = crossed_interval([(own - other)[:, None]]).p
+        yield LOGGED + name, stage.progress_label, own.mean(), other.mean(), p
 
 
 def _gain(run: StageRun | None, name: str, stop: int | None) -> float:
@@ -177,4 +179,4 @@ def _distance_gaps(evidence: Evidence, row: ContrastResult) -> Iterator[_Gap]:
         found = measure(evidence.scores, [table], cell_weights(row.arm, row.against, [end]))
         if found.interval and found.means and len(found.seeds) > 1:
             own, other = (found.means[str(arm), end].mean() for arm in (row.arm, row.against))
-            yield table.info.name, own, other, found.interval.p
+            yield table.info.name, "", own, other, found.interval.p

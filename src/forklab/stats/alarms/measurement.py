@@ -159,7 +159,7 @@ def overlap(evidence: Evidence) -> Iterator[Alarm]:
         else "The headline figures include them. Trust a result only if it also holds without them."
     )
     counted_in = evidence.asks_about(info.name for info in found if not info.overlap_left_out)
-    yield Alarm("overlap", f"Training data holds {held}.", advice, counted_in)
+    yield Alarm("overlap", f"Eval items overlap the training data, which holds {held}.", advice, counted_in)
 
 
 def degenerate_replies(evidence: Evidence) -> Iterator[Alarm]:

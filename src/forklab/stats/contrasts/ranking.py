@@ -12,6 +12,7 @@ from forklab.stats.advice import NextStep, OpenQuestion, step_for
 from forklab.stats.classical import dunnett_tail
 from forklab.stats.comparisons import measure_at_look, opposed_judges, primary_contrasts
 from forklab.stats.contrasts.base import AtStage
+from forklab.stats.contrasts.sentences import measure_words
 from forklab.stats.contrasts.targets import Target, scored_part, targets_of
 from forklab.stats.contrasts.unpaired import UnpairedEstimate, seeds_due
 from forklab.stats.faults import FEW_ITEMS, Fault, Question, faults_of, measured_cell
@@ -25,7 +26,7 @@ from forklab.stats.terms import Term
 from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, UNFINISHED
 from forklab.stats.worst_case import allowing_for, doubts_of, undoing
 from forklab.study.evals import Direction
-from forklab.wording import code, counted, percent, some
+from forklab.wording import counted, percent, some
 
 MOST_FAULTS = 4
 _Pair = tuple[int, int]
@@ -76,6 +77,8 @@ class RankedArm:
     step: NextStep | None = field(repr=False, metadata={"json": False})
     # The first contender against each other one.
     leads: tuple[Interval | None, ...] = field(repr=False, metadata={"json": False})
+    # The bound that rules this arm out, or 0. It holds for each arm alone, and not for all arms together.
+    trails_at_least: float = field(default=0.0, metadata={"json": False})
 
 
 def rankings(
@@ -94,8 +97,8 @@ def rankings(
 
 def compare_with_best(
     gaps: dict[tuple[int, int], Interval | None], arms: int, alpha: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Whether each arm could be best, and the most by which it trails the best.
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Whether each arm could be best, and the most and the least by which it trails the best.
 
     `gaps[i, j]` is how much better arm i is than arm j, given once for each pair. Everything follows from
     the one-sided bounds of the true best arm against the others, so only those share alpha. They share it
@@ -120,8 +123,9 @@ def compare_with_best(
         could_be_best_A[:] = True
     if not could_be_best_A.any():
         # Pairs on different seeds can beat each other in a circle, which shows that some bound is wrong.
-        return np.ones(arms, bool), np.full(arms, math.inf)
-    return could_be_best_A, most_AA[could_be_best_A].max(axis=0).clip(0)
+        return np.ones(arms, bool), np.full(arms, math.inf), np.zeros(arms)
+    at_least_A = np.where(could_be_best_A, 0.0, -most_AA.min(axis=1))
+    return could_be_best_A, most_AA[could_be_best_A].max(axis=0).clip(0), at_least_A
 
 
 def _allowances(gap: Interval, alpha: float) -> tuple[float, float]:
@@ -170,15 +174,16 @@ def _gaps(
 
 def _contest(
     pairs: dict[_Pair, _Gap], arms: list[str], alive: list[int], alpha: float
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """`compare_with_best` among the arms in `alive`. A pair with a fault rules out neither of its arms.
 
     An arm whose own scores are faulty, as when its replies have collapsed, can still lose to another.
     """
     could_be_best, at_most = np.zeros(len(arms), bool), np.full(len(arms), math.inf)
+    at_least = np.zeros(len(arms))
     if len(alive) == 1:
         could_be_best[alive], at_most[alive] = True, 0.0
-        return could_be_best, at_most
+        return could_be_best, at_most, at_least
     faulty = {fault.arm for gap in pairs.values() for fault in gap.faults}
     distrusted: set[str | None] = {None}  # A fault that names no arm is the pair's.
     place = {arm: at for at, arm in enumerate(alive)}
@@ -188,12 +193,12 @@ def _contest(
             for (i, j), gap in pairs.items()
             if i in place and j in place
         }
-        could_be_best[alive], at_most[alive] = compare_with_best(usable, len(alive), alpha)
+        could_be_best[alive], at_most[alive], at_least[alive] = compare_with_best(usable, len(alive), alpha)
         stayed_in = faulty.intersection(compress(arms, could_be_best))
         if stayed_in <= distrusted:
             break
         distrusted |= stayed_in
-    return could_be_best, at_most
+    return could_be_best, at_most, at_least
 
 
 def _never_scored(design: Design, scores: Scores, target: Target, arm: str, stage: str) -> bool:
@@ -230,7 +235,7 @@ def _rank(
     failed = [arm for arm in arms if _never_scored(design, scores, target, arm, stage)]
     failed = failed if any(found.interval for found in own) else []
     alive = [at for at, arm in enumerate(arms) if arm not in failed]
-    could_be_best, at_most = _contest(pairs, arms, alive, alpha)
+    could_be_best, at_most, at_least = _contest(pairs, arms, alive, alpha)
     # Rounding must not order arms whose scores are equal.
     sign = -1.0 if target.better == "lower" else 1.0
     merits = np.array([float(f"{sign * estimate:.12g}") for estimate in on_equal_seeds(scores, own)])
@@ -260,7 +265,8 @@ def _rank(
         to_mend += (Fault(reason, f"Add the missing results of {some(unscored)}, or rank the others alone."),)
     if not decided and (to_mend or len(intervals) == len(leads)):
         seeds, each = min(len(own[at].seeds) for at in left), 2 * alpha / max(len(alive) - 1, 2)
-        asked = name, f"on {code(target.eval)}", target.eval, tuple(contenders), primary, seeds, intervals
+        what = measure_words(target.eval, target.metric, design.label_of(target.eval, target.metric))
+        asked = name, f"(arms ranked by {what})", target.eval, tuple(contenders), primary, seeds, intervals
         one_run = any(own[at].one_node for at in left)
         step = step_for(design, OpenQuestion(*asked, contrast.margin, each, to_mend, one_run))
     for at in order:
@@ -293,6 +299,7 @@ def _rank(
             faults=faults,
             step=step if target.headline else None,
             leads=leads,
+            trails_at_least=float(at_least[at]),
         )
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 class DpoStage(ChatStage):
     view: ClassVar[Literal["pair"]] = "pair"
     progress_log: ClassVar[str] = "margin"
+    progress_label: ClassVar[str] = "DPO's reward margin"
 
     kind: Literal["dpo"]
     loss_type: Literal["sigmoid", "sigmoid_norm", "ipo", "simpo"] = "sigmoid"

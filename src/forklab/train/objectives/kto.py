@@ -28,6 +28,7 @@ LabelledBatches = Callable[[int], tuple[list[tuple[Example, bool]], str]]
 class KtoStage(RowStage):
     view: ClassVar[Literal["unpaired"]] = "unpaired"
     progress_log: ClassVar[str] = "margin"
+    progress_label: ClassVar[str] = "KTO's reward margin"
 
     kind: Literal["kto"]
     batch_size: Annotated[Count, Field(ge=2)] = 8
