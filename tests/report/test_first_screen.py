@@ -24,6 +24,7 @@ from forklab.report.blocks import Gallery, Paragraph, Table, cell_text
 from forklab.report.first_screen import first_screen
 from forklab.report.notebook import study_results
 from forklab.report.output import _results_json
+from forklab.report.page import lead_figure
 from forklab.report.sections import SECTIONS
 from forklab.report.terminal import print_summary
 from forklab.stats.contrasts.sentences import Statement
@@ -181,3 +182,52 @@ def test_a_fate_is_not_named_where_its_contrast_is_withheld():
     _, tables, notes = blocks_of(records)
     assert ["withheld" in row for row in tables["fates"]] == [False, True]
     assert "withheld on `use`" in notes[0]
+
+
+def spread_around(seeds=8, **arms):
+    """Each arm is a mean and a spread. No two arms have the same order of seeds."""
+    rng, steps = np.random.default_rng(0), np.linspace(-1, 1, seeds)[:, None]
+    return {(name, "dpo"): mean + width * rng.permutation(steps) for name, (mean, width) in arms.items()}
+
+
+def test_the_answer_follows_the_studys_order_and_gives_the_scores():
+    tables = spread_around(web=(0.5, 0.01), same=(0.5, 0.01), ahead=(0.7, 0.01))
+    tables |= {(name, "sft"): np.full((8, 1), 0.9) for name in ("web", "same", "ahead")}
+    same, ahead = first_screen(summarise(from_tables(tables))).leading[0].text.splitlines()
+    assert "from 90.0% to 50.0% in `same`" in same
+    assert "from 90.0% to 70.0% in `ahead`, and from 90.0% to 50.0% in the control" in ahead
+
+
+@pytest.mark.parametrize(("seeds", "firm"), [(8, True), (3, False)])
+def test_only_a_firm_answer_is_said_to_need_no_more_runs(seeds, firm):
+    tables = spread_around(seeds, web=(0.5, 0.01), ahead=(0.7, 0.01), same=(0.5, 0.02))
+    contrasts = {"main": DIFFERENCE | {"arm": "ahead"}, "side": DIFFERENCE | {"arm": "same"}}
+    first = first_screen(summarise(from_tables(tables, contrasts)))
+    assert "`side`" in first.next_step and "few seeds" not in first.unshown()
+    assert first.next_step.startswith("The answer needs no more runs.") == firm
+
+
+def test_a_winner_shows_the_lower_bound_of_its_lead_and_the_margin():
+    ranking = DIFFERENCE | {"kind": "ranking", "margin": 0.02}
+    results = summarise(from_tables(spread_around(web=(0.5, 0.02), ahead=(0.7, 0.02)), {"it": ranking}))
+    least, text = 100 * results.rankings[1].trails_at_least, first_screen(results).leading[0].text
+    assert 15 < least < 20 and f"by 20.0 points (at least {least:.1f} points" in text
+    assert text.endswith("is 2.0 points.")
+
+
+def test_a_ranking_says_why_a_lower_arm_stays_in():
+    tables = spread_around(24, web=(0.6, 0.005), steady=(0.58, 0.005), wild=(0.57, 0.3))
+    text = (
+        first_screen(summarise(from_tables(tables, {"it": DIFFERENCE | {"kind": "ranking"}}))).leading[0].text
+    )
+    assert "`wild` has results that vary more" in text
+
+
+@pytest.mark.parametrize("kind", ["difference", "ranking"])
+@pytest.mark.parametrize("margin", [None, 0.02])
+def test_a_caption_names_only_what_its_figure_shows(kind, margin):
+    contrast = DIFFERENCE | {"kind": kind, "margin": margin}
+    records = from_tables(spread_around(web=(0.5, 0.02), ahead=(0.7, 0.02)), {"it": contrast})
+    results = summarise(records)
+    caption = lead_figure(results, list(filter(None, (make(records, results) for make in SECTIONS)))).caption
+    assert ("band" in caption) == bool(margin) and "arrow" not in caption

@@ -184,3 +184,13 @@ def test_the_work_for_snapshots_grows_linearly_up_to_a_limit(tmp_path):
     with pytest.raises(forklab.InputError, match=r"evals.loss.every.*10,000,000 snapshots.*limit is 20,000"):
         size(10_000_000)
     assert time.process_time() - began < 2
+
+
+def test_a_folder_with_no_digests_is_kept_once_with_the_reason(tmp_path, caplog):
+    zipfile.ZipFile(HERE / "9b8152a" / "results.zip").extractall(tmp_path)
+    write_file(tmp_path / "report.html", "<title>s · forklab</title> with my notes")
+    for _ in range(2):
+        forklab.rebuild_report(tmp_path)
+    assert [path.name for path in (tmp_path / "earlier").iterdir()] == ["1"]
+    assert "my notes" in (tmp_path / "earlier/1/report.html").read_text(encoding="utf-8")
+    assert caplog.text.count("cannot tell whether you edited") == 1

@@ -47,6 +47,8 @@ def test_the_bounds_are_those_of_one_sided_paired_t_tests():
 
     assert contenders(rows) == {"code", "maths"}
     assert rows["web"].trails_at_most == pytest.approx(max(bounds(a, "web").high for a in ("code", "maths")))
+    assert rows["web"].trails_at_least == pytest.approx(max(bounds(a, "web").low for a in ("code", "maths")))
+    assert rows["code"].trails_at_least == 0
     assert rows["code"].trails_at_most == pytest.approx(bounds("maths", "code").high)
     assert [row.estimate for row in rows.values()] == pytest.approx([tables[name].mean() for name in rows])
 

@@ -196,3 +196,10 @@ def test_a_ranking_stops_when_the_items_are_the_limit():
     results = summarise(with_design(records, looks=LOOKS))
     assert next_look(results.design, (), results.rankings) == Stopping("items", 5)
     assert "`margin`" in results.rankings[0].next_step
+
+
+def test_under_until_the_seeds_to_add_reach_a_planned_look():
+    needed = TTestPower().solve_power(0.5, alpha=Look(LOOKS, 4).level(0.05), power=0.8)
+    assert 40 < needed < 70
+    step = look({"safety": seeds_around(0.05, 10)})[0].next_step
+    assert "70 more seeds" in step and "the planned look at 80" in step

@@ -147,6 +147,7 @@ class Transcripts:
     template: ClassVar[str] = "examples"
     title: str
     examples: Sequence[Transcript]
+    is_file: bool = False  # A file's text is set as code.
 
 
 Block = Paragraph | Snippet | Table | Gallery | Tree | Transcripts

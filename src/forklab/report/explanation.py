@@ -14,6 +14,7 @@ from forklab.stats.breakdown import LEAST_SEEDS, Concentration, ItemEffects, con
 from forklab.stats.comparisons import measure_at_look, primary_contrasts
 from forklab.stats.contrasts.base import BaseContrast, contrasts_of
 from forklab.stats.contrasts.kinds import DifferenceContrast
+from forklab.stats.contrasts.sentences import when
 from forklab.stats.contrasts.targets import Target, scored_part, targets_of
 from forklab.stats.records import Completion, Records
 from forklab.stats.results import Results, summarise
@@ -21,7 +22,7 @@ from forklab.stats.scores import Scores
 from forklab.stats.terms import Term, cell_weights
 from forklab.stats.verdicts import ENOUGH_SEEDS
 from forklab.study.contrasts import parse_point
-from forklab.wording import amount, counted, level, p_equals, percent, printable, some, with_interval
+from forklab.wording import amount, code, counted, level, p_equals, percent, printable, some, with_interval
 
 Spread = Literal["few items", "spread out", "none", "unknown"]
 MARKS_NOTE = "⟦Brackets⟧ mark the tokens whose loss differs most, in both halves of the seeds."
@@ -198,8 +199,8 @@ class Explainer:
     ) -> ItemBreakdown:
         contrast = self.contrasts[name]
         design, scores = scored_part(self._design, self._results.scores, contrast)
-        against = f" against {term.against}" if term.against else ""
-        title = f"{name}: {term.arm}{against} on {target.eval}, {_when(contrast.stages())}"
+        against = f" against {code(term.against)}" if term.against else ""
+        title = f"{code(name)}: {code(term.arm)}{against} on {code(target.eval)}, {when(contrast.stages())}"
         facts = name, target.eval, term.arm, term.against, target.rate
         interval = (
             measure_at_look(design, scores, target.tables, term.weights, value=term.value).interval
@@ -215,6 +216,8 @@ class Explainer:
         differs = seeds > 1 and low is not None and high is not None and (low > 0 or high < 0)
         found = concentration(effects.by_seed_SI, effects.weights_I)
         spread, finding = _finding(found, effects, differs)
+        if row and 1 < seeds == row.replicates < row.seeds:
+            finding += f" Seeds that share a run are not independent, so items are tested on {seeds} of them."
         estimate = with_interval(interval.estimate, low, high, target.rate, term.per)
         if row and row.verdict == "inconclusive":
             estimate += ", whose verdict is withheld" if row.withheld else ", which is inconclusive"
@@ -274,10 +277,6 @@ class Explainer:
         )
 
 
-def _when(stages: tuple[str, ...]) -> str:
-    return f"after {stages[0]}" if len(stages) == 1 else f"from {stages[0]} to {stages[1]}"
-
-
 def _finding(found: Concentration | None, effects: ItemEffects, differs: bool) -> tuple[Spread, str]:
     """`differs` says whether the interval of the whole contrast leaves out zero."""
     seeds, items = effects.by_seed_SI.shape
@@ -299,7 +298,7 @@ def _finding(found: Concentration | None, effects: ItemEffects, differs: bool) -
     )
     if not (differs and share is not None):
         if count:
-            return "few items", f"The arms differ on a few items, whatever the mean. {standing}"
+            return "few items", f"The arms differ on some items, whatever the mean. {standing}"
         if found.p is None:
             return "none", f"No item stands out: it takes {LEAST_SEEDS} seeds to tell one from noise."
         finding = f"No item stands out: the leading items could be noise when {evidence}."

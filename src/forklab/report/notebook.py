@@ -221,7 +221,8 @@ def _title(first: FirstScreen) -> str:
 
 def _answer(first: FirstScreen) -> list[str]:
     measures = [f"{heading}: {text}" for heading, text in first.terms if heading == "Measure"]
-    return list(filter(None, [*(statement.text for statement in first.leading), first.scope(), *measures]))
+    texts = [statement.text for statement in first.leading]
+    return list(filter(None, [*texts, first.scope(), first.cost, *measures]))
 
 
 def _doubts(first: FirstScreen) -> list[str]:

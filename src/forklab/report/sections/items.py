@@ -9,6 +9,7 @@ from forklab.report.explanation import MARKS_NOTE, ExplainedItem, Explainer, Ite
 from forklab.stats.comparisons import primary_contrasts
 from forklab.stats.records import Records
 from forklab.stats.results import Results
+from forklab.wording import code
 
 MOST_BREAKDOWNS, MOST_ITEMS, MOST_CHARACTERS = 4, 5, 1200
 
@@ -25,19 +26,19 @@ def why_arms_differ(records: Records, results: Results) -> Section | None:
         examples = [_example(item, each.rate) for item in each.items]
         blocks += [
             Paragraph(each.summary),
-            Transcripts(f"The largest effects of {each.arm} on {each.eval}", examples),
+            Transcripts(f"The largest effects of {code(each.arm)} on {code(each.eval)}", examples),
         ]
     command = shlex.join(
         ["forklab", "explain", "FOLDER", "--contrast", found[0].contrast, "--arm", found[0].arm]
     )
-    note = f"For more items, arms and contrasts, use “{command}”. The items may contain harmful text."
+    note = f"For more items, arms and contrasts, use {code(command)}. The items may contain harmful text."
     if any(token.marked for each in found for item in each.items for token in item.tokens):
         note += f" {MARKS_NOTE}"
     return section("Why do the arms differ?", *blocks, Paragraph(note))
 
 
 _SPREADS = {
-    "few items": "a few items",
+    "few items": "some stand out",
     "spread out": "spread out",
     "none": "none stands out",
     "unknown": "unknown",

@@ -14,12 +14,12 @@ def rerun(records: Records, results: Results) -> Section | None:
     if study is None:
         return None
     note = (
-        "“forklab run” on this report's folder checks the inputs and runs the study again. "
-        "“forklab diff” then compares the two folders."
+        "`forklab run FOLDER --out NEW` checks the inputs of this report's folder and runs the study again. "
+        "`forklab diff FOLDER NEW` then compares the results."
     )
     if study.hidden:
-        note += f" Secrets were removed from {some(study.hidden)}, so give those settings again with --set."
+        note += f" Secrets were removed from {some(study.hidden)}, so give those settings again with `--set`."
     settings = Transcript("Every setting, with the defaults written in.", study.resolved, ())
     pins = Transcript("Each Hub commit, and each file's SHA-256.", json.dumps(study.pins(), indent=2), ())
-    files = Transcripts(STUDY_FILE, [settings]), Transcripts(PINS_FILE, [pins])
+    files = Transcripts(STUDY_FILE, [settings], is_file=True), Transcripts(PINS_FILE, [pins], is_file=True)
     return section("Run it again", Paragraph(note), *files)
