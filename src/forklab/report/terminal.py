@@ -58,7 +58,7 @@ def print_first_screen(
     if first.arms_in_brief:
         terms["Arms"] = first.arms_in_brief
     paragraphs = [
-        _Paragraph(f"{first.title} ({', '.join(first.facts)}). {first.question}", "", (0, 1, 3, 4, 6, 6)),
+        _Paragraph(f"{first.title} ({', '.join(first.facts)}). {first.question}", "", (0, 1, 2, 4, 6, 6)),
         *(
             _Paragraph(f"{name}: {text}", "dim", _TERM_TURNS.get(name, (2, 5)))
             for name, text in terms.items()
