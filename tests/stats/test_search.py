@@ -74,7 +74,7 @@ def test_an_ablation_is_worded_by_source():
     losses = {"goal": np.array([0, 0, -1]), "prose": np.array([-1, 0, -1])}
     records = simulated_records(study, lambda name, stage, shares: losses[name] @ shares, 0.001)
     results = summarise(records)
-    (said,) = (each for each in answer(results) if not each.text.startswith("Next step"))
+    (said,) = (each for each in answer(results) if each.text != results.next_step)
     text = " ".join([said.text, *said.details])
     for claim in ("`web` helps `prose` by 0.7", "`code` hurts `prose` by 0.2", "helps `goal` by 0."):
         assert claim in text

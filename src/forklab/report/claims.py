@@ -179,7 +179,7 @@ def row_statement(results: Results, row: ContrastResult) -> Statement:
     outcome, text = row.outcome if row.outcome in ("better", "worse") else "", contrast.claim(row)
     if outcome:
         text = f"{text.removesuffix('.')}, which is {outcome}."
-    text = f"{text} {_levels(row)}".rstrip()
+    text = f"{text} {levels_sentence(row)}".rstrip()
     details = _details(results, row, contrast.quantity(row))
     provisional = row.provisional and row.verdict != "inconclusive"
     return Statement(
@@ -187,10 +187,10 @@ def row_statement(results: Results, row: ContrastResult) -> Statement:
     )
 
 
-def _levels(row: ContrastResult) -> str:
+def levels_sentence(row: ContrastResult) -> str:
     """The scores behind an effect, which show whether it was measured at a floor or a ceiling."""
     scores = [" to ".join(level(value, row.rate) for value in values) for values in row.levels]
-    if not scores:
+    if not scores or row.withheld:
         return ""
     text = f"The score {'went from' if len(row.stages) == 2 else 'is'} {scores[0]}"
     if len(scores) == 1:

@@ -138,7 +138,7 @@ def _verdict(results: Results, record: SearchRecord, found: MixFindings) -> Iter
         what = f"{'' if len(row.stages) == 1 else 'the change in '}{subject(row)} {when(row.stages)}"
         text += f" On {counted(row.seeds, 'fresh seed')}, {what} differs by {estimate_text(row)}."
     plain = claims.row_statement(results, row)
-    details = list(plain.details)
+    details = list(filter(None, [*plain.details, claims.levels_sentence(row)]))
     if record.seen:
         evals = some(map(code, record.seen))
         details.append(f"A third of the items of {evals} chose the mix, and the rest tested it.")
