@@ -255,7 +255,7 @@ def _row(asked: _Asked, term: Term) -> ContrastResult:
         within_margin=within_margin,
         arm_value=arm_value,
         against_value=against_value,
-        levels=() if contrast.factors() else _levels(found, term, stages),
+        levels=_levels(found, term, stages),
         welch_p=welch_p,
         item_share=interval.item_share,
         pairing_removed=pairing_removed,
@@ -300,7 +300,9 @@ def _own(found: PairedEstimate, arm: str, stages: Sequence[str]) -> list[float]:
 
 
 def _levels(found: PairedEstimate, term: Term, stages: Sequence[str]) -> tuple[tuple[float, ...], ...]:
-    assert found.means is not None
+    """Empty for a slope or a mean over a sweep, which reads more than one arm and its opponent."""
+    if found.means is None or term.weights != cell_weights(term.arm, term.against, stages):
+        return ()
     arms = filter(None, (term.arm, term.against))
     return tuple(tuple(float(found.means[arm, stage].mean()) for stage in stages) for arm in arms)
 
