@@ -6,7 +6,7 @@ from forklab.stats.alarms.measurement import ROW_ALPHA, carrying_seed
 from forklab.stats.contrasts.ranking import compare_with_best
 from forklab.stats.interval import crossed_interval
 
-STUDIES = 4000
+STUDIES = 2000
 ITEMS = 30
 
 
@@ -20,7 +20,7 @@ def ranking_row(seeds: list[int], skewed: bool, rng: np.random.Generator) -> lis
             by_seed[0] = rng.exponential(3, (most, 1)) - 3
         values = by_seed + rng.normal(0, 2, (arms, 1, ITEMS)) + rng.normal(0, 3, (arms, most, ITEMS))
         gaps = {
-            (i, j): crossed_interval([(values[i] - values[j])[: min(seeds[i], seeds[j])]]).allowing_for_skew()
+            (i, j): crossed_interval([(values[i] - values[j])[: min(seeds[i], seeds[j])]])
             for i in range(arms)
             for j in range(i)
         }

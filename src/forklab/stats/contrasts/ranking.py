@@ -135,7 +135,7 @@ def _allowances(gap: Interval, alpha: float) -> tuple[float, float]:
         return math.inf, math.inf
     if gap.error == 0:  # Every difference is the same, and the p is that of a sign test.
         return gap.slack if gap.p / 2 < alpha else (math.inf, math.inf)
-    below, above = gap.allowances(alpha)
+    below, above = gap.allowing_for_skew(ENOUGH_SEEDS).allowances(alpha)
     return below + gap.slack[0], above + gap.slack[1]
 
 
