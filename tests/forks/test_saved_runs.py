@@ -56,7 +56,7 @@ def study_in(folder, checkpoints=PATTERN, **changes):
         "checkpoints": checkpoints,
         "precision": "fp32",
         "data": {
-            "test": {"path": write_jsonl(folder / "test.jsonl", sentences(range(4)))},
+            "test": {"path": write_jsonl(folder / "test.jsonl", sentences(range(6)))},
             "chats": {"path": write_jsonl(folder / "chats.jsonl", chats)},
         },
         "evals": {"loss": {"kind": "loss", "data": "test"}},
@@ -79,7 +79,7 @@ def pending_evals(study):
     return sorted(node.label for node in made.pending.values() if node.kind == "eval")
 
 
-def loss_by_transformers(folder, numbers=range(4)):
+def loss_by_transformers(folder, numbers=range(6)):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     rows = [
         torch.tensor([[*tokenizer(row["text"]).input_ids, tokenizer.eos_token_id]])
@@ -109,7 +109,7 @@ def test_every_run_counts_and_only_new_or_changed_checkpoints_are_evaluated(tmp_
             for arm in "ab"
         )
         assert row.estimate == pytest.approx(np.mean(b) - np.mean(a))
-        assert row.low is not None and not row.caveats
+        assert row.low is not None and not [text for text in row.caveats if "seed" in text]
     assert not {alarm.kind for alarm in results.alarms} & {"missing_cells", "unfinished_checkpoints"}
     assert not list((tmp_path / "store").rglob("*.safetensors"))
     assert results.design.runs[0].tokens_at == {1: 100, 2: 200}

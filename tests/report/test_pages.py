@@ -85,7 +85,7 @@ DOUBTS = {
     "interim": ["Interim report, of the first 10 seeds"],
     "failed_node": ["CUDA out of memory", "Results are missing"],
     "withheld": ["4 independent items cannot show"],
-    "crowded": ["CUDA out of memory", "only 3 seeds", "more doubt"],
+    "crowded": ["CUDA out of memory", "barely moved", "more doubt"],
 }
 
 

@@ -195,7 +195,7 @@ def test_every_model_and_the_data_of_stored_items_are_fetched(tmp_path, monkeypa
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr(models, "_ask_hub", lambda name, *_: {"commit": name[4] * 40, "config": {}})
     monkeypatch.setattr(
-        HfApi, "snapshot_download", lambda _, name, revision, **__: fetched.append((name, revision))
+        HfApi, "snapshot_download", lambda _, name, revision, **__: fetched.append((name, revision)) or name
     )
     monkeypatch.setattr(LossEval, "fetch", lambda _, folder: asked.append(folder))
     save_tiny(tmp_path / "local")

@@ -4,6 +4,7 @@ import json
 import os
 import time
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -159,7 +160,7 @@ def test_a_record_that_is_altered_in_place_is_never_reported(tmp_path, name):
 def test_an_edit_between_looks_stops_the_run_and_names_the_file(tmp_path, monkeypatch, name):
     def edit_and_go_on(plan, records):
         (tmp_path / name).write_text((tmp_path / name).read_text().replace("1", "2"))
-        return {"main": 2}
+        return replace(plan.study, seed_counts={"main": 2})
 
     monkeypatch.setattr(looks, "after_look", edit_and_go_on)
     with pytest.raises(forklab.InputError, match=f"changed while it ran: {tmp_path / name}\\. "):

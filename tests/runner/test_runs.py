@@ -93,7 +93,7 @@ def test_init_copies_a_listed_study_and_overwrites_nothing(capsys, tmp_path, mon
     assert "quickstart" in cli(capsys, "list")[1]
     assert [cli(capsys, "init", "quickstart")[0] for _ in range(2)] == [0, 2]
     plan = " ".join(cli(capsys, "plan", "quickstart.yaml")[1].split())
-    assert "36 of 36 stages" in plan and "a model this small will not come near" in plan
+    assert "64 of 64 stages" in plan and "Time here: about" in plan
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from support.studies import run_tiny, tiny_study
 
 import forklab
 from forklab.errors import InputError
+from forklab.planning.looks import largest_plan
 from forklab.planning.plan import make_plan
 from forklab.planning.plan_view import describe_plan
 from forklab.runner.looks import current_plan
@@ -41,6 +42,7 @@ def test_new_runs_get_the_new_seeds_and_nested_stages_stay_nested(tmp_path):
     plan = forklab.plan(dealt_study(tmp_path, 2, 4, until={"max_seeds": 16}), store=tmp_path / "store")
     later = make_plan(replace(plan.study, seed_counts={"web": 16, "again": 16}, doublings=(4,)), plan.store)
     assert plan.nodes.keys() <= later.nodes.keys()
+    assert len(set(dealing(largest_plan(plan), "first"))) == 8
     assert dealing(later, "first")[:8] == [0, 1, 0, 1, 2, 3, 2, 3]
     assert [dealing(later, "second").count(run) for run in range(8)] == [2] * 8
 

@@ -29,11 +29,15 @@ def without_diverged(plan: Plan) -> Plan:
 
 
 def largest_plan(plan: Plan) -> Plan:
-    """That of the last look, if no arm is settled before it, or of a whole search."""
+    """That of the last look, with every arm and all the shared runs it may get, or of a search."""
     if plan.study.search:
         return make_plan(at_state(plan.study, plan.study.search, outline=True), plan.store)
-    looks = plan.study.file.looks()
-    return with_seeds(plan, dict.fromkeys(plan.study.seed_counts, looks[-1])) if looks else plan
+    study, looks = plan.study, plan.study.file.looks()
+    if not looks:
+        return plan
+    for seeds in (seeds for seeds in looks[:-1] if seeds >= len(plan.study.seeds())):
+        study = study.doubled_after(seeds)
+    return make_plan(replace(study, seed_counts=dict.fromkeys(study.seed_counts, looks[-1])), plan.store)
 
 
 def refuse_changed_inputs(earlier: Plan, plan: Plan) -> None:

@@ -97,7 +97,7 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
         arms=tuple(
             replace(
                 arm_info(arm, by_name.get(arm.control or ""), plan.study.seeds(arm.name), file.has_base()),
-                parameters=parameters[arm.name],
+                parameters=parameters.get(arm.name),
             )
             for arm in plan.study.arms
         ),

@@ -48,10 +48,8 @@ def after_look(plan: Plan, records: Records) -> Study | Stopping | None:
             if arm.control:
                 counts[arm.control] = max(counts[arm.control], counts[arm.name])
     study, seeds = replace(plan.study, seed_counts=counts), len(design.seeds)
-    runs = [stage.shared for arm in study.arms for stage in arm.recipe.stages.values() if stage.shared > 1]
-    # Further runs of a shared stage are planned only once each of the present ones has a seed.
-    if runs and seeds >= min(runs) << len(study.doublings) and pretrainings_limit(design, contrasts, ranked):
-        study = replace(study, doublings=(*study.doublings, seeds))
+    if (doubled := study.doubled_after(seeds)) is not study and pretrainings_limit(design, contrasts, ranked):
+        study = doubled
     if until.minutes and minutes_until(plan, study) > until.minutes:
         return Stopping("minutes", seeds)
     return study

@@ -65,6 +65,13 @@ class Study:
         """The arms that the file alone decides. A search's other arms depend on its results."""
         return self.arms[:1] if self.search else self.arms
 
+    def doubled_after(self, seeds: int) -> "Study":
+        """The study with twice the runs of its shared stages, if each of the present runs has a seed."""
+        runs = [stage.shared for arm in self.arms for stage in arm.recipe.stages.values() if stage.shared > 1]
+        if not runs or seeds < min(runs) << len(self.doublings):
+            return self
+        return replace(self, doublings=(*self.doublings, seeds))
+
     def seat(self, seed: int) -> tuple[int, int]:
         """Which set of the shared stages' runs a seed is dealt to, and how many seeds it had by then."""
         return _seats(self.doublings, len(self.seeds()))[self.seeds().index(seed)]
