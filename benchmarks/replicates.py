@@ -3,7 +3,7 @@
 Usage: python benchmarks/replicates.py PART [DRAWS] [TABLES]
 
 PART is `public`, `rankings`, `screening` or `sound`. TABLES is a folder with datadecide.csv, multiberts.csv
-and nanogpt/curves.csv. Every study goes through `summarise`, so `screening` also runs on an older forklab.
+and nanogpt/curves.csv.
 """
 
 import sys

@@ -155,7 +155,8 @@ class Interval:
         The other side stays where it is, so the result always contains the t interval.
         """
         seeds = len(self.seed_means)
-        if seeds < least_seeds or not self.error:
+        # A replicate that is a mean of several seeds has little of their skew left.
+        if seeds < (least_seeds if self.within_variance is None else _SKEW_SEEDS) or not self.error:
             return self
         cubes = float(np.sum((np.array(self.seed_means) - self.estimate) ** 3))
         third_cumulant = seeds * cubes / (seeds - 1) / (seeds - 2)
