@@ -11,7 +11,7 @@ from forklab.stats.contrasts.base import BaseContrast, contrasts_of
 from forklab.stats.contrasts.kinds import DifferenceContrast
 from forklab.stats.contrasts.targets import Target, other_judges, scored_part, targets_of
 from forklab.stats.contrasts.unpaired import UnpairedEstimate, compare
-from forklab.stats.faults import FEW_ITEMS, Fault, Question, faults_of, measured_cell
+from forklab.stats.faults import Fault, Question, faults_of, few_items_caveats, measured_cell
 from forklab.stats.interval import Interval, look_at
 from forklab.stats.levels import saturations
 from forklab.stats.lineage import BASE, places
@@ -358,10 +358,7 @@ def _caveats(
         caveats.append(
             f"it is about the surviving seeds alone, and {lost} that failed may have been the worst"
         )
-    if found.items < FEW_ITEMS and all(len(table.items) > 1 for table in target.tables):
-        caveats.append(
-            f"{counted(found.items, 'independent item')} may leave out some that respond otherwise"
-        )
+    caveats += few_items_caveats(found.items, target.tables)
     cells = set(map(measured_cell, term.weights))
     for table in target.tables:
         if table.info.of_training_data:

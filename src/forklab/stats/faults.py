@@ -197,6 +197,13 @@ def _dead_update(question: Question) -> Iterator[Fault]:
             )
 
 
+def few_items_caveats(items: int, tables: Tables) -> list[str]:
+    """What makes a contrast or a ranking provisional if it rests on so many items."""
+    if 0 < items < FEW_ITEMS and all(len(table.items) > 1 for table in tables):
+        return [f"{counted(items, 'independent item')} may leave out some that respond otherwise"]
+    return []
+
+
 def _few_items(question: Question) -> Iterator[Fault]:
     items = question.found.items
     if items < LEAST_ITEMS and all(len(table.items) > 1 for table in question.tables):

@@ -27,10 +27,14 @@ def nodes_of(scores: Scores, arm: str, place: str) -> dict[int, str]:
     return {seed: key for seed in scores.seeds if (key := scores.keys.get((arm, seed, place)))}
 
 
-def first_reseeded(design: Design, scores: Scores, cell: Cell) -> str | None:
-    """The first place on the way to a checkpoint that has several runs. Those runs are the replicates."""
+def _first_node(scores: Scores, arm: str, place: str) -> str | None:
+    return next(iter(nodes_of(scores, arm, place).values()), None)
+
+
+def _reseeded(design: Design, scores: Scores, cell: Cell) -> Iterator[str]:
+    """The places on the way to a checkpoint that have several runs. Those of the first are the replicates."""
     places = places_to(arm_named(design, cell[0]), cell[1])
-    return next((place for place in places if len(set(nodes_of(scores, cell[0], place).values())) > 1), None)
+    return (place for place in places if len(set(nodes_of(scores, cell[0], place).values())) > 1)
 
 
 def with_origins(design: Design, scores: Scores) -> Scores:
@@ -38,7 +42,7 @@ def with_origins(design: Design, scores: Scores) -> Scores:
     origins: dict[tuple[str, int, str], str] = {}
     whole, copies = _whole_cells(scores), dict[Cell, list[int]]()
     for arm, stage in whole:
-        place = first_reseeded(design, scores, (arm, stage))
+        place = next(_reseeded(design, scores, (arm, stage)), None)
         nodes = nodes_of(scores, arm, place) if place else {}
         if len(set(nodes.values())) < len(nodes):
             origins |= {(arm, seed, stage): key for seed, key in nodes.items()}
@@ -103,7 +107,7 @@ def copied_seeds(
     for arm, stage in cells or _whole_cells(scores):
         info, nodes = arm_named(design, arm), nodes_of(scores, arm, stage)
         # forklab's own loop always takes the seed, so equal scores there only show a very small update.
-        reseeded = _reseeded(design, scores, info, stage)
+        reseeded = _reseeded(design, scores, (arm, stage))
         if stage == BASE or any(stage_class(info, place).trained for place in reseeded):
             continue
         values, first_seeds = _seeds_with_values(scores, (arm, stage)), dict[object, int]()
@@ -132,12 +136,6 @@ def _twins(values: dict[int, np.ndarray]) -> Iterator[list[int]]:
         left = np.setdiff1d(left, alike, assume_unique=True)
 
 
-def _reseeded(design: Design, scores: Scores, arm: ArmInfo, stage: str) -> list[str]:
-    return [
-        place for place in places_to(arm, stage) if len(set(nodes_of(scores, arm.name, place).values())) > 1
-    ]
-
-
 def _too_alike(values: np.ndarray, copies: int, seeds: int) -> bool:
     # Seeds may well agree on an eval that nearly every item passes or fails.
     if len(values) - np.unique(values, return_counts=True)[1].max(initial=0) >= 10:
@@ -157,10 +155,7 @@ def unreplicated(design: Design, scores: Scores, cells: Iterable[Cell]) -> tuple
     found: tuple[dict[str, None], dict[str, None]] = ({}, {})
     for arm, place in sorted(paths & scores.trained_once):
         if stage_class(arm_named(design, arm), place).seeded:
-            keys = {
-                next(iter(nodes_of(scores, a, place).values()), None) if (a, place) in paths else ""
-                for a in arms
-            }
+            keys = {_first_node(scores, a, place) if (a, place) in paths else "" for a in arms}
             found[len(keys) == 1][place] = None
     return list(found[0]), list(found[1])
 
@@ -182,7 +177,7 @@ def scope(design: Design, scores: Scores, cells: Iterable[Cell], replicates: int
         for arm in arms
         for place in places_to(arm, last[arm.name])[1:]
         if arm.stages and not stage_class(arm, place).seeded and (arm.name, place) in stages_run_once(design)
-        if len({next(iter(nodes_of(scores, each, place).values()), None) for each in last}) > 1
+        if len({_first_node(scores, each, place) for each in last}) > 1
     ]
     if replicates < 2:
         return "checkpoints", "It is about these checkpoints, and not about the recipe that made them."
@@ -191,7 +186,7 @@ def scope(design: Design, scores: Scores, cells: Iterable[Cell], replicates: int
             f"It is about given checkpoints, and not about the recipe that made them: "
             f"{some(map(code, fixed))} was not trained again for other seeds."
         )
-    place = first_reseeded(design, scores, (arms[0].name, last[arms[0].name]))
+    place = next(_reseeded(design, scores, (arms[0].name, last[arms[0].name])), None)
     if place is None and all(arm.seed_bases for arm in arms):
         return "recipe", f"It is about the recipe, over {replicates} runs, all from one base model."
     if place is None:

@@ -23,9 +23,7 @@ def next_look(
     primary = [row for rows in (contrasts, ranked) for row in rows if row.primary]
     if not primary:
         return None
-    questions = [
-        row for row in contrasts if row.primary and row.verdict == "inconclusive" and not row.withheld
-    ]
+    questions = _open_questions(contrasts)
     contenders = [
         row for row in ranked if row.primary and row.could_be_best and not (row.decided or row.withheld)
     ]
@@ -51,15 +49,15 @@ def next_look(
     return counts | dict.fromkeys(needed, design.looks[design.looks.index(seeds) + 1])
 
 
+def _open_questions(contrasts: Sequence[ContrastResult]) -> list[ContrastResult]:
+    return [row for row in contrasts if row.primary and row.verdict == "inconclusive" and not row.withheld]
+
+
 def pretrainings_limit(
     design: Design, contrasts: Sequence[ContrastResult], ranked: Sequence[RankedArm]
 ) -> bool:
     """Whether an open question gains clearly more from further pretrainings than from seeds on these."""
-    intervals = [
-        row.interval
-        for row in contrasts
-        if row.primary and row.verdict == "inconclusive" and not row.withheld
-    ]
+    intervals = [row.interval for row in _open_questions(contrasts)]
     intervals += [
         lead for row in ranked if row.primary and row.rank == 1 and not row.decided for lead in row.leads
     ]

@@ -15,7 +15,7 @@ from forklab.stats.contrasts.base import AtStage
 from forklab.stats.contrasts.sentences import measure_words
 from forklab.stats.contrasts.targets import Target, scored_part, targets_of
 from forklab.stats.contrasts.unpaired import UnpairedEstimate, seeds_due
-from forklab.stats.faults import FEW_ITEMS, Fault, Question, faults_of, measured_cell
+from forklab.stats.faults import Fault, Question, faults_of, few_items_caveats, measured_cell
 from forklab.stats.interval import Interval, fill_blanks
 from forklab.stats.records import Design
 from forklab.stats.replicates import About, scope
@@ -26,7 +26,7 @@ from forklab.stats.terms import Term
 from forklab.stats.verdicts import ALPHA, ENOUGH_SEEDS, UNFINISHED
 from forklab.stats.worst_case import allowing_for, doubts_of, undoing
 from forklab.study.evals import Direction
-from forklab.wording import counted, percent, some
+from forklab.wording import percent, some
 
 MOST_FAULTS = 4
 _Pair = tuple[int, int]
@@ -317,9 +317,7 @@ def _caveats(
     if lacking := [a for a in contenders if lost[a].any() and seeds_due(scores, a, arms)[lost[a]].any()]:
         caveats.append(f"some seeds of {some(lacking)} have no results, and may have been the worst")
     caveats += _cut_replies(replies, target, arms, stage)
-    items = own[contenders[0]].items
-    if 0 < items < FEW_ITEMS and all(len(table.items) > 1 for table in target.tables):
-        caveats.append(f"{counted(items, 'independent item')} may leave out some that respond otherwise")
+    caveats += few_items_caveats(own[contenders[0]].items, target.tables)
     if design.interim:
         caveats.append(UNFINISHED)
     return tuple(caveats)
