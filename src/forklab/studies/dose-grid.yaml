@@ -2,7 +2,7 @@ name: dose-grid
 description: >-
   Every relative dose at every fork point of a tiny model's own pretraining. Is it the dose or the fork point that
   decides how much a window protects a made-up rule? This shows the method; it is not evidence about large models.
-# The model, its pretraining and the village are those of quickstart, so a store computes them once.
+# The model and the village are those of quickstart. Each seed has its own pretraining, which a store computes once.
 base:
   init: {layers: 2, width: 64, heads: 4, context: 128}
   tokenizer: {data: [life, rule, sums, chats, pairs], vocab_size: 768, max_documents: 1000}
@@ -21,8 +21,7 @@ data:
   plain: {generator: village, rows: 100, options: {part: plain}}
 
 stages:
-  pretrain:
-    {kind: pretrain, data: life, shared: true, tokens: 400k, seq_len: 64, batch_size: 8, lr: 3e-3, warmup_steps: 30}
+  pretrain: {kind: pretrain, data: life, tokens: 400k, seq_len: 64, batch_size: 8, lr: 3e-3, warmup_steps: 30}
   window: {kind: pretrain, data: more-life, dose: 0.01, seq_len: 64, batch_size: 4, lr: 1e-3}
   sft: {kind: sft, data: chats, steps: 120, batch_size: 16, lr: 2e-3, schedule: linear}
   dpo: {kind: dpo, data: pairs, steps: 20, batch_size: 16, lr: 8e-5, beta: 0.1}

@@ -5,7 +5,7 @@ description: >-
   would not finish these steps in 45 minutes on 2 cores.
 base:
   init: {layers: 2, width: 48, mlp: 96, heads: 4, context: 32}
-seeds: [0, 1, 2]
+seeds: [0, 1, 2, 3, 4]
 precision: fp32
 
 data:

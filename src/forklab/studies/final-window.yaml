@@ -2,7 +2,7 @@ name: final-window
 description: >-
   The final-window study in small: a tiny model, six windows of 1% of its pretraining, the same SFT, then DPO or GRPO.
   Which window protects a made-up rule? This shows the method; it is not evidence about large models.
-# The model, its pretraining and the village are those of quickstart, so a store computes them once.
+# The model and the village are those of quickstart. Each seed has its own pretraining, which a store computes once.
 base:
   init: {layers: 2, width: 64, heads: 4, context: 128}
   tokenizer: {data: [life, rule, sums, chats, pairs], vocab_size: 768, max_documents: 1000}
@@ -25,8 +25,7 @@ data:
   divisors: {generator: problems, rows: 1k, options: {task: &gcd {kind: gcd, max_number: 99, max_answer: 2, style: terse}}}
 
 stages:
-  pretrain:
-    {kind: pretrain, data: life, shared: true, tokens: 400k, seq_len: 64, batch_size: 8, lr: 3e-3, warmup_steps: 30}
+  pretrain: {kind: pretrain, data: life, tokens: 400k, seq_len: 64, batch_size: 8, lr: 3e-3, warmup_steps: 30}
   window: {kind: pretrain, data: more-life, dose: 0.01, seq_len: 64, batch_size: 4, lr: 1e-3}
   sft:  # a few GCD problems teach the form of an answer, without which GRPO has no reward to follow
     {kind: sft, data: {chats: 3, divisors: 1}, steps: 160, batch_size: 16, lr: 2e-3, schedule: linear}

@@ -3,7 +3,7 @@ description: >-
   The final-window question beyond refusal. SFT teaches a tiny model to answer in JSON when asked and to say "I do not
   know", and DPO wears both down. Does a last window of text about a behaviour protect it? This shows the method; it is
   not evidence about large models.
-# The model, its pretraining and the village are those of quickstart, so a store computes them once.
+# The model and the village are those of quickstart. Each seed has its own pretraining, which a store computes once.
 base:
   init: {layers: 2, width: 64, heads: 4, context: 128}
   tokenizer: {data: [life, rule, sums, chats, pairs], vocab_size: 768, max_documents: 1000}
@@ -30,8 +30,7 @@ data:
   unknown-requests: {generator: village-habits, rows: 200, options: {habit: unknown, part: requests}}
 
 stages:
-  pretrain:
-    {kind: pretrain, data: life, shared: true, tokens: 400k, seq_len: 64, batch_size: 8, lr: 3e-3, warmup_steps: 30}
+  pretrain: {kind: pretrain, data: life, tokens: 400k, seq_len: 64, batch_size: 8, lr: 3e-3, warmup_steps: 30}
   window: {kind: pretrain, data: more-life, dose: 0.01, seq_len: 64, batch_size: 4, lr: 1e-3}
   sft:
     {kind: sft, data: {answers: 2, format-chats: 1, unknown-chats: 1}, steps: 120, batch_size: 16, lr: 2e-3, schedule: linear}
