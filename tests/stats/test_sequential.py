@@ -86,6 +86,15 @@ def test_a_settled_arm_gets_no_more_seeds_and_has_lost_none():
     assert cost_per_seed(replace(results.design, runs=runs))[0] == 3 * 3 * 10  # Arms, stages and seconds.
 
 
+def test_a_verdict_from_too_few_seeds_gets_the_seeds_that_make_it_firm():
+    results, decision = look({"safety": seeds_around(5, 3)}, looks=(3, 6))
+    (row,) = results.contrasts
+    assert (row.verdict, row.provisional, decision) == ("higher", True, {"web": 6, "safety": 6})
+    assert look({"safety": seeds_around(5, 6)}, looks=(3, 6, 12))[1] == Stopping("decided", 6)
+    # No planned look has enough seeds, so more of them would be wasted.
+    assert look({"safety": seeds_around(5, 3)}, looks=(3, 4))[1] == Stopping("decided", 3)
+
+
 def test_the_last_look_ends_the_study():
     assert look({"safety": seeds_around(0, 80)})[1] == Stopping("max_seeds", 80)
 

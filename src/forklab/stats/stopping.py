@@ -23,7 +23,7 @@ def next_look(
     primary = [row for rows in (contrasts, ranked) for row in rows if row.primary]
     if not primary:
         return None
-    questions = _open_questions(contrasts)
+    questions = _open_questions(design, contrasts)
     contenders = [
         row for row in ranked if row.primary and row.could_be_best and not (row.decided or row.withheld)
     ]
@@ -49,15 +49,22 @@ def next_look(
     return counts | dict.fromkeys(needed, design.looks[design.looks.index(seeds) + 1])
 
 
-def _open_questions(contrasts: Sequence[ContrastResult]) -> list[ContrastResult]:
-    return [row for row in contrasts if row.primary and row.verdict == "inconclusive" and not row.withheld]
+def _open_questions(design: Design, contrasts: Sequence[ContrastResult]) -> list[ContrastResult]:
+    """A verdict from too few seeds is provisional, so it stays open if a later look can make it firm."""
+    asked = [row for row in contrasts if row.primary and not row.withheld]
+    to_come = design.looks[-1] - len(design.seeds)
+    return [
+        row
+        for row in asked
+        if row.verdict == "inconclusive" or row.seeds < ENOUGH_SEEDS <= row.seeds + to_come
+    ]
 
 
 def pretrainings_limit(
     design: Design, contrasts: Sequence[ContrastResult], ranked: Sequence[RankedArm]
 ) -> bool:
     """Whether an open question gains clearly more from further pretrainings than from seeds on these."""
-    intervals = [row.interval for row in _open_questions(contrasts)]
+    intervals = [row.interval for row in _open_questions(design, contrasts)]
     intervals += [
         lead for row in ranked if row.primary and row.rank == 1 and not row.decided for lead in row.leads
     ]
