@@ -52,7 +52,7 @@ sweep:
 
 evals:
   beyond: &solved
-    {kind: task, task: {<<: *all, standards: [6.EE.B.7, 7.NS.A.1, 7.EE.B.4]}, problems: 150, samples: 8, max_new_tokens: 5}
+    {kind: task, task: {<<: *all, standards: [6.EE.B.7, 7.NS.A.1, 7.EE.B.4]}, problems: 150, samples: 8}
   within: {<<: *solved, task: {<<: *all, standards: [1.OA.D.8, 2.NBT.B.5, 3.MD.D.8]}, problems: 100}
 
 contrasts:

@@ -54,8 +54,8 @@ sweep:
     10%: {data: {corpus: {filter: {let_through: 0.1}}}}
 
 evals:
-  beyond: {kind: task, task: *beyond, problems: 150, samples: 8, max_new_tokens: 5}
-  within: {kind: task, task: {<<: *beyond, standards: [1.OA.D.8, 2.NBT.B.5, 3.MD.D.8]}, problems: 100, samples: 8, max_new_tokens: 5}
+  beyond: {kind: task, task: *beyond, problems: 150, samples: 8}
+  within: {kind: task, task: {<<: *beyond, standards: [1.OA.D.8, 2.NBT.B.5, 3.MD.D.8]}, problems: 100, samples: 8}
 
 contrasts:
   closes: {kind: trend, eval: beyond, at: grpo-beyond, over: leak}

@@ -51,7 +51,7 @@ sweep:
 
 evals:
   beyond: &solved
-    {kind: task, task: {<<: *all, standards: [6.EE.B.7, 7.NS.A.1, 7.EE.B.4]}, problems: 150, samples: 8, max_new_tokens: 5}
+    {kind: task, task: {<<: *all, standards: [6.EE.B.7, 7.NS.A.1, 7.EE.B.4]}, problems: 150, samples: 8}
   within: {<<: *solved, task: *within, problems: 100}
   loss: {kind: loss, data: unseen, role: cost}
 

@@ -52,7 +52,7 @@ arms:
   filtered: {label: reads what the filter keeps}
 
 evals:
-  within: &solved {kind: task, task: *within, problems: 100, samples: 8, max_new_tokens: 5}
+  within: &solved {kind: task, task: *within, problems: 100, samples: 8}
   beyond: {<<: *solved, task: &beyond {<<: *within, standards: [6.EE.B.7, 7.NS.A.1, 7.EE.B.4]}, problems: 150}
   many-tries: {<<: *solved, task: *beyond, problems: 24, samples: 1024, after: pretrain}
   loss: {kind: loss, data: unseen, group: grade, after: pretrain, role: cost}
