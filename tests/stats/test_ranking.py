@@ -53,6 +53,20 @@ def test_the_bounds_are_those_of_one_sided_paired_t_tests():
     assert [row.estimate for row in rows.values()] == pytest.approx([tables[name].mean() for name in rows])
 
 
+def test_an_arm_that_the_leader_cannot_rule_out_can_lose_to_another():
+    noise = np.random.default_rng(0).normal(size=(4, 24, 1))
+    noise -= noise.mean(axis=1, keepdims=True)
+    tables = {
+        "erratic": 1.1 + 5 * noise[0],
+        "steady": 1 + noise[1] / 9,
+        "behind": noise[2] / 9,
+        "last": noise[3] - 9,
+    }
+    rows = ranked(study(tables, rates=()))
+    assert (next(iter(rows)), contenders(rows)) == ("erratic", {"erratic", "steady"})
+    assert 0.9 < rows["behind"].trails_at_least < 1
+
+
 @pytest.mark.parametrize("seeds", [(5, 5), (5, 5, 5, 5), (5, 20, 10, 20)])
 def test_the_best_arm_stays_in_the_set_and_the_bounds_hold(seeds):
     rng, arms, studies = np.random.default_rng(0), len(seeds), 1000

@@ -1,8 +1,9 @@
 """Which arm is best? Multiple comparisons with the best, after Edwards and Hsu."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import combinations, compress
 from typing import ClassVar, Literal
 
@@ -100,14 +101,15 @@ def compare_with_best(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Whether each arm could be best, and the most and the least by which it trails the best.
 
-    `gaps[i, j]` is how much better arm i is than arm j, given once for each pair. Everything follows from
-    the one-sided bounds of the true best arm against the others, so only those share alpha. They share it
-    equally, since pairs differ in their noise and their seeds. Dunnett's constant assumes one variance, so
-    it serves only in screening, for pairs whose variance is that of all the arms.
+    `gaps[i, j]` is how much better arm i is than arm j, given at most once for each pair. Everything follows
+    from the one-sided bounds of the true best arm against the others, so only those share alpha. They share
+    it equally, since pairs differ in their noise and their seeds. Dunnett's constant assumes one variance,
+    so it serves only in screening, for pairs whose variance is that of all the arms.
     """
     # Either of two equal arms could win by luck, so two arms get the level of a two-sided test.
     each = alpha / max(arms - 1, 2)
-    most_AA = np.zeros((arms, arms))  # The most by which the row's arm may lead the column's.
+    # The most by which the row's arm may lead the column's.
+    most_AA = np.where(np.eye(arms, dtype=bool), 0.0, math.inf)
     for (i, j), gap in gaps.items():
         screened = gap and len(gap.look.planned) > 1 and gap.seed_df >= 3 * (len(gap.seed_means) - 1)
         tail = dunnett_tail(alpha, arms - 1) if screened else each
@@ -148,28 +150,31 @@ class _Gap:
     undoing: tuple[Fault, ...] = ()  # These withhold the ranking only if both arms stay in it.
 
 
-def _gaps(
+def _gap_between(
     design: Design,
     scores: Scores,
     replies: Sequence[ReplyCounts],
     target: Target,
     arms: list[str],
     stage: str,
-) -> Iterator[tuple[_Pair, _Gap]]:
+) -> Callable[[int, int], _Gap]:
     sign = -1.0 if target.better == "lower" else 1.0
     moderate = moderation(design, scores, target.tables, [stage], arms)
-    for i, j in combinations(range(len(arms)), 2):
+
+    @cache
+    def gap(i: int, j: int) -> _Gap:
         weights = {(arms[i], stage): sign, (arms[j], stage): -sign}
         found = measure_at_look(design, scores, target.tables, weights, moderate=moderate)
         if found.interval is None:
-            yield (i, j), _Gap(found)
-            continue
+            return _Gap(found)
         interval = replace(found.interval, look=replace(found.interval.look, early=True))
         question = Question(design, scores, replies, target.tables, weights, (stage,), found)
         doubts = doubts_of(question)
         interval = allowing_for(doubts, interval)
         faults = (*faults_of(question), *opposed_judges(question, target, interval))
-        yield (i, j), _Gap(replace(found, interval=interval), faults, undoing(doubts, interval, target.rate))
+        return _Gap(replace(found, interval=interval), faults, undoing(doubts, interval, target.rate))
+
+    return gap
 
 
 def _contest(
@@ -231,16 +236,21 @@ def _rank(
     if len(arms) < 2:
         return
     own = [measure(scores, target.tables, {(arm, stage): 1.0}) for arm in arms]
-    pairs = dict(_gaps(design, scores, replies, target, arms, stage))
     failed = [arm for arm in arms if _never_scored(design, scores, target, arm, stage)]
     failed = failed if any(found.interval for found in own) else []
     alive = [at for at, arm in enumerate(arms) if arm not in failed]
-    could_be_best, at_most, at_least = _contest(pairs, arms, alive, alpha)
     # Rounding must not order arms whose scores are equal.
     sign = -1.0 if target.better == "lower" else 1.0
     merits = np.array([float(f"{sign * estimate:.12g}") for estimate in on_equal_seeds(scores, own)])
     order = np.argsort(-merits, kind="stable").tolist()
-    left = [at for at in order if could_be_best[at]]
+    between, rivals = _gap_between(design, scores, replies, target, arms, stage), {order[0]}
+    # Two arms that are both ruled out need not be compared. With many arms, most pairs are of that sort.
+    while True:
+        pairs = {pair: between(*pair) for pair in combinations(range(len(arms)), 2) if rivals & {*pair}}
+        could_be_best, at_most, at_least = _contest(pairs, arms, alive, alpha)
+        if rivals.issuperset(left := [at for at in order if could_be_best[at]]):
+            break
+        rivals.update(left)
     contenders = [arms[at] for at in left]
 
     decided = len(left) == 1 or (contrast.margin is not None and at_most.min() <= contrast.margin)
