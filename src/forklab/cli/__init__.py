@@ -1,5 +1,6 @@
 """The `forklab` command. Each subcommand is a thin function that imports what it needs only when it runs."""
 
+import gc
 import sys
 
 import typer
@@ -46,6 +47,8 @@ app.add_typer(store.app, name="store")
 
 
 def main(args: list[str] | None = None) -> None:
+    # Imports and figures make millions of objects, and collecting after every 700 takes a sixth of the time.
+    gc.set_threshold(50_000)
     try:
         app(args, prog_name="forklab")
     except InputError as error:
