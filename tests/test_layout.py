@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections import Counter
 from graphlib import TopologicalSorter
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -43,3 +44,25 @@ def test_every_built_in_kind_loads_without_torch():
         "assert loaded and not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_scripts_import_only_names_that_exist():
+    """No test runs the benchmarks, so a name that has moved would otherwise break them unseen."""
+    root = Path(__file__).parents[1]
+    scripts = [
+        file for folder in ("benchmarks", "examples", "scripts") for file in (root / folder).rglob("*.py")
+    ]
+    imports = [
+        (file.name, node.module, alias.name)
+        for file in scripts
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "forklab"
+        for alias in node.names
+    ]
+    assert ("run.py", "forklab.gpu_check.check", "check_device") in imports
+    missing = [
+        (file, module, name)
+        for file, module, name in imports
+        if not hasattr(import_module(module), name) and not find_spec(f"{module}.{name}")
+    ]
+    assert missing == []

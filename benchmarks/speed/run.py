@@ -24,7 +24,8 @@ from workload import ROWS_PER_STEP, compute_for, real_workload, source
 from forklab.data.layouts.views import as_chat, as_document, as_prompt
 from forklab.errors import InputError
 from forklab.executors.machine import describe_machine, release_memory
-from forklab.gpu_check.check import OLMO_2_1B, SMALL, check_device
+from forklab.gpu_check.check import check_device
+from forklab.gpu_check.generated import OLMO_2_1B, SMALL
 from forklab.gpu_check.parts import PARTS, RACES, STUDY_SEEDS, parse_parts
 from forklab.gpu_check.race import find_peak, time_workloads
 from forklab.model.device import choose_compute
