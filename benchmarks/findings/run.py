@@ -1,127 +1,85 @@
-"""Runs the bundled studies behind one paper's findings, and prints its table for docs/results.md.
+"""Runs bundled studies, and keeps their scores by seed and item for the tables of docs/results.md.
 
-    python benchmarks/findings/run.py erosion|fates|ceiling
+    python benchmarks/findings/run.py erosion fates-beta
 
-A file beside this one says which contrast tests each finding, and which verdict would reproduce it.
+Name papers or studies. Each study's records go to scores/STUDY/records.zip beside this file.
 """
 
 import argparse
-import re
-from collections.abc import Sequence
+import io
+import subprocess
+import zipfile
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
-from ruamel.yaml import YAML
+from remake import HERE, PAPERS, SCORES, read_findings
 
 import forklab
 from forklab.errors import InputError
-from forklab.stats.verdicts import ContrastResult
-
-HERE = Path(__file__).parent
-COLUMNS = ("Finding", "The paper", "Study", "Here", "Margin", "Seeds", "Outcome")
-
-
-class Finding(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
-
-    finding: str
-    paper: str = ""  # Its figure, if it gives one.
-    study: str
-    contrast: str
-    where: dict[str, Any] = {}  # Fields of the contrast's rows. A list matches any of its values.
-    expect: Literal["higher", "lower", "equivalent"] | None = None  # None if the paper left it open.
+from forklab.report.archive import NAME, read_records, write_records
+from forklab.stats.records import Records, StageRun
+from forklab.study.load import load_study
 
 
-def read_findings(paper: str) -> list[Finding]:
-    return [Finding(**entry) for entry in YAML(typ="safe").load(HERE / f"{paper}.yaml")]
+def current_commit() -> str:
+    def git(*words: str) -> str:
+        return subprocess.run(["git", *words], cwd=HERE, check=True, capture_output=True, text=True).stdout
+
+    if git("status", "--porcelain", "--", ":/src"):
+        raise InputError("src/ has uncommitted changes. Commit them, so that the table can name the commit.")
+    return git("rev-parse", "--short=7", "HEAD").strip()
 
 
-def rows_of(finding: Finding, contrasts: Sequence[ContrastResult]) -> list[ContrastResult]:
-    wanted = {"name": finding.contrast} | (
-        finding.where if "eval" in finding.where else {"headline": True} | finding.where
+def for_statistics(records: Records, commit: str) -> Records:
+    """The records without local paths, other people's text, and what only figures need."""
+    design = records.design
+
+    def without_paths(runs: tuple[StageRun, ...]) -> tuple[StageRun, ...]:
+        return tuple(replace(run, path="", cached=False) for run in runs)
+
+    kept = replace(
+        design,
+        evals=tuple(replace(info, texts={}, overlap_texts={}) for info in design.evals),
+        runs=without_paths(design.runs),
+        search_runs=without_paths(design.search_runs),
+        details=(),
+        token_losses=(),
+        paths_not_taken=(),
+        study=replace(design.study, folder=".", relative_folder="."),
+        provenance={key: design.provenance[key] for key in ("versions", "hardware")} | {"commit": commit},
     )
-    rows = [
-        row
-        for row in contrasts
-        if all(getattr(row, key) in (one if isinstance(one, list) else [one]) for key, one in wanted.items())
-    ]
-    if not rows:
-        raise InputError(f"The results of {finding.study} have no row with {wanted}. Run the study again.")
-    return rows
+    return replace(records, design=kept)
 
 
-def is_beyond_margin(row: ContrastResult) -> bool:
-    return row.low > row.margin or row.high < -row.margin
+def keep(out: Path, commit: str) -> None:
+    records = for_statistics(read_records(out), commit)
+    path = SCORES / records.design.name / NAME
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_records(records, path.parent)
+    # An output folder is compressed for speed, but these files stay in the repository's history.
+    with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as quick, zipfile.ZipFile(path, "w") as small:
+        for member in quick.namelist():
+            small.writestr(zipfile.ZipInfo(member), quick.read(member), zipfile.ZIP_LZMA)
 
 
-def cost_of_deciding(row: ContrastResult) -> str:
-    """The first sentence of its next step, without the list of arms."""
-    step = (row.next_step or row.reason).removeprefix("Next step: ").partition(". ")[0].rstrip(".")
-    step = re.sub(r"(seeds?) of .+? \(", r"\1 (", step)
-    return f"{step[:1].upper()}{step[1:]}."
-
-
-def outcome(finding: Finding, rows: Sequence[ContrastResult]) -> str:
-    """A finding about several rows needs them all, so one that is decided against it settles it."""
-    open_rows = [row for row in rows if row.verdict == "inconclusive"]
-    verdicts = dict.fromkeys(row.verdict for row in rows if row.verdict != "inconclusive")
-    named = ", ".join(f"`{verdict}`" for verdict in verdicts)
-    named += ", provisional" * any(row.provisional for row in rows if row.verdict != "inconclusive")
-    against = [row for row in rows if row.verdict not in ("inconclusive", finding.expect)]
-    if finding.expect == "equivalent" and against and not any(map(is_beyond_margin, against)):
-        return f"*undecided*. It is {named}, but perhaps by less than the margin."
-    if finding.expect and against:
-        return f"**not reproduced**: {named}"
-    if open_rows:
-        return f"*undecided*. {cost_of_deciding(open_rows[0])}"
-    return f"**reproduced**: {named}" if finding.expect else f"**decided**: {named}"
-
-
-def figure(value: float | None, rate: bool) -> str:
-    if value is None:
-        return ""
-    text = f"{100 * value:.1f}" if rate else f"{value:.{3 if abs(value) < 0.1 else 2}f}"
-    return text.replace("-", "−")
-
-
-def estimate(rows: Sequence[ContrastResult]) -> str:
-    if any(row.low is None for row in rows):
-        return "no interval"
-    rate = rows[0].rate
-    low, high = figure(min(row.low for row in rows), rate), figure(max(row.high for row in rows), rate)
-    least, most = (figure(pick(row.estimate for row in rows), rate) for pick in (min, max))
-    text = f"{least} ({low} to {high})" if len(rows) == 1 else f"{least} to {most} (all in {low} to {high})"
-    return f"{text} {rows[0].per}".strip()
-
-
-def cells(finding: Finding, contrasts: Sequence[ContrastResult] | None) -> list[str]:
-    known = [finding.finding, finding.paper or "left open", f"`{finding.study}`"]
-    if contrasts is None:
-        return [*known, "", "", "", "*undecided*. Not run."]
-    rows = rows_of(finding, contrasts)
-    seeds = "-".join(map(str, sorted({pick(row.seeds for row in rows) for pick in (min, max)})))
-    return [*known, estimate(rows), figure(rows[0].margin, rows[0].rate), seeds, outcome(finding, rows)]
+def studies_of(name: str) -> list[str]:
+    if name in PAPERS:
+        return [finding.study for finding in read_findings(name)]
+    return [load_study(name).file.name]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("paper", choices=sorted(path.stem for path in HERE.glob("*.yaml")))
+    parser.add_argument("names", nargs="+", metavar="name", help=f"{', '.join(PAPERS)} or a bundled study")
     parser.add_argument("--out", type=Path, default=Path("runs"), help="holds a folder for each study")
     parser.add_argument("--store")
-    parser.add_argument("--no-run", action="store_true", help="read the results that are there")
     options = parser.parse_args()
-    findings, contrasts = read_findings(options.paper), {}
-    for study in dict.fromkeys(finding.study for finding in findings):
-        folder = options.out / study
-        if not options.no_run:
-            contrasts[study] = forklab.run(study, out=folder, store=options.store).contrasts
-        elif (folder / "results.json").exists():
-            contrasts[study] = forklab.load_results(folder).contrasts
-    table = [cells(finding, contrasts.get(finding.study)) for finding in findings]
-    for line in (COLUMNS, ["---"] * len(COLUMNS), *table):
-        print("|", " | ".join(line), "|")
-    print(f"\n{sum('undecided' not in line[-1] for line in table)} of {len(table)} are decided.")
+    commit = current_commit()
+    for study in dict.fromkeys([study for name in options.names for study in studies_of(name)]):
+        if failures := forklab.run(study, out=options.out / study, store=options.store).failures:
+            print(f"{study} has {len(failures)} failed nodes, such as {failures[0].label}.")
+        keep(options.out / study, commit)
+    print("The scores are kept. Now run benchmarks/findings/remake.py.")
 
 
 if __name__ == "__main__":
