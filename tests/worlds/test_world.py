@@ -6,6 +6,7 @@ import pytest
 from scipy.linalg import null_space
 from scipy.optimize import minimize
 from scipy.special import softmax
+from scipy.stats import binom
 
 from forklab.cli import main
 from forklab.errors import InputError
@@ -114,6 +115,7 @@ def test_the_separable_world_matches_values_computed_in_rational_arithmetic(shar
     ("name", "visible", "invisible", "separable"),
     [
         ("separable", 3, 3, True),
+        ("clock", 3, 3, True),
         ("all-visible", 3, 0, True),
         ("entangled", 3, 3, False),
         ("mess3", 1, 0, False),
@@ -131,6 +133,66 @@ def test_bundled_worlds_have_their_kernels_and_twins(name, visible, invisible, s
     assert ("inv" in targets) == bool(invisible)
     if not separable:
         np.testing.assert_allclose(targets["class"].T @ targets["vis"], 0, atol=1e-10)
+
+
+def parts_after(name, length):
+    world = BUNDLED[name]()
+    tokens = world.sample(np.random.default_rng(0), 100_000, length)[0]
+    targets = coordinates(world, world.filter(tokens)[:, -1])
+    return tokens % 2, targets["vis"][:, 0], targets["inv"][:, 0]
+
+
+def explained(keys, values, weights=None):
+    """The R² of the best function of the keys, which is a table of means."""
+    weights, cells = (
+        np.ones(len(keys)) if weights is None else weights,
+        np.unique(keys, return_inverse=True)[1],
+    )
+    means = np.bincount(cells, weights * values) / np.bincount(cells, weights)
+    return np.cov(means[cells], aweights=weights, ddof=0) / np.cov(values, aweights=weights, ddof=0)
+
+
+def clock_parts(ones_N3):
+    """From the 1s at each place of a turn, the first being that of the next token. A 1 is worth odds of 9."""
+    now, later, last = softmax(np.log(9) * ones_N3, axis=1).T
+    return (2 * now - later - last) / 6**0.5, (later - last) / 2**0.5
+
+
+def test_the_clocks_belief_counts_the_ones_at_each_place_of_a_turn():
+    bits, *found = parts_after("clock", 24)
+    for part, expected in zip(found, clock_parts(bits.reshape(-1, 8, 3).sum(1)), strict=True):
+        np.testing.assert_allclose(part * np.sign(part @ expected), expected, **EXACT)
+
+
+def test_no_function_of_the_clocks_visible_part_predicts_its_invisible_part():
+    counts = np.array(list(itertools.product(range(9), repeat=3)))
+    chances = sum(binom.pmf(counts, 8, np.roll([0.5, 0.1, 0.1], at)).prod(1) for at in range(3)) / 3
+    visible, invisible = clock_parts(counts)
+    assert explained(np.log(visible + 6**-0.5).round(6), invisible, chances) < 1e-12
+    # The visible part does say how large the invisible one can be.
+    assert explained(visible.round(9), invisible**2, chances) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "by_visible", "by_line", "by_table"),
+    [("separable", 16, 0.62, 0.96, 1.0), ("clock", 24, 0, 0.59, 0.65), ("clock", 16, 0.66, 0.67, 0.74)],
+)
+def test_what_predicts_the_invisible_part(name, length, by_visible, by_line, by_table):
+    bits, visible, invisible = parts_after(name, length)
+    bins = np.searchsorted(np.quantile(visible.round(9), np.arange(1, 20) / 20), visible.round(9))
+    assert explained(bins, invisible) == pytest.approx(by_visible, abs=0.01)
+    assert explained(bits[:, -8:] @ 2 ** np.arange(8), invisible) == pytest.approx(by_table, abs=0.01)
+    residual = np.linalg.lstsq(np.c_[bits[:, -8:], np.ones(len(bits))], invisible)[1][0]
+    assert 1 - residual / len(bits) / invisible.var() == pytest.approx(by_line, abs=0.01)
+
+
+def test_the_clocks_invisible_part_matters_for_the_token_after_the_next():
+    world = BUNDLED["clock"]()
+    # These histories differ in the place of one 1, which makes its state 9 times as likely as each other.
+    beliefs = np.array([world.belief(history) for history in ([0, 1, 0], [0, 0, 1])])
+    ones = world.emissions[:, 1::2].sum(1)
+    np.testing.assert_allclose(beliefs @ ones, [0.1 + 0.4 / 11] * 2, **EXACT)
+    np.testing.assert_allclose(beliefs @ world.transitions.sum(0) @ ones, 0.1 + np.array([9, 1]) * 0.4 / 11)
 
 
 def test_any_product_is_recognised_and_gives_back_its_nuisance():

@@ -39,6 +39,18 @@ def _with_cycle(size: int) -> World:
     return World(product(mess3(), _noisy_cycle(size)), np.repeat(np.arange(3), size))
 
 
+def _clock() -> World:
+    """Mess3 beside a 3-cycle that never slips, and whose first state emits 1 more often than the others.
+
+    No reading of the cycle goes stale and each is weak, so the belief rests on the whole sequence. After
+    whole turns, the states that would next emit alike are interchangeable, so the visible part cannot tell
+    which of the two is likelier.
+    """
+    ones = np.array([0.5, 0.1, 0.1])
+    cycle = np.roll(np.eye(3), 1, axis=1)[None] * np.array([1 - ones, ones])[:, None]
+    return World(product(mess3(), cycle), np.repeat(np.arange(3), 3))
+
+
 def _entangled() -> World:
     """The separable world, but the class moves four times as readily when the cycle is in its last state."""
     slow, fast = (product(mess3(move), _noisy_cycle(3)) for move in (0.05, 0.2))
@@ -72,6 +84,7 @@ def _drift(places: int = 7) -> SteeredWorld:
 BUNDLED: dict[str, Callable[[], World | SteeredWorld]] = {
     "separable": lambda: _with_cycle(3),
     "all-visible": lambda: _with_cycle(2),
+    "clock": _clock,
     "entangled": _entangled,
     "mess3": lambda: World(mess3(), np.array([0, 1, 1])),
     "nuisance": _nuisance,

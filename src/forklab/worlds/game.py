@@ -23,7 +23,7 @@ _QUERY = " ?"
 
 class GameSettings(Spec):
     world: str | dict[str, Any]
-    """`separable`, `all-visible`, `entangled`, `mess3`, `nuisance`, `drift`, a file, or a file's contents."""
+    """A bundled world, such as `separable`, `clock` or `drift`; a file; or a file's contents."""
     actions: Literal["tied", "per_class", "fresh"] = "tied"
     """All the world's tokens; one of them per class; or one new token per class. Each move is a new token."""
     decisions: Count = 4
