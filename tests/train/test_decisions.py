@@ -64,6 +64,44 @@ def test_exact_rl_and_sft_are_their_formulas_on_the_same_sequences(start):
     assert sft["rows"] == exact["rows"]
 
 
+@pytest.mark.parametrize(
+    ("objective", "beta"),
+    [("sft", 0), ("dpo", 0.7), ("exact", 0.7), ("grpo", 0.7), ("dr_grpo", 0), ("reinforce", 0)],
+)
+def test_a_next_token_loss_adds_the_plain_cross_entropy_between_decisions(start, objective, beta):
+    folder, game, renderer = start
+
+    def whole_step(weight, micro_batch):
+        settings = {"objective": objective, "beta": beta, "next_token_weight": weight}
+        stage = WorldStage(kind="world", data="w", steps=1, batch_size=5, **settings)
+        learner, passes = Learner(folder, stage, Compute()), []
+        learner.policy.head.weight.data *= 8
+        learner.policy.blocks[0].register_forward_hook(lambda *_: passes.append(1))
+        made = stage.setup(StageInputs(learner, renderer, {}, (0, "post", 0), folder, game.source)).objective
+        batch = made.batch(0)
+        log = accumulate(learner, made, batch, micro_batch)
+        return log, {name: w.grad for name, w in learner.policy.model.named_parameters()}, batch, len(passes)
+
+    without, gradients, batch, _ = whole_step(0, 10_000)
+    # The input is `start x x ? x x ?`, so positions 0, 1 and 4 are followed by a token and decide nothing.
+    model, inputs = load_model(folder), torch.tensor(np.stack([u.group[0].inputs for u in batch.units]))
+    model.get_output_embeddings().weight.data *= 8
+    logits = model.eval()(inputs).logits[:, [0, 1, 4]]
+    plain = torch.nn.functional.cross_entropy(logits.flatten(0, 1), inputs[:, [1, 2, 5]].flatten())
+    plain.backward()
+    expected = {name: gradients[name] + 0.3 * weight.grad for name, weight in model.named_parameters()}
+    added = {
+        "loss": without["loss"] + 0.3 * plain.item(),
+        "next_token_loss": plain.item(),
+        "scored_tokens": 25,
+    }
+    for micro_batch, passes in ((10_000, 1), (16, 3)):
+        log, found, _, counted = whole_step(0.3, micro_batch)
+        assert log == pytest.approx(without | added, abs=1e-5) and counted == passes
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+    assert "next_token_loss" not in without
+
+
 def test_pretraining_scores_every_world_token_and_no_query(start):
     example = step(start, objective="pretrain")[2].units[0].group[0]
     assert example.inputs[[0, 3, 6]].tolist() == [7, 6, 6]

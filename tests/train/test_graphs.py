@@ -364,16 +364,18 @@ def test_the_objectives_of_a_world_replay_and_log_what_ordinary_steps_log(
         | {"steps": 4, "beta": 0 if name in ("pretrain", "sft") else 0.1}
         for name in objectives
     }
+    if world == "separable":
+        stages |= {f"{name}-next": stages[name] | {"next_token_weight": 0.5} for name in ("sft", "grpo")}
     data = {"hmm": {"world": world, "decisions": 2}}
     base = {"init": {"layers": 1, "width": 16, "heads": 2}}
     study = tiny_study(
         tmp_path, {"base": base, "stages": stages, "data": data, "arms": {}, "evals": {}, "contrasts": {}}
     )
     graphed = compute(study, tmp_path / "graphed")
-    assert len(replays) == 3 * len(objectives)
+    assert len(replays) == 3 * len(stages)
     monkeypatch.delitem(graphs.RECORDERS, "cpu")
     plain = compute(study)
-    for name in objectives:
+    for name in stages:
         assert_close_logs(step_log(graphed, name), step_log(plain, name))
 
 

@@ -1,7 +1,7 @@
 """Training on a hidden Markov world: predicting its tokens, or choosing an action at each decision.
 
-Axes: N decisions, A actions, K samples per decision. In a multi-step world: G groups of K episodes, each with
-H decisions.
+Axes: N decisions, A actions, K samples per decision, P scored positions, V tokens of the vocabulary. In a
+multi-step world: G groups of K episodes, each with H decisions.
 """
 
 from __future__ import annotations
@@ -54,6 +54,8 @@ class WorldStage(TrainedStage):
     """`pretrain` predicts its tokens. The others act at its decisions; `exact` is RL with no sampling."""
     beta: NonNegative = 0.0
     """The weight of the KL anchor to the stage's parent, or DPO's beta."""
+    next_token_weight: NonNegative = 0.0
+    """The weight of an added next-token loss, at the positions that `pretrain` scores and no decision has."""
     group_size: Annotated[Count, Field(ge=2)] = 8
     """Actions sampled per decision by `grpo`, `dr_grpo` and `reinforce`; in a multi-step world, episodes."""
     credit: Literal["end", "next"] = "end"
@@ -78,6 +80,13 @@ class WorldStage(TrainedStage):
             )
         if self.credit == "next" and (isinstance(game, Game) or self.objective == "pretrain"):
             raise InputError("'credit' is for RL in a multi-step world. Remove it from the stage.")
+        if self.next_token_weight and isinstance(game, SteeredGame):
+            raise InputError("'next_token_weight' is for one-step worlds. Remove it from the stage.")
+        if self.next_token_weight and game.source.spacing == 1:
+            raise InputError(
+                "'next_token_weight' acts between decisions, and here a decision follows every token. "
+                "Raise the source's 'spacing' to 2 or more."
+            )
         if self.objective == "pretrain":
             # Pretraining takes no action, so arms that differ only in `actions` can share it.
             return source.model_copy(update={"actions": "tied"})
@@ -118,7 +127,9 @@ class WorldStage(TrainedStage):
         return TrainingSetup(Decisions(inputs.learner, episodes, self))
 
     @model_validator(mode="after")
-    def _beta_suits_objective(self) -> Self:
+    def _weights_suit_objective(self) -> Self:
+        if self.next_token_weight and self.objective == "pretrain":
+            raise ValueError("'pretrain' is the next-token loss already; remove 'next_token_weight'")
         if self.beta and self.objective in ("pretrain", "sft"):
             raise ValueError(f"'{self.objective}' has no anchor; set 'beta: 0' or choose another objective")
         if self.objective == "dpo" and not self.beta:
@@ -163,6 +174,8 @@ class Decisions(DeviceLoss):
         self.game, self.steps = episodes.game, stage.steps or 0
         self.action_ids = episodes.ids[self.game.actions]
         self._labels = np.array([actions[0] for actions in self.game.tied])
+        # The policy and the prediction are the same logits, so a next-token loss must leave decisions alone.
+        self._is_decision = np.isin(np.arange(self.game.length + 1), self.game.moments)
 
     def batch(self, step: int) -> StepBatch:
         game, (inputs, tokens, states, digest) = self.game, self.episodes.draw(step)
@@ -170,6 +183,10 @@ class Decisions(DeviceLoss):
         rewards = game.rewards(game.world.filter(tokens)[:, game.moments])
         draws = stream("actions", *self.episodes.rng_key, step).random((*hidden.shape, self.stage.group_size))
         positions, labels = game.positions[game.moments], self.action_ids[self._labels[hidden]]
+        if self.stage.next_token_weight:
+            everywhere = self.episodes.ids[tokens]
+            everywhere[:, game.moments] = labels
+            positions, labels = game.positions, everywhere
         units = self.learner.ranks.shard(
             [
                 Unit([Example(inputs[at], positions, labels[at])], (hidden[at], rewards[at], draws[at]))
@@ -177,12 +194,18 @@ class Decisions(DeviceLoss):
             ]
         )
         totals = token_totals([unit.group for unit in units])
-        return StepBatch(units, totals["scored_tokens"], digest, totals)
+        return StepBatch(units, len(units) * len(game.moments), digest, totals)
 
     def given(self, units: Sequence[Unit]) -> dict[str, Any]:
         stage = self.stage
         hidden_N, rewards_NA, draws_NK = map(np.concatenate, zip(*(unit.data for unit in units), strict=True))
         given = {"actions": self.action_ids, "rewards": rewards_NA.astype(np.float32)}
+        if stage.next_token_weight:
+            is_decision_P = np.tile(self._is_decision, len(units))
+            labels_P = np.concatenate([unit.group[0].labels for unit in units])
+            given["deciding"] = np.flatnonzero(is_decision_P)
+            given["predicting"] = np.flatnonzero(~is_decision_P)
+            given["next_tokens"] = labels_P[~is_decision_P, None]
         right_NA = self.game.action_classes == hidden_N[:, None]
         if stage.objective == "sft":
             return given | {"taken": self._labels[hidden_N, None]}
@@ -198,14 +221,29 @@ class Decisions(DeviceLoss):
         return given | {"right": right_NA, "draws": draws_NK, "advantages": table.astype(np.float32)}
 
     def loss_of(self, scored: Scored, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        policy, weight = self.learner.policy, self.stage.next_token_weight
+        if not weight:
+            return self._decision_loss(policy.logits(scored, given["actions"]), scored, given)
+        logits_PV = policy.logits(scored)
+        logits_NA = logits_PV.index_select(0, given["deciding"]).index_select(1, given["actions"])
+        sums = self._decision_loss(logits_NA, scored, given)
+        logprobs = _at(logits_PV.index_select(0, given["predicting"]).log_softmax(-1), given["next_tokens"])
+        # The loop divides every sum by the number of decisions, which makes this a mean per token.
+        next_token_loss = -logprobs.mean() * len(logits_NA)
+        return sums | {"loss": sums["loss"] + weight * next_token_loss, "next_token_loss": next_token_loss}
+
+    def _decision_loss(
+        self, logits_NA: Tensor, scored: Scored, given: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
         import torch
 
-        stage = self.stage
-        logprobs_NA = self.learner.policy.logits(scored, given["actions"]).log_softmax(-1)
+        stage, logprobs_NA = self.stage, logits_NA.log_softmax(-1)
         sums = {"reward": (logprobs_NA.exp() * given["rewards"]).sum()}
         if stage.beta:
             with torch.no_grad():
                 reference_NA = self.learner.reference.logits(scored, given["actions"]).log_softmax(-1)
+            if stage.next_token_weight:
+                reference_NA = reference_NA.index_select(0, given["deciding"])
             log_ratio_NA = logprobs_NA - reference_NA
             sums["kl"] = (logprobs_NA.exp() * log_ratio_NA).sum()
 
