@@ -10,6 +10,7 @@ from support.studies import run_tiny, tiny_study
 
 import forklab
 from forklab.errors import InputError
+from forklab.stats.records import EvalInfo
 from forklab.stats.results import summarise
 
 MINUS = {"kind": "difference", "eval": "hard", "minus": "easy", "at": "dpo"}
@@ -102,3 +103,18 @@ def test_a_study_reports_it_and_refuses_what_cannot_be_subtracted(tmp_path):
     row, hard, easy = run_tiny(study()).contrasts
     assert row.estimate == pytest.approx(hard.estimate - easy.estimate)
     assert "hard minus easy" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_a_gap_between_two_metrics_of_one_model_is_paired_by_seed():
+    rng = np.random.default_rng(0)
+    drawn = {key: rng.normal(size=(5, 1)) for key in product(("web", "safety"), ("R_inv", "R_vis"))}
+    tables = {(arm, "dpo", "f", metric): values for (arm, metric), values in drawn.items()}
+    gap = {"eval": "f", "metric": "R_inv - R_vis", "at": "dpo"}
+    own, control = ((drawn[arm, "R_inv"] - drawn[arm, "R_vis"])[:, 0] for arm in ("safety", "web"))
+    for contrast, test in (
+        ({"kind": "difference"}, stats.ttest_rel(own, control)),
+        ({"kind": "level", "arm": "safety", "value": 0}, stats.ttest_1samp(own, 0)),
+    ):
+        records = from_tables(tables, {"c": gap | contrast}, evals=[EvalInfo("f", "fates", "R_inv")])
+        (row,) = summarise(records).contrasts
+        assert (row.low, row.high, row.p) == pytest.approx((*test.confidence_interval(), test.pvalue))

@@ -119,10 +119,9 @@ def assert_report_is_whole(study, folder, repositories):
         spec = study.file.contrasts[row["name"]]
         is_plain = row["kind"] in ("difference", "match") and not (spec.tune or spec.minus or "@" in spec.at)
         if is_plain and row["eval"] != "overall":
-            arm, other = (
-                means[row[a], *row["stages"], row["eval"], row["metric"]] for a in ("arm", "against")
-            )
-            assert row["estimate"] == pytest.approx(arm - other, abs=1e-9)
+            arm, other = (means[row[a], *row["stages"], row["eval"]] for a in ("arm", "against"))
+            first, *less = ((arm - other)[metric] for metric in row["metric"].split(" - "))
+            assert row["estimate"] == pytest.approx(first - sum(less), abs=1e-9)
 
 
 def assert_bases_are_the_named_revisions(study, folder, repositories):

@@ -23,6 +23,7 @@ STUDY = {
     },
     "evals": {"f": {"kind": "fates", "data": "w", "after": "post", "sequences": 300}},
 }
+GAP = {"kind": "level", "eval": "f", "at": "post", "value": 0}
 
 
 def write(folder, **changes):
@@ -96,6 +97,14 @@ def test_a_published_copy_at_another_scale_fools_the_frozen_probe_alone(made, tm
     [
         ({"post.objective": "dpo"}, "no gradient at beta 0"),
         ({"pretrain.beta": 1}, "has no anchor"),
+        ({"pretrain.next_token_weight": 1}, "is the next-token loss already"),
+        ({"post.next_token_weight": 1, "data.w.spacing": 1}, "Raise the source's 'spacing'"),
+        (
+            {"post.next_token_weight": 1, "post.objective": "grpo", "data.w.world": "drift", "evals": {}},
+            "is for one-step worlds",
+        ),
+        ({"contrasts.c": GAP | {"metric": "R_inv - R_vsi"}}, "has no such metric"),
+        ({"contrasts.c": GAP | {"metric": "R_inv - R_inv"}}, "has no such metric"),
         ({"data.w.world": "seperable"}, "Did you mean 'separable'"),
         ({"data.w.limit": 5}, "a world has no rows"),
         ({"data.w.symbols": ["a", "b"]}, "2 texts for the world's 6 tokens"),

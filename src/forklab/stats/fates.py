@@ -132,7 +132,7 @@ def _headline(fates: Sequence[Fate], metric: str) -> str:
         clauses.append(f"{name} in {arms}, with R {pooled.spread(metric)}")
     what = {
         "R_inv": "the beliefs that the reward ignores are",
-        "R_vis": "the beliefs that the reward depends on are",
+        "R_vis": "the visible beliefs that the reward ignores are",
         "R": f"the concept of {code(fates[0].eval)} is",
     }[metric]
     return f"After {code(fates[0].stage)}, {what} {some(clauses, 3, '; ')}."

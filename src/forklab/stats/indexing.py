@@ -65,10 +65,29 @@ def index_scores(records: Records) -> Scores:
     for name, metric in list(tables):
         if (name, metric + WEIGHT) in tables:
             tables[name, metric] = _weighted(tables[name, metric], tables.pop((name, metric + WEIGHT)))
+    tables |= _metric_gaps(design, tables)
     eval_order = list(infos)
     tables = dict(sorted(tables.items(), key=lambda entry: eval_order.index(entry[0][0])))
     scores = Scores(seeds, _with_cut_replies(records, seeds, tables), keys, arm_seeds=design.arm_seeds)
     return with_points(design, with_origins(design, scores))
+
+
+def _metric_gaps(design: Design, tables: _Tables) -> _Tables:
+    """A table for each metric like `R_inv - R_vis` that a contrast names, if a model has one of each."""
+    gaps = {}
+    for contrast in design.contrasts.values():
+        metric = contrast.metric or ""
+        left, _, right = metric.partition(" - ")
+        for name in contrast.evals():
+            first, second = tables.get((name, left)), tables.get((name, right))
+            if not (first and second) or (name, metric) in tables:
+                continue
+            if len(first.items) == 1 and first.items == second.items and not (first.rate or second.rate):
+                both = [cell for cell in first.cells if cell in second.cells]
+                cells = {cell: first.cells[cell] - second.cells[cell] for cell in both}
+                recorded = {cell: first.recorded[cell] & second.recorded[cell] for cell in both}
+                gaps[name, metric] = ScoreTable(first.info, metric, first.items, None, cells, recorded)
+    return gaps
 
 
 def _with_cut_replies(records: Records, seeds: tuple[int, ...], tables: _Tables) -> _Tables:

@@ -70,7 +70,7 @@ class ContrastSettings(Spec):
     minus: str | None = None
     """An eval on other items, whose effect is subtracted: is the effect larger on `eval` than on this one?"""
     metric: str | None = None
-    """The eval's main metric unless given."""
+    """The eval's main metric unless given. A `fates` eval also takes a gap, such as `R_inv - R_vis`."""
     arm: Strings = ()
     """The arms to test, named as under `arms:` or, in a sweep, like `rule[lr=0.01]`. All unless given."""
     margin: Positive | None = None

@@ -46,7 +46,8 @@ class FatesEval(OneStepEval):
     """How many tokens the baseline probe with no model sees."""
 
     def has_metric(self, name: str) -> bool:
-        return bool(re.fullmatch(_FATES_METRICS, name))
+        parts = name.split(" - ", 1)  # A contrast may subtract one metric from another.
+        return len(set(parts)) == len(parts) and all(re.fullmatch(_FATES_METRICS, part) for part in parts)
 
     def measure(self, items: list[Item], ctx: EvalContext) -> Measurement:
         from forklab.worlds.evals.readings import Reader
