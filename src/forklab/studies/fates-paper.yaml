@@ -3,7 +3,8 @@ description: >-
   The sizes and grid of Li, Zheng, Wu and Chen (arXiv 2610.05292): two architectures, four worlds, three action
   designs, six objectives and 50,000 steps of weight decay. The worlds' parameters and the schedules are
   forklab's own. With over 1,200 stages, it is work for many cores or a GPU. Revival and multi-step worlds need other
-  sources, so they are in `fates-revival-paper` and `fates-horizon-paper`.
+  sources, so they are in `fates-revival-paper` and `fates-horizon-paper`. The world `clock` and the next-token
+  loss are in `fates-needs-paper`.
 base:
   init: {layers: 4, width: 128, heads: 4, context: 128}
 seeds: [0, 1, 2]

@@ -36,6 +36,8 @@ arms:
     post: {lr: 3e-3}
   gru-fresh: {<<: *gru, data: {hmm: {actions: fresh}}}
   gru-all-visible: {<<: *gru, data: {hmm: {world: all-visible}}}
+  gru-clock: {<<: *gru, data: {hmm: {world: clock, spacing: 6}}}
+  gru-next-token: {<<: *gru, post: {lr: 3e-3, next_token_weight: 1}}
   gru-entangled: {<<: *gru, data: {hmm: {world: entangled}}}
   gru-mess3: {<<: *gru, data: {hmm: {world: mess3}}}
 
