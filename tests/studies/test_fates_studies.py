@@ -50,6 +50,16 @@ SHORT = {"pretrain.steps": 60, "pretrain.warmup_steps": 5, "base.init.width": 16
         ("fates-beta", SHORT | {"evals.fates.sequences": 200}),
         ("fates-erasure", SHORT | {"evals.fates.sequences": 200}),
         (
+            "fates-needs",
+            SHORT
+            | {
+                "evals.fates.sequences": 1000,
+                "evals.fates.every.post": 1,
+                "sweep.model.gru.pretrain.steps": 60,
+            }
+            | {"contrasts.same-line-halfway.at": "post@1"},
+        ),
+        (
             "fates-horizon",
             SHORT | {"evals.horizon.sequences": 200, "post.steps": 3, "evals.horizon.every.post": 1},
         ),

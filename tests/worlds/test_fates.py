@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from support.studies import checkpoint, compute
+from support.studies import checkpoint, compute, run_tiny, step_log
 
 from forklab.errors import InputError
 from forklab.nodes.evals import read_measurement
@@ -116,6 +116,21 @@ def test_a_published_copy_at_another_scale_fools_the_frozen_probe_alone(made, tm
 def test_a_mistake_in_the_study_is_found_in_the_plan(settings, message, tmp_path):
     with pytest.raises(InputError, match=message):
         plan(write(tmp_path), store=tmp_path / "store", set=settings)
+
+
+def test_two_ranks_train_on_a_next_token_loss_as_one_does(tmp_path):
+    # The ranks get 3 sequences and 2, so a mean of their means would show.
+    own = {"from": "base", "objective": "grpo", "beta": 0.5, "next_token_weight": 0.5, "batch_size": 5}
+    stages = {name: STAGE | own | {"steps": 3, "parallel": name} for name in ("ddp", "fsdp")}
+    study = write(tmp_path, stages=stages, evals={})
+    one = compute(study, tmp_path / "one")
+    assert not run_tiny(study, ranks=2).failures
+    two = compute(study)
+    for name in stages:
+        assert two.store.manifest(two.arms[0].checkpoints[0][name]).result["placement"]["ranks"] == 2
+        for theirs, ours in zip(step_log(one, name), step_log(two, name), strict=True):
+            assert ours.pop("rows") == theirs.pop("rows")
+            assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6) and ours["next_token_loss"] > 1
 
 
 def test_a_worlds_key_follows_its_contents_and_not_its_name(tmp_path):
