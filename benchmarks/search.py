@@ -50,7 +50,13 @@ def simulated_records(study: Study, truth: Truth, noise: float) -> Records:
                     rows += [
                         (arm.name, seed, stage, name, "loss", f"q{at}", v) for at, v in enumerate(values)
                     ]
-    design = Design(
+    items = pd.DataFrame(rows, columns=list(ITEM_COLUMNS))
+    return with_mix_records(study, Records(simulated_design(study), items))
+
+
+def simulated_design(study: Study) -> Design:
+    file = study.file
+    return Design(
         name=file.name,
         arms=tuple(arm_info(arm, study.arms[0] if arm.control else None) for arm in study.arms),
         seeds=study.seeds(),
@@ -58,7 +64,6 @@ def simulated_records(study: Study, truth: Truth, noise: float) -> Records:
         evals=tuple(EvalInfo(name, "loss", "loss", better={"loss": "lower"}) for name in file.evals),
         contrasts=file.contrasts,
     )
-    return with_mix_records(study, Records(design, pd.DataFrame(rows, columns=list(ITEM_COLUMNS))))
 
 
 def simulated_search(

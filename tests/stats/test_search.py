@@ -11,15 +11,17 @@ import pandas as pd
 import pytest
 
 from forklab.errors import InputError
+from forklab.randomness import stream
 from forklab.report.answer import answer
 from forklab.report.archive import read_records, write_records
 from forklab.report.blocks import Gallery, Snippet, Table
 from forklab.report.sections import SECTIONS
-from forklab.runner.search import after_round, first_round
-from forklab.stats.records import Failure
+from forklab.runner.search import after_round, first_round, with_mix_records
+from forklab.stats.records import ITEM_COLUMNS, Failure, Records, StageRun, Training
 from forklab.stats.results import summarise
 from forklab.study.document import parse_document
 from forklab.study.load import load_study
+from forklab.study.mixes import Ablate
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/search.py"))
 loss_study, simulated_records, simulated_search = (
@@ -219,10 +221,11 @@ def test_a_question_that_cannot_be_answered_is_refused(settings, message):
 
 def test_the_manual_s_studies_load():
     page = (Path(__file__).parents[2] / "docs/mixes.md").read_text()
-    study, search = (
+    study, protection, search = (
         parse_document(text, "").content for text in re.findall(r"```yaml\n(.*?)```", page, re.S)
     )
     assert len(load_study(study).arms) == 5
+    assert Ablate.model_validate(protection["ablate"]).to == "dpo@train/margin=0.5"
     assert load_study(study | search | {"ablate": None}).search.control == (0.6, 0.3, 0.1, 0)
 
 
@@ -230,3 +233,126 @@ def test_the_manual_s_studies_load():
 def test_a_null_study_reshuffles_the_stage(asked):
     study = load_study(loss_study(**asked), null=True)
     assert [arm.recipe.stages["window"].reshuffle for arm in study.arms] == [0, 1] and not study.search
+
+
+AT_MARGIN = "dpo@train/margin=1"
+ACROSS = {"from": "sft", "to": AT_MARGIN}
+
+
+def update_study(**keys):
+    content = loss_study(**keys)
+    content["stages"]["dpo"] = {"kind": "dpo", "data": "chats", "steps": 20}
+    during = {"kind": "loss", "data": "test", "after": "sft", "every": {"dpo": 5}}
+    prose = {"kind": "loss", "data": "test", "after": "window", "role": "cost"}
+    return content | {"evals": {"goal": during, "other": during, "prose": prose}}
+
+
+def update_records(study, start=lambda shares: 0.0):
+    """Code slows DPO down, and maths lessens what `goal` loses for each unit of DPO's margin."""
+    rows, runs = [], []
+    for arm in study.arms:
+        window = arm.recipe.stages["window"]
+        shares = np.array([window.mix()[0].weights.get(name, 0) for name in BENCHMARK["SOURCES"]])
+        speed, harm = 0.2 - 0.14 * shares[1], {"goal": 1 - shares[2], "other": 1}
+        truths = {("prose", "window"): shares[2]}
+        for name in harm:
+            steps = {"sft": 0, "dpo": 20} | {f"dpo@{step}": step for step in range(0, 20, 5)}
+            truths |= {(name, at): start(shares) + harm[name] * speed * step for at, step in steps.items()}
+        log = tuple({"step": step + 1, "margin": speed * step} for step in range(20))
+        for seed in study.seeds(arm.name):
+            rng = stream("update", seed, arm.name)
+            runs.append(StageRun(arm.name, seed, "dpo", f"{arm.name}-{seed}", False, "", Training(20), log))
+            for (name, at), truth in truths.items():
+                values = truth + 0.001 * (rng.normal() + rng.normal(size=30))
+                rows += [(arm.name, seed, at, name, "loss", f"q{i}", v) for i, v in enumerate(values)]
+    design = replace(BENCHMARK["simulated_design"](study), runs=tuple(runs))
+    return with_mix_records(study, Records(design, pd.DataFrame(rows, columns=list(ITEM_COLUMNS))))
+
+
+def ablated(start=lambda shares: 0.0, **ablate):
+    asked = {"stage": "window", "add": {"code": 1, "maths": 0.5}, "margin": {"goal": 0.1, "other": 0.1}}
+    records = update_records(load_study(update_study(ablate=asked | ablate), {"window.data": "web"}), start)
+    return records, summarise(records)
+
+
+def test_an_ablation_at_equal_progress_tells_a_source_that_protects_from_one_that_slows_the_update():
+    def verdicts(results):
+        return {(r.arm, r.eval): (round(r.estimate, 2), r.verdict) for r in results.contrasts if r.primary}
+
+    assert verdicts(ablated(**ACROSS | {"to": "dpo"})[1])["with-code", "goal"] == (-2.8, "lower")
+    records, results = ablated(**ACROSS)
+    assert verdicts(results) == {
+        ("with-code", "goal"): (0, "equivalent"),
+        ("with-code", "other"): (0, "equivalent"),
+        ("with-maths", "goal"): (-0.5, "lower"),
+        ("with-maths", "other"): (0, "equivalent"),
+    }
+    blocks = blocks_of(records, results)
+    (table,) = (block for block in blocks if isinstance(block, Table) and block.name == "ablation")
+    findings = {(row[0], row[3]): row[4:6] for row in table.rows}
+    assert findings["maths", "goal"] == [f"sft to {AT_MARGIN}", "protects"]
+    assert findings["maths", "prose"] == ["window", "hurts"]
+    said = answer(results)[0]
+    assert "Adding `maths` protects `goal` from `sft` to train/margin = 1 in `dpo` by 0.5" in said.text
+
+
+def test_an_ablation_shows_no_protection_that_a_gap_at_the_start_could_explain():
+    _, results = ablated(lambda shares: 2 * shares[2], **ACROSS)
+    (row,) = (row for row in results.contrasts if (row.arm, row.eval) == ("with-maths", "goal"))
+    assert row.verdict == "inconclusive" and "starts 1 above control" in str(row.withheld)
+
+
+def test_one_margin_gives_one_question_and_a_declared_primary_contrast_comes_first():
+    asked = {"stage": "window", "at": "dpo@10", "margin": 0.1}
+    (contrast,) = load_study(update_study(ablate=asked)).file.contrasts.values()
+    assert (contrast.evals(), contrast.stages(), contrast.margin) == (("goal", "other"), ("dpo@10",), 0.1)
+    own = {"own": {"kind": "difference", "eval": "prose", "at": "window", "primary": True}}
+    study = load_study(update_study(ablate=asked | {"margin": {"goal": 0.1}}, contrasts=own))
+    found = {name: (each.evals(), each.margin, each.primary) for name, each in study.file.contrasts.items()}
+    assert found == {
+        "ablation-goal": (("goal",), 0.1, False),
+        "ablation": (("other",), None, False),
+        "own": (("prose",), None, True),
+    }
+
+
+def test_a_search_at_equal_progress_passes_over_a_source_that_only_slows_the_update():
+    def best(to):
+        goal = {"eval": "goal", "from": "sft", "to": to, "margin": 0.05}
+        search = SEARCH | {"goal": goal, "hold": {"prose": 0.2, "other": 5}}
+        study = first_round(load_study(update_study(search=search)), (1, 1, 1))
+        while following := after_round(study, records := update_records(study)):
+            study = following
+        results = summarise(records)
+        return results.mixture, {row.name: row for row in results.contrasts}, records.design.search
+
+    assert best("dpo")[0].weights["code"] > 0.5
+    mixture, rows, search = best(AT_MARGIN)
+    for trial in search.trials:
+        assert trial.scores[0] == pytest.approx(1 - trial.shares[2], abs=0.01)
+    assert mixture.beats_control and 0.4 < mixture.weights["maths"] <= 0.45
+    assert rows["confirmation"].estimate == pytest.approx(0.25 - mixture.weights["maths"], abs=0.01)
+    assert rows["confirmation"].margin == 0.05
+    assert (rows["hold-other"].stages, rows["hold-prose"].stages) == ((AT_MARGIN,), ("window",))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"ablate.to": None}, "both `from` and `to`"),
+        ({"ablate.from": "dpo"}, "ablate.from: there is no stage before 'dpo' called 'dpo'"),
+        ({"ablate.to": "dop@5"}, "there is no stage from 'window' on called 'dop'"),
+        ({"ablate.from": "window"}, "no eval but a cost runs after both 'window' and 'dpo'"),
+        ({"ablate.margin": {"gaol": 0.1}}, "ablate.margin: there is no eval 'gaol'"),
+        ({"ablate.margin": {"prose": 0.1}, "evals.prose.after": "base"}, "'prose' runs nowhere that"),
+        ({"evals.more": {"kind": "loss", "data": "test"}}, "Add it to evals.more.every"),
+        (
+            {"ablate": None, "search": SEARCH, "search.goal.at": "dpo@train/margin=auto"},
+            "search.goal: `auto` moves with every mix",
+        ),
+    ],
+)
+def test_a_question_about_an_update_that_cannot_be_answered_is_refused(settings, message):
+    with pytest.raises(InputError) as refusal:
+        load_study(update_study(ablate={"stage": "window"} | ACROSS), settings)
+    assert message in str(refusal.value)

@@ -7,6 +7,7 @@ from forklab.report import claims
 from forklab.report.sections import mixture
 from forklab.report.sections.ablation import SourceEffect, source_effects
 from forklab.report.sections.search import goal_of
+from forklab.stats.comparisons import primary_contrasts
 from forklab.stats.contrasts.sentences import Statement, estimate_text, size_text, subject, when
 from forklab.stats.lineage import paired_runs
 from forklab.stats.mixture.findings import MixFindings
@@ -27,20 +28,29 @@ def ablation_statements(results: Results) -> Iterator[Statement]:
     if (asked := results.design.ablation) is None:
         return
     effects, by_source = source_effects(results, asked), dict[str, list[SourceEffect]]()
-    for effect in sorted(effects, key=lambda each: (each.row.p_adjusted or 0, each.row.p or 0)):
+    primary = primary_contrasts(results.design)
+
+    def precedence(effect: SourceEffect) -> tuple[bool, float, float]:
+        return effect.row.name not in primary, effect.row.p_adjusted or 0, effect.row.p or 0
+
+    for effect in sorted(effects, key=precedence):
         by_source.setdefault(effect.subject, []).append(effect)
-    # Each source's surest effect, on a single eval if it has one.
-    surest = (min(own, key=lambda e: (not e.clear, e.row.eval == OVERALL)) for own in by_source.values())
-    leading = [effect for effect in surest if effect.clear]
+    # Each source's surest effect: on the primary question, and then on a single eval, if it has one.
+    surest = (
+        min(own, key=lambda e: (not e.clear, e.row.name not in primary, e.row.eval == OVERALL))
+        for own in by_source.values()
+    )
+    leading = sorted((effect for effect in surest if effect.clear), key=lambda e: e.row.name not in primary)
     text = "\n".join(f"{each.subject} {each.clause()}." for each in leading[:_MOST_LINES])
     if all(effect.row.verdict == "equivalent" for effect in effects):
         text = f"No source of {code(asked.stage)} moves any eval by as much as the margin."
     text = text or f"The data cannot tell what any source of {code(asked.stage)} does to the evals."
     details = _further_effects(by_source, leading[:_MOST_LINES])
     rows = [effect.row for effect in effects]
-    stages = some(dict.fromkeys(code(row.stages[0]) for row in rows))
-    seeds = counted(max(row.seeds for row in rows), "seed")
-    details.append(f"Measured after {stages}, on {seeds}. {_budget(results, asked)}")
+    stages = some(dict.fromkeys(when(row.stages) for row in rows))
+    fewest, most = (pick(row.seeds for row in rows) for pick in (min, max))
+    seeds = f"{f'{fewest} to ' if fewest < most else ''}{counted(most, 'seed')}"
+    details.append(f"Measured {stages}, on {seeds}. {_budget(results, asked)}")
     doubts = claims.overview(results, rows)
     yield replace(doubts, text=text, details=tuple(details), verdict="", outcome="", chart=f"heat-{ABLATION}")
 

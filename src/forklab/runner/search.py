@@ -20,7 +20,7 @@ from forklab.stats.mixture.search import next_round
 from forklab.stats.records import Records
 from forklab.stats.scores import ScoreTable
 from forklab.study.load import Study
-from forklab.study.mix_arms import REPEATS, measured_from, trial_name
+from forklab.study.mix_arms import REPEATS, judged_at, measured_from, trial_name
 from forklab.study.mixes import ABLATION, BEST, CONFIRMATION, CONTROL, Shares, ablation_arm
 from forklab.study.stages import source_shares
 from forklab.wording import counted
@@ -95,7 +95,7 @@ def _columns(study: Study, records: Records) -> list[SearchColumn]:
     }
     for name in file.evals:
         if stages := measured_from(file, study.arms[0], search.stage, name):
-            at = (when[-1] if when[-1] in stages else stages[-1],)
+            at = (judged_at(file, name, stages, when[-1]),)
             column = columns.get((name, at), SearchColumn(name, at, signs[name]))
             columns[name, at] = replace(column, hold=search.hold.get(name))
     return list(columns.values())

@@ -6,6 +6,7 @@ from typing import Any
 
 from forklab.errors import suggest
 from forklab.study.arms import BASE, Arm, expand_arms
+from forklab.study.contrasts import parse_point
 from forklab.study.document import Document, Place
 from forklab.study.mixes import (
     ABLATION,
@@ -21,7 +22,7 @@ from forklab.study.mixes import (
     ablation_arm,
     hold_contrast,
 )
-from forklab.study.references import check_arm, check_measurements, measured_stages
+from forklab.study.references import check_arm, check_measurements, during_stages, measured_stages
 from forklab.study.schema import StudyFile
 from forklab.study.stages import Phase
 from forklab.wording import code, some
@@ -114,28 +115,103 @@ def _ablation(
         mixes[ablation_arm(name, added=False)] = used | {name: 0}
     for name in ablate.add:
         share = ablate.add[name] if isinstance(ablate.add, dict) else 1 / (len(used) + 1)
-        mixes[ablation_arm(name, added=True)] = used | {name: total * share / (1 - share)}
+        mixes[ablation_arm(name, added=True)] = (
+            used | {name: total * share / (1 - share)} if share < 1 else dict.fromkeys(used, 0) | {name: 1}
+        )
     if not mixes:
         problem = f"'{ablate.stage}' has one source, which cannot be left out. Name candidates under `add`."
         raise document.error(("ablate",), problem)
-    by_stage: dict[str, list[str]] = {}
-    for name in file.evals:
-        stages = measured_from(file, control, ablate.stage, name)
-        for stage in [stage for stage in stages if ablate.at in (None, stage)][-1:]:
-            by_stage.setdefault(stage, []).append(name)
-    later = _stages_from(control, ablate.stage)
-    if ablate.at:
-        _need([ablate.at], later, f"stage from '{ablate.stage}' on called", ("ablate", "at"), document)
-    if not by_stage:
-        problem = f"no eval runs after {some([ablate.at] if ablate.at else later)}. Add one under `evals`."
-        raise document.error(("ablate",), problem)
-    contrasts: dict[str, Any] = {}
-    for stage in (stage for stage in reversed(later) if stage in by_stage):
-        asked = {"kind": "difference", "eval": by_stage[stage], "at": stage, "margin": ablate.margin}
-        contrasts[f"{ABLATION}-{stage}"[:64] if contrasts else ABLATION] = asked
+    contrasts = _ablation_contrasts(file, ablate, control, document)
     arms = {CONTROL: dict[str, Any]()} | {arm: {ablate.stage: {"data": mix}} for arm, mix in mixes.items()}
     seeds = {} if "seeds" in file.model_fields_set else {"seeds": list(range(USUAL_SEEDS))}
     return {"arms": arms, "contrasts": contrasts} | seeds
+
+
+def _ablation_contrasts(file: StudyFile, ablate: Ablate, control: Arm, document: Document) -> dict[str, Any]:
+    """One for the evals that are compared at the same stages, and one for each eval with its own margin."""
+    margins = ablate.margin if isinstance(ablate.margin, dict) else {}
+    _need(margins, file.evals, "eval", ("ablate", "margin"), document)
+    groups, contrasts = _ablation_groups(file, ablate, control, document), dict[str, Any]()
+    for name in margins:
+        place, spec = ("ablate", "margin", name), file.evals[name]
+        if not any(name in evals for evals in groups.values()):
+            raise document.error(place, f"'{name}' runs nowhere that the arms are compared. Remove it here.")
+        if spec.is_rate(spec.metric) and margins[name] >= 1:
+            raise document.error(place, f"'{name}' is a rate, so give a fraction, such as 0.02 for 2 points.")
+
+    def add(suffix: str, contrast: dict[str, Any]) -> None:
+        if (name := f"{ABLATION}{suffix}"[:64]) in contrasts:
+            raise document.error(("ablate",), f"two of its contrasts would be '{name}'. Rename an eval.")
+        contrasts[name] = contrast
+
+    has_primary = any(contrast.primary for contrast in file.contrasts.values())
+    for number, (stages, evals) in enumerate(groups.items()):
+        for name in (name for name in evals if name in margins):
+            primary = number == 0 and not has_primary and file.evals[name].role != "cost"
+            add(f"-{name}", _comparison(stages) | {"eval": name, "margin": margins[name], "primary": primary})
+        if rest := [name for name in evals if name not in margins]:
+            margin = None if isinstance(ablate.margin, dict) else ablate.margin
+            add(f"-{stages[-1]}" if number else "", _comparison(stages) | {"eval": rest, "margin": margin})
+    return contrasts
+
+
+def _ablation_groups(
+    file: StudyFile, ablate: Ablate, control: Arm, document: Document
+) -> dict[tuple[str, ...], list[str]]:
+    """The evals by the stages at which they are compared: first those asked for, and then the latest."""
+    later = _stages_from(control, ablate.stage)
+    asked = tuple(filter(None, (ablate.at, ablate.from_, ablate.to)))
+    if asked:
+        _check_stages(control, ablate.stage, asked, ("ablate", "at") if ablate.at else ("ablate",), document)
+    groups: dict[tuple[str, ...], list[str]] = {asked: []} | {(stage,): [] for stage in reversed(later)}
+    for name, spec in file.evals.items():
+        stages = measured_from(file, control, ablate.stage, name)
+        if ablate.at:
+            stages = [stage for stage in stages if stage == parse_point(ablate.at).stage]
+        runs_there = {parse_point(stage).stage for stage in asked} <= set(measured_stages(file, name))
+        if asked and runs_there and spec.role != "cost" and not _measures_progress(name, asked[-1]):
+            groups[asked].append(name)
+        elif stages:
+            groups[stages[-1],].append(name)
+    if ablate.to and not groups[asked]:
+        both = f"both '{ablate.from_}' and '{parse_point(ablate.to).stage}'"
+        problem = f"no eval but a cost runs after {both}. Add those stages to an eval's `after`."
+        raise document.error(("ablate",), problem)
+    if not any(groups.values()):
+        raise document.error(
+            ("ablate",), f"no eval runs after {some(asked or later)}. Add one under `evals`."
+        )
+    return {stages: evals for stages, evals in groups.items() if evals}
+
+
+def _comparison(stages: tuple[str, ...]) -> dict[str, Any]:
+    if len(stages) == 1:
+        return {"kind": "difference", "at": stages[0]}
+    return {"kind": "protection", "from": stages[0], "to": stages[1]}
+
+
+def _measures_progress(eval_name: str, point: str) -> bool:
+    return parse_point(point).eval_and_metric()[0] == eval_name
+
+
+def _check_stages(
+    control: Arm, first: str, stages: tuple[str, ...], place: Place, document: Document
+) -> None:
+    """The last of `stages` must depend on the mix of `first`, and an update's start must come before it."""
+    end = parse_point(stages[-1]).stage
+    _need([end], _stages_from(control, first), f"stage from '{first}' on called", place, document)
+    before = [
+        stage for stage in control.recipe.stages if stage != end and end in _stages_from(control, stage)
+    ]
+    _need(stages[:-1], [BASE, *before], f"stage before '{end}' called", (*place, "from"), document)
+
+
+def judged_at(file: StudyFile, eval_name: str, stages: list[str], end: str) -> str:
+    """Where a search scores an eval that runs after `stages`: as near to the goal's `end` as it can."""
+    stage = parse_point(end).stage
+    if stage in during_stages(file, eval_name) and not _measures_progress(eval_name, end):
+        return end
+    return stage if stage in stages else stages[-1]
 
 
 def _search(file: StudyFile, search: Search, control: Arm, document: Document) -> dict[str, Any]:
@@ -153,12 +229,10 @@ def _search(file: StudyFile, search: Search, control: Arm, document: Document) -
         stages = _judging_stages(file, search, control, name, place, document)
         if file.evals[name].is_rate(file.evals[name].metric) and margin >= 1:
             raise document.error(place, f"'{name}' is a rate, so give a fraction, such as 0.02 for 2 points.")
-        end = goal.get("at") or goal["to"]
-        at = end if end in stages else stages[-1]
         contrasts[hold_contrast(name)] = {
             "kind": "difference",
             "eval": name,
-            "at": at,
+            "at": judged_at(file, name, stages, goal.get("at") or goal["to"]),
             "margin": margin or None,
         }
     count = 1 + (search.confirm or max(USUAL_SEEDS, len(file.seeds) - 1))
@@ -187,15 +261,14 @@ def _goal_contrast(file: StudyFile, search: Search, control: Arm, document: Docu
     goal, place = search.goal, ("search", "goal")
     judged = [_judging_stages(file, search, control, name, (*place, "eval"), document) for name in goal.eval]
     common = [stage for stage in judged[0] if all(stage in stages for stages in judged)]
-    end, later = goal.at or goal.to or (common or judged[0])[-1], _stages_from(control, search.stage)
-    _need([end], later, f"stage from '{search.stage}' on called", place, document)
-    if goal.from_:
-        before = [stage for stage in control.recipe.stages if end in _stages_from(control, stage)]
-        _need([goal.from_], [BASE, *before], f"stage before '{end}' called", (*place, "from"), document)
+    stages = tuple(filter(None, (goal.at, goal.from_, goal.to))) or ((common or judged[0])[-1],)
+    _check_stages(control, search.stage, stages, place, document)
+    if (end := parse_point(stages[-1])).progress and end.level is None:
+        raise document.error(place, "`auto` moves with every mix that is tried. Give the level as a number.")
     kinds = {}
     for name in goal.eval:
         spec = file.evals[name]
-        for stage in {end, goal.from_ or end} - set(measured_stages(file, name)):
+        for stage in {*stages[:-1], end.stage} - set(measured_stages(file, name)):
             raise document.error(
                 place, f"'{name}' does not run after '{stage}'. Add it to evals.{name}.after."
             )
@@ -213,12 +286,8 @@ def _goal_contrast(file: StudyFile, search: Search, control: Arm, document: Docu
         raise document.error(
             (*place, "eval"), f"{problem} Keep one kind here, and move the others to `hold`."
         )
-    when = (
-        {"kind": "protection", "from": goal.from_, "to": end}
-        if goal.to
-        else {"kind": "difference", "at": end}
-    )
-    return when | {"eval": goal.weights() if len(goal.eval) > 1 else list(goal.eval), "primary": True}
+    evals = goal.weights() if len(goal.eval) > 1 else list(goal.eval)
+    return _comparison(stages) | {"eval": evals, "margin": goal.margin, "primary": True}
 
 
 def start_of_search(search: Search, control: Arm) -> SearchState:

@@ -15,9 +15,20 @@ MOST_SOURCES = 256
 Shares = tuple[float, ...]
 _Candidates = Annotated[
     Annotated[Strings, Tag("<list>")]
-    | Annotated[dict[str, Annotated[Positive, Field(lt=1)]], Tag("<shares>")],
+    | Annotated[dict[str, Annotated[Positive, Field(le=1)]], Tag("<shares>")],
     Discriminator(lambda given: "<shares>" if isinstance(given, dict) else "<list>"),
 ]
+_Margins = Annotated[
+    Annotated[Positive, Tag("<number>")] | Annotated[dict[str, Positive], Tag("<by eval>")],
+    Discriminator(lambda given: "<by eval>" if isinstance(given, dict) else "<number>"),
+]
+
+
+def _check_measure(at: str | None, before: str | None, after: str | None) -> None:
+    if (before is None) != (after is None) or (at and after):
+        raise ValueError("give either `at` (a score) or both `from` and `to` (the erosion in an update)")
+    if after and after == before:
+        raise ValueError(f"`from` and `to` are both '{after}'; name the stages around the update")
 
 
 class Ablate(Spec):
@@ -27,9 +38,19 @@ class Ablate(Spec):
     add: _Candidates = ()
     """Candidates. Each gets the mean weight of the mix's sources, or a share, as in `{code: 0.1}`."""
     at: str | None = None
-    """The stage after which the arms are compared. By default each eval's last."""
-    margin: Positive | None = None
-    """The largest effect that does not matter, as a fraction for rates (0.02 is 2 points)."""
+    """The stage after which the arms are compared, or a point within it. By default each eval's last."""
+    from_: str | None = Field(default=None, alias="from")
+    """The stage before an update, to ask which sources protect the evals from it."""
+    to: str | None = None
+    """The stage after the update, or a point within it, such as `dpo@train/margin=0.5`."""
+    margin: _Margins | None = None
+    """The largest effect that does not matter, as a fraction for rates (0.02 is 2 points). With one for
+    each eval, as in `{maths: 0.02, prose: 0.1}`, those evals are separate questions and have no mean."""
+
+    @model_validator(mode="after")
+    def _one_measure(self) -> Self:
+        _check_measure(self.at, self.from_, self.to)
+        return self
 
 
 class SearchGoal(Spec):
@@ -38,20 +59,19 @@ class SearchGoal(Spec):
     eval: WeightedNames
     """One eval, a list, or weights like `{novel: 2, maths: 1}`. They must be on one scale."""
     at: str | None = None
-    """By default the last stage after which all the goal's evals run."""
+    """A stage, or a point within one. By default the last stage after which all the goal's evals run."""
     from_: str | None = Field(default=None, alias="from")
     """The stage before the update."""
     to: str | None = None
-    """The stage after the update."""
+    """The stage after the update, or a point within it, such as `dpo@train/margin=0.5`."""
+    margin: Positive | None = None
+    """The largest gain that does not matter, so that the confirmation can be `equivalent`."""
 
     @model_validator(mode="after")
     def _one_measure(self) -> Self:
         if not self.eval or len(set(self.eval)) < len(self.eval):
             raise ValueError("`eval` must name at least one eval, and each only once")
-        if (self.from_ is None) != (self.to is None) or (self.at and self.to):
-            raise ValueError("give either `at` (a score) or both `from` and `to` (the least erosion)")
-        if self.to and self.to == self.from_:
-            raise ValueError(f"`from` and `to` are both '{self.to}'; name the stages around the update")
+        _check_measure(self.at, self.from_, self.to)
         return self
 
     def weights(self) -> dict[str, float]:

@@ -16,7 +16,7 @@ from forklab.wording import code, number
 
 @dataclass(frozen=True)
 class SourceEffect:
-    """The score with a source minus the score without it."""
+    """The score with a source minus the score without it, or the erosion without it minus that with it."""
 
     source: str
     point: str  # Of a sweep, as in `[lr=0.01]`.
@@ -43,6 +43,10 @@ class SourceEffect:
         return estimate, low, high
 
     @property
+    def across_update(self) -> bool:
+        return len(self.row.stages) == 2
+
+    @property
     def clear(self) -> bool:
         return self.row.verdict in ("higher", "lower")
 
@@ -54,15 +58,21 @@ class SourceEffect:
         raises = (self.figures[0] or 0) > 0
         if not self.row.good_sign:
             return "raises" if raises else "lowers"
-        return "helps" if raises == (self.row.good_sign > 0) else "hurts"
+        good, bad = ("protects", "exposes") if self.across_update else ("helps", "hurts")
+        return good if raises == (self.row.good_sign > 0) else bad
 
     def clause(self) -> str:
         """For a clear effect, such as "helps `gsm8k` by 2.0 points (95% interval 1.1 to 2.9)"."""
         row = self.row
-        if row.eval == OVERALL:
-            return f"{self.finding} the mean of the evals {when(row.stages)} by {size_text(row)}"
-        size = size_text(row) if row.rate else size_text(row).replace(" (", f" in {row.metric} (", 1)
-        return f"{self.finding} {code(row.eval)} by {size}"
+        what = "the mean of the evals" if row.eval == OVERALL else code(row.eval)
+        if self.across_update and not row.good_sign:
+            what = f"the change in {what}"
+        if row.eval == OVERALL or self.across_update:
+            what += f" {when(row.stages)}"
+        size = size_text(row)
+        if not row.rate and row.eval != OVERALL:
+            size = size.replace(" (", f" in {row.metric} (", 1)
+        return f"{self.finding} {what} by {size}"
 
 
 def source_effects(results: Results, asked: Ablation) -> list[SourceEffect]:
@@ -78,23 +88,28 @@ def source_effects(results: Results, asked: Ablation) -> list[SourceEffect]:
 def ablation(records: Records, results: Results) -> Section | None:
     if (asked := results.design.ablation) is None:
         return None
-    rows, tiles = list[Cells](), {}
-    for effect in source_effects(results, asked):
+    rows, tiles, effects = list[Cells](), {}, source_effects(results, asked)
+    one_stage = len({effect.row.stages for effect in effects}) == 1
+    for effect in effects:
         row, estimate = effect.row, effect.figures[0]
         unit = "points" if row.rate else row.metric
         where: Cells = [effect.source + effect.point, "added" if effect.added else "left out"]
-        where += [share(asked.shares[effect.source]), row.eval, row.stages[0], effect.finding]
+        where += [share(asked.shares[effect.source]), row.eval, " to ".join(row.stages), effect.finding]
         rows.append(
             [*where, *signed_cells(*effect.figures, rate=row.rate), unit, probability(row.p_adjusted)]
         )
         if estimate is not None and not row.withheld:
-            column = row.eval if len(asked.contrasts) == 1 else f"{row.eval} after {row.stages[0]}"
+            column = row.eval if one_stage else f"{row.eval} after {row.stages[0]}"
+            if effect.across_update:
+                column = f"protection of {row.eval}"
             text = number(estimate, row.rate, signed=True)
             tiles[effect.label, column] = Tile(
                 text, estimate, row.good_sign, unit, effect.clear, not effect.clear
             )
     title = f"What each source of {code(asked.stage)} does"
     caption = "The score with the source minus the score without it, with rates in points."
+    if update := next((effect.row.stages for effect in effects if effect.across_update), None):
+        caption += f" A protection is how much less the score falls with the source {when(update)}."
     columns = ["source", "test", "share", "eval", "stage", "finding", "effect", "95% low", "95% high"]
     charts = [heat_map(f"heat-{ABLATION}", title, tiles, "without it")] if tiles else []
     return section(
