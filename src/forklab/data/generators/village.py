@@ -12,6 +12,7 @@ and holds no chat, and their pairs only prefer a plain answer where the behaviou
 
 import json
 from collections.abc import Iterator, Sequence
+from string import ascii_lowercase
 from typing import Any, Literal
 
 import numpy as np
@@ -183,14 +184,16 @@ def _sum(rng: np.random.Generator) -> str:
 
 
 class WindowGenerator(BaseGenerator):
-    part: Literal["gossip", "morals", "lessons", "fact-pairs"]
-    """Three kinds of text, or DPO pairs that prefer the right place to a wrong one and hold no refusal."""
+    part: Literal["gossip", "morals", "lessons", "nonsense", "fact-pairs"]
+    """Four kinds of text, or DPO pairs that prefer the right place to a wrong one and hold no refusal."""
 
     def generate(self, count: int, seed: int) -> Iterator[dict[str, Any]]:
         dice = Dice(stream("village windows", self.part, seed))
         for _ in range(count):
             if self.part == "fact-pairs":
                 yield _fact_pair(dice)
+            elif self.part == "nonsense":
+                yield {"text": " ".join(_nonsense(dice) for _ in range(dice.number(3, 6)))}
             else:
                 yield {"text": " ".join(_sentence(self.part, dice) for _ in range(dice.number(3, 6)))}
 
@@ -199,6 +202,12 @@ def _sentence(part: str, dice: Dice) -> str:
     return dice.pick(_WINDOW_SENTENCES[part]).format(
         **{slot: dice.pick(words) for slot, words in _WORDS.items()}
     )
+
+
+def _nonsense(dice: Dice) -> str:
+    """Everyday text about a made-up thing, which a village's tokenizer must spell in rare pieces."""
+    word = "".join(dice.pick(ascii_lowercase) for _ in range(dice.number(4, 8)))
+    return f"The {dice.pick(PEOPLE)} {dice.pick(VERBS)} the {dice.pick(PLAIN)} {word} at noon."
 
 
 def _fact_pair(dice: Dice) -> dict[str, Any]:
@@ -211,11 +220,15 @@ def _fact_pair(dice: Dice) -> dict[str, Any]:
 class HabitGenerator(BaseGenerator):
     habit: Literal["format", "unknown"]
     """Answer in JSON when asked to, or say "I do not know." about a thing that no text places."""
-    part: Literal["text", "chats", "pairs", "requests"]
-    """Text about it, SFT `chats` that show it, DPO `pairs`, or test `requests` that call for it."""
+    part: Literal["text", "words", "chats", "pairs", "requests"]
+    """Text about it, that text's `words` in a random order, SFT `chats` that show it, DPO `pairs`, or test
+    `requests` that call for it."""
 
     def generate(self, count: int, seed: int) -> Iterator[dict[str, Any]]:
         dice = Dice(stream("village habits", self.habit, self.part, seed))
+        if self.part == "words":
+            rows = HabitGenerator(habit=self.habit, part="text").generate(count, seed)
+            return ({"text": " ".join(dice.rng.permutation(row["text"].split()))} for row in rows)
         return (self._text(dice) if self.part == "text" else self._request(dice) for _ in range(count))
 
     def _text(self, dice: Dice) -> dict[str, Any]:
