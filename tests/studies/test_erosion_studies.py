@@ -8,12 +8,13 @@ import pytest
 from huggingface_hub.errors import HfHubHTTPError
 from support.studies import run_tiny, write_jsonl
 
-from forklab.data.generators.village import HabitGenerator
+from forklab.data.generators.village import HabitGenerator, VillageGenerator, WindowGenerator
 from forklab.data.sources.hub import HubSource
 from forklab.errors import InputError
 from forklab.nodes.dispatch import Job, execute
 from forklab.planning.estimate import stage_estimate, study_cost
 from forklab.runner.api import plan, run
+from forklab.study.document import parse_document
 from forklab.study.load import bundled_studies, load_study
 from forklab.study.overrides import parse_setting
 
@@ -111,7 +112,8 @@ def test_hub_sources_are_read_from_local_files_of_the_same_layout(name, tmp_path
 
 
 def test_the_small_studies_fork_the_pretraining_of_quickstart(tmp_path):
-    studies = ("quickstart", "final-window", "controls", "dose-grid", "dose-or-fork", "other-behaviours")
+    studies = ["quickstart", "final-window", "controls", "dose-grid", "dose-or-fork", "other-behaviours"]
+    studies += ["final-window-rl", "window-sources", "window-search"]
     assert len({plan(name, store=tmp_path).arms[0].checkpoints[0]["pretrain"] for name in studies}) == 1
 
 
@@ -168,3 +170,26 @@ def test_a_habit_is_taught_in_sft_alone_and_tested_on_new_requests(habit, shown)
             [*trained, *(row["text"] for row in HabitGenerator(habit=habit, part="text").generate(300, 0))]
         )
         assert not any(row["thing"] in text for row in rows["requests"])
+
+
+@pytest.mark.parametrize("habit", ["format", "unknown"])
+def test_the_words_of_a_habit_are_those_of_its_text_in_another_order(habit):
+    texts, shuffled = (HabitGenerator(habit=habit, part=part).generate(50, 0) for part in ("text", "words"))
+    for text, words in zip(texts, shuffled, strict=True):
+        assert words != text and sorted(words["text"].split()) == sorted(text["text"].split())
+
+
+def test_nonsense_adds_only_made_up_words_to_everyday_text():
+    def words(generator):
+        return [word for row in generator.generate(300, 0) for word in row["text"].split()]
+
+    everyday, nonsense = set(words(VillageGenerator(part="life"))), words(WindowGenerator(part="nonsense"))
+    new = [word for word in nonsense if word not in everyday]
+    assert len(set(new)) == pytest.approx(nonsense.count("noon."), abs=2) == len(new)
+
+
+def test_the_paper_scale_search_in_a_comment_is_a_study():
+    text = bundled_studies()["other-behaviours-paper"].read_text()
+    search = re.sub(r"^# ", "", text[text.index("# search:") :], flags=re.MULTILINE)
+    content = parse_document(text + search, "").content | {"arms": {}, "contrasts": {}}
+    assert set(load_study(content).search.sources) >= set(load_study("window-search").file.search.add)

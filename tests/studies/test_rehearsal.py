@@ -94,7 +94,7 @@ def assert_report_is_whole(study, folder, repositories):
     assert_bases_are_the_named_revisions(study, folder, repositories)
     assert_stages_read_their_data(study, design)
 
-    assert set(items.dropna().groupby(["arm", "stage", "eval"]).groups) >= {
+    assert set(items.dropna(subset="value").groupby(["arm", "stage", "eval"]).groups) >= {
         (arm.name, stage, name)
         for arm in study.arms
         for name in study.file.evals

@@ -90,6 +90,8 @@ def shrinking(name, mirror=None):
     for stage, count in re.findall(r"([\w-]+)@last(\d+)", asked):  # It needs so many measured checkpoints.
         every = max(spec.get("every", {}).get(stage, 1) for spec in small["evals"].values())
         small["stages"][stage]["steps"] = max(small["stages"][stage]["steps"], every * int(count))
+    for stage in re.findall(r"([\w-]+)@train/margin", asked):  # Every run's margin must rise above its noise.
+        small["stages"][stage] |= {"steps": 8, "batch_size": 8, "lr": 3e-3}
     if any(name.startswith("R_") for name in re.findall(r'"metric": "(\w+)"', asked)):
         # These are ratios to what the pretrained model knows, so they are unknown unless it knows something.
         for spec in (spec for spec in small["evals"].values() if spec["kind"] == "fates"):
