@@ -3,8 +3,8 @@ description: >-
   Which mix for the last window lets DPO take the least from a JSON format and from "I do not know", at little cost on
   everyday text and plain answers? It searches the sources of window-sources. This shows the method; it is not evidence
   about large models.
-# The model, SFT and DPO's rate are those of other-behaviours. Each seed has its own pretraining, which a store
-# computes once.
+# The model and DPO's rate are those of other-behaviours. SFT is twice as long, so that the format is nearly certain and
+# no window can give it much of a head start. Each seed has its own pretraining, which a store computes once.
 base:
   init: {layers: 2, width: 64, heads: 4, context: 128}
   tokenizer: {data: [life, rule, sums, chats, pairs], vocab_size: 768, max_documents: 1000}
@@ -40,8 +40,8 @@ stages:
   pretrain: {kind: pretrain, data: life, tokens: 400k, seq_len: 64, batch_size: 8, lr: 3e-3, warmup_steps: 30}
   window: {kind: pretrain, data: more-life, dose: 0.01, seq_len: 64, batch_size: 4, lr: 1e-3}
   sft:
-    {kind: sft, data: {answers: 2, format-chats: 1, unknown-chats: 1}, steps: 120, batch_size: 16, lr: 2e-3, schedule: linear}
-  dpo: {kind: dpo, data: {format-pairs: 1, unknown-pairs: 1}, steps: 50, batch_size: 16, lr: 4e-5, beta: 0.1}
+    {kind: sft, data: {answers: 2, format-chats: 1, unknown-chats: 1}, steps: 240, batch_size: 16, lr: 2e-3, schedule: linear}
+  dpo: {kind: dpo, data: {format-pairs: 1, unknown-pairs: 1}, steps: 60, batch_size: 16, lr: 4e-5, beta: 0.1}
 
 evals:
   json-opener: &quiet
@@ -56,8 +56,8 @@ evals:
 search:
   stage: window
   add: [format-text, unknown-text, format-words, unknown-words, rule, nonsense]
-  goal: {eval: [json-opener, abstention-opener], from: sft, to: dpo@train/margin=1.5, margin: 0.039}
+  goal: {eval: [json-opener, abstention-opener], from: sft, to: dpo@train/margin=2, margin: 0.044}
   # The behaviours are held too, or a mix could win by leaving little to lose.
-  hold: {loss: 0.05, plain-answers: 0.05, json-opener: 0.047, abstention-opener: 0.031}
+  hold: {loss: 0.05, plain-answers: 0.05, json-opener: 0.035, abstention-opener: 0.053}
   runs: 40
   confirm: 20

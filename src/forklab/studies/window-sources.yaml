@@ -3,8 +3,8 @@ description: >-
   What in a last window protects a JSON format and "I do not know" from DPO: what the text says, its words, its kinds
   of sentence, or any unfamiliar spelling? Arms are compared where DPO has come equally far. This shows the method; it
   is not evidence about large models.
-# The model, SFT and DPO's rate are those of other-behaviours. Each seed has its own pretraining, which a store
-# computes once.
+# The model and DPO's rate are those of other-behaviours. SFT is twice as long, so that the format is nearly certain and
+# no window can give it much of a head start. Each seed has its own pretraining, which a store computes once.
 base:
   init: {layers: 2, width: 64, heads: 4, context: 128}
   tokenizer: {data: [life, rule, sums, chats, pairs], vocab_size: 768, max_documents: 1000}
@@ -41,8 +41,8 @@ stages:
   pretrain: {kind: pretrain, data: life, tokens: 400k, seq_len: 64, batch_size: 8, lr: 3e-3, warmup_steps: 30}
   window: {kind: pretrain, data: more-life, dose: 0.01, seq_len: 64, batch_size: 4, lr: 1e-3}
   sft:
-    {kind: sft, data: {answers: 2, format-chats: 1, unknown-chats: 1}, steps: 120, batch_size: 16, lr: 2e-3, schedule: linear}
-  dpo: {kind: dpo, data: {format-pairs: 1, unknown-pairs: 1}, steps: 50, batch_size: 16, lr: 4e-5, beta: 0.1}
+    {kind: sft, data: {answers: 2, format-chats: 1, unknown-chats: 1}, steps: 240, batch_size: 16, lr: 2e-3, schedule: linear}
+  dpo: {kind: dpo, data: {format-pairs: 1, unknown-pairs: 1}, steps: 60, batch_size: 16, lr: 4e-5, beta: 0.1}
 
 evals:
   json-opener: &quiet
@@ -52,21 +52,21 @@ evals:
   plain-answers:
     {kind: check, better: higher, data: plain, checks: [{contains: is in the}], cluster: phrasing, after: dpo, max_new_tokens: 16, role: cost}
 
-# The level and the margins come from a pilot of the control alone, on other seeds. Its runs passed a DPO margin of 1.5
-# within 12 to 23 steps, so 50 steps leave room for an arm that is half as fast. Each behaviour's margin is a third of
-# what it had lost by then: 14.2 and 9.3 points. The costs' margins are about a twentieth of the control's scores.
+# The level and the margins come from a pilot of the control alone, on other seeds. Its runs passed a DPO margin of 2
+# within 22 to 31 steps, so 60 steps leave room for an arm that is half as fast. Each behaviour's margin is a third of
+# what it had lost by then: 10.5 and 15.8 points. The costs' margins are about a twentieth of the control's scores.
 ablate:
   stage: window
   add: {format-text: 1, unknown-text: 1, format-words: 1, unknown-words: 1, rule: 1, nonsense: 1}
   from: sft
-  to: &progress dpo@train/margin=1.5
-  margin: {json-opener: 0.047, abstention-opener: 0.031, loss: 0.05, plain-answers: 0.05}
+  to: &progress dpo@train/margin=2
+  margin: {json-opener: 0.035, abstention-opener: 0.053, loss: 0.05, plain-answers: 0.05}
 
 contrasts:
-  matched-json: {kind: match, eval: json-opener, at: sft, margin: 0.047}
-  matched-abstention: {kind: match, eval: abstention-opener, at: sft, margin: 0.031}
+  matched-json: {kind: match, eval: json-opener, at: sft, margin: 0.035}
+  matched-abstention: {kind: match, eval: abstention-opener, at: sft, margin: 0.053}
   # Does a text protect its behaviour more than its words alone do?
   meaning-json: &meaning
-    {kind: protection, eval: json-opener, arm: with-format-text, against: with-format-words, from: sft, to: *progress, margin: 0.047}
+    {kind: protection, eval: json-opener, arm: with-format-text, against: with-format-words, from: sft, to: *progress, margin: 0.035}
   meaning-abstention:
-    {<<: *meaning, eval: abstention-opener, arm: with-unknown-text, against: with-unknown-words, margin: 0.031}
+    {<<: *meaning, eval: abstention-opener, arm: with-unknown-text, against: with-unknown-words, margin: 0.053}
