@@ -11,6 +11,7 @@ from support.studies import command, run_tiny, tiny_study, wait_for
 
 import forklab
 from forklab.errors import NonFiniteLoss
+from forklab.executors.worker import WorkerGroup
 from forklab.nodes import training
 from forklab.planning.looks import finished_seeds
 from forklab.planning.plan_view import describe_plan
@@ -28,8 +29,8 @@ def until_study(folder, **changes):
         "arms": {"web": {}, "slow": {"only": {"lr": 1e-9}}, "again": {"only": {"reshuffle": 1}}},
         "evals": {"loss": {"kind": "loss", "data": "web", "after": "only"}},
         "contrasts": {"gap": {"kind": "difference", "eval": "loss", "at": "only"}},
-        "seeds": [7, 2, 4],
-        "until": {"max_seeds": 5},
+        "seeds": [7, 2, 4, 1, 3],
+        "until": {"max_seeds": 7},
         "keep": "final",
     }
     return tiny_study(folder, sections, **changes)
@@ -61,19 +62,19 @@ def trainings(monkeypatch):
 
 def test_an_interrupted_study_reports_what_is_done_and_ends_as_if_it_had_not_been(tmp_path, trainings):
     whole = run_tiny(until_study(tmp_path / "whole"))
-    first = [f"{arm}/seed {seed}/only" for seed in (7, 2, 4) for arm in ("web", "slow", "again")]
+    first = [f"{arm}/seed {seed}/only" for seed in (7, 2, 4, 1, 3) for arm in ("web", "slow", "again")]
     later = [f"{arm}/seed {seed}/only" for seed in (8, 9) for arm in ("web", "again")]
     assert trainings[1:] == first + later
-    assert [(row.verdict, row.seeds) for row in whole.contrasts] == [("higher", 3), ("inconclusive", 5)]
+    assert [(row.verdict, row.seeds) for row in whole.contrasts] == [("higher", 5), ("inconclusive", 7)]
     stored = json.loads((tmp_path / "whole/out/results.json").read_text())
-    assert stored["stopping"] == {"reason": "max_seeds", "seeds": 5}
+    assert stored["stopping"] == {"reason": "max_seeds", "seeds": 7}
 
     study, interim = until_study(tmp_path / "cut"), tmp_path / "cut/out/interim"
     trainings.stop_at = "again/seed 9/only"
     with pytest.raises(KeyboardInterrupt):
         run_tiny(study)
     partial = forklab.rebuild_report(interim)
-    assert [(row.seeds, row.provisional) for row in partial.contrasts] == [(3, True), (4, True)]
+    assert [(row.seeds, row.provisional) for row in partial.contrasts] == [(5, True), (6, True)]
     assert "Interim" in (interim / "report.html").read_text()
     waiting = current_plan(forklab.plan(study, store=study.parent / "store")).pending.values()
     assert [node.label for node in waiting if node.kind == "stage"] == [trainings.stop_at]
@@ -86,12 +87,12 @@ def test_a_run_that_diverges_is_a_lost_seed_and_is_not_tried_at_every_look(tmp_p
     results = run_tiny(study)
     assert trainings.count(trainings.diverge_at) == 1
     assert (results.stopping.seeds, results.contrasts[1].seeds, results.contrasts[1].provisional) == (
-        5,
-        4,
+        7,
+        6,
         True,
     )
     latest = current_plan(forklab.plan(study, store=tmp_path / "store"))
-    assert finished_seeds(latest) == {"web": 5, "slow": 3, "again": 5}
+    assert finished_seeds(latest) == {"web": 7, "slow": 5, "again": 7}
 
 
 def test_the_budget_counts_what_the_store_already_holds(tmp_path, monkeypatch):
@@ -103,8 +104,8 @@ def test_the_budget_counts_what_the_store_already_holds(tmp_path, monkeypatch):
         return clock.setdefault(topic[1], [60 * len(clock), 60 * len(clock) + 60])
 
     monkeypatch.setattr(Store, "recall", a_minute_each)
-    # The first look has ten stages, and the second four more.
-    for minutes, stopping in ((14.1, Stopping("max_seeds", 5)), (13.9, Stopping("minutes", 3))):
+    # The first look has sixteen stages, and the second four more.
+    for minutes, stopping in ((20.1, Stopping("max_seeds", 7)), (19.9, Stopping("minutes", 5))):
         assert run_tiny(until_study(tmp_path, until={"minutes": minutes})).design.stopping == stopping
 
 
@@ -114,15 +115,15 @@ def test_a_plan_shows_the_least_and_the_most(tmp_path):
         describe_plan(forklab.plan(until_study(tmp_path, until={"max_seeds": 20}), store=tmp_path / "s"))
     )
     text = console.export_text()
-    assert text.index("10 of 10 stages") < text.index("3, 6, 12, 20 seeds") < text.index("61 of 61 stages")
+    assert text.index("16 of 16 stages") < text.index("5, 10, 20 seeds") < text.index("61 of 61 stages")
 
 
 @pytest.mark.parametrize(
     ("change", "problem"),
     [
-        ({"until.max_seeds": 2}, "`seeds` already lists 3"),
-        ({"until.looks": [4, 3]}, "must rise"),
-        ({"until.looks": [3, 9]}, "within `max_seeds`"),
+        ({"until.max_seeds": 2}, "`seeds` already lists 5"),
+        ({"until.looks": [6, 5]}, "must rise"),
+        ({"until.looks": [5, 9]}, "within `max_seeds`"),
         ({"contrasts": {}}, "no question to decide"),
         ({"contrasts.gap.at": "only@train/loss=auto", "evals.loss.every": {"only": 1}}, "level as a number"),
     ],
@@ -130,6 +131,14 @@ def test_a_plan_shows_the_least_and_the_most(tmp_path):
 def test_a_rule_that_cannot_be_followed_is_refused(tmp_path, change, problem):
     with pytest.raises(forklab.InputError, match=problem):
         forklab.plan(until_study(tmp_path), store=tmp_path / "store", set=change)
+
+
+def test_workers_last_from_one_look_to_the_next_and_end_with_the_run(tmp_path, monkeypatch):
+    started, start = [], WorkerGroup._start
+    monkeypatch.setattr(WorkerGroup, "_start", lambda group: (start(group), started.extend(group._workers)))
+    results = forklab.run(until_study(tmp_path), out=tmp_path / "out", store=tmp_path / "store", jobs=2)
+    assert results.design.looks == (5, 7) and results.stopping.seeds == 7
+    assert [process.poll() is not None for process in started] == [True, True]
 
 
 def conclusions(folder):
@@ -141,8 +150,8 @@ def conclusions(folder):
 def test_kills_within_a_look_and_between_two_change_nothing(tmp_path):
     run_tiny(until_study(tmp_path / "whole"))
     study = until_study(tmp_path / "killed")
-    # The first look has nine runs, so the moments are within it, just after it, and within the second.
-    for evals in (4, 9, 10):
+    # The first look has fifteen runs, so the moments are within it, just after it, and within the second.
+    for evals in (4, 15, 16):
         run = subprocess.Popen(command(study, "--jobs", "1"), stdout=subprocess.DEVNULL)
         wait_for(lambda n=evals: len(list(study.parent.glob("store/nodes/eval-*"))) >= n, run)
         run.kill()
@@ -168,7 +177,7 @@ def test_other_executors_come_to_the_same_decision(tmp_path, way):
     words = [*words, "--executor", "slurm"] if way == "slurm" else [*launcher, *words[1:]]
     subprocess.run(words, check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
     (stopping, rows, _), (expected, local, _) = conclusions(tmp_path / way), conclusions(tmp_path / "local")
-    assert stopping == expected and stopping["seeds"] == 5
+    assert stopping == expected and stopping["seeds"] == 7
     assert [(row["verdict"], row["estimate"]) for row in rows] == [
         (row["verdict"], pytest.approx(row["estimate"], abs=1e-4)) for row in local
     ]
