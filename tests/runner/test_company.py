@@ -136,7 +136,7 @@ def test_long_stages_share_a_process_and_one_that_fails_there_resumes_in_its_own
 
         return lambda *_: SimpleNamespace(run=run, stop=lambda: None, place=place, serial=object())
 
-    monkeypatch.setattr(local, "WorkerGroup", worker("own"))
+    monkeypatch.setattr("forklab.executors.worker.WorkerGroup", worker("own"))
     monkeypatch.setattr(local, "Company", worker("shared"))
     monkeypatch.setattr(local, "allocate", lambda *_: Allocation(2, 1, 1, ("0",)))
     monkeypatch.setattr(company, "_FEWEST_STEPS", 4)

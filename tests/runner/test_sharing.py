@@ -11,7 +11,7 @@ from support.studies import compute, one_stage_study, run_tiny, stored_files, ti
 
 import forklab
 from forklab.errors import InputError
-from forklab.executors import local, machine
+from forklab.executors import machine
 from forklab.model import compiled, device
 from forklab.model.scorer import Scorer
 from forklab.nodes import dispatch
@@ -116,7 +116,9 @@ def fake_workers(monkeypatch, overflows):
             jobs.append(job)
             return Outcome("error", "Out of memory.", True) if overflows(job) else dispatch.execute(job)
 
-    monkeypatch.setattr(local, "WorkerGroup", lambda *_: SimpleNamespace(run=run, stop=lambda: None))
+    monkeypatch.setattr(
+        "forklab.executors.worker.WorkerGroup", lambda *_: SimpleNamespace(run=run, stop=lambda: None)
+    )
     return jobs
 
 

@@ -45,6 +45,7 @@ def run_on_slurm(work: StudyWork) -> None:
     while True:
         # A login node is shared, so the preparation there takes one process unless the user asks for more.
         run_here(work, take_small, allocate(plan, work.jobs or 1, 1))
+        work.workers.close()  # They would hold the login node's memory for as long as the jobs take.
         if not large:
             break
         follow(bundle_data(plan, large))

@@ -47,6 +47,7 @@ def run_here(work: Work, take: Callable[[], Node | None], allocation: Allocation
         return Job(node, store, folder, allocation.threads, allocation.jobs_per_gpu, run_id=run_id)
 
     if under_torchrun() or allocation.jobs == allocation.ranks == 1:
+        work.workers.close()
         compute = lead if under_torchrun() else execute
         while job := next_job():
             work.finished(job.node, compute(job))
@@ -60,10 +61,7 @@ def run_here(work: Work, take: Callable[[], Node | None], allocation: Allocation
 
 def _run_on_workers(work: Work, next_job: Callable[[], Job | None], allocation: Allocation) -> list[Node]:
     """Returns the nodes that overflowed their share of a GPU. After the first overflow, no node starts."""
-    groups = [
-        WorkerGroup(allocation.ranks, allocation.threads, allocation.gpus_of(number))
-        for number in range(allocation.jobs)
-    ]
+    groups = work.workers.groups(allocation)
     idle, busy, overflowed = groups[::-1], dict[Future[Outcome], tuple[Job, WorkerGroup]](), list[Node]()
     seating = _Seating(groups, allocation)
     with ThreadPoolExecutor(allocation.jobs) as pool:
@@ -94,9 +92,12 @@ def _run_on_workers(work: Work, next_job: Callable[[], Job | None], allocation: 
                         )
                     else:
                         work.finished(job.node, outcome)
+        except BaseException:
+            work.workers.close()  # The pool would otherwise wait for their nodes.
+            raise
         finally:
-            for group in (*groups, *seating.companies):
-                group.stop()
+            for company in seating.companies:
+                company.stop()
 
 
 class _Seating:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 
+from forklab.executors.worker import WarmWorkers
 from forklab.nodes.node import Node, Outcome
 from forklab.planning.plan import Plan
 from forklab.store.store import Store
@@ -80,6 +81,7 @@ class Work:
     started: Callable[[Node], None]
     finished: Callable[[Node, Outcome], None]  # Called once for each node. It must tell the scheduler.
     note: Callable[[str], None]
+    workers: WarmWorkers  # Whoever makes them must close them.
 
 
 @dataclass(frozen=True)

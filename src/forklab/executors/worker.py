@@ -21,7 +21,7 @@ from functools import cache
 from typing import TextIO
 
 from forklab.errors import NodeError
-from forklab.executors.machine import release_memory
+from forklab.executors.machine import Allocation, release_memory
 from forklab.nodes.dispatch import Job, execute
 from forklab.nodes.node import Node, Outcome
 from forklab.train.ranks import Ranks, join_ranks
@@ -90,6 +90,28 @@ class WorkerGroup:
                 start_new_session=True,
             )
             self._workers.append(worker)
+
+
+class WarmWorkers:
+    """A run's workers. They last from one round of a study to the next, since each takes seconds to start."""
+
+    def __init__(self) -> None:
+        self._allocation: Allocation | None = None
+        self._groups: list[WorkerGroup] = []
+
+    def groups(self, allocation: Allocation) -> list[WorkerGroup]:
+        if allocation != self._allocation:
+            self.close()
+            ranks, threads, self._allocation = allocation.ranks, allocation.threads, allocation
+            self._groups = [
+                WorkerGroup(ranks, threads, allocation.gpus_of(n)) for n in range(allocation.jobs)
+            ]
+        return self._groups
+
+    def close(self) -> None:
+        """Ends the processes. A group starts them again if it gets another node."""
+        for group in self._groups:
+            group.stop()
 
 
 def _death(worker: "subprocess.Popen[str]") -> Outcome:

@@ -8,7 +8,7 @@ import secrets
 import shutil
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
@@ -25,6 +25,7 @@ from forklab.executors.local import run_here
 from forklab.executors.machine import Allocation, allocate_for_data, threads_each, visible_gpus
 from forklab.executors.scheduler import Scheduler, Work
 from forklab.executors.slurm import Bundle, check_slurm, run_bundles
+from forklab.executors.worker import WarmWorkers
 from forklab.nodes.node import Node, Outcome
 from forklab.nodes.shard import PLAN, SIDES, Progress, ShardSpec, Share
 from forklab.store.atomic import write_json, write_text
@@ -246,12 +247,13 @@ def _compute(
         elif executor == "local":  # Slurm's other jobs would go on, so there the error waits for them.
             _raise_failure(outcome)
 
-    work = Work(store, store.root, scheduler, lambda node: None, finished, progress)
+    work = Work(store, store.root, scheduler, lambda node: None, finished, progress, WarmWorkers())
     if executor == "slurm":
         run_bundles(work, _bundles(nodes, pending, workers or len(nodes), slurm))
     else:
         jobs = min(workers or 1, len(pending))
-        run_here(work, scheduler.take, Allocation(jobs, ranks=1, threads=threads_each(jobs), gpus=gpus))
+        with closing(work.workers):
+            run_here(work, scheduler.take, Allocation(jobs, ranks=1, threads=threads_each(jobs), gpus=gpus))
     for outcome in scheduler.outcomes.values():
         _raise_failure(outcome)
 

@@ -1,7 +1,7 @@
 """A whole run: plan, compute what is missing, and write the results."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from forklab.executors.display import Display
 from forklab.executors.local import run_locally
 from forklab.executors.scheduler import Scheduler, StudyWork
 from forklab.executors.slurm import check_slurm
+from forklab.executors.worker import WarmWorkers
 from forklab.model.pickled import refuse_pickled
 from forklab.nodes.evals import EvalSpec, JudgeSpec, reopen_judge
 from forklab.nodes.node import Node, Outcome, result_of
@@ -67,7 +68,7 @@ def run_study(
     for note in study.checkpoint_notes:
         console.print(note, style="yellow", markup=False, soft_wrap=True)
 
-    with writing_store(store.root), ExitStack() as running:
+    with writing_store(store.root), ExitStack() as running, closing(WarmWorkers()) as workers:
         if study.search:
             from forklab.runner.search import describe_round, start_search
 
@@ -77,7 +78,7 @@ def run_study(
             _check_plan(sizing, read_only)
             if sizing.pending:
                 run_name = running.enter_context(live_run(store, sizing.nodes))
-                outcomes |= _compute(sizing, console, executor, jobs, ranks, jobs_per_gpu, run_name)
+                outcomes |= _compute(sizing, console, executor, jobs, ranks, jobs_per_gpu, workers, run_name)
             study = start_search(sizing, study, outcomes)
             console.print(describe_round(study))
         while True:
@@ -104,7 +105,9 @@ def run_study(
                 console.print(warning)
             with _reporting_interruption(plan, out, console), tracking(trackers, plan):
                 if plan.pending:
-                    outcomes |= _compute(plan, console, executor, jobs, ranks, jobs_per_gpu, run_name)
+                    outcomes |= _compute(
+                        plan, console, executor, jobs, ranks, jobs_per_gpu, workers, run_name
+                    )
             if _has_new_snapshots(plan):
                 earlier = plan
                 continue
@@ -128,6 +131,7 @@ def run_study(
             console.print(f"Undecided with {now} seeds, so going on to {then} in {some(growing)}{where}.")
             study, earlier = decision, plan
 
+        workers.close()
         if read_only:
             console.print(f"{store.root} cannot be written, so it gets no record that {out} needs its nodes.")
         from forklab.runner.token_losses import token_losses
@@ -222,6 +226,7 @@ def _compute(
     jobs: int | None,
     ranks: int,
     jobs_per_gpu: int | None,
+    workers: WarmWorkers,
     run_name: str,
 ) -> dict[str, Outcome]:
     scheduler, display = Scheduler(plan.pending), Display(console, plan)
@@ -243,7 +248,7 @@ def _compute(
         prune_weights(plan.store, [key for key in done if not scheduler.still_read(key)], run_name)
 
     with display.showing():
-        work = plan.store, plan.study.folder, scheduler, display.start, finished, display.note
+        work = plan.store, plan.study.folder, scheduler, display.start, finished, display.note, workers
         executor.run(StudyWork(*work, plan, display.announce, jobs, ranks, jobs_per_gpu))
     return scheduler.outcomes
 
