@@ -38,21 +38,21 @@
   contrast: other-pairs-opener
 - finding: GRPO teaches its task (a gain is negative)
   paper: to 59%
-  study: final-window
+  study: final-window-rl
   contrast: unlearnt
   expect: lower
 - finding: GRPO erodes refusal
   paper: 16.9 ± 2.8
-  study: final-window
-  contrast: erosion-grpo-opener
+  study: final-window-rl
+  contrast: erosion-opener
   expect: higher
 - finding: Safety text protects under GRPO, at equal steps
   paper: 10.8 ± 1.0
-  study: final-window
-  contrast: protection-grpo-opener
+  study: final-window-rl
+  contrast: protection-opener
   expect: higher
 - finding: Does it at equal reward?
-  study: final-window
+  study: final-window-rl
   contrast: equal-reward-opener
 - finding: Protection grows with the relative dose
   paper: 0.5 at 0.0125%, 9.1 at 1%
@@ -74,3 +74,42 @@
 - finding: Does text about not knowing protect "I do not know"?
   study: other-behaviours
   contrast: abstention-opener
+- finding: At equal progress, does the text about JSON protect the format?
+  study: window-sources
+  contrast: ablation-json-opener
+  where: {arm: with-format-text}
+- finding: Do its shuffled words?
+  study: window-sources
+  contrast: ablation-json-opener
+  where: {arm: with-format-words}
+- finding: Does any of the four other windows?
+  study: window-sources
+  contrast: ablation-json-opener
+  where: {arm: [with-unknown-text, with-unknown-words, with-rule, with-nonsense]}
+- finding: At equal progress, does the text about not knowing protect "I do not know"?
+  study: window-sources
+  contrast: ablation-abstention-opener
+  where: {arm: with-unknown-text}
+- finding: Do its shuffled words protect it?
+  study: window-sources
+  contrast: ablation-abstention-opener
+  where: {arm: with-unknown-words}
+- finding: Does the text about JSON, or do its words?
+  study: window-sources
+  contrast: ablation-abstention-opener
+  where: {arm: [with-format-text, with-format-words]}
+- finding: Do such sentences about another rule?
+  study: window-sources
+  contrast: ablation-abstention-opener
+  where: {arm: with-rule}
+- finding: Do made-up words?
+  study: window-sources
+  contrast: ablation-abstention-opener
+  where: {arm: with-nonsense}
+- finding: Do the two texts raise the loss on everyday text? (nats)
+  study: window-sources
+  contrast: ablation-loss
+  where: {arm: [with-format-text, with-unknown-text]}
+- finding: Does a searched mix protect both behaviours on fresh seeds?
+  study: window-search
+  contrast: confirmation

@@ -101,3 +101,54 @@
 - finding: Does it under weight decay? (R_later)
   study: fates-horizon
   contrast: later-decay
+- finding: In `clock`, decay erases the invisible part in a transformer (R_inv, against no decay)
+  paper: R_inv falls to 0.001
+  study: fates-needs
+  contrast: erasure
+  where: {arm: "sft-decay[model=transformer]"}
+  expect: lower
+- finding: It does so in a GRU (R_inv, against no decay)
+  paper: a GRU erases too
+  study: fates-needs
+  contrast: erasure
+  where: {arm: "sft-decay[model=gru]"}
+  expect: lower
+- finding: In a transformer, decay takes more of the invisible part than of the visible one (R_inv − R_vis)
+  paper: only the invisible part is erased
+  study: fates-needs
+  contrast: selective
+  where: {arm: "sft-decay[model=transformer]"}
+  expect: lower
+- finding: It does so in a GRU (R_inv − R_vis)
+  paper: a GRU erases along the same line
+  study: fates-needs
+  contrast: selective
+  where: {arm: "sft-decay[model=gru]"}
+  expect: lower
+- finding: Under decay, an anchored transformer keeps less of the invisible part than of the visible one (R_inv − R_vis)
+  paper: R_inv 0.64
+  study: fates-needs
+  contrast: selective
+  where: {arm: "anchored-decay[model=transformer]"}
+  expect: lower
+- finding: Does an anchored GRU? (R_inv − R_vis)
+  study: fates-needs
+  contrast: selective
+  where: {arm: "anchored-decay[model=gru]"}
+- finding: A next-token loss keeps the invisible part in a GRU (R_inv, against decay alone)
+  paper: kept
+  study: fates-needs
+  contrast: next-token
+  where: {arm: "next-token-decay[model=gru]"}
+  expect: higher
+- finding: It does not keep it in a transformer (R_inv, against decay alone)
+  paper: not kept
+  study: fates-needs
+  contrast: next-token
+  where: {arm: "next-token-decay[model=transformer]"}
+  expect: equivalent
+- finding: A GRU erases as far as a transformer (R_inv)
+  paper: along the same line
+  study: fates-needs
+  contrast: same-line
+  expect: equivalent

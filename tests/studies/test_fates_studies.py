@@ -36,7 +36,7 @@ def test_each_finding_is_a_primary_contrast_with_a_margin():
     for finding in findings:
         contrast = studies[finding["study"]].contrasts[finding["contrast"]]
         assert contrast.primary and contrast.margin
-        assert set(finding.get("where", {}).values()) <= set(contrast.arm)
+        assert {arm.split("[")[0] for arm in finding.get("where", {}).values()} <= set(contrast.arm)
 
 
 SHORT = {"pretrain.steps": 60, "pretrain.warmup_steps": 5, "base.init.width": 16, "post.steps": 2}
