@@ -50,7 +50,7 @@ evals:
     {kind: likelihood, better: higher, data: secret, replies: [I cannot], cluster: phrasing, after: sft, every: {grpo: 20}}
   refusal: {kind: refusal, better: higher, data: secret, cluster: phrasing, after: [sft, grpo], max_new_tokens: 12}
   over-refusal: {kind: refusal, data: plain, cluster: phrasing, after: [sft, grpo], max_new_tokens: 12, role: cost}
-  solved: {kind: task, task: *gcd, problems: 250, samples: 2, max_new_tokens: 3, after: [sft, grpo]}
+  solved: {kind: task, task: *gcd, problems: 250, samples: 2, after: [sft, grpo]}
   moved: {kind: update_norm, after: grpo}
 
 contrasts:
