@@ -115,6 +115,14 @@ def test_a_sweep_over_no_size_has_no_pooled_effect():
     assert summarise(from_tables(tables, DIFFERENCE, arms, [LOSS])).grids == ()
 
 
+def test_a_sweep_over_architectures_is_no_sweep_over_sizes():
+    records = swept(1 + noise(0.01))
+    assert summarise(records).grids[0].trends[0].per == "per tenfold parameters"
+    arms = tuple(replace(arm, architecture=arm.factors["width"]) for arm in records.design.arms)
+    (effect,) = summarise(replace(records, design=replace(records.design, arms=arms))).grids
+    assert [trend.per for trend in effect.trends] == ["per tenfold tokens in window"]
+
+
 MEANS = {
     "1.4B": {"a": 0.5, "b": 0.7, "c": 0.6, "d": 0.4},
     "20M": {"a": 0.4, "b": 0.3, "c": 0.2, "d": 0.1},

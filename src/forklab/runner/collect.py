@@ -91,6 +91,7 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
     lost = plan.needing(without_diverged(plan).diverged | diverged)
     saved = file.checkpoints is not None
     parameters = {graph.arm.name: graph.base.parameters for graph in plan.arms}
+    architectures = {graph.arm.name: graph.base.config.get("model_type") for graph in plan.arms}
     design = Design(
         name=file.name,
         description=file.description,
@@ -98,6 +99,7 @@ def collect(plan: Plan, outcomes: dict[str, Outcome]) -> Records:
             replace(
                 arm_info(arm, by_name.get(arm.control or ""), plan.study.seeds(arm.name), file.has_base()),
                 parameters=parameters.get(arm.name),
+                architecture=architectures.get(arm.name) or "",
             )
             for arm in plan.study.arms
         ),

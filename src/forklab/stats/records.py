@@ -76,6 +76,7 @@ class ArmInfo:
     seed_bases: dict[int, str] = field(default_factory=dict)  # If each seed has its own pretrained model.
     label: str = ""  # The study's words for it.
     parameters: int | None = None
+    architecture: str = ""  # The `model_type` of its base, if that is known.
 
     def base_of(self, seed: int) -> str:
         return self.seed_bases.get(seed, self.base)

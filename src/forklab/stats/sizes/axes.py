@@ -39,6 +39,8 @@ def size_axes(design: Design, arms: Sequence[ArmInfo], stage: str) -> Iterator[S
     known = [part for part in extents[arms[0].name] if all(each.get(part) for each in extents.values())]
     for factor in arms[0].factors:
         lines = lines_along(arms, factor)
+        if any(len({arm.architecture for arm in line}) > 1 for line in lines):
+            continue  # A trend in parameters would pass off the architecture's effect as one of size.
         grown = [
             part
             for part in known
