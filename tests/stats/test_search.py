@@ -92,6 +92,19 @@ def test_an_ablation_is_worded_by_source():
     assert [name for name in charts if "ablation" in name] == ["heat-ablation"]
 
 
+def test_clear_costs_do_not_hide_that_an_ablations_own_question_is_open():
+    content = loss_study(
+        ("goal", "prose"), ablate={"stage": "window", "margin": {"goal": 1e-6, "prose": 0.1}}
+    )
+    study = load_study(content, {"evals.prose.role": "cost"})
+    results = summarise(
+        simulated_records(study, lambda name, _, shares: (name == "prose") * shares[0], 0.001)
+    )
+    first, *others = answer(results)[0].text.splitlines()
+    assert first == "The data cannot tell what any source of `window` does to `goal`."
+    assert len(others) == 2 and all("`prose` by" in line for line in others)
+
+
 @pytest.fixture(scope="module")
 def held():
     content = loss_study(("goal", "prose"), search=SEARCH | {"hold": {"prose": 0.2}})

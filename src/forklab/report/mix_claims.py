@@ -41,11 +41,14 @@ def ablation_statements(results: Results) -> Iterator[Statement]:
         for own in by_source.values()
     )
     leading = sorted((effect for effect in surest if effect.clear), key=lambda e: e.row.name not in primary)
-    text = "\n".join(f"{each.subject} {each.clause()}." for each in leading[:_MOST_LINES])
-    if all(effect.row.verdict == "equivalent" for effect in effects):
-        text = f"No source of {code(asked.stage)} moves any eval by as much as the margin."
-    text = text or f"The data cannot tell what any source of {code(asked.stage)} does to the evals."
-    details = _further_effects(by_source, leading[:_MOST_LINES])
+    # Clear side effects must not stand in for a primary question that has none.
+    asked_for = [effect for effect in effects if effect.row.name in primary]
+    lines = [_no_effect(asked, asked_for)] if asked_for and not any(e.clear for e in asked_for) else []
+    leading = leading[: _MOST_LINES - len(lines)]
+    text = "\n".join([*lines, *(f"{each.subject} {each.clause()}." for each in leading)])
+    if not leading:
+        text = _no_effect(asked, effects, named=False)
+    details = _further_effects(by_source, leading)
     rows = [effect.row for effect in effects]
     stages = some(dict.fromkeys(when(row.stages) for row in rows))
     fewest, most = (pick(row.seeds for row in rows) for pick in (min, max))
@@ -53,6 +56,13 @@ def ablation_statements(results: Results) -> Iterator[Statement]:
     details.append(f"Measured {stages}, on {seeds}. {_budget(results, asked)}")
     doubts = claims.overview(results, rows)
     yield replace(doubts, text=text, details=tuple(details), verdict="", outcome="", chart=f"heat-{ABLATION}")
+
+
+def _no_effect(asked: Ablation, effects: list[SourceEffect], named: bool = True) -> str:
+    evals = named and some(dict.fromkeys(code(each.row.eval) for each in effects if each.row.eval != OVERALL))
+    if all(effect.row.verdict == "equivalent" for effect in effects):
+        return f"No source of {code(asked.stage)} moves {evals or 'any eval'} by as much as the margin."
+    return f"The data cannot tell what any source of {code(asked.stage)} does to {evals or 'the evals'}."
 
 
 def _further_effects(by_source: dict[str, list[SourceEffect]], said: list[SourceEffect]) -> list[str]:
