@@ -42,10 +42,8 @@ def read_findings(paper: str) -> list[Finding]:
 
 
 @cache
-def results_of(study: str) -> Results:
-    if not (SCORES / study).is_dir():
-        raise InputError(f"No scores of {study} are kept. Run `python benchmarks/findings/run.py {study}`.")
-    return summarise(read_records(SCORES / study))
+def results_of(study: str) -> Results | None:
+    return summarise(read_records(SCORES / study)) if (SCORES / study).is_dir() else None
 
 
 def rows_of(finding: Finding, contrasts: Sequence[ContrastResult]) -> list[ContrastResult]:
@@ -118,25 +116,21 @@ def estimate(rows: Sequence[ContrastResult]) -> str:
     return f"{text} {rows[0].per}".strip()
 
 
-def cells(finding: Finding, contrasts: Sequence[ContrastResult], commit: str) -> list[str]:
-    rows = rows_of(finding, contrasts)
-    replicates = sorted({pick(row.replicates for row in rows) for pick in (min, max)})
-    return [
-        finding.finding,
-        finding.paper or "open",
-        f"`{finding.study}` `{commit}`",
-        estimate(rows),
-        figure(rows[0].margin, rows[0].rate),
-        "-".join(map(str, replicates)),
-        outcome(finding, rows),
-    ]
+def cells(finding: Finding, results: Results | None) -> list[str]:
+    asked, study = [finding.finding, finding.paper or "open"], f"`{finding.study}`"
+    if results is None:
+        return [*asked, study, "", "", "", "*no scores kept*"]
+    study += f" `{results.design.provenance['commit']}`"
+    if results.mixture and not results.mixture.confirmed:
+        return [*asked, study, "", "", "", "*undecided*. The search found no mix to confirm."]
+    rows = rows_of(finding, results.contrasts)
+    replicates = "-".join(map(str, sorted({pick(row.replicates for row in rows) for pick in (min, max)})))
+    margin = figure(rows[0].margin, rows[0].rate)
+    return [*asked, study, estimate(rows), margin, replicates, outcome(finding, rows)]
 
 
 def table(paper: str) -> str:
-    lines = []
-    for finding in read_findings(paper):
-        results = results_of(finding.study)
-        lines.append(cells(finding, results.contrasts, results.design.provenance["commit"]))
+    lines = [cells(finding, results_of(finding.study)) for finding in read_findings(paper)]
     text = "".join(f"| {' | '.join(line)} |\n" for line in (COLUMNS, ["---"] * len(COLUMNS), *lines))
     decided = sum(line[-1].startswith("**") for line in lines)
     return f"{text}\nOf these {len(lines)} rows, {decided} are decided."

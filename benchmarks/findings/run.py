@@ -12,13 +12,17 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from remake import HERE, PAPERS, SCORES, read_findings
 
 import forklab
 from forklab.errors import InputError
 from forklab.report.archive import NAME, read_records, write_records
 from forklab.stats.records import Records, StageRun
+from forklab.stats.results import summarise
 from forklab.study.load import load_study
+
+DECIMALS = 4
 
 
 def current_commit() -> str:
@@ -31,28 +35,46 @@ def current_commit() -> str:
 
 
 def for_statistics(records: Records, commit: str) -> Records:
-    """The records without local paths, other people's text, and what only figures need."""
-    design = records.design
+    """The records without local paths, other people's text, and what only figures need.
 
-    def without_paths(runs: tuple[StageRun, ...]) -> tuple[StageRun, ...]:
-        return tuple(replace(run, path="", cached=False) for run in runs)
+    Items' scores are rounded, and logs stay only where a contrast reads them. That saves most of the size.
+    """
+    design, items = records.design, records.items
+    points = [stage for contrast in design.contrasts.values() for stage in contrast.stages()]
+    logged = {point.partition("@")[0] for point in points if "@train/" in point}
+    inputs = {Path(name).name: digest for name, digest in design.study.inputs.items()}
+
+    def slim(runs: tuple[StageRun, ...]) -> tuple[StageRun, ...]:
+        return tuple(replace(run, path="", cached=False, log=run.log * (run.stage in logged)) for run in runs)
 
     kept = replace(
         design,
         evals=tuple(replace(info, texts={}, overlap_texts={}) for info in design.evals),
-        runs=without_paths(design.runs),
-        search_runs=without_paths(design.search_runs),
+        runs=slim(design.runs),
+        search_runs=slim(design.search_runs),
         details=(),
         token_losses=(),
         paths_not_taken=(),
-        study=replace(design.study, folder=".", relative_folder="."),
+        study=replace(design.study, folder=".", relative_folder=".", inputs=inputs),
         provenance={key: design.provenance[key] for key in ("versions", "hardware")} | {"commit": commit},
     )
-    return replace(records, design=kept)
+    read = items["metric"].isin([contrast.metric for contrast in design.contrasts.values()])
+    items = items[read | (items["metric"] != "log_odds")]
+    values = items["value"].where(items["item"] == "all", items["value"].round(DECIMALS))
+    return replace(records, design=kept, items=items.assign(value=values).reset_index(drop=True))
+
+
+def check_alike(whole: Records, kept: Records) -> None:
+    for ours, theirs in zip(summarise(kept).contrasts, summarise(whole).contrasts, strict=True):
+        figures = [np.array([row.estimate, row.low, row.high], float) for row in (ours, theirs)]
+        verdicts = {(row.verdict, row.provisional, bool(row.withheld)) for row in (ours, theirs)}
+        if len(verdicts) > 1 or not np.allclose(*figures, rtol=0, atol=10**-DECIMALS, equal_nan=True):
+            raise InputError(f"The kept scores would change '{ours.name}'. Keep more in `for_statistics`.")
 
 
 def keep(out: Path, commit: str) -> None:
-    records = for_statistics(read_records(out), commit)
+    records = for_statistics(whole := read_records(out), commit)
+    check_alike(whole, records)
     path = SCORES / records.design.name / NAME
     path.parent.mkdir(parents=True, exist_ok=True)
     write_records(records, path.parent)
