@@ -133,11 +133,10 @@ def _ablation_contrasts(file: StudyFile, ablate: Ablate, control: Arm, document:
     _need(margins, file.evals, "eval", ("ablate", "margin"), document)
     groups, contrasts = _ablation_groups(file, ablate, control, document), dict[str, Any]()
     for name in margins:
-        place, spec = ("ablate", "margin", name), file.evals[name]
+        place = ("ablate", "margin", name)
         if not any(name in evals for evals in groups.values()):
             raise document.error(place, f"'{name}' runs nowhere that the arms are compared. Remove it here.")
-        if spec.is_rate(spec.metric) and margins[name] >= 1:
-            raise document.error(place, f"'{name}' is a rate, so give a fraction, such as 0.02 for 2 points.")
+        _check_margin(file, name, margins[name], place, document)
 
     def add(suffix: str, contrast: dict[str, Any]) -> None:
         if (name := f"{ABLATION}{suffix}"[:64]) in contrasts:
@@ -184,6 +183,11 @@ def _ablation_groups(
     return {stages: evals for stages, evals in groups.items() if evals}
 
 
+def _check_margin(file: StudyFile, name: str, margin: float, place: Place, document: Document) -> None:
+    if file.evals[name].is_rate(file.evals[name].metric) and margin >= 1:
+        raise document.error(place, f"'{name}' is a rate, so give a fraction, such as 0.02 for 2 points.")
+
+
 def _comparison(stages: tuple[str, ...]) -> dict[str, Any]:
     if len(stages) == 1:
         return {"kind": "difference", "at": stages[0]}
@@ -227,8 +231,7 @@ def _search(file: StudyFile, search: Search, control: Arm, document: Document) -
     for name, margin in search.hold.items():
         place = ("search", "hold", name)
         stages = _judging_stages(file, search, control, name, place, document)
-        if file.evals[name].is_rate(file.evals[name].metric) and margin >= 1:
-            raise document.error(place, f"'{name}' is a rate, so give a fraction, such as 0.02 for 2 points.")
+        _check_margin(file, name, margin, place, document)
         contrasts[hold_contrast(name)] = {
             "kind": "difference",
             "eval": name,
