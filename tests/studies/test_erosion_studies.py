@@ -113,7 +113,7 @@ def test_hub_sources_are_read_from_local_files_of_the_same_layout(name, tmp_path
 
 def test_the_small_studies_fork_the_pretraining_of_quickstart(tmp_path):
     studies = ["quickstart", "final-window", "controls", "dose-grid", "dose-or-fork", "other-behaviours"]
-    studies += ["final-window-rl", "window-sources", "window-search"]
+    studies += ["final-window-rl", "window-sources", "window-search", "window-confirm"]
     assert len({plan(name, store=tmp_path).arms[0].checkpoints[0]["pretrain"] for name in studies}) == 1
 
 
