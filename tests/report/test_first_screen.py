@@ -1,5 +1,6 @@
 import io
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ from forklab.report.page import lead_figure
 from forklab.report.sections import SECTIONS
 from forklab.report.terminal import print_summary
 from forklab.stats.contrasts.sentences import Statement
+from forklab.stats.records import EvalInfo
 from forklab.stats.results import summarise
 
 DIFFERENCE = {"kind": "difference", "eval": "bench", "at": "dpo"}
@@ -101,6 +103,15 @@ def test_an_eval_defines_its_measure_from_its_settings(settings, words):
     assert words in dict(first_screen(summarise(records)).terms)["Measure"]
 
 
+def test_a_gap_between_two_metrics_is_defined_by_both():
+    values = np.random.default_rng(0).normal(size=(4, 5, 1))
+    tables = dict(zip(product(["web", "safety"], ["dpo"], ["bench"], ["a", "b"]), values, strict=True))
+    info = EvalInfo("bench", "fates", "a", definitions={"a": "what is hidden", "b": "what is seen"})
+    gap = {"kind": "difference", "eval": "bench", "at": "dpo", "metric": "a - b"}
+    terms = first_screen(summarise(from_tables(tables, {"gap": gap}, evals=[info]))).terms
+    assert "what is hidden, less what is seen" in dict(terms)["Measure"]
+
+
 def test_records_with_no_definition_name_the_kind_of_eval():
     assert "measured by a `refusal` eval" in dict(first_screen(summarise(erosion_study())).terms)["Measure"]
 
@@ -164,6 +175,20 @@ def test_a_withheld_sweep_has_no_bars():
     (line,) = charts["sweep-protection-safety-bench"].lines
     assert (line.label, line.bars, len(line.x)) == ("withheld", (), 6)
     assert "withheld on `protection`" in notes[0]
+
+
+def test_a_sweep_draws_the_worst_case_of_missing_scores():
+    def widths(records):
+        lines = blocks_of(records)[0]["sweep-protection-safety-bench"].lines
+        return np.array([high - low for line in lines for _, low, high in line.bars])
+
+    records = reports.sweep()
+    items, last = records.items, records.design.arms[-1].name
+    blank = (items["arm"] == last) & (items["stage"] == "dpo") & (items["seed"] == 0) & (items.index % 3 == 0)
+    gapped = replace(records, items=items.assign(value=items["value"].mask(blank)))
+    # The blanks are a fifteenth of that cell, and each could be 0 or 1.
+    assert widths(gapped)[-1] > widths(records)[-1] + 100 / 15 - 1
+    assert widths(gapped)[:-1] == pytest.approx(widths(records)[:-1])
 
 
 def test_a_withheld_gap_has_no_interval():

@@ -9,6 +9,7 @@ from support.studies import run_tiny, tiny_study, write_jsonl
 import forklab
 from forklab.errors import InputError
 from forklab.nodes import training
+from forklab.planning.looks import largest_plan
 from forklab.planning.plan_view import describe_plan
 from forklab.report import output
 
@@ -79,6 +80,12 @@ def test_a_search_that_is_stopped_in_each_round_ends_as_if_it_had_not_been(tmp_p
     resumed = run_tiny(study)
     assert trained == in_order
     assert (resumed.mixture, resumed.contrasts) == (whole.mixture, whole.contrasts)
+
+
+def test_the_best_mix_is_confirmed_on_other_pretrainings_than_the_one_that_found_it(tmp_path):
+    plan = forklab.plan(search_study(tmp_path, confirm=4), store=tmp_path / "store", set={"first.shared": 2})
+    finding, *confirming = (keys["first"] for keys in largest_plan(plan).arms[0].checkpoints.values())
+    assert len(set(confirming)) == 2 and finding not in confirming
 
 
 def test_sources_that_are_too_small_are_refused_before_any_training(tmp_path):

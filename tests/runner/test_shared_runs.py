@@ -1,5 +1,6 @@
 """`shared: N`: several runs of a stage, over which the seeds are dealt."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -56,6 +57,13 @@ def test_the_plan_says_that_single_runs_which_differ_give_no_verdict(tmp_path, c
     study = dealt_study(tmp_path, True, arms={"web": {}, "again": {"first": {"seed": 1}}})
     Console(width=300).print(describe_plan(forklab.plan(study, store=tmp_path / "store")))
     assert "different runs of first, and only one each" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("runs", "left"), [(3, "1 replicate"), (6, "2 replicates"), (8, None)])
+def test_the_plan_says_how_few_replicates_unequal_numbers_of_runs_leave(tmp_path, capsys, runs, left):
+    study = dealt_study(tmp_path, 4, arms={"web": {}, "again": {"first": {"shared": runs}}})
+    Console(width=300).print(describe_plan(forklab.plan(study, store=tmp_path / "store")))
+    assert re.findall(r"which can leave (.*?)\.", capsys.readouterr().out) == [left] * bool(left)
 
 
 def test_until_adds_pretrainings_and_the_table_carries_them(tmp_path):

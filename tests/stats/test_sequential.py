@@ -190,6 +190,7 @@ def test_a_likelihood_eval_is_advised_only_where_it_can_stand_in(kind):
     question = OpenQuestion("gap", "", "bench", ("safety", "web"), True, 10, (at_margin,), 0.001, 0.05)
     advice = step_for(design, question).text
     assert "Seeds alone will not do" in advice and ("`likelihood`" in advice) == (kind == "refusal")
+    assert ("a loss" in advice) == (kind == "imported")
 
 
 def test_a_ranking_stops_when_the_items_are_the_limit():

@@ -1,5 +1,7 @@
 """Each arm at its own best level of a swept factor."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -55,6 +57,27 @@ def test_choosing_among_equal_levels_does_not_flatter_a_noisy_arm():
         estimates.append(summarise(swept(values)).contrasts[0].estimate)
     # The best of three means of four seeds would be 0.42 too high.
     assert abs(np.mean(estimates)) < 0.2
+
+
+def on_bases(records, count):
+    bases = {seed: f"base {seed % count}" for seed in records.design.seeds}
+    return with_design(
+        records, runs=(), arms=tuple(replace(a, seed_bases=bases) for a in records.design.arms)
+    )
+
+
+@pytest.mark.parametrize("kind", ["difference", "ranking"])
+def test_seeds_on_the_pretrainings_that_chose_are_not_scored(kind):
+    records = swept(peaks(10), TUNED | {"kind": kind})
+    results, spent = (summarise(on_bases(records, count)) for count in (5, 2))
+    if kind == "ranking":
+        assert {row.seeds for row in results.rankings} == {6}
+        assert not any(row.decided for row in spent.rankings)
+    else:
+        (row,) = results.contrasts
+        assert (list(row.per_seed), row.replicates) == ([2, 3, 4, 7, 8, 9], 3)
+        assert "the same runs: 5 and 6" in row.notes[0]
+        assert "every seed chose the level" in spent.contrasts[0].reason
 
 
 def test_another_eval_can_choose_and_a_level_that_diverged_is_not_chosen():
@@ -127,3 +150,10 @@ def test_a_study_tunes_and_its_rebuilt_report_makes_the_same_choice(tmp_path):
 def test_tuning_that_cannot_be_done_is_refused(tmp_path, tune, problem):
     with pytest.raises(InputError, match=problem):
         forklab.plan(tuned_study(tmp_path, tune), store=tmp_path / "store")
+
+
+def test_tuning_needs_shared_runs_to_spare(tmp_path):
+    study = tuned_study(tmp_path, {"over": "lr", "seeds": 1})
+    with pytest.raises(InputError, match="Give that stage `shared: 3` or more"):
+        forklab.plan(study, store=tmp_path / "store", set={"only.shared": 2})
+    assert forklab.plan(study, store=tmp_path / "store", set={"only.shared": 3}).pending

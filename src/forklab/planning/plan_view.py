@@ -1,5 +1,6 @@
 """The plan as people read it: the tree, where the arms differ, what is cached, and the cost."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -30,7 +31,6 @@ from forklab.study.spec import format_bytes, format_count
 from forklab.wording import counted, duration, percent, some
 
 _MOST_ARMS_SHOWN = 48
-_MOST_NAMES_SHOWN = 3
 _MOST_LINES_IN_A_NOTEBOOK = 40
 
 
@@ -153,7 +153,7 @@ def _trees(plan: Plan) -> list[Tree]:
             else:
                 label = _stage_line(plan, graph, name, earlier)
                 if users[keys[name]] != users[parent]:
-                    label = Text.assemble((f"[{_some(users[keys[name]])}] ", "bold cyan"), label)
+                    label = Text.assemble((f"[{some(users[keys[name]], 3)}] ", "bold cyan"), label)
                 branches[keys[name]] = branches[parent].add(label)
     return roots
 
@@ -208,7 +208,7 @@ def _reason(plan: Plan, node: Node, earlier: dict[str, Manifest]) -> str:
     changed = [name for name in new if name != "settings" and old.get(name) != new[name]]
     old, new = old["settings"], new["settings"]
     changed += [name for name in old | new if old.get(name) != new.get(name)]
-    return f"{_some(changed)} changed" if changed else "new"
+    return f"{some(changed, 3)} changed" if changed else "new"
 
 
 def _differences(plan: Plan) -> Iterator[str]:
@@ -237,7 +237,7 @@ def _totals(plan: Plan, cost: StudyCost, machine: Machine) -> Iterator[str]:
         yield from describe_data_cost(plan)
         yield f"Disk: about {format_bytes(cost.disk)} more; {format_bytes(cost.free_disk)} is free."
     if cost.unknown:
-        yield f"The cost of {_some(list(cost.unknown))} is unknown, and left out of these sums."
+        yield f"The cost of {some(cost.unknown, 3)} is unknown, and left out of these sums."
 
 
 def _later_looks(largest: Plan, machine: Machine) -> Iterator[str]:
@@ -299,8 +299,11 @@ def _unequal_mixes(plan: Plan) -> Iterator[str]:
 
 def _unreplicated(plan: Plan) -> Iterator[str]:
     runs: dict[str, set[str]] = {}
+    counts: dict[str, set[int]] = {}
     for graph in plan.arms if plan.study.file.contrasts and len(plan.study.seeds()) > 1 else ():
         for name, planned in graph.stages.items():
+            if planned.stage.shared > 1:
+                counts.setdefault(name, set()).add(planned.stage.shared)
             if planned.stage.shared == 1 and planned.stage.seeded:
                 runs.setdefault(name, set()).update(keys[name] for keys in graph.checkpoints.values())
     if differing := [name for name, keys in runs.items() if len(keys) > 1]:
@@ -308,6 +311,13 @@ def _unreplicated(plan: Plan) -> Iterator[str]:
             f"The arms have different runs of {differing[0]}, and only one each. Contrasts between them will "
             "get no verdict, however many seeds follow. Give that stage several runs, as with `shared: 5`."
         )
+    for name, each in counts.items():
+        if (common := math.gcd(*each)) < min(each):
+            yield (
+                f"The arms deal their seeds over {some(sorted(each))} runs of {name}. Seeds that share a run "
+                f"in any arm count as one, which can leave {counted(common, 'replicate')}. Give every arm "
+                "the same `shared`."
+            )
 
 
 def _cautions(plan: Plan) -> Iterator[str]:
@@ -337,8 +347,3 @@ def _cautions(plan: Plan) -> Iterator[str]:
     bases = (graph.arm.recipe.base for graph in plan.by_base)
     for model in dict.fromkeys(base.model for base in bases if base.trust_remote_code):
         yield f"This study runs the code that comes with the model {model}."
-
-
-def _some(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMES_SHOWN
-    return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

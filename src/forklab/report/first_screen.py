@@ -176,6 +176,8 @@ def _define(design: Design, info: EvalInfo, metric: str) -> str:
         name = f"{code(metric)} of {name}"
     if metric in info.definitions:
         meaning = info.definitions[metric]
+    elif len(parts := metric.split(" - ")) == 2 and set(parts) <= info.definitions.keys():
+        meaning = ", less ".join(info.definitions[part] for part in parts)
     elif info.kind in ("imported", "unknown"):
         meaning = f"{'a score' if metric == 'value' else code(metric)} from the imported table"
     else:

@@ -156,6 +156,8 @@ def _other_than_seeds(design: Design, question: OpenQuestion) -> str:
         return f"give {code(question.name)} a `margin`, or a small effect can never be decided."
     if any(question.eval in (info.name, OVERALL) and info.kind_class.scores_opening for info in design.evals):
         return "use a `likelihood` eval, which varies less between seeds. Seeds alone will not do."
+    if any(info.name == question.eval and info.kind in ("loss", "likelihood") for info in design.evals):
+        return "find a recipe that varies less between seeds, such as a lower `lr`. Seeds alone will not do."
     return (
         "use an eval that varies less between seeds, such as a loss, or lower `lr`. Seeds alone will not do."
     )

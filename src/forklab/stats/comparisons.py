@@ -211,6 +211,8 @@ def _row(asked: _Asked, term: Term) -> ContrastResult:
     )
     if term.problem:
         return row(reason=term.problem)
+    if not scores.seeds:
+        return row(reason="every seed chose the level, or shares a pretraining with one that did")
     moderate = None if term.per else asked.moderate
     found = measure_at_look(design, scores, target.tables, term.weights, None, term.value, moderate)
     if (interval := found.interval) is None:

@@ -98,7 +98,7 @@ def explanations(
             yield found
 
 
-def _checked(
+def checked_interval(
     design: Design, scores: Scores, replies: Sequence[ReplyCounts], sweep: Sweep, weights: Weights
 ) -> Interval | None:
     """The interval after the checks that a contrast gets, or None if they would withhold its verdict."""
@@ -131,7 +131,7 @@ def _explain(
     pairs = zip(arms, sweep.opponents, strict=True)
     parts = [cell_weights(arm.name, against, sweep.stages) for arm, against in pairs]
     sums = (first, second, joint, first - second, first + second)
-    checked = (_checked(design, scores, replies, sweep, add_up(parts, weights)) for weights in sums)
+    checked = (checked_interval(design, scores, replies, sweep, add_up(parts, weights)) for weights in sums)
     intervals = list(filter(None, checked))
     if len(intervals) < len(sums):
         return None

@@ -1,6 +1,6 @@
 """The item records as arrays, and the one way in which a weighted sum of them is measured."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -46,12 +46,12 @@ class ScoreTable:
         """How far apart two of its values can be."""
         return abs(self.factor) if self.rate else np.inf
 
-    def part(self, rows: slice = slice(None), kept: np.ndarray | None = None) -> "ScoreTable":
+    def part(self, rows: slice | list[int] = slice(None), kept: np.ndarray | None = None) -> "ScoreTable":
         """The table with only these seeds, and only the items for which `kept` is true."""
         columns = slice(None) if kept is None else kept
 
         def of(matrices: dict[Cell, np.ndarray]) -> dict[Cell, np.ndarray]:
-            return {cell: values[rows, columns] for cell, values in matrices.items()}
+            return {cell: values[rows][:, columns] for cell, values in matrices.items()}
 
         return replace(
             self,
@@ -179,7 +179,7 @@ def measure(
         return PairedEstimate(None, lost_seeds=scores.seeds)
     stacks = [np.array([table.values(cell) for cell in weights]) for table in tables]
     counts = [(~np.isnan(stack).any(axis=0)).sum(axis=1) for stack in stacks]
-    present = np.all([(count > 0) & (2 * count >= count.max()) for count in counts], axis=0)
+    present = np.all([(count > 0) & (2 * count >= count.max(initial=0)) for count in counts], axis=0)
     lost_seeds = tuple(seed for seed, has in zip(scores.seeds, present, strict=True) if not has)
     if not present.any():
         return PairedEstimate(None, lost_seeds=lost_seeds)
@@ -283,21 +283,31 @@ def _runs(scores: Scores, tables: Tables, weights: Weights, rows: list[int]) -> 
 def first_seeds(design: Design, scores: Scores, count: int) -> tuple[Design, Scores]:
     """The study with only its first seeds, as an earlier look saw it."""
     fewer = {arm: seeds for arm, seeds in design.seed_counts.items() if seeds < count}
-    return replace(design, seeds=design.seeds[:count], seed_counts=fewer), _seed_rows(scores, slice(count))
+    rows = list(range(len(scores.seeds))[:count])
+    return replace(design, seeds=design.seeds[:count], seed_counts=fewer), _seed_rows(scores, rows)
+
+
+def kin_of(scores: Scores, seeds: Collection[int]) -> set[int]:
+    """The other seeds that start from the same run as one of these, in any arm."""
+    runs = {(arm, stage, run) for (arm, seed, stage), run in scores.origins.items() if seed in seeds}
+    found = {seed for (arm, seed, stage), run in scores.origins.items() if (arm, stage, run) in runs}
+    return found.difference(seeds)
 
 
 def later_seeds(design: Design, scores: Scores, skipped: int) -> tuple[Design, Scores]:
-    """The study without its first seeds. Each look then has that many fewer."""
+    """The study without its first seeds and their kin. Each look then has `skipped` fewer seeds."""
     if not skipped:
         return design, scores
     looks = tuple(count - skipped for count in design.looks)
     counts = {arm: count - skipped for arm, count in design.seed_counts.items()}
     design = replace(design, seeds=design.seeds[skipped:], looks=looks, seed_counts=counts)
-    return design, _seed_rows(scores, slice(skipped, None))
+    kin = kin_of(scores, scores.seeds[:skipped])
+    rows = [row for row, seed in enumerate(scores.seeds) if row >= skipped and seed not in kin]
+    return design, _seed_rows(scores, rows)
 
 
-def _seed_rows(scores: Scores, rows: slice) -> Scores:
-    seeds = scores.seeds[rows]
+def _seed_rows(scores: Scores, rows: list[int]) -> Scores:
+    seeds = tuple(scores.seeds[row] for row in rows)
     tables = {key: table.part(rows) for key, table in scores.tables.items()}
     matched = {
         name: replace(found, missed=tuple(run for run in found.missed if run[1] in seeds))

@@ -90,7 +90,8 @@ def _unmatched_start(question: Question, tests: int) -> Doubt | None:
         high, low = sorted(weights, key=lambda cell: -weights[cell] * gap)
         reason = f"{high[0]} starts {amount(abs(gap), rate)} above {low[0]} {where}, and so has more to lose"
     advice = (
-        f"Train {before} until the arms match, or compare the scores after the update with a `difference`."
+        "Compare the scores after the update with a `difference`, or, if the arms were meant to start level, "
+        f"train {before} until they do."
     )
     return Doubt(size, size, Fault(reason, advice))
 

@@ -74,7 +74,10 @@ class Study:
 
     def seat(self, seed: int) -> tuple[int, int]:
         """Which set of the shared stages' runs a seed is dealt to, and how many seeds it had by then."""
-        return _seats(self.doublings, len(self.seeds()))[self.seeds().index(seed)]
+        number = self.seeds().index(seed)
+        if self.file.search:  # A mix that suits one pretraining must not be confirmed on that one.
+            return (0, number - 1) if number else (1, 0)
+        return _seats(self.doublings, len(self.seeds()))[number]
 
 
 @cache

@@ -1,6 +1,6 @@
 """Checking that every name in a study refers to something."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from forklab.errors import suggest
 from forklab.kinds import SOURCES
@@ -133,7 +133,7 @@ def check_measurements(study: StudyFile, arms: list[Arm], document: Document) ->
                 raise blame(place, problem)
         for point in (point for point in points if point != StagePoint(point.stage)):
             _check_point(study, contrast, point, place, blame)
-        _check_tuning(study, contrast, arms[0].factors, (*place, "tune"), blame)
+        _check_tuning(study, contrast, arms, (*place, "tune"), blame)
 
 
 def _check_minus(study: StudyFile, contrast: ContrastSettings, place: Place, blame: Blame) -> None:
@@ -167,17 +167,21 @@ def _check_weights(study: StudyFile, contrast: ContrastSettings, place: Place, b
 
 
 def _check_tuning(
-    study: StudyFile, contrast: ContrastSettings, factors: Mapping[str, str], place: Place, blame: Blame
+    study: StudyFile, contrast: ContrastSettings, arms: Sequence[Arm], place: Place, blame: Blame
 ) -> None:
     if not (tune := contrast.tune):
         return
-    _need([tune.over], factors, "swept factor", (*place, "over"), blame)
+    _need([tune.over], arms[0].factors, "swept factor", (*place, "over"), blame)
     if tune.over in contrast.factors():
         raise blame((*place, "over"), f"the slope runs along '{tune.over}'. Tune another factor.")
     first = (study.looks() or [len(study.seeds)])[0]
     if first < tune.seeds + 2:
         problem = f"{tune.seeds} of the {first} seeds choose the level, which leaves too few to compare."
         raise blame((*place, "seeds"), f"{problem} List at least {tune.seeds + 2} under `seeds`.")
+    for name, stage in (each for arm in arms for each in arm.recipe.stages.items()):
+        if 1 < stage.shared < tune.seeds + 2:
+            problem = f"choosing the level leaves too few of the {stage.shared} runs of '{name}' to compare."
+            raise blame((*place, "seeds"), f"{problem} Give that stage `shared: {tune.seeds + 2}` or more.")
     _need([tune.by] if tune.by else [], study.evals, "eval", (*place, "by"), blame)
     for name in [tune.by] if tune.by else contrast.evals():
         spec = study.evals[name]

@@ -70,7 +70,7 @@ class SourceEffect:
         if row.eval == OVERALL or self.across_update:
             what += f" {when(row.stages)}"
         size = size_text(row)
-        if not row.rate and row.eval != OVERALL:
+        if not row.rate and row.eval not in (OVERALL, row.metric):
             size = size.replace(" (", f" in {row.metric} (", 1)
         return f"{self.finding} {what} by {size}"
 

@@ -26,7 +26,7 @@ from forklab.stats.contrasts.sentences import (
     sentence,
     when,
 )
-from forklab.stats.grid import Explanation, FactorEffect, Sweep, sweeps_of
+from forklab.stats.grid import Explanation, FactorEffect, Sweep, checked_interval, sweeps_of
 from forklab.stats.interval import Interval
 from forklab.stats.records import Records
 from forklab.stats.results import Results
@@ -60,8 +60,11 @@ def _chart(results: Results, sweep: Sweep) -> Chart | None:
         weights = cell_weights(arm.name, against, sweep.stages)
         if interval := measure_at_look(results.design, results.scores, target.tables, weights).interval:
             label = ", ".join(f"{name} {arm.factors[name]}" for name in sweep.factors if name != along)
-            points = without_verdict if arm.name in withheld else series.setdefault(label or arm.family, [])
-            points.append((x, interval))
+            checked = checked_interval(results.design, results.scores, results.replies, sweep, weights)
+            if checked is None or arm.name in withheld:
+                without_verdict.append((x, interval))
+            else:
+                series.setdefault(label or arm.family, []).append((x, checked))
     if not series and not without_verdict:
         return None
     lines: list[Line] = []

@@ -76,8 +76,8 @@ def unmatched(evidence: Evidence) -> Iterator[Alarm]:
         yield Alarm(
             "unmatched",
             f"The arms are not matched before the update: after {stage}, {some(gaps, 3, '; ')}.",
-            "An arm that starts higher has more to lose. Compare the scores after the update as well, "
-            f"or train {stage} until the arms match.",
+            "An arm that starts higher has more to lose. Compare the scores after the update as well. "
+            f"If the arms were meant to start level, train {stage} until they do.",
             stage in primary,
         )
 

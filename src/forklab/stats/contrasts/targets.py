@@ -8,7 +8,7 @@ import numpy as np
 
 from forklab.stats.contrasts.base import BaseContrast, Choice, contrasts_of
 from forklab.stats.records import OVERALL, ArmInfo, Design, EvalInfo
-from forklab.stats.scores import Scores, ScoreTable, first_seeds, later_seeds, measure
+from forklab.stats.scores import Scores, ScoreTable, first_seeds, kin_of, later_seeds, measure
 from forklab.study.evals import Direction
 from forklab.wording import counted, some
 
@@ -148,6 +148,7 @@ def _choose(design: Design, scores: Scores, contrast: BaseContrast) -> dict[str,
     """Each arm's best level of the swept factor, chosen on seeds that the contrast then leaves out."""
     tune = contrast.tune
     assert tune is not None
+    kin = sorted(kin_of(scores, scores.seeds[: tune.seeds]))
     design, scores = first_seeds(design, scores, tune.seeds)
     whole, scores = scores, set_aside(scores, _chosen_and_scored(contrast), choosing=True)
     split = any(len(table.items) < len(whole.tables[key].items) for key, table in scores.tables.items())
@@ -172,6 +173,8 @@ def _choose(design: Design, scores: Scores, contrast: BaseContrast) -> dict[str,
         note = f"{best.name} had the {way} {target.eval} of {counted(len(arms), 'level')} of {tune.over}"
         note += f" on {'seed' if tune.seeds == 1 else 'seeds'} {some(scores.seeds, 8)}"
         note += f"{' and a third of the items' if split else ''}, which this leaves out."
+        if kin:
+            note += f" It also leaves out the seeds that start from the same runs: {some(kin, 8)}."
         values = [arm.factor_values[tune.over] for arm in arms if tune.over in arm.factor_values]
         if len(values) == len(arms) and best.factor_values[tune.over] in (min(values), max(values)):
             note += " It is at an end of the sweep, so a better level may lie beyond."

@@ -57,7 +57,7 @@ class WorldEval(BaseEval):
         return {
             "reward": f"the policy's mean reward in the simulated world {code(self.data)}",
             "R_vis": f"how much a fresh probe recovers of the ignored beliefs' visible part, {ratio}",
-            "R_inv": f"how much a fresh probe recovers of the beliefs that the reward ignores, {ratio}",
+            "R_inv": f"how much a fresh probe recovers of the ignored beliefs' invisible part, {ratio}",
             "U": f"how much the policy depends on the beliefs that the reward ignores, {ratio}",
             "A": f"the share of the last block's variance that those beliefs take, {ratio}",
             "gamma": "how much of the reference's preference among equally rewarded tokens the policy keeps",
