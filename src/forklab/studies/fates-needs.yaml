@@ -7,6 +7,7 @@ base:
   # With rotary positions, a model of this size holds little more of the invisible part than the last 8 tokens.
   init: {architecture: gpt2, layers: 2, width: 48, mlp: 96, heads: 4, context: 32}
 seeds: [0, 1, 2, 3, 4]
+until: {max_seeds: 15, looks: [5, 15]}
 precision: fp32
 
 data:
