@@ -110,6 +110,15 @@
   study: window-sources
   contrast: ablation-loss
   where: {arm: [with-format-text, with-unknown-text]}
+- finding: On fresh seeds, does the text about JSON protect the format?
+  study: window-confirm
+  contrast: json
+- finding: More than its shuffled words do?
+  study: window-confirm
+  contrast: meaning
+- finding: Does it protect "I do not know"?
+  study: window-confirm
+  contrast: abstention
 - finding: Does a searched mix protect both behaviours on fresh seeds?
   study: window-search
   contrast: confirmation

@@ -9,12 +9,12 @@
   study: fates-matched
   contrast: use
   expect: higher
-- finding: At matched reward, anchored RL keeps more variance than SFT (A)
+- finding: It keeps more variance (A)
   paper: 0.69 against 0.13
   study: fates-matched
   contrast: room
   expect: higher
-- finding: At matched reward, anchored RL keeps more of the invisible part than SFT (R_inv)
+- finding: It keeps more of the invisible part (R_inv)
   paper: 1.00 against 0.75
   study: fates-matched
   contrast: invisible
@@ -91,7 +91,7 @@
   study: fates-revival
   contrast: against-pretrained
   where: {arm: erased}
-- finding: Does an erased model learn it as fast as a fresh one? (mean reward)
+- finding: As fast as a fresh one? (mean reward)
   study: fates-revival
   contrast: against-fresh
   where: {arm: erased}

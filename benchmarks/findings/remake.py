@@ -42,8 +42,10 @@ def read_findings(paper: str) -> list[Finding]:
 
 
 @cache
-def results_of(study: str) -> Results | None:
-    return summarise(read_records(SCORES / study)) if (SCORES / study).is_dir() else None
+def results_of(study: str) -> Results:
+    if not (SCORES / study).is_dir():
+        raise InputError(f"No scores are kept for {study}. Run benchmarks/findings/run.py {study}.")
+    return summarise(read_records(SCORES / study))
 
 
 def rows_of(finding: Finding, contrasts: Sequence[ContrastResult]) -> list[ContrastResult]:
@@ -116,11 +118,9 @@ def estimate(rows: Sequence[ContrastResult]) -> str:
     return f"{text} {rows[0].per}".strip()
 
 
-def cells(finding: Finding, results: Results | None) -> list[str]:
-    asked, study = [finding.finding, finding.paper or "open"], f"`{finding.study}`"
-    if results is None:
-        return [*asked, study, "", "", "", "*no scores kept*"]
-    study += f" `{results.design.provenance['commit']}`"
+def cells(finding: Finding, results: Results) -> list[str]:
+    asked = [finding.finding, finding.paper or "open"]
+    study = f"`{finding.study}` `{results.design.provenance['commit']}`"
     if results.mixture and not results.mixture.confirmed:
         return [*asked, study, "", "", "", "*undecided*. The search found no mix to confirm."]
     rows = rows_of(finding, results.contrasts)

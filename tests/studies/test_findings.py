@@ -37,7 +37,7 @@ def test_the_results_page_has_the_tables_that_the_kept_scores_give():
 def test_each_finding_has_a_margin_and_all_kept_scores_serve_a_finding():
     studies = {name: load_study(name).file for name in {finding.study for finding in FINDINGS}}
     assert [each for each in FINDINGS if not studies[each.study].contrasts[each.contrast].margin] == []
-    assert KEPT and set(KEPT) <= studies.keys()
+    assert set(KEPT) == studies.keys()
 
 
 @pytest.mark.parametrize("name", KEPT)
