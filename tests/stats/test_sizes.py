@@ -12,6 +12,9 @@ from support.records import from_tables, grid, with_design, with_training
 import forklab
 from forklab.errors import InputError
 from forklab.report.answer import answer
+from forklab.report.layout import lay_out
+from forklab.report.names import names_of
+from forklab.report.sections.sizes import across_sizes
 from forklab.stats.records import EvalInfo
 from forklab.stats.results import summarise
 
@@ -56,6 +59,16 @@ def test_an_arm_that_wins_every_run_gets_a_verdict_that_comes_first():
     first = answer(results)[0]
     assert (first.verdict, first.outcome) == ("lower", "better")
     assert "6 sizes" in first.text and "this sign at every size" in first.text
+
+
+def test_a_long_label_of_a_trend_stays_in_its_row():
+    records = swept(1 + noise(0.1))
+    results = summarise(records)
+    (table,) = (b for b in across_sizes(records, results).blocks if getattr(b, "name", "") == "across_sizes")
+    at = table.columns.index("size")
+    rows = [[*row[:at], row[at] + " of tokens" * 9, *row[at + 1 :]] for row in table.rows]
+    layout = lay_out(replace(table, rows=rows), names_of(results.design))
+    assert "size" in [column.heading for column in layout.columns] and not layout.notes
 
 
 def test_a_large_effect_keeps_the_interval_over_seeds():

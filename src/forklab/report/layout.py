@@ -12,6 +12,7 @@ from forklab.report.names import Names
 NAME_COLUMNS = {"arm", "against", "eval", "contrast", "stage", "since", "source", "metric", "key", "node"}
 _CONTEXT_COLUMNS = {"contrast", "eval", "metric", "stage", "against", "unit", "seeds", "items", "better"}
 _BADGE_COLUMNS = {"verdict", "outcome"}
+_LABEL_COLUMNS = {"size", "point"}  # These say what a row is, so they never become notes.
 _LONGEST_CELL, _LONGEST_WORD = 60, 22  # In characters.
 # These follow page.css, in DejaVu, which is the widest of the common system fonts.
 _REM_PER_LETTER, _REM_OF_PADDING = 0.48, 0.85
@@ -76,7 +77,9 @@ def lay_out(table: Table, names: Names, most_rows: int | None = None) -> TableLa
         is_prose = column.kind == "text" and max(map(len, texts), default=0) > _LONGEST_CELL
         if heading in _CONTEXT_COLUMNS and len(set(texts)) == 1 and len(table.columns) > 4:
             shared.append(column)
-        elif heading in table.details or (is_prose and len(table.columns) > 2):
+        elif heading in table.details or (
+            is_prose and len(table.columns) > 2 and heading not in _LABEL_COLUMNS
+        ):
             aside.append(column)
         else:
             shown.append(column)
