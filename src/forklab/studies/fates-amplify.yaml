@@ -3,8 +3,8 @@ description: >-
   GRPO on the class alone, on a language model, for ten times as long as `fates-lm`. Does the anchored policy
   return to the reference's log-odds between tied tokens, and does the unanchored one amplify them?
 base: EleutherAI/pythia-14m
-seeds: [0, 1, 2]
-until: {max_seeds: 6, minutes: 45}
+# The number of seeds is fixed, since `until` would stop at a gamma below 1 that may still be within the margin.
+seeds: [6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19]  # Seeds 0 to 5 were the pilot that set this number.
 precision: fp32
 
 data:

@@ -6,7 +6,7 @@ description: >-
 base:
   init: {layers: 2, width: 48, mlp: 96, heads: 4, context: 32}
 seeds: [0, 1, 2]
-until: {max_seeds: 6}
+until: {max_seeds: 48}
 precision: fp32
 
 data:

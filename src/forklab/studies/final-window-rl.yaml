@@ -8,7 +8,7 @@ base:
   init: {layers: 2, width: 64, heads: 4, context: 128}
   tokenizer: {data: [life, rule, sums, chats, pairs], vocab_size: 768, max_documents: 1000}
 seeds: [0, 1, 2, 3, 4, 5]
-until: {max_seeds: 48, minutes: 45}
+until: {max_seeds: 96, minutes: 90}
 precision: fp32
 
 data:
