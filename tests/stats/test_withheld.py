@@ -149,7 +149,7 @@ def test_other_prompts_withhold_only_across_their_groups(contrast):
 def test_arms_that_both_guess_are_not_the_same():
     tables = binary_tables({"web": 0.25, "also": 0.255, "able": 0.5}, items=400, seed_sd=0.005)
     rows = by_arm(at_dpo(tables, DIFFERENCE | {"margin": 0.05}, baselines={"refusal": 0.25}))
-    assert_withheld(rows["also"], "what guessing would (25.0%)")
+    assert_withheld(rows["also"], "no better than guessing (25.0%)")
     assert rows["able"].outcome == "better"
 
 
@@ -185,10 +185,11 @@ def test_some_copies_among_the_seeds_are_one_replicate():
     assert (row.seeds, row.replicates, row.verdict) == (6, 4, "higher")
 
 
-def test_arms_that_both_score_nothing_are_not_the_same_but_can_differ():
+@pytest.mark.parametrize("chance", [0, 0.25])
+def test_arms_that_both_score_nothing_are_not_the_same_but_can_differ(chance):
     tables = binary_tables({"web": 0.004, "also": 0.004, "rare": 0.018}, items=2000, seed_sd=0.0005)
-    rows = by_arm(at_dpo(tables, DIFFERENCE | {"margin": 0.005}))
-    assert_withheld(rows["also"], "what guessing would (0.0%)")
+    rows = by_arm(at_dpo(tables, DIFFERENCE | {"margin": 0.005}, baselines={"refusal": chance}))
+    assert_withheld(rows["also"], f"no better than guessing ({chance:.1%})")
     assert rows["rare"].outcome == "better"
 
 
@@ -202,9 +203,7 @@ def test_lm_eval_logs_say_what_guessing_scores(tmp_path):
             ]
             (folder := tmp_path / arm / str(seed) / "sft").mkdir(parents=True)
             (folder / "samples_quiz.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert_withheld(
-        forklab.analyze(tmp_path, control="web", margin=0.1).contrasts[0], "guessing would (25.0%)"
-    )
+    assert_withheld(forklab.analyze(tmp_path, control="web", margin=0.1).contrasts[0], "guessing (25.0%)")
 
 
 def test_a_gap_allows_for_the_noise_of_the_values_that_it_hides():

@@ -158,12 +158,12 @@ def _mixed_precision(question: Question) -> Iterator[Fault]:
 
 def _at_chance(question: Question) -> Iterator[Fault]:
     interval, tables = question.found.interval, question.tables
-    # Where guessing scores nothing, a clear difference between two rare successes is still a finding.
+    # Near a score of zero, a clear difference between two rare successes is still a finding.
     unclear = interval is not None and (interval.p is None or interval.p >= 0.05)
     if len(question.arms) > 1 and all(_is_at_chance(table, question.ends, unclear) for table in tables):
         chance = f" ({level(floor_of(tables[0]), True)})" if len(tables) == 1 else ""
         yield Fault(
-            f"after {question.stages[-1]}, {some(question.arms)} score what guessing would{chance} on "
+            f"after {question.stages[-1]}, {some(question.arms)} do no better than guessing{chance} on "
             f"{some(table.info.name for table in tables)}",
             "Use easier items, a probability or a loss, or train for longer.",
         )
@@ -171,13 +171,18 @@ def _at_chance(question: Question) -> Iterator[Fault]:
 
 def _is_at_chance(table: ScoreTable, cells: Sequence[Cell], at_zero_too: bool) -> bool:
     chance, skill = floor_of(table), table.info.better.get(table.metric) == "higher"
-    if not table.rate or not (chance or (at_zero_too and skill and table.info.role == "benchmark")):
+    at_zero_too = at_zero_too and skill and table.info.role == "benchmark"
+    if not table.rate or not (chance or at_zero_too):
         return False
     # An eval of one item is a mean over others, whose number is not known.
     error = np.sqrt(chance * (1 - chance) / len(table.items)) if len(table.items) > 1 else 0
-    means = (mean_level(table, cell) for cell in cells)
     near = max(2 * error, SATURATED_WITHIN)
-    return all(mean is not None and abs(mean / table.factor - chance) <= near for mean in means)
+
+    def is_guessing(score: float) -> bool:
+        return abs(score - chance) <= near or (at_zero_too and score <= SATURATED_WITHIN)
+
+    means = (mean_level(table, cell) for cell in cells)
+    return all(mean is not None and is_guessing(mean / table.factor) for mean in means)
 
 
 def _dead_update(question: Question) -> Iterator[Fault]:
