@@ -113,10 +113,8 @@ def test_hub_sources_are_read_from_local_files_of_the_same_layout(name, tmp_path
 
 def test_the_small_studies_fork_the_pretraining_of_quickstart(tmp_path):
     studies = ["quickstart", "final-window", "controls", "dose-grid", "dose-or-fork", "other-behaviours"]
-    studies += ["final-window-rl", "window-sources", "window-search"]
-    plans = [plan(name, store=tmp_path) for name in studies]
-    # The file's own seeds start at 16.
-    plans.append(plan("window-confirm", store=tmp_path, set={"seeds": [0, 1, 2, 3, 4]}))
+    studies += ["final-window-rl", "window-sources", "window-search", "window-confirm"]
+    plans = [plan(name, store=tmp_path, set={"seeds": [0, 1, 2, 3, 4]}) for name in studies]
     assert len({made.arms[0].checkpoints[0]["pretrain"] for made in plans}) == 1
 
 
