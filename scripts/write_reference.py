@@ -44,7 +44,7 @@ instead of editing it.
 
 Results go to stdout, and progress goes to stderr. `forklab plan` estimates tokens, passes, FLOPs, \
 GPU-hours, [the time on this machine](../speed.md#the-time-in-a-plan) and disk. It downloads no data or \
-weights, and works offline.
+weights, and works offline. `forklab --version` prints the installed version.
 
 | Exit status | Means |
 | --- | --- |

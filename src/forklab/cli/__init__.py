@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from typing import Annotated
 
 import typer
 
@@ -44,6 +45,23 @@ for command in (
 app.command("list")(list_studies)
 app.add_typer(curate.app, name="curate")
 app.add_typer(store.app, name="store")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        print(f"forklab {metadata.version('forklab')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _own_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print forklab's version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main(args: list[str] | None = None) -> None:
