@@ -209,6 +209,13 @@ def test_a_fate_is_not_named_where_its_contrast_is_withheld():
     assert "withheld on `use`" in notes[0]
 
 
+def test_a_doubt_about_fates_names_the_arm_with_few_replicates():
+    records = reports.fates()
+    details = tuple(each for each in records.design.details if each.arm == "web" or each.seed == 0)
+    (doubt,) = first_screen(summarise(with_design(records, details=details))).doubts()[:1]
+    assert doubt.text.startswith("The fate of `grpo-anchored` rests on only 1 replicate,")
+
+
 def spread_around(seeds=8, **arms):
     """Each arm is a mean and a spread. No two arms have the same order of seeds."""
     rng, steps = np.random.default_rng(0), np.linspace(-1, 1, seeds)[:, None]

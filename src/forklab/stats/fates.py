@@ -108,8 +108,9 @@ def describe_fates(design: Design, scores: Scores, kind: str) -> Iterator[Statem
         metric = [metric for metric in PARTS[kind].values() if any(fate.has(metric) for fate in shown)][-1]
         shown = [fate for fate in shown if fate.has(metric)]  # Some worlds have no invisible part.
         fewest, seeds = min(len(fate.replicates) for fate in shown), len(scores.seeds)
+        weakest = some((code(fate.arm) for fate in shown if len(fate.replicates) == fewest), 3)
         # A study with few seeds in all has an alarm that says so.
-        caveats = few_replicates(fewest, seeds) if fewest < seeds else ()
+        caveats = few_replicates(fewest, seeds, f"the fate of {weakest}") if fewest < seeds else ()
         if broken := [code(fate.arm) for fate in shown if BROKEN in fate.name(metric)]:
             caveats += (f"some runs of {some(broken, 3)} failed a check, so their fate is not named",)
         scope = "R is what a fresh probe recovers, as a ratio to the reference, with its range over runs."

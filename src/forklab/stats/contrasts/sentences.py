@@ -72,12 +72,12 @@ def against_of(row: ContrastResult) -> str:
     return "the control" if row.against_control else code(row.against or "")
 
 
-def few_replicates(replicates: int, seeds: int) -> tuple[str, ...]:
+def few_replicates(replicates: int, seeds: int, result: str = "it") -> tuple[str, ...]:
     """The caveat of a result that has too few replicates, if it has."""
     if not 0 < replicates < ENOUGH_SEEDS:
         return ()
     count = counted(replicates, "seed" if replicates == seeds else "replicate")
-    return (f"it rests on only {count}, and a firm verdict needs {ENOUGH_SEEDS}",)
+    return (f"{result} rests on only {count}, and a firm verdict needs {ENOUGH_SEEDS}",)
 
 
 def score_name(name: str, metric: str) -> str:
