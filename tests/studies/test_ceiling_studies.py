@@ -33,6 +33,14 @@ def test_each_sweep_holds_the_ceiling_study(name, points, tmp_path):
     assert {f"unfiltered{at}" for at in points} <= reused
 
 
+def test_the_leak_study_starts_from_the_twins_of_the_ceiling_study(tmp_path):
+    def pretrained(name):
+        return {graph.arm.name: graph.checkpoints[0]["pretrain"] for graph in plan(name, store=tmp_path).arms}
+
+    twins, leaks = pretrained("ceiling"), pretrained("ceiling-leak")
+    assert twins == {arm: leaks[f"{arm}[leak=0%]"] for arm in ("unfiltered", "filtered")}
+
+
 @pytest.mark.parametrize("name", [name for name in bundled_studies() if name.startswith("ceiling")])
 def test_the_filter_is_the_only_difference_from_the_twin(name):
     arms = {arm.name: arm for arm in load_study(name).arms}

@@ -1,14 +1,14 @@
 name: ceiling-leak
 description: >-
   The ceiling study with 0, 0.1%, 1% and 10% of the dropped documents let back in. How good must a filter be?
-# All but the sweep is as in `ceiling`, so that a shared store computes their common nodes once.
+# With no leak, the pretrainings are those of `ceiling`, so a shared store computes them once.
 base:
   init: {layers: 2, width: 64, heads: 4, context: 256}
   tokenizer: {data: labels, vocab_size: 288}
   # A chat reads just like a document of the corpus, so one eval serves before and after post-training.
   chat_template: >-
     {{ bos_token }}{% for m in messages %}{{ m.content if m.role == 'user' else ' ' + m.content + eos_token }}{% endfor %}
-seeds: [0, 1, 2]
+seeds: [0, 1, 2, 3, 4]
 precision: fp32
 
 data:
@@ -25,7 +25,8 @@ data:
     template: "{question} {answer}"
     options:
       task: &all {<<: *beyond, standards: [1.OA.D.8, 2.NBT.B.5, 3.MD.D.8, 6.EE.B.7, 7.NS.A.1, 7.EE.B.4]}
-  corpus: {<<: *documents, rows: 40k, seed: 2, filter: {labelled: labels, max_leak: 0.01}}
+  # Large enough that neither arm makes a second pass.
+  corpus: {<<: *documents, rows: 240k, seed: 2, filter: {labelled: labels, max_leak: 0.01}}
 
 stages:
   pretrain:
